@@ -1,0 +1,1 @@
+"""The graph of planner, writer, critic and verifier."""

@@ -1,0 +1,1 @@
+"""hotloop turns a PyTorch op into a faster, verified kernel."""

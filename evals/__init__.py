@@ -1,0 +1,1 @@
+"""Batch runs, scores, and the benchmarks behind every published figure."""

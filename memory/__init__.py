@@ -1,0 +1,1 @@
+"""What hotloop remembers: kernels, measurements and the events of a run."""

@@ -1,0 +1,1 @@
+"""Runs an entry point in a confined process."""

@@ -1,0 +1,1 @@
+"""The Task type, readers for task formats, and our own suite."""

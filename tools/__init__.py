@@ -1,0 +1,1 @@
+"""Mechanism: the compiler, the judge and the exporter."""
