@@ -1,0 +1,110 @@
+"""What the judge reports. Every float here is finite, so that each value survives a trip through JSON."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Precision = Literal["match", "tf32", "half"]
+Effort = Literal["quick", "normal", "deep"]
+Sandbox = Literal["auto", "docker", "bwrap", "none"]
+Outcome = Literal[
+    "accepted",
+    "wrong",  # values, shape or dtype; a changed input; a write out of bounds
+    "error",  # it did not import, compile or run
+    "crash",  # it took its process down
+    "timeout",
+    "memory",  # it ran out, or the judge did: says nothing about its values
+    "invalid",  # its timing cannot be believed
+]
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Baseline(Result):
+    name: str  # eager, compile or max-autotune, then +cudnn.benchmark and +autocast; or user
+    median_us: float | None = None
+    error: float | None = None  # relative RMS against float64
+    peak_bytes: int | None = None
+    dropped: str | None = None  # why it does not count
+
+
+class Baselines(Result):
+    entries: tuple[Baseline, ...]
+    fastest: str
+    fastest_us: float
+    eager_us: float
+    compile_us: float | None  # default torch.compile; None if it failed or was not asked for
+    tolerance: float  # the noise on the task's own inputs, as relative RMS against float64
+    degenerate: bool  # the output is the same for all inputs and weights
+    bytes: int  # inputs, weights and outputs, each moved once
+    flops: int  # of the contractions, as the reference writes them
+    floor_us: float  # the roofline: an estimate, which an algebraic rewrite can beat
+    limit_us: float  # the physical limit: a time under it is invalid
+    seconds: dict[str, float] = {}  # wall time by phase
+
+
+class CaseResult(Result):
+    """Errors are against float64, relative to the RMS of the truth, over the worst output."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    rms_error: float | None = None
+    worst_error: float | None = None
+    reference_rms_error: float | None = None
+    note: str = ""
+
+
+class Timing(Result):
+    """A race has samples of both sides and an interval. A lone measurement has neither."""
+
+    method: str
+    baseline: str
+    candidate_us: tuple[float, ...]
+    baseline_us: tuple[float, ...] = ()
+    interval: tuple[float, float] | None = None  # of the speedup, at 95% or more
+    clock: Literal["worker", "judge"] = "worker"  # judge: the worker's figures were too good for the judge's own clock
+
+
+class Verdict(Result):
+    outcome: Outcome
+    reason: str  # for a rejection: where and how, in words that a model can act on
+    provisional: bool = False  # from Triton's interpreter; carries no speed
+    custom_kernel: bool | None = None  # False for a right answer made of PyTorch calls alone; None if not looked at
+    median_us: float | None = None
+    speedup: float | None = None  # over the fastest baseline
+    speedup_eager: float | None = None
+    speedup_compile: float | None = None
+    timing: Timing | None = None
+    peak_bytes: int | None = None  # GPU memory that one call takes, its outputs included
+    roofline_share: float | None = None
+    kernel_us: dict[str, float] = {}  # by Triton kernel, from `measure` of a trusted candidate
+    cases: tuple[CaseResult, ...] = ()
+    seconds: dict[str, float] = {}  # wall time by phase; "wait" is time in the queue for the device
+
+    @property
+    def accepted(self) -> bool:
+        return self.outcome == "accepted"
+
+    @property
+    def improved(self) -> bool:
+        """Accepted, and faster than the fastest baseline with an interval that excludes 1."""
+        interval = self.timing.interval if self.timing else None
+        return self.accepted and interval is not None and interval[0] > 1
+
+
+class Strength(Result):
+    """Faults seeded into an accepted kernel, by whether this task's cases caught them."""
+
+    caught: tuple[str, ...]
+    missed: tuple[str, ...]
+
+
+class Rejected(Exception):
+    """Ends the judging of one candidate. It never leaves the judge: callers get a Verdict."""
+
+    def __init__(self, outcome: Outcome, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
+        self.reason = reason
