@@ -1,1 +1,20 @@
 """Runs an entry point in a confined process."""
+
+from hotloop.sandbox.choose import choose_runner
+from hotloop.sandbox.environment import cache_environment, home
+from hotloop.sandbox.limits import Limits, SandboxError, WorkerFault
+from hotloop.sandbox.pool import Pool
+from hotloop.sandbox.runner import Runner
+from hotloop.sandbox.worker import Worker
+
+__all__ = [
+    "Limits",
+    "Pool",
+    "Runner",
+    "SandboxError",
+    "Worker",
+    "WorkerFault",
+    "cache_environment",
+    "choose_runner",
+    "home",
+]

@@ -1,0 +1,40 @@
+"""Picks a runner that works on this machine."""
+
+from collections.abc import Callable
+
+from hotloop.sandbox.limits import SandboxError, WorkerFault
+from hotloop.sandbox.local import BubblewrapRunner, PlainRunner
+from hotloop.sandbox.pool import Pool
+from hotloop.sandbox.runner import Runner
+
+# Bubblewrap comes first: its workers fork in milliseconds, and run the very torch that timed the baselines.
+CONFINED: dict[str, Callable[[], Runner]] = {"bwrap": BubblewrapRunner}
+
+
+def choose_runner(kind: str, device: str) -> Runner:
+    """The runner named, or for "auto" the first confined one in which a known-good kernel runs on the device."""
+    if kind == "none":
+        return PlainRunner()
+    if kind != "auto" and kind not in CONFINED:
+        raise SandboxError(f"there is no sandbox {kind!r}; choose auto, bwrap, docker or none")
+    problems = []
+    for name in CONFINED if kind == "auto" else [kind]:
+        try:
+            return _proven(CONFINED[name](), device)
+        except (SandboxError, WorkerFault) as error:
+            problems.append(f"{name}: {_gist(str(error))}")
+    advice = "Pass --sandbox none only for code that you trust."
+    raise SandboxError("\n".join([f"no sandbox runs a kernel on {device}", *problems, advice]))
+
+
+def _proven(runner: Runner, device: str) -> Runner:
+    with Pool(runner, "hotloop.sandbox.probe:run", device, warm=0) as pool:
+        reply = pool.call({"device": device}, timeout_s=120)
+    if reply != {"answer": 42}:
+        raise SandboxError(f"a known-good kernel gave {reply}")
+    return runner
+
+
+def _gist(message: str) -> str:
+    """Without the frames of a traceback."""
+    return "; ".join(line for line in message.splitlines() if line and not line.startswith((" ", "Traceback")))

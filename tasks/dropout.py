@@ -1,0 +1,71 @@
+"""Switches dropout off, since two runs with different masks cannot be compared."""
+
+import ast
+import re
+
+from torch import nn
+
+_FUNCTION = re.compile(r"(feature_)?(alpha_)?dropout([123]d)?_?")
+
+
+def rates(module: nn.Module) -> list[tuple[str, str]]:
+    """The submodule and attribute of every dropout rate."""
+    found = []
+    for name, part in module.named_modules():
+        if isinstance(part, nn.modules.dropout._DropoutNd):
+            found.append((name, "p"))
+        elif isinstance(part, nn.MultiheadAttention | nn.RNNBase):
+            found.append((name, "dropout"))
+    return found
+
+
+def switch_off(module: nn.Module) -> None:
+    for name, attribute in rates(module):
+        setattr(module.get_submodule(name), attribute, 0.0)
+
+
+def has_dropout_calls(source: str) -> bool:
+    return ast.dump(without_dropout_calls(ast.parse(source))) != ast.dump(ast.parse(source))
+
+
+def without_dropout_calls(tree: ast.Module) -> ast.Module:
+    """Set the rate of every call to torch's dropout and attention functions to zero, in place."""
+    from_torch = _torch_names(tree)
+    for call in ast.walk(tree):
+        if not isinstance(call, ast.Call):
+            continue
+        root, *attributes = ast.unparse(call.func).removesuffix(".default").split(".")
+        if root not in from_torch:
+            continue
+        function = attributes[-1] if attributes else from_torch[root]
+        if _FUNCTION.fullmatch(function):
+            _set_zero(call, 1, "p", add=True)
+        elif function == "scaled_dot_product_attention":
+            _set_zero(call, 4, "dropout_p", add=False)
+    return ast.fix_missing_locations(tree)
+
+
+def _torch_names(tree: ast.Module) -> dict[str, str]:
+    """Local name -> real name, for all that is imported from torch."""
+    names = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            ours = [alias for alias in node.names if alias.name.partition(".")[0] == "torch"]
+            names |= {alias.asname or "torch": alias.name for alias in ours}
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "torch":
+            names |= {alias.asname or alias.name: alias.name for alias in node.names}
+    return names
+
+
+def _set_zero(call: ast.Call, position: int, name: str, add: bool) -> None:
+    keyword = next((keyword for keyword in call.keywords if keyword.arg == name), None)
+    if len(call.args) > position:
+        call.args[position] = _zero(call.args[position])
+    elif keyword:
+        keyword.value = _zero(keyword.value)
+    elif add:
+        call.keywords.append(ast.keyword(name, ast.Constant(0.0)))
+
+
+def _zero(rate: ast.expr) -> ast.expr:
+    return rate if isinstance(rate, ast.Constant) and rate.value == 0 else ast.Constant(0.0)

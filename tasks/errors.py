@@ -1,0 +1,26 @@
+"""The one error that bad input raises."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class TaskError(Exception):
+    """A task cannot be read or run. The message names the cause, and is fit to show as it is."""
+
+
+@contextmanager
+def blame(what: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into a TaskError that says which part raised, and where."""
+    try:
+        yield
+    except TaskError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise TaskError(f"{what} raised {type(error).__name__}: {error}{_statement(error)}") from error
+
+
+def _statement(error: BaseException) -> str:
+    import traceback
+
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("<task ")]
+    return f" (at `{frames[-1].line}`)" if frames and frames[-1].line else ""

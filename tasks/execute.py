@@ -1,0 +1,101 @@
+"""Runs a task's source, and puts what it makes on a device."""
+
+import ast
+import hashlib
+import linecache
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from types import ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from hotloop.tasks.dropout import without_dropout_calls
+
+KEPT_MODULES = 32  # a long batch must not hold on to the globals of every task
+_CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_lock = threading.RLock()  # the random generators and sys.modules belong to the whole process
+_recent: dict[str, ModuleType] = {}
+
+
+def execute(source: str, path: str | None) -> ModuleType:
+    digest = hashlib.sha256(f"{path}\n{source}".encode()).hexdigest()[:16]
+    with _lock:
+        module = _recent.pop(digest, None) or _run(source, path, digest)
+        _recent[digest] = module
+        if len(_recent) > KEPT_MODULES:
+            oldest = next(iter(_recent))
+            sys.modules.pop(_recent.pop(oldest).__name__, None)
+            linecache.cache.pop(f"<task {oldest}>.py", None)
+        return module
+
+
+def _run(source: str, path: str | None, digest: str) -> ModuleType:
+    filename = f"<task {digest}>.py"
+    # Tracebacks, torch.compile and triton.jit all read source through linecache.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    module = ModuleType(f"hotloop_task_{digest}")
+    module.__file__ = path or filename
+    sys.modules[module.__name__] = module
+    code = compile(without_dropout_calls(ast.parse(source)), filename, "exec", dont_inherit=True)
+    with seeded("cpu", 0):  # constants drawn at import are the same in every process
+        exec(code, module.__dict__)
+    return module
+
+
+@contextmanager
+def seeded(device: str, seed: int) -> Iterator[None]:
+    """Run the user's code with seeded generators and a default device. What it prints goes to stderr."""
+    place = torch.device(device)
+    generators = [torch.default_generator]
+    if place.type == "cuda":
+        torch.cuda.init()
+        generators.append(
+            torch.cuda.default_generators[torch.cuda.current_device() if place.index is None else place.index]
+        )
+    with _lock, place, redirect_stdout(sys.stderr):
+        states = [generator.get_state() for generator in generators]
+        python_state, numpy_state = random.getstate(), numpy.random.get_state()
+        for generator in generators:
+            generator.manual_seed(seed)
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            random.setstate(python_state)
+            numpy.random.set_state(numpy_state)
+
+
+def place(values: Any, device: str, dtype: str | None) -> Any:
+    """Move every tensor in a nest of values. Integers, bools, complex numbers and 8-bit floats keep their dtype."""
+    placed: dict[int, torch.Tensor] = {}  # one tensor passed twice stays one tensor
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in placed:
+            placed[id(tensor)] = _convert(tensor.detach(), device, dtype)
+        return placed[id(tensor)]
+
+    return tree_map_only(torch.Tensor, move, values)
+
+
+def place_module(module: nn.Module, device: str, dtype: str | None) -> None:
+    """Like `module.to`, but complex tensors stay complex, and tensors held as plain attributes move too."""
+    module._apply(lambda tensor: _convert(tensor, device, dtype))
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, torch.Tensor):
+                vars(part)[name] = _convert(value, device, dtype)
+
+
+def _convert(tensor: torch.Tensor, device: str, dtype: str | None) -> torch.Tensor:
+    wanted = getattr(torch, dtype) if dtype and tensor.dtype in _CASTABLE else tensor.dtype
+    return tensor.to(device=device, dtype=wanted)

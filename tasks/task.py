@@ -1,0 +1,116 @@
+"""The Task: one PyTorch op with its inputs, as plain data that can cross to a worker."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from hotloop.tasks.errors import TaskError, blame
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from torch import nn
+
+Mode = Literal["train", "eval"]
+Dtype = Literal["float32", "float16", "bfloat16", "float64"]
+
+
+class Task(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    name: str
+    source: str  # a self-contained Python module that defines the three names below
+    constructor: str = "Model"  # called with the init inputs, gives the reference module
+    get_init_inputs: str | None = "get_init_inputs"
+    get_inputs: str | None = "get_inputs"  # None: the inputs are those of the tensors file
+    path: str | None = None  # the file that it was read from
+    mode: Mode | None = None  # None: every submodule keeps the mode that it was built in
+    dtype: Dtype | None = None  # None: every tensor keeps the dtype that the source gives it
+    tensors: str | None = None  # a safetensors file with a live module's state and example inputs
+    data_hash: str = ""  # of the tensors that the task reads from files
+    mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of buffers
+    dropout: bool = False  # the original has dropout, which is switched off here
+    reads_mode: bool = True  # False when no code of the module looks at `training`
+    world_size: int = 1
+    oracle: Literal["float64", "original"] = "float64"
+    tolerance: float | None = None  # stated relative error, for the oracle "original"
+
+    @property
+    def hash(self) -> str:
+        """Changes with anything that can change the answer, and not with where the files lie."""
+        identity = self.model_dump_json(exclude={"name", "path", "tensors", "mutates", "dropout", "reads_mode"})
+        return hashlib.sha256(identity.encode()).hexdigest()
+
+    def namespace(self) -> ModuleType:
+        """The source, run once in each process."""
+        from hotloop.tasks.execute import execute
+
+        with blame(f"{self.name}: importing the task"):
+            return execute(self.source, self.path)
+
+    def init_inputs(self, seed: int = 0) -> list[Any]:
+        from hotloop.tasks.execute import seeded
+
+        with seeded("cpu", seed):
+            return self._call_for_list(self.get_init_inputs) if self.get_init_inputs else []
+
+    def build(self, device: str, seed: int = 0, constructor: Callable[..., nn.Module] | None = None) -> nn.Module:
+        """The reference, or a candidate's `constructor` given the same arguments, seed, dtype and mode.
+
+        What a candidate's constructor raises passes through. A candidate never gets the state of the tensors file.
+        """
+        from torch import nn
+
+        from hotloop.tasks import recorded
+        from hotloop.tasks.execute import seeded
+
+        arguments = self.init_inputs(seed)
+        if constructor is not None:
+            with seeded(device, seed):
+                module = constructor(*arguments)
+            return self.prepare(module, device)
+        reference = getattr(self.namespace(), self.constructor)
+        with blame(f"{self.name}: building {self.constructor}"):
+            with seeded(device, seed):
+                module = reference(*arguments)
+            if not isinstance(module, nn.Module):
+                raise TaskError(f"{self.name}: {self.constructor} gave a {type(module).__name__}, not an nn.Module")
+            if self.tensors and device != "meta":
+                recorded.load_state(self.tensors, module)
+            return self.prepare(module, device)
+
+    def prepare(self, module: nn.Module, device: str) -> nn.Module:
+        """Give a module the task's device, dtype and mode, and switch its dropout off, in place."""
+        from hotloop.tasks.dropout import switch_off
+        from hotloop.tasks.execute import place_module
+
+        place_module(module, device, self.dtype)
+        if self.mode:
+            module.train(self.mode == "train")
+        switch_off(module)
+        return module
+
+    def draw(self, device: str, seed: int = 0) -> list[Any]:
+        """Arguments for forward, made on the device."""
+        from hotloop.tasks import recorded
+        from hotloop.tasks.execute import place, seeded
+
+        with seeded(device, seed):
+            if self.get_inputs:
+                inputs = self._call_for_list(self.get_inputs)
+            else:
+                with blame(f"{self.name}: reading {self.tensors}"):
+                    inputs = recorded.load_inputs(str(self.tensors), device, vary=seed != 0)
+        return place(inputs, device, self.dtype)
+
+    def _call_for_list(self, function: str) -> list[Any]:
+        with blame(f"{self.name}: {function}()"):
+            values = getattr(self.namespace(), function)()
+        if not isinstance(values, list | tuple):
+            raise TaskError(f"{self.name}: {function}() must return a list, not a {type(values).__name__}")
+        return list(values)
