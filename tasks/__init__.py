@@ -1,7 +1,21 @@
-"""The Task type, readers for task formats, and our own suite."""
+"""The Task type, readers for task formats, and our own suite. Importing this does not import torch."""
+
+from typing import TYPE_CHECKING, Any
 
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.load import load_task
+from hotloop.tasks.load import expand, load_task
+from hotloop.tasks.suite import suite_names
 from hotloop.tasks.task import Task
 
-__all__ = ["Task", "TaskError", "load_task"]
+if TYPE_CHECKING:
+    from hotloop.tasks.live import from_live
+
+__all__ = ["Task", "TaskError", "expand", "from_live", "load_task", "suite_names"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "from_live":
+        from hotloop.tasks.live import from_live
+
+        return from_live
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

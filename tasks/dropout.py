@@ -24,6 +24,10 @@ def switch_off(module: nn.Module) -> None:
         setattr(module.get_submodule(name), attribute, 0.0)
 
 
+def has_dropout(module: nn.Module) -> bool:
+    return any(getattr(module.get_submodule(name), attribute) for name, attribute in rates(module))
+
+
 def has_dropout_calls(source: str) -> bool:
     return ast.dump(without_dropout_calls(ast.parse(source))) != ast.dump(ast.parse(source))
 

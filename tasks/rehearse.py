@@ -1,8 +1,9 @@
-"""Runs a new task once, to fail early and to learn what it changes."""
+"""Runs a new task once, to fail early and to learn what it changes and depends on."""
 
-import inspect
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,43 +11,42 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks import dropout
 from hotloop.tasks.errors import TaskError, blame
-from hotloop.tasks.execute import seeded
+from hotloop.tasks.execute import place, seeded
+from hotloop.tasks.settings import settings_of
 from hotloop.tasks.task import Task
 
 
-def rehearse(task: Task, device: str) -> Task:
-    """Meta tensors cost nothing. Only code that needs values, or that is at fault, runs on the device."""
+def rehearse(task: Task) -> Task:
+    """Meta tensors cost nothing. Only code that needs values, or that is at fault, runs on a real device."""
     task.namespace()
     try:
         return _observe(task, "meta")
     except TaskError:
-        if device == "meta":
-            raise
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        device = "cpu"
-    return _observe(task, device)
+        return _observe(task, task.device if task.device == "cuda" and torch.cuda.is_available() else "cpu")
 
 
 def _observe(task: Task, device: str) -> Task:
+    arguments = task.init_inputs()
+    with blame(f"{task.name}: building {task.constructor}"), seeded(device, 0):
+        untouched = getattr(task.namespace(), task.constructor)(*arguments)
     module, inputs = task.build(device), task.draw(device)
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
-    tensors = {**watched, **dict(module.named_buffers())}
+    tensors: dict[Any, torch.Tensor] = {**watched, **dict(module.named_buffers())}
     versions = {key: tensor._version for key, tensor in tensors.items()}
     with blame(f"{task.name}: the reference"), torch.no_grad(), redirect_stdout(sys.stderr):
         output = module(*inputs)
     if not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(output)):
         raise TaskError(f"{task.name}: the reference returns no tensor, but a {type(output).__name__}")
 
-    after = {**watched, **dict(module.named_buffers())}
+    after: dict[Any, torch.Tensor] = {**watched, **dict(module.named_buffers())}
     changed = {key for key in tensors if after.get(key) is not tensors[key] or tensors[key]._version != versions[key]}
     changed |= _running_statistics(module)
-    with seeded(device, 0):
-        untouched = getattr(task.namespace(), task.constructor)(*task.init_inputs())
-    rates = [getattr(untouched.get_submodule(name), attribute) for name, attribute in dropout.rates(untouched)]
     facts = {
         "mutates": tuple(key for key in tensors if key in changed),
-        "dropout": any(rates) or dropout.has_dropout_calls(task.source),
-        "reads_mode": "training" in task.source or reads_mode(module, skip=task.namespace().__name__),
+        "dropout": dropout.has_dropout(untouched) or dropout.has_dropout_calls(task.source),
+        "reads_mode": reads_mode(module, inputs),
+        "training": training_layers(module),
+        "settings": baked_settings(untouched),
     }
     return task.model_copy(update=facts)
 
@@ -61,15 +61,29 @@ def _running_statistics(module: nn.Module) -> set[str]:
     }
 
 
-def reads_mode(module: nn.Module, skip: str = "") -> bool:
-    """Could train or eval mode matter to any layer? Dropout is off, so it does not count. Unknown code does."""
-    layers = {type(part) for part in module.modules() if not isinstance(part, nn.modules.dropout._DropoutNd)}
-    classes = {base for layer in layers for base in layer.__mro__ if issubclass(base, nn.Module)} - {nn.Module}
-    return any(_mentions_training(cls) for cls in classes if cls.__module__ != skip)
+def training_layers(module: nn.Module) -> tuple[str, ...]:
+    return tuple(path for path, part in module.named_modules() if part.training)
 
 
-def _mentions_training(cls: type) -> bool:
-    if not cls.__module__.startswith("torch.nn."):
+def baked_settings(module: nn.Module) -> tuple[str, ...]:
+    rates = {f"{name}.{attribute}".removeprefix(".") for name, attribute in dropout.rates(module)}
+    return tuple(fact for fact in settings_of(module) if fact.partition("=")[0] not in rates)
+
+
+def reads_mode(module: nn.Module, inputs: Sequence[Any]) -> bool:
+    """False if forward runs on meta tensors with `training` taken away from every layer but dropout."""
+    parts = [part for part in module.modules() if not isinstance(part, nn.modules.dropout._DropoutNd)]
+    state = place(dict(module.named_parameters()) | dict(module.named_buffers()), "meta", None)
+    attributes = [dict(vars(part)) for part in parts]
+    try:
+        for part in parts:
+            del vars(part)["training"]
+        with torch.no_grad(), redirect_stdout(sys.stderr):
+            torch.func.functional_call(module, state, tuple(place(list(inputs), "meta", None)))
+    except Exception:
         return True
-    methods = [inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member)]
-    return any("training" in method.__code__.co_names for method in methods)
+    finally:
+        for part, saved in zip(parts, attributes, strict=True):  # forward may also have cached meta tensors
+            vars(part).clear()
+            vars(part).update(saved)
+    return False

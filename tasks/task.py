@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Mode = Literal["train", "eval"]
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 
+_NOT_IDENTITY = {"name", "device", "path", "tensors", "mutates", "dropout", "reads_mode", "training", "settings"}
+
 
 class Task(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -28,6 +30,7 @@ class Task(BaseModel):
     constructor: str = "Model"  # called with the init inputs, gives the reference module
     get_init_inputs: str | None = "get_init_inputs"
     get_inputs: str | None = "get_inputs"  # None: the inputs are those of the tensors file
+    device: Literal["cpu", "cuda"] = "cpu"  # what it is to be optimised for
     path: str | None = None  # the file that it was read from
     mode: Mode | None = None  # None: every submodule keeps the mode that it was built in
     dtype: Dtype | None = None  # None: every tensor keeps the dtype that the source gives it
@@ -36,6 +39,8 @@ class Task(BaseModel):
     mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of buffers
     dropout: bool = False  # the original has dropout, which is switched off here
     reads_mode: bool = True  # False when no code of the module looks at `training`
+    training: tuple[str, ...] = ()  # the layers that are in train mode; "" is the module itself
+    settings: tuple[str, ...] = ()  # the module's layers and plain attributes, which a kernel bakes in
     world_size: int = 1
     oracle: Literal["float64", "original"] = "float64"
     tolerance: float | None = None  # stated relative error, for the oracle "original"
@@ -43,7 +48,7 @@ class Task(BaseModel):
     @property
     def hash(self) -> str:
         """Changes with anything that can change the answer, and not with where the files lie."""
-        identity = self.model_dump_json(exclude={"name", "path", "tensors", "mutates", "dropout", "reads_mode"})
+        identity = self.model_dump_json(exclude=_NOT_IDENTITY)
         return hashlib.sha256(identity.encode()).hexdigest()
 
     def namespace(self) -> ModuleType:
@@ -53,10 +58,11 @@ class Task(BaseModel):
         with blame(f"{self.name}: importing the task"):
             return execute(self.source, self.path)
 
-    def init_inputs(self, seed: int = 0) -> list[Any]:
+    def init_inputs(self) -> list[Any]:
+        """The constructor's arguments. They never change with a seed, since a kernel bakes them in."""
         from hotloop.tasks.execute import seeded
 
-        with seeded("cpu", seed):
+        with seeded("cpu", 0):
             return self._call_for_list(self.get_init_inputs) if self.get_init_inputs else []
 
     def build(self, device: str, seed: int = 0, constructor: Callable[..., nn.Module] | None = None) -> nn.Module:
@@ -69,7 +75,7 @@ class Task(BaseModel):
         from hotloop.tasks import recorded
         from hotloop.tasks.execute import seeded
 
-        arguments = self.init_inputs(seed)
+        arguments = self.init_inputs()
         if constructor is not None:
             with seeded(device, seed):
                 module = constructor(*arguments)
@@ -107,6 +113,13 @@ class Task(BaseModel):
                 with blame(f"{self.name}: reading {self.tensors}"):
                     inputs = recorded.load_inputs(str(self.tensors), device, vary=seed != 0)
         return place(inputs, device, self.dtype)
+
+    def sketch(self) -> tuple[nn.Module, list[Any]]:
+        """The reference and its inputs for their shapes alone: on the meta device, unless making them needs values."""
+        try:
+            return self.build("meta"), self.draw("meta")
+        except TaskError:
+            return self.build(self.device), self.draw(self.device)
 
     def _call_for_list(self, function: str) -> list[Any]:
         with blame(f"{self.name}: {function}()"):

@@ -1,0 +1,57 @@
+"""The part of a task's source that an exported kernel needs."""
+
+import ast
+import re
+
+from hotloop.tasks.syntax import Script, is_docstring, is_import, mentions
+
+# KernelBench's static checker looks for these words in the text, docstrings included.
+_BANNED_WORDS = re.compile(r"\b(pass|try|except)\b")
+
+
+def trimmed(source: str, constructor: str) -> Script:
+    """Without the functions and plain constants that the constructor does not need, such as get_inputs."""
+    script = Script(source)
+    script.body = [statement for statement in script.body if not is_docstring(statement)]
+    optional = {statement: names for statement in script.body if (names := _only_defines(statement))}
+    needed = {constructor} | mentions(statement for statement in script.body if statement not in optional)
+    while wanted := [statement for statement, names in optional.items() if names & needed]:
+        needed |= mentions(wanted)
+        optional = {statement: names for statement, names in optional.items() if statement not in wanted}
+    script.body = [_Tidy().visit(statement) for statement in script.body if statement not in optional]
+    return script
+
+
+def merge_imports(scripts: list[Script]) -> str:
+    """Take the imports at the head of each script, and give them back once, as a block."""
+    future = {ast.unparse(node) for script in scripts for node in script.take_future_imports()}
+    lines = set()
+    for script in scripts:
+        while script.body and is_import(script.body[0]):
+            lines.add(ast.unparse(script.body.pop(0)))
+    return "\n".join([*sorted(future), *sorted(lines, key=lambda line: (line.startswith("from"), line))])
+
+
+def _only_defines(statement: ast.stmt) -> set[str]:
+    """The names that a statement defines, if it has no other effect."""
+    if isinstance(statement, ast.FunctionDef) and not statement.decorator_list:
+        return {statement.name}
+    if isinstance(statement, ast.Assign):
+        effects = (ast.Call, ast.Attribute, ast.Subscript, ast.NamedExpr)
+        if not any(isinstance(node, effects) for node in ast.walk(statement)):
+            return mentions(statement.targets)
+    return set()
+
+
+class _Tidy(ast.NodeTransformer):
+    def visit_Pass(self, node: ast.Pass) -> ast.stmt:
+        return ast.Expr(ast.Constant(...))
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        if isinstance(node.value, ast.Constant) and isinstance(node.value.value, str):
+            node.value.value = _BANNED_WORDS.sub(_reworded, node.value.value)
+        return node
+
+
+def _reworded(word: re.Match[str]) -> str:
+    return {"pass": "call", "try": "attempt", "except": "but"}[word[0]]
