@@ -1,0 +1,58 @@
+"""The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
+
+from collections.abc import Callable, Iterator
+
+from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, fresh
+
+INDENT = "    "
+
+
+def kernel_names(program: Program) -> Iterator[tuple[str, Nest]]:
+    """Each nest with a name for its kernel, taken from the last tensor that it writes."""
+    taken = set(program.buffers)
+    for nest in program.nests:
+        name = fresh(f"{nest.stmts[-1].targets[-1]}_kernel", taken)
+        taken.add(name)
+        yield name, nest
+
+
+def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
+    """The stored tensors that a nest's kernel takes: those that it only reads, then those that it writes."""
+    read = (load.name for stmt in nest.stmts for load in stmt.loads if load.name not in nest.writers)
+    return tuple(dict.fromkeys([*read, *(name for name in nest.writers if name in program.stored)]))
+
+
+def run_function(program: Program, launch: Callable[[str, Nest], str], device: str) -> str:
+    """`launch` gives the line that starts a named kernel."""
+    names = (name for name, _ in kernel_names(program))
+    last_use = {name: step for step in program.steps for name in step.reads | step.writes}
+    lines = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
+    ready = set(program.inputs)
+    for step in program.steps:
+        if isinstance(step, Call):
+            lines += _call(step)
+        else:
+            new = [name for name in parameters(program, step) if name not in ready]
+            lines += [f"{name} = {_allocation(program.buffers[name])}" for name in new]
+            lines.append(launch(next(names), step))
+        ready |= step.writes
+        touched = (step.reads | step.writes) & program.stored - {*program.inputs, *program.outputs}
+        if (done := sorted(name for name in touched if last_use[name] is step)) and step is not program.steps[-1]:
+            lines.append(f"del {', '.join(done)}")
+    lines.append(f"return ({', '.join(program.outputs)}{',' * (len(program.outputs) == 1)})")
+    return "\n".join([f"def run({', '.join(program.inputs)}):", *(INDENT + line for line in lines)]) + "\n"
+
+
+def _allocation(buffer: Buffer) -> str:
+    kind = f"dtype=torch.{TORCH_DTYPES[buffer.dtype]}, device=device"
+    if buffer == Buffer.dense(buffer.dtype, buffer.shape):
+        return f"torch.empty({buffer.shape}, {kind})"
+    return f"torch.empty_strided({buffer.shape}, {buffer.strides}, {kind})"
+
+
+def _call(call: Call) -> list[str]:
+    invocation = f"torch.ops.{call.op}({call.arguments})"
+    if len(call.targets) == 1:
+        return [f"{call.targets[0]} = {invocation}.contiguous()"]
+    kept = (f"{name} = {name}.contiguous()" for name in call.targets if name != "_")
+    return [f"{', '.join(call.targets)} = {invocation}", *kept]

@@ -1,0 +1,200 @@
+"""Scalar expressions. Floats compute in float32 and integers in 64 bits, whatever a tensor stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+Number = bool | int | float
+
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+}
+_UNARY = "neg invert abs floor ceil sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid mish float int"
+ARITY = {
+    **dict.fromkeys(INFIX, 2),
+    **dict.fromkeys(_UNARY.split(), 1),
+    "max": 2,  # max and min propagate NaN, as torch does
+    "min": 2,
+    "where": 3,
+    "half": 1,  # the nearest float16
+    "binade": 1,  # the largest power of two not above |x|
+    "pair": 2,  # high + low, two float16 values that a tensor core takes one at a time
+}
+
+
+class Expr:
+    def __add__(self, other: Expr | Number) -> Expr:
+        return op("add", self, other)
+
+    def __radd__(self, other: Number) -> Expr:
+        return op("add", other, self)
+
+    def __sub__(self, other: Expr | Number) -> Expr:
+        return op("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Expr:
+        return op("sub", other, self)
+
+    def __mul__(self, other: Expr | Number) -> Expr:
+        return op("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Expr:
+        return op("mul", other, self)
+
+    def __truediv__(self, other: Expr | Number) -> Expr:
+        return op("div", self, other)
+
+    def __rtruediv__(self, other: Number) -> Expr:
+        return op("div", other, self)
+
+    def __floordiv__(self, other: int) -> Expr:
+        return op("floordiv", self, other)
+
+    def __mod__(self, other: int) -> Expr:
+        return op("mod", self, other)
+
+    def __and__(self, other: Expr) -> Expr:
+        return op("and", self, other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return op("or", self, other)
+
+    def __neg__(self) -> Expr:
+        return op("neg", self)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        own = [self.name] if isinstance(self, Var) else []
+        return frozenset(own).union(*(child.variables for child in self.children))
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        inner = [load for child in self.children for load in child.loads]
+        return tuple(dict.fromkeys([*inner, self] if isinstance(self, Load) else inner))
+
+    @cached_property
+    def size(self) -> int:
+        """Operations on values when printed as a tree. Index arithmetic is not counted."""
+        return 1 + sum(child.size for child in self.children) if isinstance(self, Op) else 0
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        # By repr, so that 1, 1.0 and True differ and NaN equals itself.
+        head = repr(self.value) if isinstance(self, Const) else getattr(self, "name", None)
+        return (type(self), head, self.children)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self._hash == other._hash and self._key == other._key
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of a tensor, or zero where the index is outside it. The index may hold loads itself."""
+
+    name: str
+    index: tuple[Expr, ...]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.index
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    name: str
+    args: tuple[Expr, ...]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+Index = tuple[Expr, ...]
+TRUE, FALSE, ZERO = Const(True), Const(False), Const(0)
+
+
+def lift(value: Expr | Number) -> Expr:
+    return value if isinstance(value, Expr) else Const(value)
+
+
+def op(name: str, *args: Expr | Number) -> Expr:
+    if ARITY.get(name) != len(args):
+        raise ValueError(f"there is no operation {name} of {len(args)} arguments")
+    return Op(name, tuple(lift(arg) for arg in args))
+
+
+def where(condition: Expr, yes: Expr | Number, no: Expr | Number) -> Expr:
+    if isinstance(condition, Const):
+        return lift(yes if condition.value else no)
+    return op("where", condition, yes, no)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    needed = [condition for condition in dict.fromkeys(conditions) if condition != TRUE]
+    return reduce(Expr.__and__, needed) if needed else TRUE
+
+
+def variables(exprs: Iterable[Expr]) -> frozenset[str]:
+    return frozenset().union(*(expr.variables for expr in exprs))
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct subexpression once, children first."""
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> Iterator[Expr]:
+        if node not in seen:
+            seen.add(node)
+            for child in node.children:
+                yield from visit(child)
+            yield node
+
+    for root in roots:
+        yield from visit(root)
+
+
+def with_children(node: Expr, children: Iterable[Expr]) -> Expr:
+    children = tuple(children)
+    if isinstance(node, Load | Op) and children != node.children:
+        return type(node)(node.name, children)
+    return node
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Replaces the outermost subexpressions for which the rule gives a result."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = rule(node) or with_children(node, map(visit, node.children))
+        return done[node]
+
+    return visit(root)
+
+
+def substitute(root: Expr, bindings: Mapping[str, Expr]) -> Expr:
+    return rewrite(root, lambda node: bindings.get(node.name) if isinstance(node, Var) else None)

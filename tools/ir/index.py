@@ -1,0 +1,236 @@
+"""Index arithmetic: bounds, linear forms and simplification. A variable of extent n lies in 0..n-1."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from hotloop.tools.ir.expr import FALSE, TRUE, Const, Expr, Load, Op, Var, op, where, with_children
+
+Extents = Mapping[str, int]
+_COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
+_ARITHMETIC = ("add", "sub", "mul", "neg", "floordiv", "mod")
+
+
+@lru_cache(maxsize=1 << 16)
+def is_index(expr: Expr) -> bool:
+    """Whether this is built from loop variables and integers alone, and multiplies and divides only by constants."""
+    if isinstance(expr, Op):
+        if expr.name not in _ARITHMETIC or not all(map(is_index, expr.args)):
+            return False
+        if expr.name in ("floordiv", "mod"):
+            return isinstance(expr.args[1], Const) and expr.args[1].value > 0
+        return expr.name != "mul" or not all(arg.variables for arg in expr.args)
+    return isinstance(expr, Var) or (isinstance(expr, Const) and type(expr.value) is int)
+
+
+def bounds(expr: Expr, extents: Extents) -> tuple[float, float]:
+    """The least and the greatest value, or infinities where nothing is known."""
+    if not is_index(expr):
+        return -math.inf, math.inf
+    if isinstance(expr, Const):
+        return expr.value, expr.value
+    if isinstance(expr, Var):
+        return 0, extents[expr.name] - 1
+    assert isinstance(expr, Op)
+    low, high = bounds(expr.args[0], extents)
+    if expr.name == "neg":
+        return -high, -low
+    other_low, other_high = bounds(expr.args[1], extents)
+    match expr.name:
+        case "add":
+            return low + other_low, high + other_high
+        case "sub":
+            return low - other_high, high - other_low
+        case "mul":
+            corners = [a * b for a in (low, high) for b in (other_low, other_high)]
+            return min(corners), max(corners)
+        case "floordiv":
+            return low // other_low, high // other_low
+    return 0, other_low - 1
+
+
+def value_at(expr: Expr, point: Mapping[str, int]) -> int:
+    """An index at one point. Variables that are not given, and anything read from memory, count as 0."""
+    if isinstance(expr, Const):
+        return int(expr.value)
+    if isinstance(expr, Var):
+        return point.get(expr.name, 0)
+    if isinstance(expr, Op) and expr.name in _ARITHMETIC:
+        return int(getattr(operator, expr.name)(*(value_at(arg, point) for arg in expr.args)))
+    return 0
+
+
+@dataclass(frozen=True)
+class Linear:
+    """constant + the sum of coefficient * atom. An atom is a variable, a quotient or a remainder."""
+
+    terms: Mapping[Expr, int]
+    constant: int = 0
+
+    def __add__(self, other: Linear) -> Linear:
+        terms = {atom: self.terms.get(atom, 0) + other.terms.get(atom, 0) for atom in (*self.terms, *other.terms)}
+        return Linear({atom: factor for atom, factor in terms.items() if factor}, self.constant + other.constant)
+
+    def __mul__(self, scale: int) -> Linear:
+        return Linear({atom: factor * scale for atom, factor in self.terms.items() if scale}, self.constant * scale)
+
+    def expr(self) -> Expr:
+        ordered = sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1]), repr(term[0])))
+        total: Expr | None = None
+        constant = self.constant
+        if ordered and ordered[0][1] < 0:
+            total, constant = Const(constant), 0
+        for atom, factor in ordered:
+            term = atom if abs(factor) == 1 else atom * abs(factor)
+            total = term if total is None else total + term if factor > 0 else total - term
+        if total is None:
+            return Const(constant)
+        return total + constant if constant > 0 else total - -constant if constant else total
+
+
+def linear(expr: Expr, extents: Extents) -> Linear:
+    """The canonical form of an index. No quotient or remainder in it has a negative numerator."""
+    if isinstance(expr, Const):
+        return Linear({}, int(expr.value))
+    if isinstance(expr, Var):
+        return Linear({expr: 1} if extents[expr.name] > 1 else {})
+    assert isinstance(expr, Op)
+    left = linear(expr.args[0], extents)
+    if expr.name == "neg":
+        return left * -1
+    right = linear(expr.args[1], extents)
+    match expr.name:
+        case "add":
+            return _rejoin(left + right, extents)
+        case "sub":
+            return _rejoin(left + right * -1, extents)
+        case "mul":
+            return right * left.constant if right.terms else left * right.constant
+    quotient, remainder = _divide(left, right.constant, extents)
+    return quotient if expr.name == "floordiv" else remainder
+
+
+def _divide(number: Linear, divisor: int, extents: Extents) -> tuple[Linear, Linear]:
+    whole = Linear({atom: factor // divisor for atom, factor in number.terms.items() if factor % divisor == 0})
+    rest = number + whole * -divisor
+    low, high = (int(bound) for bound in bounds(rest.expr(), extents))
+    carry = low // divisor
+    whole, rest = whole + Linear({}, carry), rest + Linear({}, -carry * divisor)
+    if high // divisor == carry:
+        return whole, rest
+
+    # (4*a + b) // 8 is a // 2 when b < 4.
+    for step in sorted({abs(factor) for factor in rest.terms.values()}, reverse=True):
+        if step > 1 and divisor % step == 0:
+            coarse, fine = _divide(rest, step, extents)
+            if set(coarse.terms) | set(fine.terms) <= set(rest.terms):
+                quotient, remainder = _divide(coarse, divisor // step, extents)
+                return whole + quotient, remainder * step + fine
+
+    inner = rest.expr()
+    if isinstance(inner, Op) and inner.name == "floordiv":
+        return whole + linear(inner.args[0] // (_divisor(inner) * divisor), extents), Linear({inner % divisor: 1})
+    if isinstance(inner, Op) and inner.name == "mod" and _divisor(inner) % divisor == 0:
+        digit = linear(inner.args[0] // divisor % (_divisor(inner) // divisor), extents)
+        return whole + digit, linear(inner.args[0] % divisor, extents)
+    return whole + Linear({inner // divisor: 1}), Linear({inner % divisor: 1})
+
+
+def _divisor(atom: Op) -> int:
+    return value_at(atom.args[1], {})
+
+
+def _rejoin(form: Linear, extents: Extents) -> Linear:
+    """(x // n) * n + x % n  ->  x,  and  (x // n % m) * n + x % n  ->  x % (n * m)"""
+    for atom, factor in form.terms.items():
+        if not (isinstance(atom, Op) and atom.name == "mod"):
+            continue
+        number, base = atom.args[0], _divisor(atom)
+        above = linear(number // base, extents).expr()
+        for other, other_factor in form.terms.items():
+            if other_factor != factor * base:
+                continue
+            if other == above:
+                joined = number
+            elif isinstance(other, Op) and other.name == "mod" and other.args[0] == above:
+                joined = number % (base * _divisor(other))
+            else:
+                continue
+            parts = Linear({atom: -factor, other: -other_factor})
+            return _rejoin(form + parts + linear(joined, extents) * factor, extents)
+    return form
+
+
+def simplify(root: Expr, extents: Extents) -> Expr:
+    """Canonical indices and decided conditions. Floating-point arithmetic is never reordered."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            if is_index(node):
+                done[node] = linear(node, extents).expr()
+            else:
+                done[node] = _fold(with_children(node, map(visit, node.children)), extents)
+        return done[node]
+
+    return visit(root)
+
+
+def _fold(node: Expr, extents: Extents) -> Expr:
+    if not isinstance(node, Op):
+        return node
+    first, last = node.args[0], node.args[-1]
+    if node.name in (*_COMPARISONS, "eq", "ne") and is_index(first) and is_index(last):
+        low, high = bounds(linear(first - last, extents).expr(), extents)
+        if node.name in _COMPARISONS:
+            holds = {_COMPARISONS[node.name](end, 0) for end in (low, high)}
+            return Const(holds.pop()) if len(holds) == 1 else node
+        if low == high or low > 0 or high < 0:
+            return Const((low == 0) == (node.name == "eq"))
+    elif node.name == "where":
+        return where(*node.args)
+    elif node.name in ("and", "or"):
+        neutral, decisive = (TRUE, FALSE) if node.name == "and" else (FALSE, TRUE)
+        if decisive in node.args:
+            return decisive
+        return last if first == neutral else first if last == neutral else node
+    elif node.name in ("mul", "div") and last == Const(1.0):
+        return first
+    elif node.name == "mul" and first == Const(1.0):
+        return last
+    elif node.name == "float" and isinstance(first, Const):
+        return Const(float(first.value))
+    return linear(node, extents).expr() if is_index(node) else node
+
+
+def inside(index: Iterable[Expr], shape: Sequence[int], extents: Extents | None = None) -> tuple[Expr, ...]:
+    """The conditions under which an index lies in a shape, less those that the extents prove."""
+    conditions = []
+    for position, size in zip(index, shape, strict=True):
+        low, high = (-math.inf, math.inf) if extents is None else bounds(position, extents)
+        if low < 0:
+            conditions.append(op("ge", position, 0))
+        if high >= size:
+            conditions.append(op("lt", position, size))
+    return tuple(conditions)
+
+
+def offset(load: Load, strides: Sequence[int], extents: Extents) -> Expr:
+    """Where an element lies in memory, counted in elements."""
+    terms = [position * stride for position, stride in zip(load.index, strides, strict=True)]
+    direct = simplify(sum(filter(is_index, terms), Const(0)), extents)
+    return sum((term for term in terms if not is_index(term)), direct)
+
+
+def digits(number: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
+    """A flat position as an index into a row-major shape."""
+    quotients = [number // math.prod(sizes[place + 1 :]) for place in range(len(sizes))]
+    return tuple(quotient % sizes[place] if place else quotient for place, quotient in enumerate(quotients))
+
+
+def flatten(index: Sequence[Expr], sizes: Sequence[int]) -> Expr:
+    return sum((position * math.prod(sizes[place + 1 :]) for place, position in enumerate(index)), Const(0))

@@ -1,0 +1,119 @@
+"""The reference interpreter: a program's meaning, with no thought for speed. It holds whole loop nests in memory."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, where
+from hotloop.tools.ir.index import inside
+from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Stmt
+from hotloop.tools.ir.reducers import REDUCERS
+
+_OPS: dict[str, Callable[..., Tensor]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "invert": operator.invert,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "mish": torch.nn.functional.mish,
+    "float": Tensor.float,
+    "int": Tensor.long,
+    "half": lambda x: x.half().float(),
+    "binade": lambda x: (x.contiguous().view(torch.int32) & 0x7F800000).view(torch.float32),
+    "pair": torch.add,
+}
+_ACROSS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
+
+
+def interpret(program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Runs a program on CPU tensors. Inputs that it writes are changed in place."""
+    memory = {name: _poisoned(buffer) for name, buffer in program.buffers.items()}
+    memory |= dict(zip(program.inputs, inputs, strict=True))
+    for step in program.steps:
+        if isinstance(step, Call):
+            result = eval(f"torch.ops.{step.op}({step.arguments})", {"torch": torch, "device": "cpu"}, memory)
+            results = [result] if isinstance(result, Tensor) else result
+            named = zip(step.targets, results, strict=True)
+            memory |= {name: value.contiguous() for name, value in named if name != "_"}
+        else:
+            for stmt in step.stmts:
+                _Statement(program, step, stmt, memory).run()
+    return tuple(memory[name] for name in program.outputs)
+
+
+def _poisoned(buffer: Buffer) -> Tensor:
+    tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=getattr(torch, TORCH_DTYPES[buffer.dtype]))
+    return tensor.fill_(torch.nan if buffer.floating else 1)
+
+
+class _Statement:
+    """Evaluates one statement at all of its points at once, with a tensor dimension for each loop."""
+
+    def __init__(self, program: Program, nest: Nest, stmt: Stmt, memory: dict[str, Tensor]) -> None:
+        self.buffers, self.nest, self.stmt, self.memory = program.buffers, nest, stmt, memory
+        loops = nest.ordered(stmt.loops)
+        self.shape = [nest.extents[name] for name in loops]
+        self.carried = [place for place, name in enumerate(loops) if name in nest.carried(stmt)]
+        self.known: dict[Expr, Tensor] = {
+            Var(name): torch.arange(self.shape[place]).view([-1 if other == name else 1 for other in loops])
+            for place, name in enumerate(loops)
+        }
+
+    def run(self) -> None:
+        stmt, nest = self.stmt, self.nest
+        values, keep = stmt.values, all_of(nest.guards(stmt))
+        if stmt.reducer:
+            reducer = REDUCERS[stmt.reducer]
+            identity = reducer.start(self.buffers[stmt.name].floating)
+            values = tuple(where(keep, value, empty) for value, empty in zip(values, identity, strict=True))
+            values = (self._scan(values[0]),) if stmt.along else reducer.fold(values, self._over)
+        if stmt.reduces:
+            keep = all_of(nest.limits(nest.ancestors(stmt.store.variables)))
+        keep = all_of([keep, *inside(stmt.index, self.buffers[stmt.name].shape)])
+        for target, value in zip(stmt.targets, values, strict=True):
+            mask, result, *index = torch.broadcast_tensors(*map(self.value, (keep, value, *stmt.index)))
+            chosen = result[mask].to(self.memory[target].dtype)
+            if index:
+                self.memory[target][tuple(position[mask] for position in index)] = chosen
+            elif len(chosen):
+                self.memory[target].copy_(chosen[0])
+
+    def value(self, expr: Expr) -> Tensor:
+        if expr not in self.known:
+            self.known[expr] = self._compute(expr)
+        return self.known[expr]
+
+    def _compute(self, expr: Expr) -> Tensor:
+        if isinstance(expr, Const):
+            return torch.tensor(expr.value)
+        if isinstance(expr, Var):
+            return self.value(self.nest.definitions[expr.name])
+        if isinstance(expr, Op):
+            return (_OPS.get(expr.name) or getattr(torch, expr.name))(*map(self.value, expr.args))
+        assert isinstance(expr, Load)
+        buffer = self.buffers[expr.name]
+        index = tuple(self.value(at).clamp(0, size - 1) for at, size in zip(expr.index, buffer.shape, strict=True))
+        found = self.memory[expr.name][index]
+        found = found.float() if buffer.floating else found if buffer.dtype == "bool" else found.long()
+        return torch.where(self.value(all_of(inside(expr.index, buffer.shape))), found, buffer.zero)
+
+    def _bind(self, tensor: Tensor) -> Expr:
+        name = Var(f"#{len(self.known)}")
+        self.known[name] = tensor
+        return name
+
+    def _over(self, how: str, expr: Expr) -> Expr:
+        tensor = self.value(expr).expand(self.shape)
+        for place in self.carried:
+            tensor = _ACROSS[how](tensor, place, keepdim=True)
+        return self._bind(tensor)
+
+    def _scan(self, expr: Expr) -> Expr:
+        front = list(range(len(self.carried)))
+        tensor = self.value(expr).expand(self.shape).movedim(self.carried, front)
+        scan = torch.cumsum if self.stmt.reducer == "sum" else torch.cumprod
+        return self._bind(scan(tensor.flatten(0, front[-1]), 0).view(tensor.shape).movedim(front, self.carried))

@@ -1,0 +1,1 @@
+"""From a PyTorch module to a program: torch.export, then one rule for each ATen op."""

@@ -1,0 +1,148 @@
+"""What lowering rules build with: tensors as functions of their index, and statements that store them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Number, Var, all_of, op, where
+from hotloop.tools.ir.index import inside
+from hotloop.tools.ir.program import FLOATS, Buffer, Loop, Nest, Step, Stmt, fresh
+
+Shape = tuple[int, ...]
+Element = Callable[[Index], Expr]
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+RESERVED = ("torch", "triton", "tl", "device", "float", "run", "_")
+_R = TypeVar("_R", bound=Rule)
+
+
+class Unsupported(Exception):
+    """This use of an op has no lowering, so it stays a PyTorch call."""
+
+
+def rule(*ops: str) -> Callable[[_R], _R]:
+    """Registers a lowering for ATen ops, by name or name.overload. It gets a Builder, then the op's arguments."""
+
+    def register(lowering: _R) -> _R:
+        RULES.update(dict.fromkeys(ops, lowering))
+        return lowering
+
+    return register
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor that need not exist: `at` gives the expression for an element."""
+
+    dtype: str
+    shape: Shape
+    at: Element
+    buffer: str | None = None  # set when the value is all of one stored tensor
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def dims(self, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+        """ATen's way to name dimensions, as sorted positions. None or none means all."""
+        listed = [dims] if isinstance(dims, int) else dims or range(self.rank)
+        return tuple(sorted({dim % self.rank for dim in listed})) if self.rank else ()
+
+    def to(self, dtype: str) -> Value:
+        if dtype == self.dtype:
+            return self
+        return Value(dtype, self.shape, lambda index: convert(self.at(index), self.dtype, dtype))
+
+    def broadcast(self, index: Index) -> Expr:
+        own = index[len(index) - self.rank :]
+        return self.at(tuple(ZERO if size == 1 else position for position, size in zip(own, self.shape, strict=True)))
+
+    def padded(self, index: Index, fill: Number, first: int = 0) -> Expr:
+        """The element, or `fill` where the index leaves the tensor in a dimension from `first` on."""
+        element = self.at(index)
+        if fill == 0 and self.buffer:
+            return element
+        return where(all_of(inside(index[first:], self.shape[first:])), element, fill)
+
+
+def convert(element: Expr, source: str, dtype: str) -> Expr:
+    if dtype in FLOATS:
+        return element if source in FLOATS else op("float", element)
+    if dtype == "bool":
+        return element if source == "bool" else op("ne", element, 0.0 if source in FLOATS else 0)
+    return op("int", element) if source in (*FLOATS, "bool") else element
+
+
+def constant(number: Number, dtype: str) -> Expr:
+    return Const(float(number) if dtype in FLOATS else bool(number) if dtype == "bool" else int(number))
+
+
+def put(index: Sequence[Any], dim: int, position: Any) -> tuple[Any, ...]:
+    return (*index[:dim], position, *index[dim + 1 :])
+
+
+class Builder:
+    """Collects buffers and steps. `name`, `dtype` and `shape` describe the result of the op being lowered."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, Buffer] = {}
+        self.steps: list[Step] = []
+        self.name, self.dtype = "t", "f32"
+        self.shape: Shape = ()
+
+    def declare(self, stem: str, buffer: Buffer) -> str:
+        name = fresh(stem, {*self.buffers, *RESERVED})
+        self.buffers[name] = buffer
+        return name
+
+    def read(self, name: str) -> Value:
+        return Value(self.buffers[name].dtype, self.buffers[name].shape, lambda index: Load(name, index), name)
+
+    def result(self, element: Element) -> Value:
+        return Value(self.dtype, self.shape, element)
+
+    def axes(self, shape: Sequence[int], letters: str = "ijlmnpq") -> tuple[Index, tuple[Loop, ...]]:
+        """An index over a shape, and its loops. A dimension of size 1 gets no loop."""
+        names = [letters[place] if place < len(letters) else f"{letters[-1]}{place}" for place in range(len(shape))]
+        index = tuple(Var(name) if size > 1 else ZERO for name, size in zip(names, shape, strict=True))
+        return index, tuple(Loop(name, size) for name, size in zip(names, shape, strict=True) if size > 1)
+
+    def emit(self, loops: Sequence[Loop], stmt: Stmt) -> None:
+        stmt = replace(stmt, loops=frozenset(loop.name for loop in loops))
+        self.steps.append(Nest(tuple(loops), (stmt,)).simplified())
+
+    def write(self, name: str, value: Value, place: Callable[[Index], Index] = lambda index: index) -> None:
+        index, loops = self.axes(value.shape)
+        self.emit(loops, Stmt((name,), place(index), (value.at(index),), frozenset()))
+
+    def store(self, value: Value, stem: str = "") -> Value:
+        name = self.declare(stem or self.name, Buffer.dense(value.dtype, value.shape))
+        self.write(name, value)
+        return self.read(name)
+
+    def element(self, value: Value) -> Expr:
+        return value.at(self.axes(value.shape)[0])
+
+    def shared(self, value: Value) -> Value:
+        """For a value that is read more than once: stored, unless computing it again costs next to nothing."""
+        return self.store(value, f"{self.name}_in") if self.element(value).size > 2 else value
+
+    def reduce(
+        self,
+        reducer: str,
+        shape: Shape,
+        over: Sequence[int],
+        term: Callable[[Index, Index], Expr],
+        stem: str = "",
+        dtype: str = "f32",
+        letters: tuple[str, str] = ("ijlmnpq", "krstuv"),
+    ) -> Value:
+        """result[i] = the reduction of term(i, k), for k in the shape `over`."""
+        (index, outer), (inner_index, inner) = self.axes(shape, letters[0]), self.axes(over, letters[1])
+        if not inner:
+            return Value(dtype, shape, lambda index: term(index, inner_index))
+        name = self.declare(f"{self.name}_{stem or reducer}", Buffer.dense(dtype, shape))
+        self.emit((*outer, *inner), Stmt((name,), index, (term(index, inner_index),), frozenset(), reducer))
+        return self.read(name)

@@ -1,0 +1,145 @@
+"""Ops that only move elements: views, slices, joins, padding and gathers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Number, all_of, op, where
+from hotloop.tools.ir.index import digits, flatten, inside
+from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, constant, put, rule
+from hotloop.tools.ir.program import Buffer
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    return x if shape == x.shape else Value(x.dtype, shape, lambda i: x.at(digits(flatten(i, shape), x.shape)))
+
+
+@rule("view.default", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
+def _view(b: Builder, x: Value, *_: Any) -> Value:
+    return reshape(x, b.shape)
+
+
+@rule("permute")
+def _permute(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    order = [dim % x.rank for dim in order]
+    return b.result(lambda index: x.at(tuple(index[order.index(dim)] for dim in range(x.rank))))
+
+
+@rule("expand")
+def _expand(b: Builder, x: Value, *_: Any) -> Value:
+    return b.result(x.broadcast)
+
+
+@rule("repeat")
+def _repeat(b: Builder, x: Value, *_: Any) -> Value:
+    return b.result(lambda i: x.at(tuple(at % size for at, size in zip(i[len(i) - x.rank :], x.shape, strict=True))))
+
+
+def _part(x: Value, dim: int, positions: range) -> Value:
+    shape = put(x.shape, dim, len(positions))
+    return Value(x.dtype, shape, lambda index: x.at(put(index, dim, index[dim] * positions.step + positions.start)))
+
+
+@rule("slice")
+def _slice(b: Builder, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    return _part(x, dim % x.rank, range(x.shape[dim])[start:end:step])
+
+
+@rule("split_with_sizes")
+def _split(b: Builder, x: Value, sizes: Sequence[int], dim: int) -> list[Value]:
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_part(x, dim % x.rank, range(start, end)) for start, end in edges]
+
+
+@rule("select")
+def _select(b: Builder, x: Value, dim: int, position: int) -> Value:
+    dim %= x.rank
+    return b.result(lambda index: x.at((*index[:dim], Const(position % x.shape[dim]), *index[dim:])))
+
+
+@rule("flip")
+def _flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
+    flipped = x.dims(dims) if dims else ()
+    return b.result(lambda i: x.at(tuple(x.shape[d] - 1 - at if d in flipped else at for d, at in enumerate(i))))
+
+
+@rule("slice_scatter")
+def _slice_scatter(b: Builder, x: Value, new: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    dim %= x.rank
+    positions = range(x.shape[dim])[start:end:step]
+
+    def element(index: Index) -> Expr:
+        distance = index[dim] - positions.start
+        hit = all_of([*inside([distance], [len(positions) * step]), op("eq", distance % step, 0)])
+        return where(hit, new.to(x.dtype).at(put(index, dim, distance // step)), x.at(index))
+
+    return b.result(element)
+
+
+@rule("select_scatter")
+def _select_scatter(b: Builder, x: Value, new: Value, dim: int, position: int) -> Value:
+    position %= x.shape[dim]
+    return _slice_scatter(b, x, reshape(new, put(x.shape, dim % x.rank, 1)), dim, position, position + 1, 1)
+
+
+@rule("cat")
+def _cat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
+    dim %= len(b.shape)
+    parts = [part.to(b.dtype) for part in parts]
+    starts = list(itertools.accumulate((part.shape[dim] for part in parts[:-1]), initial=0))
+    computed = frozenset().union(*(step.writes for step in b.steps))
+    if len(parts) > 2 or any(load.name in computed for part in parts for load in b.element(part).loads):
+        # Each part is written in place, so that it can join the nest that makes it.
+        name = b.declare(b.name, Buffer.dense(b.dtype, b.shape))
+        for part, start in zip(parts, starts, strict=True):
+            b.write(name, part, lambda index, start=start: put(index, dim, index[dim] + start))  # type: ignore[misc]
+        return b.read(name)
+    return b.result(
+        lambda i: where(op("lt", i[dim], starts[-1]), parts[0].at(i), parts[-1].at(put(i, dim, i[dim] - starts[-1])))
+    )
+
+
+@rule("constant_pad_nd")
+def _pad(b: Builder, x: Value, pads: Sequence[int], fill: Number) -> Value:
+    before = [0] * (x.rank - len(pads) // 2) + list(pads[-2::-2])
+
+    def element(index: Index) -> Expr:
+        shifted = tuple(position - pad for position, pad in zip(index, before, strict=True))
+        return where(all_of(inside(shifted, x.shape)), x.at(shifted), constant(fill, x.dtype))
+
+    return b.result(element)
+
+
+@rule("gather")
+def _gather(b: Builder, x: Value, dim: int, positions: Value, *_: Any) -> Value:
+    if not x.rank:
+        return x
+    return b.result(lambda index: x.at(put(index, dim % x.rank, positions.at(index))))
+
+
+@rule("embedding")
+def _embedding(b: Builder, table: Value, rows: Value, *_: Any) -> Value:
+    return b.result(lambda index: table.at((rows.at(index[:-1]), index[-1])))
+
+
+@rule("index_select")
+def _index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
+    dim %= x.rank
+    return b.result(lambda index: x.at(put(index, dim, positions.at((index[dim],) if positions.rank else ()))))
+
+
+@rule("index.Tensor")
+def _index(b: Builder, x: Value, selectors: Sequence[Value | None]) -> Value:
+    used = {dim: selector for dim, selector in enumerate(selectors) if selector is not None}
+    if any(selector.dtype not in ("i32", "i64") for selector in used.values()):
+        raise Unsupported
+    rank = max(selector.rank for selector in used.values())
+    start = min(used) if max(used) - min(used) < len(used) else 0
+
+    def element(index: Index) -> Expr:
+        plain = iter((*index[:start], *index[start + rank :]))
+        picked = {dim: selector.broadcast(index[start : start + rank]) for dim, selector in used.items()}
+        wrapped = {dim: where(op("lt", at, ZERO), at + x.shape[dim], at) for dim, at in picked.items()}
+        return x.at(tuple(wrapped[dim] if dim in used else next(plain) for dim in range(x.rank)))
+
+    return b.result(element)

@@ -1,0 +1,313 @@
+"""Programs: tensors, and steps that are either a nest of loops or a call to PyTorch.
+
+A program means this: each statement runs to its end, over all of its loops, before the next begins. The order of a
+nest's loops and their kinds only say how to get that result, so they cannot change it.
+"""
+
+from __future__ import annotations
+
+import ast
+import keyword
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Var, op, substitute, variables
+from hotloop.tools.ir.index import inside, offset, simplify, value_at
+
+TORCH_DTYPES = {
+    **{"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool"},
+    **{"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "c64": "complex64"},
+}
+FLOATS = ("f32", "f16", "bf16")
+LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
+
+
+class Illegal(Exception):
+    """A move or a back end refuses. The message says why, and what would work."""
+
+
+def fresh(stem: str, taken: Container[str]) -> str:
+    """A name like `stem` that is not taken, and that means nothing else in a printed program."""
+    name, number = stem, 1
+    while name in taken or keyword.iskeyword(name) or name in ("inf", "nan", "along", "when"):
+        number += 1
+        name = f"{stem}{number}" if stem[-1].isalpha() else f"{stem}_{number}"
+    return name
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def dense(dtype: str, shape: Iterable[int]) -> Buffer:
+        sizes = tuple(shape)
+        return Buffer(dtype, sizes, tuple(math.prod(sizes[place + 1 :]) for place in range(len(sizes))))
+
+    @property
+    def floating(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * (1 if self.dtype == "bool" else int(self.dtype.lstrip("bcfiu")) // 8)
+
+    @property
+    def zero(self) -> float | int | bool:
+        return 0.0 if self.floating else False if self.dtype == "bool" else 0
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`grid` runs across GPU programs or CPU threads, `lane` across a tile or a SIMD vector, `dot` on tensor cores."""
+
+    name: str
+    extent: int
+    kind: str = "serial"
+    option: int | str | None = None  # the stages of a pipeline, or the number format of a dot
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A former loop, now computed from other names. Points at which it reaches its extent are skipped."""
+
+    name: str
+    extent: int
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Stmt:
+    """targets[index] = values, or an accumulation over the loops that the index does not depend on.
+
+    A write outside the target is dropped. Where `when` fails, an assignment writes nothing and an accumulation adds
+    its identity. With `along`, it is an inclusive scan along that axis.
+    """
+
+    targets: tuple[str, ...]
+    index: Index
+    values: tuple[Expr, ...]
+    loops: frozenset[str]
+    reducer: str | None = None
+    along: str | None = None
+    when: tuple[Expr, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.targets[0]
+
+    @property
+    def reduces(self) -> bool:
+        return self.reducer is not None and self.along is None
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(dict.fromkeys(load for expr in (*self.values, *self.when) for load in expr.loads))
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset(load.name for load in self.loads)
+
+    @property
+    def store(self) -> Load:
+        return Load(self.name, self.index)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Stmt:
+        when = tuple(condition for condition in dict.fromkeys(map(change, self.when)) if condition != TRUE)
+        return replace(self, index=tuple(map(change, self.index)), values=tuple(map(change, self.values)), when=when)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """One kernel. A name is one axis throughout it, and `loops` gives their order, outermost first."""
+
+    loops: tuple[Loop, ...]
+    stmts: tuple[Stmt, ...]
+    derived: tuple[Derived, ...] = ()
+    warps: int = 4
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        return {loop.name: loop.extent for loop in self.loops} | {axis.name: axis.extent for axis in self.derived}
+
+    @cached_property
+    def definitions(self) -> dict[str, Expr]:
+        return {axis.name: axis.value for axis in self.derived}
+
+    @cached_property
+    def writers(self) -> dict[str, Stmt]:
+        return {target: stmt for stmt in self.stmts for target in stmt.targets}
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return frozenset(self.writers)
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset().union(*(stmt.reads for stmt in self.stmts))
+
+    def loop(self, name: str) -> Loop:
+        for loop in self.loops:
+            if loop.name == name:
+                return loop
+        raise Illegal(f"there is no loop {name}; this nest has {', '.join(loop.name for loop in self.loops) or 'none'}")
+
+    def ordered(self, names: Container[str]) -> tuple[str, ...]:
+        return tuple(loop.name for loop in self.loops if loop.name in names)
+
+    def volume(self, names: Iterable[str]) -> int:
+        return math.prod(self.extents[name] for name in names)
+
+    def ancestors(self, names: Iterable[str]) -> frozenset[str]:
+        """These names, and all that they are computed from."""
+        found = frozenset(names)
+        above = variables(self.definitions[name] for name in found if name in self.definitions)
+        return found | self.ancestors(above) if above else found
+
+    def loops_of(self, *exprs: Expr) -> frozenset[str]:
+        return self.ancestors(variables(exprs)).difference(self.definitions)
+
+    def carried(self, stmt: Stmt) -> frozenset[str]:
+        """The loops that a statement reduces or scans."""
+        if stmt.along:
+            return self.loops_of(Var(stmt.along))
+        return stmt.loops - self.loops_of(*stmt.index)
+
+    def limits(self, names: Container[str]) -> tuple[Expr, ...]:
+        """The conditions that keep these derived axes within their extents."""
+        axes = [axis for axis in self.derived if axis.name in names]
+        ragged = [axis for axis in axes if inside([axis.value], [axis.extent], self.extents)]
+        return tuple(op("lt", Var(axis.name), axis.extent) for axis in ragged)
+
+    def guards(self, stmt: Stmt) -> tuple[Expr, ...]:
+        """All that must hold for a point of its loops to count."""
+        return self.limits({name for name in self.definitions if self.loops_of(Var(name)) <= stmt.loops}) + stmt.when
+
+    def expand(self, expr: Expr, only: Callable[[Expr], bool] = lambda _: True) -> Expr:
+        """Writes derived axes out: all of them, or those with a definition that passes `only`."""
+        chosen = {name: value for name, value in self.definitions.items() if only(value)}
+        while not expr.variables.isdisjoint(chosen):
+            expr = substitute(expr, chosen)
+        return expr
+
+    def address(self, load: Load, buffer: Buffer) -> Expr:
+        """The offset of an element, with merged axes joined up again where the layout allows."""
+        index = tuple(self.expand(position, only=_is_digit) for position in load.index)
+        return offset(Load(load.name, index), buffer.strides, self.extents)
+
+    def stride(self, load: Load, buffer: Buffer, loop: str) -> int:
+        """How far the first step of a loop moves an access, in elements."""
+        position = self.expand(offset(load, buffer.strides, self.extents))
+        return abs(value_at(position, {loop: 1}) - value_at(position, {}))
+
+    def simplified(self) -> Nest:
+        return replace(self, stmts=tuple(stmt.map(lambda expr: simplify(expr, self.extents)) for stmt in self.stmts))
+
+    def with_stmts(self, stmts: Iterable[Stmt]) -> Nest:
+        """The same nest around other statements, less the axes that none of them runs under."""
+        kept = tuple(stmts)
+        used = frozenset().union(*(stmt.loops for stmt in kept))
+        loops = tuple(loop for loop in self.loops if loop.name in used)
+        derived = tuple(axis for axis in self.derived if self.loops_of(axis.value) <= used)
+        return replace(self, loops=loops, stmts=kept, derived=derived)
+
+    def swap(self, old: Stmt, *new: Stmt) -> Nest:
+        return self.with_stmts(each for stmt in self.stmts for each in (new if stmt is old else (stmt,)))
+
+
+def _is_digit(definition: Expr) -> bool:
+    return isinstance(definition, Op) and definition.name in ("floordiv", "mod")
+
+
+@dataclass(frozen=True)
+class Call:
+    """targets = torch.ops.<op>(<arguments>). A target named _ is dropped; `device` is the program's device."""
+
+    targets: tuple[str, ...]
+    op: str
+    arguments: str
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return frozenset(self.targets) - {"_"}
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        names = {node.id for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Name)}
+        return frozenset(names - {"_", "torch", "device", "float"})
+
+
+Step = Nest | Call
+
+
+@dataclass(frozen=True)
+class Program:
+    buffers: Mapping[str, Buffer]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def nests(self) -> Iterator[Nest]:
+        return (step for step in self.steps if isinstance(step, Nest))
+
+    @cached_property
+    def stored(self) -> frozenset[str]:
+        """The tensors that live in memory. Any other is made and used up inside one nest."""
+        shared = (step.reads - step.writes for step in self.steps)
+        called = (step.writes for step in self.steps if isinstance(step, Call))
+        return frozenset((*self.inputs, *self.outputs)).union(*shared, *called)
+
+    def written_once(self, tensor: str) -> bool:
+        return tensor not in self.inputs and sum(tensor in step.writes for step in self.steps) == 1
+
+    def find(self, at: str) -> tuple[Nest, Stmt]:
+        """The statement that writes a tensor. Where several do, `y:1` names the second."""
+        tensor, _, number = at.partition(":")
+        found = [nest for nest in self.nests if tensor in nest.writers]
+        place = int(number) if number.isdecimal() else 0
+        if place >= len(found):
+            raise Illegal(f"no statement writes {at}; name the target of one")
+        return found[place], found[place].writers[tensor]
+
+    def label(self, nest: Nest, stmt: Stmt | None = None) -> str:
+        """What `find` takes to come back to this statement, or to the nest's first."""
+        tensor = (stmt or nest.stmts[0]).name
+        place = sum(tensor in step.writes for step in self.steps[: self.position(nest)])
+        return f"{tensor}:{place}" if place else tensor
+
+    def position(self, step: Step) -> int:
+        return next(place for place, other in enumerate(self.steps) if other is step)
+
+    def swap(self, old: Step, *new: Step, buffers: Mapping[str, Buffer] | None = None) -> Program:
+        place = self.position(old)
+        steps = (*self.steps[:place], *new, *self.steps[place + 1 :])
+        return replace(self, steps=steps, buffers={**self.buffers, **(buffers or {})})
+
+    def pruned(self) -> Program:
+        """Without the statements, calls and tensors that no result depends on."""
+        live = {*self.outputs, *self.inputs}
+        steps: list[Step] = []
+        for step in reversed(self.steps):
+            if isinstance(step, Nest):
+                needed: list[Stmt] = []
+                for stmt in reversed(step.stmts):
+                    if live.intersection(stmt.targets):
+                        needed.insert(0, stmt)
+                        live |= stmt.reads
+                if needed:
+                    steps.insert(0, step if len(needed) == len(step.stmts) else step.with_stmts(needed))
+            elif live & step.writes:
+                steps.insert(0, step)
+                live |= step.reads
+        live = live.union(*(step.writes for step in steps))
+        buffers = {name: buffer for name, buffer in self.buffers.items() if name in live}
+        return replace(self, steps=tuple(steps), buffers=buffers)

@@ -1,0 +1,195 @@
+"""The printed form of a program, and its parser. Expressions use Python's syntax."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Var, op
+from hotloop.tools.ir.program import LOOP_KINDS, TORCH_DTYPES, Buffer, Call, Derived, Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.reducers import REDUCERS
+from hotloop.tools.ir.tree import Block, check, tree
+
+HEADER = "hotloop ir 1"
+ATOM = 9
+PRECEDENCE = dict.fromkeys(INFIX, 1) | {"or": 2, "and": 3, "add": 4, "sub": 4}
+PRECEDENCE |= dict.fromkeys(("mul", "div", "floordiv", "mod"), 5)
+_OPERATORS = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+    **{ast.Eq: "eq", ast.NotEq: "ne"},
+}
+_BY_SYMBOL = {reducer.symbol: name for name, reducer in REDUCERS.items()}
+_BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")
+_LOOP = re.compile(r"([\w.]+):(\d+)(?:@(\w+)(?:\((\w+)\))?)?")
+_STMT = re.compile(r"([\w, ]+)(\[.*?\]) (\w*[+*]?=) (.*?)(?: along ([\w.]+))?(?: when (.*))?")
+
+
+def infix(name: str, left: tuple[str, int], right: tuple[str, int]) -> tuple[str, int]:
+    """Joins two operands, each with how tightly it binds, using no more brackets than Python needs."""
+    level = PRECEDENCE[name]
+    first = left[0] if left[1] > level or left[1] == level > 1 else f"({left[0]})"
+    second = right[0] if right[1] > level else f"({right[0]})"
+    return f"{first} {INFIX[name]} {second}", level
+
+
+def show_expr(expr: Expr) -> str:
+    return _show(expr)[0]
+
+
+def _show(expr: Expr) -> tuple[str, int]:
+    if isinstance(expr, Const):
+        return repr(expr.value), ATOM
+    if isinstance(expr, Var):
+        return expr.name, ATOM
+    if isinstance(expr, Load):
+        return f"{expr.name}[{_commas(expr.index) or '()'}]", ATOM
+    assert isinstance(expr, Op)
+    if expr.name in INFIX:
+        return infix(expr.name, _show(expr.args[0]), _show(expr.args[1]))
+    return f"{expr.name}({_commas(expr.args)})", ATOM
+
+
+def _commas(exprs: Sequence[Expr]) -> str:
+    return ", ".join(map(show_expr, exprs))
+
+
+def show_stmt(stmt: Stmt) -> str:
+    symbol = REDUCERS[stmt.reducer].symbol if stmt.reducer else "="
+    along = f" along {stmt.along}" if stmt.along else ""
+    when = f" when {_commas(stmt.when)}" if stmt.when else ""
+    return f"{', '.join(stmt.targets)}[{_commas(stmt.index)}] {symbol} {_commas(stmt.values)}{along}{when}"
+
+
+def _show_loop(loop: Loop) -> str:
+    kind = "" if loop.kind == "serial" else f"@{loop.kind}"
+    return f"{loop.name}:{loop.extent}{kind}" + ("" if loop.option is None else f"({loop.option})")
+
+
+def _show_items(items: Sequence[Block | Stmt], bars: str) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, Stmt):
+            yield bars + show_stmt(item)
+            continue
+        loops = [item.loop]
+        while len(item.body) == 1 and isinstance(item.body[0], Block):
+            item = item.body[0]
+            loops.append(item.loop)
+        yield bars + " ".join(map(_show_loop, loops))
+        yield from _show_items(item.body, bars + "| ")
+
+
+def show(program: Program) -> str:
+    lines = [HEADER, " ".join(["inputs", *program.inputs]), " ".join(["outputs", *program.outputs])]
+    for name, buffer in program.buffers.items():
+        strides = "" if buffer == Buffer.dense(buffer.dtype, buffer.shape) else f" strides {list(buffer.strides)}"
+        lines.append(f"{name}: {buffer.dtype}{list(buffer.shape)}{strides}")
+    for step in program.steps:
+        lines.append("")
+        if isinstance(step, Call):
+            lines.append(f"call {', '.join(step.targets)} = {step.op}({step.arguments})")
+            continue
+        lines.append(f"nest {' '.join(loop.name for loop in step.loops)}; warps {step.warps}")
+        lines += [f"let {axis.name}:{axis.extent} = {show_expr(axis.value)}" for axis in step.derived]
+        lines += _show_items(tree(step), "")
+    return "\n".join(lines) + "\n"
+
+
+def parse(text: str) -> Program:
+    """The inverse of `show`. Raises Illegal, naming the paragraph, for anything else."""
+    paragraphs = [[line.strip() for line in part.splitlines()] for part in re.split(r"\n\s*\n", text.strip())]
+    lines = paragraphs[0]
+    if lines[:1] != [HEADER]:
+        raise Illegal(f"a program starts with the line '{HEADER}'")
+    try:
+        inputs, outputs = (tuple(line.split()[1:]) for line in lines[1:3])
+        buffers = dict(map(_parse_buffer, lines[3:]))
+        steps = []
+        for lines in paragraphs[1:]:
+            steps.append(_parse_call(lines[0]) if lines[0].startswith("call ") else _parse_nest(lines))
+            if unknown := (steps[-1].reads | steps[-1].writes).difference(buffers):
+                raise ValueError(f"{min(unknown)} is not declared")
+    except (ValueError, SyntaxError, KeyError, RecursionError) as error:
+        raise Illegal(f"cannot read the part that starts '{lines[0]}': {error}") from None
+    return Program(buffers, inputs, outputs, tuple(steps))
+
+
+def _match(pattern: re.Pattern[str] | str, line: str) -> tuple[str, ...]:
+    found = re.fullmatch(pattern, line)
+    if not found:
+        raise ValueError(f"unexpected '{line}'")
+    return found.groups("")
+
+
+def _parse_buffer(line: str) -> tuple[str, Buffer]:
+    name, dtype, shape, strides = _match(_BUFFER, line)
+    if dtype not in TORCH_DTYPES:
+        raise ValueError(f"there is no dtype {dtype}")
+    buffer = Buffer.dense(dtype, ast.literal_eval(shape))
+    return name, replace(buffer, strides=tuple(ast.literal_eval(strides))) if strides else buffer
+
+
+def _parse_call(line: str) -> Call:
+    targets, name, arguments = _match(r"call ([\w, ]+) = ([\w.]+)\((.*)\)", line)
+    return Call(tuple(targets.split(", ")), name, arguments)
+
+
+def _parse_loop(word: str) -> Loop:
+    name, extent, kind, option = _match(_LOOP, word)
+    if kind and kind not in LOOP_KINDS:
+        raise ValueError(f"there is no kind of loop @{kind}")
+    return Loop(name, int(extent), kind or "serial", int(option) if option.isdecimal() else option or None)
+
+
+def _parse_nest(lines: Sequence[str]) -> Nest:
+    order, warps = _match(r"nest (.*); warps (\d+)", lines[0])
+    loops: dict[str, Loop] = {}
+    derived, stmts = [], []
+    enclosing: list[list[Loop]] = []
+    for line in lines[1:]:
+        if line.startswith("let "):
+            name, extent, value = _match(r"let ([\w.]+):(\d+) = (.*)", line)
+            derived.append(Derived(name, int(extent), *_parse_exprs(value)))
+            continue
+        bars, rest = _match(r"((?:\| )*)(.*)", line)
+        del enclosing[len(bars) // 2 :]
+        if "[" not in rest:
+            enclosing.append([_parse_loop(word) for word in rest.split()])
+            loops |= {loop.name: loop for loop in enclosing[-1]}
+            continue
+        targets, index, symbol, values, along, when = _match(_STMT, rest)
+        names = frozenset(loop.name for level in enclosing for loop in level)
+        reducer = None if symbol == "=" else _BY_SYMBOL[symbol]
+        stmt = Stmt(tuple(targets.split(", ")), _parse_exprs(index[1:-1]), _parse_exprs(values), names, reducer)
+        stmts.append(replace(stmt, along=along or None, when=_parse_exprs(when)))
+    return check(Nest(tuple(loops[name] for name in order.split()), tuple(stmts), tuple(derived), int(warps)))
+
+
+def _parse_exprs(text: str) -> tuple[Expr, ...]:
+    listed = ast.parse(f"[{text}]", mode="eval").body
+    if not isinstance(listed, ast.List):
+        raise ValueError(f"unexpected '{text}'")
+    return tuple(map(_from_python, listed.elts))
+
+
+def _from_python(node: ast.expr) -> Expr:
+    match node:
+        case ast.Constant(value=bool() | int() | float() as value):
+            return Const(value)
+        case ast.Name(id="inf" | "nan" as word):
+            return Const(math.inf if word == "inf" else math.nan)
+        case ast.Name() | ast.Attribute():
+            return Var(ast.unparse(node))
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            inner = _from_python(operand)
+            return Const(-inner.value) if isinstance(inner, Const) else -inner
+        case ast.BinOp(left=left, op=symbol, right=right) | ast.Compare(left=left, ops=[symbol], comparators=[right]):
+            return op(_OPERATORS[type(symbol)], _from_python(left), _from_python(right))
+        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
+            return op(name, *map(_from_python, args))
+        case ast.Subscript(value=ast.Name(id=name), slice=index):
+            return Load(name, tuple(map(_from_python, index.elts if isinstance(index, ast.Tuple) else [index])))
+    raise ValueError(f"unexpected '{ast.unparse(node)}'")

@@ -1,0 +1,24 @@
+"""Moves: frozen values that list where they apply, and return a new program or refuse with a reason."""
+
+from hotloop.tools.moves.base import Move, parse_move
+from hotloop.tools.moves.contraction import Pack, Tensorize
+from hotloop.tools.moves.fusion import Fission, Fuse, Inline
+from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Split
+from hotloop.tools.moves.reduction import Online, SplitReduction
+
+__all__ = [
+    "Fission",
+    "Fuse",
+    "Inline",
+    "Interchange",
+    "Launch",
+    "Map",
+    "Merge",
+    "Move",
+    "Online",
+    "Pack",
+    "Split",
+    "SplitReduction",
+    "Tensorize",
+    "parse_move",
+]

@@ -1,0 +1,66 @@
+"""What every move has: a place, a check, and a text form."""
+
+from __future__ import annotations
+
+import ast
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from hotloop.tools.ir.program import Illegal, Nest, Program
+
+
+@dataclass(frozen=True)
+class Move:
+    at: str  # a tensor; the move acts on the statement that writes it, or on that statement's nest
+
+    algebraic: ClassVar[bool] = False  # whether it does less arithmetic than the original, by an identity
+    kinds: ClassVar[dict[str, type[Move]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Move.kinds[cls.__name__] = cls
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, astuple(self)))})"
+
+    def apply(self, program: Program) -> Program:
+        raise NotImplementedError
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        """Moves of this kind that are worth trying on a nest. They need not be legal."""
+        return (cls(program.label(nest, stmt)) for stmt in nest.stmts)
+
+    @classmethod
+    def sites(cls, program: Program) -> Iterator[Move]:
+        """Where this kind of move applies."""
+        for nest in program.nests:
+            for move in cls.proposals(program, nest):
+                with suppress(Illegal):
+                    move.apply(program)
+                    yield move
+
+
+def parse_move(text: str) -> Move:
+    """The inverse of `str(move)`. Arguments are literals, and may be given by keyword."""
+    try:
+        call = ast.parse(text.strip(), mode="eval").body
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in Move.kinds):
+            raise ValueError(f"expected one of {', '.join(sorted(Move.kinds))}, with its arguments")
+        kind = Move.kinds[call.func.id]
+        keywords: dict[Any, Any] = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        given, types = vars(kind(*map(ast.literal_eval, call.args), **keywords)), typing.get_type_hints(kind)
+        return kind(**{name: TypeAdapter(types[name]).validate_python(value) for name, value in given.items()})
+    except ValidationError as error:
+        raise Illegal(f"cannot read the move {text!r}: {error.errors()[0]['msg']}") from None
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        raise Illegal(f"cannot read the move {text!r}: {error}") from None
+
+
+def require_untiled(nest: Nest, action: str) -> None:
+    if nest.derived or any(loop.kind != "serial" for loop in nest.loops):
+        raise Illegal(f"the nest of {nest.stmts[0].name} is already split, merged or mapped; {action} before that")

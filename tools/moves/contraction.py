@@ -1,0 +1,186 @@
+"""Moves that bring a sum of products to tensor cores. Matmul, einsum and every convolution take the same path."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction
+from hotloop.tools.ir.expr import Expr, Load, Var, op, rewrite, where
+from hotloop.tools.ir.index import bounds, simplify
+from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.tree import check
+from hotloop.tools.moves.base import Move, require_untiled
+
+# A group's largest magnitude is brought to between 2**14 and 2**15, the top of float16's range.
+_TOP = 2.0**14
+# A group too large to scan before packing is packed at this unit, and again only if its magnitudes do not suit it.
+_GUESS = 2.0**-6
+_SUITS_GUESS = {"f16": (2.0**-10, 2.0**9), "f16x2": (2.0**-5, 2.0**9)}
+_SCAN_LIMIT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Tensorize(Move):
+    """A loop of a sum of products becomes the inner dimension of a tensor-core dot.
+
+    Formats: `f32` (no tensor cores), `tf32`, `f16`, `bf16`, and `f16x3`: three float16 products of high and low
+    parts, about as accurate as float32. With `f16x3`, an operand that is not packed is split in registers.
+    """
+
+    loop: str
+    format: str
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        loop = nest.loop(self.loop)
+        if self.format not in FORMATS:
+            raise Illegal(f"the format is one of {', '.join(FORMATS)}")
+        if self.loop not in contraction(nest, stmt).depth or any(loop.kind == "dot" for loop in nest.loops):
+            raise Illegal(f"tensorize one loop of a nest, which {self.at} sums and both operands use")
+        if any(self.loop in other.loops for other in nest.stmts if other is not stmt):
+            raise Illegal(f"another statement runs under {self.loop}; fission it first")
+        loops = tuple(Loop(loop.name, loop.extent, "dot", self.format) if each is loop else each for each in nest.loops)
+        return program.swap(nest, check(replace(nest, loops=loops)))
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        for stmt in nest.stmts:
+            for name in nest.ordered(nest.carried(stmt)):
+                yield from (cls(program.label(nest, stmt), name, format) for format in ("f32", "f16x3"))
+
+
+@dataclass(frozen=True)
+class Pack(Move):
+    """Copies operands beforehand, so that the summed axes are contiguous and no window leaves its tensor.
+
+    `left` and `right` are each `none`, `same` (the dtype stays), `f16`, or `f16x2` (a high and a low part). The last
+    two scale each row, or each image of a convolution, by a power of two, so any float32 magnitude is safe. When both
+    are packed, the innermost summed axis is padded with zeros to a multiple of `align`.
+    """
+
+    left: str
+    right: str
+    align: int = 1
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        require_untiled(nest, "pack")
+        formats = (self.left, self.right)
+        if not set(formats) <= {"none", "same", "f16", "f16x2"} or set(formats) == {"none"}:
+            raise Illegal("each operand is none, same, f16 or f16x2, and at least one is packed")
+        if self.align not in (1, 2, 4, 8, 16, 32, 64) or (self.align > 1 and "none" in formats):
+            raise Illegal("align is a power of two up to 64, and 1 unless both operands are packed")
+        parts = contraction(nest, stmt)
+        if not parts.depth or stmt.reads & nest.writes or any(_is_packed(operand) for operand in parts.operands):
+            raise Illegal(f"{self.at} needs two unpacked operands from outside its nest, with a summed axis in common")
+
+        nest, limit = self._padded(nest, stmt, parts)
+        packer = _Packer(program, nest, parts, limit)
+        packed = [packer.pack(operand, format) for operand, format in zip(parts.operands, formats, strict=True)]
+        product = replace(stmt, values=(packed[0][0] * packed[1][0],))
+        stmts = [product]
+        if units := [unit for _, unit in packed if unit]:
+            raw = packer.declare(f"{stmt.name}_scaled", "f32", program.buffers[stmt.name].shape)
+            value: Expr = Load(raw, stmt.index)
+            for unit in units:
+                value = value * unit
+            when = tuple(condition for condition in stmt.when if condition.variables.isdisjoint(nest.carried(stmt)))
+            rescale = Stmt(stmt.targets, stmt.index, (value,), stmt.loops - nest.carried(stmt), when=when)
+            stmts = [replace(product, targets=(raw,)), rescale]
+        old, _ = program.find(self.at)
+        return program.swap(old, *packer.nests, check(nest.swap(stmt, *stmts)), buffers=packer.buffers)
+
+    def _padded(self, nest: Nest, stmt: Stmt, parts: Contraction) -> tuple[Nest, Expr]:
+        loop = nest.loop(parts.depth[-1])
+        extent = -(-loop.extent // self.align) * self.align
+        others = [other for other in nest.stmts if other is not stmt]
+        if extent > loop.extent and (loop.name in parts.taps or any(loop.name in other.loops for other in others)):
+            raise Illegal(f"{loop.name} cannot be padded; use an align of 1")
+        loops = tuple(replace(loop, extent=extent) if each is loop else each for each in nest.loops)
+        return replace(nest, loops=loops), op("lt", Var(loop.name), loop.extent)
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        for stmt in nest.stmts:
+            at = program.label(nest, stmt)
+            yield from (cls(at, "same", "same", 4), cls(at, "f16x2", "f16x2", 8), cls(at, "none", "f16x2"))
+
+
+def _is_packed(operand: Expr) -> bool:
+    return getattr(operand, "name", "") == "pair" and not isinstance(operand, Load)
+
+
+class _Packer:
+    """Writes the nests that fill packed copies."""
+
+    def __init__(self, program: Program, nest: Nest, parts: Contraction, limit: Expr) -> None:
+        self.nest, self.parts, self.limit = nest, parts, limit
+        self.buffers = dict(program.buffers)
+        self.nests: list[Nest] = []
+
+    def declare(self, stem: str, dtype: str, shape: Sequence[int]) -> str:
+        name = fresh(stem, self.buffers)
+        self.buffers[name] = Buffer.dense(dtype, shape)
+        return name
+
+    def pack(self, operand: Expr, format: str) -> tuple[Expr, Expr | None]:
+        """What the product reads instead, and the factor that undoes its scaling."""
+        if format == "none":
+            return operand, None
+        loops, index, value = self._coordinates(operand)
+        stem, shape = operand.loads[-1].name, [loop.extent for loop in loops]
+        here = tuple(Var(loop.name) for loop in loops)
+        if format == "same":
+            copy = self.declare(f"{stem}_packed", self.buffers[stem].dtype, shape)
+            self._emit(loops, _assign(copy, here, value))
+            return Load(copy, index), None
+
+        halves = [self.declare(f"{stem}_{part}", "f16", shape) for part in ("hi", "lo")[: 1 + (format == "f16x2")]]
+        group = [loop for loop in loops if loop.name in self.nest.extents and loop.name not in self.parts.summed]
+        row = tuple(Var(loop.name) for loop in group)
+        peak, unit = (
+            self.declare(f"{stem}_{part}", "f32", [loop.extent for loop in group]) for part in ("peak", "unit")
+        )
+
+        def writes(scaled: Expr, *when: Expr) -> Iterator[Stmt]:
+            values = (scaled, scaled - op("half", scaled))
+            return (_assign(name, here, part, *when) for name, part in zip(halves, values, strict=False))
+
+        size = op("abs", value)
+        scan = replace(_assign(peak, here, where(op("lt", size, float("inf")), size, 0.0)), index=row, reducer="max")
+        fitted = op("max", op("binade", Load(peak, row)), 2.0**-110) * (1 / _TOP)
+        scaled = value * (1.0 / Load(unit, row))
+        if self.buffers[halves[0]].numel <= _SCAN_LIMIT * self.buffers[peak].numel:
+            self._emit(loops, scan)
+            self._emit(group, _assign(unit, row, fitted))
+            self._emit(loops, *writes(scaled))
+        else:
+            low, high = _SUITS_GUESS[format]
+            suits = op("ge", Load(peak, row), low) & op("lt", Load(peak, row), high)
+            self._emit(loops, *writes(value * (1 / _GUESS)), scan)
+            self._emit(group, _assign(unit, row, where(suits, _GUESS, fitted)))
+            self._emit(loops, *writes(scaled, op("ne", Load(unit, row), _GUESS)))
+        loads = [Load(name, index) for name in halves]
+        return op("pair", *loads) if format == "f16x2" else loads[0], Load(unit, row)
+
+    def _coordinates(self, operand: Expr) -> tuple[list[Loop], tuple[Expr, ...], Expr]:
+        """The packed copy's loops, where the product finds an element of it, and the value in those loops."""
+        extents = dict(self.nest.extents)
+        coordinates: dict[str, Expr] = {}
+        shifted: dict[Expr, Expr] = {}
+        for window in self.parts.windows(operand):
+            low, high = (int(end) for end in bounds(window, extents))
+            name = fresh(self.nest.ordered(window.variables)[0] + "p", extents)
+            extents[name] = high - low + 1
+            coordinates[name], shifted[window] = simplify(window - low, extents), Var(name) + low
+        value = simplify(where(self.limit, rewrite(operand, shifted.get), 0.0), extents)
+        own = [name for name in self.nest.ordered(value.variables) if name not in self.parts.summed]
+        names = [*own, *coordinates, *(name for name in self.parts.summed if name in value.variables)]
+        index = tuple(coordinates.get(name, Var(name)) for name in names)
+        return [Loop(name, extents[name]) for name in names], index, value
+
+    def _emit(self, loops: Sequence[Loop], *stmts: Stmt) -> None:
+        self.nests.append(check(Nest(tuple(loops), stmts)))
+
+
+def _assign(target: str, index: tuple[Var, ...], value: Expr, *when: Expr) -> Stmt:
+    return Stmt((target,), index, (value,), frozenset(axis.name for axis in index), when=when)

@@ -1,0 +1,105 @@
+"""Moves that change which statements share a kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where, with_children
+from hotloop.tools.ir.index import inside, simplify
+from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt
+from hotloop.tools.ir.tree import check
+from hotloop.tools.moves.align import align
+from hotloop.tools.moves.base import Move, require_untiled
+
+
+def producer_of(program: Program, consumer: Nest) -> Step | None:
+    """The last step before a nest that writes something which it reads."""
+    earlier = reversed(program.steps[: program.position(consumer)])
+    return next((step for step in earlier if step.writes & consumer.reads), None)
+
+
+def _independent(step: Step, others: Sequence[Step]) -> bool:
+    return not any(step.writes & (other.reads | other.writes) or step.reads & other.writes for other in others)
+
+
+@dataclass(frozen=True)
+class Fuse(Move):
+    """A nest joins the last nest that it reads from, and takes each element there as it is made."""
+
+    def apply(self, program: Program) -> Program:
+        consumer, _ = program.find(self.at)
+        producer = producer_of(program, consumer)
+        if not isinstance(producer, Nest):
+            raise Illegal(f"{self.at} does not follow a nest that it reads from")
+        require_untiled(producer, "fuse")
+        require_untiled(consumer, "fuse")
+        for stmt in consumer.stmts:
+            for load in stmt.loads:
+                if load.name in producer.writers and not program.written_once(load.name):
+                    raise Illegal(f"{load.name} is written in several places, so its readers must wait for all")
+                if load.name in producer.writers and _may_leave(program, consumer, stmt, load):
+                    raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
+        fused = check(align(producer, consumer))
+        between = program.steps[program.position(producer) + 1 : program.position(consumer)]
+        if _independent(consumer, between):
+            return program.swap(consumer).swap(producer, fused)
+        if _independent(producer, between):
+            return program.swap(producer).swap(consumer, fused)
+        raise Illegal(f"a step between {producer.stmts[0].name} and {self.at} must stay between them")
+
+
+def _may_leave(program: Program, nest: Nest, stmt: Stmt, load: Load) -> bool:
+    return not set(inside(load.index, program.buffers[load.name].shape, nest.extents)) <= set(stmt.when)
+
+
+@dataclass(frozen=True)
+class Fission(Move):
+    """A statement and those after it leave for a nest of their own. What they read is then stored."""
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        place = nest.stmts.index(stmt)
+        if place == 0:
+            raise Illegal(f"{self.at} is already the first of its nest")
+        return program.swap(nest, nest.with_stmts(nest.stmts[:place]), nest.with_stmts(nest.stmts[place:]))
+
+
+@dataclass(frozen=True)
+class Inline(Move):
+    """t[i] = f(x[i]); y[j] = g(t[j + 1])  ->  y[j] = g(f(x[j + 1]))"""
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        axes = [position.name for position in stmt.index if isinstance(position, Var)]
+        plain = all(isinstance(position, Var) or not position.variables for position in stmt.index)
+        if stmt.reducer or stmt.when or not plain or not stmt.values[0].variables <= set(axes):
+            raise Illegal(f"{self.at} is not a plain assignment to each element; inline before fusing or tiling it")
+        if stmt.name in program.outputs or not program.written_once(stmt.name):
+            raise Illegal(f"{self.at} is a result, or is written in several places")
+        readers = [step for step in program.steps if stmt.name in step.reads]
+        passed = program.steps[program.position(nest) + 1 : program.position(readers[-1]) if readers else 0]
+        if any(stmt.reads & step.writes for step in passed):
+            raise Illegal(f"what {self.at} reads is overwritten before its last reader")
+        for reader in readers:
+            if not isinstance(reader, Nest):
+                raise Illegal(f"{reader.op} needs {self.at} in memory")
+            stmts = tuple(other.map(_Inliner(program, stmt, reader)) for other in reader.stmts)
+            program = program.swap(reader, check(replace(reader, stmts=stmts)))
+        return program.pruned()
+
+
+@dataclass(frozen=True)
+class _Inliner:
+    program: Program
+    source: Stmt
+    reader: Nest
+
+    def __call__(self, expr: Expr) -> Expr:
+        return rewrite(expr, self._replace)
+
+    def _replace(self, node: Expr) -> Expr | None:
+        if not (isinstance(node, Load) and node.name == self.source.name):
+            return None
+        index, buffer = with_children(node, map(self, node.index)).children, self.program.buffers[node.name]
+        bindings = {own.name: at for own, at in zip(self.source.index, index, strict=True) if isinstance(own, Var)}
+        within = all_of(inside(index, buffer.shape, self.reader.extents))
+        return simplify(where(within, substitute(self.source.values[0], bindings), buffer.zero), self.reader.extents)

@@ -1,0 +1,45 @@
+"""A program together with the moves that led to it, and the terms in which a search asks for one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.moves import Move
+
+Knobs = Mapping[str, int | str]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A family of schedules. Its knobs are what the tuner searches."""
+
+    name: str
+    why: str
+    space: Mapping[str, tuple[int | str, ...]]
+    seeds: tuple[Knobs, ...]  # settings to try first, the likeliest in front
+
+
+@dataclass(frozen=True)
+class Script:
+    program: Program
+    moves: tuple[Move, ...] = ()
+
+    def then(self, *moves: Move) -> "Script":
+        program = self.program
+        for move in moves:
+            program = move.apply(program)
+        return Script(program, self.moves + moves)
+
+    def attempt(self, *moves: Move) -> "Script | None":
+        try:
+            return self.then(*moves)
+        except Illegal:
+            return None
+
+    def nest(self, at: str) -> Nest:
+        return self.program.find(at)[0]
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each nest, in order."""
+        return [self.program.label(nest) for nest in self.program.nests]
