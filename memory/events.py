@@ -1,0 +1,176 @@
+"""A run's one record: typed events, a JSON object a line. Displays, budgets and reports all read it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    version: Literal[1] = 1
+    run: str = ""  # set by the log: one folder's log holds all its runs
+    at: float = Field(default_factory=time.time)
+
+
+class RunStarted(_Event):
+    kind: Literal["run_started"] = "run_started"
+    task: str
+    hardware: str
+    resumed: bool
+
+
+class AgentActed(_Event):
+    kind: Literal["agent_acted"] = "agent_acted"
+    agent: str
+    doing: str
+
+
+class PhaseTimed(_Event):
+    kind: Literal["phase_timed"] = "phase_timed"
+    phase: str
+    seconds: float
+    gpu_s: float = 0.0
+
+
+class BaselinesTimed(_Event):
+    kind: Literal["baselines_timed"] = "baselines_timed"
+    fastest: str
+    times_us: dict[str, float]
+    seconds: dict[str, float] = {}  # the judge's own phases
+
+
+class CandidateWritten(_Event):
+    kind: Literal["candidate_written"] = "candidate_written"
+    candidate: str
+    strategy: str
+    origin: str
+
+
+class CandidateDropped(_Event):
+    kind: Literal["candidate_dropped"] = "candidate_dropped"
+    candidate: str
+    reason: str
+
+
+class CandidateJudged(_Event):
+    kind: Literal["candidate_judged"] = "candidate_judged"
+    candidate: str
+    stage: str
+    outcome: str
+    reason: str
+    time_us: float | None
+    speedup: float | None
+    seconds: dict[str, float] = {}  # the judge's own phases
+
+
+class ModelAsked(_Event):
+    """Written before the request leaves, with the most that it can cost."""
+
+    kind: Literal["model_asked"] = "model_asked"
+    call: str
+    model: str
+    messages: list[dict[str, str]]
+    tokens: int
+    usd: float
+
+
+class ModelReplied(_Event):
+    """Settles a ModelAsked. `problem` says why the text is of no use, if it is not."""
+
+    kind: Literal["model_replied"] = "model_replied"
+    call: str
+    question: str  # the same for all tries of one question, and across resumes
+    text: str
+    problem: str | None
+    tokens: int
+    usd: float
+    priced: bool  # False: the model's price is unknown, and `usd` is only what counts against the cap
+
+
+class Notice(_Event):
+    kind: Literal["notice"] = "notice"
+    text: str
+
+
+class RunEnded(_Event):
+    kind: Literal["run_ended"] = "run_ended"
+    status: str
+    speedup: float | None
+    stop_reason: str
+
+
+Event = (
+    RunStarted
+    | AgentActed
+    | PhaseTimed
+    | BaselinesTimed
+    | CandidateWritten
+    | CandidateDropped
+    | CandidateJudged
+    | ModelAsked
+    | ModelReplied
+    | Notice
+    | RunEnded
+)
+Listener = Callable[[Event], None]
+
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+
+
+def read_events(path: Path) -> Iterator[Event]:
+    """Every event in order. A line that a kill cut short is skipped; one of another version raises."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                yield _EVENT.validate_json(line)
+            except ValidationError as error:
+                if error.errors()[0]["type"] != "json_invalid":
+                    raise
+
+
+def phase_seconds(events: Iterable[Event]) -> dict[str, float]:
+    """Wall time by phase. Time that parallel writers share counts once."""
+    seconds: dict[str, float] = {}
+    counted_until: dict[str, float] = {}
+    timed = [event for event in events if isinstance(event, PhaseTimed)]
+    for event in sorted(timed, key=lambda event: event.at - event.seconds):
+        start = max(event.at - event.seconds, counted_until.get(event.phase, 0.0))
+        seconds[event.phase] = round(seconds.get(event.phase, 0.0) + max(0.0, event.at - start), 3)
+        counted_until[event.phase] = max(start, event.at)
+    return seconds
+
+
+class EventLog:
+    """Appends one run's events. The listener hears the run's earlier events first."""
+
+    def __init__(self, path: Path, run: str, listener: Listener | None = None) -> None:
+        self._path = path
+        self._run = run
+        self._listener = listener or (lambda event: None)
+        self._lock = threading.Lock()
+        self.events = [event for event in read_events(path) if event.run == run]
+        for event in self.events:
+            self._listener(event)
+        self._end_torn_line()
+
+    def append(self, event: Event) -> None:
+        event = event.model_copy(update={"run": self._run})
+        with self._lock:
+            with self._path.open("ab") as file:
+                file.write(event.model_dump_json().encode() + b"\n")
+            self.events.append(event)
+            self._listener(event)
+
+    def _end_torn_line(self) -> None:
+        with self._path.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, 2)
+                if file.read(1) != b"\n":
+                    file.write(b"\n")

@@ -1,0 +1,60 @@
+"""What is remembered: the problem, each candidate for it, and each measurement of a candidate."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Origin = Literal["compiler", "memory", "model"]
+Stage = Literal["measured", "verified", "certified"]  # one case; every case; every case again in a fresh process
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
+
+
+class Problem(Record):
+    """A task under given rules on given hardware. Times are comparable only within one problem."""
+
+    task: str
+    task_hash: str
+    structure: str  # equal for tasks that differ only in their sizes
+    hardware: str
+    precision: str
+    frozen_weights: bool
+
+
+class Candidate(Record):
+    id: str  # a hash of the kernel's text
+    origin: Origin
+    strategy: str
+    knobs: dict[str, int | str] = {}
+    moves: list[str] | None = None  # None for code that a model wrote outright
+    library: bool = False
+    algebraic: bool = False
+    fallback_ops: list[str] = []
+    library_ops: list[str] = []
+    features: dict[str, float] = {}
+    stats: dict[str, float] = {}  # from the back end's compiler: registers, spills, shared_bytes
+    error: str | None = None  # why it did not compile
+
+    @property
+    def trusted(self) -> bool:
+        """Only what our own compiler generated may run outside a sandbox."""
+        return self.moves is not None
+
+
+class Measurement(Record):
+    candidate: str
+    stage: Stage
+    outcome: str  # the judge's: accepted, wrong, error, crash, timeout, memory or invalid
+    reason: str = ""
+    time_us: float | None = None
+    baseline_us: float | None = None
+
+    @property
+    def accepted(self) -> bool:
+        return self.outcome == "accepted"
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_us / self.time_us if self.baseline_us and self.time_us else None
