@@ -1,0 +1,59 @@
+"""Compiles kernels on CPU cores, each in a process that a crash or a hang of the compiler may take with it."""
+
+import dataclasses
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from hotloop.sandbox import Pool, Worker, WorkerFault, choose_runner
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Compiled
+from hotloop.tools.target import Target
+
+TIMEOUT_S = 120.0
+NICENESS = 10  # whoever feeds the device goes first
+
+
+def serve(message: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+    """The workers' entry point."""
+    os.nice(max(0, NICENESS - os.nice(0)))
+    return dataclasses.asdict(compiler.precompile(message["source"], Target(**message["target"])))
+
+
+class CompilePool:
+    """For our own compiler's output only: compiling a source runs it, and these workers are not confined."""
+
+    def __init__(self, target: Target, workers: int) -> None:
+        self._target = dataclasses.asdict(target)
+        preload = ("triton",) if target.device == "cuda" else ()
+        self._pool = Pool(choose_runner("none", "cpu"), f"{__name__}:serve", "cpu", warm=1, preload=preload)
+        self._threads = ThreadPoolExecutor(workers, "compile")
+        self._mine = threading.local()
+        self._jobs: dict[str, Future[Compiled]] = {}
+
+    def submit(self, source: str) -> Future[Compiled]:
+        """Starts compiling, unless the same source is already under way."""
+        if source not in self._jobs:
+            self._jobs[source] = self._threads.submit(self._compile, source)
+        return self._jobs[source]
+
+    def cancel_waiting(self) -> None:
+        self._jobs = {source: job for source, job in self._jobs.items() if not job.cancel()}
+
+    def forget(self) -> None:
+        self.cancel_waiting()
+        self._jobs.clear()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
+
+    def _compile(self, source: str) -> Compiled:
+        worker: Worker | None = getattr(self._mine, "worker", None)
+        if worker is None or not worker.alive:
+            worker = self._mine.worker = self._pool.take()
+        try:
+            return Compiled(**worker.call({"source": source, "target": self._target}, timeout_s=TIMEOUT_S))
+        except WorkerFault as fault:
+            return Compiled(stats={}, error=str(fault))

@@ -1,0 +1,126 @@
+"""The end of a run: certify the fastest candidate, export it if it beats the baseline, and state the result."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from hotloop.agents import verifier
+from hotloop.agents.budget import spent
+from hotloop.agents.result import Result, Status
+from hotloop.agents.run import Run
+from hotloop.agents.state import State
+from hotloop.memory.events import RunEnded, phase_seconds
+from hotloop.memory.files import write_whole
+from hotloop.memory.records import Candidate, Measurement
+from hotloop.tools.judge import Certificate
+
+MOST_CERTIFICATIONS = 4
+WORTH_A_RACE = 0.95  # a first timing this near the baseline's may still win the interleaved race
+
+
+def conclude(state: State, run: Run, stop_reason: str) -> Result:
+    run.bench.compilers.forget()
+    if run.trial.baselines.degenerate:
+        return _result(
+            state, run, "degenerate", stop_reason, reason="the output is the same for all inputs and weights"
+        )
+    with run.phase("certify"):
+        state, certificate = _certify_leaders(state, run)
+    remember(state, run)
+
+    if certificate and certificate.verdict.improved:
+        winner = state.candidates[state.measurements[-1].candidate]
+        return _result(state, run, "improved", stop_reason, **_describe(winner), **_export(winner, certificate, run))
+    if standings := state.standings():
+        best = state.measurements[-1] if certificate else standings[0]
+        reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}, which is no clear gain"
+        fields = _describe(state.candidates[best.candidate]) | {"origin": None, "time_us": best.time_us}
+        return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason, **fields)
+    if stop_reason != "finished":
+        reason = "the search was stopped before it found a right kernel"
+        return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason)
+    objections = filter(None, map(state.objection_to, state.drafts))
+    reason = run.untraceable or f"no candidate was right. The first: {next(objections, 'there was none to try')}"
+    return _result(state, run, "failed", stop_reason, reason=reason)
+
+
+def remember(state: State, run: Run) -> None:
+    if run.bench.memory:
+        kernels = [(candidate, run.kernel(candidate.id)) for candidate in state.candidates.values()]
+        run.bench.memory.remember(run.problem, state.run, kernels, state.measurements)
+
+
+def _certify_leaders(state: State, run: Run) -> tuple[State, Certificate | None]:
+    """Goes down the standings until a candidate passes. Its verdict is then the state's last measurement."""
+    for _ in range(MOST_CERTIFICATIONS):
+        candidate = _next_contender(state)
+        if candidate is None:
+            break
+        run.say("verifier", f"certifying {candidate.strategy} in a fresh process")
+        certificate = run.trial.certify(run.kernel_path(candidate.id), trusted=candidate.trusted)
+        measurement = verifier.record(certificate.verdict, candidate, "certified", run)
+        state = state.model_copy(update={"measurements": [*state.measurements, measurement]})
+        if measurement.accepted:
+            return state, certificate
+    return state, None
+
+
+def _next_contender(state: State) -> Candidate | None:
+    """Tilings of one strategy tend to be wrong together, so after a rejection another strategy goes first."""
+
+    def strategy(measurement: Measurement) -> str:
+        return state.candidates[measurement.candidate].strategy
+
+    strikes = Counter(strategy(each) for each in state.measurements if each.stage == "certified" and not each.accepted)
+    contenders = [each for each in state.standings() if (each.speedup or 0.0) >= WORTH_A_RACE]
+    first = min(contenders, key=lambda each: strikes[strategy(each)], default=None)
+    return state.candidates[first.candidate] if first else None
+
+
+def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, Any]:
+    kernel_path, certificate_path = run.folder / "kernel.py", run.folder / "certificate.json"
+    write_whole(kernel_path, run.kernel(winner.id))
+    certificate.save(certificate_path)
+    verdict = certificate.verdict
+    return {
+        "kernel": str(kernel_path),
+        "certificate": str(certificate_path),
+        "speedup": verdict.speedup,
+        "speedup_interval": verdict.timing.interval if verdict.timing else None,
+        "speedup_eager": verdict.speedup_eager,
+        "speedup_compile": verdict.speedup_compile,
+        "time_us": verdict.median_us,
+        "roofline_share": verdict.roofline_share,
+        "peak_bytes": verdict.peak_bytes,
+    }
+
+
+def _describe(candidate: Candidate) -> dict[str, Any]:
+    return candidate.model_dump(include={"origin", "strategy", "algebraic", "fallback_ops", "library_ops"})
+
+
+def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: Any) -> Result:
+    baselines, cost = run.trial.baselines, spent(run.log.events)
+    result = Result(
+        task=run.task.name,
+        status=status,
+        stop_reason=stop_reason,
+        baseline=baselines.fastest,
+        baselines_us=run.baselines_us,
+        floor_us=baselines.floor_us,
+        measurements=sum(each.stage == "measured" and each.accepted for each in state.measurements),
+        out_of_memory=any(each.outcome == "memory" for each in state.measurements),
+        usd=cost.usd if cost.priced else None,
+        tokens=cost.tokens,
+        gpu_s=round(cost.gpu_s, 3),
+        seconds=round(time.monotonic() - run.started, 3),
+        phases=phase_seconds(run.log.events),
+        task_hash=run.task.hash,
+        hardware=run.problem.hardware,
+        precision=run.options.precision,
+        folder=str(run.folder),
+        **fields,
+    )
+    write_whole(run.folder / "result.json", result.model_dump_json(indent=2))
+    run.log.append(RunEnded(status=status, speedup=result.speedup, stop_reason=stop_reason))
+    return result

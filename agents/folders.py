@@ -1,0 +1,29 @@
+"""A folder of results belongs to one process at a time."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hotloop.tasks import TaskError
+
+WAIT_S = 5.0  # for the last owner, if it was only just killed
+
+
+def folder_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:80].strip("-") or "task"
+
+
+@contextmanager
+def own_folder(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".lock").acquire(timeout=WAIT_S)
+    except Timeout:
+        raise TaskError(f"another hotloop process is working in {folder}. Wait for it, or pass another --out") from None
+    except OSError as error:
+        raise TaskError(f"cannot write to {folder}: {error.strerror}") from None
+    with held:
+        yield

@@ -1,0 +1,170 @@
+"""The search, as a graph. Every step is checkpointed, and safe to repeat.
+
+planner -> writer (one per plan) -> compile -> critic -> verifier -> memory -> tune -> planner -> export
+              ^                                           ^    |                |
+              |                                           +----+                |
+              +-----------------------------------------------------------------+
+"""
+
+from collections.abc import Callable
+from concurrent.futures import wait
+from functools import partial
+from typing import Any
+
+from langgraph.graph import END, START, StateGraph
+from langgraph.runtime import Runtime
+from langgraph.types import Send
+
+from hotloop.agents import conclude, critic, planner, tuner, verifier, writer
+from hotloop.agents.budget import Stopped
+from hotloop.agents.run import Run
+from hotloop.agents.state import Plan, State
+from hotloop.memory.events import CandidateDropped, CandidateWritten
+
+Update = dict[str, Any]
+
+POLL_S = 0.1
+
+
+def plan(state: State, run: Run) -> Update:
+    if run.trial.baselines.degenerate:
+        return {"plans": []}
+    if state.round == 0:
+        run.bench.compilers.cancel_waiting()  # the head start's guesses: those still wanted are asked for again
+        remembered = bool(run.bench.memory and run.bench.memory.best(run.problem))
+        if plans := planner.opening_plans(run.strategies, remembered, run.effort):
+            run.say("planner", f"{len(plans)} plans from {len(run.strategies)} strategies" + " and memory" * remembered)
+            return _next_round(state, plans)
+    if run.client is None:
+        return {"plans": []}
+    retries = planner.retry_plans(state, run.effort)
+    if not retries and state.model_rounds == run.effort.model_rounds:
+        return {"plans": []}
+    if run.client.stop_reason:
+        raise Stopped(run.client.stop_reason)
+    plans = retries or planner.model_plans(state, run.effort)
+    run.say("planner", f"{len(plans)} {'repairs' if retries else 'ideas'} for the model")
+    return _next_round(state, plans) | {"model_rounds": state.model_rounds + (not retries)}
+
+
+def write(plan: Plan, run: Run) -> Update:
+    run.say("writer", plan.idea or plan.strategy or "replaying memory's best kernel")
+    draft = writer.write(plan, run)
+    if made := draft.candidate:
+        run.log.append(CandidateWritten(candidate=made.id, strategy=made.strategy, origin=made.origin))
+    else:
+        run.log.append(CandidateDropped(candidate=plan.strategy or plan.kind, reason=draft.refusal or ""))
+    return {"drafts": [draft]}
+
+
+def compile_(state: State, run: Run) -> Update:
+    """A model's code is left for the sandbox to compile."""
+    written = [draft.candidate for draft in state.latest_drafts() if draft.candidate]
+    new = {candidate.id: candidate for candidate in reversed(written) if candidate.id not in state.candidates}
+    jobs = {
+        candidate.id: run.bench.compilers.submit(run.generated_path(candidate.id).read_text(encoding="utf-8"))
+        for candidate in written
+        if candidate.trusted and candidate.id in new
+    }
+    run.say("compiler", f"compiling {len(jobs)} kernels")
+    while wait(jobs.values(), POLL_S).not_done:
+        run.budget.check()
+    for name, job in jobs.items():
+        new[name] = new[name].model_copy(update={"stats": dict(job.result().stats), "error": job.result().error})
+    return {"candidates": state.candidates | new, "queue": [candidate.id for candidate in written]}
+
+
+def criticise(state: State, run: Run) -> Update:
+    measured = {each.candidate for each in state.measurements}
+    forecasts = critic.review([state.candidates[name] for name in state.queue], measured)
+    for forecast in forecasts:
+        if forecast.objection:
+            run.log.append(CandidateDropped(candidate=forecast.candidate, reason=forecast.objection))
+    queue = [forecast.candidate for forecast in forecasts if not forecast.objection]
+    run.say("critic", f"{len(queue)} of {len(forecasts)} candidates are worth measuring")
+    return {"queue": queue}
+
+
+def judge(state: State, run: Run) -> Update:
+    """One verdict a step, so that a stop or a kill loses at most one."""
+    if state.queue:
+        candidate = state.candidates[state.queue[0]]
+        run.say("verifier", f"measuring {candidate.strategy}, {len(state.queue) - 1} more to go")
+        return {"queue": state.queue[1:], "measurements": [verifier.measure(candidate, run)]}
+    leader = verifier.unproven_leader(state, run)
+    if leader is None:
+        return {}
+    run.say("verifier", f"running every case on {leader.strategy}")
+    return {"measurements": [verifier.verify(leader, run)]}
+
+
+def remember(state: State, run: Run) -> Update:
+    conclude.remember(state, run)
+    return {}
+
+
+def tune(state: State, run: Run) -> Update:
+    if state.tuning_rounds == run.effort.tuning_rounds:
+        return {"plans": []}
+    legal = partial(writer.is_legal, run)
+    plans = tuner.tuning_plans(state, run.strategies, run.effort.tuning_width, run.options.seed, legal)
+    if not plans:
+        return {"plans": [], "tuning_rounds": run.effort.tuning_rounds}
+    run.say("tuner", f"round {state.tuning_rounds + 1} of {run.effort.tuning_rounds}: {len(plans)} settings")
+    return _next_round(state, plans) | {"tuning_rounds": state.tuning_rounds + 1}
+
+
+def export(state: State, runtime: Runtime[Run]) -> Update:
+    return {"result": conclude.conclude(state, runtime.context, "finished")}
+
+
+def build_graph() -> StateGraph[State, Run]:
+    graph = StateGraph(State, context_schema=Run)
+    graph.add_node("planner", _step("plan", plan))
+    graph.add_node("writer", _step("write", write), input_schema=Plan)
+    graph.add_node("compile", _step("compile", compile_))
+    graph.add_node("critic", _step("plan", criticise))
+    graph.add_node("verifier", _step("measure", judge))
+    graph.add_node("memory", _step("remember", remember))
+    graph.add_node("tune", _step("tune", tune))
+    graph.add_node("export", export)
+
+    graph.add_edge(START, "planner")
+    graph.add_conditional_edges("planner", _fan_out(otherwise="export"), ["writer", "export"])
+    graph.add_edge("writer", "compile")
+    graph.add_edge("compile", "critic")
+    graph.add_edge("critic", "verifier")
+    graph.add_conditional_edges("verifier", _more_to_judge, ["verifier", "memory"])
+    graph.add_edge("memory", "tune")
+    graph.add_conditional_edges("tune", _fan_out(otherwise="planner"), ["writer", "planner"])
+    graph.add_edge("export", END)
+    return graph
+
+
+def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
+    """A node that starts only within budget, and whose time is logged."""
+
+    def node(state: Any, runtime: Runtime[Run]) -> Update:
+        run = runtime.context
+        run.budget.check()
+        with run.phase(phase):
+            update = work(state, run)
+        State(run="", **update)  # LangGraph would drop an unknown key, and checkpoint a value of the wrong type
+        return update
+
+    return node
+
+
+def _fan_out(otherwise: str) -> Callable[[State], list[Send] | str]:
+    def route(state: State) -> list[Send] | str:
+        return [Send("writer", plan) for plan in state.plans] or otherwise
+
+    return route
+
+
+def _more_to_judge(state: State, runtime: Runtime[Run]) -> str:
+    return "verifier" if state.queue or verifier.unproven_leader(state, runtime.context) else "memory"
+
+
+def _next_round(state: State, plans: list[Plan]) -> Update:
+    return {"round": state.round + 1, "plans": plans}

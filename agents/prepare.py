@@ -1,0 +1,74 @@
+"""What every run needs before its first step, resumed or not: a trace, and the baselines' times."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from hotloop.agents import planner, writer
+from hotloop.agents.run import Run
+from hotloop.memory.events import BaselinesTimed, Notice
+from hotloop.tasks import TaskError
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Untraceable
+
+# The usual error of a baseline against float64, by the arithmetic that it uses.
+FLOAT32_ERROR, TF32_ERROR, HALF_ERROR = 1e-6, 3e-4, 3e-3
+
+
+@contextmanager
+def prepare(run: Run) -> Iterator[None]:
+    options = run.options
+    with ExitStack() as stack:
+        run.say("verifier", "timing the baselines: eager and torch.compile")
+        with run.phase("baselines"):
+            opening = run.bench.judge.open(
+                run.task,
+                precision=options.precision,
+                effort=options.effort,
+                seed=options.seed,
+                frozen_weights=options.frozen_weights,
+                compiled=options.compile_baseline,
+                meanwhile=partial(_trace_and_start, run),
+            )
+            run.trial = stack.enter_context(opening)
+        baselines = run.trial.baselines
+        run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
+        yield
+
+
+def _trace_and_start(run: Run) -> None:
+    run.say("planner", "tracing the reference")
+    with run.phase("trace"):
+        module, inputs = _example(run)
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+        run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
+        try:
+            run.trace = compiler.trace(module, inputs)
+        except Untraceable as error:
+            run.untraceable = f"the compiler cannot trace the reference: {error}"
+            run.log.append(Notice(text=run.untraceable))
+    # On a CPU, compiling now would disturb the baselines' timing.
+    if run.bench.target.device == "cuda":
+        strategies = run.strategies_at(_likely_tolerance(run, module, tensors))
+        for plan in planner.opening_plans(strategies, remembered=False, effort=run.effort):
+            writer.write(plan, run)
+
+
+def _example(run: Run) -> tuple[torch.nn.Module, list[Any]]:
+    """Tracing needs no values, so they are made only for a task that cannot be built without."""
+    try:
+        return run.task.build("meta"), run.task.draw("meta")
+    except TaskError:
+        return run.task.build("cpu"), run.task.draw("cpu")
+
+
+def _likely_tolerance(run: Run, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:
+    """A guess at what the judge is measuring, so that compiling can start. A wrong one only wastes that start."""
+    if run.options.precision == "half" or any(x.is_floating_point() and x.itemsize == 2 for x in tensors):
+        return HALF_ERROR
+    convolves = any(isinstance(part, torch.nn.modules.conv._ConvNd) for part in module.modules())
+    return TF32_ERROR if convolves or run.options.precision == "tf32" else FLOAT32_ERROR  # cuDNN's default is TF32

@@ -1,0 +1,109 @@
+"""One task's live resources: what the agents share that a checkpoint cannot hold."""
+
+import functools
+import hashlib
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hotloop.agents.budget import Budget
+from hotloop.agents.llm import Client
+from hotloop.agents.options import EFFORTS, Options
+from hotloop.agents.workbench import Workbench
+from hotloop.memory.events import AgentActed, EventLog, PhaseTimed
+from hotloop.memory.files import write_whole
+from hotloop.memory.records import Problem
+from hotloop.tasks import Task
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Built, Knobs, Strategy, Trace
+from hotloop.tools.judge import Trial
+
+
+class Run:
+    trial: Trial  # set once the baselines are measured
+
+    def __init__(self, task: Task, options: Options, bench: Workbench, folder: Path, log: EventLog, started: float):
+        self.task = task
+        self.options = options
+        self.effort = EFFORTS[options.effort]
+        self.bench = bench
+        self.folder = folder
+        self.log = log
+        self.started = started
+        self.interrupt = threading.Event()
+        self.budget = Budget(options, log, self.interrupt, started)
+        self.client = Client(options.model, options.api_base, self.budget, log) if options.model else None
+        self.trace: Trace | None = None
+        self.untraceable = ""  # why there is no trace
+        self.inputs = ""  # their dtypes and shapes, in words
+        self._built: dict[tuple[str, frozenset[tuple[str, int | str]]], Built] = {}
+        self._building = threading.Lock()
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        target = self.bench.target
+        return Problem(
+            task=self.task.name,
+            task_hash=self.task.hash,
+            structure=self.trace.structure if self.trace else "",
+            hardware=target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads",
+            precision=self.options.precision,
+            frozen_weights=self.options.frozen_weights,
+        )
+
+    @property
+    def baselines_us(self) -> dict[str, float]:
+        entries = self.trial.baselines.entries
+        return {entry.name: entry.median_us for entry in entries if entry.median_us and not entry.dropped}
+
+    @functools.cached_property
+    def strategies(self) -> list[Strategy]:
+        return self.strategies_at(self.trial.baselines.tolerance)
+
+    def strategies_at(self, tolerance: float) -> list[Strategy]:
+        if self.trace is None:
+            return []
+        return compiler.strategies(self.trace, self.bench.target, tolerance, self.options.frozen_weights)
+
+    def build(self, strategy: str, knobs: Knobs) -> Built:
+        """Starts the result's compilation too. Builds take turns, so that the first need not wait for the last."""
+        assert self.trace is not None
+        key = (strategy, frozenset(knobs.items()))
+        with self._building:
+            if key not in self._built:
+                self._built[key] = compiler.build(self.trace, self.bench.target, strategy, knobs)
+            self.bench.compilers.submit(self._built[key].source)
+            return self._built[key]
+
+    def keep(self, kernel: str, generated: str | None = None) -> str:
+        """Saves a candidate's kernel file, and the compiler's part of it if any. Returns the candidate's id."""
+        candidate = hashlib.sha256(kernel.encode()).hexdigest()[:12]
+        self.kernel_path(candidate).parent.mkdir(parents=True, exist_ok=True)
+        with self._building:
+            write_whole(self.kernel_path(candidate), kernel)
+            if generated is not None:
+                write_whole(self.generated_path(candidate), generated)
+        return candidate
+
+    def kernel_path(self, candidate: str) -> Path:
+        return self.folder / "candidates" / candidate / "kernel.py"
+
+    def generated_path(self, candidate: str) -> Path:
+        return self.kernel_path(candidate).with_name("generated.py")
+
+    def kernel(self, candidate: str) -> str:
+        return self.kernel_path(candidate).read_text(encoding="utf-8")
+
+    def say(self, agent: str, doing: str) -> None:
+        self.log.append(AgentActed(agent=agent, doing=doing))
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        judge = self.bench.judge
+        started, gpu_s = time.monotonic(), judge.gpu_seconds
+        try:
+            yield
+        finally:
+            self.log.append(PhaseTimed(phase=name, seconds=time.monotonic() - started, gpu_s=judge.gpu_seconds - gpu_s))

@@ -1,0 +1,97 @@
+"""Optimises one task: measures the baselines, then starts or resumes the graph."""
+
+import hashlib
+import json
+import sqlite3
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langsmith import tracing_context
+
+from hotloop.agents.budget import Stopped
+from hotloop.agents.conclude import conclude
+from hotloop.agents.folders import folder_name, own_folder
+from hotloop.agents.graph import build_graph
+from hotloop.agents.interrupt import deferred_interrupt
+from hotloop.agents.options import Options
+from hotloop.agents.prepare import prepare
+from hotloop.agents.result import Result
+from hotloop.agents.run import Run
+from hotloop.agents.state import CHECKPOINTED, STATE_VERSION, State
+from hotloop.agents.workbench import Workbench
+from hotloop.memory.events import EventLog, Listener, RunStarted
+from hotloop.tasks import Task, TaskError
+
+RUNS = Path("hotloop-runs")
+MOST_STEPS = 2000  # several times what the deepest effort can take
+MOST_WRITERS = 32
+
+
+def search(
+    task: Task,
+    options: Options,
+    bench: Workbench,
+    folder: Path | None = None,
+    listener: Listener | None = None,
+    started: float | None = None,
+) -> Result:
+    """Resumes the folder's unfinished run of this task with these options, or starts one.
+
+    `started` is when the time budget began, by time.monotonic.
+    """
+    started = started or time.monotonic()
+    thread = _thread_name(task, options, bench)
+    folder = (folder or RUNS / f"{folder_name(task.name)}-{thread[:6]}").absolute()
+    config: Any = {
+        "configurable": {"thread_id": thread},
+        "recursion_limit": MOST_STEPS,
+        "max_concurrency": MOST_WRITERS,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(own_folder(folder))
+        stack.enter_context(tracing_context(enabled=False))  # whatever LANGSMITH_* variables are set
+        saver = stack.enter_context(_checkpoints(folder / "checkpoints.sqlite"))
+        graph = build_graph().compile(checkpointer=saver)
+
+        earlier = graph.get_state(config).values
+        resumed = "run" in earlier and not earlier.get("result")
+        if not resumed:
+            saver.delete_thread(thread)
+        name = earlier["run"] if resumed else uuid.uuid4().hex[:12]
+        log = EventLog(folder / "events.jsonl", name, listener)
+        log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=resumed))
+
+        run = Run(task, options, bench, folder, log, started)
+        stack.callback(bench.compilers.forget)
+        stack.enter_context(prepare(run))
+        with deferred_interrupt(run.interrupt):
+            try:
+                return graph.invoke(None if resumed else {"run": name}, config, context=run, durability="sync")[
+                    "result"
+                ]
+            except Stopped as stop:
+                # The checkpoint stays where it is, so the same command goes on from there.
+                return conclude(State(**graph.get_state(config).values), run, str(stop))
+
+
+@contextmanager
+def _checkpoints(path: Path) -> Iterator[SqliteSaver]:
+    with closing(sqlite3.connect(path, check_same_thread=False)) as connection:
+        saver = SqliteSaver(connection, serde=JsonPlusSerializer(allowed_msgpack_modules=CHECKPOINTED))
+        try:
+            saver.setup()
+        except sqlite3.DatabaseError as error:
+            raise TaskError(f"cannot read {path}: {error}. Delete it to start the run again") from None
+        connection.execute("PRAGMA synchronous = NORMAL")  # outlives a kill; a power cut loses only the last steps
+        yield saver
+
+
+def _thread_name(task: Task, options: Options, bench: Workbench) -> str:
+    identity = [STATE_VERSION, task.hash, repr(bench.target), options.identity() | {"device": None}]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]

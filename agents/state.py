@@ -1,0 +1,83 @@
+"""The graph's state: all that a resumed run needs, and nothing that cannot be checkpointed."""
+
+import operator
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hotloop.agents.result import Result
+from hotloop.memory.records import Candidate, Measurement, Record
+
+STATE_VERSION = 1  # checkpoints of another version are not resumed
+INCUMBENT_MARGIN = 0.98  # a newcomer must beat the remembered kernel by more than timing noise
+
+
+class Plan(Record):
+    """One thing for a writer to do."""
+
+    kind: Literal["recall", "schedule", "model"]
+    round: int
+    strategy: str = ""
+    knobs: dict[str, int | str] = Field(default_factory=dict)
+    idea: str = ""  # the rest is for a model
+    parent: str | None = None  # the candidate to start from
+    parent_us: float | None = None
+    feedback: str | None = None  # what was wrong with the last try
+    repairs: int = 0
+
+
+class Draft(Record):
+    """What came of a plan: a candidate, or the reason for none."""
+
+    plan: Plan
+    candidate: Candidate | None = None
+    refusal: str | None = None
+    answered: bool = True  # False: the model gave no reply, so there is nothing to repair
+    postponed: bool = False  # a cap or a wrong key kept the question from being asked; a resumed run asks it
+
+
+class Forecast(Record):
+    """The critic's view of a candidate. It orders the measurements, and is never reported as a result."""
+
+    candidate: str
+    promise: float
+    objection: str | None = None  # why it is not worth measuring
+
+
+class State(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    run: str
+    round: int = 0
+    tuning_rounds: int = 0
+    model_rounds: int = 0
+    plans: list[Plan] = []  # this round's
+    drafts: Annotated[list[Draft], operator.add] = []
+    candidates: dict[str, Candidate] = {}
+    queue: list[str] = []  # candidates that wait to be measured
+    measurements: Annotated[list[Measurement], operator.add] = []
+    result: Result | None = None
+
+    def latest_drafts(self) -> list[Draft]:
+        return [draft for draft in self.drafts if draft.plan.round == self.round]
+
+    def standings(self) -> list[Measurement]:
+        """The first timing of every candidate that no verdict has rejected, fastest first."""
+        rejected = {each.candidate for each in self.measurements if not each.accepted}
+        timed = [each for each in self.measurements if each.stage == "measured" and each.candidate not in rejected]
+        return sorted((each for each in timed if each.time_us), key=self._handicapped_us)
+
+    def objection_to(self, draft: Draft) -> str | None:
+        """Why a draft gave no working kernel, if it did not."""
+        if draft.candidate is None:
+            return draft.refusal
+        name = draft.candidate.id
+        rejections = (each.reason for each in self.measurements if each.candidate == name and not each.accepted)
+        return self.candidates.get(name, draft.candidate).error or next(rejections, None)
+
+    def _handicapped_us(self, measurement: Measurement) -> float:
+        remembered = self.candidates[measurement.candidate].origin == "memory"
+        return (measurement.time_us or 0.0) * (INCUMBENT_MARGIN if remembered else 1.0)
+
+
+CHECKPOINTED = (Plan, Draft, Candidate, Measurement, Result)

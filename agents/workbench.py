@@ -1,0 +1,38 @@
+"""What outlives a task: the judge, the compile workers and memory. A batch opens it once in each process."""
+
+from contextlib import ExitStack
+from typing import Self
+
+from hotloop.agents.compile_pool import CompilePool
+from hotloop.agents.llm import check_model
+from hotloop.agents.machine import choose_device, require_c_compiler, usable_cores
+from hotloop.agents.options import Options
+from hotloop.memory.store import Memory, memory_path
+from hotloop.sandbox import choose_runner
+from hotloop.tools.judge import Judge
+from hotloop.tools.target import detect
+
+MOST_COMPILE_WORKERS = 16
+
+
+class Workbench:
+    def __init__(self, options: Options, compile_workers: int | None = None) -> None:
+        device = choose_device(options.device)
+        require_c_compiler()
+        self.target = detect(device)
+        path = memory_path(options.memory)
+        self.memory = Memory(path) if path else None
+        with ExitStack() as stack:
+            self.judge = stack.enter_context(Judge(device, sandbox=options.sandbox))
+            self.compilers = CompilePool(self.target, compile_workers or min(usable_cores(), MOST_COMPILE_WORKERS))
+            stack.callback(self.compilers.close)
+            if options.model:
+                check_model(options.model, options.api_base)
+                choose_runner(options.sandbox, device)  # find out before paying for code that could not be run
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
