@@ -1,1 +1,16 @@
 """hotloop turns a PyTorch op into a faster, verified kernel."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hotloop.api import Optimized, TaskError, optimize
+
+__all__ = ["Optimized", "TaskError", "optimize"]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads torch only for those who use it, which keeps `hotloop --help` and every worker's start quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
+    return getattr(importlib.import_module("hotloop.api"), name)

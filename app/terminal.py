@@ -37,8 +37,9 @@ def print_json(result: Mapping[str, Any]) -> None:
 def working() -> Iterator[None]:
     """Wraps a command's work; print the result after it.
 
-    Whatever a task, a library or a child process prints goes to stderr, and a TaskError exits 2 with its message.
+    Whatever a task, a library or a child process prints goes to stderr, and bad input exits 2 with its message.
     """
+    from hotloop.sandbox import SandboxError
     from hotloop.tasks import TaskError
 
     sys.stdout.flush()
@@ -47,7 +48,7 @@ def working() -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except TaskError as error:
+    except (TaskError, SandboxError) as error:
         fail(str(error))
     finally:
         sys.stdout.flush()

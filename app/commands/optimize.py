@@ -1,0 +1,61 @@
+"""hotloop optimize"""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hotloop import flags, terminal
+
+
+def optimize(
+    task: Annotated[str, typer.Argument(help="A KernelBench-style file, a task of our suite, or file.py:name.")],
+    device: flags.Device = None,
+    effort: flags.Effort = None,
+    precision: flags.Precision = None,
+    dtype: flags.Dtype = None,
+    mode: flags.Mode = None,
+    inputs: flags.Inputs = None,
+    frozen_weights: flags.FrozenWeights = None,
+    model: flags.Model = None,
+    api_base: flags.ApiBase = None,
+    sandbox: flags.Sandbox = None,
+    max_time: flags.MaxTime = None,
+    max_gpu_time: flags.MaxGpuTime = None,
+    max_usd: flags.MaxUsd = None,
+    max_tokens: flags.MaxTokens = None,
+    memory: flags.Memory = None,
+    seed: flags.Seed = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder under hotloop-runs/.")] = None,
+    json: flags.Json = False,
+) -> None:
+    """Find a faster kernel for one task.
+
+    The same command resumes a run that was stopped. Ctrl-C ends the search, and keeps the best kernel so far.
+    """
+    given, started = dict(locals()), time.monotonic()
+    with terminal.working():
+        from hotloop.settings import settings_among
+
+        options = settings_among(given)
+
+        from hotloop.agents.machine import choose_device
+        from hotloop.display import show_result, watching
+        from hotloop.tasks import load_task
+
+        with watching(options) as listener:
+            device = choose_device(options.device)
+            loaded = load_task(task, device=device, inputs=inputs or (), dtype=options.dtype, mode=options.mode)
+
+            from hotloop.agents.workbench import Workbench
+
+            with Workbench(options) as bench:
+                from hotloop.agents.search import search  # takes seconds, while the judge's workers start
+
+                result = search(loaded, options, bench, out, listener, started)
+    if json:
+        terminal.print_json(result.model_dump(mode="json"))
+    else:
+        show_result(result)
+    raise typer.Exit(130 if result.stop_reason == "interrupted" else int(result.status == "failed"))

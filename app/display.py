@@ -1,0 +1,189 @@
+"""Shows one run from its events: live on a terminal, as plain lines elsewhere, and as a table at the end."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from hotloop.agents.budget import spent
+from hotloop.agents.options import Options
+from hotloop.agents.result import Result
+from hotloop.memory import events
+from hotloop.memory.events import Event, Listener
+from hotloop.terminal import console, plain
+
+AGENTS = ("planner", "writer", "compiler", "critic", "verifier", "tuner")
+STATUS_STYLES = {"improved": "bold green", "kept_baseline": "yellow", "degenerate": "yellow", "failed": "bold red"}
+
+
+def duration(time_us: float) -> str:
+    return f"{time_us / 1000:.3f} ms" if time_us >= 1000 else f"{time_us:.1f} us"
+
+
+def gist(text: str) -> str:
+    """One line of a message: the last of a traceback, the first of anything else."""
+    lines = plain(text).strip().splitlines() or [""]
+    return lines[-1 if "Traceback (most recent call last)" in text else 0][:200]
+
+
+class Board:
+    """What the events so far add up to."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._started = time.monotonic()
+        self._events: list[Event] = []
+        self._title = "starting"
+        self._doing: dict[str, str] = {}
+        self._active = ""
+        self._baseline = ""
+        self._names: dict[str, str] = {}
+        self._right: dict[str, events.CandidateJudged] = {}
+
+    def hear(self, event: Event) -> str | None:
+        """Takes the event in. Returns a line about it, if it is worth one."""
+        self._events.append(event)
+        match event:
+            case events.RunStarted():
+                self._title = f"{event.task} on {event.hardware}" + (", resumed" if event.resumed else "")
+                return self._title
+            case events.AgentActed():
+                self._doing[event.agent], self._active = event.doing, event.agent
+            case events.BaselinesTimed():
+                self._baseline = f"{event.fastest}, {duration(event.times_us[event.fastest])}"
+                return "baselines: " + ", ".join(f"{name} {duration(us)}" for name, us in event.times_us.items())
+            case events.CandidateWritten():
+                self._names.setdefault(event.candidate, f"{event.strategy} {event.candidate[:6]} ({event.origin})")
+            case events.CandidateDropped():
+                return f"dropped {self._names.get(event.candidate, event.candidate)}: {gist(event.reason)}"
+            case events.CandidateJudged(outcome="accepted"):
+                self._right = self._right | {event.candidate: event}
+                return f"{event.stage} {self._describe(event)}"
+            case events.CandidateJudged():
+                self._right = {name: each for name, each in self._right.items() if name != event.candidate}
+                return f"rejected {self._names.get(event.candidate, event.candidate)}: {gist(event.reason)}"
+            case events.ModelReplied():
+                cost = f"${event.usd:.4f}" if event.priced else "price unknown"
+                return f"model: {gist(event.problem or 'replied')} ({event.tokens} tokens, {cost})"
+            case events.Notice():
+                return event.text
+        return None
+
+    def __rich__(self) -> RenderableType:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="cyan", no_wrap=True)
+        table.add_column(no_wrap=True, overflow="ellipsis", max_width=max(20, console(stderr=True).width - 12))
+        for agent in AGENTS:
+            table.add_row(agent, Text(plain(self._doing.get(agent, "")), "bold" if agent == self._active else "dim"))
+        best = max(self._right.values(), key=lambda each: each.speedup or 0.0, default=None)
+        table.add_row("baseline", Text(self._baseline))
+        table.add_row("best", Text(plain(self._describe(best)) if best else "", "green"))
+        table.add_row("budget", Text(self._budget()))
+        return Group(Text(plain(self._title), "bold"), table)
+
+    def _describe(self, event: events.CandidateJudged) -> str:
+        speed = f"{duration(event.time_us)}, {event.speedup:.2f}x" if event.time_us and event.speedup else "not timed"
+        return f"{self._names.get(event.candidate, event.candidate)}: {speed}"
+
+    def _budget(self) -> str:
+        def used(amount: str, limit: float | None) -> str:
+            return amount if limit is None else f"{amount} of {limit:g}"
+
+        options, cost = self._options, spent(self._events)
+        parts = [
+            used(f"{time.monotonic() - self._started:.0f}", options.max_time) + " s",
+            used(f"{cost.gpu_s:.1f}", options.max_gpu_time) + " s on the device",
+        ]
+        if options.model:
+            parts.append(used(str(cost.tokens), options.max_tokens) + " tokens")
+            parts.append(used(f"${cost.usd:.2f}", options.max_usd) if cost.priced else "price unknown")
+        return ", ".join(parts)
+
+
+@contextmanager
+def watching(options: Options) -> Iterator[Listener]:
+    board, screen, since = Board(options), console(stderr=True), time.time()
+
+    def listen(event: Event) -> None:
+        line = board.hear(event)
+        if line and event.at >= since and (not screen.is_terminal or isinstance(event, events.Notice)):
+            screen.print(plain(line), soft_wrap=True)
+
+    if not screen.is_terminal:
+        yield listen
+        return
+    # Each redraw takes a core from a kernel that is being timed on the CPU, so there are few.
+    with Live(board, console=screen, refresh_per_second=2, transient=True):
+        yield listen
+
+
+def show_result(result: Result) -> None:
+    screen = console()
+    times = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
+    times.add_column(plain(result.hardware or ""))
+    times.add_column("time", justify="right")
+    times.add_column("")
+    for name, time_us in result.baselines_us.items():
+        times.add_row(name, duration(time_us), "fastest baseline" if name == result.baseline else "")
+    if result.time_us:
+        times.add_row(f"hotloop ({result.strategy})", duration(result.time_us), _ratios(result), style="bold")
+
+    screen.print(Text.assemble((plain(result.task), "bold"), ": ", (result.status, STATUS_STYLES[result.status])))
+    screen.print(times)
+    for line in [*_remarks(result), *_next_step(result)]:
+        screen.print(plain(line), soft_wrap=True)
+
+
+def _ratios(result: Result) -> str:
+    if not result.speedup_interval:
+        return ""
+    return "{:.2f}x ({:.2f} to {:.2f})".format(result.speedup or 0.0, *result.speedup_interval)
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    ratios = {"eager": result.speedup_eager, "torch.compile": result.speedup_compile}
+    facts = [f"{ratio:.2f}x {name}" for name, ratio in ratios.items() if ratio]
+    if result.roofline_share:
+        facts.append(f"{result.roofline_share:.0%} of the roofline")
+    if result.peak_bytes:
+        facts.append(f"peak memory {result.peak_bytes / 2**20:.1f} MiB")
+    if facts:
+        yield ", ".join(facts)
+    if result.algebraic:
+        yield "Part of the gain is algebraic: the kernel does less arithmetic than the reference."
+    if result.fallback_ops:
+        yield f"Left to PyTorch, since hotloop cannot lower them: {', '.join(result.fallback_ops)}"
+    if result.library_ops:
+        yield f"Left to PyTorch's libraries, by choice: {', '.join(result.library_ops)}"
+    cost = "at an unknown price" if result.usd is None else f"${result.usd:.2f}"
+    paid = f", {result.tokens} tokens, {cost}" if result.tokens else ""
+    yield f"{result.measurements} candidates timed in {result.seconds:.0f} s{paid}."
+    if result.stop_reason != "finished":
+        yield f"Stopped early ({result.stop_reason}). The same command goes on from here, within its budgets."
+
+
+def _next_step(result: Result) -> Iterator[str]:
+    yield ""
+    if not result.kernel or not result.certificate:
+        keep = {"eager": "Keep eager PyTorch", "compile": "Keep torch.compile"}.get(result.baseline or "")
+        advice = keep or f"Keep the baseline ({result.baseline})"
+        yield f"{advice}: {result.reason}." if result.status == "kept_baseline" else result.reason
+        return
+    kernel = _short(result.kernel)
+    yield f"kernel       {kernel}"
+    yield f"certificate  {_short(result.certificate)}"
+    yield "Copy kernel.py into your project, then paste:"
+    if "def from_module(" in Path(result.kernel).read_text(encoding="utf-8"):
+        yield "  from kernel import ModelNew; model = ModelNew.from_module(model)"
+    else:
+        yield "  from kernel import ModelNew; fast = ModelNew(*init_args); fast.load_state_dict(model.state_dict())"
+
+
+def _short(path: str) -> str:
+    return min(os.path.relpath(path), path, key=len)

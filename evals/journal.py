@@ -1,0 +1,125 @@
+"""A batch's list of jobs, and its record of the finished ones."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from hotloop.agents.folders import folder_name
+from hotloop.agents.options import BUDGETS, Options
+from hotloop.agents.result import Result
+from hotloop.memory.files import write_whole
+from hotloop.tasks import TaskError, expand
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: str
+    name: str
+    key: str  # names the job's folder, and changes when the task's file does
+
+
+def list_jobs(sources: Sequence[str], only: Sequence[str], skip: Sequence[str], shard: str | None) -> list[Job]:
+    """The tasks that match some `only` pattern and no `skip` pattern; of those, every Nth from the Ith for "I/N"."""
+    jobs = list({job.key: job for source in sources for job in map(_job, expand(source))}.values())
+    chosen = [job for job in jobs if (not only or _matches(job, only)) and not _matches(job, skip)]
+    if not chosen:
+        raise TaskError(f"--only and --skip leave none of the {len(jobs)} tasks in {', '.join(sources)}")
+    if shard is None:
+        return chosen
+    parts = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise TaskError(f"--shard is {shard!r}: write I/N with I from 1 to N, such as 2/4")
+    return chosen[int(parts[1]) - 1 :: int(parts[2])]
+
+
+def _job(spec: str) -> Job:
+    file = next((Path(text) for text in (spec, spec.rpartition(":")[0]) if os.path.isfile(text)), None)
+    identity, name = os.fsencode(spec), spec
+    if file:
+        part = spec[spec.rindex(file.name) + len(file.name) :]
+        name = f"{file.resolve().parent.name}/{file.stem}{part}"
+        identity = os.fsencode(f"{file.resolve()}{part}") + (file.read_bytes() if os.access(file, os.R_OK) else b"")
+    name = os.fsencode(name).decode(errors="replace")
+    return Job(spec, name, f"{folder_name(name)}-{hashlib.sha256(identity).hexdigest()[:8]}")
+
+
+def _matches(job: Job, patterns: Sequence[str]) -> bool:
+    """A pattern is a glob over `folder/name` or `name`, or the number that the name starts with."""
+    short = job.name.rpartition("/")[2]
+    globs = [part.strip().lower().removesuffix(".py") for pattern in patterns for part in pattern.split(",")]
+    globs += [f"{glob}_*" for glob in globs if re.search(r"(^|/)\d+$", glob)]
+    return any(fnmatchcase(text.lower(), glob) for text in (job.name, short) for glob in globs)
+
+
+class _Entry(BaseModel):
+    version: Literal[1] = 1
+    key: str
+    budgets: dict[str, float | None]
+    result: Result
+
+
+class Journal:
+    """One line for each finished job, written by one process. The last line for a job stands, so none counts twice."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        self._path = folder / "journal.jsonl"
+        self._budgets = {name: getattr(options, name) for name in BUDGETS}
+        self._entries: dict[str, _Entry] = {}
+        _claim(folder / "batch.json", options)
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            whole = 0
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n"):
+                    self._read(line, number)
+                    whole += len(line)
+            file.truncate(whole)  # a kill may have cut the last line short
+
+    def result(self, job: Job) -> Result | None:
+        entry = self._entries.get(job.key)
+        return entry.result if entry else None
+
+    def is_done(self, job: Job) -> bool:
+        """A job that was cut short goes on if it now can: with a working key, say, or another budget."""
+        entry = self._entries.get(job.key)
+        if entry is None or entry.result.stop_reason in ("interrupted", "model_refused"):
+            return False
+        return entry.result.stop_reason not in BUDGETS or entry.budgets == self._budgets
+
+    def record(self, job: Job, result: Result) -> None:
+        entry = _Entry(key=job.key, budgets=self._budgets, result=result)
+        with self._path.open("ab") as file:
+            file.write(entry.model_dump_json().encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._entries[job.key] = entry
+
+    def _read(self, line: bytes, number: int) -> None:
+        try:
+            entry = _Entry.model_validate_json(line)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise TaskError(f"{self._path}, line {number}: {problem}. Delete the line to run its task again") from None
+        self._entries[entry.key] = entry
+
+
+def _claim(path: Path, options: Options) -> None:
+    """Results under different settings never share a folder, or a mean."""
+    wanted = {"version": 1, **options.identity()}
+    if not path.exists():
+        write_whole(path, json.dumps(wanted, indent=2))
+    try:
+        found = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise TaskError(f"cannot read {path}: {error}") from None
+    changed = [f"{name} {found.get(name)}, not {value}" for name, value in wanted.items() if found.get(name) != value]
+    if changed:
+        raise TaskError(f"{path.parent} holds a batch with {'; '.join(changed)}. Pass another --out")

@@ -1,0 +1,109 @@
+"""A long-lived process that optimises one task after another, for a driver at the other end of its stdin and stdout."""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from hotloop.agents.options import Options
+from hotloop.agents.result import Result
+from hotloop.agents.workbench import Workbench
+from hotloop.sandbox import SandboxError
+from hotloop.tasks import TaskError, load_task
+
+
+def main() -> None:
+    # The two pipes move to other descriptors, where a task's print() and input() cannot reach them.
+    orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(os.fdopen(os.dup(0)), orders), daemon=True).start()
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+
+    def reply(**message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    setup = orders.get()
+    try:
+        bench = Workbench(Options(**setup["options"]), setup["compile_workers"])
+    except (TaskError, SandboxError) as error:
+        reply(error=str(error))
+        return
+    with bench, suppress(KeyboardInterrupt):
+        import hotloop.agents.search  # noqa: F401  (seconds, which no task's budget should pay)
+
+        flags = _global_flags()
+        reply(ready=True)
+        while True:
+            result = _optimise(orders.get(), bench)
+            reply(result=result.model_dump(mode="json"), healthy=_device_works() and _global_flags() == flags)
+
+
+def _listen(pipe: IO[str], orders: queue.SimpleQueue[dict[str, Any]]) -> None:
+    for line in pipe:
+        orders.put(json.loads(line))
+    os.killpg(os.getpid(), signal.SIGKILL)  # the driver is gone, perhaps killed: leave nothing behind
+
+
+def _optimise(order: dict[str, Any], bench: Workbench) -> Result:
+    from hotloop.agents.search import search
+
+    options, started = Options(**order["options"]), time.monotonic()
+    print(f"== {order['spec']}", file=sys.stderr, flush=True)
+    try:
+        task = load_task(order["spec"], device=bench.target.device, dtype=options.dtype, mode=options.mode)
+        return search(task, options, bench, Path(order["folder"]), started=started)
+    except TaskError as error:
+        reason, stop_reason = str(error), "bad_input"
+    except Exception:
+        reason, stop_reason = traceback.format_exc(limit=-8), "error"
+        traceback.print_exc()
+    return Result(
+        task=order["spec"],
+        status="failed",
+        reason=reason,
+        stop_reason=stop_reason,
+        out_of_memory="out of memory" in reason.lower() or "not enough memory" in reason.lower(),
+        seconds=round(time.monotonic() - started, 3),
+    )
+
+
+def _global_flags() -> tuple[object, ...]:
+    """What a task file may set as it is imported, and the next task must not inherit."""
+    return (
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.get_num_threads(),
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark,
+        os.getcwd(),
+    )
+
+
+def _device_works() -> bool:
+    """After an illegal access or a device-side assert, every later CUDA call in this process fails."""
+    if not torch.cuda.is_initialized():
+        return True
+    try:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The real compiler, judge and processes. The race is against eager alone, on an op that eager does in many passes."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import hotloop
+
+TASK = """
+import torch
+print("noise from the task")
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.randn(256))
+
+    def forward(self, x):
+        y = x + self.bias
+        for _ in range(8):
+            y = torch.relu(y * 0.5 + x) - 0.25 * x
+        return y
+
+def get_inputs():
+    return [torch.randn(2048, 256)]
+
+def get_init_inputs():
+    return []
+"""
+HOTLOOP = [sys.executable, "-c", "from hotloop.cli import main; main()"]
+QUICK = ["--device", "cpu", "--effort", "quick", "--json"]
+
+
+@pytest.fixture(autouse=True)
+def quick_and_steady(clean_settings, monkeypatch):
+    monkeypatch.setenv("HOTLOOP_COMPILE_BASELINE", "0")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads that wait for a busy core make times erratic
+
+
+def test_optimize_prints_one_object_and_leaves_its_measurements_in_memory():
+    Path("task.py").write_text(TASK)
+    run = subprocess.run([*HOTLOOP, "optimize", "task.py", "--memory", "m.db", *QUICK], capture_output=True, text=True)
+    result = json.loads(run.stdout)
+    assert (run.returncode, result["status"], result["origin"]) == (0, "improved", "compiler"), run.stderr
+    assert "class ModelNew" in Path(result["kernel"]).read_text()
+    assert json.loads(Path(result["certificate"]).read_text())["verdict"]["speedup"] == result["speedup"] > 1
+
+    subprocess.run([*HOTLOOP, "memory", "measurements", "rows.jsonl", "--memory", "m.db"], check=True)
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
+    assert sum(row["stage"] == "measured" for row in rows) == result["measurements"]
+    assert rows[-1]["time_us"] == result["time_us"]
+
+
+def test_the_python_api_returns_a_module_on_the_same_parameters():
+    Path("chain.py").write_text(TASK)
+    spec = importlib.util.spec_from_file_location("chain", Path("chain.py").absolute())
+    chain = sys.modules["chain"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(chain)
+    model, (x,) = chain.Model(), chain.get_inputs()
+    result = hotloop.optimize(model, [x], effort="quick", memory="off")
+
+    assert result.status == "improved", result.reason
+    assert result.module is not model
+    with torch.no_grad():
+        model.bias.mul_(300)
+        torch.testing.assert_close(result.module(x), model(x))
+
+
+def test_a_batch_outlives_bad_tasks_and_kill_9():
+    level = Path("level1")
+    level.mkdir()
+    sources = {
+        "1_Broken": "def (:",
+        "2_Fine": TASK,
+        "3_Dies": f"import os; os._exit(3)\n{TASK}",
+        "4_Also": f"{TASK}\n#",
+    }
+    for name, source in sources.items():
+        (level / f"{name}.py").write_text(source)
+    command = [*HOTLOOP, "batch", "level1", "--out", "out", *QUICK]
+
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        while not any('"candidate_judged"' in log.read_text() for log in Path("out").glob("tasks/*/events.jsonl")):
+            assert first.poll() is None
+            time.sleep(0.02)
+        os.kill(first.pid, signal.SIGKILL)
+    run = subprocess.run(command, capture_output=True, text=True)
+    summary = json.loads(run.stdout)
+
+    assert [(row["task"], row["status"]) for row in summary["tasks"]] == [
+        ("level1/1_Broken", "failed"),
+        ("level1/2_Fine", "improved"),
+        ("level1/3_Dies", "failed"),
+        ("level1/4_Also", "improved"),
+    ]
+    assert "line 1" in summary["tasks"][0]["reason"]
+    assert "already done" in run.stderr
+    assert len(Path("out/journal.jsonl").read_text().splitlines()) == 4
+    assert len(list(Path("out/kernelbench/level1").glob("*_kernel.py"))) == 2
