@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from hotloop.tasks import TaskError
+
 Precision = Literal["match", "tf32", "half"]
 Effort = Literal["quick", "normal", "deep"]
 Sandbox = Literal["auto", "docker", "bwrap", "none"]
@@ -38,6 +40,7 @@ class Baselines(Result):
     compile_us: float | None  # default torch.compile; None if it failed or was not asked for
     tolerance: float  # the noise on the task's own inputs, as relative RMS against float64
     degenerate: bool  # the output is the same for all inputs and weights
+    warnings: tuple[str, ...] = ()
     bytes: int  # inputs, weights and outputs, each moved once
     flops: int  # of the contractions, as the reference writes them
     floor_us: float  # the roofline: an estimate, which an algebraic rewrite can beat
@@ -108,3 +111,11 @@ class Rejected(Exception):
         super().__init__(reason)
         self.outcome = outcome
         self.reason = reason
+
+
+class JudgeError(TaskError):
+    """The judge cannot work here, or cannot read a kernel's file or a certificate. No candidate is to blame."""
+
+
+class NotEnoughMemory(JudgeError):
+    """The task's reference does not fit in the memory that is free now."""

@@ -1,0 +1,155 @@
+"""The accuracy rule: errors against truth, slice by slice, and how large they may be."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from hotloop.tools.judge.results import Precision
+
+NOISE_FACTOR = 4.0
+NOISE_FACTOR_16_BIT_RMS = 1.5  # 4 would admit int8 weights
+FLOORS: dict[Precision, float] = {"match": 32 * 2.0**-23, "tf32": 2.0**-10, "half": 2.0**-7}
+
+# The error of one element is a single draw, and four times another draw does not bound it. So slices too small to
+# have a statistic are pooled with their neighbours.
+MIN_SLICE = 32
+MAX_SLICES = 1 << 16
+_CHUNK = 1 << 26  # elements
+
+
+@dataclass(frozen=True)
+class Errors:
+    """For each slice of one result, in float64 on the host."""
+
+    rms: Tensor
+    worst: Tensor
+    mismatches: int = 0  # integers that differ, and NaNs or infinities that do not match
+
+    def widened(self, other: "Errors") -> "Errors":
+        return Errors(self.rms.maximum(other.rms), self.worst.maximum(other.worst))
+
+    @property
+    def total_rms(self) -> float:
+        return float(self.rms.square().mean().sqrt())
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One result as it should be."""
+
+    name: str
+    values: Tensor
+    dtype: torch.dtype  # of the reference's result
+    size: Errors  # of the values themselves, with their NaNs and infinities as mismatches
+
+    @classmethod
+    def of(cls, name: str, values: Tensor, dtype: torch.dtype) -> "Expected":
+        return cls(name, values, dtype, errors(values, None))
+
+    def relative(self, error: float) -> float:
+        return min(error / (self.size.total_rms or 1.0), 1e300)
+
+    def allowed(self, noise: Errors | None, precision: Precision) -> Errors:
+        if not inexact(self.dtype):
+            return Errors(torch.zeros_like(self.size.rms), torch.zeros_like(self.size.rms))
+        limits = torch.finfo(self.dtype)
+        floor = max(FLOORS[precision], limits.eps / 2)
+        # GPUs flush float32's subnormals, and float16's are evenly spaced.
+        tiny = max(torch.finfo(torch.float32).tiny, limits.tiny * limits.eps / 2)
+        allowed = Errors(self.size.rms * floor + tiny, self.size.worst * floor + tiny)
+        if noise is None:
+            return allowed
+        factor = NOISE_FACTOR_16_BIT_RMS if limits.bits <= 16 else NOISE_FACTOR
+        return allowed.widened(Errors(noise.rms * factor, noise.worst * NOISE_FACTOR))
+
+
+def inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def failing(found: Errors, allowed: Errors) -> Tensor:
+    """A mask of the slices."""
+    return ~((found.rms <= allowed.rms) & (found.worst <= allowed.worst))
+
+
+def passes(found: Errors, allowed: Errors) -> bool:
+    return not found.mismatches and not failing(found, allowed).any()
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
+
+
+def rows_per_slice(rows: Tensor) -> int:
+    count, width = rows.shape
+    return min(count, max(math.ceil(MIN_SLICE / width), math.ceil(count / MAX_SLICES)))
+
+
+def errors(actual: Tensor, truth: Tensor | None) -> Errors:
+    """With no truth, the distance from zero."""
+    if not actual.numel():
+        return Errors(torch.zeros(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64))
+    found = _quick(actual, truth) if inexact(actual.dtype) else None
+    return found or _careful(actual, truth)
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """Matrices with one slice a row. A ragged last slice overlaps the one before."""
+    rows = as_rows(tensor)
+    group = rows_per_slice(rows)
+    whole = len(rows) // group
+    slices = rows[: whole * group].reshape(whole, -1)
+    yield from slices.split(max(1, _CHUNK // slices.shape[1]))
+    if len(rows) % group:
+        yield rows[-group:].reshape(1, -1)
+
+
+def _pairs(actual: Tensor, truth: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    if truth is None:
+        return ((block, None) for block in _blocks(actual))
+    return zip(_blocks(actual), _blocks(truth), strict=True)
+
+
+def _quick(actual: Tensor, truth: Tensor | None) -> Errors | None:
+    """In float32, with one synchronisation. Gives up where a value or its square is not finite."""
+    rms, worst = [], []
+    for block, true in _pairs(actual, truth):
+        block = block if block.dtype == torch.float64 else block.float()
+        difference = block if true is None else block - true
+        rms.append(vector_norm(difference, dim=1))
+        worst.append(vector_norm(difference, math.inf, dim=1))
+    both = torch.stack([torch.cat(rms), torch.cat(worst)]).cpu().double()
+    underflowed = (both[1] > 0) & (both[1] < 1e-17)
+    if not both.isfinite().all() or underflowed.any():
+        return None
+    return Errors(both[0] / math.sqrt(difference.shape[1]), both[1])
+
+
+def _careful(actual: Tensor, truth: Tensor | None) -> Errors:
+    rms, worst, mismatches = [], [], []
+    for block, true in _pairs(actual, truth):
+        difference = block.double() if true is None else block.double() - true.double()
+        if true is None:
+            mismatches.append((~block.isfinite() if block.is_floating_point() else block != block).sum())
+        else:
+            mismatches.append(mismatched(block, true).sum())
+        difference = difference.nan_to_num(0, 0, 0).clamp_(-1e140, 1e140)
+        rms.append(vector_norm(difference, dim=1))
+        worst.append(vector_norm(difference, math.inf, dim=1))
+    count = int(torch.stack(mismatches).sum())
+    return Errors(torch.cat(rms).cpu() / math.sqrt(difference.shape[1]), torch.cat(worst).cpu(), count)
+
+
+def mismatched(actual: Tensor, truth: Tensor) -> Tensor:
+    """Where the two differ in a way that no tolerance covers."""
+    if not inexact(actual.dtype):
+        return actual != truth
+    truth = truth.to(actual.dtype)  # what overflows the result's dtype is rightly infinite
+    if actual.element_size() == 1:
+        actual, truth = actual.float(), truth.float()
+    return ~((actual.isfinite() & truth.isfinite()) | (actual == truth) | (actual.isnan() & truth.isnan()))

@@ -1,0 +1,102 @@
+"""Times what PyTorch gives for free, and learns whether a task is worth a search."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import torch
+
+from hotloop.tools.judge.accuracy import Errors, errors
+from hotloop.tools.judge.cases import lively_case
+from hotloop.tools.judge.messages import Repeated
+from hotloop.tools.judge.oracle import Broken, Oracle, relative_rms
+from hotloop.tools.judge.remote import Remote
+from hotloop.tools.judge.results import Baseline, Effort, Precision, Rejected
+from hotloop.tools.judge.stage import Stage
+from hotloop.tools.judge.variants import AUTOCAST, BENCHMARK
+
+# The relative RMS error that each arithmetic explains. They are generous: to drop a baseline is to flatter a kernel.
+_FLOAT32, _TF32, _HALF = 1e-4, 3e-3, 3e-2
+_WORSE_THAN_EAGER = 16
+
+
+def variants(precision: Precision, effort: Effort, compiled: bool, cudnn: bool) -> list[str]:
+    names = ["eager"]
+    if compiled:
+        names += ["compile"] if effort == "quick" else ["compile", "max-autotune"]
+    if precision == "half":
+        names += [name + AUTOCAST for name in names]
+    return names + [name + BENCHMARK for name in names] if cudnn else names
+
+
+def time_baselines(
+    stage: Stage, oracle: Oracle, reference: Remote, names: Sequence[str], tf32: bool, settle: Callable[[], None]
+) -> tuple[list[Baseline], dict[str, list[Errors]]]:
+    """The first name is eager. Also returns the errors of each baseline that counts."""
+    entries: dict[str, Baseline] = {}
+    found: dict[str, list[Errors]] = {}
+    for name in names:
+        stage.fill(oracle.own)
+        try:
+            with stage.phase("warm-up"):
+                ran = stage.run(reference, name)
+        except Rejected as rejected:
+            if name == "eager" or rejected.outcome == "memory" or not reference.worker.alive:
+                raise
+            entries[name] = Baseline(name=name, dropped=f"it failed: {rejected.reason[:500]}")
+            continue
+        results = stage.results(reference)
+        mine = oracle.hear(oracle.own, (name, 0), results) if name == "eager" else oracle.compare(oracle.own, results)
+        error = relative_rms(mine, oracle.expected(oracle.own))
+        entries[name] = Baseline(name=name, error=error, peak_bytes=ran.peak_bytes)
+        explained = max(_explained(stage, name, tf32), _WORSE_THAN_EAGER * (entries["eager"].error or 0))
+        if name != "eager" and (error > explained or any(one.mismatches for one in mine)):
+            dropped = "it is less accurate than its precision flags explain"
+            entries[name] = entries[name].model_copy(update={"dropped": dropped})
+        else:
+            found[name] = mine
+    times: dict[str, list[float]] = {name: [] for name in found}
+    with stage.phase("wait"):
+        settle()
+    with stage.phase("time"):
+        for _ in range(1 if stage.device == "cuda" else 3):  # a CPU's speed drifts, so its baselines take turns
+            for name in reversed(times):
+                stage.make_room(entries[name].peak_bytes or 0, reference)
+                give_up_us = 2 * min((median(us) for us in times.values() if us), default=0.0) or None
+                times[name] += reference.ask(Repeated, "repeat", variant=name, give_up_us=give_up_us, profile=False).us
+    for name, us in times.items():
+        entries[name] = entries[name].model_copy(update={"median_us": median(us)})
+    return list(entries.values()), found
+
+
+def _explained(stage: Stage, name: str, tf32: bool) -> float:
+    if AUTOCAST in name or any(slot.torch_dtype in (torch.float16, torch.bfloat16) for slot in stage.signature.slots):
+        return _HALF
+    return _TF32 if tf32 else _FLOAT32
+
+
+def constant(stage: Stage, oracle: Oracle, reference: Remote, new_weights: bool) -> bool:
+    """Whether the outputs stay as they are under other inputs, mild and wild."""
+    own, count = oracle.expected(oracle.own), len(stage.outputs)
+    if not count or any(index < len(stage.signature.inputs) for index in stage.mutated):
+        return False
+    allowed, evidence = oracle.allowed(oracle.own), False
+    for turn, spread in enumerate((1.0, 30.0, None)):
+        case = lively_case(stage.seed + 101 + turn, spread, new_weights)
+        stage.fill(case)
+        try:
+            stage.run(reference, "eager")
+            moved = [errors(got, one.values) for got, one in zip(stage.results(reference)[:count], own, strict=False)]
+            if any(e.total_rms > 100 * limit.total_rms for e, limit in zip(moved, allowed, strict=False)):
+                return False
+            # Too close to call in the task's own precision.
+            for new, one in zip(oracle.expected(case)[:count], own, strict=False):
+                moved_exactly = errors(new.values, one.values)
+                if moved_exactly.mismatches or (moved_exactly.worst > 1e-12 + 2e-7 * one.size.worst).any():
+                    return False
+            evidence = True
+        except Broken:
+            continue
+        except Rejected as rejected:
+            if rejected.outcome != "error":
+                raise
+    return evidence

@@ -1,0 +1,194 @@
+"""A task made ready for candidates: its buffers, its reference in a worker, its truth and its baselines."""
+
+import importlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+
+from hotloop.tasks import Task, TaskError
+from hotloop.tools.judge import baselines, clock, roofline
+from hotloop.tools.judge.accuracy import FLOORS
+from hotloop.tools.judge.cases import own_case
+from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.messages import Probe, Setup
+from hotloop.tools.judge.oracle import Broken, Oracle
+from hotloop.tools.judge.remote import Remote
+from hotloop.tools.judge.results import Baselines, Effort, NotEnoughMemory, Precision, Rejected
+from hotloop.tools.judge.stage import Stage
+from hotloop.tools.judge.variants import AUTOCAST
+from hotloop.tools.judge.workers import Workers
+
+_REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
+_SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
+
+
+@dataclass(frozen=True)
+class Terms:
+    precision: Precision
+    effort: Effort
+    seed: int
+    frozen_weights: bool
+    compiled: bool
+
+
+class Bench:
+    oracle: Oracle
+    baselines: Baselines
+
+    def __init__(self, task: Task, terms: Terms, device: str, workers: Workers, lock: DeviceLock) -> None:
+        self.task = task
+        self.terms = terms
+        self.workers = workers
+        self.stage = Stage(task, device, terms.seed)
+        self._device = device
+        self._lock = lock
+
+    def prepare(self, meanwhile: Callable[[], object] | None) -> None:
+        if self.task.oracle != "float64" or self.task.world_size != 1:
+            raise TaskError(f"{self.task.name}: only tasks for one device, with a float64 oracle, can be judged")
+        try:
+            with self.turn():
+                self.stage.describe()
+            self._compile(meanwhile)
+            with self.turn():
+                self._time_baselines()
+        except torch.OutOfMemoryError as error:
+            raise NotEnoughMemory(f"{self.task.name}: not enough memory: {error}") from None
+        except Rejected as rejected:
+            if rejected.outcome == "memory":
+                raise NotEnoughMemory(f"{self.task.name}: not enough memory: {rejected.reason}") from None
+            raise TaskError(f"{self.task.name}: the reference failed: {rejected.reason}") from None
+        except Broken as broken:
+            raise TaskError(f"{self.task.name} cannot be judged on its own inputs: {broken}") from None
+
+    def setup(self, fault: str | None = None) -> Setup:
+        terms = self.terms
+        return Setup(
+            task=self.task,
+            device=self._device,
+            seed=terms.seed,
+            signature=self.stage.signature,
+            precision=terms.precision,
+            frozen_weights=terms.frozen_weights,
+            fault=fault,
+        )
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Holds the device."""
+        asked = time.perf_counter()
+        with self._lock.hold():
+            self.stage.seconds["wait"] += time.perf_counter() - asked
+            try:
+                yield
+            except BaseException:
+                self.stage.distrust()
+                raise
+            finally:
+                if self._lock.depth == 1:
+                    self._give_way()
+
+    def revive(self) -> None:
+        """An interrupt ends the worker that was being called."""
+        if not self.reference.worker.alive:
+            self.reference.replace(self.workers.kept("reference"))
+            self.reference.open(self.setup())
+
+    def close(self) -> None:
+        self.stage.vacate()
+        for remote in self.stage.remotes:
+            if remote.worker.alive:
+                with suppress(Rejected):
+                    remote.tell("close")
+        self.stage.remotes.clear()
+        vars(self).pop("oracle", None)
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+
+    def _give_way(self) -> None:
+        clock.settle(self._device)
+        stage, share = self.stage, _SHARE_OF_MEMORY * self.stage.memory_bytes
+        if self._device == "cuda" and stage.resident_bytes > share and self._lock.shared():
+            with stage.phase("allocate"):
+                stage.trim()
+                if stage.resident_bytes > share:
+                    stage.vacate()
+                    if hasattr(self, "oracle"):
+                        self.oracle.forget(keep_own=False)
+                    torch.cuda.empty_cache()
+
+    def _compile(self, meanwhile: Callable[[], object] | None) -> None:
+        def in_worker() -> None:
+            with self.stage.phase("compile"):
+                self.reference = Remote(self.workers.kept("reference"), "reference", _REFERENCE_TIMEOUT_S)
+                self.stage.remotes.append(self.reference)
+                self.reference.open(self.setup())
+                names = baselines.variants(self.terms.precision, "quick", self.terms.compiled, cudnn=False)
+                for name in (name for name in names if name.removesuffix(AUTOCAST) == "compile"):
+                    self.reference.tell("compile", variant=name)
+
+        with ThreadPoolExecutor(1) as thread:
+            compiling = thread.submit(in_worker)
+            importlib.import_module("torch._dynamo")  # seconds that truth would otherwise spend holding the device
+            if meanwhile:
+                meanwhile()
+            compiling.result()
+
+    def _time_baselines(self) -> None:
+        stage, terms, on_gpu = self.stage, self.terms, self._device == "cuda"
+        stage.fill(own_case(terms.seed))
+        with stage.phase("warm-up"):
+            probe = stage.probe(self.reference)
+        if probe.random:
+            raise TaskError(f"{self.task.name}: forward draws random numbers; pass them in as inputs instead")
+        if not probe.outputs and not stage.mutated:
+            raise TaskError(f"{self.task.name}: forward returns no tensor and changes none")
+        self.oracle = oracle = Oracle(stage, self.reference, terms.precision)
+        cudnn = on_gpu and probe.convolves
+        names = baselines.variants(terms.precision, terms.effort, terms.compiled, cudnn)
+        tf32 = cudnn or (on_gpu and terms.precision != "match")
+        entries, found = baselines.time_baselines(stage, oracle, self.reference, names, tf32, self.workers.settle)
+        times = {entry.name: entry.median_us for entry in entries if entry.median_us}
+        oracle.fastest = fastest = min(times, key=times.__getitem__)
+        oracle.include(oracle.own, (fastest, 0), found[fastest])
+        self.allowed = oracle.allowed(oracle.own)
+        noise = max(entry.error or 0.0 for entry in entries if entry.name in ("eager", fastest))
+        degenerate, warnings = self._constancy()
+        moved_bytes = sum(slot.nbytes for slot in [*stage.signature.slots, *probe.outputs])
+        floor_us, limit_us = self._bounds(probe, moved_bytes)
+        self.baselines = Baselines(
+            entries=tuple(entries),
+            fastest=fastest,
+            fastest_us=times[fastest],
+            eager_us=times["eager"],
+            compile_us=times.get("compile"),
+            tolerance=min(1.0, max(noise, 0.0 if terms.precision == "match" else FLOORS[terms.precision] / 4)),
+            degenerate=degenerate,
+            warnings=warnings,
+            bytes=moved_bytes,
+            flops=probe.flops,
+            floor_us=floor_us,
+            limit_us=limit_us if limit_us < times[fastest] else 0.0,  # a view moves no bytes
+            seconds=dict(stage.seconds),
+        )
+
+    def _constancy(self) -> tuple[bool, tuple[str, ...]]:
+        arguments = (self.stage, self.oracle, self.reference)
+        if not baselines.constant(*arguments, new_weights=False):
+            return False, ()
+        if self.terms.frozen_weights or not self.stage.has_weights or baselines.constant(*arguments, new_weights=True):
+            return True, ()
+        return False, ("with the task's own weights the output is constant; only other weights make it vary",)
+
+    def _bounds(self, probe: Probe, moved_bytes: int) -> tuple[float, float]:
+        roof = roofline.measure(self._device)
+        wide = any(slot.dtype == "float32" for slot in self.stage.signature.slots)
+        # A float32 matmul at full accuracy takes three half-precision products. cuDNN's default, TF32, takes one.
+        split = self._device == "cuda" and wide and self.terms.precision == "match" and not probe.convolves
+        written_bytes = sum(slot.nbytes for slot in probe.outputs)
+        floor_us = roof.floor_us(moved_bytes, probe.flops * (3 if split else 1))
+        return floor_us, roof.limit_us(probe.read_bytes, written_bytes)

@@ -1,0 +1,86 @@
+"""The judge of one device."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self
+
+import torch
+
+from hotloop.tasks import Task
+from hotloop.tools.judge.bench import Bench, Terms
+from hotloop.tools.judge.certificate import Certificate
+from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.results import Effort, JudgeError, Precision, Sandbox
+from hotloop.tools.judge.trial import Trial
+from hotloop.tools.judge.workers import Workers
+from hotloop.tools.target import Device, Target, detect
+
+
+class Judge:
+    """Serves many tasks in turn, from one thread at a time. Workers start at once, so create it early.
+
+    `timeout_s` bounds a candidate's import and each of its calls, compilation included.
+    """
+
+    def __init__(self, device: Device, sandbox: Sandbox = "auto", timeout_s: float = 240.0) -> None:
+        if device == "cuda" and (not torch.cuda.is_available() or torch.version.hip):
+            raise JudgeError("torch sees no NVIDIA GPU here; use --device cpu")
+        self.device = device
+        self._timeout_s = timeout_s
+        self._workers = Workers(device, sandbox)
+        self._lock = DeviceLock(str(torch.cuda.get_device_properties(0).uuid) if device == "cuda" else "cpu")
+
+    @cached_property
+    def target(self) -> Target:
+        return detect(self.device)
+
+    @property
+    def gpu_seconds(self) -> float:
+        """How long this judge has held the device."""
+        return self._lock.held_s
+
+    def open(
+        self,
+        task: Task,
+        precision: Precision = "match",
+        effort: Effort = "quick",
+        seed: int = 0,
+        frozen_weights: bool = False,
+        *,
+        compiled: bool = True,
+        own_kernel: str | None = None,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Trial:
+        """Times the baselines. Close the trial before opening the next.
+
+        Without `compiled`, only eager baselines run. `own_kernel` is the source of a kernel to beat as well.
+        `meanwhile` is called on this thread while a worker runs torch.compile.
+        """
+        terms = Terms(precision, effort, seed, frozen_weights, compiled)
+        bench = Bench(task, terms, self.device, self._workers, self._lock)
+        trial = Trial(bench, self.target, self._lock, self._timeout_s)
+        try:
+            bench.prepare(meanwhile)
+            if own_kernel is not None:
+                trial.enter_own_kernel(own_kernel)
+        except BaseException:
+            trial.close()
+            raise
+        return trial
+
+    def recheck(self, old: Certificate) -> Certificate:
+        """Judges a certificate's kernel again, here and now, on the same terms. Its task runs as trusted code."""
+        old.check_hashes()
+        compiled = any(entry.name == "compile" for entry in old.baselines.entries)
+        with self.open(old.task, old.precision, old.effort, old.seed, old.frozen_weights, compiled=compiled) as trial:
+            return trial.certify(old.kernel)
+
+    def close(self) -> None:
+        self._workers.close()
+        self._lock.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,105 @@
+"""A candidate and the fastest baseline take turns on fresh values, and every result of the candidate is checked."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from torch import Tensor
+
+from hotloop.tools.judge import clock, speed
+from hotloop.tools.judge.accuracy import Errors, errors, passes
+from hotloop.tools.judge.bench import Bench
+from hotloop.tools.judge.cases import Case, fresh_case
+from hotloop.tools.judge.oracle import Broken, Oracle
+from hotloop.tools.judge.remote import Remote
+from hotloop.tools.judge.results import Baselines, Effort, Rejected, Timing
+from hotloop.tools.judge.stage import Stage
+
+_LATE_US = 40.0  # an idle device answers a synchronisation sooner than this
+_HOPELESS = 0.33  # a speedup not worth measuring well
+_DISTURBED = 1.5
+
+
+@dataclass
+class _Side:
+    remote: Remote
+    variant: str
+    us: list[float] = field(default_factory=list)
+    late_us: list[float] = field(default_factory=list)
+    wall_us: list[float] = field(default_factory=list)
+
+    def run(self, stage: Stage, case: Case, drain: bool) -> list[Tensor]:
+        stage.fill(case)
+        with stage.phase("time"):
+            ran = stage.run(self.remote, self.variant, drain=drain)
+        self.late_us.append(ran.late_us if drain and ran.late_us > _LATE_US else 0.0)
+        self.us.append(ran.us + self.late_us[-1])
+        self.wall_us.append(self.remote.wall_us)
+        return stage.results(self.remote)
+
+
+def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> Timing:
+    stage, oracle, baselines = bench.stage, bench.oracle, bench.baselines
+    ours, theirs = _Side(kernel, "kernel"), _Side(rival, baselines.fastest)
+    drain, allowed = not trusted, bench.allowed
+    if stage.device == "cuda" and stage.resident_bytes > stage.memory_bytes / 2:
+        oracle.forget(keep_own=False)
+    stage.fill(fresh_case(secrets.randbits(31)))
+    with stage.phase("time"):
+        stage.run(rival, theirs.variant)  # it has lain idle, and may have given up its memory
+    ratios: list[float] = []
+    while not speed.decided(ratios, stage.device, effort) and not (len(ratios) >= 3 and max(ratios) < _HOPELESS):
+        # The candidate is always first to see new values, so it cannot start on them before its clock does.
+        case = fresh_case(secrets.randbits(31))
+        got = ours.run(stage, case, drain)
+        with stage.phase("compare"):
+            stage.check_arguments()
+        _check(stage, oracle, case, got, theirs.run(stage, case, drain), allowed)
+        ratios.append(theirs.us[-1] / ours.us[-1])
+    return _timing(stage.device, ours, theirs, baselines, trusted)
+
+
+def _check(
+    stage: Stage, oracle: Oracle, case: Case, got: Sequence[Tensor], rivals: Sequence[Tensor], allowed: Sequence[Errors]
+) -> None:
+    """Agreement with the baseline is enough. Anything less goes before float64."""
+    with stage.phase("compare"):
+        if all(passes(errors(mine, rival), limit) for mine, rival, limit in zip(got, rivals, allowed, strict=True)):
+            return
+    try:
+        result = oracle.judge(case, got)
+    except Broken:
+        return
+    if result.status == "failed":
+        raise Rejected("wrong", result.note)
+
+
+def _timing(device: str, ours: _Side, theirs: _Side, baselines: Baselines, trusted: bool) -> Timing:
+    if min(ours.late_us) > 0.1 * median(ours.us):
+        reason = f"{median(ours.late_us):.0f} us of work was still running on another stream when forward's had ended"
+        raise Rejected("invalid", f"{reason}: launch on torch's current stream, or make it wait for the other")
+    own_clock, rival_us = None, theirs.us
+    if not trusted:
+        overheads_us = [wall - us for wall, us in zip(theirs.wall_us, theirs.us, strict=True)]
+        own_clock = speed.by_own_clock(ours.us, ours.wall_us, overheads_us, device)
+        # A candidate could busy the device on its rival's turn. The baseline was timed before it was there.
+        slowdown = median(rival_us) / (_DISTURBED * baselines.fastest_us + speed.LAUNCH_US)
+        rival_us = [us / max(1.0, slowdown) for us in rival_us]
+    candidate_us = own_clock or ours.us
+    check_limit(median(candidate_us), baselines)
+    ratios = [rival / us for rival, us in zip(rival_us, candidate_us, strict=True)]
+    return Timing(
+        method=clock.method(device, drain=not trusted),
+        baseline=baselines.fastest,
+        candidate_us=tuple(candidate_us),
+        baseline_us=tuple(rival_us),
+        interval=speed.interval(ratios, device) if len(ratios) >= speed.MIN_ROUNDS else None,
+        clock="judge" if own_clock else "worker",
+    )
+
+
+def check_limit(us: float, baselines: Baselines) -> None:
+    if us < baselines.limit_us:
+        reason = f"{us:.3g} us is under the {baselines.limit_us:.3g} us that memory bandwidth allows"
+        raise Rejected("invalid", f"{reason}: the work was not done inside the timed call")

@@ -1,0 +1,62 @@
+"""Runs a kernel once under compute-sanitizer, from inside its worker. As a program, it is what the sanitizer runs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from hotloop.tools.judge.messages import Setup
+from hotloop.tools.judge.results import Rejected
+
+TOOLS = ("memcheck", "racecheck")
+_FOUND_ERRORS = 86
+_REPORT_LINES = 12
+
+
+def find() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
+    folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes if home)]
+    return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+
+
+def check(setup: Setup, tool: str, timeout_s: float) -> str | None:
+    """Raises Rejected for what the tool finds. Returns the reason if it could not look."""
+    program = find()
+    if program is None:
+        return "it is not installed"
+    Path("setup.json").write_text(setup.model_dump_json())
+    # torch's own kernels would take minutes to check, and are not on trial.
+    options = ["--tool", tool, "--error-exitcode", str(_FOUND_ERRORS), "--print-limit", "3", "--show-backtrace", "no"]
+    options += ["--kernel-name-exclude", "kns=2at6native"]
+    if tool == "memcheck":
+        options += ["--report-api-errors", "no"]
+    command = [program, *options, sys.executable, "-m", __name__, "setup.json"]
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun lands in torch's own pool
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, errors="replace", timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        return f"it did not finish in {timeout_s:g} s"
+    report = [line.strip("= ") for line in done.stdout.splitlines() if line.startswith("=====") and line.strip("= ")]
+    found = any(word in line for line in report for word in ("Invalid __", "Race reported", "Misaligned"))
+    if found and done.returncode:
+        raise Rejected("wrong", "\n".join([f"compute-sanitizer's {tool} found a fault:", *report[:_REPORT_LINES]]))
+    if done.returncode:
+        return f"it could not run the kernel: {(done.stdout + done.stderr).strip()[-300:]}"
+    return None
+
+
+def _main(path: str) -> None:
+    import torch
+
+    from hotloop.tools.judge.worker import load_kernel
+
+    setup = Setup.model_validate_json(Path(path).read_text())
+    module = setup.task.build(setup.device, setup.seed, load_kernel(str(setup.path)))
+    with torch.no_grad():
+        module(*setup.task.draw(setup.device, setup.seed))
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

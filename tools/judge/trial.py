@@ -1,0 +1,265 @@
+"""One task before the judge, and any number of candidates for it."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any, Self
+
+import torch
+
+from hotloop.tools.judge import certificate, clock, sanitizer, seeding
+from hotloop.tools.judge.bench import Bench
+from hotloop.tools.judge.cases import Case, own_case, stress_cases
+from hotloop.tools.judge.certificate import Certificate
+from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.messages import Repeated, Watching
+from hotloop.tools.judge.oracle import Broken
+from hotloop.tools.judge.race import check_limit, race
+from hotloop.tools.judge.remote import Remote
+from hotloop.tools.judge.results import (
+    Baseline,
+    Baselines,
+    CaseResult,
+    Effort,
+    JudgeError,
+    Rejected,
+    Strength,
+    Timing,
+    Verdict,
+)
+from hotloop.tools.target import Target
+
+Findings = dict[str, Any]  # the fields of a Verdict, as they become known
+
+
+class Trial:
+    def __init__(self, bench: Bench, target: Target, lock: DeviceLock, timeout_s: float) -> None:
+        self._bench = bench
+        self._stage = bench.stage
+        self._target = target
+        self._lock = lock
+        self._timeout_s = timeout_s
+        self._held_before_s = lock.held_s
+        self._best_us: float | None = None
+        self._user: Remote | None = None
+
+    @property
+    def baselines(self) -> Baselines:
+        return self._bench.baselines
+
+    @property
+    def gpu_seconds(self) -> float:
+        """How long this trial has held the device."""
+        return self._lock.held_s - self._held_before_s
+
+    def measure(self, source: str, trusted: bool = False) -> Verdict:
+        """For a search: the task's own inputs, and a time. A stranger's kernel is raced all the same."""
+        return self._judge(source, trusted, [self._bench.oracle.own], None if trusted else "quick")
+
+    def verify(self, source: str, trusted: bool = False) -> Verdict:
+        """Every case, then a race against the fastest baseline."""
+        terms = self._bench.terms
+        return self._judge(source, trusted, self._cases(terms.seed), terms.effort)
+
+    def certify(self, kernel_path: Path | str, trusted: bool = False) -> Certificate:
+        """All that `verify` does, from the file, in a fresh process, on seeds that no search has seen."""
+        bench, terms, source = self._bench, self._bench.terms, certificate.read_text(kernel_path)
+        case_seed = 1 + secrets.randbits(30)
+        cases = self._cases(case_seed)
+        bench.oracle.forget(keep_own=False)
+        verdict = self._judge(source, trusted, cases, terms.effort, fresh=True)
+        strength, sanitized, unchecked = None, [], []
+        if terms.effort != "deep":
+            unchecked.append("seeded faults and compute-sanitizer, which need --effort deep")
+        elif verdict.accepted:
+            try:
+                sanitized, unchecked = self._sanitize(source, trusted)
+                strength = self._strength(source, trusted, cases)
+            except Rejected as rejected:
+                verdict = Verdict(outcome=rejected.outcome, reason=rejected.reason, cases=verdict.cases)
+        if not terms.compiled:
+            unchecked.append("speed against torch.compile")
+        return Certificate(
+            task=bench.task,
+            task_hash=bench.task.hash,
+            kernel=str(Path(kernel_path).absolute()),
+            kernel_hash=certificate.text_hash(source),
+            device=self._target.device,
+            hardware=self._target.name,
+            versions=certificate.versions(self._target.device),
+            sandbox=bench.workers.describe(trusted),
+            precision=terms.precision,
+            effort=terms.effort,
+            seed=terms.seed,
+            case_seed=case_seed,
+            frozen_weights=terms.frozen_weights,
+            mode=self._stage.mode,
+            inputs=self._stage.signature.inputs,
+            verdict=verdict,
+            baselines=self.baselines,
+            strength=strength,
+            sanitized=tuple(sanitized),
+            not_checked=(*certificate.limits(bench.task, verdict, terms.frozen_weights), *unchecked),
+        )
+
+    def enter_own_kernel(self, source: str) -> None:
+        """The user's kernel joins the baselines, if it is right."""
+        verdict, old = self.verify(source), self.baselines
+        entry = Baseline(name="user", median_us=verdict.median_us, dropped=None if verdict.speedup else verdict.reason)
+        update: Findings = {"entries": (*old.entries, entry)}
+        if verdict.speedup and verdict.speedup > 1:
+            self._user = Remote(self._bench.workers.fresh(trusted=False), "user", self._timeout_s)
+            self._stage.remotes.append(self._user)
+            try:
+                self._user.open(self._bench.setup(), source)
+            except Rejected as rejected:
+                raise JudgeError(f"the kernel given as a baseline failed: {rejected.reason}") from None
+            update |= {"fastest": "user", "fastest_us": old.fastest_us / verdict.speedup}
+        self._bench.baselines = old.model_copy(update=update)
+
+    def close(self) -> None:
+        if self._user:
+            self._user.worker.close()
+        self._bench.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _cases(self, seed: int) -> list[Case]:
+        return [own_case(seed), *stress_cases(seed, self._bench.terms.effort, self._stage.has_weights)]
+
+    def _judge(
+        self, source: str, trusted: bool, cases: Sequence[Case], effort: Effort | None, fresh: bool = False
+    ) -> Verdict:
+        """With an effort the kernel is raced, and without one it is timed alone."""
+        bench, found = self._bench, Findings()
+        self._stage.seconds.clear()
+        bench.revive()
+        try:
+            with self._kernel(source, trusted, fresh) as kernel, bench.turn():
+                self._check(kernel, cases, found, trace=effort is not None)
+                if not found["provisional"]:
+                    with self._stage.phase("wait"):
+                        bench.workers.settle()
+                    found |= self._race(kernel, effort, trusted) if effort else self._time(kernel)
+            outcome, reason = "accepted", _acceptance(found)
+        except Rejected as rejected:
+            if rejected.outcome != "memory" and not all(r.worker.alive for r in (bench.reference, self._user) if r):
+                raise JudgeError(f"{bench.task.name}: a baseline failed: {rejected.reason}") from None
+            outcome, reason = rejected.outcome, rejected.reason
+        except torch.OutOfMemoryError as error:
+            outcome, reason = "memory", f"the judge has not enough memory to tell: {error}"
+        return Verdict(outcome=outcome, reason=reason, seconds=dict(self._stage.seconds), **found)
+
+    @contextmanager
+    def _kernel(self, source: str, trusted: bool, fresh: bool, fault: str | None = None) -> Iterator[Remote]:
+        workers, kept = self._bench.workers, trusted and not fresh
+        with self._stage.phase("worker"):
+            remote = Remote(workers.kept("kernel") if kept else workers.fresh(trusted), "kernel", self._timeout_s)
+        previous = next((other for other in self._stage.remotes if other.worker is remote.worker), None)
+        remote = previous or remote
+        if previous is None:
+            self._stage.remotes.append(remote)
+        try:
+            with self._stage.phase("load"):
+                remote.open(self._bench.setup(fault), source.removeprefix("\ufeff"))
+            yield remote
+        finally:
+            if not kept or not remote.worker.alive:
+                self._stage.remotes.remove(remote)
+                with self._stage.phase("worker"):
+                    workers.dismiss(remote.worker, wait=not trusted)
+
+    def _check(self, kernel: Remote, cases: Sequence[Case], found: Findings, trace: bool) -> None:
+        stage, oracle = self._stage, self._bench.oracle
+        stage.wipe(kernel.outputs)
+        found |= {"cases": (), "provisional": False}
+        for number, case in enumerate(cases):
+            # Two calls are watched, since an autotuner fills the first one's output. The rest look like timed calls.
+            watch: Watching = "no" if number > 1 else "trace" if trace and not number else "guard"
+            try:
+                oracle.expected(case)
+                stage.fill(case)
+                with stage.phase("run"):
+                    ran = stage.run(kernel, watch=watch)
+                found["provisional"] |= ran.interpreted
+                found["peak_bytes"] = ran.peak_bytes
+                found.setdefault("custom_kernel", ran.custom)
+                with stage.phase("compare"):
+                    stage.check_arguments()
+                results = stage.results(kernel)
+                if not number:
+                    oracle.listen_to_reference(case)
+                result = oracle.judge(case, results)
+                del results
+            except Broken as broken:
+                result = CaseResult(name=case.name, status="skipped", note=str(broken)[:300])
+            found["cases"] += (result,)
+            if result.status == "failed":
+                raise Rejected("wrong", result.note)
+        if all(result.status == "skipped" for result in found["cases"]):
+            raise JudgeError(f"{self._bench.task.name}: every case breaks the reference: {result.note}")
+
+    def _time(self, kernel: Remote) -> Findings:
+        give_up_us = 1.3 * self._best_us if self._best_us else 2 * self.baselines.fastest_us
+        with self._stage.phase("time"):
+            times = kernel.ask(Repeated, "repeat", variant="kernel", give_up_us=give_up_us, profile=True)
+        us = median(times.us)
+        check_limit(us, self.baselines)
+        self._best_us = min(us, self._best_us or us)
+        method = clock.method(self._stage.device, drain=False)
+        timing = Timing(method=method, baseline=self.baselines.fastest, candidate_us=times.us)
+        return self._speed(timing, self.baselines.fastest_us / us) | {"kernel_us": times.kernel_us}
+
+    def _race(self, kernel: Remote, effort: Effort, trusted: bool) -> Findings:
+        timing = race(self._bench, kernel, self._user or self._bench.reference, effort, trusted)
+        ratios = [rival / us for rival, us in zip(timing.baseline_us, timing.candidate_us, strict=True)]
+        return self._speed(timing, median(ratios))
+
+    def _speed(self, timing: Timing, speedup: float) -> Findings:
+        known, us = self.baselines, median(timing.candidate_us)
+        return {
+            "timing": timing,
+            "median_us": us,
+            "speedup": speedup,
+            "speedup_eager": speedup * known.eager_us / known.fastest_us,
+            "speedup_compile": speedup * known.compile_us / known.fastest_us if known.compile_us else None,
+            "roofline_share": known.floor_us / us,
+        }
+
+    def _sanitize(self, source: str, trusted: bool) -> tuple[list[str], list[str]]:
+        """The tools that found nothing, and notes on those that could not look."""
+        if self._stage.device != "cuda":
+            return [], []
+        clean, unchecked = [], []
+        with self._kernel(source, trusted, fresh=True) as kernel, self._bench.turn():
+            self._stage.trim()
+            for tool in sanitizer.TOOLS:
+                if why := kernel.tell("sanitize", tool=tool, timeout_s=0.9 * self._timeout_s).get("unchecked"):
+                    unchecked.append(f"compute-sanitizer's {tool}: {why}")
+                else:
+                    clean.append(tool)
+        return clean, unchecked
+
+    def _strength(self, source: str, trusted: bool, cases: Sequence[Case]) -> Strength:
+        faults, missed = seeding.faults(self._stage.signature), []
+        for fault in faults:
+            with suppress(Rejected), self._kernel(source, trusted, False, fault) as kernel, self._bench.turn():
+                self._check(kernel, cases, {}, trace=False)
+                missed.append(fault)
+        return Strength(caught=tuple(fault for fault in faults if fault not in missed), missed=tuple(missed))
+
+
+def _acceptance(found: Findings) -> str:
+    passed = sum(case.status == "passed" for case in found["cases"])
+    reason = f"right in {passed} case{'s' * (passed != 1)}"
+    if found["provisional"]:
+        return f"{reason} in Triton's interpreter: provisional until it has run on a GPU"
+    if found["custom_kernel"] is False:
+        return f"{reason}, but no custom kernel ran: the result comes from PyTorch calls alone"
+    return reason
