@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -11,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from hotloop.agents import planner, writer
 from hotloop.agents.run import Run
 from hotloop.memory.events import BaselinesTimed, Notice
-from hotloop.tasks import TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
 
@@ -43,7 +41,7 @@ def prepare(run: Run) -> Iterator[None]:
 def _trace_and_start(run: Run) -> None:
     run.say("planner", "tracing the reference")
     with run.phase("trace"):
-        module, inputs = _example(run)
+        module, inputs = run.task.sketch()
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
         run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
         try:
@@ -56,14 +54,6 @@ def _trace_and_start(run: Run) -> None:
         strategies = run.strategies_at(_likely_tolerance(run, module, tensors))
         for plan in planner.opening_plans(strategies, remembered=False, effort=run.effort):
             writer.write(plan, run)
-
-
-def _example(run: Run) -> tuple[torch.nn.Module, list[Any]]:
-    """Tracing needs no values, so they are made only for a task that cannot be built without."""
-    try:
-        return run.task.build("meta"), run.task.draw("meta")
-    except TaskError:
-        return run.task.build("cpu"), run.task.draw("cpu")
 
 
 def _likely_tolerance(run: Run, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotloop.agents.budget import Budget
@@ -21,23 +22,25 @@ from hotloop.tools.compiler import Built, Knobs, Strategy, Trace
 from hotloop.tools.judge import Trial
 
 
+@dataclass
 class Run:
-    trial: Trial  # set once the baselines are measured
+    task: Task
+    options: Options
+    bench: Workbench
+    folder: Path
+    log: EventLog
+    started: float  # by time.monotonic
+    trial: Trial = field(init=False, repr=False)  # this and the next three are set by `prepare`
+    trace: Trace | None = None
+    untraceable: str = ""  # why there is no trace
+    inputs: str = ""  # their dtypes and shapes, in words
 
-    def __init__(self, task: Task, options: Options, bench: Workbench, folder: Path, log: EventLog, started: float):
-        self.task = task
-        self.options = options
+    def __post_init__(self) -> None:
+        options = self.options
         self.effort = EFFORTS[options.effort]
-        self.bench = bench
-        self.folder = folder
-        self.log = log
-        self.started = started
         self.interrupt = threading.Event()
-        self.budget = Budget(options, log, self.interrupt, started)
-        self.client = Client(options.model, options.api_base, self.budget, log) if options.model else None
-        self.trace: Trace | None = None
-        self.untraceable = ""  # why there is no trace
-        self.inputs = ""  # their dtypes and shapes, in words
+        self.budget = Budget(options, self.log, self.interrupt, self.started)
+        self.client = Client(options.model, options.api_base, self.budget, self.log) if options.model else None
         self._built: dict[tuple[str, frozenset[tuple[str, int | str]]], Built] = {}
         self._building = threading.Lock()
 

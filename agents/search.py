@@ -72,9 +72,8 @@ def search(
         stack.enter_context(prepare(run))
         with deferred_interrupt(run.interrupt):
             try:
-                return graph.invoke(None if resumed else {"run": name}, config, context=run, durability="sync")[
-                    "result"
-                ]
+                start = None if resumed else State(run=name)
+                return graph.invoke(start, config, context=run, durability="sync")["result"]
             except Stopped as stop:
                 # The checkpoint stays where it is, so the same command goes on from there.
                 return conclude(State(**graph.get_state(config).values), run, str(stop))

@@ -80,4 +80,4 @@ class State(BaseModel):
         return (measurement.time_us or 0.0) * (INCUMBENT_MARGIN if remembered else 1.0)
 
 
-CHECKPOINTED = (Plan, Draft, Candidate, Measurement, Result)
+CHECKPOINTED = (Plan, Draft, Candidate, Measurement, Result, State)

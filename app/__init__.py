@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hotloop.api import Optimized, TaskError, optimize
+    from hotloop.api import Optimized, optimize
+    from hotloop.tasks import TaskError
 
 __all__ = ["Optimized", "TaskError", "optimize"]
 
@@ -13,4 +14,4 @@ def __getattr__(name: str) -> Any:
     """Loads torch only for those who use it, which keeps `hotloop --help` and every worker's start quick."""
     if name not in __all__:
         raise AttributeError(f"module 'hotloop' has no attribute {name!r}")
-    return getattr(importlib.import_module("hotloop.api"), name)
+    return getattr(importlib.import_module("hotloop.tasks" if name == "TaskError" else "hotloop.api"), name)

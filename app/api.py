@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,13 +10,12 @@ from typing import Any
 
 import torch
 from pydantic import Field
-from torch.utils._pytree import tree_leaves
 
 from hotloop.agents.result import Result
-from hotloop.agents.search import search
+from hotloop.agents.search import RUNS, search
 from hotloop.agents.workbench import Workbench
 from hotloop.settings import load_settings
-from hotloop.tasks import Task, TaskError, from_live
+from hotloop.tasks import Task, from_live
 
 
 class Optimized(Result):
@@ -33,26 +31,23 @@ def optimize(
 ) -> Optimized:
     """Looks for a faster kernel for `module_or_fn(*inputs)`. Options are the command's flags, such as effort="quick".
 
-    The device, dtypes and mode are those of the arguments. Bad input raises TaskError.
+    The device, dtypes and mode are those of the arguments, unless options name others. Bad input raises TaskError.
     """
     started = time.monotonic()
-    inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
-    devices = {leaf.device.type for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)}
-    device = "cuda" if "cuda" in devices else "cpu"
-    if fixed := {"dtype", "mode"} & options.keys():
-        raise TaskError(f"{fixed.pop()} is taken from the arguments: convert the module and its inputs first")
-    if options.pop("device", device) not in (device, None):
-        raise TaskError(f"the inputs are on {device}: move them and the module to the device to optimise for")
-    settings = load_settings(device=device, **options)
-    with tempfile.TemporaryDirectory(prefix="hotloop-task-") as scratch:
-        task = from_live(module_or_fn, inputs, Path(scratch))
-        with Workbench(settings) as bench:
-            result = search(task, settings, bench, Path(out) if out else None, started=started)
-        module = _adopt(Path(result.kernel), task, module_or_fn, device) if result.kernel else module_or_fn
+    settings = load_settings(**options)
+    folder = Path(out) if out else None
+    # The certificate refers to the tensors, so they stay with the results.
+    task = from_live(
+        module_or_fn, inputs, folder or RUNS, **{key: options.get(key) for key in ("device", "dtype", "mode")}
+    )
+    settings = settings.model_copy(update={"device": task.device})
+    with Workbench(settings) as bench:
+        result = search(task, settings, bench, folder, started=started)
+    module = _adopt(Path(result.kernel), task, module_or_fn) if result.kernel else module_or_fn
     return Optimized(**dict(result), module=module)
 
 
-def _adopt(kernel: Path, task: Task, original: Callable[..., Any], device: str) -> Callable[..., Any]:
+def _adopt(kernel: Path, task: Task, original: Callable[..., Any]) -> Callable[..., Any]:
     """The kernel's module, on the original's own parameters."""
     spec = importlib.util.spec_from_file_location(f"hotloop_kernel_{time.monotonic_ns()}", kernel)
     assert spec and spec.loader
@@ -60,7 +55,7 @@ def _adopt(kernel: Path, task: Task, original: Callable[..., Any], device: str) 
     exec(compile(kernel.read_bytes(), kernel, "exec"), vars(namespace))  # a .pyc could be an earlier kernel's
     if hasattr(namespace.ModelNew, "from_module"):
         return namespace.ModelNew.from_module(original)
-    module = task.build(device, constructor=namespace.ModelNew)
+    module = task.build(task.device, constructor=namespace.ModelNew)
     if isinstance(original, torch.nn.Module):
         module.load_state_dict(original.state_dict(keep_vars=True), assign=True)
     return module

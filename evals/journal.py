@@ -16,7 +16,10 @@ from hotloop.agents.folders import folder_name
 from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
 from hotloop.memory.files import write_whole
-from hotloop.tasks import TaskError, expand
+from hotloop.tasks import TaskError, expand, suite_names
+from hotloop.tasks.bundle import read_program
+from hotloop.tasks.files import read_bytes
+from hotloop.tasks.suite import suite_source
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,24 @@ def list_jobs(sources: Sequence[str], only: Sequence[str], skip: Sequence[str], 
 
 
 def _job(spec: str) -> Job:
-    file = next((Path(text) for text in (spec, spec.rpartition(":")[0]) if os.path.isfile(text)), None)
-    identity, name = os.fsencode(spec), spec
-    if file:
-        part = spec[spec.rindex(file.name) + len(file.name) :]
-        name = f"{file.resolve().parent.name}/{file.stem}{part}"
-        identity = os.fsencode(f"{file.resolve()}{part}") + (file.read_bytes() if os.access(file, os.R_OK) else b"")
+    """A spec is the name of an op of ours, or a file that `:name` or `#workload` may follow."""
+    name, identity = spec, spec
+    if spec in suite_names():
+        identity += suite_source(spec, "cpu") + suite_source(spec, "cuda")
+    elif text := next(filter(os.path.isfile, (spec, spec.rpartition(":")[0], spec.rpartition("#")[0])), None):
+        file, part = Path(text).absolute(), spec.removeprefix(text)
+        name = f"{file.parent.resolve().name}/{file.stem}{part}"
+        identity = f"{file.resolve()}{part}{_contents(file)}"
     name = os.fsencode(name).decode(errors="replace")
-    return Job(spec, name, f"{folder_name(name)}-{hashlib.sha256(identity).hexdigest()[:8]}")
+    return Job(spec, name, f"{folder_name(name)}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:8]}")
+
+
+def _contents(file: Path) -> str:
+    """With the neighbours that it imports. Nothing is run: a task's code may kill its process."""
+    try:
+        return read_program(file) if file.suffix == ".py" else read_bytes(file).hex()
+    except TaskError:
+        return ""  # its lane will report the cause
 
 
 def _matches(job: Job, patterns: Sequence[str]) -> bool:

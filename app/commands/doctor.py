@@ -99,8 +99,10 @@ def _gpu() -> str:
 def _sandbox() -> str:
     from hotloop.agents.machine import choose_device
     from hotloop.sandbox import choose_runner
+    from hotloop.settings import load_settings
 
-    return choose_runner("auto", choose_device(None)).describe()
+    settings = load_settings()
+    return choose_runner(settings.sandbox, choose_device(settings.device)).describe()
 
 
 def _memory() -> str:

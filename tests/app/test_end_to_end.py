@@ -81,7 +81,7 @@ def test_a_batch_outlives_bad_tasks_and_kill_9():
         "1_Broken": "def (:",
         "2_Fine": TASK,
         "3_Dies": f"import os; os._exit(3)\n{TASK}",
-        "4_Also": f"{TASK}\n#",
+        "4_Also": f"{TASK}\nother = 1",
     }
     for name, source in sources.items():
         (level / f"{name}.py").write_text(source)

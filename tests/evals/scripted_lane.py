@@ -16,7 +16,7 @@ for line in sys.stdin:
     with starts.open("a") as file:
         start = {"pid": os.getpid(), "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), **order["options"]}
         print(json.dumps(start), file=file)
-    if fate == "dies" or (fate == "dies once" and first):
+    if fate == "dies" or (fate == "dies_once" and first):
         os._exit(7)
     time.sleep({"hangs": 600, "slow": 0.3}.get(fate, 0))
     result = {"task": "", "status": "improved", "speedup": 2.0, "stop_reason": "finished"}

@@ -53,7 +53,7 @@ def test_a_task_that_dies_hangs_or_poisons_its_process_costs_only_itself(suite):
 
 
 def test_a_task_that_a_neighbour_may_have_harmed_runs_again_alone(suite, four_gpus):
-    suite.write(a="crowded", b="dies once", c="dies", d="fine")
+    suite.write(a="crowded", b="dies_once", c="dies", d="fine")
     rows = suite.run(gpus=[0], lanes_per_gpu=2)
     assert [row["status"] for row in rows.values()] == ["improved", "improved", "failed", "improved"]
     assert [len(suite.starts(name)) for name in "abcd"] == [2, 2, 2, 1]
