@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from hotloop.sandbox.container import DockerRunner
 from hotloop.sandbox.limits import SandboxError, WorkerFault
 from hotloop.sandbox.local import BubblewrapRunner, PlainRunner
 from hotloop.sandbox.pool import Pool
 from hotloop.sandbox.runner import Runner
 
 # Bubblewrap comes first: its workers fork in milliseconds, and run the very torch that timed the baselines.
-CONFINED: dict[str, Callable[[], Runner]] = {"bwrap": BubblewrapRunner}
+CONFINED: dict[str, Callable[[], Runner]] = {"bwrap": BubblewrapRunner, "docker": DockerRunner}
 
 
 def choose_runner(kind: str, device: str) -> Runner:

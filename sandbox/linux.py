@@ -56,6 +56,10 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def refuse_debuggers() -> None:
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
 def join_namespace(fd: int) -> None:
     _call("setns", fd, 0)
 

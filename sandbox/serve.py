@@ -1,10 +1,9 @@
-"""The loop inside a worker. As a program, it is what a container runs."""
+"""The loop inside a worker."""
 
 import faulthandler
 import importlib
 import os
 import socket
-import sys
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -54,14 +53,3 @@ def _open_context(device: str) -> None:
     torch.cuda.set_device(torch.device(device).index or 0)
     torch.zeros(1, device=device)
     torch.cuda.synchronize()
-
-
-def main(address: str) -> NoReturn:
-    channel = socket.socket(socket.AF_UNIX)
-    channel.connect(address)
-    job, (log,) = wire.receive(channel)
-    serve(channel, log, job["entry"], job["device"], job["preload"])
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
