@@ -80,7 +80,7 @@ def _next_contender(state: State) -> Candidate | None:
 def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, Any]:
     kernel_path, certificate_path = run.folder / "kernel.py", run.folder / "certificate.json"
     write_whole(kernel_path, run.kernel(winner.id))
-    certificate.save(certificate_path)
+    certificate.model_copy(update={"kernel": str(kernel_path)}).save(certificate_path)
     verdict = certificate.verdict
     return {
         "kernel": str(kernel_path),
@@ -108,7 +108,7 @@ def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: 
         baseline=baselines.fastest,
         baselines_us=run.baselines_us,
         floor_us=baselines.floor_us,
-        measurements=sum(each.stage == "measured" and each.accepted for each in state.measurements),
+        measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
         usd=cost.usd if cost.priced else None,
         tokens=cost.tokens,

@@ -35,6 +35,8 @@ def prepare(run: Run) -> Iterator[None]:
             run.trial = stack.enter_context(opening)
         baselines = run.trial.baselines
         run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
+        for warning in baselines.warnings:
+            run.log.append(Notice(text=warning))
         yield
 
 

@@ -19,6 +19,7 @@ from hotloop.agents.result import Result
 from hotloop.agents.workbench import Workbench
 from hotloop.sandbox import SandboxError
 from hotloop.tasks import TaskError, load_task
+from hotloop.tools.judge import NotEnoughMemory
 
 
 def main() -> None:
@@ -63,6 +64,8 @@ def _optimise(order: dict[str, Any], bench: Workbench) -> Result:
     try:
         task = load_task(order["spec"], device=bench.target.device, dtype=options.dtype, mode=options.mode)
         return search(task, options, bench, Path(order["folder"]), started=started)
+    except (NotEnoughMemory, torch.OutOfMemoryError) as error:
+        reason, stop_reason = str(error), "out_of_memory"
     except TaskError as error:
         reason, stop_reason = str(error), "bad_input"
     except Exception:
@@ -73,7 +76,7 @@ def _optimise(order: dict[str, Any], bench: Workbench) -> Result:
         status="failed",
         reason=reason,
         stop_reason=stop_reason,
-        out_of_memory="out of memory" in reason.lower() or "not enough memory" in reason.lower(),
+        out_of_memory=stop_reason == "out_of_memory" or "out of memory" in reason,
         seconds=round(time.monotonic() - started, 3),
     )
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -135,8 +135,8 @@ def read_events(path: Path) -> Iterator[Event]:
                     raise
 
 
-def phase_seconds(events: Iterable[Event]) -> dict[str, float]:
-    """Wall time by phase. Time that parallel writers share counts once."""
+def phase_seconds(events: Sequence[Event]) -> dict[str, float]:
+    """Wall time by phase. Time that parallel writers share counts once. `judge.*` divides the judge's part again."""
     seconds: dict[str, float] = {}
     counted_until: dict[str, float] = {}
     timed = [event for event in events if isinstance(event, PhaseTimed)]
@@ -144,6 +144,10 @@ def phase_seconds(events: Iterable[Event]) -> dict[str, float]:
         start = max(event.at - event.seconds, counted_until.get(event.phase, 0.0))
         seconds[event.phase] = round(seconds.get(event.phase, 0.0) + max(0.0, event.at - start), 3)
         counted_until[event.phase] = max(start, event.at)
+    for judged in events:
+        if isinstance(judged, BaselinesTimed | CandidateJudged):
+            for phase, part in judged.seconds.items():
+                seconds[f"judge.{phase}"] = round(seconds.get(f"judge.{phase}", 0.0) + part, 3)
     return seconds
 
 

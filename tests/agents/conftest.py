@@ -18,6 +18,7 @@ from hotloop.memory.store import Memory
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Built, Compiled, Illegal, Recipe, Strategy
+from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.results import Baseline, Baselines, Timing, Verdict
 from hotloop.tools.target import Target
 
@@ -108,7 +109,7 @@ class World:
     def certify(self, path, trusted):
         source = path.read_text()
         verdict = self._verdict("certify", source, trusted, "subtle" in source)
-        return SimpleNamespace(verdict=verdict, save=lambda path: path.write_text(verdict.model_dump_json()))
+        return Certificate.model_construct(verdict=verdict, kernel=str(path))
 
     def _verdict(self, stage, source, trusted, wrong):
         self.before_verdict()

@@ -20,7 +20,8 @@ def test_quick_times_every_seed_and_certifies_only_the_winner(world):
     assert (result.status, result.speedup, result.baseline, result.origin) == ("improved", 4.0, "compile", "compiler")
     assert (result.measurements, result.usd, result.stop_reason, result.gpu_s) == (3, 0.0, "finished", 4.0)
     assert Path(result.kernel).read_text() == "us=25"
-    assert json.loads(Path(result.certificate).read_text())["median_us"] == 25
+    certificate = json.loads(Path(result.certificate).read_text())
+    assert (certificate["kernel"], certificate["verdict"]["median_us"]) == ("kernel.py", 25)
     assert json.loads((world.folder / "result.json").read_text()) == result.model_dump(mode="json")
     assert {"baselines", "trace", "write", "compile", "measure", "certify"} <= result.phases.keys()
 
