@@ -18,6 +18,7 @@ from hotloop.agents.result import Result
 from hotloop.evals import reports
 from hotloop.evals.dispatch import Dispatcher
 from hotloop.evals.journal import Job, Journal
+from hotloop.evals.solutions import write_solutions
 from hotloop.tasks import TaskError
 
 TASK_TIMEOUT_S = {"quick": 900.0, "normal": 3600.0, "deep": 4 * 3600.0}
@@ -72,14 +73,15 @@ def run_batch(
 
         next_report = 0.0
         for count, (job, result) in enumerate(dispatcher.run(waiting), 1):
-            reports.write_solutions(folder, job, result, options)
             journal.record(job, result)
             now = time.monotonic()
             report(Progress(earlier + count, len(jobs), (now - started) / count * (len(waiting) - count), result))
             if now >= next_report:
                 write_reports()
                 next_report = now + (time.monotonic() - now) / REPORTING_SHARE
-        return write_reports()
+        summary = write_reports()
+        write_solutions(folder / "solutions", [(job, journal.result(job)) for job in jobs])
+        return summary
 
 
 def _layout(options: Options, gpus: Sequence[int], lanes_per_gpu: int | None) -> tuple[list[str | None], int]:

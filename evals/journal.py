@@ -16,9 +16,8 @@ from hotloop.agents.folders import folder_name
 from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
 from hotloop.memory.files import write_whole
-from hotloop.tasks import TaskError, expand, suite_names
+from hotloop.tasks import TaskError, definitions, expand, suite_names
 from hotloop.tasks.bundle import read_program
-from hotloop.tasks.files import read_bytes
 from hotloop.tasks.suite import suite_source
 
 
@@ -51,15 +50,15 @@ def _job(spec: str) -> Job:
     elif text := next(filter(os.path.isfile, (spec, spec.rpartition(":")[0], spec.rpartition("#")[0])), None):
         file, part = Path(text).absolute(), spec.removeprefix(text)
         name = f"{file.parent.resolve().name}/{file.stem}{part}"
-        identity = f"{file.resolve()}{part}{_contents(file)}"
+        identity = f"{file.resolve()}{part}{_contents(spec, file)}"
     name = os.fsencode(name).decode(errors="replace")
     return Job(spec, name, f"{folder_name(name)}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:8]}")
 
 
-def _contents(file: Path) -> str:
-    """With the neighbours that it imports. Nothing is run: a task's code may kill its process."""
+def _contents(spec: str, file: Path) -> str:
+    """With the neighbours that it imports, or its workload. Nothing is run: a task's code may kill its process."""
     try:
-        return read_program(file) if file.suffix == ".py" else read_bytes(file).hex()
+        return definitions.read_task(spec).hash if definitions.is_definition(spec) else read_program(file)
     except TaskError:
         return ""  # its lane will report the cause
 

@@ -40,10 +40,6 @@ def write(
     return summary
 
 
-def write_solutions(folder: Path, job: Job, result: Result, options: Options) -> None:
-    return None
-
-
 def _table(rows: Sequence[Mapping[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)

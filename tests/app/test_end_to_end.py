@@ -35,6 +35,13 @@ def get_inputs():
 def get_init_inputs():
     return []
 """
+DEFINITION = {
+    "name": "chain",
+    "axes": {"rows": {"type": "var"}, "width": {"type": "const", "value": 256}},
+    "inputs": {"x": {"shape": ["rows", "width"], "dtype": "float32"}},
+    "outputs": {"y": {"shape": ["rows", "width"], "dtype": "float32"}},
+    "reference": "def run(x):\n    return ((((x * 3 + 1).relu() - x).abs() * 2 + x).relu() * 0.5 + 1).abs() - x",
+}
 HOTLOOP = [sys.executable, "-c", "from hotloop.cli import main; main()"]
 QUICK = ["--device", "cpu", "--effort", "quick", "--json"]
 
@@ -85,10 +92,13 @@ def test_a_batch_outlives_bad_tasks_and_kill_9():
     }
     for name, source in sources.items():
         (level / f"{name}.py").write_text(source)
+    (level / "chain").mkdir()
+    (level / "chain" / "definition.json").write_text(json.dumps(DEFINITION))
+    (level / "chain" / "workload.jsonl").write_text('{"uuid": "a", "axes": {"rows": 2048}, "inputs": {}}')
     command = [*HOTLOOP, "batch", "level1", "--out", "out", *QUICK]
 
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
-        while not any('"candidate_judged"' in log.read_text() for log in Path("out").glob("tasks/*/events.jsonl")):
+        while not any("candidate_judged" in log.read_text() for log in Path("out").glob("tasks/*Fine*/events.jsonl")):
             assert first.poll() is None
             time.sleep(0.02)
         os.kill(first.pid, signal.SIGKILL)
@@ -96,12 +106,15 @@ def test_a_batch_outlives_bad_tasks_and_kill_9():
     summary = json.loads(run.stdout)
 
     assert [(row["task"], row["status"]) for row in summary["tasks"]] == [
+        ("chain/definition#1", "improved"),
         ("level1/1_Broken", "failed"),
         ("level1/2_Fine", "improved"),
         ("level1/3_Dies", "failed"),
         ("level1/4_Also", "improved"),
     ]
-    assert "line 1" in summary["tasks"][0]["reason"]
-    assert "already done" in run.stderr
-    assert len(Path("out/journal.jsonl").read_text().splitlines()) == 4
+    assert "line 1" in summary["tasks"][1]["reason"]
+    assert "2 already done" in run.stderr
+    assert len(Path("out/journal.jsonl").read_text().splitlines()) == 5
     assert len(list(Path("out/kernelbench/level1").glob("*_kernel.py"))) == 2
+    solution = json.loads(Path("out/solutions/sol-execbench/chain.json").read_text())
+    assert solution["sources"][0]["content"] == Path(summary["tasks"][0]["kernel"]).read_text()
