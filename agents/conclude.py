@@ -80,7 +80,7 @@ def _next_contender(state: State) -> Candidate | None:
 def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, Any]:
     kernel_path, certificate_path = run.folder / "kernel.py", run.folder / "certificate.json"
     write_whole(kernel_path, run.kernel(winner.id))
-    certificate.model_copy(update={"kernel": str(kernel_path)}).save(certificate_path)
+    certificate.save(certificate_path)
     verdict = certificate.verdict
     return {
         "kernel": str(kernel_path),

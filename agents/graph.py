@@ -62,7 +62,7 @@ def compile_(state: State, run: Run) -> Update:
     written = [draft.candidate for draft in state.latest_drafts() if draft.candidate]
     new = {candidate.id: candidate for candidate in reversed(written) if candidate.id not in state.candidates}
     jobs = {
-        candidate.id: run.bench.compilers.submit(run.generated_path(candidate.id).read_text(encoding="utf-8"))
+        candidate.id: run.bench.compilers.submit(run.kernel(candidate.id))
         for candidate in written
         if candidate.trusted and candidate.id in new
     }

@@ -15,10 +15,10 @@ from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import AgentActed, EventLog, PhaseTimed
 from hotloop.memory.files import write_whole
-from hotloop.memory.records import Problem
+from hotloop.memory.records import Candidate, Problem
 from hotloop.tasks import Task
 from hotloop.tools import compiler
-from hotloop.tools.compiler import Built, Knobs, Strategy, Trace
+from hotloop.tools.compiler import Strategy, Trace
 from hotloop.tools.judge import Trial
 
 
@@ -41,8 +41,8 @@ class Run:
         self.interrupt = threading.Event()
         self.budget = Budget(options, self.log, self.interrupt, self.started)
         self.client = Client(options.model, options.api_base, self.budget, self.log) if options.model else None
-        self._built: dict[tuple[str, frozenset[tuple[str, int | str]]], Built] = {}
-        self._building = threading.Lock()
+        self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
+        self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -68,33 +68,18 @@ class Run:
     def strategies_at(self, tolerance: float) -> list[Strategy]:
         if self.trace is None:
             return []
-        return compiler.strategies(self.trace, self.bench.target, tolerance, self.options.frozen_weights)
+        return compiler.strategies(self.trace, self.bench.target, tolerance)
 
-    def build(self, strategy: str, knobs: Knobs) -> Built:
-        """Starts the result's compilation too. Builds take turns, so that the first need not wait for the last."""
-        assert self.trace is not None
-        key = (strategy, frozenset(knobs.items()))
-        with self._building:
-            if key not in self._built:
-                self._built[key] = compiler.build(self.trace, self.bench.target, strategy, knobs)
-            self.bench.compilers.submit(self._built[key].source)
-            return self._built[key]
-
-    def keep(self, kernel: str, generated: str | None = None) -> str:
-        """Saves a candidate's kernel file, and the compiler's part of it if any. Returns the candidate's id."""
+    def keep(self, kernel: str) -> str:
+        """Saves a candidate's kernel file, and returns the candidate's id."""
         candidate = hashlib.sha256(kernel.encode()).hexdigest()[:12]
-        self.kernel_path(candidate).parent.mkdir(parents=True, exist_ok=True)
-        with self._building:
+        with self.writing:
+            (self.folder / "candidates").mkdir(exist_ok=True)
             write_whole(self.kernel_path(candidate), kernel)
-            if generated is not None:
-                write_whole(self.generated_path(candidate), generated)
         return candidate
 
     def kernel_path(self, candidate: str) -> Path:
-        return self.folder / "candidates" / candidate / "kernel.py"
-
-    def generated_path(self, candidate: str) -> Path:
-        return self.kernel_path(candidate).with_name("generated.py")
+        return self.folder / "candidates" / f"{candidate}.py"
 
     def kernel(self, candidate: str) -> str:
         return self.kernel_path(candidate).read_text(encoding="utf-8")

@@ -15,10 +15,11 @@ def write(plan: Plan, run: Run) -> Draft:
     if plan.kind == "model":
         return model_writer.write(plan, run)
     try:
-        if plan.kind == "recall":
-            return Draft(plan=plan, candidate=_recall(run))
-        built = run.build(plan.strategy, plan.knobs)
-        return Draft(plan=plan, candidate=_candidate(run, built, "compiler", plan.strategy, plan.knobs))
+        with run.writing:
+            candidate = _recall(run) if plan.kind == "recall" else _schedule(plan, run)
+            if candidate.trusted:
+                run.bench.compilers.submit(run.kernel(candidate.id))
+        return Draft(plan=plan, candidate=candidate)
     except Illegal as refusal:
         return Draft(plan=plan, refusal=str(refusal))
     except Exception:
@@ -28,6 +29,15 @@ def write(plan: Plan, run: Run) -> Draft:
 
 def is_legal(run: Run, strategy: str, knobs: Knobs) -> bool:
     return write(Plan(kind="schedule", round=0, strategy=strategy, knobs=dict(knobs)), run).candidate is not None
+
+
+def _schedule(plan: Plan, run: Run) -> Candidate:
+    assert run.trace is not None
+    key = f"{plan.strategy} {sorted(plan.knobs.items())}"
+    if key not in run.scheduled:
+        built = compiler.build(run.trace, run.bench.target, plan.knobs)
+        run.scheduled[key] = _candidate(run, built, "compiler", plan.strategy, plan.knobs)
+    return run.scheduled[key]
 
 
 def _recall(run: Run) -> Candidate:
@@ -46,7 +56,7 @@ def _recall(run: Run) -> Candidate:
 
 def _candidate(run: Run, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
     return Candidate(
-        id=run.keep(kernel_source(run.task, built), built.source),
+        id=run.keep(kernel_source(run.task, built)),
         origin=origin,
         strategy=strategy,
         knobs=dict(knobs),

@@ -19,6 +19,7 @@ from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Built, Compiled, Illegal, Recipe, Strategy
 from hotloop.tools.judge import Certificate
+from hotloop.tools.judge.certificate import text_hash
 from hotloop.tools.judge.results import Baseline, Baselines, Timing, Verdict
 from hotloop.tools.target import Target
 
@@ -47,7 +48,7 @@ class World:
         self.memory = Memory(folder.parent / "memory.sqlite")
         self.judge = self.compilers = self
         self.strategies = []
-        self.behaviour = lambda strategy, knobs: knobs["text"]
+        self.behaviour = lambda knobs: knobs["text"]
         self.degenerate = False
         self.gpu_seconds = 0.0
         self.calls = []
@@ -68,8 +69,8 @@ class World:
     def judged(self, stage):
         return [text for called, text, _ in self.calls if called == stage]
 
-    def build(self, trace, target, strategy, knobs):
-        return self.rebuild(trace, target, Recipe((self.behaviour(strategy, knobs),)))
+    def build(self, trace, target, knobs):
+        return self.rebuild(trace, target, Recipe((self.behaviour(knobs),)))
 
     def rebuild(self, trace, target, recipe):
         (text,) = recipe.moves
@@ -109,7 +110,7 @@ class World:
     def certify(self, path, trusted):
         source = path.read_text()
         verdict = self._verdict("certify", source, trusted, "subtle" in source)
-        return Certificate.model_construct(verdict=verdict, kernel=str(path))
+        return Certificate.model_construct(verdict=verdict, kernel=str(path), kernel_hash=text_hash(source))
 
     def _verdict(self, stage, source, trusted, wrong):
         self.before_verdict()

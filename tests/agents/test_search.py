@@ -138,7 +138,7 @@ def test_a_spent_clock_keeps_the_baseline(world):
 
 
 def test_tuning_beats_the_seed_and_never_repeats_a_setting(world):
-    def behaviour(strategy, knobs):
+    def behaviour(knobs):
         distance = abs(knobs["tile"].bit_length() - 8) + abs(knobs["warps"].bit_length() - 3)
         return "illegal" if knobs["tile"] == 512 else f"us={20 + 10 * distance} {knobs}"
 
@@ -154,9 +154,9 @@ def test_tuning_beats_the_seed_and_never_repeats_a_setting(world):
 
 
 def test_a_strategy_that_fails_the_full_cases_is_not_tuned(world):
-    world.strategies = [Strategy(name, "", {"tile": (1, 2, 3)}, ({"tile": 1},)) for name in ("sloppy", "sound")]
-    world.behaviour = lambda name, knobs: (
-        f"us={knobs['tile']} subtle" if name == "sloppy" else f"us={60 / knobs['tile']}"
+    world.strategies = [Strategy(way, "", {"tile": (1, 2, 3)}, ({"tile": 1, "way": way},)) for way in ("bad", "good")]
+    world.behaviour = lambda knobs: (
+        f"us={knobs['tile']} subtle" if knobs["way"] == "bad" else f"us={60 / knobs['tile']}"
     )
     assert world.search(effort="normal").speedup == 5.0
     assert [text for text in world.judged("measure") if "subtle" in text] == ["us=1 subtle"]
