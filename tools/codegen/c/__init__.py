@@ -1,0 +1,5 @@
+"""The CPU back end: C with OpenMP and SIMD, inside a Python module that builds and calls it."""
+
+from hotloop.tools.codegen.c.module import generate, precompile
+
+__all__ = ["generate", "precompile"]

@@ -1,0 +1,226 @@
+"""Writes expressions as C. Each value is computed in the outermost scope that has all it depends on."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Var, walk
+from hotloop.tools.ir.index import is_index
+from hotloop.tools.ir.program import Buffer, fresh
+
+C_TYPES = {
+    **{"f64": "double", "f32": "float", "f16": "uint16_t", "bf16": "uint16_t", "bool": "uint8_t"},
+    **{"i64": "int64_t", "i32": "int32_t", "i16": "int16_t", "i8": "int8_t", "u8": "uint8_t"},
+}
+COSTLY = frozenset({"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish", "sqrt", "rsqrt"})
+_KINDS = ("_Bool", "int64_t", "float", "double")  # what values compute in, narrowest first
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_BUILTINS = {"abs": "fabsf", "sqrt": "sqrtf", "floor": "floorf", "ceil": "ceilf"}
+_SYMBOLS = {**INFIX, "floordiv": "/", "pair": "+"}
+_TERNARY, _BITWISE, _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = range(7)
+_BINDING = {
+    **dict.fromkeys(("and", "or"), _BITWISE),
+    **dict.fromkeys(_COMPARISONS, _COMPARE),
+    **dict.fromkeys(("add", "sub", "pair"), _SUM),
+    **dict.fromkeys(("mul", "div", "floordiv", "mod"), _PRODUCT),
+}
+_KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long
+register restrict return short signed sizeof static struct switch typedef union unsigned void volatile while"""
+_RESERVED = re.compile(r"(hl_|omp_|GOMP_|_).*|.*_t|[A-Z][A-Z0-9]*_[A-Z0-9_]+|NULL")
+
+Text = tuple[str, int]  # C, and how tightly it binds
+
+
+@dataclass
+class Scope:
+    lines: list[str] = field(default_factory=list)
+    counters: dict[str, str] = field(default_factory=dict)  # the C for each loop that starts here
+    known: dict[Expr, str] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)
+
+
+class Writer:
+    """A load here has the index (offset, condition), and gives zero where the condition fails."""
+
+    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
+        self.buffers = buffers
+        self.scopes = [Scope()]
+        self._names: dict[tuple[str, str], str] = {}
+        self._taken = {*_KEYWORDS.split(), "threads", "scratch"}
+        self._kinds: dict[Expr, str] = {}
+        self._uses: Counter[Expr] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        stem = re.sub(r"\W", "_", stem, flags=re.ASCII)
+        name = fresh(f"v{stem}_" if _RESERVED.fullmatch(stem) else stem, self._taken)
+        self._taken.add(name)
+        return name
+
+    def name(self, name: str, space: str = "tensor") -> str:
+        if (space, name) not in self._names:
+            self._names[space, name] = self.fresh(name)
+        return self._names[space, name]
+
+    def line(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    @contextmanager
+    def scope(self, *head: str, counters: Mapping[str, str] | None = None) -> Iterator[None]:
+        """Braces after some lines. All of it is dropped if nothing is written inside."""
+        self.scopes.append(Scope(counters=dict(counters or {})))
+        yield
+        if body := self.scopes.pop().lines:
+            *above, last = head or [""]
+            self.scopes[-1].lines += [*above, f"{last} {{".lstrip(), *(f"    {line}" for line in body), "}"]
+
+    def wrote(self, tensor: str) -> None:
+        for scope in self.scopes:
+            scope.written.add(tensor)
+            scope.known = {e: name for e, name in scope.known.items() if all(load.name != tensor for load in e.loads)}
+
+    def value(self, expr: Expr) -> str:
+        return self.values([expr])[0]
+
+    def values(self, exprs: Sequence[Expr], named: bool = False) -> list[str]:
+        self._uses = Counter([*exprs, *(child for node in walk(*exprs) for child in node.children)])
+        depth = len(self.scopes) - 1
+        return [self._named(expr, self._depth(expr)) if named else self._write(expr, depth)[0] for expr in exprs]
+
+    def store(self, places: Sequence[Load], values: Sequence[Expr]) -> None:
+        """All values are computed before any place changes."""
+        texts = self.values(values, named=len(values) > 1)
+        for place, text, value in zip(places, texts, values, strict=True):
+            dtype = self.buffers[place.name].dtype
+            if dtype in ("f16", "bf16"):
+                text = f"hl_to_{dtype}({text})"
+            elif dtype == "bool" and self.kind(value) != "_Bool":
+                text = f"({text}) != 0"
+            self.line(f"{self.element(place)} = {text};")
+        for place in places:
+            self.wrote(place.name)
+
+    def element(self, load: Load) -> str:
+        if not load.index:
+            return self.name(load.name)
+        return f"{self.name(load.name)}[{self._write(load.index[0], self._depth(load.index[0]))[0]}]"
+
+    def kind(self, expr: Expr) -> str:
+        if expr not in self._kinds:
+            self._kinds[expr] = self._infer(expr)
+        return self._kinds[expr]
+
+    def _infer(self, expr: Expr) -> str:
+        if isinstance(expr, Const):
+            return {bool: "_Bool", int: "int64_t", float: "float"}[type(expr.value)]
+        if isinstance(expr, Load):
+            buffer = self.buffers[expr.name]
+            return "float" if buffer.floating else {"bool": "_Bool", "f64": "double"}.get(buffer.dtype, "int64_t")
+        if not isinstance(expr, Op) or expr.name == "int":
+            return "int64_t"
+        if expr.name in _COMPARISONS:
+            return "_Bool"
+        if expr.name in COSTLY or expr.name in ("float", "half", "binade"):
+            return "float"
+        kinds = [self.kind(arg) for arg in expr.args[expr.name == "where" :]]
+        widest = max([*kinds, "float"] if expr.name == "div" else kinds, key=_KINDS.index)
+        return "float" if widest == "double" and expr.name in ("max", "min") else widest
+
+    def _depth(self, expr: Expr) -> int:
+        tensors = {load.name for load in expr.loads}
+        for depth in range(len(self.scopes) - 1, 0, -1):
+            scope = self.scopes[depth]
+            if not (expr.variables.isdisjoint(scope.counters) and tensors.isdisjoint(scope.written)):
+                return depth
+        return 0
+
+    def _write(self, expr: Expr, depth: int) -> Text:
+        """`depth` is the scope of the line that the text goes into."""
+        if isinstance(expr, Const):
+            return _literal(expr.value)
+        if isinstance(expr, Var):
+            return next(scope.counters[expr.name] for scope in self.scopes[::-1] if expr.name in scope.counters), _ATOM
+        if is_index(expr) or (isinstance(expr, Load) and not expr.index):
+            return self._spell(expr, depth)
+        own = self._depth(expr)
+        repeated = self._uses[expr] > 1 or expr in self.scopes[own].known
+        if own < depth or repeated or (isinstance(expr, Op) and expr.name in COSTLY):
+            return self._named(expr, own), _ATOM
+        return self._spell(expr, depth)
+
+    def _named(self, expr: Expr, depth: int) -> str:
+        scope = self.scopes[depth]
+        if expr not in scope.known:
+            text, _ = self._spell(expr, depth) if isinstance(expr, Load | Op) else self._write(expr, depth)
+            scope.known[expr] = self.fresh(f"{expr.name}_value" if isinstance(expr, Load) else "t")
+            scope.lines.append(f"const {self.kind(expr)} {scope.known[expr]} = {text};")
+        return scope.known[expr]
+
+    def _operand(self, expr: Expr, depth: int, binding: int) -> str:
+        text, own = self._write(expr, depth)
+        return text if own >= binding else f"({text})"
+
+    def _spell(self, expr: Expr, depth: int) -> Text:
+        if isinstance(expr, Load):
+            return self._load(expr, depth)
+        assert isinstance(expr, Op)
+        name, args, kind = expr.name, expr.args, self.kind(expr)
+        whole = kind in ("_Bool", "int64_t")
+        if name == "where":
+            condition, yes, no = (self._operand(arg, depth, _BITWISE) for arg in args)
+            return f"{condition} ? {yes} : {no}", _TERNARY
+        if name in ("neg", "invert", "float", "int"):
+            prefix = {"neg": "-", "invert": "!" if kind == "_Bool" else "~"}.get(name, f"({kind})")
+            return prefix + self._operand(args[0], depth, _ATOM), _UNARY
+        if name == "add" and kind == "float":
+            for product, other in (args[::-1], args):
+                if isinstance(product, Op) and product.name == "mul" and self.kind(product) == "float":
+                    return self._call("hl_fma", [*product.children, other], depth)
+        if name in _BINDING and (name not in ("floordiv", "mod") or is_index(expr)):
+            return self._infix(expr, depth)
+        if whole:
+            return (
+                self._write(args[0], depth) if name in ("floor", "ceil") else self._call(f"hl_int_{name}", args, depth)
+            )
+        return self._call(f"__builtin_{_BUILTINS[name]}" if name in _BUILTINS else f"hl_{name}", args, depth)
+
+    def _infix(self, expr: Op, depth: int) -> Text:
+        binding, (left, right) = _BINDING[expr.name], expr.args
+        narrower = self.kind(expr) not in map(self.kind, expr.args) and expr.name == "div"
+        # Loop counters may have 32 bits, which is enough only for indices.
+        widen = self.kind(expr) == "int64_t" and not is_index(expr)
+        if narrower or widen:
+            first = f"({self.kind(expr)}){self._operand(left, depth, _ATOM)}"
+        else:
+            first = self._operand(left, depth, binding if binding >= _SUM else _SUM)
+        return f"{first} {_SYMBOLS[expr.name]} {self._operand(right, depth, max(binding + 1, _SUM))}", binding
+
+    def _call(self, function: str, args: Sequence[Expr], depth: int) -> Text:
+        return f"{function}({', '.join(self._write(arg, depth)[0] for arg in args)})", _ATOM
+
+    def _load(self, load: Load, depth: int) -> Text:
+        text, dtype = self.element(load), self.buffers[load.name].dtype
+        guarded = load.index and load.index[1] != TRUE
+        if guarded:
+            text = f"{self._operand(load.index[1], depth, _BITWISE)} ? {text} : 0"
+        if dtype in ("f16", "bf16"):
+            return f"hl_from_{dtype}({text})", _ATOM
+        if dtype == "bool":
+            return f"({text}) != 0" if guarded else f"{text} != 0", _COMPARE
+        return text, _TERNARY if guarded else _ATOM
+
+
+def _literal(value: bool | int | float) -> Text:
+    if not isinstance(value, float):
+        text = "INT64_MIN" if value == -(2**63) else str(int(value))
+    elif math.isnan(value):
+        text = '__builtin_nanf("")'
+    elif abs(value) >= 2.0**128 - 2.0**103:
+        text = "-" * (value < 0) + "__builtin_inff()"
+    else:
+        text = f"{value!r}f"
+    return text, _UNARY if text.startswith("-") else _ATOM

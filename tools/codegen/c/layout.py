@@ -1,0 +1,135 @@
+"""The loops of one C function, and the arrays that live among them: accumulators, and tensors that are never stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from hotloop.tools.ir import tree
+from hotloop.tools.ir.expr import Load, Var
+from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.reducers import REDUCERS
+
+VECTOR_KINDS = ("lane", "dot")
+MAX_UNROLLED = 64  # copies of one statement
+MAX_FLOAT_TERMS = 512  # added one after another in float32; a longer chain accumulates in double
+
+
+@dataclass(eq=False)
+class Block:
+    """One loop in the C text. Two passes over an axis are two blocks."""
+
+    loop: Loop
+    body: list[Block | Stmt]
+    arrays: list[Array] = field(default_factory=list)  # declared at the top of the body
+
+    @property
+    def stmts(self) -> Iterator[Stmt]:
+        for item in self.body:
+            yield from item.stmts if isinstance(item, Block) else [item]
+
+    @property
+    def flat(self) -> bool:
+        """Whether the body is straight-line code once it is unrolled."""
+        return all(item.loop.kind == "unroll" and item.flat for item in self.body if isinstance(item, Block))
+
+    @property
+    def vector(self) -> bool:
+        return self.loop.kind in VECTOR_KINDS and self.flat
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    loops: tuple[str, ...]  # one for each dimension
+    buffer: Buffer
+
+    @property
+    def element(self) -> Load:
+        return Load(self.name, tuple(map(Var, self.loops)))
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """The state of a reduction or a scan, with an array for each of its targets."""
+
+    arrays: tuple[Array, ...]
+    around: Block | Stmt  # it is set before this, and a reduction is finished after it
+    kept: tuple[Loop, ...]  # the loops inside `around` that each have their own result
+    lanes: Loop | None  # a SIMD loop that is reduced: each lane accumulates alone, and they are combined at the end
+
+
+class Layout:
+    def __init__(self, program: Program, nest: Nest) -> None:
+        self.program, self.nest = program, nest
+        self.root = Block(Loop("", 1), self._grow(tree.tree(nest), 1))
+        self.paths = dict(_paths(self.root, ()))  # the blocks around each statement, from the root in
+        self.locals = {name: self._local(name) for name in nest.writers if name not in program.stored}
+        self.accumulators = {stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer}
+
+    def _grow(self, items: Sequence[tree.Block | Stmt], unrolled: int) -> list[Block | Stmt]:
+        grown: list[Block | Stmt] = []
+        for item in items:
+            if isinstance(item, Stmt):
+                grown.append(item)
+                continue
+            loop = item.loop
+            if loop.kind == "unroll" and unrolled * loop.extent > MAX_UNROLLED:
+                loop = replace(loop, kind="serial")
+            block = Block(loop, self._grow(item.body, unrolled * (loop.extent if loop.kind == "unroll" else 1)))
+            grown += self._around_scans(block) if block.vector else [block]
+        return grown
+
+    def _around_scans(self, block: Block) -> list[Block]:
+        """A scan cannot run in lanes, so it takes a loop of its own and leaves its neighbours theirs."""
+        parts = [Block(block.loop, [])]
+        for item in block.body:
+            alone = Block(replace(block.loop, kind="serial"), [item])
+            if any(stmt.along and block.loop.name in self.nest.carried(stmt) for stmt in alone.stmts):
+                parts += [alone, Block(block.loop, [])]
+            else:
+                parts[-1].body.append(item)
+        return [part for part in parts if part.body]
+
+    def _local(self, name: str) -> Array:
+        """It has a dimension for each loop that its writer does not share with all of its readers."""
+        writer = self.nest.writers[name]
+        readers = [self.paths[stmt] for stmt in self.nest.stmts if name in stmt.reads]
+        own = self.paths[writer]
+        reduced = self.nest.carried(writer) if writer.reduces else frozenset()
+        shared = 0
+        while shared < len(own) and own[shared].loop.name not in reduced and all(own[shared] in way for way in readers):
+            shared += 1
+        loops = [block.loop for block in own[shared:] if block.loop.name not in reduced]
+        array = _array(name, self.program.buffers[name].dtype, loops)
+        own[shared - 1].arrays.append(array)
+        return array
+
+    def _accumulator(self, stmt: Stmt) -> Accumulator:
+        path, carried = self.paths[stmt], self.nest.carried(stmt)
+        start = next((place for place, block in enumerate(path) if block.loop.name in carried), len(path))
+        kept = [block.loop for block in path[start:] if block.loop.name not in carried]
+        lanes = [block.loop for block in path[start:] if block.loop.name in carried and block.vector]
+        terms = self.nest.volume(carried) // math.prod(loop.extent for loop in lanes)
+        # Lanes are combined in halves, so there is a power of two of them.
+        loops = [*kept, *(replace(loop, extent=1 << (loop.extent - 1).bit_length()) for loop in lanes)]
+        wide = stmt.along or (terms > MAX_FLOAT_TERMS and stmt.reducer not in ("max", "min", "argmax"))
+        identity = REDUCERS[stmt.reducer or ""].start(self.program.buffers[stmt.name].floating)
+        dtypes = [
+            ("f64" if wide else "f32") if isinstance(getattr(empty, "value", None), float) else "i64"
+            for empty in identity
+        ]
+        arrays = [_array(f"{name}.acc", dtype, loops) for name, dtype in zip(stmt.targets, dtypes, strict=True)]
+        path[start - 1].arrays += arrays
+        around = path[start] if start < len(path) else stmt
+        return Accumulator(tuple(arrays), around, tuple(kept), loops[-1] if lanes else None)
+
+
+def _array(name: str, dtype: str, loops: Sequence[Loop]) -> Array:
+    return Array(name, tuple(loop.name for loop in loops), Buffer.dense(dtype, (loop.extent for loop in loops)))
+
+
+def _paths(block: Block, above: tuple[Block, ...]) -> Iterator[tuple[Stmt, tuple[Block, ...]]]:
+    for item in block.body:
+        yield from _paths(item, (*above, block)) if isinstance(item, Block) else [(item, (*above, block))]

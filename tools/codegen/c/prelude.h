@@ -1,0 +1,207 @@
+/* What generated kernels may call. A module gets only the paragraphs that it needs, so each defines one name, holds no
+   blank line, and follows those that it uses. Nothing here branches or calls libm, so loops over it vectorise. */
+
+#define HL_INLINE static inline __attribute__((always_inline))
+
+HL_INLINE float hl_fma(float a, float b, float c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+HL_INLINE uint32_t hl_bits(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
+
+HL_INLINE float hl_float(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
+
+/* NaN in either argument gives NaN, as in torch. */
+HL_INLINE float hl_max(float a, float b) { return (a < b) | (b != b) ? b : a; }
+
+/* NaN in either argument gives NaN, as in torch. */
+HL_INLINE float hl_min(float a, float b) { return (a > b) | (b != b) ? b : a; }
+
+HL_INLINE int64_t hl_int_max(int64_t a, int64_t b) { return a < b ? b : a; }
+
+HL_INLINE int64_t hl_int_min(int64_t a, int64_t b) { return a > b ? b : a; }
+
+HL_INLINE int64_t hl_int_abs(int64_t a) { return a < 0 ? -a : a; }
+
+/* Rounds down, and cannot trap. */
+HL_INLINE int64_t hl_int_floordiv(int64_t a, int64_t b) {
+    return b == 0 || b == -1 ? a * b : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+HL_INLINE int64_t hl_int_mod(int64_t a, int64_t b) { return a - hl_int_floordiv(a, b) * b; }
+
+HL_INLINE float hl_floordiv(float a, float b) { return __builtin_floor((double)a / b); }
+
+HL_INLINE float hl_mod(float a, float b) { return a - __builtin_floor((double)a / b) * b; }
+
+HL_INLINE float hl_rsqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
+
+HL_INLINE float hl_binade(float x) { return hl_float(hl_bits(x) & 0x7f800000); }
+
+HL_INLINE float hl_from_bf16(uint16_t x) { return hl_float((uint32_t)x << 16); }
+
+HL_INLINE uint16_t hl_to_bf16(float x) {
+    const uint32_t nearest_even = hl_bits(x) + 0x7fff + (hl_bits(x) >> 16 & 1);
+    return (x != x ? 0x7fc00000 : nearest_even) >> 16;
+}
+
+HL_INLINE float hl_from_f16(uint16_t x) {
+    const uint32_t size = (uint32_t)(x & 0x7fff) << 13;
+    const uint32_t normal = size + (size >= 31u << 23 ? 224u << 23 : 112u << 23);
+    const uint32_t subnormal = hl_bits(hl_float(size + (113u << 23)) - 0x1p-14f);
+    return hl_float((size < 1u << 23 ? subnormal : normal) | (uint32_t)(x & 0x8000) << 16);
+}
+
+HL_INLINE uint16_t hl_to_f16(float x) {
+    const uint32_t size = hl_bits(x) & 0x7fffffff;
+    const uint32_t normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const uint32_t subnormal = hl_bits(hl_float(size) + 0.5f) - hl_bits(0.5f); /* floats near 0.5 are 2^-24 apart */
+    const uint32_t finite = size < 113u << 23 ? subnormal : normal;
+    return (size < 143u << 23 ? finite : x != x ? 0x7e00 : 0x7c00) | (hl_bits(x) >> 16 & 0x8000);
+}
+
+HL_INLINE float hl_half(float x) { return hl_from_f16(hl_to_f16(x)); }
+
+/* e^x = 2^n (1 + q). Returns q, and sets scale to 2^(n + shift), where n + shift must lie in -126..128.
+   Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. */
+HL_INLINE float hl_exp_parts(float x, float shift, float *scale) {
+    const float magic = 0x1.8p23f + 127.0f + shift;
+    const float rounded = hl_fma(x, 1.44269504f, magic), n = rounded - magic;
+    const float r = hl_fma(n, -1.42860677e-6f, hl_fma(n, -0.693145752f, x));
+    float p = hl_fma(r, 0.0013870696f, 0.008366272f);
+    p = hl_fma(r, p, 0.041667435f);
+    p = hl_fma(r, p, 0.16666546f);
+    p = hl_fma(r, p, 0.49999997f);
+    *scale = hl_float(hl_bits(rounded) << 23);
+    return hl_fma(r * r, p, r);
+}
+
+/* Scales in two steps, so that results near overflow and subnormal ones are right. */
+HL_INLINE float hl_exp(float x) {
+    float scale;
+    const float q = hl_exp_parts(x, x < 0.0f ? 64.0f : -64.0f, &scale);
+    const float y = hl_fma(q, scale, scale) * (x < 0.0f ? 0x1p-64f : 0x1p64f);
+    return x < -104.0f ? 0.0f : x > 89.0f ? __builtin_inff() : y;
+}
+
+HL_INLINE float hl_expm1(float x) {
+    float scale;
+    const float q = hl_exp_parts(x, -1.0f, &scale);
+    const float y = 2.0f * hl_fma(q, scale, scale - 0.5f);
+    return x < -20.0f ? -1.0f : x > 89.0f ? __builtin_inff() : y;
+}
+
+HL_INLINE float hl_sigmoid(float x) {
+    float scale;
+    const float q = hl_exp_parts(-x, 0.0f, &scale);
+    const float y = 1.0f / hl_fma(q, scale, scale + 1.0f);
+    return x < -88.3f ? 0.0f : x > 20.0f ? 1.0f : y;
+}
+
+HL_INLINE float hl_tanh(float x) {
+    float scale;
+    const float size = __builtin_fabsf(x), q = hl_exp_parts(-2.0f * size, 0.0f, &scale);
+    const float y = hl_fma(q, scale, scale - 1.0f) / hl_fma(q, scale, scale + 1.0f);
+    return __builtin_copysignf(size > 10.0f ? 1.0f : y, x);
+}
+
+/* erf(x) = 1 - e^(x p(x)), where p is a minimax fit on 0..4. */
+HL_INLINE float hl_erf(float x) {
+    const float size = __builtin_fabsf(x);
+    float scale, p = hl_fma(size, -3.482074e-5f, 0.00034351958f);
+    p = hl_fma(size, p, -0.0011614645f);
+    p = hl_fma(size, p, -0.00030921286f);
+    p = hl_fma(size, p, 0.01937993f);
+    p = hl_fma(size, p, -0.10282924f);
+    p = hl_fma(size, p, -0.63661516f);
+    p = hl_fma(size, p, -1.1283792f);
+    const float q = hl_exp_parts(size * p, 0.0f, &scale);
+    return __builtin_copysignf(size > 4.0f ? 1.0f : hl_fma(q, scale, scale - 1.0f), x);
+}
+
+/* tanh(log(1 + e)) = e (e + 2) / (e (e + 2) + 2) */
+HL_INLINE float hl_mish(float x) {
+    const float e = hl_exp(x), n = e * (e + 2.0f);
+    return x > 20.0f ? x : x * (n / (n + 2.0f));
+}
+
+/* x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). */
+HL_INLINE float hl_log(float x) {
+    const uint32_t bits = hl_bits(x * (x < 0x1p-126f ? 0x1p24f : 1.0f)), above = bits - 0x3f3504f3;
+    const float n = (float)((int32_t)above >> 23) - (x < 0x1p-126f ? 24.0f : 0.0f);
+    const float f = hl_float(bits - (above & 0xff800000)) - 1.0f;
+    float p = hl_fma(f, -0.07624563f, 0.12910962f);
+    p = hl_fma(f, p, -0.13245289f);
+    p = hl_fma(f, p, 0.14180936f);
+    p = hl_fma(f, p, -0.16608667f);
+    p = hl_fma(f, p, 0.20002007f);
+    p = hl_fma(f, p, -0.25001603f);
+    p = hl_fma(f, p, 0.33333325f);
+    p = hl_fma(f, p, -0.49999988f);
+    const float y = hl_fma(n, 0.693147181f, hl_fma(f * f, p, f));
+    const float edge = x == 0.0f ? -__builtin_inff() : x < 0.0f ? __builtin_nanf("") : x;
+    return (x > 0.0f) & (x < __builtin_inff()) ? y : edge;
+}
+
+/* Adds back what rounding 1 + x lost. */
+HL_INLINE float hl_log1p(float x) {
+    const float u = 1.0f + x, lost = (x - (u - 1.0f)) / u;
+    return hl_log(u) + ((u > 0.0f) & (u < 0x1p24f) ? lost : 0.0f);
+}
+
+/* sin(x + pi * shift). 1/pi comes in pieces of 29 bits, whose products with x are exact in double. The pieces that
+   would give a whole number of turns are skipped, so every float is reduced right. */
+HL_INLINE float hl_wave(float x, double shift) {
+    const double w = x, size = __builtin_fabs(w);
+    double a = 0x1.45f306cp-2, b = 0x1.c9c882ap-30, c = 0x1.4fe13abe8fa9ap-60;
+    if (size >= 0x1p53) a = 0x1.c9c882ap-30, b = 0x1.4fe13aap-60, c = 0x1.e8fa9a6ee06dbp-88;
+    if (size >= 0x1p82) a = 0x1.4fe13aap-60, b = 0x1.e8fa9a6p-88, c = 0x1.dc0db6295993cp-117;
+    if (size >= 0x1p111) a = 0x1.e8fa9a6p-88, b = 0x1.dc0db62p-117, c = 0x1.2b32788720840p-146;
+    a = w * a - 2.0 * __builtin_rint(w * a * 0.5);
+    b = w * b - 2.0 * __builtin_rint(w * b * 0.5);
+    const double n = __builtin_rint(a + shift + b + w * c), r = a + (shift - n) + b + w * c;
+    const float s = r * r;
+    float p = hl_fma(s, 0.07969464f, -0.599367f);
+    p = hl_fma(s, p, 2.550259f);
+    p = hl_fma(s, p, -5.1677203f);
+    const float y = (n == 2.0 * __builtin_rint(n * 0.5) ? r : -r) * hl_fma(s, p, 3.1415927f);
+    return hl_max(hl_min(y, 1.0f), -1.0f);
+}
+
+HL_INLINE float hl_sin(float x) { return hl_wave(x, 0.0); }
+
+HL_INLINE float hl_cos(float x) { return hl_wave(x, 0.5); }
+
+/* A running sum or product in double, as torch keeps it. Returns the total, for the next stretch to go on from. */
+HL_INLINE double hl_scan(const float *from, float *to, int64_t count, double total, int product) {
+    int64_t done = 0;
+#if defined(__AVX512F__) && (defined(__clang__) || __GNUC__ >= 12)
+    typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
+    typedef double doubles __attribute__((vector_size(64)));
+    const doubles none = (doubles){0} + (double)product;
+    doubles before = (doubles){0} + total;
+    for (; done + 8 <= count; done += 8) {
+        const float *x = from + done;
+        doubles run = {x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]};
+        doubles earlier = __builtin_shufflevector(none, run, 7, 8, 9, 10, 11, 12, 13, 14);
+        run = product ? run * earlier : run + earlier;
+        earlier = __builtin_shufflevector(none, run, 6, 7, 8, 9, 10, 11, 12, 13);
+        run = product ? run * earlier : run + earlier;
+        earlier = __builtin_shufflevector(none, run, 4, 5, 6, 7, 8, 9, 10, 11);
+        run = product ? run * earlier : run + earlier;
+        run = product ? run * before : run + before;
+        *(floats *)(to + done) = __builtin_convertvector(run, floats);
+        before = __builtin_shufflevector(run, run, 7, 7, 7, 7, 7, 7, 7, 7);
+    }
+    total = before[0];
+#endif
+    for (; done < count; done++) {
+        total = product ? total * from[done] : total + from[done];
+        to[done] = total;
+    }
+    return total;
+}

@@ -1,0 +1,109 @@
+"""Where values are kept between statements: in a dead tensor's memory, or in a row that stays in cache."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hotloop.tools.codegen.c.expressions import COSTLY
+from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Layout
+from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
+from hotloop.tools.ir.index import inside, offset
+from hotloop.tools.ir.program import Buffer, Call, Nest, Program, Stmt, fresh
+
+MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache
+_FRESH_RESULTS = ("mm", "bmm", "addmm", "linear", "convolution")  # other calls may return a view of an argument
+
+
+def in_place(program: Program) -> Program:
+    """A statement that is the last to read a library call's result overwrites it, element for element."""
+    for call in [step for step in program.steps if isinstance(step, Call)]:
+        old = call.targets[0]
+        readers = [step for step in program.steps if old in step.reads]
+        private = old not in program.outputs and program.written_once(old)
+        if call.op.split(".")[1] not in _FRESH_RESULTS or not private or not readers:
+            continue
+        nest = readers[-1]
+        if isinstance(nest, Nest) and (stmt := _heir(program, nest, old)):
+
+            def renamed(node: Expr, old: str = old, stmt: Stmt = stmt) -> Expr | None:
+                return stmt.store if isinstance(node, Load) and node.name == old else None
+
+            stmts = [each.map(lambda expr: rewrite(expr, renamed)) for each in nest.stmts]
+            stmts = [each for each in stmts if each.reducer or each.values != (each.store,)]
+            view = Call(stmt.targets, "aten._unsafe_view.default", f"{old}, {list(program.buffers[stmt.name].shape)}")
+            program = program.swap(nest, view, *([nest.with_stmts(stmts)] if stmts else []))
+    return program
+
+
+def _heir(program: Program, nest: Nest, old: str) -> Stmt | None:
+    """A statement that writes each element after the nest's last look at the same place in the old tensor."""
+    source = program.buffers[old]
+    loads = {load for stmt in nest.stmts for load in stmt.loads if load.name == old}
+    if any(inside(load.index, source.shape, nest.extents) for load in loads):
+        return None
+    places = {offset(load, source.strides, nest.extents) for load in loads}
+    last = max(place for place, stmt in enumerate(nest.stmts) if old in stmt.reads)
+    for stmt in nest.stmts[last:]:
+        new = program.buffers[stmt.name]
+        whole = not (stmt.reducer or stmt.when or inside(stmt.index, new.shape, nest.extents))
+        fits = new == Buffer.dense(source.dtype, new.shape) and new.numel == source.numel
+        owned = stmt.name in program.stored and program.written_once(stmt.name)
+        if whole and fits and owned and places == {offset(stmt.store, new.strides, nest.extents)}:
+            return stmt
+    return None
+
+
+def keep_costly(program: Program) -> Program:
+    """What two passes over a row would both compute, such as a softmax's exponentials, is computed once."""
+    for place in range(len(program.steps)):
+        while isinstance(nest := program.steps[place], Nest) and (found := _repeated(program, nest)):
+            first, value = found
+            program = _hold(program, nest, first, value, value.name, nest.stmts)
+    return program
+
+
+def _repeated(program: Program, nest: Nest) -> tuple[Stmt, Op] | None:
+    if len(nest.stmts) < 2:
+        return None
+    paths = Layout(program, nest).paths
+    costly = {
+        stmt: [node for node in walk(*stmt.values) if isinstance(node, Op) and node.name in COSTLY]
+        for stmt in nest.stmts
+    }
+    for place, first in enumerate(nest.stmts):
+        for value in reversed(costly[first]):
+            later = [stmt for stmt in nest.stmts[place + 1 :] if value in costly[stmt] and stmt.loops == first.loops]
+            if later and nest.loops_of(value) == first.loops:
+                apart = [block.loop.extent for block in paths[first] if block not in paths[later[-1]]]
+                if 1 < math.prod(apart) <= MAX_ROW:
+                    return first, value
+    return None
+
+
+def stage_scans(program: Program) -> Program:
+    """A scan along a SIMD loop gets its terms from a row that is filled beforehand, so that only the scan is serial."""
+    for place, step in enumerate(program.steps):
+        for name in [stmt.name for stmt in step.stmts if stmt.along] if isinstance(step, Nest) else []:
+            nest = program.steps[place]
+            assert isinstance(nest, Nest)
+            scan = nest.writers[name]
+            inner = nest.loop(nest.ordered(scan.loops)[-1])
+            along_lanes = inner.kind in VECTOR_KINDS and inner.name in nest.carried(scan)
+            if along_lanes and program.buffers[name].floating and inner.extent <= MAX_ROW:
+                value = scan.values[0]
+                if not (isinstance(value, Load) and value.index == scan.index):
+                    program = _hold(program, nest, scan, value, f"{name}_terms", [scan])
+    return program
+
+
+def _hold(program: Program, nest: Nest, first: Stmt, value: Expr, stem: str, users: Iterable[Stmt]) -> Program:
+    """Gives a float value a statement of its own, just before its first user."""
+    loops, name = nest.ordered(first.loops), fresh(f"{stem}_row", program.buffers)
+    held = Stmt((name,), tuple(map(Var, loops)), (value,), first.loops)
+    chosen = [stmt for stmt in users if stmt.loops == first.loops and nest.stmts.index(stmt) >= nest.stmts.index(first)]
+    stmts = [
+        stmt.map(lambda expr: rewrite(expr, {value: held.store}.get)) if stmt in chosen else stmt for stmt in nest.stmts
+    ]
+    stmts.insert(nest.stmts.index(first), held)
+    row = Buffer.dense("f32", [nest.extents[loop] for loop in loops])
+    return program.swap(nest, replace(nest, stmts=tuple(stmts)), buffers={name: row})
