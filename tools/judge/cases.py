@@ -63,15 +63,17 @@ def lively_case(seed: int, spread: float | None, new_weights: bool) -> Case:
 
 def stress_cases(seed: int, effort: Effort, has_weights: bool) -> list[Case]:
     negative = "Negative values are mishandled, or the result does not follow the inputs."
-    stale = "A parameter or buffer is ignored, or something derived from one is kept between calls."
+    stale = "Check that no parameter or buffer is ignored, and nothing derived from one is kept between calls."
     overflow = "Look for overflow (exp before subtracting the maximum, float16), or a branch for large values."
     cancel = "Look for cancellation (variance as E[x^2] - E[x]^2), underflow in exp, or masked lanes filled with 0."
     small = "Small rows lose accuracy: look for a scale shared between rows, a wrong epsilon, or an absolute cut-off."
     ends = "Look for skipped first or last elements, or for float16 overflow."
+    large = "normal inputs times 50" + ", with redrawn parameters and buffers" * has_weights
     cases = [
         Case("signed", "standard normal inputs", seed + 1, _signed, hint=negative),
         Case("weights", "redrawn parameters and buffers", seed + 2, _signed, new_weights=True, hint=stale),
-        Case("scaled", "normal inputs times 50", seed + 3, _normal(0, 50), hint=overflow),
+        # New weights again: behind a threshold, they show only under large inputs.
+        Case("scaled", large, seed + 3, _normal(0, 50), has_weights, f"{overflow} {stale * has_weights}"),
         Case("offset", "normal inputs around -100", seed + 4, _normal(-100, 1), hint=cancel),
         Case("rows", "rows scaled from 1e-3 (first) to 1e3 (last)", seed + 5, _rows, hint=small),
         Case("outliers", "a huge first and last element", seed + 6, _outliers, hint=ends),

@@ -45,8 +45,11 @@ class Certificate(Result):
     not_checked: tuple[str, ...]
 
     def save(self, path: Path | str) -> None:
-        path = Path(path)
-        kernel = os.path.relpath(self.kernel, path.absolute().parent)
+        """Names a copy of the kernel in the same folder, if there is one, so that the two can move together."""
+        path = Path(path).absolute()
+        beside = path.with_name(Path(self.kernel).name)
+        copied = beside.is_file() and text_hash(read_text(beside)) == self.kernel_hash
+        kernel = os.path.relpath(beside if copied else self.kernel, path.parent)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         draft.write_text(self.model_copy(update={"kernel": kernel}).model_dump_json(indent=2) + "\n", encoding="utf-8")
         draft.replace(path)

@@ -161,6 +161,8 @@ class Trial:
         workers, kept = self._bench.workers, trusted and not fresh
         with self._stage.phase("worker"):
             remote = Remote(workers.kept("kernel") if kept else workers.fresh(trusted), "kernel", self._timeout_s)
+            if self._lock.shared():  # or others would wait for the device while this trial waits for a worker
+                workers.settle()
         previous = next((other for other in self._stage.remotes if other.worker is remote.worker), None)
         remote = previous or remote
         if previous is None:
@@ -181,7 +183,7 @@ class Trial:
         found |= {"cases": (), "provisional": False}
         for number, case in enumerate(cases):
             # Two calls are watched, since an autotuner fills the first one's output. The rest look like timed calls.
-            watch: Watching = "no" if number > 1 else "trace" if trace and not number else "guard"
+            watch: Watching = "no" if number > 1 else "trace" if trace else "guard"
             try:
                 oracle.expected(case)
                 stage.fill(case)
@@ -189,7 +191,8 @@ class Trial:
                     ran = stage.run(kernel, watch=watch)
                 found["provisional"] |= ran.interpreted
                 found["peak_bytes"] = ran.peak_bytes
-                found.setdefault("custom_kernel", ran.custom)
+                if ran.custom is not None:
+                    found["custom_kernel"] = found.get("custom_kernel") or ran.custom
                 with stage.phase("compare"):
                     stage.check_arguments()
                 results = stage.results(kernel)
@@ -260,6 +263,6 @@ def _acceptance(found: Findings) -> str:
     reason = f"right in {passed} case{'s' * (passed != 1)}"
     if found["provisional"]:
         return f"{reason} in Triton's interpreter: provisional until it has run on a GPU"
-    if found["custom_kernel"] is False:
+    if found.get("custom_kernel") is False:
         return f"{reason}, but no custom kernel ran: the result comes from PyTorch calls alone"
     return reason

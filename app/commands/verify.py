@@ -1,0 +1,130 @@
+"""hotloop verify"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hotloop import flags, terminal
+
+if TYPE_CHECKING:
+    from hotloop.agents.options import Options
+    from hotloop.tools.judge import Certificate
+
+
+def verify(
+    task: Annotated[str, typer.Argument(help="A task, as for optimize; or, alone, a certificate to check again.")],
+    kernel: Annotated[Path | None, typer.Argument(help="A Python file that defines ModelNew.")] = None,
+    device: flags.Device = None,
+    effort: Annotated[
+        str | None, typer.Option(metavar="quick|normal|deep", help="How many cases and baselines. Default: normal.")
+    ] = None,
+    precision: flags.Precision = None,
+    dtype: flags.Dtype = None,
+    mode: flags.Mode = None,
+    inputs: flags.Inputs = None,
+    frozen_weights: flags.FrozenWeights = None,
+    sandbox: flags.Sandbox = None,
+    seed: flags.Seed = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the certificate here.")] = None,
+    json: flags.Json = False,
+) -> None:
+    """Judge anyone's kernel. Exits 0 if it is accepted, and 1 if it is rejected.
+
+    The kernel runs in a sandbox. The task, and the task inside a certificate, run as your own code.
+    """
+    given = dict(locals())
+    if out and (out.is_dir() or not out.absolute().parent.is_dir()):
+        terminal.fail(f"--out {out} must name a file in a folder that exists")
+    if kernel is None:
+        if not task.endswith(".json"):
+            terminal.fail("give a task and a kernel, or one certificate (a .json file)")
+        for name in ("device", "effort", "precision", "dtype", "mode", "inputs", "frozen_weights", "seed"):
+            if given[name] not in (None, [], ()):
+                terminal.fail(f"a certificate fixes its own {name.replace('_', ' ')}; leave the flag out")
+    elif not kernel.is_file():
+        terminal.fail(f"{kernel}: no such file")
+    with terminal.working():
+        from hotloop.settings import settings_among
+
+        options = settings_among(given)
+        old, new = _recheck(task, options) if kernel is None else (None, _certify(task, kernel, inputs, options))
+    if json:
+        terminal.print_json(_fields(new, old))
+    else:
+        terminal.console().print(terminal.plain("\n".join(_lines(new, old))), soft_wrap=True)
+    if out:
+        try:
+            new.save(out)
+        except OSError as error:
+            terminal.fail(f"cannot write {out}: {error.strerror}")
+    raise typer.Exit(0 if new.verdict.accepted else 1)
+
+
+def _certify(spec: str, kernel: Path, inputs: list[str] | None, options: "Options") -> "Certificate":
+    from hotloop.agents.machine import choose_device
+    from hotloop.tasks import load_task
+    from hotloop.tools.judge import Judge
+    from hotloop.tools.judge.certificate import read_text
+
+    read_text(kernel)  # refuses an unreadable file before the baselines are paid for
+    device = choose_device(options.device)
+    task = load_task(spec, device=device, inputs=inputs or (), dtype=options.dtype, mode=options.mode)
+    terms = (options.precision, options.effort, options.seed, options.frozen_weights)
+    with Judge(device, options.sandbox) as judge, judge.open(task, *terms, compiled=options.compile_baseline) as trial:
+        return trial.certify(kernel)
+
+
+def _recheck(path: str, options: "Options") -> tuple["Certificate", "Certificate"]:
+    from hotloop.tools.judge import Certificate, Judge
+
+    old = Certificate.load(path)
+    old.check_hashes()
+    with Judge(old.device, options.sandbox) as judge:
+        return old, judge.recheck(old)
+
+
+def _changes(new: "Certificate", old: "Certificate") -> list[str]:
+    before, now = ({"hardware": c.hardware, "verdict": c.verdict.outcome, **c.versions} for c in (old, new))
+    return [f"{name} was {before.get(name)}, is {value}" for name, value in now.items() if before.get(name) != value]
+
+
+def _fields(new: "Certificate", old: "Certificate | None") -> dict[str, Any]:
+    verdict = new.verdict
+    fields = {
+        "accepted": verdict.accepted,
+        "improved": verdict.improved,
+        **verdict.model_dump(mode="json"),
+        "baseline": new.baselines.fastest,
+        "degenerate": new.baselines.degenerate,
+        **new.model_dump(mode="json", include={"hardware", "sandbox", "baselines", "strength", "not_checked"}),
+    }
+    return fields | ({"certified_speedup": old.verdict.speedup, "changes": _changes(new, old)} if old else {})
+
+
+def _lines(new: "Certificate", old: "Certificate | None") -> list[str]:
+    verdict, baselines = new.verdict, new.baselines
+    lines = [f"{'accepted' if verdict.accepted else f'rejected ({verdict.outcome})'}: {verdict.reason}"]
+    if baselines.degenerate:
+        lines.append("degenerate: the task's output is constant, so no speedup is claimed")
+    elif verdict.speedup and verdict.timing:
+        interval = " ({:.2f} to {:.2f})".format(*verdict.timing.interval) if verdict.timing.interval else ""
+        word = "improved" if verdict.improved else "not improved"
+        lines.append(f"{word}: {verdict.median_us:.1f} us, {verdict.speedup:.2f}x {baselines.fastest}{interval}")
+        others = {"eager": verdict.speedup_eager, "torch.compile": verdict.speedup_compile}
+        ratios = [f"{ratio:.2f}x {name}" for name, ratio in others.items() if ratio]
+        lines.append(f"  {', '.join(ratios)}; {verdict.roofline_share:.0%} of the roofline")
+    lines.append(f"on {new.hardware}, precision {new.precision}, {new.mode} mode, sandbox {new.sandbox}")
+    for case in verdict.cases:
+        error = "" if case.rms_error is None else f"error {case.rms_error:.1e} against float64"
+        lines.append(f"  {case.name:9} {case.status:8} {error}".rstrip())
+    if new.strength:
+        caught, missed = new.strength.caught, new.strength.missed
+        lines.append(f"seeded faults caught: {len(caught)} of {len(caught) + len(missed)}")
+        lines += [f"  missed: {fault}" for fault in missed]
+    lines += [f"warning: {warning}" for warning in baselines.warnings]
+    lines += ["not checked:", *(f"  {note}" for note in new.not_checked)]
+    if old:
+        claim = f", at {old.verdict.speedup:.2f}x" if old.verdict.speedup else ""
+        lines += [f"certified on {old.issued:%Y-%m-%d}{claim}", *(f"  {change}" for change in _changes(new, old))]
+    return lines

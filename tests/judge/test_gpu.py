@@ -1,0 +1,54 @@
+import pytest
+
+from hotloop.tools.judge import sanitizer
+from judge.corpus.gpu import PLAIN, cuda_relu
+from judge.corpus.tasks import LAUNCH, Kernel, triton_relu
+
+pytestmark = pytest.mark.gpu
+
+READS_PAST_THE_END = "float v = x[i]; if (i < n) y[i] = fmaxf(v, 0.f); else if (v == 123.f) y[0] = v;"
+NO_BARRIER = (
+    "__shared__ volatile float s[256]; s[threadIdx.x] = 1; float v = s[255 - threadIdx.x];"
+    " if (i < n) y[i] = fmaxf(x[i], 0.f) + (v == 123.456f);"
+)
+
+
+@pytest.mark.parametrize(
+    ("prelude", "says"),
+    [
+        (triton_relu(), None),
+        (cuda_relu(PLAIN, READS_PAST_THE_END), "memcheck"),
+        (cuda_relu(PLAIN, NO_BARRIER), "racecheck"),
+    ],
+    ids=["clean", "read past the end", "no barrier"],
+)
+def test_the_sanitizer_finds_what_values_do_not_show(court, tmp_path, prelude, says):
+    if not sanitizer.find():
+        pytest.skip("needs compute-sanitizer")
+    path = tmp_path / "kernel.py"
+    path.write_text(Kernel("", "relu", LAUNCH, prelude=prelude).source)
+
+    certificate = court.trial("relu", "cuda", effort="deep").certify(path, trusted=says is None)
+
+    if says:
+        assert says in certificate.verdict.reason, certificate.not_checked
+    else:
+        assert certificate.sanitized == ("memcheck", "racecheck"), (certificate.verdict.reason, certificate.not_checked)
+
+
+def test_a_trusted_measurement_times_each_triton_kernel(court):
+    verdict = court.trial("big_relu", "cuda").measure(
+        Kernel("", "big_relu", LAUNCH, prelude=triton_relu()).source, True
+    )
+
+    assert verdict.accepted, verdict.reason
+    assert verdict.kernel_us["relu"] == pytest.approx(verdict.median_us, rel=0.3)
+    assert verdict.peak_bytes == pytest.approx(4 * 8192**2, rel=0.02)
+    assert 0.3 < verdict.roofline_share < 1.15
+
+
+def test_convolutions_have_baselines_with_cudnn_benchmark(court):
+    entries = court.trial("train", "cuda", compiled=True).baselines.entries
+
+    names = [entry.name for entry in entries if entry.median_us]
+    assert names == ["eager", "compile", "eager+cudnn.benchmark", "compile+cudnn.benchmark"], entries
