@@ -1,28 +1,64 @@
 """The compiler as the agents see it: trace a module once, list strategies, build candidates."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any
 
-Knobs = Mapping[str, int | str]
+from torch import nn
+
+from hotloop.sandbox import cache_environment
+from hotloop.tools.codegen import c, triton
+from hotloop.tools.codegen.triton import build as triton_build
+from hotloop.tools.ir import measures
+from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable, export
+from hotloop.tools.ir.lower.graph import LOWERED_OPS, Lowered, lower
+from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.text import show
+from hotloop.tools.moves import parse_move
+from hotloop.tools.schedules import cpu, gpu, gpu_strategies
+from hotloop.tools.schedules.script import Knobs, Script, Strategy
+from hotloop.tools.target import Target
+
+__all__ = [
+    "Argument",
+    "Built",
+    "Compiled",
+    "Illegal",
+    "Knobs",
+    "Recipe",
+    "Strategy",
+    "Trace",
+    "Untraceable",
+    "build",
+    "precompile",
+    "rebuild",
+    "strategies",
+    "trace",
+]
 
 
 @dataclass(frozen=True)
-class Argument:
-    """Where one argument of the generated `run` comes from."""
+class Trace:
+    exported: Exported
+    lowered: Lowered
 
-    kind: Literal["input", "state"]
-    key: int | str  # position among forward's flattened arguments, or the dotted name of a tensor of the module
+    @cached_property
+    def with_library(self) -> Lowered:
+        return lower(self.exported, library=True)
 
+    def start(self, library: bool) -> Lowered:
+        return self.with_library if library else self.lowered
 
-@dataclass(frozen=True)
-class Strategy:
-    """A family of schedules. Its knobs are what the tuner searches."""
+    @cached_property
+    def ir(self) -> str:
+        """The printed program before any move."""
+        return show(self.lowered.program)
 
-    name: str
-    why: str
-    space: Mapping[str, tuple[int | str, ...]]
-    seeds: tuple[Knobs, ...]  # settings to try first, the likeliest in front
+    @cached_property
+    def structure(self) -> str:
+        return measures.structure(self.lowered.program)
 
 
 @dataclass(frozen=True)
@@ -44,3 +80,59 @@ class Built:
     library_ops: tuple[str, ...]  # PyTorch calls kept by choice
     algebraic: bool
     features: Mapping[str, float]  # flops, bytes, kernels and the like, for the critic
+
+
+@dataclass(frozen=True)
+class Compiled:
+    stats: dict[str, float]
+    error: str | None = None
+
+
+def trace(module: nn.Module, inputs: Sequence[Any]) -> Trace:
+    """Reads shapes, strides and dtypes, never data, so meta tensors will do. Raises Untraceable."""
+    exported = export(module, inputs, LOWERED_OPS)
+    return Trace(exported, lower(exported))
+
+
+def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]:
+    """The likeliest first. `tolerance` is the baselines' relative RMS error against float64."""
+    if target.device == "cpu":
+        return cpu.strategies(trace.with_library.program, target)
+    return gpu_strategies.strategies(trace.lowered.program, tolerance)
+
+
+def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
+    """Raises Illegal for knobs that do not fit."""
+    library = bool(knobs.get("library", target.device == "cpu"))
+    schedule = cpu.schedule if target.device == "cpu" else gpu.schedule
+    return _generate(trace, target, library, schedule(trace.start(library).program, target, knobs))
+
+
+def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
+    """Replays moves that were stored, or that a model gave. Raises Illegal."""
+    script = Script(trace.start(recipe.library).program).then(*map(parse_move, recipe.moves))
+    return _generate(trace, target, recipe.library, script)
+
+
+def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
+    start, program = trace.start(library), script.program
+    return Built(
+        recipe=Recipe(tuple(map(str, script.moves)), library),
+        ir=show(program),
+        source=c.generate(program, target) if target.device == "cpu" else triton.generate(program),
+        arguments=start.arguments,
+        returns=trace.exported.returns,
+        fallback_ops=start.fallback_ops,
+        library_ops=start.library_ops,
+        algebraic=any(move.algebraic for move in script.moves),
+        features=measures.features(program),
+    )
+
+
+def precompile(source: str, target: Target) -> Compiled:
+    """Compiles an exported kernel of ours on the CPU, into the cache that trusted workers share."""
+    os.environ.update(cache_environment())
+    try:
+        return Compiled((c.precompile if target.device == "cpu" else triton_build.precompile)(source, target))
+    except Illegal as error:
+        return Compiled({}, str(error))

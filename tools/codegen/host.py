@@ -1,6 +1,9 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, fresh
 
@@ -56,3 +59,13 @@ def _call(call: Call) -> list[str]:
         return [f"{call.targets[0]} = {invocation}.contiguous()"]
     kept = (f"{name} = {name}.contiguous()" for name in call.targets if name != "_")
     return [f"{', '.join(call.targets)} = {invocation}", *kept]
+
+
+def load(source: str, folder: Path) -> Any:
+    """Imports generated code. Triton reads a kernel's source back, so it must be in a real file."""
+    path = folder / "kernels.py"
+    path.write_text(source, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module

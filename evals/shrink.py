@@ -1,0 +1,64 @@
+"""Shrinks a KernelBench-style task to small, odd sizes, by rewriting the integer constants that it sets."""
+
+import ast
+from collections.abc import Callable, Iterator
+
+_KEPT = 11  # windows, strides, paddings and axis numbers are no larger than this
+_ODD = (5, 7, 9, 13, 17, 19, 23, 29, 31, 35, 37, 41, 43, 47)
+
+
+def _odd(size: int) -> int:
+    return _ODD[min(max(size.bit_length() - 5, 0), len(_ODD) - 1)]
+
+
+def _roomy(size: int) -> int:
+    return _odd(size) + 8
+
+
+def _thirds(size: int) -> int:
+    return 3 * _odd(size)
+
+
+def _quarters(size: int) -> int:
+    return 4 * _odd(size)
+
+
+def _proportional(size: int) -> int:
+    """For tasks in which one size must be a multiple of another."""
+    return max(size * 3 // 16, 3) if size <= 128 else 48
+
+
+def shrunken(source: str) -> Iterator[str]:
+    """Versions of a task, smallest first. Sizes constrain each other, so the caller takes the first that runs."""
+    for resize in (_odd, _roomy, _thirds, _proportional, _quarters):
+        tree = ast.parse(source)
+        for statement in tree.body:
+            if isinstance(statement, ast.Assign):
+                _resize(statement, resize)
+            elif isinstance(statement, ast.FunctionDef) and statement.name == "get_inputs":
+                statement.body = [_Sizes(resize, 64).visit(each) for each in statement.body]
+        yield ast.unparse(ast.fix_missing_locations(tree))
+
+
+def _resize(assignment: ast.Assign, resize: Callable[[int], int]) -> None:
+    name = ast.unparse(assignment.targets[0])
+    if "groups" in name and isinstance(assignment.value, ast.Constant):
+        assignment.value = ast.Constant(min(ast.literal_eval(assignment.value), 3))
+    elif name == "batch_size":
+        assignment.value = _Sizes(lambda size: 3 if size < 256 else _odd(size), 3).visit(assignment.value)
+    else:
+        assignment.value = _Sizes(resize, _KEPT).visit(assignment.value)
+
+
+class _Sizes(ast.NodeTransformer):
+    def __init__(self, resize: Callable[[int], int], kept: int) -> None:
+        self.resize, self.kept = resize, kept
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        left, right = node.left, node.right
+        if isinstance(node.op, ast.Mult) and isinstance(left, ast.Constant) and isinstance(right, ast.Constant):
+            return self.visit(ast.Constant(ast.literal_eval(left) * ast.literal_eval(right)))
+        return self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return ast.Constant(self.resize(node.value)) if type(node.value) is int and node.value > self.kept else node

@@ -1,0 +1,88 @@
+"""A sum of products on tensor cores."""
+
+from dataclasses import replace
+
+from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
+from hotloop.tools.ir.contraction import contraction
+from hotloop.tools.ir.expr import Expr, Load, Op, where
+from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
+
+_SMALLEST = 16  # of each dimension of a dot
+_DTYPES = {"f16": "float16", "bf16": "bfloat16"}
+
+
+class Dot:
+    """The operand that owns the first lane goes on the left, where Hopper can take it from registers."""
+
+    def __init__(self, nest: Nest, loop: Loop) -> None:
+        self.stmt: Stmt = next(stmt for stmt in nest.stmts if loop.name in stmt.loops)
+        parts = contraction(nest, self.stmt)
+        lanes = [each.name for each in nest.loops if each.kind == "lane" and each.name in self.stmt.loops]
+        sides = [tuple(lane for lane in lanes if lane in side) for side in (parts.rows, parts.columns)]
+        if not all(sides) or sum(map(len, sides)) != len(lanes):
+            raise Illegal(f"a dot needs lanes for the rows and for the columns of {self.stmt.name}, and no others")
+        swapped = lanes[0] in sides[1]
+        self.rows, self.columns = sides[::-1] if swapped else sides
+        self.operands = parts.operands[::-1] if swapped else parts.operands
+        self.depth, self.format = (loop.name,), str(loop.option)
+        self.dims: Frame = (self.rows, self.columns)
+
+    def widen(self, widths: dict[str, int]) -> None:
+        for dim in (self.rows, self.columns, self.depth):
+            size = 1
+            for lane in dim:
+                size *= widths[lane]
+            widths[dim[0]] *= max(_SMALLEST // size, 1)
+
+    def product(self, tiles: Tiles, conditions: list[Expr], total: str | None) -> str:
+        """Code for one step's product, added to `total` if there is one."""
+        frames = ((self.rows, self.depth), (self.depth, self.columns))
+        fits = [[c for c in conditions if tiles.nest.loops_of(c).isdisjoint(side)] for side in self.dims[::-1]]
+        if not set(conditions) <= {*fits[0], *fits[1]}:
+            raise Illegal(f"a condition on {self.stmt.name} ties its rows to its columns")
+        (a, a_unit), (b, b_unit) = (
+            self._operand(tiles, *each) for each in zip(self.operands, frames, fits, strict=True)
+        )
+        units = "".join(f" * {unit}" for unit in (a_unit, b_unit) if unit)
+        if self.format != "f16x3" and not units:
+            precision = {"f32": ', input_precision="ieee"', "tf32": ', input_precision="tf32"'}.get(self.format, "")
+            return f"tl.dot({', '.join([a[0], b[0], *([total] if total else [])])}{precision})"
+
+        small = ""
+        for left, right in [*((low, b[0]) for low in a[1:]), *((a[0], low) for low in b[1:])]:
+            name = small.lstrip(", ") or tiles.name("small")
+            tiles.line(f"{name} = tl.dot({left}, {right}{small})")
+            small = f", {name}"
+        if total:
+            tiles.line("# Tensor cores truncate as they add, so each step is summed apart from the total.")
+        return f"{total} + " * bool(total) + f"tl.dot({a[0]}, {b[0]}{small}){units}"
+
+    def _operand(self, tiles: Tiles, operand: Expr, frame: Frame, conditions: list[Expr]) -> tuple[list[str], str]:
+        """Names for its high part and any low part, and for the unit that they are scaled by."""
+        stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
+        split = isinstance(operand, Op) and operand.name == "pair" and self.format == "f16x3"
+        loads = [part for part in (operand.children if split else [operand]) if isinstance(part, Load)]
+        stored = [load for load in loads if load.name not in tiles.nest.writers]
+        if stored and all(tiles.program.buffers[load.name].dtype == native for load in stored):
+            rest = tiles.condition(c for c in conditions if c not in tiles.safety(stored[0]))
+            values = [tiles.assign(load.name, tiles.load(load, frame)) for load in stored]
+            kept = (tiles.value(where(rest, tiles.bind(value), 0), frame) for value in values)
+            return [tiles.assign(stem, tiles.spread(value, frame)).code for value in kept], ""
+
+        masked = set(tiles.safety(operand)) if isinstance(operand, Load) and stored else set()
+        rest = tiles.condition(c for c in conditions if c not in masked)
+        value = tiles.spread(tiles.value(where(rest, operand, 0.0), frame), frame)
+        narrow = all(tiles.program.buffers[load.name].dtype == "f16" for load in operand.loads)
+        if native == "f16" and not (narrow and self.format == "f16"):
+            high, low, unit = (tiles.name(f"{stem}_{part}") for part in ("hi", "lo", "unit"))
+            tiles.line(f"{high}, {low}, {unit} = split_halves({value.code}, {frame.index(self.depth)})")
+            return [high, low] if self.format == "f16x3" else [high], unit
+        if native in _DTYPES:
+            value = replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})")
+        return [tiles.assign(stem, value).code], ""
+
+    def result(self, tiles: Tiles, total: Value) -> Value:
+        """The total, with a dimension for each lane again."""
+        dims = tuple((lane,) for lane in self.rows + self.columns)
+        code = total.code if dims == self.dims else f"tl.reshape({total.code}, {tiles.shape(dims)})"
+        return tiles.arranged(Value(code, dims, total.depth), tiles.frame)

@@ -1,0 +1,69 @@
+"""Runs generated Triton on CPU tensors, to check values where there is no GPU."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.tools.codegen.host import load
+
+
+class Interpreter(ProcessPoolExecutor):
+    """Triton chooses between compiling and interpreting when it is imported, so this has a process of its own."""
+
+    def __init__(self) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _start)
+
+    def run(self, source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Inputs that the program writes are changed in place, since the process shares their memory."""
+        return self.submit(_run, source, list(inputs)).result()
+
+
+def _start() -> None:
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)  # fills what torch.empty gives with NaN
+    np.seterr(all="ignore")
+    _mend_interpreter()
+
+
+def _mend_interpreter() -> None:
+    """Works around three places where the interpreter is far slower than a GPU's result needs, or differs from it."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
+
+    plain_reduce, plain_dot, plain_splat = (
+        ReduceOps.apply_impl,
+        InterpreterBuilder.create_dot,
+        InterpreterBuilder.create_splat,
+    )
+    whole = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
+
+    def reduce(self: Any, tiles: Any) -> Any:
+        """It would call our combining functions once for each element."""
+        if fast := whole.get(self.combine_fn.fn.__name__):
+            return self.to_tensor(fast(tiles[0].handle.data, axis=self.axis, keepdims=self.keep_dims), tiles[0].dtype)
+        return plain_reduce(self, tiles)
+
+    def dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        """It would multiply the raw bits of bfloat16."""
+        a, b = (self.cast_impl(tile, tl.float32) if tile.dtype == tl.bfloat16 else tile for tile in (a, b))
+        return plain_dot(self, a, b, *rest)
+
+    def splat(self: Any, kind: Any, scalar: Any) -> Any:
+        """It would give a scalar comparison the type of what was compared."""
+        return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    ReduceOps.apply_impl, InterpreterBuilder.create_dot, InterpreterBuilder.create_splat = reduce, dot, splat
+
+
+def _run(source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    with tempfile.TemporaryDirectory() as folder:
+        return tuple(load(source.replace('torch.device("cuda")', '"cpu"'), Path(folder)).run(*inputs))

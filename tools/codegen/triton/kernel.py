@@ -1,0 +1,243 @@
+"""Writes one nest as one Triton kernel."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from hotloop.tools.codegen.host import INDENT, parameters
+from hotloop.tools.codegen.triton.dot import Dot
+from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, Value
+from hotloop.tools.ir.expr import Expr, Load, Var, where
+from hotloop.tools.ir.index import digits, linear
+from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.reducers import REDUCERS, State
+from hotloop.tools.ir.text import show_expr
+from hotloop.tools.ir.tree import Block, tree
+
+MAX_TILE = 1 << 16  # elements; a multiprocessor has this many registers
+_ACROSS = {
+    "sum": "tl.sum({}, {})",
+    "prod": "tl.reduce({}, {}, multiply)",
+    "max": "tl.reduce({}, {}, maximum)",
+    "min": "tl.reduce({}, {}, minimum)",
+}
+# These cost too much to combine lane by lane, so each step folds its tile first.
+_FOLDED_EACH_STEP = ("softmax", "moments")
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is not below the size."""
+    return 1 << (size - 1).bit_length()
+
+
+class Kernel:
+    def __init__(self, program: Program, nest: Nest) -> None:
+        self.program, self.nest = program, nest
+        self.grid = [loop for loop in nest.loops if loop.kind == "grid"]
+        widths = {loop.name: power_of_two(loop.extent) for loop in nest.loops if loop.kind in ("lane", "dot")}
+        self.dot = next((Dot(nest, loop) for loop in nest.loops if loop.kind == "dot"), None)
+        if self.dot:
+            self.dot.widen(widths)
+        for stmt in nest.stmts:
+            lanes = stmt.loops.intersection(widths).difference(self.dot.depth if self.dot else ())
+            if math.prod(widths[lane] for lane in lanes) > MAX_TILE:
+                raise Illegal(f"the tile of {stmt.name} has over {MAX_TILE} elements; split a lane")
+        if nest.volume(loop.name for loop in self.grid) >= 2**31:
+            raise Illegal("a grid holds fewer than 2**31 programs; give each more to do")
+        self.pointers = [f"{name}_ptr" for name in parameters(program, nest)]
+        self.tiles = Tiles(program, nest, widths, self.pointers)
+        self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
+        self.totals: dict[str, list[Value]] = {}  # the running state of each reduction whose loop is open
+
+    def source(self, name: str) -> str:
+        self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
+        self._locate()
+        self._items(tree(self.nest, self.serial))
+        buffers = [(tensor, self.program.buffers[tensor]) for tensor in parameters(self.program, self.nest)]
+        tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
+        body = "\n".join(['"""', *tensors, '"""', *self.tiles.scopes[0].lines])
+        return f"@triton.jit\ndef {name}({', '.join(self.pointers)}):\n{textwrap.indent(body, INDENT)}\n"
+
+    def _locate(self) -> None:
+        """Finds the program's place in the grid, and leaves at once if it has nothing to do there."""
+        tiles, nest = self.tiles, self.nest
+        if self.grid:
+            number = Var(tiles.name("tile"))
+            tiles.line(f"{number.name} = tl.program_id(0)")
+            sizes = [loop.extent for loop in self.grid]
+            for loop, digit in zip(self.grid, digits(number, sizes), strict=True):
+                code = show_expr(linear(digit, {number.name: math.prod(sizes)}).expr())
+                tiles.scopes[0].bound[loop.name] = tiles.assign(loop.name, Value(code))
+        if any(stmt.reducer for stmt in nest.stmts):
+            shared = set(nest.limits(nest.ancestors(nest.stmts[0].store.variables)))
+            shared.intersection_update(*(tiles.safety(stmt.store) for stmt in nest.stmts))
+        else:
+            shared = set(nest.guards(nest.stmts[0])).intersection(*map(nest.guards, nest.stmts))
+        grid = {loop.name for loop in self.grid}
+        needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid]
+        if needed:
+            tiles.line(f"if not {tiles.value(tiles.condition(needed)).atom}:\n{INDENT}return")
+            tiles.assumed.update(needed)
+
+    def _items(self, items: Sequence[Block | Stmt]) -> None:
+        for item in items:
+            if isinstance(item, Block):
+                self._loop(item)
+            elif item.along:
+                self._scan(item)
+            elif self.dot and item is self.dot.stmt:
+                self._dot(self.dot)
+            elif item.reducer:
+                self._reduce(item)
+            else:
+                self._write(item, [self.tiles.value(item.values[0])])
+
+    def _loop(self, block: Block) -> None:
+        tiles, loop = self.tiles, block.loop
+        begun = [s for s in block.stmts if loop.name in self.nest.carried(s) and s.name not in self.totals]
+        for stmt in begun:
+            self._begin(stmt, loop)
+        counter = tiles.name(loop.name)
+        tiles.scopes.append(Scope(bound={loop.name: Value(counter, depth=len(tiles.scopes))}))
+        self._items(block.body)
+        body = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT)
+        steps = {
+            "unroll": f"tl.static_range({loop.extent})",
+            "pipeline": f"tl.range({loop.extent}, num_stages={loop.option})",
+        }.get(loop.kind, f"range({loop.extent})")
+        if body:
+            tiles.line(f"for {counter} in {steps}:\n{body}")
+        for stmt in begun:
+            state = [replace(total, depth=len(tiles.scopes) - 1) for total in self.totals.pop(stmt.name)]
+            if self.dot and stmt is self.dot.stmt:
+                self._finish_dot(self.dot, state[0])
+            elif stmt.reduces:
+                self._finish(stmt, tuple(map(tiles.bind, state)), folded=stmt.reducer in _FOLDED_EACH_STEP)
+
+    def _begin(self, stmt: Stmt, loop: Loop) -> None:
+        tiles, carried = self.tiles, self.nest.carried(stmt)
+        for inner in self.serial[self.serial.index(loop) :]:
+            if inner.name in stmt.loops - carried:
+                raise Illegal(f"{stmt.name} accumulates over {loop.name} outside {inner.name}; interchange them")
+        dims = tiles.dims_of(stmt.loops - carried if stmt.along or stmt.reducer in _FOLDED_EACH_STEP else stmt.loops)
+        if self.dot and stmt is self.dot.stmt:
+            dims = self.dot.dims
+        self.totals[stmt.name] = []
+        for place, (target, start) in enumerate(zip(stmt.targets, self._identity(stmt), strict=True)):
+            dtype = "float32" if self.program.buffers[target].floating else "int32" if place else "int64"
+            total = Value(tiles.name(f"{target}_acc"), dims)
+            tiles.line(f"{total.code} = tl.full({tiles.shape(dims)}, {tiles.value(start).code}, tl.{dtype})")
+            self.totals[stmt.name].append(total)
+
+    def _identity(self, stmt: Stmt) -> State:
+        return REDUCERS[str(stmt.reducer)].start(self.program.buffers[stmt.name].floating)
+
+    def _doubts(self, stmt: Stmt) -> list[Expr]:
+        """The conditions on a reduction's terms, less those that only matter where its result is dropped."""
+        dropped = () if stmt.along else self.tiles.safety(stmt.store)
+        return [c for c in (*self.nest.guards(stmt), *self.tiles.padding(stmt.loops)) if c not in dropped]
+
+    def _terms(self, stmt: Stmt) -> State:
+        tiles, keep = self.tiles, self.tiles.condition(self._doubts(stmt))
+        terms = [where(keep, value, empty) for value, empty in zip(stmt.values, self._identity(stmt), strict=True)]
+        if len(terms) == 1:
+            return (terms[0],)
+        return tuple(
+            term if not term.variables else tiles.bind(tiles.assign("term", tiles.value(term))) for term in terms
+        )
+
+    def _running(self, stmt: Stmt) -> State:
+        depth = len(self.tiles.scopes) - 1
+        return tuple(self.tiles.bind(replace(total, depth=depth)) for total in self.totals[stmt.name])
+
+    def _advance(self, stmt: Stmt, state: State) -> None:
+        tiles, totals = self.tiles, self.totals[stmt.name]
+        combined = REDUCERS[str(stmt.reducer)].combine(self._running(stmt), state)
+        if len(state) > 1:
+            tiles.expect(*combined)
+        codes = [self._stored_as(tiles.value(part), stmt, place).code for place, part in enumerate(combined)]
+        tiles.line(f"{', '.join(total.code for total in totals)} = {', '.join(codes)}")
+
+    def _stored_as(self, value: Value, stmt: Stmt, place: int) -> Value:
+        """A position that was read back from memory is narrowed to its accumulator's 32 bits."""
+        if stmt.reducer == "argmax" and place and stmt.values[place].loads:
+            return replace(value, code=f"{value.atom}.to(tl.int32)")
+        return value
+
+    def _over(self, stmt: Stmt, how: str, expr: Expr) -> Expr:
+        tiles, reduced = self.tiles, self.tiles.dims_of(self.nest.carried(stmt))
+        if not reduced:
+            return expr
+        value = tiles.value(expr)
+        if not (expr.variables or expr.loads):
+            dtype = "float32" if self.program.buffers[stmt.name].floating else "int64"
+            value = Value(f"tl.full([], {value.code}, tl.{dtype})")
+        value = tiles.spread(value, tuple(dim for dim in tiles.frame if dim in (*value.dims, *reduced)))
+        for dim in sorted(reduced, key=lambda dim: tiles.widths[dim[0]]):
+            rest: Frame = tuple(other for other in value.dims if other != dim)
+            value = Value(_ACROSS[how].format(value.code, value.dims.index(dim)), rest, value.depth)
+        return tiles.bind(tiles.assign(f"{stmt.targets[-1]}_{how}" if len(stmt.targets) > 1 else stmt.name, value))
+
+    def _fold(self, stmt: Stmt, state: State) -> State:
+        if not self.tiles.dims_of(self.nest.carried(stmt)):
+            return state
+        return REDUCERS[str(stmt.reducer)].fold(state, partial(self._over, stmt))
+
+    def _reduce(self, stmt: Stmt) -> None:
+        terms = self._terms(stmt)
+        if stmt.name not in self.totals:
+            self._finish(stmt, terms, folded=False)
+        else:
+            self._advance(stmt, self._fold(stmt, terms) if stmt.reducer in _FOLDED_EACH_STEP else terms)
+
+    def _finish(self, stmt: Stmt, state: State, folded: bool) -> None:
+        self._write(stmt, [self.tiles.value(part) for part in (state if folded else self._fold(stmt, state))])
+
+    def _scan(self, stmt: Stmt) -> None:
+        tiles, carried = self.tiles, self.nest.ordered(self.nest.carried(stmt))
+        if any(name in tiles.widths for name in carried[:-1]):
+            raise Illegal(f"only the innermost part of the scan {stmt.name} can be a lane")
+        term = tiles.assign("term", tiles.spread(tiles.value(self._terms(stmt)[0]), tiles.dims_of(stmt.loops)))
+        result: State = (tiles.bind(term),)
+        if carried[-1] in tiles.widths:
+            code = f"tl.cum{stmt.reducer}({term.code}, {term.dims.index((carried[-1],))})"
+            result = (tiles.bind(Value(code, term.dims, term.depth)),)
+        if stmt.name in self.totals:
+            result = REDUCERS[str(stmt.reducer)].combine(self._running(stmt), result)
+        self._write(stmt, [tiles.value(result[0])])
+        if stmt.name in self.totals:
+            self._advance(stmt, self._fold(stmt, (tiles.bind(term),)))
+
+    def _dot(self, dot: Dot) -> None:
+        summed = self.nest.carried(dot.stmt)
+        conditions = [c for c in self._doubts(dot.stmt) if self.nest.loops_of(c) & summed]
+        total = self.totals[dot.stmt.name][0].code if dot.stmt.name in self.totals else None
+        code = dot.product(self.tiles, conditions, total)
+        if total:
+            self.tiles.line(f"{total} = {code}")
+        else:
+            self._finish_dot(dot, Value(code, dot.dims, len(self.tiles.scopes) - 1, level=0))
+
+    def _finish_dot(self, dot: Dot, total: Value) -> None:
+        tiles, summed = self.tiles, self.nest.carried(dot.stmt)
+        keep = tiles.condition(c for c in self._doubts(dot.stmt) if not self.nest.loops_of(c) & summed)
+        result = tiles.bind(tiles.assign(dot.stmt.name, dot.result(tiles, total)))
+        self._write(dot.stmt, [tiles.value(where(keep, result, 0.0))])
+
+    def _write(self, stmt: Stmt, values: Sequence[Value]) -> None:
+        tiles, scope = self.tiles, self.tiles.scopes[-1]
+        for target, value in zip(stmt.targets, values, strict=True):
+            if target in self.nest.reads:
+                value = scope.tensors[target] = replace(tiles.assign(target, value), depth=len(tiles.scopes) - 1)
+            if target in self.program.stored:
+                guards = () if stmt.reduces else self.nest.guards(stmt)
+                pointer, mask = tiles.access(Load(target, stmt.index), tiles.frame, guards)
+                stored = tiles.arranged(value, pointer.dims).within(pointer.dims)
+                tiles.line(f"tl.store({pointer.code}, {stored.code}{f', {mask.code}' if mask else ''})")
+            if target in stmt.reads:  # what was worked out from its old value no longer holds
+                for each in tiles.scopes:
+                    each.known = {key: known for key, known in each.known.items() if stmt.store not in key[0].loads}

@@ -1,0 +1,257 @@
+"""Writes expressions as Triton values. A value has a dimension for each lane it depends on, and no others."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from hotloop.tools.codegen.triton.prelude import HELPERS
+from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Var, all_of, op, walk
+from hotloop.tools.ir.index import Linear, bounds, inside, is_index, linear
+from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
+from hotloop.tools.ir.text import ATOM, infix
+
+Dim = tuple[str, ...]  # the lanes that one dimension holds, row-major; only a dot puts several in one
+Frame = tuple[Dim, ...]
+
+_INT32 = 2**31 - 2**24  # leaves room for the lanes past a ragged edge
+_LONG_CODE = 64
+_TEMPLATES = {
+    "neg": "-{}",
+    "invert": "({} == 0)",
+    "max": "maximum({}, {})",
+    "min": "minimum({}, {})",
+    "float": "tl.cast({}, tl.float32)",
+    "int": "tl.cast({}, tl.int64)",
+    "half": "{}.to(tl.float16).to(tl.float32)",
+    "pair": "({} + {})",
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    code: str
+    dims: Frame = ()
+    depth: int = 0  # of the innermost loop that it changes with
+    level: int = ATOM  # how tightly the code binds
+    wide: bool = False  # an index already in 64 bits
+
+    @property
+    def atom(self) -> str:
+        return self.code if self.level == ATOM else f"({self.code})"
+
+    def within(self, dims: Frame) -> Value:
+        """With axes added, so that it broadcasts against a value of these dimensions."""
+        if not self.dims or self.dims == dims:
+            return self
+        picks = ", ".join(":" if dim in self.dims else "None" for dim in dims)
+        return replace(self, code=f"{self.atom}[{picks}]", dims=dims, level=ATOM)
+
+
+@dataclass
+class Scope:
+    """The body of the kernel or of one loop."""
+
+    lines: list[str] = field(default_factory=list)
+    known: dict[tuple[Expr, Frame], Value] = field(default_factory=dict)
+    bound: dict[str, Value] = field(default_factory=dict)  # loop counters and values made by a statement
+    tensors: dict[str, Value] = field(default_factory=dict)  # what this nest has written
+
+
+class Tiles:
+    """Each value is computed once, in the outermost loop where it can be."""
+
+    def __init__(self, program: Program, nest: Nest, widths: dict[str, int], taken: Iterable[str]) -> None:
+        self.program, self.nest, self.widths = program, nest, widths
+        self.frame: Frame = tuple((lane,) for lane in widths)
+        self.scopes = [Scope()]
+        self.assumed: set[Expr] = {TRUE}
+        self._taken = {*taken, *HELPERS, "tl", "range", "float"}
+        self._uses: Counter[Expr] = Counter()
+
+    def name(self, stem: str) -> str:
+        self._taken.add(name := fresh(stem.replace(".", "_"), self._taken))
+        return name
+
+    def line(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    def assign(self, stem: str, value: Value) -> Value:
+        if value.code.isidentifier():
+            return value
+        name = self.name(stem)
+        self.scopes[value.depth].lines.append(f"{name} = {value.code}")
+        return replace(value, code=name, level=ATOM)
+
+    def bind(self, value: Value) -> Var:
+        """Lets an expression refer to a value."""
+        self._taken.add(name := f"#{len(self._taken)}")
+        self.scopes[value.depth].bound[name] = value
+        return Var(name)
+
+    def expect(self, *exprs: Expr) -> None:
+        """Counts uses, so that a part which is needed twice gets a name."""
+        self._uses.update(exprs)
+        self._uses.update(child for node in walk(*exprs) if isinstance(node, Op) for child in node.args)
+
+    def shape(self, dims: Frame) -> list[int]:
+        return [math.prod(self.widths[lane] for lane in dim) for dim in dims]
+
+    def dims_of(self, loops: Iterable[str], frame: Frame | None = None) -> Frame:
+        wanted = set(loops)
+        return tuple(dim for dim in frame or self.frame if wanted.intersection(dim))
+
+    def padding(self, loops: Iterable[str]) -> tuple[Expr, ...]:
+        """The conditions that switch off lanes which only round a tile up."""
+        wanted, extents = set(loops), self.nest.extents
+        lanes = (lane for lane, width in self.widths.items() if lane in wanted and width > extents[lane])
+        return tuple(op("lt", Var(lane), extents[lane]) for lane in lanes)
+
+    def safety(self, access: Load) -> tuple[Expr, ...]:
+        """The conditions under which an access is within its tensor."""
+        nest = self.nest
+        edges = inside(access.index, self.program.buffers[access.name].shape, nest.extents)
+        return (*nest.limits(nest.ancestors(access.variables)), *self.padding(nest.loops_of(access)), *edges)
+
+    def condition(self, conditions: Iterable[Expr]) -> Expr:
+        """All of them that are in doubt, with those on fewer lanes joined first."""
+        doubtful = (condition for condition in conditions if condition not in self.assumed)
+        return all_of(sorted(doubtful, key=lambda condition: self.dims_of(self.nest.loops_of(condition))))
+
+    def value(self, expr: Expr, frame: Frame | None = None) -> Value:
+        frame = frame or self.frame
+        key = (expr, self.dims_of(self.nest.loops_of(expr), frame))
+        for scope in self.scopes:
+            if key in scope.known:
+                return scope.known[key]
+        if isinstance(expr, Const):
+            finite = math.isfinite(expr.value)
+            return Value(repr(expr.value) if finite else f'float("{expr.value}")')
+        if isinstance(expr, Var):
+            value = self._variable(expr.name, frame)
+        elif isinstance(expr, Load):
+            value = self._read(expr, frame)
+        else:
+            assert isinstance(expr, Op)
+            value = self._operation(expr, frame)
+        self.scopes[value.depth].known[key] = value
+        return value
+
+    def join(self, values: Sequence[Value], frame: Frame) -> tuple[list[Value], Value]:
+        """The values made to broadcast together, and a blank value with their dimensions and depth."""
+        dims = tuple(dim for dim in frame if any(dim in value.dims for value in values))
+        blank = Value("", dims, max(value.depth for value in values), wide=any(value.wide for value in values))
+        return [value.within(dims) for value in values], blank
+
+    def spread(self, value: Value, dims: Frame) -> Value:
+        """With all of these dimensions at their full width."""
+        if value.dims == dims:
+            return value
+        return Value(f"tl.broadcast_to({value.within(dims).code}, {self.shape(dims)})", dims, value.depth)
+
+    def arranged(self, value: Value, frame: Frame) -> Value:
+        dims = tuple(dim for dim in frame if dim in value.dims)
+        if len(dims) != len(value.dims):
+            raise Illegal("a dot over several lanes cannot take a tile made in its own nest; fission it")
+        if dims == value.dims:
+            return value
+        return Value(f"tl.permute({value.code}, {tuple(map(value.dims.index, dims))})", dims, value.depth)
+
+    def _variable(self, name: str, frame: Frame) -> Value:
+        for scope in self.scopes:
+            if name in scope.bound:
+                return self.arranged(scope.bound[name], frame)
+        if name in self.nest.definitions:
+            return self.assign(name, self.value(self.nest.definitions[name], frame))
+        (dim,) = self.dims_of([name], frame)
+        if len(dim) == 1:
+            return self.assign(name, Value(f"tl.arange(0, {self.widths[name]})", (dim,)))
+        below = math.prod(self.widths[lane] for lane in dim[dim.index(name) + 1 :])
+        code = f"tl.arange(0, {self.shape((dim,))[0]})" + f" // {below}" * (below > 1)
+        return self.assign(name, Value(code + f" % {self.widths[name]}" * (name != dim[0]), (dim,)))
+
+    def _operation(self, expr: Op, frame: Frame) -> Value:
+        values = [self.value(arg, frame) for arg in expr.args]
+        first = expr.args[0]
+        if isinstance(first, Const) and not any(arg.variables or arg.loads for arg in expr.args):
+            dtype = {bool: "int1", int: "int64", float: "float32"}[type(first.value)]
+            values[0] = Value(f"tl.full([], {values[0].code}, tl.{dtype})")
+        elif self._overflows(expr) and not any(value.wide for value in values):
+            place = isinstance(first, Const)
+            code = f"tl.cast({values[place].code}, tl.int64)"
+            values[place] = replace(values[place], code=code, level=ATOM, wide=True)
+        args, result = self.join(values, frame)
+        if expr.name in INFIX:
+            code, level = infix(expr.name, *((arg.code, arg.level) for arg in args))
+        elif template := _TEMPLATES.get(expr.name):
+            code = template.format(*(arg.code if "(" in template[1:9] else arg.atom for arg in args))
+            level = ATOM - (expr.name == "neg")
+        else:
+            prefix = "" if expr.name in HELPERS else "tl."
+            code, level = f"{prefix}{expr.name}({', '.join(arg.code for arg in args)})", ATOM
+        result = replace(result, code=code, level=level, wide=result.wide and is_index(expr))
+        if (self._uses[expr] > 1 and not is_index(expr)) or len(code) > _LONG_CODE:
+            return self.assign("ok" if expr.name in ("and", "lt", "ge") else "t", result)
+        return result
+
+    def _overflows(self, expr: Op) -> bool:
+        if not expr.variables <= self.nest.extents.keys():
+            return False
+        if not is_index(expr):
+            return expr.name == "mul" and all(map(is_index, expr.args))
+        return max(map(abs, bounds(expr, self.nest.extents))) > _INT32
+
+    def _read(self, load: Load, frame: Frame) -> Value:
+        for scope in self.scopes:
+            if load.name in scope.tensors:
+                return self.arranged(scope.tensors[load.name], frame)
+        writer = self.nest.writers.get(load.name)
+        if writer and load.name not in writer.reads:
+            if writer.reducer:
+                raise Illegal(f"{load.name} is needed after the loop that makes it; map that loop to lanes, or fission")
+            return self.value(writer.values[0], frame)  # an earlier pass made it, and is gone from the registers
+        buffer = self.program.buffers[load.name]
+        value = self.load(load, frame)
+        if buffer.dtype not in ("f32", "i64", "bool"):
+            value = replace(value, code=f"{value.code}.to(tl.{'float32' if buffer.floating else 'int64'})")
+        return self.assign(load.name, value)
+
+    def load(self, load: Load, frame: Frame) -> Value:
+        """In the dtype that the tensor stores."""
+        pointer, mask = self.access(load, frame, ())
+        masked = f", {mask.code}, other=0" if mask else ""
+        depth = max(pointer.depth, mask.depth if mask else 0)
+        return self.arranged(Value(f"tl.load({pointer.code}{masked})", pointer.dims, depth), frame)
+
+    def access(self, access: Load, frame: Frame, conditions: Sequence[Expr]) -> tuple[Value, Value | None]:
+        """Pointers and mask, with the dimension that is densest in memory last.
+
+        Where Triton cannot prove contiguity, it lays threads along the last dimension.
+        """
+        nest, buffer = self.nest, self.program.buffers[access.name]
+        dims = self.dims_of(nest.loops_of(access), frame)
+        order = tuple(sorted(dims, key=lambda dim: -(nest.stride(access, buffer, dim[-1]) or math.inf)))
+        parts = [self.value(part, order) for part in self._by_lanes(nest.address(access, buffer), order)]
+        parts, pointer = self.join([Value(f"{access.name}_ptr"), *parts], order)
+        code = " + ".join(part.code if part.level > 4 else part.atom for part in parts)
+        pointer = self.spread(replace(pointer, code=code, level=4), order)
+        keep = self.condition([*self.safety(access), *conditions])
+        if keep == TRUE:
+            return pointer, None
+        self._uses[keep] += 2
+        return pointer, self.value(keep, order).within(order)
+
+    def _by_lanes(self, address: Expr, frame: Frame) -> list[Expr]:
+        """An address as a sum with one part for each set of lanes, so that most of it is worked out on vectors."""
+        if not is_index(address):
+            assert isinstance(address, Op)
+            return [*self._by_lanes(address.args[0], frame), address.args[1]]
+        form = linear(address, self.nest.extents)
+        groups: dict[Frame, Linear] = {(): Linear({}, form.constant)}
+        for atom, factor in form.terms.items():
+            dims = self.dims_of(self.nest.loops_of(atom), frame)
+            groups[dims] = groups.get(dims, Linear({})) + Linear({atom: factor})
+        ordered = sorted(groups, key=lambda dims: [frame.index(dim) for dim in dims])
+        return [groups[dims].expr() for dims in ordered if groups[dims] != Linear({})]

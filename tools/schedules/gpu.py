@@ -1,0 +1,101 @@
+"""The GPU schedule: fuse, pack, then tile each nest. Also the strategies that say which knobs to search."""
+
+from dataclasses import fields
+from typing import Any
+
+from hotloop.tools.codegen.triton.kernel import Kernel
+from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.moves import Fission, Fuse
+from hotloop.tools.moves.fusion import producer_of
+from hotloop.tools.schedules import streaming, tensor_core
+from hotloop.tools.schedules.bands import Tiling, tile
+from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, make_online
+from hotloop.tools.schedules.script import Knobs, Script
+from hotloop.tools.schedules.streaming import Streaming
+from hotloop.tools.schedules.tensor_core import Gemm, product_of
+from hotloop.tools.target import Target
+
+
+def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
+    return _Scheduler(target, knobs).run(Script(program))
+
+
+def _settings(kind: Any, knobs: Knobs) -> Any:
+    return kind(**{field.name: knobs[field.name] for field in fields(kind) if field.name in knobs})
+
+
+class _Scheduler:
+    def __init__(self, target: Target, knobs: Knobs) -> None:
+        self.target = target
+        self.gemm: Gemm = _settings(Gemm, knobs)
+        self.streaming: Streaming = _settings(Streaming, knobs)
+        self.fuse_reductions = bool(knobs.get("fuse_reductions", 1))
+
+    def run(self, script: Script) -> Script:
+        script = fuse_forward(make_online(drop_copies(script)), self.accept)
+        for at in script.labels:
+            script = self.pack(script, at)
+        script = inline_cheap(script, lambda nest: not product_of(nest) and not _has_window(nest))
+        position = 0
+        while position < len(script.program.steps):
+            nest = script.program.steps[position]
+            if isinstance(nest, Nest):
+                # Packing and split reductions make new nests, which may take in their followers.
+                if fused := self.with_follower(script, nest):
+                    script = fused
+                    continue
+                script = tile(script, script.program.label(nest), self.plan(script.program, nest))
+            position += 1
+        return script
+
+    def pack(self, script: Script, at: str) -> Script:
+        parts = product_of(script.nest(at))
+        if not parts or not (move := tensor_core.packing(script.program, parts, self.gemm)):
+            return script
+        script = script.then(move)
+        if tensor_core.splits_depth(parts, self.target) > 1:
+            return script.attempt(Fission(at)) or script
+        return script
+
+    def plan(self, program: Program, nest: Nest) -> Tiling:
+        if parts := product_of(nest):
+            return tensor_core.plan(program, parts, self.target, self.gemm)
+        return streaming.plan(program, nest, self.target, self.streaming)
+
+    def with_follower(self, script: Script, nest: Nest) -> Script | None:
+        program = script.program
+        for later in program.steps[program.position(nest) + 1 :]:
+            if isinstance(later, Nest) and later.reads & nest.writes and producer_of(program, later) is nest:
+                at = program.label(later)
+                if (fused := script.attempt(Fuse(at))) and self.accept(script, fused, at):
+                    return fused
+        return None
+
+    def accept(self, before: Script, after: Script, at: str) -> bool:
+        """A fusion stands if the nest that it gives can be tiled well, and written as Triton."""
+        consumer, nest = before.nest(at), after.nest(at)
+        if product_of(consumer) or any(condition.loads for stmt in nest.stmts for condition in stmt.when):
+            return False
+        if product_of(nest) and not self.fuse_reductions and any(stmt.reducer for stmt in consumer.stmts):
+            return False
+        try:
+            tiling = self.plan(after.program, nest)
+            if tiling.efficient:
+                position = after.program.position(nest)
+                tiled = tile(after, after.program.label(nest), tiling).program
+                Kernel(tiled, list(tiled.nests)[sum(isinstance(s, Nest) for s in tiled.steps[:position])]).source(
+                    "trial"
+                )
+        except Illegal:
+            return False
+        return tiling.efficient
+
+
+def _has_window(nest: Nest) -> bool:
+    """Whether it reads elements several times each, so that recomputing them would multiply the work."""
+    return any(
+        len(position.variables) > 1 and position.variables & nest.carried(stmt)
+        for stmt in nest.stmts
+        for load in stmt.loads
+        for position in load.index
+    )

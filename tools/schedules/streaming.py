@@ -1,0 +1,138 @@
+"""GPU tilings for nests that are bound by memory: maps, transposes, windows, reductions and scans."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
+from hotloop.tools.target import Target
+
+_ON_CHIP = 1 << 15  # elements that one program can keep in registers between passes
+_WINDOW = 128  # at most this many points are a loop within each thread
+_UNROLLED = 32
+_ALONE = 1 << 16  # elements that one program gets through in a few microseconds
+
+
+@dataclass(frozen=True)
+class Streaming:
+    tile: int = 2048  # elements of a program's tile
+    per_thread: int = 16
+    reread: int = 0  # rows up to this long are read twice by one program, the second time from the L2 cache
+
+
+def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tiling:
+    uses = accesses(program, nest)
+    heavy = [use for use in uses if use.nbytes * 8 >= uses[0].nbytes]
+    axes = sorted(nest.extents, key=lambda axis: -(uses[0].stride(axis) or math.inf))
+    parallel = tuple(axis for axis in axes if all(axis in s.loops - nest.carried(s) for s in nest.stmts))
+    dense = [axis for use in sorted(heavy, key=lambda use: use.writes) if (axis := use.densest)]
+    inner = classes(nest, (axis for axis in axes if axis not in parallel), nest.stmts)
+    windows = [group for group in inner if _is_window(nest, group, parallel, dense)]
+    dense = [parallel[-1] if any(axis in group for group in windows) else axis for axis in dense]
+
+    groups = [part for group in (parallel, *inner) if group and group not in windows for part in _apart(group, dense)]
+    groups.sort(key=lambda group: any(axis in group for axis in dense))
+    budget = knobs.tile // (2 if windows else 1)
+    budget = max(min(budget, power_of_two(math.prod(map(nest.volume, groups)) // (4 * target.cores))), 128)
+    lanes = _share(nest, groups, parallel, dense, budget)
+
+    bands: list[Band] = []
+    for group in groups:
+        if group[0] not in parallel:
+            bands.append(Band(group, "serial", lanes[group]))
+        elif lanes[group] == 1:
+            bands.append(Band(group))
+        else:
+            front, back = trailing(nest, group, lanes[group], uses)
+            bands += [Band(front), Band(back, lanes=lanes[group])]
+    bands += _window_bands(nest, windows)
+
+    size = math.prod(lanes.values())
+    warps = min(max(size // (32 * knobs.per_thread // (2 if windows else 1)), 1), 16 if size > 4096 else 8)
+    tiling = Tiling(tuple(band for band in bands if band.axes), power_of_two(warps))
+    return _balanced(nest, tiling, target, knobs, heavy)
+
+
+def _is_window(nest: Nest, group: Axes, parallel: Axes, dense: Sequence[str]) -> bool:
+    """A short reduction whose neighbouring results read neighbouring memory, or nearly."""
+    scanned = any(stmt.along in group for stmt in nest.stmts)
+    wide = any(axis in dense and nest.extents[axis] >= 8 for axis in group)
+    small = nest.volume(group) <= _WINDOW and nest.volume(parallel) >= nest.volume(group)
+    return small and not (scanned or wide or revisited(nest, group))
+
+
+def _window_bands(nest: Nest, windows: Sequence[Axes]) -> list[Band]:
+    bands, unrolled = [], 1
+    for axis in reversed([axis for group in windows for axis in group]):
+        unrolled *= nest.extents[axis]
+        bands.append(Band((axis,), "unroll" if unrolled <= _UNROLLED else "serial"))
+    return bands[::-1]
+
+
+def _apart(group: Axes, dense: Sequence[str]) -> list[Axes]:
+    """A transpose needs lanes along both what it reads and what it writes."""
+    wanted = list(dict.fromkeys(axis for axis in dense if axis in group))
+    if len(wanted) < 2:
+        return [group]
+    return [tuple(axis for axis in group if axis != wanted[-1]), (wanted[-1],)]
+
+
+def _share(nest: Nest, groups: Sequence[Axes], parallel: Axes, dense: Sequence[str], budget: int) -> dict[Axes, int]:
+    """Shares a tile's elements out among the groups of axes."""
+    full = {group: power_of_two(nest.volume(group)) for group in groups}
+    contiguous = [group for group in groups if any(axis in dense for axis in group)]
+    reduced = [group for group in groups if group[0] not in parallel]
+    lanes = {group: min(full[group], 32) if group in contiguous else 1 for group in groups}
+    lanes |= {group: full[group] for group in contiguous if full[group] == 64}  # whole rows of a packed copy
+    held = lanes | {group: full[group] for group in reduced if revisited(nest, group)}
+    if math.prod(held.values()) <= _ON_CHIP:
+        lanes = held
+    else:
+        budget = _ON_CHIP // 2  # few, large programs, so that the rows in flight fit the L2 cache
+    rows = [group for group in contiguous if group in reduced]
+    turns = [
+        (contiguous, 128),
+        (rows, budget),
+        (reduced, 16),
+        (contiguous, budget),
+        (reduced, budget),
+        (groups, budget),
+    ]
+    for growing, limit in turns:
+        while math.prod(lanes.values()) < budget:
+            open_groups = [group for group in growing if lanes[group] < min(full[group], limit)]
+            if not open_groups:
+                break
+            lanes[min(open_groups, key=lanes.__getitem__)] *= 2
+    return lanes
+
+
+def _balanced(nest: Nest, tiling: Tiling, target: Target, knobs: Streaming, heavy: Sequence[Access]) -> Tiling:
+    """Spreads long reductions over the grid where that is allowed, and says whether the result fills the GPU."""
+    looped = [band for band in tiling.bands if band.outer == "serial" and band.lanes > 1 and band.count(nest) > 1]
+    programs, work = tiling.programs(nest), nest.volume(nest.extents)
+    if any(condition.loads for stmt in nest.stmts for condition in stmt.when):
+        # Its programs usually leave at once, so there should be few of them.
+        longest = max(tiling.bands, key=lambda band: band.count(nest) * (band.lanes > 1))
+        return _with(tiling, longest, replace(longest, steps=32))
+    if not looped:
+        return replace(tiling, efficient=work <= programs * _ALONE or programs >= target.cores)
+
+    longest = max(looped, key=lambda band: band.count(nest))
+    carriers = [stmt for stmt in nest.stmts if longest.axes[0] in nest.carried(stmt)]
+    everywhere = all(longest.axes[0] in stmt.loops for stmt in nest.stmts)
+    crowded = programs >= 32 * target.cores
+    if everywhere and all(is_final(nest, stmt) for stmt in carriers) and not crowded and work > programs * _ALONE:
+        wanted = 32 * target.cores
+        steps = min(power_of_two(max(programs * longest.count(nest) // wanted, 1)), 16)
+        stores = any(use.writes for use in heavy)
+        return _with(tiling, longest, replace(longest, outer="grid", steps=min(steps, 2) if stores else steps))
+    if any(revisited(nest, band.axes) for band in looped):
+        return replace(tiling, efficient=crowded and work <= programs * knobs.reread)
+    return replace(tiling, efficient=programs >= 8 * target.cores or work <= programs * _ALONE)
+
+
+def _with(tiling: Tiling, old: Band, new: Band) -> Tiling:
+    return replace(tiling, bands=tuple(new if band is old else band for band in tiling.bands))

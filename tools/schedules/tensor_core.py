@@ -1,0 +1,171 @@
+"""GPU tilings for a nest that starts with a contraction: an implicit GEMM, with all that follows as its epilogue."""
+
+import math
+from dataclasses import dataclass, replace
+
+from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.contraction import Contraction, contraction
+from hotloop.tools.ir.expr import Expr, Load
+from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
+from hotloop.tools.moves import Pack
+from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
+from hotloop.tools.target import Target
+
+_WIDEST = 256  # columns of one tile
+_LOOPED = 256  # points of an epilogue's window that one program walks
+_REUSE = 256  # an operand whose elements are used no more often than this is not worth a pass to pack it
+
+
+@dataclass(frozen=True)
+class Gemm:
+    arithmetic: str = "f16x3"  # for float32 operands: f16x3 (float32 accuracy) or f16 (TF32 accuracy)
+    block_m: int = 128
+    block_n: int = 128
+    block_k: int = 64
+    stages: int = 3
+    warps: int = 8
+    transposed: int = 0  # columns go on the dot's left
+    align: int = 8  # fewer channels than this are padded to it
+
+
+def product_of(nest: Nest) -> Contraction | None:
+    """The nest's first statement, if it is a contraction that is large enough in every direction for tensor cores."""
+    try:
+        parts = contraction(nest, nest.stmts[0])
+    except Illegal:
+        return None
+    sides = sorted((nest.volume(parts.rows), nest.volume(parts.columns)))
+    plain = parts.depth == parts.summed and all(operand.loads for operand in parts.operands)
+    return parts if plain and sides[0] >= 4 and sides[1] >= 8 and nest.volume(parts.depth) >= 4 else None
+
+
+def _dtype(program: Program, operand: Expr) -> str:
+    dtypes = {program.buffers[load.name].dtype for load in operand.loads}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes < {"f16", "bf16"} else "f32"
+
+
+def packing(program: Program, parts: Contraction, knobs: Gemm) -> Pack | None:
+    nest, at = parts.nest, program.label(parts.nest)
+    narrow = all(_dtype(program, operand) != "f32" for operand in parts.operands)
+    format = "same" if narrow else {"f16x3": "f16x2", "f16": "f16"}[knobs.arithmetic]
+    wanted = [nest.volume(others) > _REUSE and not narrow for others in (parts.columns, parts.rows)]
+    if parts.taps or len(parts.depth) > 1:
+        wanted = [True, True]
+    if not any(wanted):
+        return None
+    channels = nest.extents[parts.depth[-1]]
+    align = 1 if not all(wanted) or parts.depth[-1] in parts.taps else min(max(power_of_two(channels), knobs.align), 8)
+    left, right = (format if packed else "none" for packed in wanted)
+    return Pack(at, left, right, align)
+
+
+def splits_depth(parts: Contraction, target: Target) -> int:
+    """Into how many parts the sum must be cut, when the result alone has too few tiles to fill the GPU."""
+    nest = parts.nest
+    tiles = nest.volume(parts.batch) * -(-nest.volume(parts.rows) // 128) * -(-nest.volume(parts.columns) // 128)
+    return max(min(target.cores // tiles, nest.volume(parts.depth) // 1024), 1)
+
+
+def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> Tiling:
+    nest, epilogue = parts.nest, parts.nest.stmts[1:]
+    kept = {*parts.rows, *parts.columns, *parts.batch}
+    if any(stmt.along or not stmt.loops <= kept for stmt in epilogue):
+        raise Illegal("an epilogue may only map and reduce the contraction's own axes")
+    spread = [stmt for stmt in epilogue if is_final(nest, stmt) and not _fits_one_program(parts, stmt)]
+    inner = frozenset().union(*(nest.carried(stmt) for stmt in epilogue if stmt not in spread))
+    if any(not kept - inner <= stmt.loops for stmt in epilogue):
+        raise Illegal("an epilogue's reductions must nest")
+
+    columns = _column_bands(program, parts, inner, knobs)
+    width = math.prod(power_of_two(band.lanes) for band in columns)
+    area = knobs.block_m * max(knobs.block_n, 64)
+    rows = _row_bands(parts, inner, spread, max(min(knobs.block_m, area // width), 64))
+    height = math.prod(power_of_two(band.lanes) for band in rows)
+    batch = [Band((axis,), "serial" if axis in inner else "grid") for axis in parts.batch]
+
+    formats = [_format(program, operand, knobs) for operand in parts.operands]
+    packed = [not (isinstance(each, Load) and _dtype(program, each) == "f32") for each in parts.operands]
+    length = nest.volume(parts.depth)
+    # Small steps waste less on a ragged sum, large ones pipeline better.
+    block_k = min((size for size in (knobs.block_k, 32, 16)), key=lambda size: -(-length // size) * (size + 6))
+    depth = Band(parts.depth, "pipeline", block_k, dot=max(formats, key=len))
+    if (pieces := splits_depth(parts, target)) > 1 and not epilogue:
+        depth = replace(depth, outer="grid", steps=-(-depth.count(nest) // pieces))
+    stage_bytes = (height + width) * block_k * (2 if depth.dot in ("f16", "bf16") and all(packed) else 4)
+    stages = max(min(knobs.stages, (target.shared_bytes - 2048) // stage_bytes, depth.count(nest) * depth.steps), 1)
+
+    if all(math.prod(band.count(nest) for band in side if band.lanes > 1) > 4 for side in (rows, columns)):
+        rows = [replace(band, swizzle=band.outer == "grid" and band.lanes > 1 and not spread) for band in rows]
+    transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed and width >= 64
+    warps = max(min(knobs.warps, height * width // 1024), 4) if height * width <= 1 << 14 else 8
+    tiling = Tiling((*batch, *rows, *columns, depth), warps, stages, parts.columns if transposed else ())
+    return replace(tiling, efficient=_worthwhile(parts, tiling, spread, height * width, target))
+
+
+def _format(program: Program, operand: Expr, knobs: Gemm) -> str:
+    if not isinstance(operand, Load) and getattr(operand, "name", "") == "pair":
+        return "f16x3"
+    return knobs.arithmetic if (dtype := _dtype(program, operand)) == "f32" else dtype
+
+
+def _fits_one_program(parts: Contraction, stmt: Stmt) -> bool:
+    """Whether a final reduction is a short window over the rows, or a part of the columns that one tile can hold."""
+    nest, reduced = parts.nest, parts.nest.carried(stmt)
+    rows, columns = nest.volume(reduced.difference(parts.columns)), nest.volume(reduced.intersection(parts.columns))
+    return rows <= 64 and columns <= _WIDEST and nest.volume(stmt.loops - reduced - {*parts.columns}) >= 16 * rows
+
+
+def _column_bands(program: Program, parts: Contraction, inner: frozenset[str], knobs: Gemm) -> list[Band]:
+    nest = parts.nest
+    stores = [use for use in accesses(program, nest) if use.writes]
+    # The last phase of a transposed convolution gets lanes of its own, so that a tile stores whole rows.
+    thin = [axis for axis in parts.columns if stores and axis == stores[0].densest and nest.extents[axis] <= 8]
+    whole = [*classes(nest, (axis for axis in parts.columns if axis in inner), nest.stmts)]
+    whole += [(axis,) for axis in thin if axis not in inner and len(parts.columns) > 1]
+    whole.sort(key=lambda group: (group[-1] in thin, not revisited(nest, group), -nest.volume(group)))
+
+    bands, width = [], 1
+    for group in whole:
+        while group and width * power_of_two(nest.volume(group)) > _WIDEST:
+            bands.append(Band(group[:1], "serial" if group[0] in inner else "grid"))
+            group = group[1:]
+        if group:
+            bands.append(Band(group, "serial" if group[0] in inner else "grid", nest.volume(group)))
+            width *= power_of_two(nest.volume(group))
+    free = tuple(axis for axis in parts.columns if not any(axis in group for group in whole))
+    lanes = min(max(knobs.block_n // width, 1), power_of_two(nest.volume(free)))
+    # Outer lanes of the columns lie within one thread's registers, where reducing them costs no exchange.
+    windows = [band for band in bands if band.axes[0] in inner and band.lanes <= 8]
+    others = [band for band in bands if band not in windows]
+    return [*windows, *([Band(free, lanes=lanes)] if free else []), *others]
+
+
+def _row_bands(parts: Contraction, inner: frozenset[str], spread: list[Stmt], height: int) -> list[Band]:
+    nest = parts.nest
+    bands, held = [], 1
+    for group in classes(nest, (axis for axis in parts.rows if axis in inner), nest.stmts):
+        bands.append(Band(group, "serial", nest.volume(group) if revisited(nest, group) else 1))
+        held *= power_of_two(bands[-1].lanes)
+    free: Axes = tuple(axis for axis in parts.rows if axis not in inner)
+    if not free:
+        return bands
+    alike = classes(nest, free, spread)
+    last = next(group for group in alike if free[-1] in group)
+    lanes = min(max(height // held, 1), power_of_two(nest.volume(last)))
+    _, back = trailing(nest, last, lanes)
+    return [Band(tuple(axis for axis in free if axis not in back)), Band(back, lanes=lanes), *bands]
+
+
+def _worthwhile(parts: Contraction, tiling: Tiling, spread: list[Stmt], area: int, target: Target) -> bool:
+    """Whether the epilogue leaves the contraction its speed."""
+    nest = parts.nest
+    lanes = [band for band in tiling.bands if band.lanes > 1 and not band.dot]
+    looped = nest.volume(
+        axis for band in tiling.bands if band.outer == "serial" and band.lanes == 1 for axis in band.axes
+    )
+    for stmt in spread:
+        if math.prod(band.lanes for band in lanes if nest.carried(stmt).issuperset(band.axes)) < 8:
+            return False
+    alone = nest.volume((*parts.batch, *parts.rows, *parts.columns)) // area
+    crowded = tiling.programs(nest) >= min(4 * target.cores, alone // 2)
+    return crowded and looped <= _LOOPED and area <= 1 << 15 and splits_depth(parts, target) == 1
