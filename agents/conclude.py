@@ -15,7 +15,8 @@ from hotloop.memory.records import Candidate, Measurement
 from hotloop.tools.judge import Certificate
 
 MOST_CERTIFICATIONS = 4
-WORTH_A_RACE = 0.95  # a first timing this near the baseline's may still win the interleaved race
+# A first timing this near the baseline's may still win the interleaved race. A CPU's speed drifts far more.
+WORTH_A_RACE = {"cuda": 0.95, "cpu": 0.6}
 
 
 def conclude(state: State, run: Run, stop_reason: str) -> Result:
@@ -53,7 +54,7 @@ def remember(state: State, run: Run) -> None:
 def _certify_leaders(state: State, run: Run) -> tuple[State, Certificate | None]:
     """Goes down the standings until a candidate passes. Its verdict is then the state's last measurement."""
     for _ in range(MOST_CERTIFICATIONS):
-        candidate = _next_contender(state)
+        candidate = _next_contender(state, WORTH_A_RACE[run.bench.target.device])
         if candidate is None:
             break
         run.say("verifier", f"certifying {candidate.strategy} in a fresh process")
@@ -65,14 +66,14 @@ def _certify_leaders(state: State, run: Run) -> tuple[State, Certificate | None]
     return state, None
 
 
-def _next_contender(state: State) -> Candidate | None:
+def _next_contender(state: State, least_speedup: float) -> Candidate | None:
     """Tilings of one strategy tend to be wrong together, so after a rejection another strategy goes first."""
 
     def strategy(measurement: Measurement) -> str:
         return state.candidates[measurement.candidate].strategy
 
     strikes = Counter(strategy(each) for each in state.measurements if each.stage == "certified" and not each.accepted)
-    contenders = [each for each in state.standings() if (each.speedup or 0.0) >= WORTH_A_RACE]
+    contenders = [each for each in state.standings() if (each.speedup or 0.0) >= least_speedup]
     first = min(contenders, key=lambda each: strikes[strategy(each)], default=None)
     return state.candidates[first.candidate] if first else None
 
@@ -80,7 +81,7 @@ def _next_contender(state: State) -> Candidate | None:
 def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, Any]:
     kernel_path, certificate_path = run.folder / "kernel.py", run.folder / "certificate.json"
     write_whole(kernel_path, run.kernel(winner.id))
-    certificate.save(certificate_path)
+    certificate.model_copy(update={"kernel": str(kernel_path)}).save(certificate_path)
     verdict = certificate.verdict
     return {
         "kernel": str(kernel_path),
