@@ -1,8 +1,8 @@
 import pytest
-
-from hotloop.tools.judge import sanitizer
 from judge.corpus.gpu import PLAIN, cuda_relu
 from judge.corpus.tasks import LAUNCH, Kernel, triton_relu
+
+from hotloop.tools.judge import sanitizer
 
 pytestmark = pytest.mark.gpu
 

@@ -18,7 +18,7 @@ FLOORS: dict[Precision, float] = {"match": 32 * 2.0**-23, "tf32": 2.0**-10, "hal
 # have a statistic are pooled with their neighbours.
 MIN_SLICE = 32
 MAX_SLICES = 1 << 16
-_CHUNK = 1 << 26  # elements
+_CHUNK = {"cuda": 1 << 26, "cpu": 1 << 20}  # elements
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _blocks(tensor: Tensor) -> Iterator[Tensor]:
     group = rows_per_slice(rows)
     whole = len(rows) // group
     slices = rows[: whole * group].reshape(whole, -1)
-    yield from slices.split(max(1, _CHUNK // slices.shape[1]))
+    yield from slices.split(max(1, _CHUNK[tensor.device.type] // slices.shape[1]))
     if len(rows) % group:
         yield rows[-group:].reshape(1, -1)
 
@@ -115,6 +115,11 @@ def _pairs(actual: Tensor, truth: Tensor | None) -> Iterator[tuple[Tensor, Tenso
     return zip(_blocks(actual), _blocks(truth), strict=True)
 
 
+def _largest(rows: Tensor) -> Tensor:
+    """The CPU's infinity norm is not vectorised."""
+    return vector_norm(rows, math.inf, dim=1) if rows.is_cuda else rows.amax(1).maximum(-rows.amin(1))
+
+
 def _quick(actual: Tensor, truth: Tensor | None) -> Errors | None:
     """In float32, with one synchronisation. Gives up where a value or its square is not finite."""
     rms, worst = [], []
@@ -122,7 +127,7 @@ def _quick(actual: Tensor, truth: Tensor | None) -> Errors | None:
         block = block if block.dtype == torch.float64 else block.float()
         difference = block if true is None else block - true
         rms.append(vector_norm(difference, dim=1))
-        worst.append(vector_norm(difference, math.inf, dim=1))
+        worst.append(_largest(difference))
     both = torch.stack([torch.cat(rms), torch.cat(worst)]).cpu().double()
     underflowed = (both[1] > 0) & (both[1] < 1e-17)
     if not both.isfinite().all() or underflowed.any():
@@ -140,7 +145,7 @@ def _careful(actual: Tensor, truth: Tensor | None) -> Errors:
             mismatches.append(mismatched(block, true).sum())
         difference = difference.nan_to_num(0, 0, 0).clamp_(-1e140, 1e140)
         rms.append(vector_norm(difference, dim=1))
-        worst.append(vector_norm(difference, math.inf, dim=1))
+        worst.append(_largest(difference))
     count = int(torch.stack(mismatches).sum())
     return Errors(torch.cat(rms).cpu() / math.sqrt(difference.shape[1]), torch.cat(worst).cpu(), count)
 

@@ -1,6 +1,7 @@
 """A candidate and the fastest baseline take turns on fresh values, and every result of the candidate is checked."""
 
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -49,7 +50,10 @@ def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: b
     with stage.phase("time"):
         stage.run(rival, theirs.variant)  # it has lain idle, and may have given up its memory
     ratios: list[float] = []
-    while not speed.decided(ratios, stage.device, effort) and not (len(ratios) >= 3 and max(ratios) < _HOPELESS):
+    start = time.perf_counter()
+    while not speed.decided(ratios, stage.device, effort, time.perf_counter() - start):
+        if len(ratios) >= 3 and max(ratios) < _HOPELESS:
+            break
         # The candidate is always first to see new values, so it cannot start on them before its clock does.
         case = fresh_case(secrets.randbits(31))
         got = ours.run(stage, case, drain)

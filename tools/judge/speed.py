@@ -11,6 +11,11 @@ MAX_ROUNDS: dict[str, dict[Effort, int]] = {
     "cuda": {"quick": 12, "normal": 30, "deep": 60},
     "cpu": {"quick": 30, "normal": 60, "deep": 120},
 }
+_ENOUGH_ROUNDS = 10  # the fewest whose interval survives one outlier on each side
+_BUDGET_S: dict[str, dict[Effort, float]] = {
+    "cuda": {"quick": 0.2, "normal": 2, "deep": 10},
+    "cpu": {"quick": 2, "normal": 8, "deep": 30},
+}
 # Two processes that run the same code differ a little for as long as they live (by where their memory fell, say).
 # No number of rounds averages that out, so it widens the interval.
 PROCESS_BIAS = {"cuda": 1.01, "cpu": 1.05}
@@ -20,17 +25,19 @@ _CALL_SLACK_US = {"cuda": 300.0, "cpu": 1000.0}
 
 
 def interval(ratios: Sequence[float], device: str) -> tuple[float, float]:
-    """For the median of paired ratios, from order statistics: 99% given 8 rounds or more, and 96% with 6."""
+    """For the median of paired ratios, from order statistics: at 96% or more, given MIN_ROUNDS."""
     ordered, count = sorted(ratios), len(ratios)
     skip = 0
-    while sum(math.comb(count, k) for k in range(skip + 2)) / 2**count <= 0.005:
+    while sum(math.comb(count, k) for k in range(skip + 2)) / 2**count <= 0.011:
         skip += 1
     return ordered[skip] / PROCESS_BIAS[device], ordered[-1 - skip] * PROCESS_BIAS[device]
 
 
-def decided(ratios: Sequence[float], device: str, effort: Effort) -> bool:
+def decided(ratios: Sequence[float], device: str, effort: Effort, spent_s: float) -> bool:
     """Only a wide gap ends a race early: stopping at the first interval to exclude 1 would crown noise."""
     if len(ratios) >= MAX_ROUNDS[device][effort]:
+        return True
+    if len(ratios) >= _ENOUGH_ROUNDS and spent_s > _BUDGET_S[device][effort]:
         return True
     if len(ratios) < (MIN_ROUNDS if effort == "quick" else 2 * MIN_ROUNDS):
         return False
