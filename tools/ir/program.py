@@ -57,8 +57,12 @@ class Buffer:
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return 1 if self.dtype == "bool" else int(self.dtype.lstrip("bcfiu")) // 8
+
+    @property
     def nbytes(self) -> int:
-        return self.numel * (1 if self.dtype == "bool" else int(self.dtype.lstrip("bcfiu")) // 8)
+        return self.numel * self.itemsize
 
     @property
     def zero(self) -> float | int | bool:
