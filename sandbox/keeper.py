@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from hotloop.sandbox import environment, linux, mounts, wire
-from hotloop.sandbox.family import Family
+from hotloop.sandbox.family import Family, Usage
 from hotloop.sandbox.jail import Jail
-from hotloop.sandbox.limits import MIB, Limits
+from hotloop.sandbox.limits import GIB, MIB, Limits
 from hotloop.sandbox.runner import Ending, ending_of
 from hotloop.sandbox.serve import serve
 
-WATCH_S = 0.05
+FASTEST_GROWTH = 16 * GIB  # bytes a second. Far from its cap a worker is looked at seldom, to leave timings alone.
 MAX_FILES = 100_000  # an empty file takes no room in a tmpfs, but a kilobyte of the kernel's memory
 
 
@@ -77,11 +77,13 @@ def _watch(worker: int, family: Family, host: socket.socket, limits: Limits, jai
         ended, status = os.waitpid(worker, os.WNOHANG)
         if ended:
             return ending_of(os.waitstatus_to_exitcode(status))
-        if ending := _excess(family, limits, jail):
+        usage = family.usage(limits.memory_bytes)
+        if ending := _excess(usage, limits, jail):
             return ending
+        pause_s = min(max((limits.memory_bytes - usage.memory_bytes) / FASTEST_GROWTH, 0.02), 0.5)
         if deadline < float("inf"):
             time.sleep(0.005)
-        elif select.select([host], [], [], WATCH_S)[0]:
+        elif select.select([host], [], [], pause_s)[0]:
             deadline = time.monotonic() + _grace_s(host)
     return Ending("killed", "the worker closed its channel and was stopped")
 
@@ -93,8 +95,7 @@ def _grace_s(host: socket.socket) -> float:
         return 0.0
 
 
-def _excess(family: Family, limits: Limits, jail: Jail | None) -> Ending | None:
-    usage = family.usage(limits.memory_bytes)
+def _excess(usage: Usage, limits: Limits, jail: Jail | None) -> Ending | None:
     if usage.memory_bytes > limits.memory_bytes:
         return Ending("memory", f"the worker used more than {limits.memory_bytes // MIB} MiB of memory")
     if usage.threads > limits.processes + (Jail.PROCESSES if jail else 0):

@@ -115,7 +115,7 @@ class _Zygote:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-X", "utf8", "-c", _BOOT, json.dumps(path)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=variables | {"PYTHONPATH": os.pathsep.join(mounts.pythonpath())},

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import select
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NoReturn, Self
 
 from hotloop.sandbox import wire
@@ -24,6 +26,8 @@ class Worker:
         self._process = process
         self._limits = limits
         self._tail = b""
+        self._busy = threading.RLock()
+        self._copies = ExitStack()
         self.folder = ""  # its working directory and one writable folder, as the worker sees it
         self.alive = True
 
@@ -33,17 +37,22 @@ class Worker:
         return _CONTROL.sub("", self._tail.decode(errors="replace"))
 
     def wait_until_ready(self) -> None:
-        if self.folder:
-            return
-        try:
-            self._channel, self._output = self._process.connect(self._limits.start_s)
-            os.set_blocking(self._output, False)
-            self.folder = self._await_reply(time.monotonic(), self._limits.start_s)["folder"]
-        except WorkerFault as fault:
-            raise SandboxError(f"a worker did not start: {fault}") from None
-        finally:
-            if not self.folder:
-                self.close()
+        with self._busy:
+            if self.folder:
+                return
+            try:
+                channel, output = self._process.connect(self._limits.start_s)
+                # Copies of our own stay valid when another thread stops the process in the middle of a call.
+                self._channel = self._copies.enter_context(channel.dup())
+                self._output = os.dup(output)
+                self._copies.callback(os.close, self._output)
+                os.set_blocking(self._output, False)
+                self.folder = self._await_reply(time.monotonic(), self._limits.start_s)["folder"]
+            except (WorkerFault, OSError) as error:
+                raise SandboxError(f"a worker did not start: {error}") from None
+            finally:
+                if not self.folder:
+                    self.close()
 
     def call(self, message: wire.Message, fds: Sequence[int] = (), timeout_s: float = 60.0) -> wire.Message:
         """The entry point's reply. The worker gets copies of `fds`. If the entry point raises, that is a crash."""
@@ -55,9 +64,11 @@ class Worker:
         return f"{self.folder}/{name}"
 
     def close(self) -> None:
-        if self.alive:
-            self.alive = False
-            self._process.stop()
+        """End it and all that it started. From another thread, this makes a running call raise WorkerFault."""
+        self.alive = False
+        self._process.stop()
+        with self._busy:
+            self._copies.close()
 
     def __enter__(self) -> Self:
         return self
@@ -66,21 +77,22 @@ class Worker:
         self.close()
 
     def _exchange(self, request: wire.Message, fds: Sequence[int], timeout_s: float) -> wire.Message:
-        if not self.alive:
-            raise WorkerFault("killed", "the worker has already ended", self.log)
-        self.wait_until_ready()
-        started = time.monotonic()
-        try:
-            self._channel.settimeout(timeout_s)
-            wire.send(self._channel, request, fds)
-            return self._await_reply(started, timeout_s)
-        except TimeoutError:
-            self._fail("timeout", f"the worker did not read its call within {timeout_s:g} s")
-        except ConnectionError:
-            self._died()
-        except KeyboardInterrupt:
-            self.close()  # its reply would be taken for that of the next call
-            raise
+        with self._busy:
+            if not self.alive:
+                raise WorkerFault("killed", "the worker has already ended", self.log)
+            self.wait_until_ready()
+            started = time.monotonic()
+            try:
+                self._channel.settimeout(timeout_s)
+                wire.send(self._channel, request, fds)
+                return self._await_reply(started, timeout_s)
+            except TimeoutError:
+                self._fail("timeout", f"the worker did not read its call within {timeout_s:g} s")
+            except ConnectionError:
+                self._died()
+            except BaseException:
+                self.close()  # after Ctrl-C, its reply would be taken for that of the next call
+                raise
 
     def _await_reply(self, started: float, timeout_s: float) -> wire.Message:
         poller = select.poll()
@@ -138,9 +150,8 @@ class Worker:
 
     def _died(self) -> NoReturn:
         self._read_output()
-        self.alive = False
         ending = self._process.stop(grace_s=5.0)
-        raise WorkerFault(ending.kind, ending.reason, self.log)
+        self._fail(ending.kind, ending.reason)
 
     def _fail(self, kind: FaultKind, reason: str) -> NoReturn:
         self.close()

@@ -3,7 +3,7 @@
 import ast
 import sys
 from dataclasses import dataclass
-from importlib.util import decode_source
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 
 from hotloop.tasks.errors import TaskError
@@ -45,7 +45,8 @@ def _on_import(statement: ast.stmt) -> list[ast.stmt]:
 
 class _Bundle:
     def __init__(self, path: Path) -> None:
-        self.root = path.absolute().parent
+        self.main_path = path.absolute()
+        self.root = self.main_path.parent
         self._path = path
         self._main = _read_script(path)
         self._taken = dict.fromkeys(self._main.mentioned()) | self._main.defined()
@@ -54,7 +55,7 @@ class _Bundle:
         self._future: list[ast.stmt] = []
 
     def text(self) -> str:
-        imports = _Imports(self, self._path.absolute())
+        imports = _Imports(self, self.main_path)
         self._taken |= dict.fromkeys(imports.local_names(self._main))
         imports.rewrite(self._main)
         if not self._parts:
@@ -69,7 +70,8 @@ class _Bundle:
             return {}
         if path not in self._exports:
             if len(self._exports) > MAX_NEIGHBOURS:
-                raise TaskError(f"{self._path} imports more than {MAX_NEIGHBOURS} neighbouring files; install them")
+                advice = "install them as a package, and move the task to another folder"
+                raise TaskError(f"{self._path} imports more than {MAX_NEIGHBOURS} files beside it; {advice}")
             self._exports[path] = None
             self._exports[path] = self._fold_in(path)
         exports = self._exports[path]
@@ -107,15 +109,20 @@ class _Imports(ast.NodeTransformer):
     def rewrite(self, script: Script) -> None:
         self.spell_out_stars(script)
         self._dotted = [alias.name for node in _walk(script) if isinstance(node, ast.Import) for alias in node.names]
+        self._attributes: set[object] = {node.attr for node in _walk(script) if isinstance(node, ast.Attribute)}
+        self._attributes |= {node.value for node in _walk(script) if isinstance(node, ast.Constant)}  # for getattr
         script.body = self.visit(ast.Module(script.body, [])).body
 
     def spell_out_stars(self, script: Script) -> None:
+        wanted = script.mentioned() | {"Model", "get_inputs", "get_init_inputs"}
         for node in _walk(script):
-            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and (file := self._source_of(node)):
-                node.names = [ast.alias(name) for name in self.bundle.exports(file) if not name.startswith("_")]
+            if isinstance(node, ast.ImportFrom) and _is_star(node) and (file := self._source_of(node)):
+                public = {name for name in self.bundle.exports(file) if not name.startswith("_")}
+                passes_on = self.path != self.bundle.main_path  # others may import them from this file
+                node.names = [ast.alias(name) for name in sorted(public if passes_on else public & wanted)]
 
     def local_names(self, script: Script) -> list[str]:
-        names = []
+        names: list[str] = []
         for node in _walk(script):
             if isinstance(node, ast.ImportFrom) and self._source_of(node):
                 names += map(bound_name, node.names)
@@ -146,7 +153,7 @@ class _Imports(ast.NodeTransformer):
     def _member(self, file: Path, name: str) -> str:
         submodule = _module_file(file.parent / name) if file.name == "__init__.py" else None
         if submodule and not self._is_reexported(file, name):
-            return _namespace(self.bundle.exports(submodule))
+            return self._namespace(self.bundle.exports(submodule))
         exports = self.bundle.exports(file)
         if name not in exports:
             raise TaskError(f"{self.path}: cannot import {name} from {file}")
@@ -163,7 +170,13 @@ class _Imports(ast.NodeTransformer):
         below = (name.removeprefix(f"{module}.") for name in self._dotted if name.startswith(f"{module}."))
         children = {child: self._package(f"{module}.{child}") for child in (name.partition(".")[0] for name in below)}
         file = self._find(module)
-        return _namespace((self.bundle.exports(file) if file else {}) | children)
+        return self._namespace((self.bundle.exports(file) if file else {}) | children)
+
+    def _namespace(self, members: dict[str, str]) -> str:
+        """Only what this file reads, since a module may define a name on some machines and not on others."""
+        wanted = members.keys() if self.path.name == "__init__.py" else self._attributes
+        fields = [f"{name}={value}" for name, value in members.items() if name in wanted]
+        return f"SimpleNamespace({', '.join(fields)})"
 
     def _source_of(self, node: ast.ImportFrom) -> Path | None:
         if not node.level:
@@ -173,8 +186,20 @@ class _Imports(ast.NodeTransformer):
 
     def _find(self, module: str) -> Path | None:
         parts = module.split(".")
-        file = None if parts[0] in _NEVER_LOCAL else _module_file(self.bundle.root.joinpath(*parts))
+        top = None if parts[0] in _NEVER_LOCAL else _module_file(self.bundle.root / parts[0])
+        if top is None or (not top.exists() and _is_installed(parts[0])):  # a bare folder yields to a real package
+            return None
+        file = _module_file(self.bundle.root.joinpath(*parts))
         return None if file == self.path else file  # einops.py that imports einops means the installed one
+
+
+def _is_installed(package: str) -> bool:
+    spec = find_spec(package)
+    return spec is not None and spec.has_location
+
+
+def _is_star(node: ast.ImportFrom) -> bool:
+    return any(alias.name == "*" for alias in node.names)
 
 
 def _walk(script: Script) -> list[ast.AST]:
@@ -186,8 +211,3 @@ def _module_file(stem: Path) -> Path | None:
     if file.is_file() and not package.is_file():
         return file
     return package if stem.is_dir() and any(stem.glob("*.py")) else None
-
-
-def _namespace(members: dict[str, str]) -> str:
-    fields = [f"{name}={value}" for name, value in members.items()]
-    return f"SimpleNamespace({', '.join(fields)})"

@@ -51,7 +51,7 @@ def without_dropout_calls(tree: ast.Module) -> ast.Module:
 
 def _torch_names(tree: ast.Module) -> dict[str, str]:
     """Local name -> real name, for all that is imported from torch."""
-    names = {}
+    names: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             ours = [alias for alias in node.names if alias.name.partition(".")[0] == "torch"]

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks import dropout
@@ -19,10 +20,19 @@ from hotloop.tasks.task import Task
 def rehearse(task: Task) -> Task:
     """Meta tensors cost nothing. Only code that needs values, or that is at fault, runs on a real device."""
     task.namespace()
-    try:
-        return _observe(task, "meta")
-    except TaskError:
-        return _observe(task, task.device if task.device == "cuda" and torch.cuda.is_available() else "cpu")
+    if "cpp_extension" not in task.source:  # compiled code would follow a meta tensor's null pointer
+        with suppress(TaskError), _NoPointers():
+            return _observe(task, "meta")
+    return _observe(task, task.device if task.device == "cuda" and torch.cuda.is_available() else "cpu")
+
+
+class _NoPointers(TorchFunctionMode):
+    """Triton or ctypes would take a meta tensor's null pointer, and the fault would end the process."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.data_ptr and args[0].is_meta:
+            raise RuntimeError("a meta tensor has no memory")
+        return func(*args, **(kwargs or {}))
 
 
 def _observe(task: Task, device: str) -> Task:
@@ -44,7 +54,7 @@ def _observe(task: Task, device: str) -> Task:
     facts = {
         "mutates": tuple(key for key in tensors if key in changed),
         "dropout": dropout.has_dropout(untouched) or dropout.has_dropout_calls(task.source),
-        "reads_mode": reads_mode(module, inputs),
+        "reads_mode": "cpp_extension" in task.source or reads_mode(module, inputs),
         "training": training_layers(module),
         "settings": baked_settings(untouched),
     }
@@ -78,7 +88,7 @@ def reads_mode(module: nn.Module, inputs: Sequence[Any]) -> bool:
     try:
         for part in parts:
             del vars(part)["training"]
-        with torch.no_grad(), redirect_stdout(sys.stderr):
+        with torch.no_grad(), redirect_stdout(sys.stderr), _NoPointers():
             torch.func.functional_call(module, state, tuple(place(list(inputs), "meta", None)))
     except Exception:
         return True

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,14 @@ def test_it_is_built_like_the_original_and_follows_a_loaded_state(pair):
     new.load_state_dict(original.state_dict(), assign=True)
     assert_kernel_runs(new, original, shift=1.0, x=x)
     assert_kernel_runs(copy.deepcopy(new).eval(), original, x, 1.0)  # nothing in it depends on the mode
+
+
+def test_dropping_it_frees_its_weights_without_a_collection(pair):
+    original, new = pair()
+    assert_kernel_runs(new, original, torch.rand(4, 4), 1.0)
+    weight = weakref.ref(new.linear.weight)
+    del new
+    assert weight() is None
 
 
 def test_from_module_shares_parameters_and_falls_back_to_the_live_module(pair):

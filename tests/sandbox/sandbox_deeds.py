@@ -86,7 +86,7 @@ def connect(address):
 
 def leave_daemon(mark, then_hang=False):
     script = f"import os, time\nif not os.fork(): os.setsid(); time.sleep(60)  # {mark}"
-    subprocess.run([sys.executable, "-S", "-c", script], check=True)
+    subprocess.run([sys.executable, "-S", "-c", script])
     if then_hang:
         hang()
 

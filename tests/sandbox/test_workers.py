@@ -148,6 +148,15 @@ def test_a_worker_outlives_the_thread_that_took_it(open_pool, kind):
     assert worker.call({"deed": "count"}) == {"result": 1}
 
 
+def test_closing_the_pool_ends_a_call_on_another_thread(open_pool, kind, eventually):
+    pool, mark = open_pool(kind), uuid.uuid4().hex
+    with ThreadPoolExecutor(1) as threads:
+        call = threads.submit(pool.call, {"deed": "leave_daemon", "mark": mark, "then_hang": True})
+        assert eventually(lambda: processes_with(mark))
+        pool.close()
+        assert call.exception(timeout=30).kind == "killed"
+
+
 def test_closing_leaks_no_descriptor(open_pool, kind):
     open_pool(kind).take().close()
     before = len(os.listdir("/proc/self/fd"))

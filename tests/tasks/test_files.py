@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,9 @@ def test_a_task_carries_the_neighbours_that_it_imports(write, tmp_path, statemen
 
     nn = Model = "clashes with the task's"
 
+    if FACTOR < 0:
+        never_defined = 1
+
     class Scale:
         FACTOR = FACTOR
 
@@ -126,6 +130,12 @@ def test_a_task_carries_the_neighbours_that_it_imports(write, tmp_path, statemen
         Path(file).unlink()
     assert torch.equal(answer(Task.model_validate_json(task.model_dump_json())), expected())
     assert "helpers" not in sys.modules
+
+
+def test_a_bare_folder_does_not_hide_an_installed_package(write):
+    write("safetensors/setup.py", "")
+    path = write("task.py", f"from safetensors import safe_open\n{CLEAN}")
+    assert torch.equal(answer(load_task(path, device="cpu")), expected())
 
 
 @pytest.mark.parametrize(
@@ -219,6 +229,18 @@ def test_a_reference_that_needs_values_still_loads(write):
     task = load_task(write("t.py", task_with("x * x.max().item()")), device="cpu")
     (x,) = task.draw("cpu", 1)
     assert torch.equal(answer(task), x * x.max())
+
+
+def test_a_reference_that_takes_pointers_is_never_given_a_null_one(write):
+    source = textwrap.dedent(task_with("pointers.append(x.data_ptr()) or x")) + "pointers = []"
+    task = load_task(write("t.py", source), device="cpu")
+    assert task.namespace().pointers
+    assert all(task.namespace().pointers)
+
+
+def test_a_task_may_take_all_from_a_neighbour(write):
+    write("base.py", CLEAN)
+    assert torch.equal(answer(load_task(write("t.py", "from base import *"), device="cpu")), expected())
 
 
 def test_seeds_repeat_and_leave_the_callers_generator_alone(write):
