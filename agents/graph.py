@@ -106,8 +106,8 @@ def remember(state: State, run: Run) -> Update:
 def tune(state: State, run: Run) -> Update:
     if state.tuning_rounds == run.effort.tuning_rounds:
         return {"plans": []}
-    legal = partial(writer.is_legal, run)
-    plans = tuner.tuning_plans(state, run.strategies, run.effort.tuning_width, run.options.seed, legal)
+    build = partial(writer.candidate_id, run)
+    plans = tuner.tuning_plans(state, run.strategies, run.effort.tuning_width, run.options.seed, build)
     if not plans:
         return {"plans": [], "tuning_rounds": run.effort.tuning_rounds}
     run.say("tuner", f"round {state.tuning_rounds + 1} of {run.effort.tuning_rounds}: {len(plans)} settings")

@@ -9,12 +9,10 @@ from hotloop.tools.compiler import Knobs, Strategy
 CLOSE_SECOND = 1.25  # a strategy this near the leader's time gets part of the round
 DRAWS_PER_PLAN = 8  # how often to ask Optuna before concluding that a space has no new legal point
 
-Trial = tuple[Knobs, float]  # knobs and their time, which is infinite if they gave no working kernel
+Build = Callable[[str, Knobs], str | None]  # from a strategy and knobs to a candidate's id, or None if they are illegal
 
 
-def tuning_plans(
-    state: State, strategies: Sequence[Strategy], width: int, seed: int, legal: Callable[[str, Knobs], bool]
-) -> list[Plan]:
+def tuning_plans(state: State, strategies: Sequence[Strategy], width: int, seed: int, build: Build) -> list[Plan]:
     tunable = {strategy.name: strategy for strategy in strategies if strategy.space}
     best_us: dict[str, float] = {}
     for each in state.standings():
@@ -26,14 +24,12 @@ def tuning_plans(
     return [
         Plan(kind="schedule", round=state.round + 1, strategy=name, knobs=knobs)
         for name, share in zip(leaders, shares, strict=False)
-        for knobs in propose(tunable[name], _history(state, name), share, seed + state.round, legal)
+        for knobs in _propose(tunable[name], state, share, seed + state.round, build)
     ]
 
 
-def propose(
-    strategy: Strategy, history: Sequence[Trial], count: int, seed: int, legal: Callable[[str, Knobs], bool]
-) -> list[dict[str, int | str]]:
-    """Up to `count` settings that are legal and not yet tried."""
+def _propose(strategy: Strategy, state: State, count: int, seed: int, build: Build) -> list[dict[str, int | str]]:
+    """Up to `count` settings that each give new code: a knob may do nothing for this program."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -46,37 +42,27 @@ def propose(
         for knob, values in space.items()
     }
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=3))
-    tried: list[dict[str, int | str]] = []
-    for knobs, time_us in history:
-        if all(knobs.get(knob) in values for knob, values in space.items()):
-            tried.append({knob: knobs[knob] for knob in space})
+    times_us = dict.fromkeys(state.candidates, math.inf) | {each.candidate: each.time_us for each in state.standings()}
+    for candidate in state.candidates.values():
+        knobs = candidate.knobs
+        if candidate.strategy == strategy.name and all(knobs.get(knob) in values for knob, values in space.items()):
             params = {knob: values.index(knobs[knob]) for knob, values in space.items()}
+            time_us = times_us[candidate.id]
             study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=time_us))
 
     fixed = dict(strategy.seeds[0]) if strategy.seeds else {}
-    proposals: list[dict[str, int | str]] = []
+    proposals: dict[str, dict[str, int | str]] = {}
     for _ in range(count * DRAWS_PER_PLAN):
         trial = study.ask(distributions)
-        point = {knob: space[knob][position] for knob, position in trial.params.items()}
-        if point in tried:
-            continue
-        tried.append(point)
-        if not legal(strategy.name, fixed | point):
+        knobs = fixed | {knob: space[knob][position] for knob, position in trial.params.items()}
+        name = build(strategy.name, knobs)
+        if name is None:
             study.tell(trial, math.inf)
-            continue
-        proposals.append(fixed | point)
+        elif name not in times_us:
+            proposals.setdefault(name, knobs)
         if len(proposals) == count:
             break
-    return proposals
-
-
-def _history(state: State, strategy: str) -> list[Trial]:
-    times_us = {each.candidate: each.time_us for each in state.standings() if each.time_us}
-    return [
-        (draft.candidate.knobs, times_us.get(draft.candidate.id, math.inf))
-        for draft in state.drafts
-        if draft.candidate and draft.candidate.strategy == strategy
-    ]
+    return list(proposals.values())
 
 
 def _numeric(values: Sequence[int | str]) -> bool:

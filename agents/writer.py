@@ -27,8 +27,9 @@ def write(plan: Plan, run: Run) -> Draft:
         return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}")
 
 
-def is_legal(run: Run, strategy: str, knobs: Knobs) -> bool:
-    return write(Plan(kind="schedule", round=0, strategy=strategy, knobs=dict(knobs)), run).candidate is not None
+def candidate_id(run: Run, strategy: str, knobs: Knobs) -> str | None:
+    candidate = write(Plan(kind="schedule", round=0, strategy=strategy, knobs=dict(knobs)), run).candidate
+    return candidate.id if candidate else None
 
 
 def _schedule(plan: Plan, run: Run) -> Candidate:

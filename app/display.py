@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from hotloop.agents.budget import spent
@@ -125,16 +125,14 @@ def watching(options: Options) -> Iterator[Listener]:
 
 def show_result(result: Result) -> None:
     screen = console()
-    times = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
-    times.add_column(plain(result.hardware or ""))
-    times.add_column("time", justify="right")
-    times.add_column("")
+    times = Table.grid(Column(), Column(justify="right"), Column(), padding=(0, 2))
     for name, time_us in result.baselines_us.items():
         times.add_row(name, duration(time_us), "fastest baseline" if name == result.baseline else "")
     if result.time_us:
         times.add_row(f"hotloop ({result.strategy})", duration(result.time_us), _ratios(result), style="bold")
 
     screen.print(Text.assemble((plain(result.task), "bold"), ": ", (result.status, STATUS_STYLES[result.status])))
+    screen.print(plain(result.hardware or ""), style="dim")
     screen.print(times)
     for line in [*_remarks(result), *_next_step(result)]:
         screen.print(plain(line), soft_wrap=True)

@@ -140,10 +140,10 @@ def test_a_spent_clock_keeps_the_baseline(world):
 def test_tuning_beats_the_seed_and_never_repeats_a_setting(world):
     def behaviour(knobs):
         distance = abs(knobs["tile"].bit_length() - 8) + abs(knobs["warps"].bit_length() - 3)
-        return "illegal" if knobs["tile"] == 512 else f"us={20 + 10 * distance} {knobs}"
+        return "illegal" if knobs["tile"] == 512 else f"us={20 + 10 * distance} {knobs['tile']} {knobs['warps']}"
 
-    space = {"tile": (16, 32, 64, 128, 256, 512), "warps": (1, 2, 4, 8)}
-    world.strategies = [Strategy("rows", "", space, ({"tile": 16, "warps": 1},))]
+    space = {"tile": (16, 32, 64, 128, 256, 512), "warps": (1, 2, 4, 8), "idle": ("a", "b", "c")}
+    world.strategies = [Strategy("rows", "", space, ({"tile": 16, "warps": 1, "idle": "a"},))]
     world.behaviour = behaviour
     result = world.search(effort="normal")
 
@@ -151,6 +151,7 @@ def test_tuning_beats_the_seed_and_never_repeats_a_setting(world):
     assert result.time_us <= 30
     assert len(measured) == len(set(measured)) > 8
     assert world.judged("verify") == [measured[0]]
+    assert world.events("candidate_dropped") == []
 
 
 def test_a_strategy_that_fails_the_full_cases_is_not_tuned(world):
