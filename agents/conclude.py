@@ -34,7 +34,9 @@ def conclude(state: State, run: Run, stop_reason: str) -> Result:
         return _result(state, run, "improved", stop_reason, **_describe(winner), **_export(winner, certificate, run))
     if standings := state.standings():
         best = state.measurements[-1] if certificate else standings[0]
-        reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}, which is no clear gain"
+        reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}"
+        if certificate and (timing := certificate.verdict.timing) and timing.interval:
+            reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
         fields = _describe(state.candidates[best.candidate]) | {"origin": None, "time_us": best.time_us}
         return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason, **fields)
     if stop_reason != "finished":

@@ -15,7 +15,7 @@ from hotloop.terminal import console, plain
 
 MEANS = {
     "geomean": "over the fastest baseline",
-    "geomean_without_algebraic": "  without algebraic wins",
+    "geomean_without_algebraic": "without algebraic wins",
     "geomean_compile": "over default torch.compile",
     "geomean_eager": "over eager",
 }
@@ -55,7 +55,8 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     table.add_row("tasks", ", ".join(f"{count} {status}" for status, count in counts.items()) or "none")
     if summary["geomean"] is not None:
         for key, label in MEANS.items():
-            table.add_row("geometric mean" if key == "geomean" else "", f"{summary[key]:.2f}x {label.strip()}")
+            if summary[key] is not None:
+                table.add_row("geometric mean" if key == "geomean" else "", f"{summary[key]:.2f}x {label}")
         table.add_row("fast_p", "  ".join(f"{p}: {share:.0%}" for p, share in summary["fast_p"].items()))
     table.add_row("hardware", plain(", ".join(summary["hardware"])))
     table.add_row("time", f"{summary['seconds']:.0f} s in this call, {summary['gpu_s']:.0f} s on the device in all")

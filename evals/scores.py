@@ -24,11 +24,12 @@ def score(results: Sequence[Result]) -> dict[str, Any]:
     for result in results:
         for phase, seconds in result.phases.items():
             phases[phase] = phases.get(phase, 0.0) + seconds
+    compiled = any(result.speedup_compile or "compile" in result.baselines_us for result in scored)
     costs = [result.usd for result in results if result.usd is not None]
     return {
         "geomean": mean_of(lambda result: result.speedup),
         "geomean_eager": mean_of(lambda result: result.speedup_eager),
-        "geomean_compile": mean_of(lambda result: result.speedup_compile),
+        "geomean_compile": mean_of(lambda result: result.speedup_compile) if compiled else None,
         "geomean_without_algebraic": mean_of(lambda result: 1.0 if result.algebraic else result.speedup),
         "fast_p": {str(threshold): share_above(threshold) for threshold in THRESHOLDS},
         "counts": dict(Counter(result.status for result in results)),

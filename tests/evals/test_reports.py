@@ -33,6 +33,10 @@ def test_losses_count_as_one_and_degenerate_tasks_not_at_all():
     assert figures["fast_p"] == {"0.0": 0.75, "0.5": 0.75, "0.8": 0.75, "1.0": 0.5, "1.5": 0.5, "2.0": 0.25}
 
 
+def test_there_is_no_mean_over_a_baseline_that_never_ran():
+    assert score([result("improved", speedup=2.0, baselines_us={"eager": 1.0})])["geomean_compile"] is None
+
+
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", ' =A1,"x"\ny'])
 def test_text_in_the_csv_is_never_a_formula(tmp_path, text):
     write(tmp_path, result("failed", task=text, reason=text, fallback_ops=[text]))
