@@ -185,7 +185,7 @@ def _share_reduction(script: Script, at: str, target: Target) -> Script:
 
 def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Script:
     nest = script.nest(at)
-    lanes, windows = [], []
+    lanes, windows, strips = [], [], []
     for lane in _lanes(script.program, nest):
         under = [stmt for stmt in nest.stmts if lane in stmt.loops]
         reduced = any(stmt.reduces and lane in nest.carried(stmt) for stmt in under)
@@ -193,12 +193,22 @@ def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Scri
         if lane not in across and nest.volume(across) <= _MAX_WINDOW and not any(stmt.along for stmt in under):
             windows += nest.ordered(across)
         extent = nest.extents[lane]
-        factor = min(width, 1 << max(extent.bit_length() - 1, 0)) if reduced else _even(extent, tile)
-        split = script.attempt(Split(at, lane, factor))
-        script, lanes = split or script, [*lanes, f"{lane}.i" if split else lane]
+        if (
+            across
+            and lane not in across
+            and not windows
+            and (split := script.attempt(Split(at, lane, _even(extent, tile))))
+        ):
+            script, lane = split, f"{lane}.i"
+        extent = script.nest(at).extents[lane]
+        if (reduced or extent > 2 * width) and (split := script.attempt(Split(at, lane, width))):
+            script, lane = split, f"{lane}.i"
+            if across and not reduced and not windows:
+                strips.append(lane[:-1] + "o")
+        lanes.append(lane)
 
     nest = script.nest(at)
-    inner = [*lanes, *dict.fromkeys(windows)]
+    inner = [*strips, *lanes, *dict.fromkeys(windows)]
     parallel = [name for name in _parallel(nest) if name not in inner]
     serial = [loop.name for loop in nest.loops if loop.name not in (*parallel, *inner)]
     order = (*parallel, *_by_stride(script.program, nest, serial), *inner)

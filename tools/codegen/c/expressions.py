@@ -31,7 +31,7 @@ _BINDING = {
 }
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long
 register restrict return short signed sizeof static struct switch typedef union unsigned void volatile while"""
-_RESERVED = re.compile(r"(hl_|omp_|GOMP_|_).*|.*_t|[A-Z][A-Z0-9]*_[A-Z0-9_]+|NULL")
+_RESERVED = re.compile(r"(hl_|HL_|omp_|GOMP_|_).*|.*_t|[A-Z][A-Z0-9]*_[A-Z0-9_]+|NULL")
 
 Text = tuple[str, int]  # C, and how tightly it binds
 
@@ -70,13 +70,13 @@ class Writer:
         self.scopes[-1].lines.append(text)
 
     @contextmanager
-    def scope(self, *head: str, counters: Mapping[str, str] | None = None) -> Iterator[None]:
+    def scope(self, *head: str, counters: Mapping[str, str] | None = None, end: str = "}") -> Iterator[None]:
         """Braces after some lines. All of it is dropped if nothing is written inside."""
         self.scopes.append(Scope(counters=dict(counters or {})))
         yield
         if body := self.scopes.pop().lines:
             *above, last = head or [""]
-            self.scopes[-1].lines += [*above, f"{last} {{".lstrip(), *(f"    {line}" for line in body), "}"]
+            self.scopes[-1].lines += [*above, f"{last} {{".lstrip(), *(f"    {line}" for line in body), end]
 
     def wrote(self, tensor: str) -> None:
         for scope in self.scopes:
@@ -170,7 +170,7 @@ class Writer:
         assert isinstance(expr, Op)
         name, args, kind = expr.name, expr.args, self.kind(expr)
         whole = kind in ("_Bool", "int64_t")
-        if name == "where":
+        if name == "where" and kind != "float":
             condition, yes, no = (self._operand(arg, depth, _BITWISE) for arg in args)
             return f"{condition} ? {yes} : {no}", _TERNARY
         if name in ("neg", "invert", "float", "int"):

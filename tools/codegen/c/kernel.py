@@ -7,6 +7,7 @@ from dataclasses import replace
 from hotloop.tools.codegen import host
 from hotloop.tools.codegen.c.expressions import C_TYPES, Writer
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
+from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Region
 from hotloop.tools.ir.expr import FALSE, TRUE, Const, Expr, Load, Var, all_of, substitute, walk, where, with_children
 from hotloop.tools.ir.index import bounds, inside, is_index, linear, offset
@@ -14,6 +15,8 @@ from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
 _MAX_STACK_BYTES = 16 << 10  # of one array; a larger one lies in scratch memory that the caller allocates
+_HUGE_BYTES = 4 << 20  # a result this large asks for huge pages
+_HALF = "half."  # the distance between two lanes that are combined; no loop can have this name
 
 
 class Kernel:
@@ -40,6 +43,11 @@ class Kernel:
             for tensor in host.parameters(program, nest)
         ]
         parameters += ["char *scratch"] * bool(self.scratch_bytes) + ["int threads"]
+        for tensor in nest.writers:
+            fresh = tensor in program.stored and program.written_once(tensor)
+            if fresh and (size := self.buffers[tensor].nbytes) >= _HUGE_BYTES:
+                self.out.line(f"hl_huge_pages({self.out.name(tensor)}, {size});")
+        self._prefetches = prefetches(program, nest, self.layout)
         self._body(self.layout.root, region)
         body = (f"    {line}" for line in self.out.scopes[0].lines)
         self.text = "\n".join([f"void {self.symbol}({', '.join(parameters)}) {{", *body, "}"])
@@ -160,6 +168,11 @@ class Kernel:
 
     def _loop(self, block: Block, region: Region) -> None:
         loop = block.loop
+        for ahead in self._prefetches.get(block, ()):
+            start = self.out.value(region.resolve(ahead.start))
+            size = self.buffers[ahead.tensor].itemsize
+            tensor = self.out.name(ahead.tensor)
+            self.out.line(f"hl_prefetch({tensor}, ({start}) * {size}LL, {ahead.count * size}, {ahead.level});")
         unrolled = loop.kind == "unroll"
         stretches = (
             [range(step, step + 1) for step in range(loop.extent)] if unrolled else self._stretches(block, region)
@@ -267,7 +280,8 @@ class Kernel:
     def _fold(self, stmt: Stmt, accumulator: Accumulator, lanes: Loop, region: Region) -> None:
         """Combines the upper half of the lanes into the lower, until one is left."""
         low = tuple(map(self._cell, accumulator.arrays))
-        for power in reversed(range(lanes.extent.bit_length() - 1)):
-            high = tuple(substitute(cell, {lanes.name: Var(lanes.name) + 2**power}) for cell in low)
-            with self._each([replace(lanes, extent=2**power)], region) as inner:
-                self._store(low, REDUCERS[stmt.reducer or ""].combine(low, high), inner)
+        high = tuple(substitute(cell, {lanes.name: Var(lanes.name) + Var(_HALF)}) for cell in low)
+        counters = {name: self.out.name(name, "loop") for name in (lanes.name, _HALF)}
+        with self.out.scope(f"HL_FOLD({', '.join(counters.values())}, {lanes.extent},", counters=counters, end="})"):
+            inner = region.narrowed(lanes.name, range(lanes.extent)).narrowed(_HALF, range(lanes.extent))
+            self._store(low, REDUCERS[stmt.reducer or ""].combine(low, high), inner)

@@ -15,11 +15,17 @@ HL_INLINE uint32_t hl_bits(float x) { return (union { float f; uint32_t u; }){.f
 
 HL_INLINE float hl_float(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
 
-/* NaN in either argument gives NaN, as in torch. */
-HL_INLINE float hl_max(float a, float b) { return (a < b) | (b != b) ? b : a; }
+/* By bits: given ?: a compiler may copy the code that follows into both branches, and then not vectorise it. */
+HL_INLINE float hl_where(_Bool condition, float yes, float no) {
+    const uint32_t mask = -(uint32_t)condition;
+    return hl_float((hl_bits(yes) & mask) | (hl_bits(no) & ~mask));
+}
 
 /* NaN in either argument gives NaN, as in torch. */
-HL_INLINE float hl_min(float a, float b) { return (a > b) | (b != b) ? b : a; }
+HL_INLINE float hl_max(float a, float b) { return hl_where((a < b) | (b != b), b, a); }
+
+/* NaN in either argument gives NaN, as in torch. */
+HL_INLINE float hl_min(float a, float b) { return hl_where((a > b) | (b != b), b, a); }
 
 HL_INLINE int64_t hl_int_max(int64_t a, int64_t b) { return a < b ? b : a; }
 
@@ -66,73 +72,74 @@ HL_INLINE uint16_t hl_to_f16(float x) {
 
 HL_INLINE float hl_half(float x) { return hl_from_f16(hl_to_f16(x)); }
 
-/* e^x = 2^n (1 + q). Returns q, and sets scale to 2^(n + shift), where n + shift must lie in -126..128.
-   Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. */
-HL_INLINE float hl_exp_parts(float x, float shift, float *scale) {
-    const float magic = 0x1.8p23f + 127.0f + shift;
+/* e^x = 2^n (1 + q). Returns q, and leaves n + bias in the low bits of `exponent`.
+   Adding 1.5 * 2^23 rounds a float to an integer. */
+HL_INLINE float hl_exp_parts(float x, int bias, uint32_t *exponent) {
+    const float magic = 0x1.8p23f + bias;
     const float rounded = hl_fma(x, 1.44269504f, magic), n = rounded - magic;
     const float r = hl_fma(n, -1.42860677e-6f, hl_fma(n, -0.693145752f, x));
     float p = hl_fma(r, 0.0013870696f, 0.008366272f);
     p = hl_fma(r, p, 0.041667435f);
     p = hl_fma(r, p, 0.16666546f);
     p = hl_fma(r, p, 0.49999997f);
-    *scale = hl_float(hl_bits(rounded) << 23);
+    *exponent = hl_bits(rounded);
     return hl_fma(r * r, p, r);
 }
 
-/* Scales in two steps, so that results near overflow and subnormal ones are right. */
+/* Scales by 2^n in two halves, so that results near overflow and subnormal ones are right. */
 HL_INLINE float hl_exp(float x) {
-    float scale;
-    const float q = hl_exp_parts(x, x < 0.0f ? 64.0f : -64.0f, &scale);
-    const float y = hl_fma(q, scale, scale) * (x < 0.0f ? 0x1p-64f : 0x1p64f);
-    return x < -104.0f ? 0.0f : x > 89.0f ? __builtin_inff() : y;
+    uint32_t n;
+    const float q = hl_exp_parts(x, 254, &n), half = hl_float(n >> 1 << 23);
+    const float y = hl_fma(q, half, half) * hl_float((n - (n >> 1)) << 23);
+    return hl_where(x < -104.0f, 0.0f, hl_where(x > 89.0f, __builtin_inff(), y));
 }
 
 HL_INLINE float hl_expm1(float x) {
-    float scale;
-    const float q = hl_exp_parts(x, -1.0f, &scale);
+    uint32_t n;
+    const float q = hl_exp_parts(x, 126, &n), scale = hl_float(n << 23);
     const float y = 2.0f * hl_fma(q, scale, scale - 0.5f);
-    return x < -20.0f ? -1.0f : x > 89.0f ? __builtin_inff() : y;
+    return hl_where(x < -20.0f, -1.0f, hl_where(x > 89.0f, __builtin_inff(), y));
 }
 
 HL_INLINE float hl_sigmoid(float x) {
-    float scale;
-    const float q = hl_exp_parts(-x, 0.0f, &scale);
+    uint32_t n;
+    const float q = hl_exp_parts(-x, 127, &n), scale = hl_float(n << 23);
     const float y = 1.0f / hl_fma(q, scale, scale + 1.0f);
-    return x < -88.3f ? 0.0f : x > 20.0f ? 1.0f : y;
+    return hl_where(x < -88.3f, 0.0f, hl_where(x > 20.0f, 1.0f, y));
 }
 
 HL_INLINE float hl_tanh(float x) {
-    float scale;
-    const float size = __builtin_fabsf(x), q = hl_exp_parts(-2.0f * size, 0.0f, &scale);
+    uint32_t n;
+    const float size = __builtin_fabsf(x), q = hl_exp_parts(-2.0f * size, 127, &n), scale = hl_float(n << 23);
     const float y = hl_fma(q, scale, scale - 1.0f) / hl_fma(q, scale, scale + 1.0f);
-    return __builtin_copysignf(size > 10.0f ? 1.0f : y, x);
+    return __builtin_copysignf(hl_where(size > 10.0f, 1.0f, y), x);
 }
 
 /* erf(x) = 1 - e^(x p(x)), where p is a minimax fit on 0..4. */
 HL_INLINE float hl_erf(float x) {
     const float size = __builtin_fabsf(x);
-    float scale, p = hl_fma(size, -3.482074e-5f, 0.00034351958f);
+    uint32_t n;
+    float p = hl_fma(size, -3.482074e-5f, 0.00034351958f);
     p = hl_fma(size, p, -0.0011614645f);
     p = hl_fma(size, p, -0.00030921286f);
     p = hl_fma(size, p, 0.01937993f);
     p = hl_fma(size, p, -0.10282924f);
     p = hl_fma(size, p, -0.63661516f);
     p = hl_fma(size, p, -1.1283792f);
-    const float q = hl_exp_parts(size * p, 0.0f, &scale);
-    return __builtin_copysignf(size > 4.0f ? 1.0f : hl_fma(q, scale, scale - 1.0f), x);
+    const float q = hl_exp_parts(size * p, 127, &n), scale = hl_float(n << 23);
+    return __builtin_copysignf(hl_where(size > 4.0f, 1.0f, hl_fma(q, scale, scale - 1.0f)), x);
 }
 
 /* tanh(log(1 + e)) = e (e + 2) / (e (e + 2) + 2) */
 HL_INLINE float hl_mish(float x) {
     const float e = hl_exp(x), n = e * (e + 2.0f);
-    return x > 20.0f ? x : x * (n / (n + 2.0f));
+    return hl_where(x > 20.0f, x, x * (n / (n + 2.0f)));
 }
 
 /* x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). */
 HL_INLINE float hl_log(float x) {
-    const uint32_t bits = hl_bits(x * (x < 0x1p-126f ? 0x1p24f : 1.0f)), above = bits - 0x3f3504f3;
-    const float n = (float)((int32_t)above >> 23) - (x < 0x1p-126f ? 24.0f : 0.0f);
+    const uint32_t bits = hl_bits(x * hl_where(x < 0x1p-126f, 0x1p24f, 1.0f)), above = bits - 0x3f3504f3;
+    const float n = (float)((int32_t)above >> 23) - hl_where(x < 0x1p-126f, 24.0f, 0.0f);
     const float f = hl_float(bits - (above & 0xff800000)) - 1.0f;
     float p = hl_fma(f, -0.07624563f, 0.12910962f);
     p = hl_fma(f, p, -0.13245289f);
@@ -143,14 +150,14 @@ HL_INLINE float hl_log(float x) {
     p = hl_fma(f, p, 0.33333325f);
     p = hl_fma(f, p, -0.49999988f);
     const float y = hl_fma(n, 0.693147181f, hl_fma(f * f, p, f));
-    const float edge = x == 0.0f ? -__builtin_inff() : x < 0.0f ? __builtin_nanf("") : x;
-    return (x > 0.0f) & (x < __builtin_inff()) ? y : edge;
+    const float edge = hl_where(x == 0.0f, -__builtin_inff(), hl_where(x < 0.0f, __builtin_nanf(""), x));
+    return hl_where(hl_bits(x) - 1 < 0x7f7fffff, y, edge);
 }
 
 /* Adds back what rounding 1 + x lost. */
 HL_INLINE float hl_log1p(float x) {
     const float u = 1.0f + x, lost = (x - (u - 1.0f)) / u;
-    return hl_log(u) + ((u > 0.0f) & (u < 0x1p24f) ? lost : 0.0f);
+    return hl_log(u) + hl_where(lost == lost, lost, 0.0f);
 }
 
 /* sin(x + pi * shift). 1/pi comes in pieces of 29 bits, whose products with x are exact in double. The pieces that
@@ -204,4 +211,39 @@ HL_INLINE double hl_scan(const float *from, float *to, int64_t count, double tot
         to[done] = total;
     }
     return total;
+}
+
+#define HL_FOLD_STEP(lane, half, lanes, step, ...) \
+    if (step < lanes) { \
+        enum { half = step }; \
+        _Pragma("omp simd") for (int lane = 0; lane < half; lane++) __VA_ARGS__ \
+    }
+
+/* Runs a body over the lower half of a power of two of lanes, then over half of those, and so on down to one. */
+#define HL_FOLD(lane, half, lanes, ...) \
+    for (int64_t half = lanes / 2; half > 32; half /= 2) \
+        for (int64_t lane = 0; lane < half; lane++) __VA_ARGS__ \
+    HL_FOLD_STEP(lane, half, lanes, 32, __VA_ARGS__) \
+    HL_FOLD_STEP(lane, half, lanes, 16, __VA_ARGS__) \
+    HL_FOLD_STEP(lane, half, lanes, 8, __VA_ARGS__) \
+    HL_FOLD_STEP(lane, half, lanes, 4, __VA_ARGS__) \
+    HL_FOLD_STEP(lane, half, lanes, 2, __VA_ARGS__) \
+    HL_FOLD_STEP(lane, half, lanes, 1, __VA_ARGS__)
+
+/* Asks for cache lines that will be needed soon, in L1 or in L2. The address need not be inside a tensor. */
+HL_INLINE void hl_prefetch(const void *tensor, int64_t start, int bytes, int level) {
+#pragma GCC unroll 16
+    for (int line = 0; line < bytes; line += 64) {
+        const void *address = (const void *)((uintptr_t)tensor + start + line);
+        level == 1 ? __builtin_prefetch(address, 0, 3) : __builtin_prefetch(address, 0, 2);
+    }
+}
+
+/* A fresh tensor then takes one page fault for each 2 MiB, not for each 4 KiB. */
+HL_INLINE void hl_huge_pages(void *tensor, int64_t bytes) {
+#ifdef __linux__
+    extern int madvise(void *, unsigned long, int);
+    const uintptr_t page = 2 << 20, start = ((uintptr_t)tensor + page - 1) & -page;
+    madvise((void *)start, ((uintptr_t)tensor + bytes - start) & -page, 14 /* MADV_HUGEPAGE */);
+#endif
 }

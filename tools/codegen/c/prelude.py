@@ -17,7 +17,7 @@ def helpers_for(code: str) -> list[str]:
     chosen: list[str] = []
     for paragraph in reversed(_paragraphs()):
         names = _HELPER.findall(paragraph)
-        defined = names[0] if paragraph.startswith("#define") else next(name for name in names if name.islower())
+        defined = names[0] if "#define" in paragraph else names[1]  # a function starts with HL_INLINE
         if defined in wanted:
             chosen.insert(0, paragraph)
             wanted.update(names)
