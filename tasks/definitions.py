@@ -1,5 +1,6 @@
 """One workload of a SOL-ExecBench or flashinfer-bench definition as a task."""
 
+import ast
 import glob
 import hashlib
 import keyword
@@ -30,7 +31,7 @@ import torch
 
 class {constructor}(torch.nn.Module):
     def forward(self, {parameters}):
-        results = {run}({parameters})
+        results = {run}({arguments})
         return tuple(results[name] for name in {outputs!r}) if isinstance(results, dict) else results
 
 
@@ -86,6 +87,7 @@ def read_task(spec: str) -> Task:
     source = _SOURCE.format(
         reference=reference.render(),
         run=run,
+        arguments=", ".join(_call_order(reference, run, list(definition.inputs))),
         parameters=", ".join(definition.inputs),
         outputs=tuple(definition.outputs),
         setup="".join(f"    {line}\n" for line in drawer.setup),
@@ -119,7 +121,9 @@ def _workload_file(file: Path, definition: Definition) -> Path:
 
 def _select(file: Path, definition: Definition, selector: str) -> tuple[int, Workload]:
     lines = workload_lines(_workload_file(file, definition))
-    if not selector and len(lines) != 1:
+    if not lines:
+        raise TaskError(f"{_workload_file(file, definition)} is empty")
+    if not selector and len(lines) > 1:
         raise TaskError(f"{file} has {len(lines)} workloads; name one as {file}#1, or use `hotloop batch` for all")
     selector = selector or "1"
     if selector.isdecimal() and 1 <= int(selector) <= len(lines):
@@ -139,6 +143,13 @@ def _reference(file: Path, definition: Definition) -> Script:
         if function not in script.defined():
             raise TaskError(f"{file}: the reference defines no {function}()")
     return script
+
+
+def _call_order(reference: Script, run: str, inputs: list[str]) -> list[str]:
+    """A tool that sorts JSON keys reorders the inputs, so the function's own order wins where the names agree."""
+    functions = [node for node in reference.body if isinstance(node, ast.FunctionDef) and node.name == run]
+    parameters = [parameter.arg for parameter in functions[-1].args.args] if functions else []
+    return parameters if sorted(parameters) == sorted(inputs) else inputs
 
 
 class _Drawer:

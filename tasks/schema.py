@@ -1,6 +1,7 @@
 """The definition and workload files of SOL-ExecBench and flashinfer-bench, which share one schema."""
 
 import ast
+import io
 import json
 import operator
 from collections.abc import Mapping
@@ -62,7 +63,8 @@ class Definition(BaseModel):
         for name, axis in self.axes.items():
             size = axis.value if axis.type == "const" else workload.axes.get(name)
             if axis.type != "expr" and size is None:
-                raise TaskError(f"{self.name}: workload {workload.uuid} gives no size for the axis {name}")
+                giver = "the definition" if axis.type == "const" else f"workload {workload.uuid}"
+                raise TaskError(f"{self.name}: {giver} gives no size for the axis {name}")
             if size is not None:
                 sizes[name] = size
         for name, axis in self.axes.items():
@@ -101,7 +103,7 @@ def read_definition(path: Path) -> Definition:
 
 def workload_lines(path: Path) -> list[tuple[str, str]]:
     """Where each workload is, and its text. They are parsed one by one, so that a bad line costs one task."""
-    lines = enumerate(_text(path).split("\n"), start=1)
+    lines = enumerate(io.StringIO(_text(path), newline=None), start=1)
     return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
 
 

@@ -38,7 +38,9 @@ def run(spec):
     return inputs[0], task.build("cpu")(*inputs)
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\n\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\n\n"), ("utf-8", "\r")]
+)
 def test_each_sol_workload_is_a_task(write, tmp_path, encoding, newline):
     path = write("p/definition.json", json.dumps(DEFINITION, indent="\t").replace("\n", newline).encode(encoding))
     write("p/workload.jsonl", lines(workload(2), workload(7)).replace("\n", newline).encode(encoding))
@@ -69,6 +71,17 @@ def test_custom_inputs_get_the_sizes(write):
     assert torch.equal(run(write("definition.json", json.dumps(DEFINITION)))[1], torch.full((2, 6), 0.5))
 
 
+def test_sorted_keys_do_not_swap_arguments(write):
+    write("workload.jsonl", lines(workload(2)))
+    definition = DEFINITION | {
+        "reference": "def run(x, scale):\n    return x - scale",
+        "custom_inputs_entrypoint": None,
+    }
+    task = load_task(write("definition.json", json.dumps(definition, sort_keys=True)), device="cpu")
+    scale, x = task.draw("cpu")
+    assert torch.equal(task.build("cpu")(scale, x), x - 0.5)
+
+
 def test_a_bad_line_costs_one_task(write):
     write("workload.jsonl", lines(workload(1)) + "{cut\n" + lines(workload(3)))
     first, bad, last = expand(write("definition.json", json.dumps(DEFINITION)))
@@ -85,6 +98,7 @@ def with_width(expression):
     ("change", "workloads", "words"),
     [
         ({}, None, "has no workloads"),
+        ({}, [], "workload.jsonl is empty"),
         ({}, [workload(1), workload(2)], "has 2 workloads"),
         ({}, [workload(1) | {"axes": {}}], "no size for the axis rows"),
         ({}, [workload(-1)], "axes.rows"),
@@ -98,7 +112,7 @@ def with_width(expression):
     ],
 )
 def test_bad_definitions_are_refused_with_their_cause(write, change, workloads, words):
-    if workloads:
+    if workloads is not None:
         write("workload.jsonl", lines(*workloads))
     with pytest.raises(TaskError, match=words):
         run(write("definition.json", json.dumps(DEFINITION | change)))
