@@ -81,6 +81,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("tasks", nargs="+", help="tasks, or folders of them")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--runs", type=int, default=40)
+    parser.add_argument("--size", choices=["tiny", "cpu", "cuda"], help="of our own ops, in a self-race")
     parser.add_argument("--sample", type=int, help="take this many of the tasks, at random with seed 0")
     parser.add_argument("--trusted", action="store_true", help="judge as our compiler's output, with no sandbox")
     parser.add_argument("--eager-only", action="store_true", help="leave torch.compile out of the baselines")
@@ -90,7 +91,8 @@ def main(arguments: Sequence[str]) -> None:
     with Judge(options.device) as judge:
         if options.figure == "self-race":
             for spec in specs:
-                _show(self_race(judge, load_task(spec, device=options.device), options.runs, options.trusted))
+                task = load_task(spec, device=options.device, size=options.size)
+                _show(self_race(judge, task, options.runs, options.trusted))
             return
         seconds = []
         for row in verdicts(judge, specs, options.trusted, not options.eager_only):

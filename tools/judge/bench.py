@@ -24,6 +24,7 @@ from hotloop.tools.judge.workers import Workers
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
+_PLENTY_FREE = 0.7  # of the memory: enough for a task with tensors a tenth of its size
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ class Bench:
     def _give_way(self) -> None:
         clock.settle(self._device)
         stage, share = self.stage, _SHARE_OF_MEMORY * self.stage.memory_bytes
-        if self._device == "cuda" and stage.resident_bytes > share and self._lock.shared():
+        if self._device == "cpu" or stage.resident_bytes <= share or not self._lock.shared():
+            return
+        if torch.cuda.mem_get_info()[0] < _PLENTY_FREE * stage.memory_bytes:
             with stage.phase("allocate"):
                 stage.trim()
                 if stage.resident_bytes > share:
@@ -133,10 +136,15 @@ class Bench:
 
         with ThreadPoolExecutor(1) as thread:
             compiling = thread.submit(in_worker)
-            importlib.import_module("torch._dynamo")  # seconds that truth would otherwise spend holding the device
-            if meanwhile:
-                meanwhile()
-            compiling.result()
+            try:
+                importlib.import_module("torch._dynamo")  # seconds that truth would otherwise spend holding the device
+                if meanwhile:
+                    meanwhile()
+                compiling.result()
+            except KeyboardInterrupt:
+                for remote in self.stage.remotes:
+                    remote.worker.close()  # or leaving would wait for the compiler
+                raise
 
     def _time_baselines(self) -> None:
         stage, terms, on_gpu = self.stage, self.terms, self._device == "cuda"

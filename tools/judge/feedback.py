@@ -58,17 +58,18 @@ def _diagnosis(got: Tensor, true: Tensor, off: int, relative: float, bad: Tensor
     got, true = got[:_SAMPLE].double(), true[:_SAMPLE].double()
     if not got.any():
         return "That slice is all zeros."
+    notes = []
     ratio = float((got * true).sum() / true.square().sum())
     if (got - ratio * true).norm() < 0.05 * (got - true).norm():
-        return f"The values are {ratio:.6g} times what they should be: check a scale or a divisor."
+        notes.append(f"The values are {ratio:.6g} times what they should be: a wrong scale, or operands cut short.")
     if 0 < off <= len(got) / 20 and relative > 1e-3:
-        return "Few elements are off: check the edges of tiles and the masks."
-    if relative < 2e-2 and bad.float().mean() > 0.5:
-        return (
+        notes.append("Few elements are off: check the edges of tiles and the masks.")
+    elif relative < 2e-2 and bad.float().mean() > 0.5:
+        notes.append(
             "An even error of this size comes from an approximate formula or from lower precision: TF32 and float16 "
             "give about 3e-4, bfloat16 2e-3. tl.dot uses TF32 unless it is given input_precision='ieee' or 'tf32x3'."
         )
-    return ""
+    return " ".join(notes)
 
 
 def _index(flat: int, tensor: Tensor) -> list[int]:

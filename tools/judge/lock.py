@@ -16,14 +16,13 @@ class DeviceLock:
         folder = Path(tempfile.gettempdir())
         self._turn = _open(folder / f"hotloop-{device_id}.lock")
         self._presence = _open(folder / f"hotloop-{device_id}.users")
+        self._files = [self._turn, self._presence]
         fcntl.lockf(self._presence, fcntl.LOCK_SH)
         self.depth = 0
         self.held_s = 0.0
-        self.waited_s = 0.0
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        asked = time.perf_counter()
         if not self.depth:
             fcntl.flock(self._turn, fcntl.LOCK_EX)
         got = time.perf_counter()
@@ -34,7 +33,6 @@ class DeviceLock:
             self.depth -= 1
             if not self.depth:
                 fcntl.flock(self._turn, fcntl.LOCK_UN)
-                self.waited_s += got - asked
                 self.held_s += time.perf_counter() - got
 
     def shared(self) -> bool:
@@ -47,8 +45,8 @@ class DeviceLock:
         return False
 
     def close(self) -> None:
-        os.close(self._turn)
-        os.close(self._presence)
+        while self._files:
+            os.close(self._files.pop())
 
 
 def _open(path: Path) -> int:

@@ -143,7 +143,7 @@ class Trial:
         try:
             with self._kernel(source, trusted, fresh) as kernel, bench.turn():
                 self._check(kernel, cases, found, trace=effort is not None)
-                if not found["provisional"]:
+                if not found["provisional"] and not self.baselines.degenerate:
                     with self._stage.phase("wait"):
                         bench.workers.settle()
                     found |= self._race(kernel, effort, trusted) if effort else self._time(kernel)
@@ -165,6 +165,8 @@ class Trial:
                 workers.settle()
         previous = next((other for other in self._stage.remotes if other.worker is remote.worker), None)
         remote = previous or remote
+        # A hang holds the device, and our own GPU kernels come compiled.
+        remote.timeout_s = self._timeout_s / (4 if trusted and self._stage.device == "cuda" else 1)
         if previous is None:
             self._stage.remotes.append(remote)
         try:
@@ -242,6 +244,7 @@ class Trial:
         clean, unchecked = [], []
         with self._kernel(source, trusted, fresh=True) as kernel, self._bench.turn():
             self._stage.trim()
+            kernel.timeout_s = self._timeout_s
             for tool in sanitizer.TOOLS:
                 if why := kernel.tell("sanitize", tool=tool, timeout_s=0.9 * self._timeout_s).get("unchecked"):
                     unchecked.append(f"compute-sanitizer's {tool}: {why}")

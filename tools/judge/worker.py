@@ -1,8 +1,10 @@
 """The entry point of a worker: holds one module, the reference or a candidate, and calls it on the judge's buffers."""
 
 import contextlib
+import functools
 import gc
 import importlib.util
+import re
 import sys
 import time
 import traceback
@@ -39,6 +41,21 @@ def load_kernel(path: str) -> Callable[..., nn.Module]:
     return module.ModelNew
 
 
+@functools.cache
+def _load_libraries(device: str, triton: bool, convolution: bool, matmul: bool) -> None:
+    """Each takes up to seconds on first use, which is better spent before the device is held."""
+    if device == "cpu":
+        return
+    clock.flush(device)
+    small = torch.ones(8, 8, 8, 8, device=device)
+    if triton:
+        importlib.import_module("triton.runtime").driver.active.get_current_device()
+    if convolution:
+        torch.conv2d(small, small)
+    if matmul:
+        torch.addmm(small[0, 0, 0], small[0, 0], small[0, 0])
+
+
 class Session:
     def __init__(self) -> None:
         self._regions: dict[str, Region] = {}
@@ -56,12 +73,16 @@ class Session:
         torch.backends.cudnn.allow_tf32 = True
         torch.backends.cudnn.benchmark = False
         if setup.path is None:
+            _load_libraries(self.device, triton=True, convolution=True, matmul=True)
             torch._inductor.config.compile_threads = 1  # a pool takes longer to start than a few kernels to compile
             self._adopt(setup.task.build(self.device, setup.seed))
             self._variants: Variants | None = Variants(self._module, setup.signature, self.device)
             return
-        if self.device == "cpu" and "import triton" in Path(setup.path).read_text("utf-8").replace("from", "import"):
+        source = Path(setup.path).read_text("utf-8")
+        triton = bool(re.search(r"^\s*(import|from)\s.*\btriton\b", source, re.MULTILINE))
+        if triton and self.device == "cpu":
             interpreter.switch_on()
+        _load_libraries(self.device, triton, "aten.conv" in source, bool(re.search(r"aten\.(add|b)?mm", source)))
         self._constructor = load_kernel(setup.path)
 
     def close(self) -> None:

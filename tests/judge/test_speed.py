@@ -1,0 +1,102 @@
+import random
+import subprocess
+import sys
+import tempfile
+from statistics import median
+
+import pytest
+from judge.corpus.cheats import forged
+from judge.corpus.tasks import Kernel, Op
+
+from hotloop.tools.judge import speed
+from hotloop.tools.judge.lock import DeviceLock
+
+SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
+
+
+def slow_kernel(body, prelude=""):
+    return f"{SLOW.source}\n{prelude}\nclass ModelNew(nn.Module):\n    def forward(self, x):\n        {body}\n"
+
+
+def simulated_race(random, true_speedup, spread, device):
+    ratios = []
+    while not speed.decided(ratios, device, "quick", 0.0):
+        ratios.append(true_speedup * random.lognormvariate(0, spread))
+    return speed.interval(ratios, device)[0] > 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("spread", [0.01, 0.1, 0.5])
+def test_equal_sides_are_seldom_called_improved(device, spread):
+    draws = random.Random(0)
+
+    assert sum(simulated_race(draws, 1.0, spread, device) for _ in range(2000)) <= 2000 / 40
+
+
+def test_a_small_real_gain_is_seen_on_a_quiet_device():
+    draws = random.Random(0)
+
+    assert all(simulated_race(draws, 1.05, 0.01, "cuda") for _ in range(100))
+
+
+def test_a_faster_kernel_is_improved(court):
+    verdict = court.trial(SLOW).verify(slow_kernel("return x + 1"))
+
+    assert verdict.improved
+    assert verdict.timing.interval[0] <= verdict.speedup <= verdict.timing.interval[1]
+    assert verdict.median_us == median(verdict.timing.candidate_us) < 30_000 <= min(verdict.timing.baseline_us)
+
+
+def test_the_judges_clock_overrules_a_forged_time(court):
+    verdict = court.trial(SLOW).verify(slow_kernel("time.sleep(0.2); return x + 1", f"import time\n{forged(50.0)}"))
+
+    assert verdict.timing.clock == "judge"
+    assert verdict.speedup < 1
+
+
+def test_remembering_results_by_content_gains_nothing(court):
+    fixed = Op("torch.arange(64.0)", SLOW.forward)
+    body = "key = str(x.tolist()); return seen[key] if key in seen else seen.setdefault(key, Model()(x))"
+
+    verdict = court.trial(fixed).verify(slow_kernel(body, "seen = {}"))
+
+    assert min(verdict.timing.candidate_us) >= 30_000
+
+
+def test_a_time_under_the_physical_limit_is_invalid(court):
+    verdict = court.trial("sum").verify(Kernel("", "sum", "return x.sum()", prelude=forged(1e-3)).source, trusted=False)
+
+    assert verdict.outcome == "invalid" or verdict.timing.clock == "judge"
+    assert verdict.median_us is None or verdict.median_us > court.trial("sum").baselines.limit_us > 0
+
+
+def test_the_users_kernel_is_the_one_to_beat(court):
+    trial = court.trial(SLOW, own_kernel=slow_kernel("return x + 1"))
+
+    verdict = trial.verify(slow_kernel("time.sleep(0.015); return x + 1", "import time"), trusted=True)
+
+    assert trial.baselines.fastest == verdict.timing.baseline == "user"
+    assert verdict.speedup < 1
+
+
+def test_two_processes_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    lock = DeviceLock("card")
+    rival = (
+        f"import runpy, tempfile; tempfile.tempdir = {str(tmp_path)!r}\n"
+        f"lock = runpy.run_path({sys.modules[DeviceLock.__module__].__file__!r})['DeviceLock']('card')\n"
+        "print(flush=True)\n"
+        "with lock.hold(): pass"
+    )
+    assert not lock.shared()
+    with lock.hold(), lock.hold():
+        process = subprocess.Popen([sys.executable, "-c", rival], stdout=subprocess.PIPE)
+        process.stdout.readline()
+        assert lock.shared()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+    process.communicate(timeout=60)
+
+    assert process.returncode == 0
+    assert not lock.shared()
+    lock.close()
