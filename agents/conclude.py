@@ -15,8 +15,8 @@ from hotloop.memory.records import Candidate, Measurement
 from hotloop.tools.judge import Certificate
 
 MOST_CERTIFICATIONS = 4
-# A first timing this near the baseline's may still win the interleaved race. A CPU's speed drifts far more.
-WORTH_A_RACE = {"cuda": 0.95, "cpu": 0.6}
+# A first timing this near the baseline's may still win the interleaved race. On a busy CPU it can be tenfold off.
+WORTH_A_RACE = {"cuda": 0.95, "cpu": 0.0}
 
 
 def conclude(state: State, run: Run, stop_reason: str) -> Result:

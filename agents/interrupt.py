@@ -2,9 +2,12 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+ECHO_S = 0.3  # `timeout` and other wrappers signal the process and then its group: that is one Ctrl-C
 
 
 @contextmanager
@@ -14,8 +17,11 @@ def deferred_interrupt(pressed: threading.Event) -> Iterator[None]:
         yield
         return
 
+    times: list[float] = []
+
     def on_signal(number: int, frame: FrameType | None) -> None:
-        if pressed.is_set():
+        times.append(time.monotonic())
+        if times[-1] - times[0] > ECHO_S:
             raise KeyboardInterrupt
         pressed.set()
 

@@ -1,11 +1,14 @@
 import json
 import os
 import signal
+import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from hotloop.agents.folders import own_folder
+from hotloop.agents.interrupt import deferred_interrupt
 from hotloop.tasks import TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Untraceable
@@ -50,8 +53,11 @@ def test_a_rejected_winner_gives_way_to_another_strategy(world):
     assert (result.speedup, result.strategy) == (2.0, "safe")
 
 
-@pytest.mark.parametrize(("text", "races"), [("us=99", 1), ("us=300", 0)])
-def test_no_clear_gain_keeps_the_baseline_and_exports_nothing(world, text, races):
+@pytest.mark.parametrize(
+    ("device", "text", "races"), [("cuda", "us=99", 1), ("cuda", "us=300", 0), ("cpu", "us=300", 1)]
+)
+def test_no_clear_gain_keeps_the_baseline_and_exports_nothing(world, device, text, races):
+    world.target = replace(world.target, device=device)
     world.offer(a=[text])
     result = world.search()
     assert (result.status, result.speedup, result.kernel, result.certificate) == ("kept_baseline", 1.0, None, None)
@@ -121,6 +127,26 @@ def test_ctrl_c_keeps_the_best_so_far_and_the_same_command_goes_on(world):
 
     assert world.search().speedup == 4.0
     assert world.judged("measure") == ["us=50", "us=40", "us=25"]
+
+
+def test_one_ctrl_c_may_arrive_twice_but_a_later_one_exits(monkeypatch):
+    pressed = threading.Event()
+    with deferred_interrupt(pressed):
+        monkeypatch.setattr("hotloop.agents.interrupt.ECHO_S", 60)
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        assert pressed.is_set()
+        monkeypatch.setattr("hotloop.agents.interrupt.ECHO_S", 0)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(("device", "early"), [("cuda", ["us=50", "us=40"]), ("cpu", [])])
+def test_seeds_compile_during_the_baselines_only_on_a_gpu(world, device, early):
+    world.target = replace(world.target, device=device)
+    world.offer(a=["us=50", "us=40"])
+    assert world.search(max_time=1e-6).measurements == 0
+    assert world.compiled == early
 
 
 def test_gpu_seconds_add_up_over_resumes(world):
