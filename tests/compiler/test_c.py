@@ -222,6 +222,7 @@ def test_an_epilogue_overwrites_the_librarys_result_only_when_it_may():
     x, w = torch.randn(40, 50), torch.randn(50, 40)
     cases = {
         lambda x, w: ((x @ w).softmax(1),): True,
+        lambda x, w: ((y := (z := x @ w) / 9 / z.sigmoid().sum(1, True)), y.sigmoid()): True,
         lambda x, w: ((x @ w).T.contiguous().relu(),): False,
         lambda x, w: ((y := x @ w), y.relu()): False,
         lambda x, w: ((y := x @ w) - y[0],): False,

@@ -1,6 +1,13 @@
-"""Schedules for the CPU: fuse what can stay in cache, give outer loops to threads and a contiguous one to SIMD."""
+"""Schedules for the CPU: fuse what can stay in cache, give outer loops to threads and a contiguous one to SIMD.
 
-from hotloop.tools.ir.expr import ZERO, Load, Op, rewrite, walk
+The knobs: `lanes` is the length of a SIMD loop, which is several registers; `tile` is how many results a reduction
+across rows accumulates at once; `fuse` says whether nests are joined; `library` = 0 lowers contractions too.
+"""
+
+import math
+import re
+
+from hotloop.tools.ir.expr import ZERO, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, simplify
 from hotloop.tools.ir.program import Call, Nest, Program, Stmt
 from hotloop.tools.moves import Fuse, Interchange, Map, Merge, Split, SplitReduction
@@ -9,37 +16,35 @@ from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
 _DEFAULTS = {"lanes": 64, "tile": 1024, "fuse": 1}
+_SPACE = {"lanes": (16, 32, 64, 128), "tile": (256, 1024, 4096), "fuse": (0, 1)}
 _THREADED_POINTS = 1 << 15  # waking threads costs more than a smaller nest takes
 _TASKS_PER_THREAD = 8  # so that an uneven share costs little
 _MIN_LANES = 8
+_LINE = 16  # floats in a cache line
 _MAX_WINDOW = 49  # taps that are unrolled inside a SIMD loop
-_THIN_DEPTH = 32  # a contraction that sums fewer terms is bound by memory, and gains more by fusing than by BLAS
+_THIN_DEPTH = 49  # a contraction of no more terms is bound by memory, and may gain more by fusing than by a library
 
 
 def strategies(program: Program, target: Target) -> list[Strategy]:
-    space: dict[str, tuple[int | str, ...]] = {"lanes": (16, 32, 64, 128), "tile": (256, 1024, 4096), "fuse": (0, 1)}
-    reduces = any(stmt.reduces for nest in program.nests for stmt in nest.stmts)
-    seeds: list[Knobs] = [_DEFAULTS, *[{**_DEFAULTS, "lanes": 32, "tile": 256}] * reduces]
     calls = [step for step in program.steps if isinstance(step, Call)]
     why = "one pass over memory for each group of ops, on all threads, in SIMD"
-    found = [Strategy("fused", why + ", around the library's contractions" * bool(calls), space, tuple(seeds))]
-    if any(_is_thin(program, call) for call in calls):
-        why = "the contraction sums few terms, so it runs in the same loops as the ops around it"
-        found.insert(0, Strategy("direct", why, {**space, "library": (0,)}, ({**_DEFAULTS, "library": 0},)))
+    seeds = (_DEFAULTS, {**_DEFAULTS, "lanes": 32, "tile": 4096})
+    found = [Strategy("fused", f"{why}, between PyTorch's own calls" if calls else why, _SPACE, seeds)]
+    if any(_depth(program, call) <= _THIN_DEPTH for call in calls):
+        why = "a contraction of few terms runs in the same loops as the ops around it"
+        found.insert(0, Strategy("direct", why, {**_SPACE, "library": (0,)}, ({**_DEFAULTS, "library": 0},)))
     return found
 
 
-def _is_thin(program: Program, call: Call) -> bool:
-    """Judged by the weights for each output channel, or by the operands' sizes for a matrix product."""
-    result = program.buffers[call.targets[0]] if call.targets[0] != "_" else None
-    operands = [program.buffers[name] for name in call.reads]
-    if result is None or not operands or not result.shape:
-        return False
-    if "convolution" in call.op:
-        filters = [each.numel for each in operands if len(each.shape) == len(result.shape)]
-        return bool(filters) and min(filters) <= _THIN_DEPTH * result.shape[1]
-    product = call.op.split(".")[1] in ("mm", "bmm", "addmm", "linear")
-    return product and max(each.numel for each in operands) * result.shape[-1] <= _THIN_DEPTH * result.numel
+def _depth(program: Program, call: Call) -> float:
+    """About how many products a call sums for each result, if it is a contraction."""
+    operands = [program.buffers[word] for word in re.findall(r"\w+", call.arguments) if word in call.reads]
+    name = call.op.split(".")[1]
+    if name == "convolution":
+        return operands[1].numel / program.buffers[call.targets[0]].shape[1]
+    if name in ("mm", "bmm", "addmm", "linear"):
+        return operands[name == "addmm"].numel / math.prod(program.buffers[call.targets[0]].shape[:-1])
+    return math.inf
 
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
@@ -48,9 +53,7 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     if settings["fuse"]:
         script = inline_cheap(_fuse(script, target), lambda nest: not any(stmt.reduces for stmt in nest.stmts))
     for at in script.labels:
-        script = _merge(script, at)
-    for at in script.labels:
-        script = _share_reduction(script, at, target)
+        script = _share_reduction(_merge(script, at), at, target)
     for at in script.labels:
         script = _map(script, at, target, settings["lanes"], settings["tile"])
     return script
@@ -64,107 +67,87 @@ def _parallel(nest: Nest) -> tuple[str, ...]:
     return nest.ordered(frozenset.intersection(*(stmt.loops - nest.carried(stmt) for stmt in nest.stmts)))
 
 
-def _tasks(nest: Nest, target: Target) -> int:
-    """How many independent pieces a nest has, up to the number that is of any use."""
-    enough = target.cores * _TASKS_PER_THREAD
-    return enough if _points(nest) < _THREADED_POINTS else min(enough, nest.volume(_parallel(nest)))
+def _starved(program: Program, nest: Nest, target: Target) -> bool:
+    """Whether a nest is worth threads, yet would leave half of them idle."""
+    if _points(nest) < _THREADED_POINTS:
+        return False
+    lanes = _lanes(program, nest)
+    shares = (
+        max(1, nest.extents[name] // (4 * _LINE)) if name in lanes else nest.extents[name] for name in _parallel(nest)
+    )
+    return 2 * math.prod(shares) <= target.cores
 
 
 def _fuse(script: Script, target: Target) -> Script:
-    """Joins each nest to those that it reads from, for as long as every thread keeps its work."""
     for at in script.labels:
         nest, stmt = script.program.find(at)
-        if stmt.reduces and not _parallel(nest) and len(nest.loops) > 1 and _points(nest) >= _THREADED_POINTS:
-            # A total over all rows can join the rows' nest once each row has a total of its own.
-            rows = script.attempt(SplitReduction(at, (nest.loops[0].name,)))
-            part = rows and next(label for label in rows.labels if label not in script.labels)
-            if rows and part and (joined := _join(rows, part, target)) is not rows:
-                script = joined
-                continue
+        if stmt.reduces and len(nest.loops) > 1 and not _parallel(nest) and _points(nest) >= _THREADED_POINTS:
+            # A total over all rows can join the nest of those rows once each row has a total of its own.
+            rows = script.attempt(SplitReduction(at, (nest.loops[0].name,))) or script
+            for part in set(rows.labels) - set(script.labels):
+                if (joined := _join(rows, part, target)) is not rows:
+                    script = joined
         script = _join(script, at, target)
     return script
 
 
 def _join(script: Script, at: str, target: Target) -> Script:
+    """Joins a nest to those that it reads from, for as long as that costs neither threads nor SIMD."""
     while fused := script.attempt(Fuse(at)):
         nest = fused.nest(at)
+        if _starved(fused.program, nest, target):
+            break
         parts = [each for each in script.program.nests if each.writes & nest.writes]
-        needed = max(_tasks(each, target) for each in parts if _points(each) == max(map(_points, parts)))
-        if _tasks(nest, target) < min(needed, target.cores) or _loses_lanes(fused.program, nest, parts, script.program):
+        if _traffic(fused.program, nest) > 2 * sum(_traffic(script.program, part) for part in parts):
             break
         script = fused
     return script
 
 
-def _loses_lanes(program: Program, nest: Nest, parts: list[Nest], before: Program) -> bool:
-    """Whether a long reduction would have to share its loops with a statement that wants them in another order."""
-    lanes = {_lane(program, nest, stmt) for stmt in nest.stmts if nest.volume(stmt.loops) == _points(nest)}
-    return any(len(lanes & stmt.loops) > 1 for stmt in nest.stmts) and all(len(_lanes(before, p)) < 2 for p in parts)
+def _cost(program: Program, nest: Nest, stmt: Stmt, lane: str) -> float:
+    """The accesses of a statement with this loop innermost. One that skips elements costs what it skips."""
+    steps = [nest.stride(load, program.buffers[load.name], lane) for load in (*stmt.loads, stmt.store)]
+    empty = max(1.0, _LINE / nest.extents[lane]) * (_LINE if nest.extents[lane] < _MIN_LANES else 1)
+    return nest.volume(stmt.loops) * empty * sum(min(max(step, 1), _LINE) for step in steps)
 
 
-def _accesses(program: Program, nest: Nest, stmt: Stmt) -> list[Load]:
-    return [load for load in (*stmt.loads, stmt.store) if load.name in program.stored]
-
-
-def _lane(program: Program, nest: Nest, stmt: Stmt) -> str | None:
-    """The loop that walks a statement's tensors most nearly in order, if it is long enough to fill a vector."""
-
-    def cost(loop: str) -> tuple[bool, float, int]:
-        total = 0.0
-        for load in _accesses(program, nest, stmt):
-            step = nest.stride(load, program.buffers[load.name], loop)
-            touched = nest.volume(nest.loops_of(load))
-            total += touched * (1 if step <= 1 else min(step, 16))
-            if loop not in nest.loops_of(load):
-                continue
-        steps = [nest.stride(load, program.buffers[load.name], loop) for load in _accesses(program, nest, stmt)]
-        moves = any(steps) or not steps
-        return nest.extents[loop] < _MIN_LANES, total if moves else float("inf"), -nest.ordered(stmt.loops).index(loop)
-
-    return min(nest.ordered(stmt.loops), key=cost, default=None)
+def _traffic(program: Program, nest: Nest) -> float:
+    lanes = _lanes(program, nest)
+    return sum(_cost(program, nest, stmt, lane) for stmt in nest.stmts for lane in lanes if lane in stmt.loops)
 
 
 def _lanes(program: Program, nest: Nest) -> list[str]:
-    """One loop for each statement, the largest statements choosing first."""
+    """For each large statement, a loop that walks its tensors most nearly in order. The largest choose first."""
     chosen: list[str] = []
     for stmt in sorted(nest.stmts, key=lambda stmt: -nest.volume(stmt.loops)):
-        if stmt.loops.isdisjoint(chosen) and nest.volume(stmt.loops) * _MIN_LANES > _points(nest):
-            chosen += filter(None, [_lane(program, nest, stmt)])
+        if stmt.loops and stmt.loops.isdisjoint(chosen) and nest.volume(stmt.loops) * _MIN_LANES > _points(nest):
+            alike = [other for other in nest.stmts if other.loops == stmt.loops]
+            costs = {loop: sum(_cost(program, nest, each, loop) for each in alike) for loop in nest.ordered(stmt.loops)}
+            chosen.append(min(reversed(costs), key=costs.__getitem__))
     return chosen
 
 
-def _divisions(program: Program, nest: Nest) -> int:
-    """How many quotients and remainders the nest would compute."""
+def _divides(program: Program, nest: Nest) -> int:
+    """How many quotients and remainders of indices a nest computes."""
     exprs = []
     for stmt in nest.stmts:
-        loads = [*stmt.loads, stmt.store]
-        exprs += [nest.address(load, program.buffers[load.name]) for load in loads]
-        exprs += [
-            condition
-            for load in loads
-            for condition in inside(load.index, program.buffers[load.name].shape, nest.extents)
-        ]
-        exprs += [
-            rewrite(expr, lambda node: ZERO if isinstance(node, Load) else None) for expr in (*stmt.values, *stmt.when)
-        ]
-    return sum(
-        isinstance(node, Op) and node.name in ("floordiv", "mod")
-        for node in walk(*(simplify(nest.expand(e), nest.extents) for e in exprs))
-    )
+        for load in (*stmt.loads, stmt.store):
+            buffer = program.buffers[load.name]
+            exprs += [nest.address(load, buffer), *inside(load.index, buffer.shape, nest.extents)]
+        exprs += [rewrite(expr, dict.fromkeys(stmt.loads, ZERO).get) for expr in (*stmt.values, *stmt.when)]
+    nodes = walk(*(simplify(nest.expand(expr), nest.extents) for expr in exprs))
+    return sum(isinstance(node, Op) and node.name in ("floordiv", "mod") for node in nodes)
 
 
 def _merge(script: Script, at: str) -> Script:
-    """Makes the SIMD loop longer by joining it with loops that continue it in every tensor."""
+    """Makes each SIMD loop longer, by joining it with the loops that continue it in every tensor."""
     for lane in _lanes(script.program, script.nest(at)):
-        nest, group, best = script.nest(at), [lane], script
-        for _ in nest.loops:
-            for loop in reversed(nest.loops):
-                merged = script.attempt(Merge(at, (loop.name, *group)))
-                if merged and _divisions(merged.program, merged.nest(at)) <= _divisions(script.program, nest):
-                    group, best = [loop.name, *group], merged
-                    break
-            else:
-                break
+        nest, group, best = script.nest(at), (lane,), script
+        before = _divides(script.program, nest)
+        for loop in [*reversed(nest.loops)] * 2:
+            merged = script.attempt(Merge(at, (loop.name, *group)))
+            if merged and _divides(merged.program, merged.nest(at)) <= before:
+                group, best = (loop.name, *group), merged
         script = best
     return script
 
@@ -172,11 +155,10 @@ def _merge(script: Script, at: str) -> Script:
 def _share_reduction(script: Script, at: str, target: Target) -> Script:
     """A large reduction with too few results to share out gives each thread partial results."""
     nest, stmt = script.program.find(at)
-    if not stmt.reduces or _tasks(nest, target) >= target.cores:
+    if not (stmt.reduces and nest.carried(stmt) and _starved(script.program, nest, target)):
         return script
     loop = nest.loop(nest.ordered(nest.carried(stmt))[0])
-    pieces = target.cores * _TASKS_PER_THREAD
-    factor = -(-loop.extent // pieces)
+    factor = -(-loop.extent // (target.cores * _TASKS_PER_THREAD))
     if factor < 2:
         return script.attempt(SplitReduction(at, (loop.name,))) or script
     factor = -(-factor // 128) * 128 if factor > 128 else factor
@@ -184,51 +166,36 @@ def _share_reduction(script: Script, at: str, target: Target) -> Script:
 
 
 def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Script:
-    nest = script.nest(at)
-    lanes, windows, strips = [], [], []
-    for lane in _lanes(script.program, nest):
+    """Orders a nest as: parallel loops, reduced ones, strips of a tile, lanes, and an unrolled window."""
+    strips: list[str] = []
+    kinds: dict[str, str] = {}
+    for lane in _lanes(script.program, script.nest(at)):
+        nest = script.nest(at)
         under = [stmt for stmt in nest.stmts if lane in stmt.loops]
+        carried = frozenset().union(*(nest.carried(stmt) for stmt in under))
+        across = bool(carried) and lane not in carried
+        window = across and nest.volume(carried) <= _MAX_WINDOW and not any(stmt.along for stmt in under)
+        if across and not window:
+            others = nest.volume(set(_parallel(nest)) - {lane})
+            pieces = max(-(-nest.extents[lane] // tile), -(-target.cores // others))
+            factor = -(-nest.extents[lane] // (pieces * width)) * width
+            if split := script.attempt(Split(at, lane, factor)):
+                script, lane = split, f"{lane}.i"
         reduced = any(stmt.reduces and lane in nest.carried(stmt) for stmt in under)
-        across = frozenset().union(*(nest.carried(stmt) for stmt in under))
-        if lane not in across and nest.volume(across) <= _MAX_WINDOW and not any(stmt.along for stmt in under):
-            windows += nest.ordered(across)
-        extent = nest.extents[lane]
-        if (
-            across
-            and lane not in across
-            and not windows
-            and (split := script.attempt(Split(at, lane, _even(extent, tile))))
-        ):
+        if (reduced or script.nest(at).extents[lane] > 2 * width) and (split := script.attempt(Split(at, lane, width))):
+            strips += [f"{lane}.o"] if across and not window else []
             script, lane = split, f"{lane}.i"
-        extent = script.nest(at).extents[lane]
-        if (reduced or extent > 2 * width) and (split := script.attempt(Split(at, lane, width))):
-            script, lane = split, f"{lane}.i"
-            if across and not reduced and not windows:
-                strips.append(lane[:-1] + "o")
-        lanes.append(lane)
+        kinds |= {lane: "lane"} | dict.fromkeys(nest.ordered(carried) if window else (), "unroll")
 
     nest = script.nest(at)
-    inner = [*strips, *lanes, *dict.fromkeys(windows)]
+    inner = [*strips, *sorted(kinds, key=lambda name: kinds[name] == "unroll")]
     parallel = [name for name in _parallel(nest) if name not in inner]
-    serial = [loop.name for loop in nest.loops if loop.name not in (*parallel, *inner)]
-    order = (*parallel, *_by_stride(script.program, nest, serial), *inner)
+    order = (*parallel, *(loop.name for loop in nest.loops if loop.name not in (*parallel, *inner)), *inner)
     if order != nest.ordered(order):
         script = script.attempt(Interchange(at, order)) or script
-    kinds = dict.fromkeys(lanes, "lane") | dict.fromkeys(windows, "unroll")
-    if _points(nest) >= _THREADED_POINTS:
-        for count, name in enumerate(parallel):
-            if nest.volume(parallel[:count]) < target.cores * _TASKS_PER_THREAD:
-                kinds[name] = "grid"
+    for count, name in enumerate(parallel):
+        if _points(nest) >= _THREADED_POINTS and nest.volume(parallel[:count]) < target.cores * _TASKS_PER_THREAD:
+            kinds[name] = "grid"
     for name, kind in kinds.items():
         script = script.attempt(Map(at, name, kind)) or script
     return script
-
-
-def _even(extent: int, tile: int) -> int:
-    """About `tile`, in whole vectors, so that the last piece is not much shorter than the others."""
-    pieces = -(-extent // tile)
-    return extent if pieces == 1 else -(-extent // (pieces * 16)) * 16
-
-
-def _by_stride(program: Program, nest: Nest, loops: list[str]) -> list[str]:
-    return loops

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Var, walk
+from hotloop.tools.ir.expr import FALSE, INFIX, TRUE, Const, Expr, Load, Op, Var, walk
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Buffer, fresh
 
@@ -144,6 +144,8 @@ class Writer:
             return _literal(expr.value)
         if isinstance(expr, Var):
             return next(scope.counters[expr.name] for scope in self.scopes[::-1] if expr.name in scope.counters), _ATOM
+        if isinstance(expr, Load) and expr.index[1:] == (FALSE,):
+            return _literal(self.buffers[expr.name].zero)
         if is_index(expr) or (isinstance(expr, Load) and not expr.index):
             return self._spell(expr, depth)
         own = self._depth(expr)
@@ -180,6 +182,10 @@ class Writer:
             for product, other in (args[::-1], args):
                 if isinstance(product, Op) and product.name == "mul" and self.kind(product) == "float":
                     return self._call("hl_fma", [*product.children, other], depth)
+        if name == "div" and kind == "float" and isinstance(args[1], Const) and 2**-30 < abs(args[1].value) < 2**30:
+            exact = math.frexp(args[1].value)[0] == 0.5
+            if self.kind(args[0]) == "float" and not exact:
+                return self._call("hl_div_by_constant", args, depth)
         if name in _BINDING and (name not in ("floordiv", "mod") or is_index(expr)):
             return self._infix(expr, depth)
         if whole:

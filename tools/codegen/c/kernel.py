@@ -5,105 +5,58 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from hotloop.tools.codegen import host
+from hotloop.tools.codegen.c.access import Access, cell
 from hotloop.tools.codegen.c.expressions import C_TYPES, Writer
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Region
-from hotloop.tools.ir.expr import FALSE, TRUE, Const, Expr, Load, Var, all_of, substitute, walk, where, with_children
-from hotloop.tools.ir.index import bounds, inside, is_index, linear, offset
+from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
+from hotloop.tools.ir.index import is_index, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
 _MAX_STACK_BYTES = 16 << 10  # of one array; a larger one lies in scratch memory that the caller allocates
 _HUGE_BYTES = 4 << 20  # a result this large asks for huge pages
+_VECTOR = 16  # floats in the widest register
 _HALF = "half."  # the distance between two lanes that are combined; no loop can have this name
 
 
 class Kernel:
     def __init__(self, program: Program, nest: Nest, name: str) -> None:
         self.nest, self.layout = nest, Layout(program, nest)
-        arrays = [array for each in self.layout.accumulators.values() for array in each.arrays]
-        self.arrays = {array.name: array for array in (*self.layout.locals.values(), *arrays)}
-        self.buffers = {**program.buffers, **{array.name: array.buffer for array in arrays}}
+        self.access = Access(self.layout)
+        self.counter = self.access.counter
+        self.prefetches = prefetches(program, nest, self.layout)
+        states = [array for each in self.layout.accumulators.values() for array in each.arrays]
+        self.buffers = {**program.buffers, **{array.name: array.buffer for array in states}}
         self.out = Writer(self.buffers)
         self.symbol = self.out.fresh(name)
-        self.scratch_bytes = 0  # for each thread
-        self._starts: dict[str, int] = {}
-        for array in self.arrays.values():
-            if array.buffer.nbytes > _MAX_STACK_BYTES:
-                self._starts[array.name] = self.scratch_bytes
-                self.scratch_bytes += -(-array.buffer.nbytes // 64) * 64
-        self._lowered: dict[Expr, Expr] = {}
-        self._parts = {stmt: [*map(self._lower, (self._counts(stmt), stmt.store, *stmt.values))] for stmt in nest.stmts}
 
-        region = Region({loop.name: loop.extent for loop in nest.loops})
-        self.counter = "int" if self._fits_32_bits(region) else "int64_t"
-        parameters = [
-            f"{'const ' * (tensor not in nest.writers)}{C_TYPES[self.buffers[tensor].dtype]} *{self.out.name(tensor)}"
-            for tensor in host.parameters(program, nest)
-        ]
-        parameters += ["char *scratch"] * bool(self.scratch_bytes) + ["int threads"]
-        for tensor in nest.writers:
-            fresh = tensor in program.stored and program.written_once(tensor)
-            if fresh and (size := self.buffers[tensor].nbytes) >= _HUGE_BYTES:
-                self.out.line(f"hl_huge_pages({self.out.name(tensor)}, {size});")
-        self._prefetches = prefetches(program, nest, self.layout)
-        self._body(self.layout.root, region)
+        self.scratch_bytes = 0  # for each thread
+        self.scratch_starts: dict[str, int] = {}
+        for array in (*self.layout.locals.values(), *states):
+            if array.buffer.nbytes > _MAX_STACK_BYTES:
+                self.scratch_starts[array.name] = self.scratch_bytes
+                self.scratch_bytes += -(-array.buffer.nbytes // 64) * 64
+
+        parameters = []
+        for tensor in host.parameters(program, nest):
+            buffer, written = self.buffers[tensor], tensor in nest.writers
+            parameters.append(f"{'' if written else 'const '}{C_TYPES[buffer.dtype]} *{self.out.name(tensor)}")
+            if written and program.written_once(tensor) and buffer.nbytes >= _HUGE_BYTES:
+                self.out.line(f"hl_huge_pages({self.out.name(tensor)}, {buffer.nbytes});")
+        parameters += ["char *scratch", "int threads"] if self.scratch_bytes else ["int threads"]
+        self._body(self.layout.root, Region({loop.name: loop.extent for loop in nest.loops}))
         body = (f"    {line}" for line in self.out.scopes[0].lines)
         self.text = "\n".join([f"void {self.symbol}({', '.join(parameters)}) {{", *body, "}"])
-
-    # Expressions, in terms of the loops and of offsets
-
-    def _lower(self, expr: Expr) -> Expr:
-        """With derived axes written out, and loads as `Writer` takes them."""
-        if expr not in self._lowered:
-            if isinstance(expr, Var):
-                self._lowered[expr] = self.nest.expand(expr)
-            else:
-                node = with_children(expr, map(self._lower, expr.children))
-                self._lowered[expr] = self._address(node) if isinstance(node, Load) else node
-        return self._lowered[expr]
-
-    def _address(self, load: Load) -> Expr:
-        buffer, extents = self.buffers[load.name], self.nest.extents
-        within = all_of(inside(load.index, buffer.shape, extents))
-        if load.name not in self.arrays:
-            return Load(load.name, (offset(load, buffer.strides, extents), within))
-        cell = self._cell(self.arrays[load.name])
-        return where(within, cell, buffer.zero)
-
-    def _cell(self, array: Array) -> Load:
-        if not array.loops:
-            return Load(array.name, ())
-        steps = (Var(loop) * stride for loop, stride in zip(array.loops, array.buffer.strides, strict=True))
-        return Load(array.name, (sum(steps, Const(0)), TRUE))
-
-    def _place(self, stmt: Stmt, target: str) -> tuple[Load, Expr]:
-        """Where a statement writes, and whether that is inside its tensor."""
-        index = tuple(map(self._lower, stmt.index))
-        buffer = self.buffers[target]
-        within = all_of(inside(index, buffer.shape, self.nest.extents))
-        if target in self.arrays:
-            return self._cell(self.arrays[target]), within
-        return Load(target, (offset(Load(target, index), buffer.strides, self.nest.extents), TRUE)), within
-
-    def _counts(self, stmt: Stmt) -> Expr:
-        return all_of(self.nest.guards(stmt))
-
-    def _fits_32_bits(self, region: Region) -> bool:
-        nodes = walk(*(part for parts in self._parts.values() for part in parts))
-        ends = [abs(end) for node in nodes if is_index(node) for end in bounds(node, region.extents)]
-        return max([*ends, self.nest.volume(loop.name for loop in self.nest.loops if loop.kind == "grid")]) < 2**30
-
-    # Loops
 
     def _body(self, block: Block, region: Region) -> None:
         for array in block.arrays:
             self._declare(array)
         for item in block.body:
             starting = [(stmt, each) for stmt, each in self.layout.accumulators.items() if each.around is item]
-            for stmt, accumulator in starting:
-                self._start(stmt, accumulator, region)
+            for _, accumulator in starting:
+                self._start(accumulator, region)
             if isinstance(item, Stmt):
                 self._statement(item, region)
             elif item.loop.kind == "grid":
@@ -116,8 +69,8 @@ class Kernel:
 
     def _declare(self, array: Array) -> None:
         kind, name = C_TYPES[array.buffer.dtype], self.out.name(array.name)
-        if array.name in self._starts:
-            start = f"(int64_t)omp_get_thread_num() * {self.scratch_bytes} + {self._starts[array.name]}"
+        if array.name in self.scratch_starts:
+            start = f"(int64_t)omp_get_thread_num() * {self.scratch_bytes} + {self.scratch_starts[array.name]}"
             self.out.line(f"{kind} *{name} = ({kind} *)(scratch + {start});")
         elif array.loops:
             self.out.line(f"{'_Alignas(64) ' * (array.buffer.nbytes >= 64)}{kind} {name}[{array.buffer.numel}];")
@@ -125,28 +78,44 @@ class Kernel:
             self.out.line(f"{kind} {name};")
         self.out.wrote(array.name)
 
+    # Loops
+
     def _stretches(self, block: Block, region: Region) -> list[range]:
-        parts = (part for stmt in block.stmts for part in self._parts[stmt])
+        parts = (part for stmt in block.stmts for part in self.access.parts(stmt))
         return region.stretches(block.loop.name, map(region.resolve, parts))
+
+    def _counters(self, *loops: str) -> dict[str, str]:
+        return {loop: self.out.name(loop, "loop") for loop in loops}
 
     def _for(self, loop: str, extent: int) -> str:
         name = self.out.name(loop, "loop")
         return f"for ({self.counter} {name} = 0; {name} < {extent}; {name}++)"
 
     @contextmanager
-    def _over(self, loop: str, extent: int, vector: bool = False) -> Iterator[None]:
-        head = ["#pragma omp simd"] * vector + [self._for(loop, extent)]
-        with self.out.scope(*head * (extent > 1), counters={loop: self.out.name(loop, "loop")}):
+    def _over(self, loop: str, extent: int, vector: bool) -> Iterator[None]:
+        head = ["#pragma omp simd", self._for(loop, extent)] if vector else [self._for(loop, extent)]
+        with self.out.scope(*(head if extent > 1 else []), counters=self._counters(loop)):
             yield
+
+    @contextmanager
+    def _overlapping(self, loop: str, extent: int) -> Iterator[None]:
+        """Whole vectors only: the last one steps back and repeats some points, which is quicker than a scalar tail."""
+        step, first = self.out.name(f"{loop}.step", "strip"), self.out.name(f"{loop}.first", "strip")
+        last = extent - _VECTOR
+        with self.out.scope(f"for ({self.counter} {step} = 0; {step} < {extent}; {step} += {_VECTOR})"):
+            self.out.line(f"const {self.counter} {first} = {step} < {last} ? {step} : {last};")
+            counters = {loop: f"({first} + {self.out.name(loop, 'loop')})"}
+            with self.out.scope("#pragma omp simd", self._for(loop, _VECTOR), counters=counters):
+                yield
 
     def _grid(self, block: Block, region: Region) -> None:
         blocks = [block]
         while isinstance(inner := blocks[-1].body[0], Block) and inner.loop.kind == "grid":
             blocks.append(inner)
-        collapse = f" collapse({len(blocks)})" * (len(blocks) > 1)
+        collapse = f" collapse({len(blocks)})" if len(blocks) > 1 else ""
         head = [f"#pragma omp parallel for{collapse} num_threads(threads)"]
         head += [self._for(each.loop.name, each.loop.extent) for each in blocks]
-        with self.out.scope(*head, counters={each.loop.name: self.out.name(each.loop.name, "loop") for each in blocks}):
+        with self.out.scope(*head, counters=self._counters(*(each.loop.name for each in blocks))):
             self._branches(blocks, blocks[-1], region)
 
     def _branches(self, grid: Sequence[Block], innermost: Block, region: Region) -> None:
@@ -160,68 +129,70 @@ class Kernel:
             return
         name = self.out.name(loop, "loop")
         for stretch in stretches:
-            tests = [f"{name} >= {stretch.start}"] * (stretch.start > 0)
-            tests += [f"{name} < {stretch.stop}"] * (stretch is not stretches[-1])
+            tests = [f"{name} >= {stretch.start}"] if stretch.start else []
+            tests += [] if stretch is stretches[-1] else [f"{name} < {stretch.stop}"]
             counter = f"({name} - {stretch.start})" if stretch.start else name
             with self.out.scope(f"if ({' && '.join(tests)})", counters={loop: counter}):
                 self._branches(grid[1:], innermost, region.narrowed(loop, stretch, len(stretches)))
 
     def _loop(self, block: Block, region: Region) -> None:
-        loop = block.loop
-        for ahead in self._prefetches.get(block, ()):
+        for ahead in self.prefetches.get(block, ()):
+            tensor, size = self.out.name(ahead.tensor), self.buffers[ahead.tensor].itemsize
             start = self.out.value(region.resolve(ahead.start))
-            size = self.buffers[ahead.tensor].itemsize
-            tensor = self.out.name(ahead.tensor)
             self.out.line(f"hl_prefetch({tensor}, ({start}) * {size}LL, {ahead.count * size}, {ahead.level});")
-        unrolled = loop.kind == "unroll"
-        stretches = (
-            [range(step, step + 1) for step in range(loop.extent)] if unrolled else self._stretches(block, region)
-        )
+        loop, unrolled = block.loop.name, block.loop.kind == "unroll"
+        steps = range(block.loop.extent)
+        stretches = [range(step, step + 1) for step in steps] if unrolled else self._stretches(block, region)
         for stretch in stretches:
-            part = region.narrowed(loop.name, stretch, 1 if unrolled else len(stretches))
-            if self._idle(block, part):
+            part, extent = region.narrowed(loop, stretch, 1 if unrolled else len(stretches)), len(stretch)
+            if self._idle(block, part) or self._sweep(block, part):
                 continue
-            if len(stretch) == 1 and not block.arrays:
+            if extent == 1 and not block.arrays:
                 self._body(block, part)
-            elif not self._sweep(block, part):
-                with self._over(loop.name, len(stretch), block.vector):
+            elif extent > _VECTOR and extent % _VECTOR and self._may_overlap(block):
+                with self._overlapping(loop, extent):
                     self._body(block, part)
+            else:
+                with self._over(loop, extent, block.vector):
+                    self._body(block, part)
+
+    def _may_overlap(self, block: Block) -> bool:
+        """gcc ends a loop that skips elements with scalar steps, however long it is."""
+        loads = (load for stmt in block.stmts for load in stmt.loads if load.name not in self.layout.locals)
+        steps = (self.nest.stride(load, self.buffers[load.name], block.loop.name) for load in loads)
+        return self.layout.repeatable(block) and all(step <= 1 for step in steps)
 
     def _idle(self, block: Block, region: Region) -> bool:
         """Whether no point here counts, and no reduction ends here either."""
-        for stmt in block.stmts:
-            path = self.layout.paths[stmt]
-            if stmt.reduces and self.layout.accumulators[stmt].around not in path[: path.index(block) + 1]:
-                return False
-        return all(region.resolve(self._parts[stmt][0]) == FALSE for stmt in block.stmts)
+        if any(stmt.reduces and not self.layout.outlives(stmt, block) for stmt in block.stmts):
+            return False
+        return all(region.resolve(self.access.counts(stmt)) == FALSE for stmt in block.stmts)
 
     def _sweep(self, block: Block, region: Region) -> bool:
         """Writes a loop as one call, if it only scans one contiguous row of floats into another."""
         stmt, loop = block.body[0], block.loop.name
-        if len(block.body) > 1 or not isinstance(stmt, Stmt) or loop not in self.nest.carried(stmt) or not stmt.along:
+        if not (block.scans and isinstance(stmt, Stmt)):
             return False
-        counts, _, term = map(region.resolve, self._parts[stmt])
-        place, within = map(region.resolve, self._place(stmt, stmt.name))
-        starts = []
-        for load in (term, place):
-            if not (isinstance(load, Load) and self.buffers[load.name].dtype == "f32" and load.index[1:] == (TRUE,)):
-                return False
-            if (
-                not is_index(load.index[0])
-                or loop in linear(load.index[0] - Var(loop), region.extents).expr().variables
-            ):
-                return False
-            starts.append(Load(load.name, (linear(load.index[0] - Var(loop), region.extents).expr(), TRUE)))
-        if (counts, within) != (TRUE, TRUE):
+        counts, _, term = map(region.resolve, self.access.parts(stmt))
+        place, within = map(region.resolve, self.access.place(stmt.store))
+        source, target = (self._row(each, loop, region) for each in (term, place))
+        if not (source and target and counts == within == TRUE):
             return False
-        state = region.resolve(self._cell(self.layout.accumulators[stmt].arrays[0]))
-        assert isinstance(state, Load)
-        source, target, total = map(self.out.element, (*starts, state))
-        product = int(stmt.reducer == "prod")
-        self.out.line(f"{total} = hl_scan(&{source}, &{target}, {region.extents[loop]}, {total}, {product});")
+        state = region.locate(cell(self.layout.accumulators[stmt].arrays[0]))
+        total, product = self.out.element(state), int(stmt.reducer == "prod")
+        self.out.line(f"{total} = hl_scan({source}, {target}, {region.extents[loop]}, {total}, {product});")
         self.out.wrote(stmt.name)
         self.out.wrote(state.name)
         return True
+
+    def _row(self, load: Expr, loop: str, region: Region) -> str | None:
+        """A pointer to the floats that a loop reads one after another, if it does."""
+        if not (isinstance(load, Load) and self.buffers[load.name].dtype == "f32" and load.index[1:] == (TRUE,)):
+            return None
+        start = simplify(load.index[0] - Var(loop), region.extents)
+        if not is_index(start) or loop in start.variables:
+            return None
+        return f"&{self.out.element(Load(load.name, (start, TRUE)))}"
 
     # Statements
 
@@ -229,59 +200,56 @@ class Kernel:
         when = region.resolve(when)
         if when == FALSE:
             return
-        cells = [with_children(place, map(region.resolve, place.index)) for place in places]
         with ExitStack() as stack:
             if when != TRUE:
                 stack.enter_context(self.out.scope(f"if ({self.out.value(when)})"))
-            self.out.store([cell for cell in cells if isinstance(cell, Load)], [*map(region.resolve, values)])
+            self.out.store([*map(region.locate, places)], [*map(region.resolve, values)])
 
     def _write(self, stmt: Stmt, values: Sequence[Expr], region: Region, when: Expr) -> None:
-        places = [self._place(stmt, target) for target in stmt.targets]
+        places = [self.access.place(Load(target, stmt.index)) for target in stmt.targets]
         self._store([place for place, _ in places], values, region, all_of([when, places[0][1]]))
 
-    def _identity(self, stmt: Stmt) -> tuple[Expr, ...]:
-        return REDUCERS[stmt.reducer or ""].start(self.buffers[stmt.name].floating)
-
     def _statement(self, stmt: Stmt, region: Region) -> None:
-        counts, _, *values = self._parts[stmt]
+        counts, _, *values = self.access.parts(stmt)
         if stmt.reducer:
-            state = tuple(map(self._cell, self.layout.accumulators[stmt].arrays))
-            for cell in state:
-                self.out.wrote(cell.name)  # by the step before, so no read of it may leave the loop
-            if region.resolve(counts) != FALSE:
-                terms = (where(counts, *pair) for pair in zip(values, self._identity(stmt), strict=True))
-                self._store(state, REDUCERS[stmt.reducer].combine(state, tuple(terms)), region)
+            accumulator = self.layout.accumulators[stmt]
+            state = tuple(map(cell, accumulator.arrays))
+            for each in state:
+                self.out.wrote(each.name)  # by the step before, so no read of it may leave the loop
+            terms = tuple(where(counts, *pair) for pair in zip(values, accumulator.identity, strict=True))
+            if tuple(map(region.resolve, terms)) != accumulator.identity:
+                self._store(state, REDUCERS[stmt.reducer].combine(state, terms), region)
             values = list(state)
         if not stmt.reduces:
             self._write(stmt, values, region, counts)
 
     @contextmanager
-    def _each(self, loops: Sequence[Loop], region: Region) -> Iterator[Region]:
+    def _each(self, loops: Sequence[Loop]) -> Iterator[None]:
         with ExitStack() as stack:
             for loop in loops:
                 stack.enter_context(self._over(loop.name, loop.extent, loop is loops[-1] and loop.kind in VECTOR_KINDS))
-                region = region.narrowed(loop.name, range(loop.extent))
-            yield region
+            yield
 
-    def _start(self, stmt: Stmt, accumulator: Accumulator, region: Region) -> None:
-        with self._each([*accumulator.kept, *filter(None, [accumulator.lanes])], region) as inner:
-            self._store([*map(self._cell, accumulator.arrays)], self._identity(stmt), inner)
+    def _start(self, accumulator: Accumulator, region: Region) -> None:
+        lanes = [accumulator.lanes] if accumulator.lanes else []
+        with self._each([*accumulator.kept, *lanes]):
+            self._store([*map(cell, accumulator.arrays)], accumulator.identity, region.over(*lanes))
 
     def _finish(self, stmt: Stmt, accumulator: Accumulator, region: Region) -> None:
-        state: tuple[Expr, ...] = tuple(map(self._cell, accumulator.arrays))
+        state: tuple[Expr, ...] = tuple(map(cell, accumulator.arrays))
         lanes, kept = accumulator.lanes, accumulator.kept
-        with self._each([replace(loop, kind="serial") for loop in kept] if lanes else kept, region) as inner:
+        with self._each([replace(loop, kind="serial") for loop in kept] if lanes else kept):
             if lanes:
-                self._fold(stmt, accumulator, lanes, inner)
-                state = tuple(substitute(cell, {lanes.name: Const(0)}) for cell in state)
+                self._fold(stmt, accumulator, lanes, region)
+                state = tuple(substitute(each, {lanes.name: ZERO}) for each in state)
             exists = all_of(self.nest.limits(self.nest.ancestors(stmt.store.variables)))
-            self._write(stmt, state, inner, self._lower(exists))
+            self._write(stmt, state, region, self.access.lower(exists))
 
     def _fold(self, stmt: Stmt, accumulator: Accumulator, lanes: Loop, region: Region) -> None:
         """Combines the upper half of the lanes into the lower, until one is left."""
-        low = tuple(map(self._cell, accumulator.arrays))
-        high = tuple(substitute(cell, {lanes.name: Var(lanes.name) + Var(_HALF)}) for cell in low)
-        counters = {name: self.out.name(name, "loop") for name in (lanes.name, _HALF)}
+        low = tuple(map(cell, accumulator.arrays))
+        high = tuple(substitute(each, {lanes.name: Var(lanes.name) + Var(_HALF)}) for each in low)
+        counters = self._counters(lanes.name, _HALF)
         with self.out.scope(f"HL_FOLD({', '.join(counters.values())}, {lanes.extent},", counters=counters, end="})"):
-            inner = region.narrowed(lanes.name, range(lanes.extent)).narrowed(_HALF, range(lanes.extent))
-            self._store(low, REDUCERS[stmt.reducer or ""].combine(low, high), inner)
+            combined = REDUCERS[stmt.reducer or ""].combine(low, high)
+            self._store(low, combined, region.over(lanes, Loop(_HALF, lanes.extent)))

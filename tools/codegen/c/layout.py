@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from hotloop.tools.ir import tree
-from hotloop.tools.ir.expr import Load, Var
+from hotloop.tools.ir.expr import Const, Expr
 from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
@@ -23,6 +23,7 @@ class Block:
     loop: Loop
     body: list[Block | Stmt]
     arrays: list[Array] = field(default_factory=list)  # declared at the top of the body
+    scans: bool = False  # a SIMD loop that a scan runs along, so that its steps must stay in order
 
     @property
     def stmts(self) -> Iterator[Stmt]:
@@ -36,7 +37,7 @@ class Block:
 
     @property
     def vector(self) -> bool:
-        return self.loop.kind in VECTOR_KINDS and self.flat
+        return self.loop.kind in VECTOR_KINDS and self.flat and not self.scans
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,13 @@ class Array:
     loops: tuple[str, ...]  # one for each dimension
     buffer: Buffer
 
-    @property
-    def element(self) -> Load:
-        return Load(self.name, tuple(map(Var, self.loops)))
-
 
 @dataclass(frozen=True)
 class Accumulator:
     """The state of a reduction or a scan, with an array for each of its targets."""
 
     arrays: tuple[Array, ...]
+    identity: tuple[Expr, ...]
     around: Block | Stmt  # it is set before this, and a reduction is finished after it
     kept: tuple[Loop, ...]  # the loops inside `around` that each have their own result
     lanes: Loop | None  # a SIMD loop that is reduced: each lane accumulates alone, and they are combined at the end
@@ -67,6 +65,19 @@ class Layout:
         self.paths = dict(_paths(self.root, ()))  # the blocks around each statement, from the root in
         self.locals = {name: self._local(name) for name in nest.writers if name not in program.stored}
         self.accumulators = {stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer}
+
+    def outlives(self, stmt: Stmt, block: Block) -> bool:
+        """Whether a statement under a block has an accumulator that is set outside it."""
+        path = self.paths[stmt]
+        return stmt in self.accumulators and self.accumulators[stmt].around in path[: path.index(block) + 1]
+
+    def repeatable(self, block: Block) -> bool:
+        """Whether running a step of a SIMD loop a second time changes nothing."""
+        stmts = list(block.stmts)
+        for place, stmt in enumerate(stmts):
+            if self.outlives(stmt, block) or any(each.reads & set(stmt.targets) for each in stmts[: place + 1]):
+                return False
+        return block.vector
 
     def _grow(self, items: Sequence[tree.Block | Stmt], unrolled: int) -> list[Block | Stmt]:
         grown: list[Block | Stmt] = []
@@ -85,7 +96,7 @@ class Layout:
         """A scan cannot run in lanes, so it takes a loop of its own and leaves its neighbours theirs."""
         parts = [Block(block.loop, [])]
         for item in block.body:
-            alone = Block(replace(block.loop, kind="serial"), [item])
+            alone = Block(block.loop, [item], scans=True)
             if any(stmt.along and block.loop.name in self.nest.carried(stmt) for stmt in alone.stmts):
                 parts += [alone, Block(block.loop, [])]
             else:
@@ -116,14 +127,12 @@ class Layout:
         loops = [*kept, *(replace(loop, extent=1 << (loop.extent - 1).bit_length()) for loop in lanes)]
         wide = stmt.along or (terms > MAX_FLOAT_TERMS and stmt.reducer not in ("max", "min", "argmax"))
         identity = REDUCERS[stmt.reducer or ""].start(self.program.buffers[stmt.name].floating)
-        dtypes = [
-            ("f64" if wide else "f32") if isinstance(getattr(empty, "value", None), float) else "i64"
-            for empty in identity
-        ]
+        floats = [isinstance(empty, Const) and isinstance(empty.value, float) for empty in identity]
+        dtypes = [("f64" if wide else "f32") if floating else "i64" for floating in floats]
         arrays = [_array(f"{name}.acc", dtype, loops) for name, dtype in zip(stmt.targets, dtypes, strict=True)]
         path[start - 1].arrays += arrays
         around = path[start] if start < len(path) else stmt
-        return Accumulator(tuple(arrays), around, tuple(kept), loops[-1] if lanes else None)
+        return Accumulator(tuple(arrays), identity, around, tuple(kept), loops[-1] if lanes else None)
 
 
 def _array(name: str, dtype: str, loops: Sequence[Loop]) -> Array:

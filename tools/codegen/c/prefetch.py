@@ -36,14 +36,19 @@ class _Pass:
     def loops(self) -> list[str]:
         return [block.loop.name for block in self.path[1:]]
 
-    @property
-    def cost(self) -> int:
+    def cost(self, nest: Nest) -> int:
         nodes = walk(*(value for stmt in self.path[-1].stmts for value in stmt.values))
-        return sum(16 if node.name in COSTLY else 1 for node in nodes if isinstance(node, Op))
+        varying = (node for node in nodes if isinstance(node, Op) and self.loops[-1] in nest.loops_of(node))
+        return sum(16 if node.name in COSTLY else 1 for node in varying)
 
 
 def prefetches(program: Program, nest: Nest, layout: Layout) -> dict[Block, list[Prefetch]]:
-    paths = {block: path[: end + 1] for path in layout.paths.values() for end, block in enumerate(path) if block.vector}
+    paths = {
+        block: path[: end + 1]
+        for path in layout.paths.values()
+        for end, block in enumerate(path)
+        if block.vector or block.scans
+    }
     alike = defaultdict(list)
     for path in paths.values():
         if len(path) > 2:
@@ -53,12 +58,12 @@ def prefetches(program: Program, nest: Nest, layout: Layout) -> dict[Block, list
 
 
 def _plan(program: Program, nest: Nest, passes: list[_Pass]) -> dict[Block, list[Prefetch]]:
-    """The pass with the most arithmetic fetches for the others: the next row for those before it, this one for the rest."""
+    """The busiest pass fetches for the others: the next row for those before it, and this row for those after it."""
     shared = [block.loop.name for block in passes[0].path[1:] if all(block in each.path for each in passes)]
     row = nest.volume(name for name in passes[0].loops if name not in shared)
     if len(passes) == 1 or not shared or 4 * row > _MAX_ROW_BYTES:
         return {each.path[-1]: [_ahead(program, each, stream) for stream in each.streams] for each in passes}
-    busiest = max(reversed(passes), key=lambda each: each.cost)
+    busiest = max(reversed(passes), key=lambda each: each.cost(nest))
     found: dict[Prefetch, Prefetch] = {}
     for place, each in enumerate(passes):
         for stream in each.streams:

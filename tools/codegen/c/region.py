@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from hotloop.tools.ir.expr import Expr, Op, Var, substitute, walk
+from hotloop.tools.ir.expr import Expr, Load, Op, Var, substitute, walk
 from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
+from hotloop.tools.ir.program import Loop
 
 MAX_COPIES = 32  # of one statement, by cutting
 
@@ -23,6 +24,12 @@ class Region:
     def narrowed(self, loop: str, stretch: range, among: int = 1) -> Region:
         shifts = {**self.shifts, loop: Var(loop) + stretch.start} if stretch.start else self.shifts
         return replace(self, extents={**self.extents, loop: len(stretch)}, shifts=shifts, copies=self.copies * among)
+
+    def over(self, *loops: Loop) -> Region:
+        return replace(self, extents={**self.extents, **{loop.name: loop.extent for loop in loops}})
+
+    def locate(self, place: Load) -> Load:
+        return Load(place.name, tuple(map(self.resolve, place.index)))
 
     def resolve(self, expr: Expr) -> Expr:
         return simplify(substitute(expr, self.shifts), self.extents)

@@ -1,7 +1,7 @@
 """Where values are kept between statements: in a dead tensor's memory, or in a row that stays in cache."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hotloop.tools.codegen.c.expressions import COSTLY
@@ -57,27 +57,30 @@ def keep_costly(program: Program) -> Program:
     """What two passes over a row would both compute, such as a softmax's exponentials, is computed once."""
     for place in range(len(program.steps)):
         while isinstance(nest := program.steps[place], Nest) and (found := _repeated(program, nest)):
-            first, value = found
-            program = _hold(program, nest, first, value, value.name, nest.stmts)
+            value, users = found
+            program = _hold(program, nest, value, value.name, users)
     return program
 
 
-def _repeated(program: Program, nest: Nest) -> tuple[Stmt, Op] | None:
-    if len(nest.stmts) < 2:
-        return None
+def _repeated(program: Program, nest: Nest) -> tuple[Op, list[Stmt]] | None:
     paths = Layout(program, nest).paths
-    costly = {
-        stmt: [node for node in walk(*stmt.values) if isinstance(node, Op) and node.name in COSTLY]
-        for stmt in nest.stmts
-    }
     for place, first in enumerate(nest.stmts):
-        for value in reversed(costly[first]):
-            later = [stmt for stmt in nest.stmts[place + 1 :] if value in costly[stmt] and stmt.loops == first.loops]
-            if later and nest.loops_of(value) == first.loops:
-                apart = [block.loop.extent for block in paths[first] if block not in paths[later[-1]]]
-                if 1 < math.prod(apart) <= MAX_ROW:
-                    return first, value
+        for value in reversed([*walk(*first.values)]):
+            if isinstance(value, Op) and value.name in COSTLY and nest.loops_of(value) == first.loops:
+                users = [*_users(nest.stmts[place:], value)]
+                row = math.prod(block.loop.extent for block in paths[first] if block not in paths[users[-1]])
+                if 1 < row <= MAX_ROW:
+                    return value, users
     return None
+
+
+def _users(stmts: Sequence[Stmt], value: Expr) -> Iterator[Stmt]:
+    """Those that compute a value under the loops of the first, until something that it reads is overwritten."""
+    for stmt in stmts:
+        if stmt.loops == stmts[0].loops and value in walk(*stmt.values):
+            yield stmt
+        if any(load.name in stmt.targets for load in value.loads):
+            return
 
 
 def stage_scans(program: Program) -> Program:
@@ -92,17 +95,17 @@ def stage_scans(program: Program) -> Program:
             if along_lanes and program.buffers[name].floating and inner.extent <= MAX_ROW:
                 value = scan.values[0]
                 if not (isinstance(value, Load) and value.index == scan.index):
-                    program = _hold(program, nest, scan, value, f"{name}_terms", [scan])
+                    program = _hold(program, nest, value, f"{name}_terms", [scan])
     return program
 
 
-def _hold(program: Program, nest: Nest, first: Stmt, value: Expr, stem: str, users: Iterable[Stmt]) -> Program:
+def _hold(program: Program, nest: Nest, value: Expr, stem: str, users: Sequence[Stmt]) -> Program:
     """Gives a float value a statement of its own, just before its first user."""
+    first = users[0]
     loops, name = nest.ordered(first.loops), fresh(f"{stem}_row", program.buffers)
     held = Stmt((name,), tuple(map(Var, loops)), (value,), first.loops)
-    chosen = [stmt for stmt in users if stmt.loops == first.loops and nest.stmts.index(stmt) >= nest.stmts.index(first)]
     stmts = [
-        stmt.map(lambda expr: rewrite(expr, {value: held.store}.get)) if stmt in chosen else stmt for stmt in nest.stmts
+        stmt.map(lambda expr: rewrite(expr, {value: held.store}.get)) if stmt in users else stmt for stmt in nest.stmts
     ]
     stmts.insert(nest.stmts.index(first), held)
     row = Buffer.dense("f32", [nest.extents[loop] for loop in loops])
