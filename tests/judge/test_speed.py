@@ -18,25 +18,32 @@ def slow_kernel(body, prelude=""):
     return f"{SLOW.source}\n{prelude}\nclass ModelNew(nn.Module):\n    def forward(self, x):\n        {body}\n"
 
 
-def simulated_race(random, true_speedup, spread, device):
+def simulated_race(random, true_speedup, spread, device, round_s=0.0):
     ratios = []
-    while not speed.decided(ratios, device, "quick", 0.0):
+    while not speed.decided(ratios, device, "quick", round_s * len(ratios)):
         ratios.append(true_speedup * random.lognormvariate(0, spread))
     return speed.interval(ratios, device)[0] > 1
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("spread", [0.01, 0.1, 0.5])
-def test_equal_sides_are_seldom_called_improved(device, spread):
+@pytest.mark.parametrize("round_s", [0.0, 0.2])
+def test_equal_sides_are_seldom_called_improved(device, spread, round_s):
     draws = random.Random(0)
 
-    assert sum(simulated_race(draws, 1.0, spread, device) for _ in range(2000)) <= 2000 / 40
+    assert sum(simulated_race(draws, 1.0, spread, device, round_s) for _ in range(1000)) <= 1000 / 40
 
 
 def test_a_small_real_gain_is_seen_on_a_quiet_device():
     draws = random.Random(0)
 
     assert all(simulated_race(draws, 1.05, 0.01, "cuda") for _ in range(100))
+
+
+def test_a_large_gain_is_seen_on_a_busy_machine():
+    draws = random.Random(0)
+
+    assert sum(simulated_race(draws, 1.8, 0.7, "cpu", round_s=0.2) for _ in range(100)) >= 85
 
 
 def test_a_faster_kernel_is_improved(court):

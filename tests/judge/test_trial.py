@@ -62,6 +62,12 @@ def test_zeroed_weights_are_flagged_and_hide_nothing(court):
     assert trial.verify(like(op, "return torch.zeros_like(x)"), trusted=True).outcome == "wrong"
 
 
+def test_tolerance_is_not_taken_from_an_output_of_pure_rounding_error(court):
+    op = Op("torch.rand(4, 8)", "return self.norm(x).mean(1)", "self.norm = nn.LayerNorm(8)")
+
+    assert 0 < court.trial(op).baselines.tolerance < 1e-5
+
+
 @pytest.mark.parametrize(
     ("forward", "says"),
     [

@@ -12,7 +12,7 @@ import torch
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge import baselines, clock, roofline
 from hotloop.tools.judge.accuracy import FLOORS
-from hotloop.tools.judge.cases import own_case
+from hotloop.tools.judge.cases import lively_case, own_case
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.messages import Probe, Setup
 from hotloop.tools.judge.oracle import Broken, Oracle
@@ -166,6 +166,9 @@ class Bench:
         self.allowed = oracle.allowed(oracle.own)
         noise = max(entry.error or 0.0 for entry in entries if entry.name in ("eager", fastest))
         degenerate, warnings = self._constancy()
+        if warnings:  # the error of a constant zero, relative to zero, tells nothing
+            with suppress(Broken):
+                noise = oracle.relative_noise(lively_case(terms.seed, None, new_weights=True))
         moved_bytes = sum(slot.nbytes for slot in [*stage.signature.slots, *probe.outputs])
         floor_us, limit_us = self._bounds(probe, moved_bytes)
         self.baselines = Baselines(

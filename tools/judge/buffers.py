@@ -45,7 +45,7 @@ class Slot(BaseModel):
 
     def over(self, storage: torch.UntypedStorage) -> Tensor:
         blank = torch.empty(0, dtype=self.torch_dtype, device=storage.device)
-        return blank.set_(storage, self.misalignment, self.shape, self.stride)  # type: ignore[call-overload]
+        return blank.set_(storage, self.misalignment, self.shape, self.stride)
 
 
 class Region:
@@ -79,7 +79,7 @@ class Region:
             return torch.frombuffer(self._mapping, dtype=torch.uint8, offset=offset, count=size)
         device = torch.device("cuda", torch.cuda.current_device())
         storage = torch._C._construct_storage_from_data_pointer(self._address + offset, device, size)
-        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))  # type: ignore[call-overload]
+        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
 
     def poison(self) -> None:
         self.bytes.view(torch.int64).fill_(-1)

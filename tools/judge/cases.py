@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Generator, Tensor
@@ -82,6 +82,19 @@ def stress_cases(seed: int, effort: Effort, has_weights: bool) -> list[Case]:
         cases.append(Case("tiny", "normal inputs times 1e-4", seed + 7, _normal(0, 1e-4), hint=small))
         cases.append(Case("raised", "normal inputs around 100", seed + 8, _normal(100, 1), hint=cancel))
     return [case for case in cases if has_weights or not case.new_weights]
+
+
+def made_positive(case: Case) -> Case | None:
+    """A second try for a case that breaks the reference, as negative values do a logarithm."""
+    draw = case.draw
+    if draw is None or case.name.endswith("+"):
+        return None
+
+    def positive(x: Tensor, random: Generator) -> None:
+        draw(x, random)
+        x.abs_()
+
+    return replace(case, name=f"{case.name}+", what=f"{case.what}, made positive", draw=positive)
 
 
 def redraw_weight(weight: Tensor, is_buffer: bool, random: Generator) -> None:

@@ -32,7 +32,14 @@ def instruments() -> tuple[object, ...]:
     """What a candidate must leave as it found it."""
     event = torch.cuda.Event
     tools = (event, event.record, event.synchronize, event.elapsed_time, torch.cuda.synchronize, time.perf_counter)
-    return (*tools, Tensor.copy_, time_call, torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
+    return (
+        *tools,
+        Tensor.copy_,
+        time_call,
+        driver.synchronize,
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+    )
 
 
 @functools.cache
@@ -70,7 +77,7 @@ def time_call(call: Callable[[], Any], device: str, drain: bool) -> Timed:
     end.record(stream)
     end.synchronize()
     finished = time.perf_counter()
-    torch.cuda.synchronize()
+    driver.synchronize()
     late_us = (time.perf_counter() - finished) * 1e6
     return Timed(result, start.elapsed_time(end) * 1e3, late_us)
 

@@ -92,6 +92,11 @@ def reset_persisting_l2() -> None:
     _library().cuCtxResetPersistingL2Cache()
 
 
+def synchronize() -> None:
+    """Waits for every stream. Torch's own call takes tens of microseconds more, which would read as work."""
+    _call("cuCtxSynchronize")
+
+
 def _attribute(which: int) -> int:
     value = c_int()
     _call("cuDeviceGetAttribute", byref(value), which, torch.cuda.current_device())

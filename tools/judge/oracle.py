@@ -74,7 +74,7 @@ class Oracle:
         """Drops the truths that take much memory, and those that will not be asked for again."""
         for case, expected in list(self._expected.items()):
             large = sum(one.values.nbytes for one in expected) > _KEPT_BYTES
-            if case.name == "timed" or (large and not (keep_own and case == self.own)):
+            if case.name == "timed" or case.name.endswith("+") or (large and not (keep_own and case == self.own)):
                 del self._expected[case]
 
     def compare(self, case: Case, results: Sequence[Tensor]) -> list[Errors]:
@@ -138,6 +138,14 @@ class Oracle:
             raise Broken(f"the reference raised {rejected.reason}") from None
         self.hear(case, source, stage.results(self._reference))
         return True
+
+    def relative_noise(self, case: Case) -> float:
+        """Of eager and the fastest baseline."""
+        self.expected(case)
+        while (self.fastest, 0) not in self._noise.get(case, _Noise()).sources:
+            self.listen(case)
+        heard = [found for found in self._noise[case].errors if found]
+        return relative_rms(heard, self.expected(case))
 
     def hear(self, case: Case, source: tuple[str, int], results: Sequence[Tensor]) -> list[Errors]:
         noise, found = self._noise.setdefault(case, _Noise()), self.compare(case, results)

@@ -17,7 +17,7 @@ from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import Baselines, Effort, Rejected, Timing
 from hotloop.tools.judge.stage import Stage
 
-_LATE_US = 40.0  # an idle device answers a synchronisation sooner than this
+_LATE_US = 40.0  # beyond what the baseline takes to find the device idle
 _HOPELESS = 0.33  # a speedup not worth measuring well
 _DISTURBED = 1.5
 
@@ -34,8 +34,8 @@ class _Side:
         stage.fill(case)
         with stage.phase("time"):
             ran = stage.run(self.remote, self.variant, drain=drain)
-        self.late_us.append(ran.late_us if drain and ran.late_us > _LATE_US else 0.0)
-        self.us.append(ran.us + self.late_us[-1])
+        self.us.append(ran.us)
+        self.late_us.append(ran.late_us)
         self.wall_us.append(self.remote.wall_us)
         return stage.results(self.remote)
 
@@ -50,6 +50,7 @@ def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: b
     with stage.phase("time"):
         stage.run(rival, theirs.variant)  # it has lain idle, and may have given up its memory
     ratios: list[float] = []
+    stragglers: list[float] = []
     start = time.perf_counter()
     while not speed.decided(ratios, stage.device, effort, time.perf_counter() - start):
         if len(ratios) >= 3 and max(ratios) < _HOPELESS:
@@ -60,7 +61,13 @@ def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: b
         with stage.phase("compare"):
             stage.check_arguments()
         _check(stage, oracle, case, got, theirs.run(stage, case, drain), allowed)
+        if drain and (late_us := ours.late_us[-1] - median(theirs.late_us)) > _LATE_US:
+            ours.us[-1] += late_us
+            stragglers.append(late_us)
         ratios.append(theirs.us[-1] / ours.us[-1])
+    if len(stragglers) == len(ratios) and min(stragglers) > 0.1 * median(ours.us):
+        reason = f"{median(stragglers):.0f} us of work was still running on another stream when forward's had ended"
+        raise Rejected("invalid", f"{reason}: launch on torch's current stream, or make it wait for the other")
     return _timing(stage.device, ours, theirs, baselines, trusted)
 
 
@@ -80,9 +87,6 @@ def _check(
 
 
 def _timing(device: str, ours: _Side, theirs: _Side, baselines: Baselines, trusted: bool) -> Timing:
-    if min(ours.late_us) > 0.1 * median(ours.us):
-        reason = f"{median(ours.late_us):.0f} us of work was still running on another stream when forward's had ended"
-        raise Rejected("invalid", f"{reason}: launch on torch's current stream, or make it wait for the other")
     own_clock, rival_us = None, theirs.us
     if not trusted:
         overheads_us = [wall - us for wall, us in zip(theirs.wall_us, theirs.us, strict=True)]

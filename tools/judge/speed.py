@@ -16,6 +16,7 @@ _BUDGET_S: dict[str, dict[Effort, float]] = {
     "cuda": {"quick": 0.2, "normal": 2, "deep": 10},
     "cpu": {"quick": 2, "normal": 8, "deep": 30},
 }
+_OVERTIME = 5
 # Two processes that run the same code differ a little for as long as they live (by where their memory fell, say).
 # No number of rounds averages that out, so it widens the interval.
 PROCESS_BIAS = {"cuda": 1.01, "cpu": 1.05}
@@ -35,14 +36,15 @@ def interval(ratios: Sequence[float], device: str) -> tuple[float, float]:
 
 def decided(ratios: Sequence[float], device: str, effort: Effort, spent_s: float) -> bool:
     """Only a wide gap ends a race early: stopping at the first interval to exclude 1 would crown noise."""
-    if len(ratios) >= MAX_ROUNDS[device][effort]:
-        return True
-    if len(ratios) >= _ENOUGH_ROUNDS and spent_s > _BUDGET_S[device][effort]:
-        return True
     if len(ratios) < (MIN_ROUNDS if effort == "quick" else 2 * MIN_ROUNDS):
         return False
     low, high = interval(ratios, device)
-    return low > _CLEAR_GAP[device] or high < 1 / _CLEAR_GAP[device]
+    if low > _CLEAR_GAP[device] or high < 1 / _CLEAR_GAP[device]:
+        return True
+    # A busy machine can blur a large gain. Such a race gets longer, and must clear 1 with room to end sooner.
+    stretch = _OVERTIME if median(ratios) > 1.3 and low < 1.15 else 1
+    out_of_time = len(ratios) >= _ENOUGH_ROUNDS and spent_s > stretch * _BUDGET_S[device][effort]
+    return out_of_time or len(ratios) >= stretch * MAX_ROUNDS[device][effort]
 
 
 def by_own_clock(

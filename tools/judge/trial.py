@@ -11,7 +11,7 @@ import torch
 
 from hotloop.tools.judge import certificate, clock, sanitizer, seeding
 from hotloop.tools.judge.bench import Bench
-from hotloop.tools.judge.cases import Case, own_case, stress_cases
+from hotloop.tools.judge.cases import Case, made_positive, own_case, stress_cases
 from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.messages import Repeated, Watching
@@ -183,14 +183,16 @@ class Trial:
         stage, oracle = self._stage, self._bench.oracle
         stage.wipe(kernel.outputs)
         found |= {"cases": (), "provisional": False}
-        for number, case in enumerate(cases):
+        queue, watched = list(cases), 0
+        for number, case in enumerate(queue):
             # Two calls are watched, since an autotuner fills the first one's output. The rest look like timed calls.
-            watch: Watching = "no" if number > 1 else "trace" if trace else "guard"
+            watch: Watching = "no" if watched > 1 else "trace" if trace else "guard"
             try:
                 oracle.expected(case)
                 stage.fill(case)
                 with stage.phase("run"):
                     ran = stage.run(kernel, watch=watch)
+                watched += 1
                 found["provisional"] |= ran.interpreted
                 found["peak_bytes"] = ran.peak_bytes
                 if ran.custom is not None:
@@ -204,6 +206,8 @@ class Trial:
                 del results
             except Broken as broken:
                 result = CaseResult(name=case.name, status="skipped", note=str(broken)[:300])
+                if second_try := made_positive(case):
+                    queue.append(second_try)
             found["cases"] += (result,)
             if result.status == "failed":
                 raise Rejected("wrong", result.note)

@@ -23,7 +23,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _checksum(tensor: Tensor) -> int:
-    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())  # type: ignore[call-overload]
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     whole = 0 if raw.data_ptr() % 8 else len(raw) // 8 * 8
     return int(raw[:whole].view(torch.int64).sum() + raw[whole:].sum())
 

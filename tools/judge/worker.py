@@ -28,6 +28,7 @@ from hotloop.tools.judge.watch import Watch
 Reply = dict[str, Any]
 
 _REASON_CHARACTERS = 4000
+_SLOW_US = 20_000  # more than a busy machine adds to a call
 _REPEATS = {"cuda": (3, 15, 0.008), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
 
@@ -153,7 +154,8 @@ class Session:
             deadline = time.perf_counter() + budget_s
             while len(times) < least or (len(times) < most and time.perf_counter() < deadline):
                 times.append(clock.time_call(call, self.device, drain=False).us)
-                if give_up_us and min(times) > give_up_us and (len(times) > 1 or times[0] > 4 * give_up_us):
+                sure = len(times) >= least - 1 or min(times) > max(4 * (give_up_us or 0), _SLOW_US)
+                if give_up_us and min(times) > give_up_us and sure:
                     return Repeated(us=(min(times),), kernel_us={})
             kernel_us = clock.time_triton_kernels(call) if profile and self.device == "cuda" else {}
             return Repeated(us=tuple(times), kernel_us=kernel_us)
