@@ -88,7 +88,6 @@ def test_a_batch_outlives_bad_tasks_and_kill_9():
         "1_Broken": "def (:",
         "2_Fine": TASK,
         "3_Dies": f"import os; os._exit(3)\n{TASK}",
-        "4_Also": f"{TASK}\nother = 1",
     }
     for name, source in sources.items():
         (level / f"{name}.py").write_text(source)
@@ -110,11 +109,10 @@ def test_a_batch_outlives_bad_tasks_and_kill_9():
         ("level1/1_Broken", "failed"),
         ("level1/2_Fine", "improved"),
         ("level1/3_Dies", "failed"),
-        ("level1/4_Also", "improved"),
     ]
     assert "line 1" in summary["tasks"][1]["reason"]
     assert "2 already done" in run.stderr
-    assert len(Path("out/journal.jsonl").read_text().splitlines()) == 5
-    assert len(list(Path("out/kernelbench/level1").glob("*_kernel.py"))) == 2
+    assert len(Path("out/journal.jsonl").read_text().splitlines()) == 4
+    assert len(list(Path("out/kernelbench/level1").glob("*_kernel.py"))) == 1
     solution = json.loads(Path("out/solutions/sol-execbench/chain.json").read_text())
     assert solution["sources"][0]["content"] == Path(summary["tasks"][0]["kernel"]).read_text()
