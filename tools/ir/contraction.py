@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from hotloop.tools.ir.expr import Expr, Op, Var, rewrite
-from hotloop.tools.ir.index import bounds, is_index
-from hotloop.tools.ir.program import Illegal, Nest, Stmt
+from hotloop.tools.ir.expr import Expr, Index, Op, Var, rewrite
+from hotloop.tools.ir.index import bounds, is_index, simplify
+from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt, fresh
 
 FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3")
 
@@ -31,6 +31,28 @@ class Contraction:
             return False
         elsewhere = rewrite(operand, {position: Var("")}.get).variables
         return elsewhere.isdisjoint(position.variables)
+
+    def coordinates(self, operand: Expr, without: str = "") -> tuple[list[Loop], Index, Expr]:
+        """For a copy of an operand: its loops, where the product finds an element of it, and that element's value.
+
+        A window becomes one padded dimension. Summed loops come last, unless the copy is to be summed over the loop
+        `without`, which gets no dimension.
+        """
+        extents = dict(self.nest.extents)
+        found: dict[str, Expr] = {}
+        shifted: dict[Expr, Expr] = {}
+        for window in self.windows(operand):
+            if without not in window.variables:
+                low, high = (int(end) for end in bounds(window, extents))
+                name = fresh(self.nest.ordered(window.variables)[0][0] + "p", extents)
+                extents[name] = high - low + 1
+                found[name], shifted[window] = simplify(window - low, extents), Var(name) + low
+        value = simplify(rewrite(operand, shifted.get), extents)
+        own = self.nest.ordered(value.variables - {without})
+        kept, summed = ([name for name in own if (name in self.summed) == last] for last in (False, True))
+        names = [*kept, *summed, *found] if without else [*kept, *found, *summed]
+        index = tuple(found.get(name, Var(name)) for name in names)
+        return [Loop(name, extents[name]) for name in names], index, value
 
     @property
     def taps(self) -> frozenset[str]:

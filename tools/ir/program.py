@@ -209,8 +209,11 @@ class Nest:
 
     def stride(self, load: Load, buffer: Buffer, loop: str) -> int:
         """How far the first step of a loop moves an access, in elements."""
-        position = self.expand(offset(load, buffer.strides, self.extents))
-        return abs(value_at(position, {loop: 1}) - value_at(position, {}))
+        point = {loop: 1}
+        for axis in reversed(self.derived):  # each is defined by names that were made after it
+            point[axis.name] = value_at(axis.value, point)
+        moved = (value_at(at, point) - value_at(at, {}) if at.variables & point.keys() else 0 for at in load.index)
+        return abs(sum(step * stride for step, stride in zip(moved, buffer.strides, strict=True)))
 
     def simplified(self) -> Nest:
         return replace(self, stmts=tuple(stmt.map(lambda expr: simplify(expr, self.extents)) for stmt in self.stmts))

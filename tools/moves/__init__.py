@@ -1,12 +1,15 @@
 """Moves: frozen values that list where they apply, and return a new program or refuse with a reason."""
 
+from hotloop.tools.moves.algebra import Distribute, Factor
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.contraction import Pack, Tensorize
-from hotloop.tools.moves.fusion import Fission, Fuse, Inline
+from hotloop.tools.moves.fusion import Fission, Fuse, Inline, Recompute
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Split
 from hotloop.tools.moves.reduction import Online, SplitReduction
 
 __all__ = [
+    "Distribute",
+    "Factor",
     "Fission",
     "Fuse",
     "Inline",
@@ -17,6 +20,7 @@ __all__ = [
     "Move",
     "Online",
     "Pack",
+    "Recompute",
     "Split",
     "SplitReduction",
     "Tensorize",

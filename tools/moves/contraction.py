@@ -4,18 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction
-from hotloop.tools.ir.expr import Expr, Load, Var, op, rewrite, where
-from hotloop.tools.ir.index import bounds, simplify
+from hotloop.tools.ir.expr import Expr, Load, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, require_untiled
 
 # A group's largest magnitude is brought to between 2**14 and 2**15, the top of float16's range.
 _TOP = 2.0**14
-# A group too large to scan before packing is packed at this unit, and again only if its magnitudes do not suit it.
+# An image too large to scan before packing is packed at this unit, and again only if its magnitudes do not suit it.
 _GUESS = 2.0**-6
 _SUITS_GUESS = {"f16": (2.0**-10, 2.0**9), "f16x2": (2.0**-5, 2.0**9)}
-_SCAN_LIMIT = 1 << 16
+_SCAN_LIMIT = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Pack(Move):
             raise Illegal(f"{self.at} needs two unpacked operands from outside its nest, with a summed axis in common")
 
         nest, limit = self._padded(nest, stmt, parts)
-        packer = _Packer(program, nest, parts, limit)
+        packer = _Packer(program, contraction(nest, stmt), limit)
         packed = [packer.pack(operand, format) for operand, format in zip(parts.operands, formats, strict=True)]
         product = replace(stmt, values=(packed[0][0] * packed[1][0],))
         stmts = [product]
@@ -112,8 +111,8 @@ def _is_packed(operand: Expr) -> bool:
 class _Packer:
     """Writes the nests that fill packed copies."""
 
-    def __init__(self, program: Program, nest: Nest, parts: Contraction, limit: Expr) -> None:
-        self.nest, self.parts, self.limit = nest, parts, limit
+    def __init__(self, program: Program, parts: Contraction, limit: Expr) -> None:
+        self.nest, self.parts, self.limit = parts.nest, parts, limit
         self.buffers = dict(program.buffers)
         self.nests: list[Nest] = []
 
@@ -126,7 +125,7 @@ class _Packer:
         """What the product reads instead, and the factor that undoes its scaling."""
         if format == "none":
             return operand, None
-        loops, index, value = self._coordinates(operand)
+        loops, index, value = self.parts.coordinates(where(self.limit, operand, 0.0))
         stem, shape = operand.loads[-1].name, [loop.extent for loop in loops]
         here = tuple(Var(loop.name) for loop in loops)
         if format == "same":
@@ -142,14 +141,14 @@ class _Packer:
         )
 
         def writes(scaled: Expr, *when: Expr) -> Iterator[Stmt]:
-            values = (scaled, scaled - op("half", scaled))
+            values = (op("half", scaled), scaled - op("half", scaled))
             return (_assign(name, here, part, *when) for name, part in zip(halves, values, strict=False))
 
         size = op("abs", value)
         scan = replace(_assign(peak, here, where(op("lt", size, float("inf")), size, 0.0)), index=row, reducer="max")
         fitted = op("max", op("binade", Load(peak, row)), 2.0**-110) * (1 / _TOP)
         scaled = value * (1.0 / Load(unit, row))
-        if self.buffers[halves[0]].numel <= _SCAN_LIMIT * self.buffers[peak].numel:
+        if not self.parts.windows(operand) or self.buffers[halves[0]].numel <= _SCAN_LIMIT * self.buffers[peak].numel:
             self._emit(loops, scan)
             self._emit(group, _assign(unit, row, fitted))
             self._emit(loops, *writes(scaled))
@@ -161,22 +160,6 @@ class _Packer:
             self._emit(loops, *writes(scaled, op("ne", Load(unit, row), _GUESS)))
         loads = [Load(name, index) for name in halves]
         return op("pair", *loads) if format == "f16x2" else loads[0], Load(unit, row)
-
-    def _coordinates(self, operand: Expr) -> tuple[list[Loop], tuple[Expr, ...], Expr]:
-        """The packed copy's loops, where the product finds an element of it, and the value in those loops."""
-        extents = dict(self.nest.extents)
-        coordinates: dict[str, Expr] = {}
-        shifted: dict[Expr, Expr] = {}
-        for window in self.parts.windows(operand):
-            low, high = (int(end) for end in bounds(window, extents))
-            name = fresh(self.nest.ordered(window.variables)[0] + "p", extents)
-            extents[name] = high - low + 1
-            coordinates[name], shifted[window] = simplify(window - low, extents), Var(name) + low
-        value = simplify(where(self.limit, rewrite(operand, shifted.get), 0.0), extents)
-        own = [name for name in self.nest.ordered(value.variables) if name not in self.parts.summed]
-        names = [*own, *coordinates, *(name for name in self.parts.summed if name in value.variables)]
-        index = tuple(coordinates.get(name, Var(name)) for name in names)
-        return [Loop(name, extents[name]) for name in names], index, value
 
     def _emit(self, loops: Sequence[Loop], *stmts: Stmt) -> None:
         self.nests.append(check(Nest(tuple(loops), stmts)))

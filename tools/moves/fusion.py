@@ -1,11 +1,11 @@
 """Moves that change which statements share a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where, with_children
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt
+from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align
 from hotloop.tools.moves.base import Move, require_untiled
@@ -103,3 +103,43 @@ class _Inliner:
         bindings = {own.name: at for own, at in zip(self.source.index, index, strict=True) if isinstance(own, Var)}
         within = all_of(inside(index, buffer.shape, self.reader.extents))
         return simplify(where(within, substitute(self.source.values[0], bindings), buffer.zero), self.reader.extents)
+
+
+@dataclass(frozen=True)
+class Recompute(Move):
+    """A nest gets a copy of the statements that make a tensor which it reads, so that it can fuse with the copy."""
+
+    tensor: str
+
+    def apply(self, program: Program) -> Program:
+        reader, _ = program.find(self.at)
+        source, _ = program.find(self.tensor)
+        if self.tensor not in reader.reads - reader.writes or not program.written_once(self.tensor):
+            raise Illegal(f"{self.at} must read {self.tensor}, which one other nest must write")
+        needed: list[Stmt] = []
+        for stmt in reversed(source.stmts):
+            if self.tensor in stmt.targets or any(later.reads.intersection(stmt.targets) for later in needed):
+                needed.insert(0, stmt)
+        copy = source.with_stmts(needed)
+        passed = program.steps[program.position(source) : program.position(reader)]
+        if any(step.writes & copy.reads - copy.writes for step in passed) or copy.writes & {*program.inputs}:
+            raise Illegal(f"what {self.tensor} is made from is overwritten before {self.at}")
+        names = {name: fresh(f"{name}_again", program.buffers) for name in copy.writers}
+        buffers = {new: program.buffers[old] for old, new in names.items()}
+        nests = (_renamed(copy, names), _renamed(reader, {self.tensor: names[self.tensor]}))
+        return program.swap(reader, *nests, buffers=buffers).pruned()
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
+
+
+def _renamed(nest: Nest, names: Mapping[str, str]) -> Nest:
+    def reload(node: Expr) -> Expr | None:
+        return Load(names.get(node.name, node.name), tuple(map(rename, node.index))) if isinstance(node, Load) else None
+
+    def rename(expr: Expr) -> Expr:
+        return rewrite(expr, reload)
+
+    stmts = (replace(stmt.map(rename), targets=tuple(names.get(t, t) for t in stmt.targets)) for stmt in nest.stmts)
+    return replace(nest, stmts=tuple(stmts))

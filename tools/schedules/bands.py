@@ -1,8 +1,8 @@
 """A tiling, said as what becomes of each group of axes, and the moves that carry it out."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
@@ -43,56 +43,78 @@ class Tiling:
 
 
 def tile(script: Script, at: str, tiling: Tiling) -> Script:
-    position = script.program.position(script.nest(at))
-    grid: list[str] = []
-    swizzled: list[str] = []
-    serial: list[tuple[str, str]] = []
-    lanes: list[tuple[str, Band]] = []
-    keeps: dict[str, list[str]] = {}
-    original = script.nest(at)
-
+    tiler = _Tiler(script, script.program.position(script.nest(at)))
+    # Axes that a statement reduces cannot merge with ones that it keeps, until the reduction is split over them.
+    merged = [band.axes for band in tiling.bands if band.outer == "grid" and band.lanes > 1]
+    tiler.split_reductions(lambda gone: [a for axes in merged if not gone.issuperset(axes) for a in axes if a in gone])
     for band in tiling.bands:
+        tiler.cut(band, "pipeline" if any(each.dot for each in tiling.bands) else "serial")
+    tiler.split_reductions(lambda gone: [name for name in (*tiler.grid, *tiler.swizzled) if name in gone])
+    return tiler.mapped(tiling)
+
+
+@dataclass
+class _Tiler:
+    script: Script
+    position: int  # splitting a reduction renames it, so the nest is known by its place
+    grid: list[str] = field(default_factory=list)
+    swizzled: list[str] = field(default_factory=list)
+    serial: dict[str, str] = field(default_factory=dict)
+    lanes: dict[str, Band] = field(default_factory=dict)
+
+    @property
+    def nest(self) -> Nest:
+        nest = self.script.program.steps[self.position]
+        assert isinstance(nest, Nest)
+        return nest
+
+    @property
+    def at(self) -> str:
+        return self.script.program.label(self.nest)
+
+    def split_reductions(self, keep: Callable[[frozenset[str]], list[str]]) -> None:
+        nest = self.nest
+        kept = {stmt.name: tuple(keep(nest.carried(stmt))) for stmt in nest.stmts if stmt.reduces}
+        self.script = self.script.then(*(SplitReduction(name, axes) for name, axes in kept.items() if axes))
+
+    def cut(self, band: Band, steps_kind: str) -> None:
         outer = list(band.axes)
+        if len(outer) > 1 and (band.lanes > 1 or band.outer == "pipeline"):
+            merge = Merge(self.at, band.axes)
+            outer, self.script = [merge.name(self.nest)], self.script.then(merge)
         if band.lanes > 1:
-            if len(outer) > 1:
-                merge = Merge(at, band.axes)
-                outer, script = [merge.name(script.nest(at))], script.then(merge)
-            script, outer, lane = _cut(script, at, outer, band.lanes)
-            lanes.append((lane, band))
-            if outer and band.steps > 1:
-                script, outer, step = _cut(script, at, outer, band.steps)
-                serial.append((step, "pipeline" if band.dot else "serial"))
-        if band.outer != "grid":
-            serial += [(name, band.outer) for name in outer]
-            continue
-        for stmt in original.stmts:
-            reduced = [axis for axis in band.axes if stmt.reduces and axis in original.carried(stmt)]
-            keeps.setdefault(stmt.name, []).extend(outer if len(reduced) == len(band.axes) else reduced)
-        if band.swizzle and outer:
-            script, outer, near = _cut(script, at, outer, _SWIZZLE)
-            swizzled.append(near)
-        grid += outer
+            self.lanes[self._inner(outer, band.lanes)] = band
+        if outer and band.steps > 1:
+            self.serial[self._inner(outer, band.steps)] = steps_kind
+        if outer and band.swizzle:
+            self.swizzled.append(self._inner(outer, _SWIZZLE))
+        if band.outer == "grid":
+            self.grid += outer
+        else:
+            self.serial |= dict.fromkeys(outer, band.outer)
 
-    script = script.then(*(SplitReduction(name, tuple(keep)) for name, keep in keeps.items() if keep))
-    nest = script.program.steps[position]
-    assert isinstance(nest, Nest)
-    at = script.program.label(nest)
-    # A loop that more statements share goes outside one that fewer do.
-    serial.sort(key=lambda loop: -sum(loop[0] in stmt.loops for stmt in nest.stmts))
-    lanes.sort(key=lambda lane: lane[1].axes[0] not in tiling.first_lanes)
-    order = (*grid, *swizzled, *(name for name, _ in serial), *(name for name, _ in lanes))
-    moves: list[Move] = [Interchange(at, order)] if order != nest.ordered(order) else []
-    moves += [Map(at, name, "grid") for name in (*grid, *swizzled)]
-    moves += [Map(at, name, kind, tiling.stages * (kind == "pipeline")) for name, kind in serial if kind != "serial"]
-    moves += [Tensorize(at, name, band.dot) if band.dot else Map(at, name, "lane") for name, band in lanes]
-    return script.then(*moves, Launch(at, tiling.warps))
+    def _inner(self, outer: list[str], factor: int) -> str:
+        """Takes an inner loop off the one in `outer`, leaving there what remains of it."""
+        name = outer.pop()
+        if factor >= self.nest.extents[name]:
+            return name
+        self.script = self.script.then(Split(self.at, name, factor))
+        outer.append(f"{name}.o")
+        return f"{name}.i"
 
-
-def _cut(script: Script, at: str, loops: Sequence[str], factor: int) -> tuple[Script, list[str], str]:
-    (name,) = loops
-    if factor >= script.nest(at).extents[name]:
-        return script, [], name
-    return script.then(Split(at, name, factor)), [f"{name}.o"], f"{name}.i"
+    def mapped(self, tiling: Tiling) -> Script:
+        nest, at, grid = self.nest, self.at, (*self.grid, *self.swizzled)
+        # A loop that more statements share goes outside one that fewer do.
+        serial = sorted(self.serial, key=lambda name: -sum(name in stmt.loops for stmt in nest.stmts))
+        lanes = sorted(self.lanes, key=lambda name: self.lanes[name].axes[0] not in tiling.first_lanes)
+        order = (*grid, *serial, *lanes)
+        moves: list[Move] = [Interchange(at, order)] if order != nest.ordered(order) else []
+        moves += [Map(at, name, "grid") for name in grid]
+        for name, kind in self.serial.items():
+            moves += [Map(at, name, kind, tiling.stages * (kind == "pipeline"))] * (kind != "serial")
+        for name, band in self.lanes.items():
+            moves.append(Tensorize(at, name, band.dot) if band.dot else Map(at, name, "lane"))
+        return self.script.then(*moves, Launch(at, tiling.warps))
 
 
 def classes(nest: Nest, axes: Iterable[str], stmts: Sequence[Stmt]) -> list[Axes]:

@@ -5,9 +5,10 @@ from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import Kernel
 from hotloop.tools.ir.program import Illegal, Nest, Program
-from hotloop.tools.moves import Fission, Fuse
+from hotloop.tools.moves import Fission, Fuse, Recompute
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
+from hotloop.tools.schedules.algebra import push_sums
 from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, make_online
 from hotloop.tools.schedules.script import Knobs, Script
@@ -29,12 +30,15 @@ class _Scheduler:
         self.target = target
         self.gemm: Gemm = _settings(Gemm, knobs)
         self.streaming: Streaming = _settings(Streaming, knobs)
-        self.fuse_reductions = bool(knobs.get("fuse_reductions", 1))
+        self.knobs = knobs
 
     def run(self, script: Script) -> Script:
-        script = fuse_forward(make_online(drop_copies(script)), self.accept)
+        script = make_online(drop_copies(script))
+        script = fuse_forward(push_sums(script) if self.knobs.get("algebra") else script, self.accept)
         for at in script.labels:
             script = self.pack(script, at)
+        if self.knobs.get("recompute"):
+            script = self.recompute(script)
         script = inline_cheap(script, lambda nest: not product_of(nest) and not _has_window(nest))
         position = 0
         while position < len(script.program.steps):
@@ -57,6 +61,16 @@ class _Scheduler:
             return script.attempt(Fission(at)) or script
         return script
 
+    def recompute(self, script: Script) -> Script:
+        """A norm after a cheap contraction runs it twice, once for the statistics, and never stores its result."""
+        for at in script.labels:
+            for tensor in second_passes(script.program, script.nest(at)):
+                copied = script.attempt(Recompute(at, tensor))
+                if copied and (fused := copied.attempt(Fuse(at))) and self.accept(copied, fused, at):
+                    script = fused
+                    break
+        return script
+
     def plan(self, program: Program, nest: Nest) -> Tiling:
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm)
@@ -76,7 +90,11 @@ class _Scheduler:
         consumer, nest = before.nest(at), after.nest(at)
         if product_of(consumer) or any(condition.loads for stmt in nest.stmts for condition in stmt.when):
             return False
-        if product_of(nest) and not self.fuse_reductions and any(stmt.reducer for stmt in consumer.stmts):
+        if (
+            product_of(nest)
+            and not self.knobs.get("fuse_reductions", 1)
+            and any(stmt.reducer for stmt in consumer.stmts)
+        ):
             return False
         try:
             tiling = self.plan(after.program, nest)
@@ -89,6 +107,13 @@ class _Scheduler:
         except Illegal:
             return False
         return tiling.efficient
+
+
+def second_passes(program: Program, nest: Nest) -> list[str]:
+    """The tensors that a nest reads back whole from a contraction's epilogue, which has also reduced them."""
+    sources = [other for other in program.nests if other is not nest and len(other.writes & nest.reads) > 1]
+    found = [stmt for other in sources if product_of(other) for stmt in other.stmts if stmt.name in nest.reads]
+    return [stmt.name for stmt in found if not stmt.reducer]
 
 
 def _has_window(nest: Nest) -> bool:

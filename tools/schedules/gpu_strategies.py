@@ -1,28 +1,53 @@
 """Which GPU schedules are worth trying for a program, and the settings to start from."""
 
+from dataclasses import replace
+
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.program import Program
+from hotloop.tools.schedules import algebra
 from hotloop.tools.schedules.script import Knobs, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 
-# Baselines that err by more than this round their operands to TF32 or shorter, which one float16 product matches.
-ROUNDED_BASELINE = 2e-5
+# Baselines that err by more than this have probably rounded their operands to TF32 or shorter, which one float16
+# product matches. It only orders the search: the judge decides what is accurate enough.
+_ROUNDED = {"convolution": 3e-6, "matmul": 1e-4}
 
 _STREAMING = {"tile": (512, 1024, 2048, 4096, 8192), "per_thread": (4, 8, 16, 32), "reread": (0, 1 << 17)}
 _STREAMING_SEEDS: tuple[Knobs, ...] = (
     {"tile": 2048, "per_thread": 16, "reread": 0},
-    {"tile": 1024, "per_thread": 8, "reread": 1 << 17},
     {"tile": 4096, "per_thread": 32, "reread": 0},
+    {"tile": 1024, "per_thread": 8, "reread": 1 << 17},
 )
-_GEMM = {
+_TILE = {
     "block_m": (64, 128, 256),
     "block_n": (32, 64, 128, 256),
-    "block_k": (32, 64, 128),
-    "stages": (2, 3, 4, 5),
+    "block_k": (32, 64, 128, 256),
+    "stages": (1, 2, 3, 4, 5),
     "warps": (4, 8),
     "transposed": (0, 1),
-    "align": (4, 8),
-    "fuse_reductions": (0, 1),
+    "steps": (1, 2, 4, 8),
+}
+# The best few on an H100, in the order of _TILE.
+_SEED_TILES = {
+    # Pipelined loads skip the L1 cache, where overlapping windows of few channels would hit. One stage uses it.
+    "few channels": [
+        (128, 128, 32, 1, 4, 0, 1),
+        (64, 128, 256, 1, 4, 0, 4),
+        (256, 64, 32, 1, 4, 1, 1),
+        (128, 64, 32, 1, 4, 0, 1),
+    ],
+    "short sum": [(64, 128, 256, 3, 4, 0, 8), (128, 128, 64, 3, 8, 0, 1), (128, 64, 32, 3, 4, 0, 1)],
+    "f16": [
+        (128, 128, 64, 3, 4, 0, 1),
+        (128, 128, 64, 3, 4, 1, 1),
+        (128, 256, 64, 3, 8, 0, 1),
+        (128, 64, 64, 3, 4, 0, 1),
+    ],
+    "f16x3": [(128, 128, 64, 3, 8, 0, 1), (128, 64, 32, 3, 4, 0, 1)],
+}
+_WHY = {
+    "f16": "contractions on tensor cores with 16-bit operands, as accurate as TF32",
+    "f16x3": "contractions on tensor cores as three float16 products, at float32 accuracy",
 }
 
 
@@ -33,26 +58,32 @@ def strategies(program: Program, tolerance: float) -> list[Strategy]:
         return [Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)]
 
     largest = max(products, key=lambda parts: parts.nest.volume(parts.stmt.loops))
-    arithmetic = "f16" if tolerance > ROUNDED_BASELINE else "f16x3"
-    why = {
-        "f16": "contractions on tensor cores with 16-bit operands, as accurate as the baseline's",
-        "f16x3": "contractions on tensor cores as three float16 products, at float32 accuracy",
-    }[arithmetic]
-    found = [_tensor_cores(largest, arithmetic, why)]
-    if arithmetic == "f16" and any(not parts.taps for parts in products) and any(parts.taps for parts in products):
-        found.append(_tensor_cores(largest, "f16x3", "split precision, in case rounding the matmuls too is too coarse"))
-    why = "leave contractions to cuBLAS and cuDNN, and fuse what lies between them"
-    return [*found, Strategy("library", why, {**_STREAMING, "library": (1,)}, ({**_STREAMING_SEEDS[0], "library": 1},))]
+    windowed = len(largest.depth) > 1
+    narrow = all(program.buffers[name].dtype != "f32" for parts in products for name in parts.stmt.reads)
+    rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
+    likely, other = (_tensor_cores(program, largest, each) for each in ("f16", "f16x3")[:: 1 if rounded else -1])
+    found = [likely]
+    if not narrow and (rounded or windowed):
+        found.append(replace(other, seeds=other.seeds[:1]))
+    if algebra.applies(program):
+        why = "push sums and means through the contraction, so that most of it cancels"
+        seeds = tuple({**each.seeds[0], "algebra": 1} for each in found)
+        found.insert(0, Strategy("algebra", why, {**likely.space, "algebra": (1,)}, seeds))
+    if (rounded and not windowed) or narrow or len(products) > 2:
+        why = "leave contractions to cuBLAS and cuDNN, and fuse what lies between them"
+        found.append(
+            Strategy("library", why, {**_STREAMING, "library": (1,)}, ({**_STREAMING_SEEDS[0], "library": 1},))
+        )
+    return found
 
 
-def _tensor_cores(parts: Contraction, arithmetic: str, why: str) -> Strategy:
-    shallow = parts.nest.volume(parts.depth) <= 256
-    if shallow:  # the epilogue dominates, and small programs overlap each other's
-        shapes = [(128, 64, 32, 3, 4, 0), (128, 128, 32, 3, 8, 0), (64, 128, 32, 3, 4, 0), (128, 64, 32, 3, 4, 1)]
-    elif arithmetic == "f16x3":
-        shapes = [(128, 128, 64, 3, 8, 0), (128, 128, 32, 4, 8, 0), (128, 64, 32, 4, 4, 0)]
-    else:
-        shapes = [(128, 128, 64, 3, 4, 0), (256, 128, 64, 4, 8, 0), (128, 256, 64, 3, 8, 0), (256, 64, 64, 2, 4, 1)]
-    fixed: Knobs = {"arithmetic": arithmetic, "align": 4, "fuse_reductions": 1, **_STREAMING_SEEDS[0]}
-    seeds = tuple({**dict(zip(_GEMM, shape, strict=False)), **fixed} for shape in shapes)
-    return Strategy(f"tensor-{arithmetic}", why, {**_GEMM, **_STREAMING, "arithmetic": (arithmetic,)}, seeds)
+def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Strategy:
+    nest = parts.nest
+    length, channels = nest.volume(parts.depth), nest.extents[parts.depth[-1]]
+    kind = "few channels" if parts.taps and channels <= 16 else "short sum" if length < 256 else arithmetic
+    fixed: Knobs = {"arithmetic": arithmetic, "fuse_reductions": 1, "recompute": 0, **_STREAMING_SEEDS[0]}
+    seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
+    if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows
+        seeds = [{**seed, "recompute": 1} for seed in seeds] + seeds[:1]
+    space = {**_TILE, **_STREAMING, "arithmetic": (arithmetic,), "fuse_reductions": (0, 1), "recompute": (0, 1)}
+    return Strategy(f"tensor-{arithmetic}", _WHY[arithmetic], space, tuple(seeds))

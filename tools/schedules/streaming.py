@@ -12,6 +12,7 @@ from hotloop.tools.target import Target
 _ON_CHIP = 1 << 15  # elements that one program can keep in registers between passes
 _WINDOW = 128  # at most this many points are a loop within each thread
 _UNROLLED = 32
+_CACHED = 1 << 22  # bytes that stay in the L2 cache while others stream past
 _ALONE = 1 << 16  # elements that one program gets through in a few microseconds
 
 
@@ -24,7 +25,7 @@ class Streaming:
 
 def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tiling:
     uses = accesses(program, nest)
-    heavy = [use for use in uses if use.nbytes * 8 >= uses[0].nbytes]
+    heavy = [use for use in uses if use.nbytes * (64 if use.writes else 8) >= uses[0].nbytes]
     axes = sorted(nest.extents, key=lambda axis: -(uses[0].stride(axis) or math.inf))
     parallel = tuple(axis for axis in axes if all(axis in s.loops - nest.carried(s) for s in nest.stmts))
     dense = [axis for use in sorted(heavy, key=lambda use: use.writes) if (axis := use.densest)]
@@ -35,7 +36,9 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tili
     groups = [part for group in (parallel, *inner) if group and group not in windows for part in _apart(group, dense)]
     groups.sort(key=lambda group: any(axis in group for axis in dense))
     budget = knobs.tile // (2 if windows else 1)
-    budget = max(min(budget, power_of_two(math.prod(map(nest.volume, groups)) // (4 * target.cores))), 128)
+    # A small problem takes small tiles, so that it still has a program for each multiprocessor.
+    programs = min(4 * target.cores, nest.volume(parallel))
+    budget = max(min(budget, power_of_two(math.prod(map(nest.volume, groups)) // programs)), 128)
     lanes = _share(nest, groups, parallel, dense, budget)
 
     bands: list[Band] = []
@@ -46,12 +49,17 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tili
             bands.append(Band(group))
         else:
             front, back = trailing(nest, group, lanes[group], uses)
-            bands += [Band(front), Band(back, lanes=lanes[group])]
+            # A large operand that the front axes share is read once from memory if they vary fastest.
+            shared = any(use.nbytes > _CACHED and not any(map(use.stride, front)) for use in uses)
+            bands += [Band(front), Band(back, lanes=lanes[group])][:: -1 if shared else 1]
     bands += _window_bands(nest, windows)
 
     size = math.prod(lanes.values())
     warps = min(max(size // (32 * knobs.per_thread // (2 if windows else 1)), 1), 16 if size > 4096 else 8)
     tiling = Tiling(tuple(band for band in bands if band.axes), power_of_two(warps))
+    # An axis that nothing reduces ought to be parallel. It is not if an earlier statement does without it.
+    if any(all(group[0] not in nest.carried(stmt) for stmt in nest.stmts) for group in inner):
+        return replace(tiling, efficient=False)
     return _balanced(nest, tiling, target, knobs, heavy)
 
 
@@ -111,8 +119,11 @@ def _share(nest: Nest, groups: Sequence[Axes], parallel: Axes, dense: Sequence[s
 
 def _balanced(nest: Nest, tiling: Tiling, target: Target, knobs: Streaming, heavy: Sequence[Access]) -> Tiling:
     """Spreads long reductions over the grid where that is allowed, and says whether the result fills the GPU."""
-    looped = [band for band in tiling.bands if band.outer == "serial" and band.lanes > 1 and band.count(nest) > 1]
-    programs, work = tiling.programs(nest), nest.volume(nest.extents)
+    windows = [band.axes for band in tiling.bands if band.lanes == 1 and band.count(nest) <= _WINDOW]
+    looped = [
+        band for band in tiling.bands if band.outer == "serial" and band.count(nest) > 1 and band.axes not in windows
+    ]
+    programs, work = tiling.programs(nest), max(nest.volume(stmt.loops) for stmt in nest.stmts)
     if any(condition.loads for stmt in nest.stmts for condition in stmt.when):
         # Its programs usually leave at once, so there should be few of them.
         longest = max(tiling.bands, key=lambda band: band.count(nest) * (band.lanes > 1))
@@ -124,7 +135,7 @@ def _balanced(nest: Nest, tiling: Tiling, target: Target, knobs: Streaming, heav
     carriers = [stmt for stmt in nest.stmts if longest.axes[0] in nest.carried(stmt)]
     everywhere = all(longest.axes[0] in stmt.loops for stmt in nest.stmts)
     crowded = programs >= 32 * target.cores
-    if everywhere and all(is_final(nest, stmt) for stmt in carriers) and not crowded and work > programs * _ALONE:
+    if everywhere and all(is_final(nest, stmt) for stmt in carriers) and not crowded and longest.count(nest) > 8:
         wanted = 32 * target.cores
         steps = min(power_of_two(max(programs * longest.count(nest) // wanted, 1)), 16)
         stores = any(use.writes for use in heavy)

@@ -25,7 +25,7 @@ class Gemm:
     stages: int = 3
     warps: int = 8
     transposed: int = 0  # columns go on the dot's left
-    align: int = 8  # fewer channels than this are padded to it
+    steps: int = 1  # tiles of rows for each program, when one dot takes the whole sum and the other operand can stay
 
 
 def product_of(nest: Nest) -> Contraction | None:
@@ -54,7 +54,7 @@ def packing(program: Program, parts: Contraction, knobs: Gemm) -> Pack | None:
     if not any(wanted):
         return None
     channels = nest.extents[parts.depth[-1]]
-    align = 1 if not all(wanted) or parts.depth[-1] in parts.taps else min(max(power_of_two(channels), knobs.align), 8)
+    align = 1 if not all(wanted) or parts.depth[-1] in parts.taps else 4 if channels <= 4 else 8
     left, right = (format if packed else "none" for packed in wanted)
     return Pack(at, left, right, align)
 
@@ -87,19 +87,32 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     packed = [not (isinstance(each, Load) and _dtype(program, each) == "f32") for each in parts.operands]
     length = nest.volume(parts.depth)
     # Small steps waste less on a ragged sum, large ones pipeline better.
-    block_k = min((size for size in (knobs.block_k, 32, 16)), key=lambda size: -(-length // size) * (size + 6))
+    block_k = min(
+        (size for size in (min(knobs.block_k, 128), 32, 16)), key=lambda size: -(-length // size) * (size + 6)
+    )
+    if length <= knobs.block_k and knobs.block_k > 64:
+        block_k = power_of_two(length)
+        windows = any(band.outer == "serial" and band.lanes == 1 for band in rows)
+        rows = [_resident(band, 1 if windows else knobs.steps) for band in rows]
     depth = Band(parts.depth, "pipeline", block_k, dot=max(formats, key=len))
     if (pieces := splits_depth(parts, target)) > 1 and not epilogue:
         depth = replace(depth, outer="grid", steps=-(-depth.count(nest) // pieces))
     stage_bytes = (height + width) * block_k * (2 if depth.dot in ("f16", "bf16") and all(packed) else 4)
-    stages = max(min(knobs.stages, (target.shared_bytes - 2048) // stage_bytes, depth.count(nest) * depth.steps), 1)
+    stages = max(min(knobs.stages, (target.shared_bytes - 2048) // stage_bytes), 1)
 
     if all(math.prod(band.count(nest) for band in side if band.lanes > 1) > 4 for side in (rows, columns)):
         rows = [replace(band, swizzle=band.outer == "grid" and band.lanes > 1 and not spread) for band in rows]
-    transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed and width >= 64
+    transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed
     warps = max(min(knobs.warps, height * width // 1024), 4) if height * width <= 1 << 14 else 8
     tiling = Tiling((*batch, *rows, *columns, depth), warps, stages, parts.columns if transposed else ())
     return replace(tiling, efficient=_worthwhile(parts, tiling, spread, height * width, target))
+
+
+def _resident(band: Band, steps: int) -> Band:
+    """With no loop over the sum, the loops over rows take its place, and the weights are loaded once before them."""
+    if band.outer == "serial":
+        return replace(band, outer="pipeline")
+    return replace(band, steps=steps) if band.lanes > 1 else band
 
 
 def _format(program: Program, operand: Expr, knobs: Gemm) -> str:
@@ -119,7 +132,8 @@ def _column_bands(program: Program, parts: Contraction, inner: frozenset[str], k
     nest = parts.nest
     stores = [use for use in accesses(program, nest) if use.writes]
     # The last phase of a transposed convolution gets lanes of its own, so that a tile stores whole rows.
-    thin = [axis for axis in parts.columns if stores and axis == stores[0].densest and nest.extents[axis] <= 8]
+    densest = stores[0].densest if stores else None
+    thin = [axis for axis in parts.columns if axis == densest and nest.extents[axis] <= 8]
     whole = [*classes(nest, (axis for axis in parts.columns if axis in inner), nest.stmts)]
     whole += [(axis,) for axis in thin if axis not in inner and len(parts.columns) > 1]
     whole.sort(key=lambda group: (group[-1] in thin, not revisited(nest, group), -nest.volume(group)))
@@ -161,11 +175,11 @@ def _worthwhile(parts: Contraction, tiling: Tiling, spread: list[Stmt], area: in
     nest = parts.nest
     lanes = [band for band in tiling.bands if band.lanes > 1 and not band.dot]
     looped = nest.volume(
-        axis for band in tiling.bands if band.outer == "serial" and band.lanes == 1 for axis in band.axes
+        axis for band in tiling.bands if band.outer != "grid" and band.lanes == 1 for axis in band.axes
     )
     for stmt in spread:
         if math.prod(band.lanes for band in lanes if nest.carried(stmt).issuperset(band.axes)) < 8:
             return False
     alone = nest.volume((*parts.batch, *parts.rows, *parts.columns)) // area
-    crowded = tiling.programs(nest) >= min(4 * target.cores, alone // 2)
+    crowded = tiling.programs(nest) * max(band.steps for band in lanes) >= min(4 * target.cores, alone // 2)
     return crowded and looped <= _LOOPED and area <= 1 << 15 and splits_depth(parts, target) == 1

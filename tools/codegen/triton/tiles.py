@@ -6,10 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.metadata import version
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Var, all_of, op, walk
-from hotloop.tools.ir.index import Linear, bounds, inside, is_index, linear
+from hotloop.tools.ir.index import Linear, bounds, inside, is_index, linear, value_at
 from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
@@ -28,6 +30,12 @@ _TEMPLATES = {
     "half": "{}.to(tl.float16).to(tl.float32)",
     "pair": "({} + {})",
 }
+
+
+@cache
+def _guesses_first_dimension() -> bool:
+    """Where it cannot prove contiguity, old Triton lays threads along a tile's first dimension, and new its last."""
+    return tuple(map(int, version("triton").split(".")[:2])) < (3, 7)
 
 
 @dataclass(frozen=True)
@@ -226,14 +234,13 @@ class Tiles:
         return self.arranged(Value(f"tl.load({pointer.code}{masked})", pointer.dims, depth), frame)
 
     def access(self, access: Load, frame: Frame, conditions: Sequence[Expr]) -> tuple[Value, Value | None]:
-        """Pointers and mask, with the dimension that is densest in memory last.
-
-        Where Triton cannot prove contiguity, it lays threads along the last dimension.
-        """
+        """Pointers and mask, with dimensions ordered so that neighbouring threads touch neighbouring memory."""
         nest, buffer = self.nest, self.program.buffers[access.name]
-        dims = self.dims_of(nest.loops_of(access), frame)
+        address, dims = nest.address(access, buffer), self.dims_of(nest.loops_of(access), frame)
         order = tuple(sorted(dims, key=lambda dim: -(nest.stride(access, buffer, dim[-1]) or math.inf)))
-        parts = [self.value(part, order) for part in self._by_lanes(nest.address(access, buffer), order)]
+        if _guesses_first_dimension() and not (len(order) == 2 and self._runs(address, order[-1])):
+            order = order[::-1]
+        parts = [self.value(part, order) for part in self._by_lanes(address, order)]
         parts, pointer = self.join([Value(f"{access.name}_ptr"), *parts], order)
         code = " + ".join(part.code if part.level > 4 else part.atom for part in parts)
         pointer = self.spread(replace(pointer, code=code, level=4), order)
@@ -242,6 +249,16 @@ class Tiles:
             return pointer, None
         self._uses[keep] += 2
         return pointer, self.value(keep, order).within(order)
+
+    def _runs(self, address: Expr, dim: Dim) -> bool:
+        """Whether Triton can prove that a dimension walks memory in runs."""
+        terms = linear(address, self.nest.extents).terms if is_index(address) else {}
+        for atom in (atom for atom, factor in terms.items() if factor == 1 and dim[-1] in self.nest.loops_of(atom)):
+            if isinstance(atom, Var):
+                return True
+            if isinstance(atom, Op) and atom.name == "mod" and isinstance(atom.args[0], Var):
+                return value_at(atom.args[1], {}) % 2 == 0
+        return False
 
     def _by_lanes(self, address: Expr, frame: Frame) -> list[Expr]:
         """An address as a sum with one part for each set of lanes, so that most of it is worked out on vectors."""

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from hotloop.tools.ir.expr import ZERO, Expr, Index, op, where
+from hotloop.tools.ir.expr import Expr, Index, all_of, op, where
 from hotloop.tools.ir.index import digits
 from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, put, rule
 from hotloop.tools.ir.lower.pools import spatial
@@ -122,34 +123,50 @@ def _transposed(
     side of the product, so that one tile holds whole output rows.
     """
     rank, inputs, outputs = len(geometry), weight.shape[0] // groups, weight.shape[1]
-    reach = [
-        (-((pad + stride - 1) // stride), ((size - 1) * gap - pad) // stride)
-        for size, (stride, pad, gap) in zip(weight.shape[2:], geometry, strict=True)
-    ]
+    axes = [_Phases(size, *each) for size, each in zip(weight.shape[2:], geometry, strict=True)]
+    # Shifting the phases can narrow the window. The last axis stays put, so that rows are stored aligned.
+    axes[:-1] = [min((replace(a, shift=shift) for shift in range(a.stride)), key=lambda a: a.window) for a in axes[:-1]]
 
     def term(index: Index, inner: Index) -> Expr:
         (n, group, channel, *split), (*taps, source) = index, inner
-        at, weight_at, exact = [], [], []
-        for i, phase, tap, (_, last), (stride, pad, gap) in zip(
-            split[::2], split[1::2], taps, reach, geometry, strict=True
-        ):
-            distance = phase + pad + (last - tap) * stride
-            at.append(i + tap - last)
-            weight_at.append(distance // gap)
-            exact.append(op("eq", distance % gap, ZERO))
-        factor = weight.padded((group * inputs + source, channel, *weight_at), 0.0, 2)
-        for condition in exact:
-            factor = where(condition, factor, 0.0)
+        at = (i + tap - axis.last for i, tap, axis in zip(split[::2], taps, axes, strict=True))
+        distances = [axis.distance(phase, tap) for phase, tap, axis in zip(split[1::2], taps, axes, strict=True)]
+        weight_at = (distance // axis.gap for distance, axis in zip(distances, axes, strict=True))
+        exact = all_of(op("eq", distance % axis.gap, 0) for distance, axis in zip(distances, axes, strict=True))
+        factor = where(exact, weight.padded((group * inputs + source, channel, *weight_at), 0.0, 2), 0.0)
         return x.padded((n, group * inputs + source, *at), 0.0, 2) * factor
 
-    strides = [stride for stride, _, _ in geometry]
-    rows = [part for size, stride in zip(b.shape[2:], strides, strict=True) for part in (-(-size // stride), stride)]
+    rows = [n for size, a in zip(b.shape[2:], axes, strict=True) for n in (-(-(size + a.shift) // a.stride), a.stride)]
     letters = ("ngc" + "dzhywx"[-2 * rank :], "trs"[-rank:] + "k")
-    window = [last - first + 1 for first, last in reach]
+    window = [axis.window for axis in axes]
     y = b.reduce("sum", (b.shape[0], groups, outputs, *rows), [*window, inputs], term, "dot", letters=letters)
 
     def element(index: Index) -> Expr:
-        split = (part for at, stride in zip(index[2:], strides, strict=True) for part in (at // stride, at % stride))
+        shifted = [(at + axis.shift, axis.stride) for at, axis in zip(index[2:], axes, strict=True)]
+        split = (part for at, stride in shifted for part in (at // stride, at % stride))
         return y.at((index[0], *digits(index[1], (groups, outputs)), *split))
 
     return element
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """One axis of a transposed convolution. Output stride * i + phase - shift reads inputs i - last and onwards."""
+
+    size: int
+    stride: int
+    pad: int
+    gap: int
+    shift: int = 0
+
+    @property
+    def last(self) -> int:
+        return ((self.size - 1) * self.gap - self.pad + self.shift) // self.stride
+
+    @property
+    def window(self) -> int:
+        return self.last + (self.pad - self.shift + self.stride - 1) // self.stride + 1
+
+    def distance(self, phase: Expr, tap: Expr) -> Expr:
+        """From the start of the dilated filter."""
+        return phase + self.pad - self.shift + (self.last - tap) * self.stride

@@ -105,6 +105,7 @@ def _scan(reducer: str, b: Builder, x: Value, dim: int, *_: Any) -> Value:
     if not isinstance(axis, Var):
         return x
     name = b.declare(b.name, Buffer.dense(b.dtype, x.shape))
+    loops = tuple(sorted(loops, key=lambda loop: loop.name == axis.name))
     b.emit(loops, Stmt((name,), index, (x.at(index),), frozenset(), reducer, along=axis.name))
     return b.read(name)
 

@@ -1,6 +1,7 @@
 """Ops that only move elements: views, slices, joins, padding and gathers."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,19 @@ def _select(b: Builder, x: Value, dim: int, position: int) -> Value:
 def _flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
     flipped = x.dims(dims) if dims else ()
     return b.result(lambda i: x.at(tuple(x.shape[d] - 1 - at if d in flipped else at for d, at in enumerate(i))))
+
+
+@rule("roll")
+def _roll(b: Builder, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    if not dims:
+        return reshape(_roll(b, reshape(x, (math.prod(x.shape),)), shifts, [0]), x.shape)
+
+    def element(index: Index) -> Expr:
+        for shift, dim in zip(shifts, dims, strict=True):
+            index = put(index, dim % x.rank, (index[dim] - shift) % x.shape[dim])
+        return x.at(index)
+
+    return Value(x.dtype, x.shape, element)
 
 
 @rule("slice_scatter")
@@ -128,7 +142,7 @@ def _index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
     return b.result(lambda index: x.at(put(index, dim, positions.at((index[dim],) if positions.rank else ()))))
 
 
-@rule("index.Tensor")
+@rule("index.Tensor", "_unsafe_index")
 def _index(b: Builder, x: Value, selectors: Sequence[Value | None]) -> Value:
     used = {dim: selector for dim, selector in enumerate(selectors) if selector is not None}
     if any(selector.dtype not in ("i32", "i64") for selector in used.values()):

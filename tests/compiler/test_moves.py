@@ -1,0 +1,177 @@
+import random
+from collections import Counter
+from contextlib import suppress
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import lowered
+from torch.testing import assert_close
+
+from hotloop.tools.codegen import c, triton
+from hotloop.tools.codegen.host import load
+from hotloop.tools.ir.interpret import interpret
+from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.text import parse, show
+from hotloop.tools.moves import Move, parse_move
+from hotloop.tools.schedules.script import Script
+from hotloop.tools.target import detect
+
+PROGRAMS = {
+    "softmax": (lambda x: (x * x + x.sin() + 1).softmax(1), (5, 19)),
+    "layer_norm": (lambda x: F.layer_norm(x, (6,)).amax(0), (3, 5, 6)),
+    "matmul": (lambda x, w: (x @ w).relu(), (6, 9), (9, 5)),
+    "summed_matmul": (lambda x, w, b: (F.linear(x, w, b) / 2).sum(1), (3, 7), (5, 7), (5,)),
+    "pooled_conv": (lambda x, w: F.max_pool1d(F.conv1d(x, w, padding=1), 2), (2, 3, 7), (5, 3, 3)),
+    "transposed_conv": (lambda x, w: F.conv_transpose1d(x, w, stride=2, padding=1).mean(2), (2, 3, 5), (3, 4, 3)),
+    "scan": (lambda x: x.flip(1).cumsum(1).flip(1)[:, 1:].argmax(1), (3, 11)),
+}
+SEEDS = range(8)
+
+
+@cache
+def start(name):
+    return lowered(*PROGRAMS[name])
+
+
+@cache
+def walk(name, seed):
+    """A random legal sequence. Moves that need an untiled nest come first, or they would seldom be legal."""
+    chance, script = random.Random(f"{name} {seed}"), Script(start(name)[0])
+    early = ["Fuse", "Fuse", "Fuse", "Online", "Inline", "Fission", "Recompute", "Distribute", "Pack"]
+    late = ["Split", "Split", "Merge", "Interchange", "Map", "Map", "Map", "SplitReduction", "Tensorize", "Launch"]
+    for kind in [*chance.choices(early, k=8), "Factor", *chance.choices(late, k=12)]:
+        program = script.program
+        moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
+        chance.shuffle(moves)
+        script = next(filter(None, map(script.attempt, moves)), script)
+    return script
+
+
+def expected(name):
+    program, inputs = start(name)
+    return interpret(program, inputs)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_random_moves_keep_values_in_the_interpreter_and_in_c(name, tmp_path):
+    inputs = start(name)[1]
+    for seed in SEEDS:
+        script = walk(name, seed)
+        assert_close(interpret(script.program, inputs), expected(name))
+        if seed < 3:
+            assert_close(load(c.generate(script.program, detect("cpu")), tmp_path).run(*inputs), expected(name))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_random_moves_keep_values_in_triton(name, interpreter):
+    """Triton takes one normal form, so each walk is checked as far as it stays in that form."""
+    depths = []
+    for seed in SEEDS:
+        script = Script(start(name)[0])
+        source, depth = triton.generate(script.program), 0
+        for move in walk(name, seed).moves:
+            script = script.then(move)
+            with suppress(Illegal):
+                source, depth = triton.generate(script.program), len(script.moves)
+        assert_close(interpreter.run(source, start(name)[1]), expected(name))
+        depths.append(depth)
+    assert sum(depths) > 6 * len(SEEDS)
+
+
+def test_the_walks_take_every_kind_of_move():
+    taken = Counter(type(move).__name__ for name in PROGRAMS for seed in SEEDS for move in walk(name, seed).moves)
+    assert set(taken) == set(Move.kinds)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_printing_then_parsing_is_the_identity(name):
+    for seed in SEEDS:
+        script = walk(name, seed)
+        assert parse(show(script.program)) == script.program
+        assert tuple(parse_move(str(move)) for move in script.moves) == script.moves
+
+
+def test_sites_are_the_legal_places():
+    program = start("matmul")[0]
+    assert [str(move) for move in Move.kinds["Fuse"].sites(program)] == ["Fuse('y')"]
+    assert "Map('mm_dot', 'k', 'grid', 0)" not in map(str, Move.kinds["Map"].sites(program))
+
+
+REFUSALS = [
+    ("matmul", "Split('mm_dot', 'k', 9)", "below that"),
+    ("matmul", "Split('nothing', 'k', 2)", "no statement writes nothing"),
+    ("matmul", "Fuse('y'); Merge('y', ('n', 'k'))", "only some"),
+    ("scan", "Merge('cumsum', ('i', 'j'))", "scans along"),
+    ("scan", "Split('cumsum', 'j', 4); Interchange('cumsum', ('j.i', 'j.o'))", "in order"),
+    ("matmul", "Interchange('mm_dot', ('k', 'm')); Map('mm_dot', 'k', 'grid')", "not parallel over k"),
+    ("matmul", "Map('mm_dot', 'n', 'grid')", "outermost"),
+    ("matmul", "Launch('y', 3)", "power of two"),
+    ("matmul", "Split('y', 'i', 2); Fuse('y')", "already split"),
+    ("matmul", "Fuse('mm_dot')", "does not follow"),
+    ("matmul", "Fission('y')", "already the first"),
+    ("matmul", "Inline('mm_dot')", "not a plain assignment"),
+    ("matmul", "Inline('y')", "is a result"),
+    ("matmul", "Recompute('mm_dot', 'y')", "must read y"),
+    ("softmax", "Online('softmax_sum')", "fuse the two passes first"),
+    ("matmul", "Fuse('y'); SplitReduction('mm_dot', ('k',))", "read in its own nest"),
+    ("matmul", "SplitReduction('mm_dot', ('m',))", "that mm_dot reduces"),
+    ("matmul", "Tensorize('mm_dot', 'm', 'f16x3')", "both operands use"),
+    ("softmax", "Pack('softmax_max', 'f16', 'f16')", "not a sum of products"),
+    ("matmul", "Pack('mm_dot', 'none', 'f16', 8)", "both operands are packed"),
+    ("pooled_conv", "Fuse('max_pool1d_max'); Distribute('max_pool1d_max')", "must be a sum"),
+    ("matmul", "Factor('mm_dot', 'k')", "exactly one operand"),
+]
+
+
+@pytest.mark.parametrize(("name", "moves", "reason"), REFUSALS)
+def test_a_move_refuses_with_its_reason(name, moves, reason):
+    *legal, last = map(parse_move, moves.split("; "))
+    script = Script(start(name)[0]).then(*legal)
+    with pytest.raises(Illegal, match=reason):
+        script.then(last)
+
+
+def test_every_kind_of_move_has_a_refusal():
+    assert {moves.split("; ")[-1].partition("(")[0] for _, moves, _ in REFUSALS} == set(Move.kinds)
+
+
+@pytest.mark.parametrize(
+    ("function", "at"),
+    [
+        (lambda x: F.max_pool1d(x.cumsum(0), 3, 1), "max_pool1d_max"),  # windows overlap
+        (lambda x: F.max_pool1d(x.cumsum(0), 2, 2, 1), "max_pool1d_max"),  # and leave the tensor
+        (lambda x: (y := x.cumsum(0)) + y.T, "y"),
+    ],
+)
+def test_fusion_refuses_reads_that_are_not_where_the_writes_are(function, at):
+    with pytest.raises(Illegal):
+        parse_move(f"Fuse('{at}')").apply(lowered(function, (6, 6))[0])
+
+
+def test_a_sum_is_not_pushed_through_a_nonlinear_op():
+    script = Script(lowered(lambda x, w: torch.tanh(x @ w).sum(1), (3, 4), (4, 5))[0]).then(
+        parse_move("Fuse('sum_sum')")
+    )
+    with pytest.raises(Illegal, match="not linear"):
+        script.then(parse_move("Distribute('sum_sum')"))
+
+
+@pytest.mark.parametrize("text", ["Split('y', 'i')", "Split('y', 'i', 'two')", "print(1)", "Fuse(open('x'))", "Fuse("])
+def test_a_malformed_move_is_refused(text):
+    with pytest.raises(Illegal, match="cannot read the move"):
+        parse_move(text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("hotloop ir 1", "hotloop ir 2", "starts with"),
+        ("x[m, k]", "z[m, k]", "z is not declared"),
+        ("max(", "f(", "no operation f"),
+    ],
+)
+def test_a_malformed_program_is_refused(old, new, cause):
+    with pytest.raises(Illegal, match=cause):
+        parse(show(start("matmul")[0]).replace(old, new))

@@ -1,0 +1,149 @@
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import SMALL_GPU, Function, draw, lowered, triton_mismatch
+from torch import nn
+
+from hotloop.evals.coverage import first_choice
+from hotloop.tasks import load_task, suite_names
+from hotloop.tools import compiler
+from hotloop.tools.codegen import triton
+from hotloop.tools.codegen.host import load
+from hotloop.tools.codegen.triton.build import compile_kernels
+from hotloop.tools.ir.program import Illegal
+from hotloop.tools.moves import parse_move
+from hotloop.tools.schedules.script import Script
+from hotloop.tools.target import H100, MI300X
+
+
+def build(function, inputs, target=SMALL_GPU, **knobs):
+    return compiler.build(compiler.trace(Function(function), inputs), target, knobs)
+
+
+def relative_error(result, truth):
+    """The worst over the slices of the first axis, so that a large slice cannot hide a small one."""
+    return float(((result.double() - truth).flatten(1).norm(dim=1) / truth.flatten(1).norm(dim=1)).max())
+
+
+@pytest.mark.parametrize("name", suite_names())
+def test_our_suite_is_right_at_odd_sizes(name, interpreter):
+    task = load_task(name, device="cpu", size="tiny")
+    built = first_choice(compiler.trace(*task.sketch()), SMALL_GPU)
+    assert not built.fallback_ops
+    assert triton_mismatch(interpreter, built, task.build("cpu", 0), task.draw("cpu", 0)) is None
+
+
+@cache
+def full_size(name):
+    return compiler.trace(*load_task(name, device="cpu", size="cuda").sketch())
+
+
+@pytest.mark.parametrize("name", suite_names())
+@pytest.mark.parametrize("target", [H100, MI300X], ids=lambda target: target.arch)
+def test_our_suite_compiles_at_full_size(name, target):
+    compiled = compiler.precompile(first_choice(full_size(name), target).source, target)
+    assert compiled.error is None
+    assert "shared_bytes" in compiled.stats
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_layers(dtype, interpreter):
+    module = nn.Sequential(nn.Conv2d(3, 10, 3), nn.GELU(), nn.Linear(7, 9), nn.LayerNorm(9)).to(dtype)
+    inputs = [draw((2, 3, 6, 9))[0].to(dtype)]
+    assert triton_mismatch(interpreter, first_choice(compiler.trace(module, inputs), SMALL_GPU), module, inputs) is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(260, 260), (20, 260), (20, 20)], ids=["packed", "mixed", "in registers"]
+)
+def test_split_precision_has_float32_accuracy_at_any_magnitude(rows, columns, interpreter):
+    x, w = draw((rows, 70), (70, columns))
+    x *= torch.logspace(-25, 25, rows)[:, None]
+    built = build(torch.matmul, [x, w], arithmetic="f16x3", block_k=32)
+    assert ("split_halves" in built.source) == (rows == 20)
+    assert relative_error(interpreter.run(built.source, [x, w])[0], x.double() @ w.double()) < 5e-7
+
+
+@pytest.mark.parametrize(("arithmetic", "limit"), [("f16x3", 5e-7), ("f16", 5e-4)])
+def test_an_image_that_does_not_suit_the_guessed_scale_is_packed_again(arithmetic, limit, interpreter):
+    x, w = draw((4, 8, 23, 23), (8, 8, 3, 3))
+    x *= torch.tensor([1.0, 1e-12, 1e12, 300.0]).view(4, 1, 1, 1)
+    built = build(F.conv2d, [x, w], arithmetic=arithmetic)
+    assert "return\n" in built.source
+    assert relative_error(interpreter.run(built.source, [x, w])[0], F.conv2d(x.double(), w.double())) < limit
+
+
+@pytest.mark.parametrize("function", [torch.tanh, torch.expm1, torch.log1p, torch.sigmoid, F.mish])
+def test_our_math_is_accurate_over_the_whole_range(function, interpreter):
+    sizes = torch.logspace(-30, 1.9, 2000)
+    x = torch.cat([sizes, -sizes, torch.tensor([0.0, -1.0, 200.0, -200.0, math.inf, math.nan])])
+    (result,) = interpreter.run(build(function, [x]).source, [x])
+    torch.testing.assert_close(result, function(x.double()).float(), rtol=1e-6, atol=0, equal_nan=True)
+
+
+def conv_norm(x, w):
+    return F.max_pool2d(F.group_norm(F.conv2d(x, w) + 50, 2), 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "knobs", "move"),
+    [
+        (conv_norm, [(2, 3, 18, 14), (8, 3, 3, 3)], {"recompute": 1, "block_m": 64}, "Recompute"),
+        (conv_norm, [(2, 3, 26, 26), (8, 3, 3, 3)], {"block_k": 256, "block_m": 64, "steps": 2}, "SplitReduction"),
+        (
+            lambda x, w: F.conv_transpose2d(x, w, stride=2).mean((2, 3)),
+            [(2, 3, 5, 6), (3, 8, 3, 3)],
+            {"algebra": 1},
+            "Factor",
+        ),
+        (lambda x, w: (x @ w).tanh(), [(8, 2100), (2100, 8)], {}, "SplitReduction"),
+        (lambda x: x.softmax(1).argmax(1), [(2, 70000)], {}, "SplitReduction"),
+        (lambda x: x.argmin(0), [(40000, 2)], {}, "SplitReduction"),
+        (lambda x: x.cumsum(1), [(2, 5000)], {}, "Split"),
+    ],
+)
+def test_schedules_for_large_problems_are_right(function, shapes, knobs, move, interpreter):
+    inputs = draw(*shapes)
+    built = build(function, inputs, H100 if len(shapes[0]) == 2 else SMALL_GPU, **knobs)
+    assert any(each.startswith(f"{move}(") for each in built.recipe.moves)
+    assert built.algebraic == (move == "Factor")
+    assert triton_mismatch(interpreter, built, Function(function), inputs) is None
+
+
+def test_a_recipe_rebuilds_the_same_kernel():
+    trace = compiler.trace(Function(conv_norm), draw((2, 3, 18, 14), (8, 3, 3, 3)))
+    built = first_choice(trace, H100)
+    assert compiler.rebuild(trace, H100, built.recipe) == built
+
+
+def test_a_matmul_uses_hoppers_tensor_cores_and_a_map_wide_loads():
+    inputs = [torch.empty(512, 512, device="meta")] * 2
+    built = build(lambda x, w: (x @ w, x.relu()), inputs, H100)
+    assembly = [kernel.asm["ptx"] for kernel in compile_kernels(built.source, H100).values()]
+    assert "wgmma" in assembly[-2]
+    assert "ld.global.v4" in assembly[-1]
+
+
+def test_too_much_shared_memory_is_reported_with_both_numbers():
+    built = build(torch.matmul, [torch.empty(512, 512, device="meta")] * 2, H100)
+    error = compiler.precompile(built.source, replace(H100, shared_bytes=101376)).error
+    assert "196608" in error
+    assert "101376" in error
+
+
+def test_a_nest_outside_tritons_form_is_refused():
+    script = Script(lowered(lambda x: x.sum(1), (4, 5))[0]).then(parse_move("Interchange('sum_sum', ('k', 'i'))"))
+    with pytest.raises(Illegal, match="interchange them"):
+        triton.generate(script.program)
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits(tmp_path):
+    x = torch.zeros(2**19 + 3, 4096, dtype=torch.float16, device="cuda")
+    x[-1, -1] = 3
+    plus, sums = load(build(lambda x: (x + 1, x.sum(1)), [x], H100).source, tmp_path).run(x)
+    assert (plus[-1, -2:].tolist(), sums[-2:].tolist()) == ([1, 4], [0, 3])

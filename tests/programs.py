@@ -1,0 +1,46 @@
+"""Small programs for the compiler's tests, and ways to run them."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from hotloop.evals.coverage import mismatch
+from hotloop.tools import compiler
+from hotloop.tools.ir.interpret import interpret
+from hotloop.tools.ir.text import parse
+from hotloop.tools.target import H100
+
+# With one multiprocessor to fill, a small program gets the fusions that a large one would.
+SMALL_GPU = replace(H100, cores=1)
+
+
+class Function(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def draw(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [shape if isinstance(shape, torch.Tensor) else torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def lowered(function, *shapes):
+    """A function's program, and tensors for its inputs."""
+    inputs = draw(*shapes)
+    start = compiler.trace(Function(function), inputs).lowered
+    return start.program, [inputs[argument.key] for argument in start.arguments]
+
+
+def lowering_mismatch(trace, module, inputs):
+    built = compiler.rebuild(trace, SMALL_GPU, compiler.Recipe(()))
+    assert built.fallback_ops == ()
+    return mismatch(built, module, inputs, lambda *tensors: interpret(parse(built.ir), tensors))
+
+
+def triton_mismatch(interpreter, built, module, inputs):
+    return mismatch(built, module, inputs, lambda *tensors: interpreter.run(built.source, tensors))
