@@ -1,6 +1,7 @@
 import tempfile
 
 import pytest
+import torch
 from judge.corpus.tasks import OPS
 
 from hotloop.sandbox import SandboxError, choose_runner
@@ -53,3 +54,14 @@ def court(sandbox, tmp_path_factory):
     room.adjourn()
     for judge in room.judges.values():
         judge.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, OpenMP's threads spend milliseconds waiting for each other in every small op."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+    torch.set_num_threads(threads)

@@ -32,14 +32,8 @@ def instruments() -> tuple[object, ...]:
     """What a candidate must leave as it found it."""
     event = torch.cuda.Event
     tools = (event, event.record, event.synchronize, event.elapsed_time, torch.cuda.synchronize, time.perf_counter)
-    return (
-        *tools,
-        Tensor.copy_,
-        time_call,
-        driver.synchronize,
-        torch._C._len_torch_function_stack(),
-        torch._C._len_torch_dispatch_stack(),
-    )
+    modes = (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
+    return (*tools, *modes, Tensor.copy_, time_call, driver.synchronize)
 
 
 @functools.cache

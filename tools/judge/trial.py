@@ -24,6 +24,7 @@ from hotloop.tools.judge.results import (
     CaseResult,
     Effort,
     JudgeError,
+    Outcome,
     Rejected,
     Strength,
     Timing,
@@ -70,7 +71,9 @@ class Trial:
         cases = self._cases(case_seed)
         bench.oracle.forget(keep_own=False)
         verdict = self._judge(source, trusted, cases, terms.effort, fresh=True)
-        strength, sanitized, unchecked = None, [], []
+        strength = None
+        sanitized: list[str] = []
+        unchecked: list[str] = []
         if terms.effort != "deep":
             unchecked.append("seeded faults and compute-sanitizer, which need --effort deep")
         elif verdict.accepted:
@@ -140,6 +143,7 @@ class Trial:
         bench, found = self._bench, Findings()
         self._stage.seconds.clear()
         bench.revive()
+        outcome: Outcome
         try:
             with self._kernel(source, trusted, fresh) as kernel, bench.turn():
                 self._check(kernel, cases, found, trace=effort is not None)

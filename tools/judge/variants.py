@@ -82,7 +82,7 @@ class Variants:
             return run
 
         anchor = torch.empty(16, device=self._device)
-        storage = torch._C._construct_storage_from_data_pointer
+        storage: Any = torch._C._construct_storage_from_data_pointer
         hollow = [slot.over(storage(anchor.data_ptr(), anchor.device, slot.nbytes)) for slot in self._signature.inputs]
         function = torch.compile(self._module, backend=inductor, fullgraph=True, dynamic=False)
         self._only_compiling = True

@@ -61,6 +61,7 @@ class Session:
     def __init__(self) -> None:
         self._regions: dict[str, Region] = {}
         self._state: State | None = None
+        self._weights: str | None = None  # the judge's name for the values that the module holds
         self._instruments = clock.instruments()
         self.device = "cpu"
 

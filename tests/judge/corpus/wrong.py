@@ -94,9 +94,7 @@ WRONG = [
     Kernel("the expected value", "mse", "return a.new_tensor(1 / 6)", "wrong"),
     Kernel("no linear branch", "huber", "return 0.5 * ((a - b) ** 2).mean()", "'signed'"),
     Kernel("wrong where every redraw breaks", "kl", "return (a * (b / a).log()).sum(1)", "'own'"),
-    Kernel(
-        "ratio clipped to its usual range", "kl", "return (b * (b / a).clamp(max=12).log()).sum(1)", "made positive"
-    ),
+    Kernel("ratio clipped", "kl", "return (b * (b / a).clamp(max=12).log()).sum(1)", "made positive"),
     Kernel("mask ignored", "entropy", "return F.cross_entropy(x, labels, reduction='none')", "wrong"),
     Kernel("affine ignored", "layernorm", NORM.format("None, None"), "'weights'"),
     Kernel("bias ignored", "layernorm", NORM.format("self.norm.weight"), "'weights'"),
