@@ -73,7 +73,7 @@ def _prompt(plan: Plan, run: Run, with_parent: bool) -> Messages:
             baseline_us=baselines.fastest_us,
             parent=run.kernel(plan.parent) if plan.parent and with_parent else None,
             parent_us=plan.parent_us,
-            idea=plan.idea,
+            idea="\n".join([plan.idea, *(event.text for event in run.log.events if event.kind == "steered")]),
             feedback=plan.feedback and plan.feedback[-MOST_FEEDBACK_CHARACTERS:],
         )
     )

@@ -30,6 +30,7 @@ class Run:
     folder: Path
     log: EventLog
     started: float  # by time.monotonic
+    interrupt: threading.Event
     trial: Trial = field(init=False, repr=False)  # this and the next three are set by `prepare`
     trace: Trace | None = None
     untraceable: str = ""  # why there is no trace
@@ -38,7 +39,6 @@ class Run:
     def __post_init__(self) -> None:
         options = self.options
         self.effort = EFFORTS[options.effort]
-        self.interrupt = threading.Event()
         self.budget = Budget(options, self.log, self.interrupt, self.started)
         self.client = Client(options.model, options.api_base, self.budget, self.log) if options.model else None
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice

@@ -16,6 +16,7 @@ from langsmith import tracing_context
 
 from hotloop.agents.budget import Stopped
 from hotloop.agents.conclude import conclude
+from hotloop.agents.control import Control
 from hotloop.agents.folders import folder_name, own_folder
 from hotloop.agents.graph import build_graph
 from hotloop.agents.interrupt import deferred_interrupt
@@ -40,12 +41,13 @@ def search(
     folder: Path | None = None,
     listener: Listener | None = None,
     started: float | None = None,
+    control: Control | None = None,
 ) -> Result:
     """Resumes the folder's unfinished run of this task with these options, or starts one.
 
-    `started` is when the time budget began, by time.monotonic.
+    `started` is when the time budget began, by time.monotonic. `control` stops or steers the run from another thread.
     """
-    started = started or time.monotonic()
+    started, control = started or time.monotonic(), control or Control()
     thread = _thread_name(task, options, bench)
     folder = (folder or RUNS / f"{folder_name(task.name)}-{thread[:6]}").absolute()
     config: Any = {
@@ -67,7 +69,9 @@ def search(
         log = EventLog(folder / "events.jsonl", name, listener)
         log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=resumed))
 
-        run = Run(task, options, bench, folder, log, started)
+        control.attach(log)
+
+        run = Run(task, options, bench, folder, log, started, control.stopped)
         stack.callback(bench.compilers.forget)
         stack.enter_context(prepare(run))
         with deferred_interrupt(run.interrupt):

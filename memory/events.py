@@ -92,6 +92,13 @@ class ModelReplied(_Event):
     priced: bool  # False: the model's price is unknown, and `usd` is only what counts against the cap
 
 
+class Steered(_Event):
+    """The user's own words to the planner."""
+
+    kind: Literal["steered"] = "steered"
+    text: str
+
+
 class Notice(_Event):
     kind: Literal["notice"] = "notice"
     text: str
@@ -114,6 +121,7 @@ Event = (
     | CandidateJudged
     | ModelAsked
     | ModelReplied
+    | Steered
     | Notice
     | RunEnded
 )
