@@ -34,6 +34,9 @@ def cache_environment() -> dict[str, str]:
 
 def inherited() -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name in ALLOWED}
+    if "OMP_WAIT_POLICY" not in environment:
+        # By default OpenMP spins for milliseconds for a descheduled thread, which drowns a timing.
+        environment.setdefault("GOMP_SPINCOUNT", "3000")
     # Extension builds look for ninja on PATH, and the virtual environment need not be active.
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return environment
