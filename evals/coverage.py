@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from hotloop.evals.shrink import shrunken
+from hotloop.evals.resize import shrunken
 from hotloop.tasks import Task, TaskError, expand, load_task
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load

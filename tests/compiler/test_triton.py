@@ -73,7 +73,7 @@ def test_an_image_that_does_not_suit_the_guessed_scale_is_packed_again(arithmeti
     x, w = draw((4, 8, 23, 23), (8, 8, 3, 3))
     x *= torch.tensor([1.0, 1e-12, 1e12, 300.0]).view(4, 1, 1, 1)
     built = build(F.conv2d, [x, w], arithmetic=arithmetic)
-    assert "return\n" in built.source
+    assert " when x_unit[n] != " in built.ir
     assert relative_error(interpreter.run(built.source, [x, w])[0], F.conv2d(x.double(), w.double())) < limit
 
 
@@ -86,7 +86,7 @@ def test_our_math_is_accurate_over_the_whole_range(function, interpreter):
 
 
 def conv_norm(x, w):
-    return F.max_pool2d(F.group_norm(F.conv2d(x, w) + 50, 2), 2)
+    return F.group_norm(F.conv2d(x, w) + 50, 2).tanh()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def conv_norm(x, w):
         (conv_norm, [(2, 3, 18, 14), (8, 3, 3, 3)], {"recompute": 1, "block_m": 64}, "Recompute"),
         (conv_norm, [(2, 3, 26, 26), (8, 3, 3, 3)], {"block_k": 256, "block_m": 64, "steps": 2}, "SplitReduction"),
         (
-            lambda x, w: F.conv_transpose2d(x, w, stride=2).mean((2, 3)),
+            lambda x, w: F.conv_transpose2d(x, w, None, 2, 0, 1).mean((2, 3)),
             [(2, 3, 5, 6), (3, 8, 3, 3)],
             {"algebra": 1},
             "Factor",
@@ -108,7 +108,7 @@ def conv_norm(x, w):
 )
 def test_schedules_for_large_problems_are_right(function, shapes, knobs, move, interpreter):
     inputs = draw(*shapes)
-    built = build(function, inputs, H100 if len(shapes[0]) == 2 else SMALL_GPU, **knobs)
+    built = build(function, inputs, H100, **knobs)
     assert any(each.startswith(f"{move}(") for each in built.recipe.moves)
     assert built.algebraic == (move == "Factor")
     assert triton_mismatch(interpreter, built, Function(function), inputs) is None

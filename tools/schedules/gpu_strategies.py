@@ -80,7 +80,7 @@ def strategies(program: Program, tolerance: float) -> list[Strategy]:
 def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Strategy:
     nest = parts.nest
     length, channels = nest.volume(parts.depth), nest.extents[parts.depth[-1]]
-    kind = "few channels" if parts.taps and channels <= 16 else "short sum" if length < 256 else arithmetic
+    kind = "few channels" if parts.taps and channels <= 16 else "short sum" if length <= 128 else arithmetic
     fixed: Knobs = {"arithmetic": arithmetic, "fuse_reductions": 1, "recompute": 0, **_STREAMING_SEEDS[0]}
     seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
     if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows

@@ -101,7 +101,7 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     stages = max(min(knobs.stages, (target.shared_bytes - 2048) // stage_bytes), 1)
 
     if all(math.prod(band.count(nest) for band in side if band.lanes > 1) > 4 for side in (rows, columns)):
-        rows = [replace(band, swizzle=band.outer == "grid" and band.lanes > 1 and not spread) for band in rows]
+        rows = [replace(band, swizzle=band.outer == "grid" and band.lanes > 1) for band in rows]
     transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed
     warps = max(min(knobs.warps, height * width // 1024), 4) if height * width <= 1 << 14 else 8
     tiling = Tiling((*batch, *rows, *columns, depth), warps, stages, parts.columns if transposed else ())

@@ -1,7 +1,8 @@
-"""Shrinks a KernelBench-style task to small, odd sizes, by rewriting the integer constants that it sets."""
+"""Changes the sizes of a KernelBench-style task, by rewriting the integer constants that it sets."""
 
 import ast
 from collections.abc import Callable, Iterator
+from functools import partial
 
 _KEPT = 11  # windows, strides, paddings and axis numbers are no larger than this
 _ODD = (5, 7, 9, 13, 17, 19, 23, 29, 31, 35, 37, 41, 43, 47)
@@ -38,6 +39,23 @@ def shrunken(source: str) -> Iterator[str]:
             elif isinstance(statement, ast.FunctionDef) and statement.name == "get_inputs":
                 statement.body = [_Sizes(resize, 64).visit(each) for each in statement.body]
         yield ast.unparse(ast.fix_missing_locations(tree))
+
+
+def made_odd(source: str) -> str:
+    """The task with each size above 3 lowered to an odd one. Channels stay a multiple of any number of groups."""
+    tree = ast.parse(source)
+    settings = {ast.unparse(each.targets[0]): each for each in tree.body if isinstance(each, ast.Assign)}
+    groups = [ast.literal_eval(each.value) for name, each in settings.items() if "groups" in name]
+    for name, assignment in settings.items():
+        grouped = groups and any(word in name for word in ("channels", "features"))
+        step = _below(groups[0], 1) if grouped else 1
+        assignment.value = _Sizes(partial(_below, step=step), 3).visit(assignment.value)
+    return ast.unparse(ast.fix_missing_locations(tree))
+
+
+def _below(size: int, step: int) -> int:
+    """The largest odd multiple of the step that is not above the size."""
+    return max((size // step - 1) | 1, 1) * step
 
 
 def _resize(assignment: ast.Assign, resize: Callable[[int], int]) -> None:
