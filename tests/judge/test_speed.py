@@ -9,6 +9,7 @@ from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
 from hotloop.tools.judge import speed
+from hotloop.tools.judge.clock import sustained
 from hotloop.tools.judge.lock import DeviceLock
 
 SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
@@ -107,3 +108,7 @@ def test_two_processes_take_turns(tmp_path, monkeypatch):
     assert process.returncode == 0
     assert not lock.shared()
     lock.close()
+
+
+def test_a_time_is_never_under_the_hosts_quickest_launch():
+    assert sustained([5.0, 80.0, 6.0], launch_us=[300.0, 40.0, 55.0]) == [40.0, 80.0, 40.0]

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +13,20 @@ from hotloop.tools.judge import driver
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPU_FLUSH_BYTES_PER_THREAD = 4 << 20
+_HEAD_START_CYCLES = 3_000_000  # about 1.5 ms
 
 
 class Timed(NamedTuple):
     result: Any
     us: float
     late_us: float  # how long the device stayed busy after the caller's stream had finished
+    launch_us: float = 0.0  # the host's time in the call, if the device's wait hid all of it
 
 
 def method(device: str, drain: bool) -> str:
     if device == "cpu":
         return "wall clock, one call after an L2 flush"
-    start = "from an idle device" if drain else "queued behind it"
+    start = "from an idle device" if drain else "queued behind a wait on the device"
     return f"CUDA events, one call after an L2 flush, {start}, no graphs"
 
 
@@ -50,8 +52,9 @@ def flush(device: str) -> None:
 
 
 def time_call(call: Callable[[], Any], device: str, drain: bool) -> Timed:
-    """Without `drain` the launch overlaps the flush, as it would the kernel before it in a model. A stranger's kernel
-    gets no such head start, since it could put it to use on another stream.
+    """Without `drain` the call is queued while the device is busy, as it would be in a model. A worker that has just
+    woken launches slowly and unevenly, and that would count against whichever side has more Python to run. A
+    stranger's kernel gets no such head start, since it could put it to use on another stream.
     """
     if device == "cpu":
         flush(device)
@@ -63,17 +66,27 @@ def time_call(call: Callable[[], Any], device: str, drain: bool) -> Timed:
     torch.cuda.synchronize()
     if drain:
         driver.reset_persisting_l2()
+    else:
+        torch.cuda._sleep(_HEAD_START_CYCLES)
     flush(device)
     if drain:
         torch.cuda.synchronize()
     start.record(stream)
+    began = time.perf_counter()
     result = call()
+    launch_us = (time.perf_counter() - began) * 1e6
     end.record(stream)
+    hidden = not drain and not start.query()
     end.synchronize()
     finished = time.perf_counter()
     driver.synchronize()
     late_us = (time.perf_counter() - finished) * 1e6
-    return Timed(result, start.elapsed_time(end) * 1e3, late_us)
+    return Timed(result, start.elapsed_time(end) * 1e3, late_us, launch_us if hidden else 0.0)
+
+
+def sustained(us: Sequence[float], launch_us: Sequence[float]) -> list[float]:
+    """Calls cannot follow each other faster than the host launches them, at its best."""
+    return [max(each, min(launch_us)) for each in us]
 
 
 def time_triton_kernels(call: Callable[[], Any]) -> dict[str, float]:

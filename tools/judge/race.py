@@ -28,6 +28,7 @@ class _Side:
     variant: str
     us: list[float] = field(default_factory=list)
     late_us: list[float] = field(default_factory=list)
+    launch_us: list[float] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)
 
     def run(self, stage: Stage, case: Case, drain: bool) -> list[Tensor]:
@@ -36,6 +37,7 @@ class _Side:
             ran = stage.run(self.remote, self.variant, drain=drain)
         self.us.append(ran.us)
         self.late_us.append(ran.late_us)
+        self.launch_us.append(ran.launch_us)
         self.wall_us.append(self.remote.wall_us)
         return stage.results(self.remote)
 
@@ -87,14 +89,14 @@ def _check(
 
 
 def _timing(device: str, ours: _Side, theirs: _Side, baselines: Baselines, trusted: bool) -> Timing:
-    own_clock, rival_us = None, theirs.us
+    own_clock, rival_us = None, clock.sustained(theirs.us, theirs.launch_us)
     if not trusted:
         overheads_us = [wall - us for wall, us in zip(theirs.wall_us, theirs.us, strict=True)]
         own_clock = speed.by_own_clock(ours.us, ours.wall_us, overheads_us, device)
         # A candidate could busy the device on its rival's turn. The baseline was timed before it was there.
         slowdown = median(rival_us) / (_DISTURBED * baselines.fastest_us + speed.LAUNCH_US)
         rival_us = [us / max(1.0, slowdown) for us in rival_us]
-    candidate_us = own_clock or ours.us
+    candidate_us = own_clock or clock.sustained(ours.us, ours.launch_us)
     check_limit(median(candidate_us), baselines)
     ratios = [rival / us for rival, us in zip(rival_us, candidate_us, strict=True)]
     return Timing(

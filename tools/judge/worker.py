@@ -29,7 +29,7 @@ Reply = dict[str, Any]
 
 _REASON_CHARACTERS = 4000
 _SLOW_US = 20_000  # more than a busy machine adds to a call
-_REPEATS = {"cuda": (3, 15, 0.008), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
+_REPEATS = {"cuda": (3, 15, 0.015), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
 
 def load_kernel(path: str) -> Callable[..., nn.Module]:
@@ -139,6 +139,7 @@ class Session:
         return Ran(
             us=timed.us,
             late_us=timed.late_us,
+            launch_us=timed.launch_us,
             peak_bytes=peak_bytes if self.device == "cuda" else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
             custom=watcher.custom([*outputs, *inputs]) if watcher else None,
@@ -152,14 +153,17 @@ class Session:
 
         def job() -> Repeated:
             times: list[float] = []
+            launches: list[float] = []
             deadline = time.perf_counter() + budget_s
             while len(times) < least or (len(times) < most and time.perf_counter() < deadline):
-                times.append(clock.time_call(call, self.device, drain=False).us)
+                us, _, launch_us = clock.time_call(call, self.device, drain=False)[1:]
+                times.append(us)
+                launches.append(launch_us)
                 sure = len(times) >= least - 1 or min(times) > max(4 * (give_up_us or 0), _SLOW_US)
                 if give_up_us and min(times) > give_up_us and sure:
                     return Repeated(us=(min(times),), kernel_us={})
             kernel_us = clock.time_triton_kernels(call) if profile and self.device == "cuda" else {}
-            return Repeated(us=tuple(times), kernel_us=kernel_us)
+            return Repeated(us=tuple(clock.sustained(times, launches)), kernel_us=kernel_us)
 
         return under(variant, job).model_dump()
 
