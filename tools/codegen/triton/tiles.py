@@ -20,7 +20,7 @@ Frame = tuple[Dim, ...]
 
 _INT32 = 2**31 - 2**24  # leaves room for the lanes past a ragged edge
 _LONG_CODE = 64
-_TEMPLATES = {
+_TEMPLATES = {  # those that start with a name are calls, whose arguments need no brackets
     "neg": "-{}",
     "invert": "({} == 0)",
     "max": "maximum({}, {})",
@@ -194,7 +194,7 @@ class Tiles:
         if expr.name in INFIX:
             code, level = infix(expr.name, *((arg.code, arg.level) for arg in args))
         elif template := _TEMPLATES.get(expr.name):
-            code = template.format(*(arg.code if "(" in template[1:9] else arg.atom for arg in args))
+            code = template.format(*(arg.code if template[0].isalpha() else arg.atom for arg in args))
             level = ATOM - (expr.name == "neg")
         else:
             prefix = "" if expr.name in HELPERS else "tl."
