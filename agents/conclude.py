@@ -1,11 +1,15 @@
 """The end of a run: certify the fastest candidate, export it if it beats the baseline, and state the result."""
 
+import difflib
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from hotloop.agents import verifier
 from hotloop.agents.budget import spent
+from hotloop.agents.contribution import model_added
+from hotloop.agents.models import FileExchange
 from hotloop.agents.result import Result, Status
 from hotloop.agents.run import Run
 from hotloop.agents.state import State
@@ -25,15 +29,20 @@ def conclude(state: State, run: Run, stop_reason: str) -> Result:
         return _result(
             state, run, "degenerate", stop_reason, reason="the output is the same for all inputs and weights"
         )
+    # A first timing can flatter a model's kernel, so the best one without the model is certified beside it.
+    finalists: list[tuple[Measurement, Certificate]] = []
     with run.phase("certify"):
-        state, certificate = _certify_leaders(state, run)
+        for by_model in (False, True):
+            state, passed = _certify_leaders(state, run, by_model)
+            finalists += [(state.measurements[-1], passed)] if passed else []
     remember(state, run)
 
-    if certificate and certificate.verdict.improved:
-        winner = state.candidates[state.measurements[-1].candidate]
+    best, certificate = max(finalists, key=_merit) if finalists else (None, None)
+    if best and certificate and certificate.verdict.improved:
+        winner = state.candidates[best.candidate]
         return _result(state, run, "improved", stop_reason, **_describe(winner), **_export(winner, certificate, run))
     if standings := state.standings():
-        best = state.measurements[-1] if certificate else standings[0]
+        best = best or standings[0]
         reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}"
         if certificate and (timing := certificate.verdict.timing) and timing.interval:
             reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
@@ -53,10 +62,15 @@ def remember(state: State, run: Run) -> None:
         run.bench.memory.remember(run.problem, state.run, kernels, state.measurements)
 
 
-def _certify_leaders(state: State, run: Run) -> tuple[State, Certificate | None]:
+def _merit(finalist: tuple[Measurement, Certificate]) -> tuple[bool, float]:
+    verdict = finalist[1].verdict
+    return verdict.improved, verdict.speedup or 0.0
+
+
+def _certify_leaders(state: State, run: Run, by_model: bool) -> tuple[State, Certificate | None]:
     """Goes down the standings until a candidate passes. Its verdict is then the state's last measurement."""
     for _ in range(MOST_CERTIFICATIONS):
-        candidate = _next_contender(state, WORTH_A_RACE[run.bench.target.device])
+        candidate = _next_contender(state, run, by_model)
         if candidate is None:
             break
         run.say("verifier", f"certifying {candidate.strategy} in a fresh process")
@@ -68,15 +82,21 @@ def _certify_leaders(state: State, run: Run) -> tuple[State, Certificate | None]
     return state, None
 
 
-def _next_contender(state: State, least_speedup: float) -> Candidate | None:
+def _next_contender(state: State, run: Run, by_model: bool) -> Candidate | None:
     """Tilings of one strategy tend to be wrong together, so after a rejection another strategy goes first."""
 
     def strategy(measurement: Measurement) -> str:
         return state.candidates[measurement.candidate].strategy
 
+    def contends(measurement: Measurement) -> bool:
+        candidate = state.candidates[measurement.candidate]
+        if (candidate.origin == "model") != by_model or (run.own_kernel and run.kernel(candidate.id) == run.own_kernel):
+            return False
+        # With a model, both sides are raced however slow, to say what it added.
+        return bool(run.models) or (measurement.speedup or 0.0) >= WORTH_A_RACE[run.bench.target.device]
+
     strikes = Counter(strategy(each) for each in state.measurements if each.stage == "certified" and not each.accepted)
-    contenders = [each for each in state.standings() if (each.speedup or 0.0) >= least_speedup]
-    first = min(contenders, key=lambda each: strikes[strategy(each)], default=None)
+    first = min(filter(contends, state.standings()), key=lambda each: strikes[strategy(each)], default=None)
     return state.candidates[first.candidate] if first else None
 
 
@@ -88,6 +108,7 @@ def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, 
     return {
         "kernel": str(kernel_path),
         "certificate": str(certificate_path),
+        "diff": _write_diff(run.own_kernel, run.kernel(winner.id), run.folder) if run.own_kernel else None,
         "speedup": verdict.speedup,
         "speedup_interval": verdict.timing.interval if verdict.timing else None,
         "speedup_eager": verdict.speedup_eager,
@@ -96,6 +117,13 @@ def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, 
         "roofline_share": verdict.roofline_share,
         "peak_bytes": verdict.peak_bytes,
     }
+
+
+def _write_diff(old: str, new: str, folder: Path) -> str:
+    lines = difflib.unified_diff(old.splitlines(True), new.splitlines(True), "a/kernel.py", "b/kernel.py")
+    marked = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    write_whole(folder / "kernel.diff", "".join(marked))
+    return str(folder / "kernel.diff")
 
 
 def _describe(candidate: Candidate) -> dict[str, Any]:
@@ -113,6 +141,10 @@ def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: 
         floor_us=baselines.floor_us,
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
+        model_added=model_added(state) if run.models else None,
+        prompts=sorted(
+            {str(path) for model in run.models.values() if isinstance(model, FileExchange) for path in model.waiting}
+        ),
         usd=cost.usd if cost.priced else None,
         tokens=cost.tokens,
         gpu_s=round(cost.gpu_s, 3),

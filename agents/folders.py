@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from hotloop.tasks import TaskError
 
+RUNS = Path("hotloop-runs")
 WAIT_S = 5.0  # for the last owner, if it was only just killed
 
 

@@ -15,11 +15,11 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import Send
 
-from hotloop.agents import conclude, critic, planner, tuner, verifier, writer
+from hotloop.agents import conclude, critic, model_planner, planner, tuner, verifier, writer
 from hotloop.agents.budget import Stopped
 from hotloop.agents.run import Run
 from hotloop.agents.state import Plan, State
-from hotloop.memory.events import CandidateDropped, CandidateWritten
+from hotloop.memory.events import CandidateDropped, CandidateForecast, CandidateWritten
 
 Update = dict[str, Any]
 
@@ -32,28 +32,33 @@ def plan(state: State, run: Run) -> Update:
     if state.round == 0:
         run.bench.compilers.cancel_waiting()  # the head start's guesses: those still wanted are asked for again
         remembered = bool(run.bench.memory and run.bench.memory.best(run.problem))
-        if plans := planner.opening_plans(run.strategies, remembered, run.effort):
+        own = [Plan(kind="user", round=1)] * (run.own_kernel is not None)
+        if plans := own + planner.opening_plans(run.strategies, remembered, run.effort):
             run.say("planner", f"{len(plans)} plans from {len(run.strategies)} strategies" + " and memory" * remembered)
             return _next_round(state, plans)
-    if run.client is None:
+    if not run.models:
         return {"plans": []}
-    retries = planner.retry_plans(state, run.effort)
-    if not retries and state.model_rounds == run.effort.model_rounds:
+    retries, wishes = planner.retry_plans(state, run.effort), len(run.wishes)
+    if not retries and state.model_rounds >= run.effort.model_rounds and wishes == state.wishes_heard:
         return {"plans": []}
-    if run.client.stop_reason:
-        raise Stopped(run.client.stop_reason)
-    plans = retries or planner.model_plans(state, run.effort)
-    run.say("planner", f"{len(plans)} {'repairs' if retries else 'ideas'} for the model")
-    return _next_round(state, plans) | {"model_rounds": state.model_rounds + (not retries)}
+    if stop_reason := run.models["writer"].stop_reason:
+        raise Stopped(stop_reason)
+    if retries:
+        run.say("planner", f"{len(retries)} plans to try again")
+        return _next_round(state, retries)
+    plans = model_planner.fresh_plans(state, run)
+    return _next_round(state, plans) | {"model_rounds": state.model_rounds + 1, "wishes_heard": wishes}
 
 
 def write(plan: Plan, run: Run) -> Update:
-    run.say("writer", plan.idea or plan.strategy or "replaying memory's best kernel")
+    run.say(
+        "writer", plan.idea or plan.strategy or {"user": "your kernel", "recall": "memory's best kernel"}[plan.kind]
+    )
     draft = writer.write(plan, run)
     if made := draft.candidate:
         run.log.append(CandidateWritten(candidate=made.id, strategy=made.strategy, origin=made.origin))
-    else:
-        run.log.append(CandidateDropped(candidate=plan.strategy or plan.kind, reason=draft.refusal or ""))
+    elif not draft.postponed:
+        run.log.append(CandidateDropped(candidate=plan.strategy or plan.name or plan.kind, reason=draft.refusal or ""))
     return {"drafts": [draft]}
 
 
@@ -80,6 +85,8 @@ def criticise(state: State, run: Run) -> Update:
     for forecast in forecasts:
         if forecast.objection:
             run.log.append(CandidateDropped(candidate=forecast.candidate, reason=forecast.objection))
+        else:
+            run.log.append(CandidateForecast(candidate=forecast.candidate, promise=forecast.promise))
     queue = [forecast.candidate for forecast in forecasts if not forecast.objection]
     run.say("critic", f"{len(queue)} of {len(forecasts)} candidates are worth measuring")
     return {"queue": queue}
@@ -91,7 +98,7 @@ def judge(state: State, run: Run) -> Update:
         candidate = state.candidates[state.queue[0]]
         run.say("verifier", f"measuring {candidate.strategy}, {len(state.queue) - 1} more to go")
         return {"queue": state.queue[1:], "measurements": [verifier.measure(candidate, run)]}
-    leader = verifier.unproven_leader(state, run)
+    leader = verifier.next_to_prove(state, run)
     if leader is None:
         return {}
     run.say("verifier", f"running every case on {leader.strategy}")
@@ -104,14 +111,19 @@ def remember(state: State, run: Run) -> Update:
 
 
 def tune(state: State, run: Run) -> Update:
-    if state.tuning_rounds == run.effort.tuning_rounds:
-        return {"plans": []}
-    build = partial(writer.candidate_id, run)
-    plans = tuner.tuning_plans(state, run.strategies, run.effort.tuning_width, run.options.seed, build)
-    if not plans:
-        return {"plans": [], "tuning_rounds": run.effort.tuning_rounds}
-    run.say("tuner", f"round {state.tuning_rounds + 1} of {run.effort.tuning_rounds}: {len(plans)} settings")
-    return _next_round(state, plans) | {"tuning_rounds": state.tuning_rounds + 1}
+    """The compiler's leading strategies first, then each kernel that a model or the user wrote."""
+    effort, seed, build = run.effort, run.options.seed, partial(writer.candidate_id, run)
+    if state.tuning_rounds < effort.tuning_rounds and (
+        plans := tuner.tuning_plans(state, run.strategies, effort.tuning_width, seed, build)
+    ):
+        run.say("tuner", f"round {state.tuning_rounds + 1} of {effort.tuning_rounds}: {len(plans)} settings")
+        return _next_round(state, plans) | {"tuning_rounds": state.tuning_rounds + 1}
+    update: Update = {"plans": [], "tuning_rounds": effort.tuning_rounds}
+    if plans := tuner.family_plans(state, effort, seed, build):
+        rounds = {each.strategy: state.family_rounds.get(each.strategy, 0) + 1 for each in plans}
+        run.say("tuner", f"{len(plans)} settings of {', '.join(rounds)}")
+        update |= _next_round(state, plans) | {"family_rounds": state.family_rounds | rounds}
+    return update
 
 
 def export(state: State, runtime: Runtime[Run]) -> Update:
@@ -163,7 +175,7 @@ def _fan_out(otherwise: str) -> Callable[[State], list[Send] | str]:
 
 
 def _more_to_judge(state: State, runtime: Runtime[Run]) -> str:
-    return "verifier" if state.queue or verifier.unproven_leader(state, runtime.context) else "memory"
+    return "verifier" if state.queue or verifier.next_to_prove(state, runtime.context) else "memory"
 
 
 def _next_round(state: State, plans: list[Plan]) -> Update:

@@ -69,6 +69,11 @@ def check_model(model: str, api_base: str | None) -> None:
         ) from None
 
 
+def logged_reply(log: EventLog, question: str) -> str | None:
+    replies = (event for event in list(log.events) if isinstance(event, ModelReplied) and event.problem is None)
+    return next((reply.text for reply in replies if reply.question == question), None)
+
+
 class Client:
     """Safe to share between the writer's threads."""
 
@@ -90,9 +95,8 @@ class Client:
 
     def ask(self, question: str, messages: Messages) -> str:
         """`question` names what is asked: a resumed run reads the reply from the log, and does not pay again."""
-        for event in list(self._log.events):
-            if isinstance(event, ModelReplied) and event.question == question and event.problem is None:
-                return event.text
+        if (reply := logged_reply(self._log, question)) is not None:
+            return reply
         retrying = Retrying(
             retry=retry_if_exception_type(_Transient),
             stop=stop_after_attempt(ATTEMPTS),
@@ -131,7 +135,7 @@ class Client:
             asked = ModelAsked(
                 call=uuid.uuid4().hex[:12],
                 model=self._model,
-                messages=[{**message, "content": _redact(message["content"])} for message in messages],
+                messages=[{**message, "content": redact(message["content"])} for message in messages],
                 tokens=prompt_tokens + room,
                 usd=prompt_usd + room * self._price[1],
             )
@@ -159,7 +163,7 @@ class Client:
         try:
             response = self._await(request)
         except openai.OpenAIError as error:
-            message = _redact(str(error))
+            message = redact(str(error))
             if isinstance(error, self._litellm.Timeout):  # the server may have done the work, and billed it
                 settle("", message, asked.tokens, asked.usd)
             else:
@@ -228,7 +232,7 @@ def _read(response: Any) -> tuple[str, str | None]:
     if not response.choices:
         return "", "the reply is empty"
     choice = response.choices[0]
-    text = _redact(choice.message.content or "")
+    text = redact(choice.message.content or "")
     # litellm reports a provider's error, and any reason that it does not know, as "stop".
     native = (getattr(choice, "provider_specific_fields", None) or {}).get("native_finish_reason")
     reason = str(native or choice.finish_reason).lower()
@@ -237,7 +241,7 @@ def _read(response: Any) -> tuple[str, str | None]:
     return text, None if text.strip() else "the reply is empty"
 
 
-def _redact(text: str) -> str:
+def redact(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= 12 and _SECRET_NAME.search(name):
             text = text.replace(value, f"<{name}>")

@@ -35,12 +35,41 @@ class Effort:
     model_rounds: int
     model_width: int  # plans that the model writes in parallel
     repairs: int  # further tries for a model's kernel that was rejected
+    family_rounds: int  # of tuning, for each kernel that a model or the user wrote
+    family_width: int
 
 
 EFFORTS = {
-    "quick": Effort(seeds=8, tuning_rounds=0, tuning_width=0, model_rounds=1, model_width=2, repairs=1),
-    "normal": Effort(seeds=16, tuning_rounds=3, tuning_width=8, model_rounds=2, model_width=3, repairs=2),
-    "deep": Effort(seeds=32, tuning_rounds=10, tuning_width=12, model_rounds=4, model_width=4, repairs=3),
+    "quick": Effort(
+        seeds=8,
+        tuning_rounds=0,
+        tuning_width=0,
+        model_rounds=1,
+        model_width=2,
+        repairs=1,
+        family_rounds=1,
+        family_width=3,
+    ),
+    "normal": Effort(
+        seeds=16,
+        tuning_rounds=3,
+        tuning_width=8,
+        model_rounds=2,
+        model_width=3,
+        repairs=2,
+        family_rounds=2,
+        family_width=4,
+    ),
+    "deep": Effort(
+        seeds=32,
+        tuning_rounds=10,
+        tuning_width=12,
+        model_rounds=4,
+        model_width=4,
+        repairs=3,
+        family_rounds=4,
+        family_width=6,
+    ),
 }
 
 
@@ -56,6 +85,8 @@ class Options(BaseModel):
     sandbox: Literal["auto", "docker", "bwrap", "none"] = "auto"
     model: str | None = None
     api_base: str | None = None
+    planner_model: str | None = None  # None: `model` plans as well as writes
+    planner_api_base: str | None = None  # None: `api_base`
     max_time: Seconds | None = None
     max_gpu_time: Seconds | None = None
     max_usd: Annotated[float, Field(ge=0)] | None = None
@@ -64,6 +95,13 @@ class Options(BaseModel):
     compile_baseline: bool = True  # False races eager alone: a quick trial, whose speedups flatter
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
+    def roles(self) -> dict[str, tuple[str, str | None]]:
+        """Each role's model and server. Without `model`, nothing is asked."""
+        if not self.model:
+            return {}
+        planner = (self.planner_model or self.model, self.planner_api_base or self.api_base)
+        return {"planner": planner, "writer": (self.model, self.api_base)}
+
     def identity(self) -> dict[str, Any]:
         """The choices that make a run another run. The rest, budgets above all, may change between resumes."""
-        return self.model_dump(exclude={*BUDGETS, "api_base", "sandbox", "memory"})
+        return self.model_dump(exclude={*BUDGETS, "api_base", "planner_api_base", "sandbox", "memory"})

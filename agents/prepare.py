@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from hotloop.agents import planner, writer
 from hotloop.agents.run import Run
 from hotloop.memory.events import BaselinesTimed, Notice
+from hotloop.tasks import TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
 
@@ -30,10 +31,13 @@ def prepare(run: Run) -> Iterator[None]:
                 seed=options.seed,
                 frozen_weights=options.frozen_weights,
                 compiled=options.compile_baseline,
+                own_kernel=run.own_kernel,
                 meanwhile=partial(_trace_and_start, run),
             )
             run.trial = stack.enter_context(opening)
         baselines = run.trial.baselines
+        if flaw := next((entry.dropped for entry in baselines.entries if entry.name == "user"), None):
+            raise TaskError(f"the kernel of --from cannot be a baseline: {flaw}")
         run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
         for warning in baselines.warnings:
             run.log.append(Notice(text=warning))
@@ -43,7 +47,7 @@ def prepare(run: Run) -> Iterator[None]:
 def _trace_and_start(run: Run) -> None:
     run.say("planner", "tracing the reference")
     with run.phase("trace"):
-        module, inputs = run.task.sketch()
+        module, inputs = run.sketch
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
         run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
         try:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from hotloop.agents import models
 from hotloop.agents.budget import Budget, Stopped
 from hotloop.agents.folders import own_folder
-from hotloop.agents.llm import Client, Messages, NoReply, check_model
+from hotloop.agents.llm import Messages, NoReply
 from hotloop.agents.options import Options
 from hotloop.agents.prompting import render
 from hotloop.agents.result import Result
@@ -45,7 +46,7 @@ def ask(folder: Path, messages: Messages, options: Options, stop: threading.Even
     """What the folder's last run has spent counts against the caps. No answer raises TaskError, with the cause."""
     if not options.model:
         raise TaskError("a question needs a model: name one with --model")
-    check_model(options.model, options.api_base)
+    models.check(options.model, options.api_base)
     with own_folder(folder):
         earlier = _last_run(folder)
         log = EventLog(folder / "events.jsonl", earlier[-1].run if earlier else "questions")
@@ -54,7 +55,7 @@ def ask(folder: Path, messages: Messages, options: Options, stop: threading.Even
         )
         question = hashlib.sha256(json.dumps([options.model, messages]).encode()).hexdigest()[:12]
         try:
-            return Client(options.model, options.api_base, budget, log).ask(question, messages)
+            return models.connect(options.model, options.api_base, budget, log, folder).ask(question, messages)
         except (NoReply, Stopped) as silence:
             fixes = (event.text for event in log.events[len(earlier) :] if isinstance(event, Notice))
             raise TaskError(next(fixes, f"the model gave no answer: {silence}")) from None

@@ -9,6 +9,17 @@ from hotloop.memory.records import Origin
 Status = Literal["improved", "kept_baseline", "degenerate", "failed"]
 
 
+class ModelAdded(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    speedup: float | None  # of the model's best kernel over the best one without it; None unless both were certified
+    kernels: int  # its answers, repairs included
+    right: int
+    share_right: float | None
+    plans: int
+    plans_right: int  # those that ended with a right kernel
+
+
 class Result(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -29,6 +40,7 @@ class Result(BaseModel):
     peak_bytes: int | None = None
     kernel: str | None = None
     certificate: str | None = None
+    diff: str | None = None  # from the user's kernel to `kernel`
     origin: Origin | None = None
     strategy: str | None = None
     algebraic: bool = False
@@ -36,6 +48,8 @@ class Result(BaseModel):
     library_ops: list[str] = []
     measurements: int = 0
     out_of_memory: bool = False  # the device ran out at some point, so a run with the device to itself may do better
+    model_added: ModelAdded | None = None
+    prompts: list[str] = []  # files that wait for a reply
     usd: float | None = 0.0  # None: the model's price is unknown
     tokens: int = 0
     gpu_s: float = 0.0

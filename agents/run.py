@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from hotloop.agents.budget import Budget
-from hotloop.agents.llm import Client
+from hotloop.agents.models import connect
 from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
-from hotloop.memory.events import AgentActed, EventLog, PhaseTimed
+from hotloop.memory.events import AgentActed, EventLog, PhaseTimed, Steered
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate, Problem
 from hotloop.tasks import Task
@@ -30,7 +33,8 @@ class Run:
     folder: Path
     log: EventLog
     started: float  # by time.monotonic
-    interrupt: threading.Event
+    interrupt: threading.Event = field(default_factory=threading.Event)
+    own_kernel: str | None = None  # the text of the file that --from names
     trial: Trial = field(init=False, repr=False)  # this and the next three are set by `prepare`
     trace: Trace | None = None
     untraceable: str = ""  # why there is no trace
@@ -40,7 +44,8 @@ class Run:
         options = self.options
         self.effort = EFFORTS[options.effort]
         self.budget = Budget(options, self.log, self.interrupt, self.started)
-        self.client = Client(options.model, options.api_base, self.budget, self.log) if options.model else None
+        connected = {model: connect(*model, self.budget, self.log, self.folder) for model in options.roles().values()}
+        self.models = {role: connected[model] for role, model in options.roles().items()}
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
         self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
 
@@ -55,6 +60,14 @@ class Run:
             precision=self.options.precision,
             frozen_weights=self.options.frozen_weights,
         )
+
+    @functools.cached_property
+    def sketch(self) -> tuple[nn.Module, list[Any]]:
+        return self.task.sketch()
+
+    @property
+    def wishes(self) -> list[str]:
+        return [event.text for event in list(self.log.events) if isinstance(event, Steered)]
 
     @property
     def baselines_us(self) -> dict[str, float]:

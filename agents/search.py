@@ -17,7 +17,7 @@ from langsmith import tracing_context
 from hotloop.agents.budget import Stopped
 from hotloop.agents.conclude import conclude
 from hotloop.agents.control import Control
-from hotloop.agents.folders import folder_name, own_folder
+from hotloop.agents.folders import RUNS, folder_name, own_folder
 from hotloop.agents.graph import build_graph
 from hotloop.agents.interrupt import deferred_interrupt
 from hotloop.agents.options import Options
@@ -29,7 +29,6 @@ from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import EventLog, Listener, RunStarted
 from hotloop.tasks import Task, TaskError
 
-RUNS = Path("hotloop-runs")
 MOST_STEPS = 2000  # several times what the deepest effort can take
 MOST_WRITERS = 32
 
@@ -42,14 +41,16 @@ def search(
     listener: Listener | None = None,
     started: float | None = None,
     control: Control | None = None,
+    own_kernel: str | None = None,
 ) -> Result:
     """Resumes the folder's unfinished run of this task with these options, or starts one.
 
     `started` is when the time budget began, by time.monotonic. `control` stops or steers the run from another thread.
+    `own_kernel` is the text of the user's kernel file, to beat and to start from.
     """
     started, control = started or time.monotonic(), control or Control()
-    thread = _thread_name(task, options, bench)
-    folder = (folder or RUNS / f"{folder_name(task.name)}-{thread[:6]}").absolute()
+    thread = _thread_name(task, options, bench, own_kernel)
+    folder = (folder or run_folder(task, options, bench, own_kernel)).absolute()
     config: Any = {
         "configurable": {"thread_id": thread},
         "recursion_limit": MOST_STEPS,
@@ -71,7 +72,7 @@ def search(
 
         control.attach(log)
 
-        run = Run(task, options, bench, folder, log, started, control.stopped)
+        run = Run(task, options, bench, folder, log, started, control.stopped, own_kernel)
         stack.callback(bench.compilers.forget)
         stack.enter_context(prepare(run))
         with deferred_interrupt(run.interrupt):
@@ -81,6 +82,11 @@ def search(
             except Stopped as stop:
                 # The checkpoint stays where it is, so the same command goes on from there.
                 return conclude(State(**graph.get_state(config).values), run, str(stop))
+
+
+def run_folder(task: Task, options: Options, bench: Workbench, own_kernel: str | None = None) -> Path:
+    """Where a run goes unless it is given a folder."""
+    return (RUNS / f"{folder_name(task.name)}-{_thread_name(task, options, bench, own_kernel)[:6]}").absolute()
 
 
 @contextmanager
@@ -95,6 +101,6 @@ def _checkpoints(path: Path) -> Iterator[SqliteSaver]:
         yield saver
 
 
-def _thread_name(task: Task, options: Options, bench: Workbench) -> str:
-    identity = [STATE_VERSION, task.hash, repr(bench.target), options.identity() | {"device": None}]
+def _thread_name(task: Task, options: Options, bench: Workbench, own_kernel: str | None) -> str:
+    identity = [STATE_VERSION, task.hash, repr(bench.target), options.identity() | {"device": None}, own_kernel]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]

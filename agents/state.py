@@ -5,24 +5,35 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from hotloop.agents.result import Result
+from hotloop.agents.result import ModelAdded, Result
 from hotloop.memory.records import Candidate, Measurement, Record
 
-STATE_VERSION = 1  # checkpoints of another version are not resumed
+STATE_VERSION = 2  # checkpoints of another version are not resumed
 INCUMBENT_MARGIN = 0.98  # a newcomer must beat the remembered kernel by more than timing noise
+
+
+class Elite(Record):
+    """The fastest right kernel of its kind."""
+
+    candidate: Candidate
+    timing: Measurement
 
 
 class Plan(Record):
     """One thing for a writer to do."""
 
-    kind: Literal["recall", "schedule", "model"]
+    kind: Literal["recall", "schedule", "user", "variant", "model"]
     round: int
     strategy: str = ""
     knobs: dict[str, int | str] = Field(default_factory=dict)
-    idea: str = ""  # the rest is for a model
-    parent: str | None = None  # the candidate to start from
-    parent_us: float | None = None
-    feedback: str | None = None  # what was wrong with the last try
+    sibling: Candidate | None = None  # of a variant: the same text, with other knobs
+    name: str = ""  # the rest is for a model
+    idea: str = ""
+    parent: Elite | None = None
+    inspiration: Elite | None = None
+    rejected: Candidate | None = None  # the last try
+    unusable: str = ""  # or the last reply, if it held no kernel
+    feedback: str | None = None  # what was wrong with it
     repairs: int = 0
 
 
@@ -32,8 +43,9 @@ class Draft(Record):
     plan: Plan
     candidate: Candidate | None = None
     refusal: str | None = None
+    reply: str = ""  # a model's, kept only if it gave no candidate
     answered: bool = True  # False: the model gave no reply, so there is nothing to repair
-    postponed: bool = False  # a cap or a wrong key kept the question from being asked; a resumed run asks it
+    postponed: bool = False  # a cap, a wrong key or a missing reply file: a resumed run asks again
 
 
 class Forecast(Record):
@@ -50,7 +62,9 @@ class State(BaseModel):
     run: str
     round: int = 0
     tuning_rounds: int = 0
+    family_rounds: dict[str, int] = {}  # of tuning, by the family of a model's or the user's kernel
     model_rounds: int = 0
+    wishes_heard: int = 0
     plans: list[Plan] = []  # this round's
     drafts: Annotated[list[Draft], operator.add] = []
     candidates: dict[str, Candidate] = {}
@@ -60,6 +74,17 @@ class State(BaseModel):
 
     def latest_drafts(self) -> list[Draft]:
         return [draft for draft in self.drafts if draft.plan.round == self.round]
+
+    def last_tries(self) -> list[Draft]:
+        """The latest draft for each of the model's plans."""
+        return list({draft.plan.name: draft for draft in self.drafts if draft.plan.kind == "model"}.values())
+
+    def tuned_us(self, draft: Draft) -> float | None:
+        """The best time of any setting of the draft's kernel."""
+        family = self.candidates[draft.candidate.id].strategy if draft.candidate else None
+        return next(
+            (each.time_us for each in self.standings() if self.candidates[each.candidate].strategy == family), None
+        )
 
     def standings(self) -> list[Measurement]:
         """The first timing of every candidate that no verdict has rejected, fastest first."""
@@ -80,4 +105,4 @@ class State(BaseModel):
         return (measurement.time_us or 0.0) * (INCUMBENT_MARGIN if remembered else 1.0)
 
 
-CHECKPOINTED = (Plan, Draft, Candidate, Measurement, Result, State)
+CHECKPOINTED = (Elite, ModelAdded, Plan, Draft, Candidate, Measurement, Result, State)

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 
+from hotloop.agents.knobs import family
+from hotloop.agents.options import Effort
 from hotloop.agents.state import Plan, State
-from hotloop.tools.compiler import Knobs, Strategy
+from hotloop.memory.records import Candidate
+from hotloop.tools.compiler import Strategy
 
 CLOSE_SECOND = 1.25  # a strategy this near the leader's time gets part of the round
 DRAWS_PER_PLAN = 8  # how often to ask Optuna before concluding that a space has no new legal point
 
-Build = Callable[[str, Knobs], str | None]  # from a strategy and knobs to a candidate's id, or None if they are illegal
+WORTH_TUNING = 2.0  # a model's kernel that is further than this behind the leader keeps its own settings
+
+Build = Callable[[Plan], str | None]  # gives the candidate's id, or None if the knobs are illegal
 
 
 def tuning_plans(state: State, strategies: Sequence[Strategy], width: int, seed: int, build: Build) -> list[Plan]:
@@ -22,13 +27,32 @@ def tuning_plans(state: State, strategies: Sequence[Strategy], width: int, seed:
     leaders = [name for name in best_us if best_us[name] <= CLOSE_SECOND * min(best_us.values())][:2]
     shares = [width] if len(leaders) == 1 else [width - width // 3, width // 3]
     return [
-        Plan(kind="schedule", round=state.round + 1, strategy=name, knobs=knobs)
+        plan
         for name, share in zip(leaders, shares, strict=False)
-        for knobs in _propose(tunable[name], state, share, seed + state.round, build)
+        for plan in _propose(tunable[name], None, state, share, seed, build)
     ]
 
 
-def _propose(strategy: Strategy, state: State, count: int, seed: int, build: Build) -> list[dict[str, int | str]]:
+def family_plans(state: State, effort: Effort, seed: int, build: Build) -> list[Plan]:
+    """Other settings for the right kernels of a model or the user, so that each is ranked at its best."""
+    standings = state.standings()
+    siblings: dict[str, Candidate] = {}
+    for each in standings:
+        candidate = state.candidates[each.candidate]
+        near = (each.time_us or 0.0) <= WORTH_TUNING * (standings[0].time_us or 0.0)
+        if candidate.origin == "user" or (candidate.origin == "model" and near):
+            siblings.setdefault(candidate.strategy, candidate)
+    return [
+        plan
+        for name, sibling in siblings.items()
+        if sibling.knobs and state.family_rounds.get(name, 0) < effort.family_rounds
+        for plan in _propose(family(name, sibling.text), sibling, state, effort.family_width, seed, build)
+    ]
+
+
+def _propose(
+    strategy: Strategy, sibling: Candidate | None, state: State, count: int, seed: int, build: Build
+) -> list[Plan]:
     """Up to `count` settings that each give new code: a knob may do nothing for this program."""
     import optuna
 
@@ -41,7 +65,7 @@ def _propose(strategy: Strategy, state: State, count: int, seed: int, build: Bui
         else optuna.distributions.CategoricalDistribution(list(range(len(values))))
         for knob, values in space.items()
     }
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=3))
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed + state.round, n_startup_trials=3))
     times_us = dict.fromkeys(state.candidates, math.inf) | {each.candidate: each.time_us for each in state.standings()}
     for candidate in state.candidates.values():
         knobs = candidate.knobs
@@ -51,15 +75,22 @@ def _propose(strategy: Strategy, state: State, count: int, seed: int, build: Bui
             study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=time_us))
 
     fixed = dict(strategy.seeds[0]) if strategy.seeds else {}
-    proposals: dict[str, dict[str, int | str]] = {}
+    proposals: dict[str, Plan] = {}
     for _ in range(count * DRAWS_PER_PLAN):
         trial = study.ask(distributions)
         knobs = fixed | {knob: space[knob][position] for knob, position in trial.params.items()}
-        name = build(strategy.name, knobs)
+        plan = Plan(
+            kind="variant" if sibling else "schedule",
+            round=state.round + 1,
+            strategy=strategy.name,
+            knobs=knobs,
+            sibling=sibling,
+        )
+        name = build(plan)
         if name is None:
             study.tell(trial, math.inf)
         elif name not in times_us:
-            proposals.setdefault(name, knobs)
+            proposals.setdefault(name, plan)
         if len(proposals) == count:
             break
     return list(proposals.values())

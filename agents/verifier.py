@@ -17,13 +17,21 @@ def verify(candidate: Candidate, run: Run) -> Measurement:
     return record(verdict, candidate, "verified", run)
 
 
-def unproven_leader(state: State, run: Run) -> Candidate | None:
+def next_to_prove(state: State, run: Run) -> Candidate | None:
+    """Each of a model's answers meets every case, so that it is repaired before it is tuned. Then the leader does."""
+    settled = {each.candidate for each in state.measurements if each.stage == "verified" or not each.accepted}
+    waiting = {each.candidate for each in state.measurements} - settled
+    answers = (draft.candidate.id for draft in state.last_tries() if draft.candidate)
+    return next((state.candidates[name] for name in answers if name in waiting), None) or _unproven_leader(state, run)
+
+
+def _unproven_leader(state: State, run: Run) -> Candidate | None:
     """The fastest candidate, if later rounds will build on it and it has not met every case.
 
     With no later rounds, certification runs the same cases anyway.
     """
     standings = state.standings()
-    if not standings or not (run.effort.tuning_rounds or run.client):
+    if not standings or not (run.effort.tuning_rounds or run.models):
         return None
     leader = state.candidates[standings[0].candidate]
     proven = [
@@ -44,7 +52,8 @@ def record(verdict: Verdict, candidate: Candidate, stage: Stage, run: Run) -> Me
         reason=verdict.reason,
         time_us=verdict.median_us if verdict.accepted else None,
         baseline_us=raced_us or run.trial.baselines.fastest_us,
+        kernel_us=verdict.kernel_us,
     )
-    judged = measurement.model_dump(exclude={"baseline_us"})
+    judged = measurement.model_dump(exclude={"baseline_us", "kernel_us"})
     run.log.append(CandidateJudged(**judged, speedup=measurement.speedup, seconds=verdict.seconds))
     return measurement

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from typing import Self
 
+from hotloop.agents import models
 from hotloop.agents.compile_pool import CompilePool
-from hotloop.agents.llm import check_model
 from hotloop.agents.machine import choose_device, require_c_compiler, usable_cores
 from hotloop.agents.options import Options
 from hotloop.memory.store import Memory, memory_path
@@ -26,8 +26,9 @@ class Workbench:
             self.judge = stack.enter_context(Judge(device, sandbox=options.sandbox))
             self.compilers = CompilePool(self.target, compile_workers or min(usable_cores(), MOST_COMPILE_WORKERS))
             stack.callback(self.compilers.close)
+            for name, api_base in options.roles().values():
+                models.check(name, api_base)
             if options.model:
-                check_model(options.model, options.api_base)
                 choose_runner(options.sandbox, device)  # find out before paying for code that could not be run
             self._stack = stack.pop_all()
 

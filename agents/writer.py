@@ -1,8 +1,12 @@
-"""The writer turns one plan into one candidate: through the compiler, from memory, or by asking a model."""
+"""The writer turns one plan into one candidate: through the compiler, from memory, or from someone else's text."""
 
 import traceback
+from typing import Any
 
-from hotloop.agents import model_writer
+from hotloop.agents import model_writer, written
+from hotloop.agents.briefing import uses_library
+from hotloop.agents.knobs import with_knobs
+from hotloop.agents.llm import NoReply
 from hotloop.agents.run import Run
 from hotloop.agents.state import Draft, Plan
 from hotloop.memory.records import Candidate, Origin
@@ -12,23 +16,28 @@ from hotloop.tools.export import kernel_source
 
 
 def write(plan: Plan, run: Run) -> Draft:
-    if plan.kind == "model":
-        return model_writer.write(plan, run)
+    reply = ""
+    try:
+        if plan.kind == "model":
+            reply = model_writer.ask(plan, run)
+    except NoReply as silence:
+        refusal = f"the model gave no answer: {silence}"
+        return Draft(plan=plan, refusal=refusal, answered=False, postponed=run.models["writer"].stop_reason is not None)
     try:
         with run.writing:
-            candidate = _recall(run) if plan.kind == "recall" else _schedule(plan, run)
+            candidate = _answered(reply, plan, run) if plan.kind == "model" else _WRITERS[plan.kind](plan, run)
             if candidate.trusted:
                 run.bench.compilers.submit(run.kernel(candidate.id))
         return Draft(plan=plan, candidate=candidate)
     except Illegal as refusal:
-        return Draft(plan=plan, refusal=str(refusal))
+        return Draft(plan=plan, refusal=str(refusal), reply=reply)
     except Exception:
         # A bug of ours in one schedule surfaces in the log, and does not cost the user the other schedules.
-        return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}")
+        return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}", reply=reply)
 
 
-def candidate_id(run: Run, strategy: str, knobs: Knobs) -> str | None:
-    candidate = write(Plan(kind="schedule", round=0, strategy=strategy, knobs=dict(knobs)), run).candidate
+def candidate_id(run: Run, plan: Plan) -> str | None:
+    candidate = write(plan, run).candidate
     return candidate.id if candidate else None
 
 
@@ -37,11 +46,11 @@ def _schedule(plan: Plan, run: Run) -> Candidate:
     key = f"{plan.strategy} {sorted(plan.knobs.items())}"
     if key not in run.scheduled:
         built = compiler.build(run.trace, run.bench.target, plan.knobs)
-        run.scheduled[key] = _candidate(run, built, "compiler", plan.strategy, plan.knobs)
+        run.scheduled[key] = candidate_from(run, built, "compiler", plan.strategy, plan.knobs)
     return run.scheduled[key]
 
 
-def _recall(run: Run) -> Candidate:
+def _recall(plan: Plan, run: Run) -> Candidate:
     """Stored moves are replayed, so trusted code is always what this compiler made. Stored text stays untrusted."""
     found = run.bench.memory.best(run.problem) if run.bench.memory else None
     if found is None:
@@ -52,10 +61,43 @@ def _recall(run: Run) -> Candidate:
     if run.trace is None:
         raise Illegal(run.untraceable)
     built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(stored.moves), stored.library))
-    return _candidate(run, built, "memory", stored.strategy, stored.knobs)
+    return candidate_from(run, built, "memory", stored.strategy, stored.knobs)
 
 
-def _candidate(run: Run, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
+def _own(plan: Plan, run: Run) -> Candidate:
+    assert run.own_kernel is not None
+    return written.from_code(run, **written.identify(run.own_kernel, "user"))
+
+
+def _answered(reply: str, plan: Plan, run: Run) -> Candidate:
+    answer = model_writer.read(reply, plan, run)
+    parent = plan.parent
+    fields = written.identify(answer.text, "model") | {"idea": plan.idea, "parent_us": parent and parent.timing.time_us}
+    if answer.is_moves:
+        return _from_moves(run, uses_library(parent.candidate if parent else None, run), **fields)
+    return written.from_code(run, **fields)
+
+
+def _variant(plan: Plan, run: Run) -> Candidate:
+    assert plan.sibling is not None
+    fields = plan.sibling.model_dump(include={"origin", "strategy", "text", "idea", "parent_us"}) | {
+        "knobs": plan.knobs
+    }
+    return (
+        _from_moves(run, plan.sibling.library, **fields) if plan.sibling.trusted else written.from_code(run, **fields)
+    )
+
+
+def _from_moves(run: Run, library: bool, origin: Origin, strategy: str, knobs: Knobs, **fields: Any) -> Candidate:
+    """A model's moves are data that the compiler checks, so the code is the compiler's own."""
+    if run.trace is None:
+        raise Illegal(f"moves need an IR, and {run.untraceable}")
+    lines = (line.partition("#")[0].strip() for line in with_knobs(fields["text"], knobs).splitlines())
+    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(filter(None, lines)), library))
+    return candidate_from(run, built, origin, strategy, knobs).model_copy(update=fields)
+
+
+def candidate_from(run: Run, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
     return Candidate(
         id=run.keep(kernel_source(run.task, built)),
         origin=origin,
@@ -68,3 +110,6 @@ def _candidate(run: Run, built: Built, origin: Origin, strategy: str, knobs: Kno
         library_ops=list(built.library_ops),
         features=dict(built.features),
     )
+
+
+_WRITERS = {"schedule": _schedule, "recall": _recall, "user": _own, "variant": _variant}

@@ -5,27 +5,36 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import Field
 
+from hotloop.agents.folders import RUNS
 from hotloop.agents.result import Result
-from hotloop.agents.search import RUNS, search
+from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
 from hotloop.settings import load_settings
 from hotloop.tasks import Task, from_live
+from hotloop.tools.judge.certificate import read_text
 
 
 class Optimized(Result):
-    module: Callable[..., Any] = Field(exclude=True, repr=False)  # the original, unless the status is `improved`
+    load: Callable[[], Callable[..., Any]] = Field(exclude=True, repr=False)
+
+    @cached_property
+    def module(self) -> Callable[..., Any]:
+        """The original, unless the status is `improved`. A model's code first runs outside the sandbox here."""
+        return self.load()
 
 
 def optimize(
     module_or_fn: Callable[..., Any],
     inputs: Sequence[Any],
     *,
+    start_from: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Optimized:
@@ -35,6 +44,7 @@ def optimize(
     """
     started = time.monotonic()
     settings = load_settings(**options)
+    own_kernel = read_text(Path(start_from)) if start_from else None
     folder = Path(out) if out else None
     # The certificate refers to the tensors, so they stay with the results.
     task = from_live(
@@ -42,17 +52,19 @@ def optimize(
     )
     settings = settings.model_copy(update={"device": task.device})
     with Workbench(settings) as bench:
-        result = search(task, settings, bench, folder, started=started)
-    module = _adopt(Path(result.kernel), task, module_or_fn) if result.kernel else module_or_fn
-    return Optimized(**dict(result), module=module)
+        result = search(task, settings, bench, folder, started=started, own_kernel=own_kernel)
+    if result.kernel is None:
+        return Optimized(**dict(result), load=lambda: module_or_fn)
+    kernel = Path(result.kernel)
+    return Optimized(**dict(result), load=partial(_adopt, kernel, kernel.read_bytes(), task, module_or_fn))
 
 
-def _adopt(kernel: Path, task: Task, original: Callable[..., Any]) -> Callable[..., Any]:
+def _adopt(kernel: Path, source: bytes, task: Task, original: Callable[..., Any]) -> Callable[..., Any]:
     """The kernel's module, on the original's own parameters."""
     spec = importlib.util.spec_from_file_location(f"hotloop_kernel_{time.monotonic_ns()}", kernel)
     assert spec and spec.loader
     namespace = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    exec(compile(kernel.read_bytes(), kernel, "exec"), vars(namespace))  # a .pyc could be an earlier kernel's
+    exec(compile(source, kernel, "exec"), vars(namespace))  # a .pyc could be an earlier kernel's
     if hasattr(namespace.ModelNew, "from_module"):
         return namespace.ModelNew.from_module(original)
     module = task.build(task.device, constructor=namespace.ModelNew)

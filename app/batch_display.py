@@ -65,3 +65,7 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     screen.print(plain(f"Results are in {folder / 'results.json'} and {folder / 'results.csv'}"), soft_wrap=True)
     if summary["pending"]:
         screen.print("Run the same command again for the pending tasks.")
+    if prompts := [prompt for task in summary["tasks"] for prompt in task["prompts"]]:
+        screen.print("Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:")
+        for prompt in prompts:
+            screen.print(plain(f"  {prompt}"), soft_wrap=True)

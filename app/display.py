@@ -124,18 +124,20 @@ def watching(options: Options) -> Iterator[Listener]:
 
 
 def show_result(result: Result) -> None:
-    screen = console()
+    for part in result_view(result).renderables:
+        console().print(part, soft_wrap=isinstance(part, Text))  # a path stays whole, so that it can be copied
+
+
+def result_view(result: Result) -> Group:
     times = Table.grid(Column(), Column(justify="right"), Column(), padding=(0, 2))
     for name, time_us in result.baselines_us.items():
         times.add_row(name, duration(time_us), "fastest baseline" if name == result.baseline else "")
     if result.time_us:
         times.add_row(f"hotloop ({result.strategy})", duration(result.time_us), _ratios(result), style="bold")
 
-    screen.print(Text.assemble((plain(result.task), "bold"), ": ", (result.status, STATUS_STYLES[result.status])))
-    screen.print(plain(result.hardware or ""), style="dim")
-    screen.print(times)
-    for line in [*_remarks(result), *_next_step(result)]:
-        screen.print(plain(line), soft_wrap=True)
+    title = Text.assemble((plain(result.task), "bold"), ": ", (result.status, STATUS_STYLES[result.status]))
+    lines = (Text(plain(line)) for line in [*_remarks(result), *_next_step(result)])
+    return Group(title, Text(plain(result.hardware or ""), "dim"), times, *lines)
 
 
 def _ratios(result: Result) -> str:
@@ -162,20 +164,28 @@ def _remarks(result: Result) -> Iterator[str]:
     cost = "at an unknown price" if result.usd is None else f"${result.usd:.2f}"
     paid = f", {result.tokens} tokens, {cost}" if result.tokens else ""
     yield f"{result.measurements} candidates timed in {result.seconds:.0f} s{paid}."
-    if result.stop_reason != "finished":
+    if (added := result.model_added) and added.kernels:
+        speed = f"; its best ran at {added.speedup:.2f}x the best kernel without it" if added.speedup else ""
+        yield f"{added.right} of the model's {added.kernels} answers were right{speed}."
+    if result.prompts:
+        yield "Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:"
+        yield from (f"  {_short(prompt)}" for prompt in result.prompts)
+    elif result.stop_reason != "finished":
         yield f"Stopped early ({result.stop_reason}). The same command goes on from here, within its budgets."
 
 
 def _next_step(result: Result) -> Iterator[str]:
     yield ""
     if not result.kernel or not result.certificate:
-        keep = {"eager": "Keep eager PyTorch", "compile": "Keep torch.compile"}.get(result.baseline or "")
-        advice = keep or f"Keep the baseline ({result.baseline})"
+        keep = {"eager": "Keep eager PyTorch", "compile": "Keep torch.compile", "user": "Keep your own kernel"}
+        advice = keep.get(result.baseline or "") or f"Keep the baseline ({result.baseline})"
         yield f"{advice}: {result.reason}." if result.status == "kept_baseline" else result.reason
         return
     kernel = _short(result.kernel)
     yield f"kernel       {kernel}"
     yield f"certificate  {_short(result.certificate)}"
+    if result.diff:
+        yield f"diff         {_short(result.diff)}"
     yield "Copy kernel.py into your project, then paste:"
     if "def from_module(" in Path(result.kernel).read_text(encoding="utf-8"):
         yield "  from kernel import ModelNew; model = ModelNew.from_module(model)"

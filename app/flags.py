@@ -16,7 +16,8 @@ FrozenWeights = Annotated[bool | None, Option("--frozen-weights", help="Weights 
 Sandbox = Annotated[
     str | None, Option(metavar="auto|docker|bwrap|none", help="Where untrusted code runs. Default: auto.")
 ]
-Model = Annotated[str | None, Option(metavar="NAME", help="A litellm model that also writes kernels. Default: none.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="A litellm model, files, or replay:LOG. Default: none.")]
+PlannerModel = Annotated[str | None, Option(metavar="NAME", help="Plans for the writers. Default: --model.")]
 ApiBase = Annotated[str | None, Option(metavar="URL", help="The model's server.")]
 MaxTime = Annotated[str | None, Option(metavar="10m", help="Stop searching after this long.")]
 MaxGpuTime = Annotated[str | None, Option(metavar="30s", help="Stop searching after this long on the device.")]

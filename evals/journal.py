@@ -102,7 +102,7 @@ class Journal:
     def is_done(self, job: Job) -> bool:
         """A job that was cut short goes on if it now can: with a working key, say, or another budget."""
         entry = self._entries.get(job.key)
-        if entry is None or entry.result.stop_reason in ("interrupted", "model_refused"):
+        if entry is None or entry.result.stop_reason in ("interrupted", "model_refused", "awaiting_replies"):
             return False
         return entry.result.stop_reason not in BUDGETS or entry.budgets == self._budgets
 

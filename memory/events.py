@@ -57,6 +57,12 @@ class CandidateDropped(_Event):
     reason: str
 
 
+class CandidateForecast(_Event):
+    kind: Literal["candidate_forecast"] = "candidate_forecast"
+    candidate: str
+    promise: float  # the critic's; it orders a round's measurements
+
+
 class CandidateJudged(_Event):
     kind: Literal["candidate_judged"] = "candidate_judged"
     candidate: str
@@ -118,6 +124,7 @@ Event = (
     | BaselinesTimed
     | CandidateWritten
     | CandidateDropped
+    | CandidateForecast
     | CandidateJudged
     | ModelAsked
     | ModelReplied
@@ -164,7 +171,7 @@ class EventLog:
 
     def __init__(self, path: Path, run: str, listener: Listener | None = None) -> None:
         self._path = path
-        self._run = run
+        self.run = run
         self._listener = listener or (lambda event: None)
         self._lock = threading.Lock()
         self.events = [event for event in read_events(path) if event.run == run]
@@ -173,7 +180,7 @@ class EventLog:
         self._end_torn_line()
 
     def append(self, event: Event) -> None:
-        event = event.model_copy(update={"run": self._run})
+        event = event.model_copy(update={"run": self.run})
         with self._lock:
             with self._path.open("ab") as file:
                 file.write(event.model_dump_json().encode() + b"\n")

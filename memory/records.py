@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Origin = Literal["compiler", "memory", "model"]
+Origin = Literal["compiler", "memory", "model", "user"]
 Stage = Literal["measured", "verified", "certified"]  # one case; every case; every case again in a fresh process
 
 
@@ -28,7 +28,10 @@ class Candidate(Record):
     origin: Origin
     strategy: str
     knobs: dict[str, int | str] = {}
-    moves: list[str] | None = None  # None for code that a model wrote outright
+    moves: list[str] | None = None  # None for code that a model or the user wrote
+    text: str = ""  # the code or moves that a model or the user gave, before the tuner set its knobs
+    idea: str = ""  # the plan that a model followed
+    parent_us: float | None = None  # the time of the kernel that it started from
     library: bool = False
     algebraic: bool = False
     fallback_ops: list[str] = []
@@ -50,6 +53,7 @@ class Measurement(Record):
     reason: str = ""
     time_us: float | None = None
     baseline_us: float | None = None
+    kernel_us: dict[str, float] = {}  # by GPU kernel; memory does not keep it
 
     @property
     def accepted(self) -> bool:
@@ -58,3 +62,19 @@ class Measurement(Record):
     @property
     def speedup(self) -> float | None:
         return self.baseline_us / self.time_us if self.baseline_us and self.time_us else None
+
+
+class Lesson(Record):
+    """What one approach came to on one task, with the measurement that shows it."""
+
+    task: str
+    candidate: Candidate
+    evidence: Measurement
+
+    def __str__(self) -> str:
+        candidate, evidence = self.candidate, self.evidence
+        approach = " ".join(candidate.idea.split())[:300] or f"the strategy {candidate.strategy} with {candidate.knobs}"
+        if not (evidence.time_us and evidence.speedup):
+            return f"{self.task}: {approach} => {evidence.outcome}: {' '.join(evidence.reason.split())[-200:]}"
+        gain = f", {candidate.parent_us / evidence.time_us:.2f}x its parent" if candidate.parent_us else ""
+        return f"{self.task}: {approach} => {evidence.time_us:.1f} us, {evidence.speedup:.2f}x the baseline{gain}"

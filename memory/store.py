@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from hotloop.memory.records import Candidate, Measurement, Problem
+from hotloop.memory.records import Candidate, Lesson, Measurement, Problem
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError
 
@@ -50,6 +50,16 @@ WITH latest AS (
 )
 SELECT record, source FROM latest JOIN candidates ON candidates.problem = latest.problem AND id = candidate
 WHERE outcome = 'accepted' AND time_us > 0 ORDER BY proven DESC, time_us LIMIT 1
+"""
+
+# The latest verdict on each candidate of other runs, for this task or one that differs only in its sizes.
+_SIMILAR = """
+SELECT task, record, candidate, stage, outcome, reason, time_us, baseline_us, max(measurements.rowid) AS latest
+FROM problems JOIN measurements ON measurements.problem = problems.id
+JOIN candidates ON candidates.problem = problems.id AND candidates.id = candidate
+WHERE structure = :structure AND hardware = :hardware AND precision = :precision AND run != :run
+    AND (structure != '' OR task_hash = :task_hash) AND outcome != 'memory'
+GROUP BY problems.id, candidate ORDER BY latest DESC LIMIT 500
 """
 
 _ALL_MEASUREMENTS = """
@@ -106,6 +116,24 @@ class Memory:
             row = db.execute(_BEST, problem.model_dump()).fetchone()
         return (Candidate.model_validate_json(row["record"]), row["source"]) if row else None
 
+    def lessons(self, problem: Problem, run: str, most: int) -> list[Lesson]:
+        """Each approach at its best on similar tasks: the greatest gains, then a few of a model's that failed."""
+        with self._connect() as db:
+            rows = db.execute(_SIMILAR, problem.model_dump() | {"run": run}).fetchall()
+        lessons = [
+            Lesson(
+                task=row["task"],
+                candidate=Candidate.model_validate_json(row["record"]),
+                evidence=Measurement(**{name: row[name] for name in Measurement.model_fields.keys() & row.keys()}),
+            )
+            for row in rows
+        ]
+        best: dict[tuple[str, str], Lesson] = {}
+        for lesson in sorted(lessons, key=lambda lesson: -(lesson.evidence.speedup or 0.0)):
+            best.setdefault((lesson.task, lesson.candidate.idea or lesson.candidate.strategy), lesson)
+        failures = [each for each in best.values() if each.candidate.idea and not each.evidence.accepted][: most // 4]
+        return [each for each in best.values() if each.evidence.accepted][: most - len(failures)] + failures
+
     def measurements(self, hardware: str = "") -> Iterator[dict[str, Any]]:
         """Rows to train on: features, moves and times. Sources and error messages, which can quote them, stay out."""
         with self._connect() as db:
@@ -113,7 +141,7 @@ class Memory:
                 fields = dict(row)
                 candidate = Candidate.model_validate_json(fields.pop("record"))
                 fields["frozen_weights"] = bool(fields["frozen_weights"])
-                described = candidate.model_dump(exclude={"id", "error"})
+                described = candidate.model_dump(exclude={"id", "error", "text", "idea"})
                 yield {"version": VERSION, **fields, "candidate": candidate.id, **described}
 
     def _prepare(self, db: sqlite3.Connection) -> None:

@@ -25,6 +25,7 @@ def batch(
     mode: flags.Mode = None,
     frozen_weights: flags.FrozenWeights = None,
     model: flags.Model = None,
+    planner_model: flags.PlannerModel = None,
     api_base: flags.ApiBase = None,
     sandbox: flags.Sandbox = None,
     max_time: flags.MaxTime = None,

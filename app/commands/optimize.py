@@ -17,8 +17,12 @@ def optimize(
     dtype: flags.Dtype = None,
     mode: flags.Mode = None,
     inputs: flags.Inputs = None,
+    start_from: Annotated[
+        Path | None, typer.Option("--from", metavar="KERNEL", help="Your own kernel file, to beat and to improve.")
+    ] = None,
     frozen_weights: flags.FrozenWeights = None,
     model: flags.Model = None,
+    planner_model: flags.PlannerModel = None,
     api_base: flags.ApiBase = None,
     sandbox: flags.Sandbox = None,
     max_time: flags.MaxTime = None,
@@ -43,7 +47,9 @@ def optimize(
         from hotloop.agents.machine import choose_device
         from hotloop.display import show_result, watching
         from hotloop.tasks import load_task
+        from hotloop.tools.judge.certificate import read_text
 
+        own_kernel = read_text(start_from) if start_from else None
         with watching(options) as listener:
             device = choose_device(options.device)
             loaded = load_task(task, device=device, inputs=inputs or (), dtype=options.dtype, mode=options.mode)
@@ -53,7 +59,7 @@ def optimize(
             with Workbench(options) as bench:
                 from hotloop.agents.search import search  # takes seconds, while the judge's workers start
 
-                result = search(loaded, options, bench, out, listener, started)
+                result = search(loaded, options, bench, out, listener, started, own_kernel=own_kernel)
     if json:
         terminal.print_json(result.model_dump(mode="json"))
     else:

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from hotloop.agents import llm, writer
+from hotloop.agents import briefing, llm, writer
 from hotloop.agents.options import Options
 from hotloop.agents.search import search
 from hotloop.memory.events import read_events
 from hotloop.memory.store import Memory
 from hotloop.tasks import Task
 from hotloop.tools import compiler
-from hotloop.tools.compiler import Built, Compiled, Illegal, Recipe, Strategy
+from hotloop.tools.compiler import Argument, Built, Compiled, Illegal, Recipe, Strategy
 from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.certificate import text_hash
 from hotloop.tools.judge.results import Baseline, Baselines, Timing, Verdict
@@ -60,8 +60,9 @@ class World:
             Strategy(name, "", {}, tuple({"text": text} for text in seeds)) for name, seeds in texts.items()
         ]
 
-    def search(self, **options):
-        return search(TASK, Options(**{"effort": "quick", **options}), self, self.folder)
+    def search(self, control=None, own_kernel=None, **options):
+        options = Options(**{"effort": "quick", **options})
+        return search(TASK, options, self, self.folder, control=control, own_kernel=own_kernel)
 
     def events(self, kind):
         return [event for event in read_events(self.folder / "events.jsonl") if event.kind == kind]
@@ -127,7 +128,15 @@ class World:
 @pytest.fixture
 def world(tmp_path, monkeypatch):
     world = World(tmp_path / "run")
-    monkeypatch.setattr(compiler, "trace", lambda module, inputs: SimpleNamespace(structure="map"))
+    lowered, exported = (
+        SimpleNamespace(arguments=(Argument("input", 0),), program=None),
+        SimpleNamespace(returns="out[0]"),
+    )
+    trace = SimpleNamespace(
+        structure="map", ir="y[i] = 2 * x[i]", lowered=lowered, with_library=lowered, exported=exported
+    )
+    monkeypatch.setattr(compiler, "trace", lambda module, inputs: trace)
+    monkeypatch.setattr(briefing, "show", lambda program: trace.ir)
     monkeypatch.setattr(compiler, "strategies", lambda *arguments: world.strategies)
     monkeypatch.setattr(compiler, "build", world.build)
     monkeypatch.setattr(compiler, "rebuild", world.rebuild)

@@ -27,10 +27,9 @@ ANSWER = """```python
 import os
 import torch
 
-class ModelNew(torch.nn.Module):
-    def forward(self, x):
-        assert "OPENAI_API_KEY" not in os.environ and not os.path.exists({task!r})
-        return {factor} * x
+def run(x):
+    assert "OPENAI_API_KEY" not in os.environ and not os.path.exists({task!r})
+    return ({factor} * x,)
 ```"""
 
 
@@ -39,7 +38,9 @@ def test_a_model_repairs_its_kernel_for_a_task_that_the_compiler_cannot_trace(se
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     file = tmp_path / "task.py"
     file.write_text(TASK)
-    server.script = lambda request: server.says(ANSWER.format(task=str(file), factor=3 - ("rejected" in str(request))))
+    server.script = lambda request: server.says(
+        ANSWER.format(task=str(file), factor=3 - ("was rejected" in str(request)))
+    )
     options = Options(
         device="cpu",
         effort="quick",
@@ -51,5 +52,5 @@ def test_a_model_repairs_its_kernel_for_a_task_that_the_compiler_cannot_trace(se
     with Workbench(options) as bench:
         result = search(load_task(file, device="cpu"), options, bench, tmp_path / "run")
 
-    assert (result.status, result.origin, len(server.requests)) == ("improved", "model", 4), result.reason
-    assert "return 2 * x" in Path(result.kernel).read_text()
+    assert (result.status, result.origin, len(server.requests)) == ("improved", "model", 5), result.reason
+    assert "return (2 * x,)" in Path(result.kernel).read_text()

@@ -1,0 +1,66 @@
+"""The planner's other hand: a language model reads the archive, and proposes distinct plans."""
+
+from hotloop.agents import archive, briefing
+from hotloop.agents.answers import plans_in
+from hotloop.agents.budget import Stopped
+from hotloop.agents.llm import NoReply
+from hotloop.agents.run import Run
+from hotloop.agents.state import Elite, Plan, State
+from hotloop.memory.events import Notice
+
+KERNELS_SHOWN = 2
+
+# For a planner that gives too few. Different plans keep parallel answers apart: some models take no temperature.
+IDEAS = (
+    "Remove memory traffic: fuse steps, so that no intermediate tensor is written and read back.",
+    "Do less arithmetic: use an identity that holds for all inputs and weights, or cheaper math of equal accuracy.",
+    "Change the division of work: other tiles, another loop order or layout, a split reduction.",
+    "Keep the approach, and tighten the inner loop: wider loads, fewer masks, more reuse in registers.",
+)
+
+
+def fresh_plans(state: State, run: Run) -> list[Plan]:
+    """A plan starts from the elite that it names, or the fastest. The very first starts from the user's kernel."""
+    elites, width, number = archive.elites(state), run.effort.model_width, state.model_rounds + 1
+    users = next((elite for elite in elites if elite.candidate.origin == "user" and number == 1), None)
+    ideas = _ask(state, run, elites, users, number)[:width]
+    ideas += [("", IDEAS[(state.model_rounds * width + turn) % len(IDEAS)]) for turn in range(len(ideas), width)]
+    plans = []
+    for turn, (name, idea) in enumerate(ideas):
+        named = (elite for elite in elites if elite.candidate.id.startswith(name))
+        parent = users if users and not turn else next(named, elites[0] if elites else None)
+        plans.append(
+            Plan(
+                kind="model",
+                round=state.round + 1,
+                name=f"write-{number}.{turn + 1}",
+                idea=idea,
+                parent=parent,
+                inspiration=archive.inspiration(elites, parent, turn),
+            )
+        )
+    return plans
+
+
+def _ask(state: State, run: Run, elites: list[Elite], users: Elite | None, number: int) -> list[tuple[str, str]]:
+    model = run.models["planner"]
+    run.say("planner", "asking the model for plans")
+    shown = [elite for place, elite in enumerate(elites) if place < KERNELS_SHOWN or elite == users]
+    try:
+        reply = briefing.consult(
+            model,
+            f"plan-{number}",
+            "plan",
+            run,
+            library=briefing.uses_library(elites[0].candidate if elites else None, run),
+            elites=[briefing.describe(elite, run) | {"shown": elite in shown} for elite in elites],
+            users=users and users.candidate.id[:6],
+            tried=[(draft.plan.idea, state.objection_to(draft), state.tuned_us(draft)) for draft in state.last_tries()],
+            count=run.effort.model_width,
+        )
+    except NoReply as silence:
+        if model.stop_reason:
+            raise Stopped(model.stop_reason) from None
+        run.log.append(Notice(text=f"the planner's model gave no answer, so the built-in plans are used: {silence}"))
+        return []
+    return plans_in(reply)

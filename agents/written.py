@@ -1,0 +1,96 @@
+"""Candidates from the text of a model or a user. Their code is parsed and wrapped here, and run only in the sandbox."""
+
+import ast
+import hashlib
+import inspect
+import re
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from hotloop.agents.knobs import family, with_knobs
+from hotloop.agents.run import Run
+from hotloop.memory.records import Candidate, Origin
+from hotloop.tasks.syntax import Script
+from hotloop.tools import compiler
+from hotloop.tools.codegen.c import runtime
+from hotloop.tools.codegen.c.prelude import helpers_for
+from hotloop.tools.compiler import Argument, Built, Illegal, Recipe
+from hotloop.tools.export import kernel_source
+
+MOST_CHARACTERS = 200_000
+
+_LAUNCH = re.compile(r"\w\[[^\n]*\]\(|(?<!def )\b_launch\(|<<<")
+_LIBRARY_CALL = re.compile(r"\b(?:torch|F|aten)\.[\w.]*(?:mm|matmul|linear|conv\w*|einsum|attention)\b| @ ")
+
+
+def identify(text: str, origin: Origin) -> dict[str, Any]:
+    """The fields that make a text the first of a family, whose other members differ only in their knobs."""
+    name = f"{origin}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    return {"origin": origin, "strategy": name, "knobs": dict(family(name, text).seeds[0]), "text": text}
+
+
+def check_syntax(code: str) -> None:
+    if len(code) > MOST_CHARACTERS:
+        raise Illegal(f"the code is over {MOST_CHARACTERS} characters long")
+    try:
+        ast.dump(ast.parse(code))
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise Illegal(f"the code does not parse: {error}") from None
+
+
+def from_code(run: Run, text: str, **fields: Any) -> Candidate:
+    """Code that defines `run` gets the guards of the compiler's kernels. A file with a ModelNew stays as it is."""
+    code = with_knobs(text, fields["knobs"])
+    check_syntax(code)
+    script = Script(code)
+    if "ModelNew" in script.defined():
+        kernel = code
+    elif "run" in script.defined():
+        arguments, returns = signature(run)
+        source = _c_support(script, code) + code
+        try:
+            kernel = kernel_source(
+                run.task, Built(Recipe(()), "", source, tuple(arguments), returns, (), (), False, {})
+            )
+        except (SyntaxError, RecursionError) as error:
+            raise Illegal(f"the code cannot be made part of a kernel file: {error}") from None
+    else:
+        raise Illegal("the code defines no `run` at its top level")
+    features = {"kernels": len(_LAUNCH.findall(code)), "calls": len(_LIBRARY_CALL.findall(code))}
+    return Candidate(id=run.keep(kernel), text=text, features=features, **fields)
+
+
+def code_of(candidate: Candidate, run: Run) -> str:
+    """What a model reads and edits: the kernel without the original and the guards."""
+    if candidate.moves is not None:
+        return rebuilt(candidate, run).source
+    return with_knobs(candidate.text, candidate.knobs) if candidate.text else run.kernel(candidate.id)
+
+
+def rebuilt(candidate: Candidate, run: Run) -> Built:
+    assert run.trace is not None and candidate.moves is not None
+    return compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(candidate.moves), candidate.library))
+
+
+def signature(run: Run) -> tuple[dict[Argument, torch.Tensor], str]:
+    """The arguments of `run`, and what forward makes of `out`, the tuple that it returns."""
+    module, inputs = run.sketch
+    values = {Argument("input", place): leaf for place, leaf in enumerate(tree_leaves(inputs))}
+    for prefix, part in module.named_modules():
+        held = {**dict(part.named_parameters(recurse=False)), **dict(part.named_buffers(recurse=False)), **vars(part)}
+        values |= {Argument("state", f"{prefix}.{name}".lstrip(".")): value for name, value in held.items()}
+    if run.trace is None:
+        return {argument: value for argument, value in values.items() if isinstance(value, torch.Tensor)}, "out[0]"
+    return {argument: values[argument] for argument in run.trace.lowered.arguments}, run.trace.exported.returns
+
+
+def _c_support(script: Script, code: str) -> str:
+    """The C back end's launcher and math, for code that uses them and does not define them."""
+    missing = script.mentioned() - script.defined().keys()
+    support = inspect.getsource(runtime) if missing & {"_launch", "_load"} else ""
+    if "C_HELPERS" in missing:
+        helpers = "\n\n".join(["#include <omp.h>\n#include <stdint.h>", *helpers_for(code)])
+        support += f"\n\nC_HELPERS = r'''\n{helpers}\n'''\n\n"
+    return support
