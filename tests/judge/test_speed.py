@@ -11,6 +11,7 @@ from judge.corpus.tasks import Kernel, Op
 from hotloop.tools.judge import speed
 from hotloop.tools.judge.clock import sustained
 from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.worker import _describe
 
 SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
 
@@ -111,4 +112,9 @@ def test_two_processes_take_turns(tmp_path, monkeypatch):
 
 
 def test_a_time_is_never_under_the_hosts_quickest_launch():
-    assert sustained([5.0, 80.0, 6.0], launch_us=[300.0, 40.0, 55.0]) == [40.0, 80.0, 40.0]
+    assert sustained([5.0, 80.0, 6.0], launch_us=40.0) == (40.0, 80.0, 40.0)
+
+
+def test_an_allocation_that_fails_inside_nvml_is_not_the_kernels_fault():
+    error = RuntimeError("NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED")
+    assert _describe(error, "cpu").failed == "memory"

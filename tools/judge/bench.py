@@ -24,7 +24,7 @@ from hotloop.tools.judge.workers import Workers
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
-_PLENTY_FREE = 0.7  # of the memory: enough for a task with tensors a tenth of its size
+_PLENTY_FREE = 0.75  # of the memory: enough for a task with tensors a tenth of its size
 
 
 @dataclass(frozen=True)

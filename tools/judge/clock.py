@@ -84,9 +84,9 @@ def time_call(call: Callable[[], Any], device: str, drain: bool) -> Timed:
     return Timed(result, start.elapsed_time(end) * 1e3, late_us, launch_us if hidden else 0.0)
 
 
-def sustained(us: Sequence[float], launch_us: Sequence[float]) -> list[float]:
-    """Calls cannot follow each other faster than the host launches them, at its best."""
-    return [max(each, min(launch_us)) for each in us]
+def sustained(us: Sequence[float], launch_us: float) -> tuple[float, ...]:
+    """Calls cannot follow each other faster than a warm host launches them."""
+    return tuple(max(each, launch_us) for each in us)
 
 
 def time_triton_kernels(call: Callable[[], Any]) -> dict[str, float]:

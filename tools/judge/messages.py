@@ -39,7 +39,6 @@ class Probe(Result):
 class Ran(Result):
     us: Duration
     late_us: Annotated[float, Field(ge=0, lt=1e12)]
-    launch_us: Annotated[float, Field(ge=0, lt=1e12)] = 0.0
     peak_bytes: Count | None
     cached_bytes: Count
     custom: bool | None
@@ -47,6 +46,7 @@ class Ran(Result):
 
 
 class Repeated(Result):
+    launch_us: Annotated[float, Field(ge=0, lt=1e12)] = 0.0
     us: Annotated[tuple[Duration, ...], Field(min_length=1)]
     kernel_us: dict[str, float]
 

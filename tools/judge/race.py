@@ -12,6 +12,7 @@ from hotloop.tools.judge import clock, speed
 from hotloop.tools.judge.accuracy import Errors, errors, passes
 from hotloop.tools.judge.bench import Bench
 from hotloop.tools.judge.cases import Case, fresh_case
+from hotloop.tools.judge.messages import Repeated
 from hotloop.tools.judge.oracle import Broken, Oracle
 from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import Baselines, Effort, Rejected, Timing
@@ -20,6 +21,7 @@ from hotloop.tools.judge.stage import Stage
 _LATE_US = 40.0  # beyond what the baseline takes to find the device idle
 _HOPELESS = 0.33  # a speedup not worth measuring well
 _DISTURBED = 1.5
+_SHORT_US = 1500.0  # the device waits this long for the host, so any longer launch is in the time already
 
 
 @dataclass
@@ -28,7 +30,6 @@ class _Side:
     variant: str
     us: list[float] = field(default_factory=list)
     late_us: list[float] = field(default_factory=list)
-    launch_us: list[float] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)
 
     def run(self, stage: Stage, case: Case, drain: bool) -> list[Tensor]:
@@ -37,9 +38,14 @@ class _Side:
             ran = stage.run(self.remote, self.variant, drain=drain)
         self.us.append(ran.us)
         self.late_us.append(ran.late_us)
-        self.launch_us.append(ran.launch_us)
         self.wall_us.append(self.remote.wall_us)
         return stage.results(self.remote)
+
+    def count_launches(self) -> None:
+        """The device's times hide the host's. A short call may be bound by the host, which only a warm loop shows."""
+        if median(self.us) < _SHORT_US:
+            warm = self.remote.ask(Repeated, "repeat", variant=self.variant, give_up_us=None, profile=False)
+            self.us = list(clock.sustained(self.us, warm.launch_us))
 
 
 def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> Timing:
@@ -70,6 +76,9 @@ def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: b
     if len(stragglers) == len(ratios) and min(stragglers) > 0.1 * median(ours.us):
         reason = f"{median(stragglers):.0f} us of work was still running on another stream when forward's had ended"
         raise Rejected("invalid", f"{reason}: launch on torch's current stream, or make it wait for the other")
+    if trusted and stage.device == "cuda":
+        ours.count_launches()
+        theirs.count_launches()
     return _timing(stage.device, ours, theirs, baselines, trusted)
 
 
@@ -89,14 +98,14 @@ def _check(
 
 
 def _timing(device: str, ours: _Side, theirs: _Side, baselines: Baselines, trusted: bool) -> Timing:
-    own_clock, rival_us = None, clock.sustained(theirs.us, theirs.launch_us)
+    own_clock, rival_us = None, theirs.us
     if not trusted:
         overheads_us = [wall - us for wall, us in zip(theirs.wall_us, theirs.us, strict=True)]
         own_clock = speed.by_own_clock(ours.us, ours.wall_us, overheads_us, device)
         # A candidate could busy the device on its rival's turn. The baseline was timed before it was there.
         slowdown = median(rival_us) / (_DISTURBED * baselines.fastest_us + speed.LAUNCH_US)
         rival_us = [us / max(1.0, slowdown) for us in rival_us]
-    candidate_us = own_clock or clock.sustained(ours.us, ours.launch_us)
+    candidate_us = own_clock or ours.us
     check_limit(median(candidate_us), baselines)
     ratios = [rival / us for rival, us in zip(rival_us, candidate_us, strict=True)]
     return Timing(

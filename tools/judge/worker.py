@@ -29,6 +29,9 @@ Reply = dict[str, Any]
 
 _REASON_CHARACTERS = 4000
 _SLOW_US = 20_000  # more than a busy machine adds to a call
+# torch asks NVML for details while it reports a failed allocation, and raises that error instead where NVML is absent.
+_OUT_OF_MEMORY = ("can't allocate memory", "nvmlInit", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+_UNDISTURBED = 1.1
 _REPEATS = {"cuda": (3, 15, 0.015), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
 
@@ -139,7 +142,6 @@ class Session:
         return Ran(
             us=timed.us,
             late_us=timed.late_us,
-            launch_us=timed.launch_us,
             peak_bytes=peak_bytes if self.device == "cuda" else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
             custom=watcher.custom([*outputs, *inputs]) if watcher else None,
@@ -163,7 +165,9 @@ class Session:
                 if give_up_us and min(times) > give_up_us and sure:
                     return Repeated(us=(min(times),), kernel_us={})
             kernel_us = clock.time_triton_kernels(call) if profile and self.device == "cuda" else {}
-            return Repeated(us=tuple(clock.sustained(times, launches)), kernel_us=kernel_us)
+            if self.device == "cuda":  # a GPU's times hardly vary, unless another process is starting on it
+                times = [us for us in times if us <= _UNDISTURBED * min(times)]
+            return Repeated(us=clock.sustained(times, min(launches)), kernel_us=kernel_us, launch_us=min(launches))
 
         return under(variant, job).model_dump()
 
@@ -255,7 +259,7 @@ def _describe(error: BaseException, device: str) -> Failed:
     text = f"{type(error).__name__}{where}: {error}{cause}"
     if len(text) > _REASON_CHARACTERS:  # a compiler's command line comes first, and its errors last
         text = f"{text[: _REASON_CHARACTERS // 8]}\n...\n{text[-_REASON_CHARACTERS:]}"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
         return Failed(failed="memory", reason=text)
     try:
         clock.settle(device)
