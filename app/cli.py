@@ -1,24 +1,40 @@
 """The `hotloop` command."""
 
+import os
+import sys
+
 import typer
 
 from hotloop.commands.batch import batch
 from hotloop.commands.doctor import doctor
+from hotloop.commands.mcp import mcp
 from hotloop.commands.memory import memory_commands
 from hotloop.commands.optimize import optimize
 from hotloop.commands.verify import verify
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(optimize)
 app.command()(verify)
 app.command()(batch)
 app.command()(doctor)
+app.command()(mcp)
 app.add_typer(memory_commands, name="memory")
 
 
-@app.callback()
-def hotloop() -> None:
-    """Turns a PyTorch op into a faster, verified kernel, or says that none was faster."""
+@app.callback(invoke_without_command=True)
+def hotloop(context: typer.Context) -> None:
+    """Turns a PyTorch op into a faster, verified kernel, or says that none was faster.
+
+    With no command, opens the chat.
+    """
+    if context.invoked_subcommand:
+        return
+    if not (sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
+        print(context.get_help())
+        return
+    from hotloop.chat.launch import chat
+
+    raise typer.Exit(chat())
 
 
 def main() -> None:

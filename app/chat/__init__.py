@@ -1,0 +1,1 @@
+"""The chat that `hotloop` opens when it has no arguments."""

@@ -1,0 +1,51 @@
+"""The chat's slow work. It runs on a thread of its own, and imports torch and litellm only there."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from hotloop.agents.control import Control
+from hotloop.agents.options import Options
+from hotloop.agents.result import Result
+from hotloop.chat.reading import Request, code_in
+from hotloop.memory.events import Listener
+from hotloop.tasks import TaskError, load_task
+
+Turns = list[dict[str, str]]
+
+
+def optimize(
+    request: Request, options: Options, control: Control, listener: Listener, on_folder: Callable[[Path], None]
+) -> Result:
+    started = time.monotonic()
+    from hotloop.agents.machine import choose_device
+
+    device = choose_device(options.device)
+    task = load_task(request.spec, device=device, inputs=request.inputs, dtype=options.dtype, mode=options.mode)
+
+    from hotloop.agents.workbench import Workbench
+
+    with Workbench(options) as bench:
+        from hotloop.agents.search import run_folder, search
+
+        folder = run_folder(task, options, bench)
+        on_folder(folder)
+        return search(task, options, bench, folder, listener, started, control=control)
+
+
+def answer(folder: Path, question: str, options: Options, stop: threading.Event) -> str:
+    from hotloop.agents.questions import ask_about
+
+    return ask_about(folder, question, options, stop)
+
+
+def draft(folder: Path, turns: Turns, options: Options, stop: threading.Event) -> str:
+    """A reference for the op that the turns describe. Nothing here runs it."""
+    from hotloop.agents.prompting import render
+    from hotloop.agents.questions import ask
+
+    reply = ask(folder, [{"role": "system", "content": render("draft")}, *turns], options, stop)
+    if code := code_in(reply):
+        return code
+    raise TaskError(f"the model drafted no code. It said: {reply}")

@@ -1,0 +1,1 @@
+"""Lends the compiler, the judge and memory to a coding agent."""
