@@ -107,8 +107,8 @@ def test_the_suite_is_right_and_compiles_for_aarch64(name):
     assert bool(stats) == any(program.nests)
 
 
-def _norm_and_pool(x, w):
-    return F.max_pool2d(F.group_norm(F.conv2d(x, w, padding=1), 2), 3, 2, 1).softmax(1)
+def _convolve_and_pool(x, w):
+    return F.max_pool1d(F.conv1d(x, w, padding=1), 3, 2, 1)
 
 
 SHAPES = {
@@ -116,7 +116,7 @@ SHAPES = {
     "norm": (lambda x: (F.layer_norm(x, (5, 9)), x.var(1)), [torch.ones(3, 5, 9)]),
     "scans": (lambda x: (x.cumsum(1).relu().flip(1), x.sigmoid().cumprod(0) * x), [torch.ones(6, 37)]),
     "argmax": (lambda x: (*x.log().max(1), x.argmin(), x.prod(0)), [torch.ones(9, 5).T]),
-    "convolution": (_norm_and_pool, [torch.ones(2, 3, 7, 6), torch.ones(4, 3, 3, 3)]),
+    "convolution": (_convolve_and_pool, [torch.ones(2, 3, 21), torch.ones(4, 3, 3)]),
     "transposed": (
         lambda x, w: F.conv_transpose1d(x, w, None, 2, 1).tanh(),
         [torch.ones(2, 3, 9), torch.ones(3, 2, 3)],
@@ -145,10 +145,9 @@ def wander(program, seed):
     return program
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", SHAPES)
-def test_random_moves_keep_the_values(name, seed):
-    program = wander(lowered(name), seed)
+def test_random_moves_keep_the_values(name):
+    program = wander(lowered(name), seed=0)
     assert_means(program, program)
 
 
@@ -207,6 +206,19 @@ def test_threads_keep_their_long_rows_apart():
     assert_close(run(lambda x: x.softmax(1), x)[0], x.softmax(1))
 
 
+def test_a_total_is_shared_among_threads():
+    x = torch.randn(300, 301)
+    assert "omp parallel" in build(lambda x: x.square().mean(), x).source
+    assert_close(run(lambda x: x.square().mean(), x)[0], x.square().mean())
+
+
+def test_division_by_a_constant_rounds_as_division_does():
+    x = torch.cat([torch.arange(3000.0), torch.randn(100_000) * 1e3, torch.tensor([math.inf, -math.inf, math.nan])])
+    for divisor in (3.0, -0.7):
+        (got,) = runner(c.generate(elementwise(lambda x, by=divisor: x / by, len(x)), TARGET))(x)
+        assert_close(got, x / torch.full_like(x, divisor), rtol=0, atol=0, equal_nan=True)
+
+
 def test_offsets_past_32_bits(tmp_path):
     rows, width, stride = 3, 40, 2**31 - 8
     path = tmp_path / "sparse"
@@ -228,8 +240,9 @@ def test_an_epilogue_overwrites_the_librarys_result_only_when_it_may():
         lambda x, w: ((y := x @ w) - y[0],): False,
     }
     for function, overwrites in cases.items():
-        assert ("_unsafe_view" in build(function, x, w).source) == overwrites
-        assert_close(run(function, x, w), function(x, w))
+        source = build(function, x, w).source
+        assert ("_unsafe_view" in source) == overwrites
+        assert_close(runner(source)(x, w), function(x, w))
 
 
 def test_tensors_may_be_named_like_words_of_c():

@@ -7,7 +7,7 @@ across rows accumulates at once; `fuse` says whether nests are joined; `library`
 import math
 import re
 
-from hotloop.tools.ir.expr import ZERO, Op, rewrite, walk
+from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, simplify
 from hotloop.tools.ir.program import Call, Nest, Program, Stmt
 from hotloop.tools.moves import Fuse, Interchange, Map, Merge, Split, SplitReduction
@@ -134,20 +134,24 @@ def _divides(program: Program, nest: Nest) -> int:
         for load in (*stmt.loads, stmt.store):
             buffer = program.buffers[load.name]
             exprs += [nest.address(load, buffer), *inside(load.index, buffer.shape, nest.extents)]
-        exprs += [rewrite(expr, dict.fromkeys(stmt.loads, ZERO).get) for expr in (*stmt.values, *stmt.when)]
+        exprs += [rewrite(expr, _without_loads) for expr in (*stmt.values, *stmt.when)]
     nodes = walk(*(simplify(nest.expand(expr), nest.extents) for expr in exprs))
     return sum(isinstance(node, Op) and node.name in ("floordiv", "mod") for node in nodes)
+
+
+def _without_loads(node: Expr) -> Expr | None:
+    return ZERO if isinstance(node, Load) else None
 
 
 def _merge(script: Script, at: str) -> Script:
     """Makes each SIMD loop longer, by joining it with the loops that continue it in every tensor."""
     for lane in _lanes(script.program, script.nest(at)):
-        nest, group, best = script.nest(at), (lane,), script
+        nest, group, best = script.nest(at), [lane], script
         before = _divides(script.program, nest)
         for loop in [*reversed(nest.loops)] * 2:
             merged = script.attempt(Merge(at, (loop.name, *group)))
             if merged and _divides(merged.program, merged.nest(at)) <= before:
-                group, best = (loop.name, *group), merged
+                group, best = [loop.name, *group], merged
         script = best
     return script
 
