@@ -13,7 +13,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/hotloop optimize gelu --effort quick
+	$(BIN)/hotloop optimize bias_gelu --effort quick
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
