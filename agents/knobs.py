@@ -60,9 +60,10 @@ def _marked(text: str) -> Iterator[_Site]:
 
 def _launch_settings(text: str) -> Iterator[_Site]:
     """Warps, stages and block sizes. A size that the grid does not follow gives a wrong kernel, which is rejected."""
-    if "triton" not in text:
-        return
-    nodes, lines = list(ast.walk(ast.parse(text))), text.split("\n")
+    try:
+        nodes, lines = list(ast.walk(ast.parse(text))), text.split("\n")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return  # moves, which the compiler will refuse with a better reason
     kernels = {
         node.name: [argument.arg for argument in node.args.args]
         for node in nodes

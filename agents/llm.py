@@ -1,5 +1,6 @@
 """The one door to a language model: bounded retries, hard caps, and every prompt and reply in the log."""
 
+import copy
 import functools
 import os
 import re
@@ -26,6 +27,8 @@ MOST_REPLY_TOKENS = 16_000
 FEWEST_REPLY_TOKENS = 500  # a kernel does not fit in less
 UNKNOWN_PRICE = (15e-6, 75e-6)  # dollars per token in and out: dear enough that a cap holds for an unlisted model
 
+# Other providers cache a repeated prefix without being asked.
+_CACHE_SYSTEM_MESSAGE = {"cache_control_injection_points": [{"location": "message", "role": "system"}]}
 _WHOLE_REPLY = {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed"}
 _NO_QUOTA = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|billing", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -155,10 +158,11 @@ class Client:
             model=self._model,
             api_base=self._api_base,
             api_key=self._placeholder_key(),
-            messages=asked.messages,
+            messages=copy.deepcopy(asked.messages),  # litellm edits them
             max_tokens=reply_tokens,
             timeout=TIMEOUT_S,
             max_retries=0,  # only one layer may retry, or the attempts multiply
+            **(_CACHE_SYSTEM_MESSAGE if "claude" in self._model else {}),
         )
         try:
             response = self._await(request)

@@ -39,6 +39,10 @@ def connect(name: str, api_base: str | None, budget: Budget, log: EventLog, fold
     return Client(name, api_base, budget, log)
 
 
+def reply_path(prompt: Path) -> Path:
+    return prompt.with_name(prompt.name.replace(".prompt.", ".reply."))
+
+
 class FileExchange:
     """Writes NAME.prompt.md, and reads NAME.reply.md once someone has put it there."""
 
@@ -56,7 +60,7 @@ class FileExchange:
         if not prompt.exists():
             self._folder.mkdir(exist_ok=True)
             write_whole(prompt, redact("\n\n".join(message["content"] for message in messages)) + "\n")
-        reply = _read(prompt.with_name(prompt.name.replace(".prompt.", ".reply.")))
+        reply = _read(reply_path(prompt))
         if not reply.strip():
             self.stop_reason = AWAITING
             self.waiting.append(prompt)

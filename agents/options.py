@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator
 
 _UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([hms]|$)\s*"
@@ -94,6 +94,13 @@ class Options(BaseModel):
     memory: str | None = None  # a path, "off", or None for the store under HOTLOOP_HOME
     compile_baseline: bool = True  # False races eager alone: a quick trial, whose speedups flatter
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    @field_validator("planner_model")
+    @classmethod
+    def _needs_a_writer(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name and not info.data.get("model"):
+            raise ValueError("a planner needs writers: give --model too")
+        return name
 
     def roles(self) -> dict[str, tuple[str, str | None]]:
         """Each role's model and server. Without `model`, nothing is asked."""

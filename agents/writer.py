@@ -70,9 +70,9 @@ def _own(plan: Plan, run: Run) -> Candidate:
 
 
 def _answered(reply: str, plan: Plan, run: Run) -> Candidate:
-    answer = model_writer.read(reply, plan, run)
-    parent = plan.parent
-    fields = written.identify(answer.text, "model") | {"idea": plan.idea, "parent_us": parent and parent.timing.time_us}
+    answer, parent = model_writer.read(reply, plan, run), plan.parent
+    fields = written.identify(answer.text, "model")
+    fields.update(idea=plan.idea, parent_us=parent.timing.time_us if parent else None)
     if answer.is_moves:
         return _from_moves(run, uses_library(parent.candidate if parent else None, run), **fields)
     return written.from_code(run, **fields)
@@ -80,12 +80,10 @@ def _answered(reply: str, plan: Plan, run: Run) -> Candidate:
 
 def _variant(plan: Plan, run: Run) -> Candidate:
     assert plan.sibling is not None
-    fields = plan.sibling.model_dump(include={"origin", "strategy", "text", "idea", "parent_us"}) | {
-        "knobs": plan.knobs
-    }
-    return (
-        _from_moves(run, plan.sibling.library, **fields) if plan.sibling.trusted else written.from_code(run, **fields)
-    )
+    fields = plan.sibling.model_dump(include={"origin", "strategy", "text", "idea", "parent_us"})
+    if plan.sibling.trusted:
+        return _from_moves(run, plan.sibling.library, knobs=plan.knobs, **fields)
+    return written.from_code(run, knobs=plan.knobs, **fields)
 
 
 def _from_moves(run: Run, library: bool, origin: Origin, strategy: str, knobs: Knobs, **fields: Any) -> Candidate:

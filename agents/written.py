@@ -58,7 +58,7 @@ def from_code(run: Run, text: str, **fields: Any) -> Candidate:
             raise Illegal(f"the code cannot be made part of a kernel file: {error}") from None
     else:
         raise Illegal("the code defines no `run` at its top level")
-    features = {"kernels": len(_LAUNCH.findall(code)), "calls": len(_LIBRARY_CALL.findall(code))}
+    features: dict[str, float] = {"kernels": len(_LAUNCH.findall(code)), "calls": len(_LIBRARY_CALL.findall(code))}
     return Candidate(id=run.keep(kernel), text=text, features=features, **fields)
 
 

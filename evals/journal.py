@@ -13,6 +13,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from hotloop.agents.folders import folder_name
+from hotloop.agents.models import AWAITING, reply_path
 from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
 from hotloop.memory.files import write_whole
@@ -100,10 +101,14 @@ class Journal:
         return entry.result if entry else None
 
     def is_done(self, job: Job) -> bool:
-        """A job that was cut short goes on if it now can: with a working key, say, or another budget."""
+        """A job that was cut short goes on if it now can: with a working key, a reply, or another budget."""
         entry = self._entries.get(job.key)
-        if entry is None or entry.result.stop_reason in ("interrupted", "model_refused", "awaiting_replies"):
+        if entry is None or entry.result.stop_reason in ("interrupted", "model_refused"):
             return False
+        if entry.result.stop_reason == AWAITING:
+            return all(
+                prompt.exists() and not reply_path(prompt).exists() for prompt in map(Path, entry.result.prompts)
+            )
         return entry.result.stop_reason not in BUDGETS or entry.budgets == self._budgets
 
     def record(self, job: Job, result: Result) -> None:

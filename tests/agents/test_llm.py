@@ -118,3 +118,12 @@ def test_a_dollar_cap_binds_even_where_the_price_is_unknown(server, connect):
 def test_a_model_without_a_provider_is_bad_input():
     with pytest.raises(TaskError, match="openai/home-made"):
         check_model("home-made", None)
+
+
+def test_anthropic_is_asked_to_cache_the_system_message(server, connect, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", server.key)
+    reply = {"content": [{"type": "text", "text": "hi"}], "stop_reason": "end_turn", "model": "claude-sonnet-4-5"}
+    server.replies((200, reply | {"usage": {"input_tokens": 9, "output_tokens": 1}}))
+    client, _ = connect("anthropic/claude-sonnet-4-5")
+    assert client.ask("q", [{"role": "system", "content": "rules"}, *HELLO]) == "hi"
+    assert server.requests[0]["system"] == [{"type": "text", "text": "rules", "cache_control": {"type": "ephemeral"}}]

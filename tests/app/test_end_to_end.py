@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import hotloop
+from hotloop.cli import app
 
 TASK = """
 import torch
@@ -60,7 +62,7 @@ def test_optimize_prints_one_object_and_leaves_its_measurements_in_memory():
     assert "class ModelNew" in Path(result["kernel"]).read_text()
     assert json.loads(Path(result["certificate"]).read_text())["verdict"]["speedup"] == result["speedup"] > 1
 
-    subprocess.run([*HOTLOOP, "memory", "measurements", "rows.jsonl", "--memory", "m.db"], check=True)
+    assert CliRunner().invoke(app, ["memory", "measurements", "rows.jsonl", "--memory", "m.db"]).exit_code == 0
     rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
     assert sum(row["stage"] == "measured" for row in rows) == result["measurements"]
     assert rows[-1]["time_us"] == result["time_us"]

@@ -24,4 +24,7 @@ for line in sys.stdin:
         result |= {"status": "failed", "speedup": None, "out_of_memory": True}
     if fate == "costly":
         result |= {"stop_reason": "max_usd"}
+    if fate == "asks" and not task.with_suffix(".reply.md").exists():
+        task.with_suffix(".prompt.md").touch()
+        result |= {"stop_reason": "awaiting_replies", "prompts": [str(task.with_suffix(".prompt.md"))]}
     print(json.dumps({"result": result, "healthy": fate != "poisons"}), flush=True)

@@ -126,3 +126,11 @@ def test_filters_and_shards(suite):
     for bad in ({"shard": "0/2"}, {"shard": "3/2"}, {"only": ["nothing"]}):
         with pytest.raises(TaskError):
             names(**bad)
+
+
+def test_every_task_asks_in_one_call_and_only_those_with_a_reply_go_on(suite):
+    suite.write(a="asks", b="asks")
+    assert [row["stop_reason"] for row in suite.run().values()] == ["awaiting_replies"] * 2
+    (suite.tasks / "b.reply.md").write_text("a plan")
+    assert [row["stop_reason"] for row in suite.run().values()] == ["awaiting_replies", "finished"]
+    assert [len(suite.starts(name)) for name in "ab"] == [1, 2]
