@@ -17,10 +17,12 @@ HEADER = "hotloop ir 1"
 ATOM = 9
 PRECEDENCE = dict.fromkeys(INFIX, 1) | {"or": 2, "and": 3, "add": 4, "sub": 4}
 PRECEDENCE |= dict.fromkeys(("mul", "div", "floordiv", "mod"), 5)
+# Which operation each of Python's operator nodes stands for.
 _OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
-    **{ast.BitAnd: "and", ast.BitOr: "or", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-    **{ast.Eq: "eq", ast.NotEq: "ne"},
+    type(node): name
+    for name, symbol in INFIX.items()
+    for node in ast.walk(ast.parse(f"a {symbol} b"))
+    if isinstance(node, ast.operator | ast.cmpop)
 }
 _BY_SYMBOL = {reducer.symbol: name for name, reducer in REDUCERS.items()}
 _BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")

@@ -69,7 +69,8 @@ class Merge(Move):
             if stmt.along and nest.carried(stmt).intersection(self.loops):
                 raise Illegal(f"{stmt.name} scans along one of {', '.join(self.loops)}")
         merged = Loop(self.name(nest), nest.volume(self.loops))
-        parts, below = [], merged.extent
+        parts: list[Derived] = []
+        below = merged.extent
         for name, size in zip(self.loops, sizes, strict=True):
             below //= size
             digit = Var(merged.name) // below if below > 1 else Var(merged.name)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.program import Program
 from hotloop.tools.schedules import algebra
-from hotloop.tools.schedules.script import Knobs, Strategy
+from hotloop.tools.schedules.script import Knobs, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 
 # Baselines that err by more than this have probably rounded their operands to TF32 or shorter, which one float16
@@ -85,5 +85,5 @@ def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Stra
     seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
     if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows
         seeds = [{**seed, "recompute": 1} for seed in seeds[:3]] + seeds[:2]
-    space = {**_TILE, **_STREAMING, "arithmetic": (arithmetic,), "fuse_reductions": (0, 1), "recompute": (0, 1)}
+    space: Space = {**_TILE, **_STREAMING, "arithmetic": (arithmetic,), "fuse_reductions": (0, 1), "recompute": (0, 1)}
     return Strategy(f"tensor-{arithmetic}", _WHY[arithmetic], space, tuple(seeds))

@@ -7,6 +7,7 @@ from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.moves import Move
 
 Knobs = Mapping[str, int | str]
+Space = Mapping[str, tuple[int | str, ...]]
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Strategy:
 
     name: str
     why: str
-    space: Mapping[str, tuple[int | str, ...]]
+    space: Space
     seeds: tuple[Knobs, ...]  # settings to try first, the likeliest in front
 
 

@@ -57,7 +57,7 @@ def compile_kernels(source: str, target: Target) -> dict[str, Any]:
     parsed = ast.parse(source)
     functions = {node.name: node for node in parsed.body if _is_jit(node) and isinstance(node, ast.FunctionDef)}
     launches = {
-        node.func.value.id: {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
+        node.func.value.id: {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
         for node in ast.walk(parsed)
         if isinstance(node, ast.Call)
         and isinstance(node.func, ast.Subscript)

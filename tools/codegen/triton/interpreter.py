@@ -44,7 +44,7 @@ def _mend_interpreter() -> None:
         InterpreterBuilder.create_dot,
         InterpreterBuilder.create_splat,
     )
-    whole = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
+    whole: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
 
     def reduce(self: Any, tiles: Any) -> Any:
         """It would call our combining functions once for each element."""

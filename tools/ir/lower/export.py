@@ -1,7 +1,7 @@
 """Captures a module as a functional graph of ATen ops, without touching its data."""
 
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -36,7 +36,7 @@ class _Hole(int):
         return f"out[{int(self)}]"
 
 
-def export(module: nn.Module, inputs: Sequence[Any], keep: Container[str]) -> Exported:
+def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str]) -> Exported:
     """Decomposes all ops but those named in `keep`."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
     state = _state(module)
@@ -96,7 +96,7 @@ def _describe(result: Any, outputs: list[Tensor]) -> str:
 
 
 @cache
-def _decompositions(keep: Container[str]) -> dict[Any, Any]:
+def _decompositions(keep: frozenset[str]) -> dict[Any, Any]:
     def kept(overload: Any) -> bool:
         name = overload.__name__
         return name in keep or name.partition(".")[0] in keep
