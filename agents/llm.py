@@ -31,6 +31,7 @@ UNKNOWN_PRICE = (15e-6, 75e-6)  # dollars per token in and out: dear enough that
 _CACHE_SYSTEM_MESSAGE = {"cache_control_injection_points": [{"location": "message", "role": "system"}]}
 _WHOLE_REPLY = {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed"}
 _NO_QUOTA = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|billing", re.IGNORECASE)
+_UNREACHABLE = re.compile(r"Connection (error|refused)|Name or service not known|name resolution")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
@@ -107,7 +108,12 @@ class Client:
             sleep=lambda seconds: self._await(lambda: threading.Event().wait(seconds)),
             reraise=True,
         )
-        return retrying(self._try_once, question, messages)
+        try:
+            return retrying(self._try_once, question, messages)
+        except _Transient as fault:
+            if _UNREACHABLE.search(str(fault)):
+                self._give_up("The model's server cannot be reached: check --api-base and the network", str(fault))
+            raise
 
     def _try_once(self, question: str, messages: Messages) -> str:
         asked, reply_tokens = self._reserve(messages)
@@ -198,11 +204,14 @@ class Client:
             fix = "The server does not know this model: check --model and --api-base"
         else:
             return _Transient(message) if status in (408, 409, 429) or status >= 500 else NoReply(message)
+        self._give_up(fix, message)
+        return NoReply(message)
+
+    def _give_up(self, fix: str, message: str) -> None:
         with self._turn:
             if self.stop_reason != "model_refused":
                 self._log.append(Notice(text=f"{fix}, then run the same command again. {message}"))
             self.stop_reason = "model_refused"
-        return NoReply(message)
 
     def _await(self, blocking: Callable[[], Any]) -> Any:
         """Runs `blocking` on a thread that nobody waits for once Ctrl-C or the clock stops the run."""

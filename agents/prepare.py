@@ -36,7 +36,8 @@ def prepare(run: Run) -> Iterator[None]:
             )
             run.trial = stack.enter_context(opening)
         baselines = run.trial.baselines
-        if flaw := next((entry.dropped for entry in baselines.entries if entry.name == "user"), None):
+        flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)
+        if flaw and not baselines.degenerate:
             raise TaskError(f"the kernel of --from cannot be a baseline: {flaw}")
         run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
         for warning in baselines.warnings:

@@ -21,6 +21,7 @@ from hotloop.tools.export import kernel_source
 
 MOST_CHARACTERS = 200_000
 
+_INCLUDES = "#include <omp.h>\n#include <stdint.h>"
 _LAUNCH = re.compile(r"\w\[[^\n]*\]\(|(?<!def )\b_launch\(|<<<")
 _LIBRARY_CALL = re.compile(r"\b(?:torch|F|aten)\.[\w.]*(?:mm|matmul|linear|conv\w*|einsum|attention)\b| @ ")
 
@@ -63,13 +64,13 @@ def from_code(run: Run, text: str, **fields: Any) -> Candidate:
 
 
 def code_of(candidate: Candidate, run: Run) -> str:
-    """What a model reads and edits: the kernel without the original and the guards."""
+    """What a model reads and edits: the kernel without the original, the guards and the C support."""
     if candidate.moves is not None:
-        return rebuilt(candidate, run).source
+        return _without_c_support(_rebuilt(candidate, run).source)
     return with_knobs(candidate.text, candidate.knobs) if candidate.text else run.kernel(candidate.id)
 
 
-def rebuilt(candidate: Candidate, run: Run) -> Built:
+def _rebuilt(candidate: Candidate, run: Run) -> Built:
     assert run.trace is not None and candidate.moves is not None
     return compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(candidate.moves), candidate.library))
 
@@ -91,6 +92,18 @@ def _c_support(script: Script, code: str) -> str:
     missing = script.mentioned() - script.defined().keys()
     support = inspect.getsource(runtime) if missing & {"_launch", "_load"} else ""
     if "C_HELPERS" in missing:
-        helpers = "\n\n".join(["#include <omp.h>\n#include <stdint.h>", *helpers_for(code)])
+        helpers = "\n\n".join([_INCLUDES, *helpers_for(code)])
         support += f"\n\nC_HELPERS = r'''\n{helpers}\n'''\n\n"
     return support
+
+
+def _without_c_support(source: str) -> str:
+    """The inverse, for the compiler's own modules: it is most of their text, and a model pays to read it."""
+    if _INCLUDES not in source:
+        return source
+    for helper in helpers_for(source):
+        source = source.replace(f"{helper}\n\n", "")
+    script = Script(source.replace(f"r'''\n{_INCLUDES}\n", "C_HELPERS + r'''"))
+    support = {ast.dump(statement) for statement in ast.parse(inspect.getsource(runtime)).body}
+    script.body = [statement for statement in script.body if ast.dump(statement) not in support]
+    return f"import torch\n\n{script.render()}"

@@ -1,3 +1,4 @@
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,17 @@ def test_a_wrong_key_or_spent_quota_stops_all_calls(server, connect, tmp_path, s
     assert server.key not in (tmp_path / "events.jsonl").read_text()
 
 
+def test_a_server_that_is_not_there_stops_all_calls_with_the_fix(server, connect):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        server.url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
+        client, log = connect()
+        with pytest.raises(NoReply):
+            client.ask("q", HELLO)
+    assert client.stop_reason == "model_refused"
+    assert "check --api-base" in log.events[-1].text
+
+
 def test_a_prompt_that_is_too_long_is_not_sent_again(server, connect):
     server.replies(server.fails(400, "This model's maximum context length is 8 tokens"))
     with pytest.raises(PromptTooLong):
@@ -120,6 +132,7 @@ def test_a_model_without_a_provider_is_bad_input():
         check_model("home-made", None)
 
 
+@pytest.mark.filterwarnings("ignore:Item .* on TypedDict")  # from litellm's own types
 def test_anthropic_is_asked_to_cache_the_system_message(server, connect, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", server.key)
     reply = {"content": [{"type": "text", "text": "hi"}], "stop_reason": "end_turn", "model": "claude-sonnet-4-5"}
