@@ -87,18 +87,13 @@ class Conversation:
 
     def hear(self, text: str) -> None:
         """Anything but a command."""
-        word = text.lower().rstrip(".!")
         if self.job:
             self._hear_while_busy(self.job, text)
-        elif self.draft and word in ("y", "yes"):
-            code, self.draft = self.draft[-1]["content"], []
-            self.start(self._save(code))
-        elif self.draft and word in ("n", "no"):
-            self.draft = []
-            self.say("Dropped. It never ran.")
+        elif self.draft:
+            self._hear_about_draft(text)
         elif code := reading.code_in(text):
             self.start(self._save(code))
-        elif self.attempt and not self.draft and (reading.is_question(text) or text.endswith("?")):
+        elif self.attempt and (reading.is_question(text) or text.endswith("?")):
             self.ask(text)
         elif request := reading.task_in(text):
             self.start(request)
@@ -131,7 +126,7 @@ class Conversation:
     def ask(self, question: str) -> None:
         if self.job:
             self._questions.append(question)
-            self.say(f"I will answer once I have finished {self.job.doing}.")
+            self.say("I will answer that as soon as I am done.")
             return
         result, options, control = self.result(), self.choices.options, Control()
         if not options.model:
@@ -161,6 +156,16 @@ class Conversation:
         else:
             raise TaskError("a run is going, and has no model to steer. /stop it, then name a /model or another task")
 
+    def _hear_about_draft(self, text: str) -> None:
+        match text.lower().rstrip(".!"):
+            case "y" | "yes" | "ok" | "run it":
+                self.start(self._save(self.draft[-1]["content"]))
+            case "n" | "no":
+                self.draft = []
+                self.say("Dropped. It never ran.")
+            case _:
+                self._describe(text)
+
     def _describe(self, text: str) -> None:
         options, control = self.choices.options, Control()
         if not options.model:
@@ -181,7 +186,7 @@ class Conversation:
         """The name follows from the text, so that the same code resumes its run in any chat."""
         path = RUNS / f"op_{hashlib.sha256(code.encode()).hexdigest()[:6]}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, code + "\n")
+        write_whole(path, code.rstrip() + "\n")
         self.say(f"Saved as {path}")
         return Request(os.fspath(path))
 
@@ -211,6 +216,7 @@ class Conversation:
         questions, self._questions = self._questions, []
         ending()
         if questions:
+            self.say("\n> ".join(["", *questions]), "bold")
             self.ask("\n".join(questions))
 
     def _fail(self, attempt: Attempt | None, error: BaseException) -> None:

@@ -21,7 +21,7 @@ def chat() -> int:
     conversation = app.conversation
     if job := conversation.job:
         job.control.stop()
-        print("Stopping, and keeping the best kernel so far. Ctrl-C leaves at once.", file=sys.stderr)
+        print("Stopping, and keeping what was found. Ctrl-C leaves at once.", file=sys.stderr)
         try:
             job.thread.join()
         except KeyboardInterrupt:

@@ -50,7 +50,7 @@ class Progress(Board):
                 self._rows[event.candidate] = Row(event.candidate, event.strategy)
             case events.CandidateForecast() if row:
                 row.promise = event.promise
-            case events.CandidateDropped() if row and row.stage == "waiting":
+            case events.CandidateDropped() if row and row.promise is None:  # otherwise its twin was dropped
                 row.stage, row.objection = "dropped", event.reason
             case events.CandidateJudged() if row:
                 right = event.outcome == "accepted"
@@ -67,6 +67,7 @@ class Progress(Board):
                 finalists = (each for each in self._rows.values() if each.stage == "certified")
                 self._exported = min(finalists, key=lambda each: abs((each.speedup or 0.0) - speedup)).candidate
         routine = isinstance(event, events.CandidateDropped | events.Steered) or (row and not row.objection)
+        routine = routine or (isinstance(event, events.ModelReplied) and not event.problem)
         return None if routine or event.at < self._since else line
 
     def ranked(self) -> list[Row]:

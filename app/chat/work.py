@@ -23,6 +23,8 @@ def optimize(
 
     device = choose_device(options.device)
     task = load_task(request.spec, device=device, inputs=request.inputs, dtype=options.dtype, mode=options.mode)
+    if control.stopped.is_set():
+        raise TaskError("stopped before the run began")
 
     from hotloop.agents.workbench import Workbench
 

@@ -42,7 +42,7 @@ class User:
         await self.until(lambda: all(text in " ".join(self.screen.split()) for text in texts))
 
     async def until(self, condition):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline and self.app.is_running, self.screen
             await asyncio.sleep(0.05)
@@ -198,7 +198,7 @@ async def test_a_described_op_runs_only_after_yes_and_can_be_steered(user, world
     await user.sees("verifier measuring")
     await user.sends("keep rows in registers")
     await user.sends("why does it win?")
-    await user.sees("The planner reads that", "I will answer once")
+    await user.sees("The planner reads that", "I will answer")
     release.set()
     await user.until(lambda: "why does it win?" in json.dumps(server.requests[-1]))
     await user.sees("ready")

@@ -1,3 +1,10 @@
+import os
+import pty
+import select
+import subprocess
+import sys
+import termios
+
 import pytest
 from typer.testing import CliRunner
 
@@ -43,3 +50,29 @@ def test_without_a_terminal_hotloop_prints_its_help():
     run = CliRunner().invoke(app, [])
     assert run.exit_code == 0
     assert "Usage:" in run.stdout and "optimize" in run.stdout
+
+
+def test_on_a_terminal_the_chat_opens_takes_a_burst_of_keys_and_leaves():
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(ours, (24, 80))
+    command = [sys.executable, "-c", "from hotloop.cli import main; main()"]
+    environment = {"TERM": "xterm-256color", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    chat = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+
+    def wait_for(text):
+        shown = b""
+        while text not in shown:
+            assert select.select([ours], [], [], 60)[0], shown
+            shown += os.read(ours, 65536)
+
+    try:
+        wait_for(b"nothing is spent")
+        os.write(ours, b"/ops\r")
+        wait_for(b"rmsnorm")
+        os.write(ours, b"\x03")
+        wait_for(b"\x1b[?1049l")  # back from the alternate screen
+        assert chat.wait(60) == 0
+    finally:
+        chat.kill()
+        os.close(ours)
+        os.close(theirs)

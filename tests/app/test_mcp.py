@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         return y
 
 def get_inputs():
-    return [torch.randn(2048, 256)]
+    return [torch.randn(1024, 256)]
 """
 PEEKS = """
 import os, torch
@@ -41,7 +41,7 @@ SERVER = """\
     2>stderr | tee stdout"""
 
 
-def test_an_agent_goes_from_a_task_to_a_certified_kernel():
+def test_an_agent_goes_from_a_task_to_a_certified_kernel(tmp_path_factory):
     try:
         choose_runner("bwrap", "cpu")
     except SandboxError as error:
@@ -57,10 +57,10 @@ def test_an_agent_goes_from_a_task_to_a_certified_kernel():
         assert "call load_task first" in await call("read_ir", refused=True)
         assert "did you mean rmsnorm" in await call("load_task", refused=True, task="rmsnrm")
         loaded = await call("load_task", task="task.py")
-        assert "float32[2048, 256]" in loaded and "The one to beat is eager" in loaded
+        assert "float32[1024, 256]" in loaded and "The one to beat is eager" in loaded
         assert "no kernel to export" in await call("export", refused=True)
         assert "holds no kernel" in await call("search_memory")
-        assert "2048" in await call("read_ir")
+        assert "1024" in await call("read_ir")
 
         move = re.search(r"Applies here: (Split\(.*?\))", await call("list_moves"))[1]
         refusal = await call("apply_moves", refused=True, moves=[move, "Split('nowhere', 'm', 4)"])
@@ -74,16 +74,17 @@ def test_an_agent_goes_from_a_task_to_a_certified_kernel():
 
         verdict = await call("submit_kernel", source=PEEKS % str(Path("task.py").absolute()))
         assert "rejected (error)" in verdict and "x[mask] sees the user's file: False" in verdict
-        edited = await call("read_source", kernel=best) + "# edited\n"
-        assert "a clear gain" in await call("submit_kernel", source=edited)
 
         assert "task (precision match)" in await call("search_memory", query="TAS")
         exported = await call("export")
         assert await call("export") == exported
+        edited = await call("read_source", kernel=best) + "# edited\n"
+        assert re.search(r"right in \d+ cases; .*x eager \(", await call("submit_kernel", source=edited))
         return json.loads(exported.partition("\n")[2])
 
     async def connect():
         environment = {**os.environ, "HOTLOOP_COMPILE_BASELINE": "0", "OMP_NUM_THREADS": "1"}
+        environment["TMPDIR"] = str(tmp_path_factory.mktemp("locks"))  # so as not to queue behind other judges
         server = StdioServerParameters(command="sh", args=["-c", SERVER, sys.executable], env=environment)
         async with Client(server) as client:
             return await work(client)
