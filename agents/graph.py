@@ -154,11 +154,15 @@ def build_graph() -> StateGraph[State, Run]:
 
 
 def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
-    """A node that starts only within budget, and whose time is logged."""
+    """A node that starts only within budget, and whose time is logged.
+
+    Writers run in parallel, where LangGraph does not unwind cleanly from several exceptions. The next node stops.
+    """
 
     def node(state: Any, runtime: Runtime[Run]) -> Update:
         run = runtime.context
-        run.budget.check()
+        if work is not write:
+            run.budget.check()
         with run.phase(phase):
             update = work(state, run)
         State(run="", **update)  # LangGraph would drop an unknown key, and checkpoint a value of the wrong type

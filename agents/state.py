@@ -45,7 +45,7 @@ class Draft(Record):
     refusal: str | None = None
     reply: str = ""  # a model's, kept only if it gave no candidate
     answered: bool = True  # False: the model gave no reply, so there is nothing to repair
-    postponed: bool = False  # a cap, a wrong key or a missing reply file: a resumed run asks again
+    postponed: bool = False  # a stop, a cap, a wrong key or no reply file: a resumed run asks again
 
 
 class Forecast(Record):

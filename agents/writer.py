@@ -5,6 +5,7 @@ from typing import Any
 
 from hotloop.agents import model_writer, written
 from hotloop.agents.briefing import uses_library
+from hotloop.agents.budget import Stopped
 from hotloop.agents.knobs import with_knobs
 from hotloop.agents.llm import NoReply
 from hotloop.agents.run import Run
@@ -23,9 +24,11 @@ def write(plan: Plan, run: Run) -> Draft:
     except NoReply as silence:
         refusal = f"the model gave no answer: {silence}"
         return Draft(plan=plan, refusal=refusal, answered=False, postponed=run.models["writer"].stop_reason is not None)
+    except Stopped as stop:
+        return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
     try:
         with run.writing:
-            candidate = _answered(reply, plan, run) if plan.kind == "model" else _WRITERS[plan.kind](plan, run)
+            candidate = _answered(reply, plan, run) if plan.kind == "model" else _build(plan, run)
             if candidate.trusted:
                 run.bench.compilers.submit(run.kernel(candidate.id))
         return Draft(plan=plan, candidate=candidate)
@@ -41,13 +44,17 @@ def candidate_id(run: Run, plan: Plan) -> str | None:
     return candidate.id if candidate else None
 
 
+def _build(plan: Plan, run: Run) -> Candidate:
+    key = f"{plan.kind} {plan.strategy} {sorted(plan.knobs.items())}"
+    if key not in run.scheduled:
+        run.scheduled[key] = _WRITERS[plan.kind](plan, run)
+    return run.scheduled[key]
+
+
 def _schedule(plan: Plan, run: Run) -> Candidate:
     assert run.trace is not None
-    key = f"{plan.strategy} {sorted(plan.knobs.items())}"
-    if key not in run.scheduled:
-        built = compiler.build(run.trace, run.bench.target, plan.knobs)
-        run.scheduled[key] = candidate_from(run, built, "compiler", plan.strategy, plan.knobs)
-    return run.scheduled[key]
+    built = compiler.build(run.trace, run.bench.target, plan.knobs)
+    return candidate_from(run, built, "compiler", plan.strategy, plan.knobs)
 
 
 def _recall(plan: Plan, run: Run) -> Candidate:

@@ -174,11 +174,12 @@ def test_words_in_mid_run_reach_the_planner_and_buy_a_round(world, server, write
     assert [event.text for event in world.events("steered")] == ["no atomics, please"]
 
 
-def test_a_caller_stops_the_run_and_asks_about_it_within_the_cap(world, server, search):
+def test_a_caller_stops_the_run_and_asks_about_it_within_the_cap(world, server, writers, search, caplog):
     control = Control()
-    server.script = lambda request: control.stop() or server.stalls(request)
+    writers(lambda prompt: control.stop() or server.stalls(prompt))
     stopped = search(control=control)
     assert (stopped.stop_reason, stopped.speedup) == ("interrupted", 2.0)
+    assert not [record for record in caplog.records if record.name == "concurrent.futures"]
 
     server.replies(server.says("It fuses."))
     options = Options(model="openai/gpt-4o", api_base=server.url)
@@ -186,6 +187,9 @@ def test_a_caller_stops_the_run_and_asks_about_it_within_the_cap(world, server, 
     assert all(part in str(server.requests[-1]) for part in ("Why is it faster?", "a: 50.0 us", "us=50"))
     with pytest.raises(TaskError, match="max_tokens"):
         ask_about(world.folder, "And then?", options.model_copy(update={"max_tokens": stopped.tokens}))
+
+    writers(lambda prompt: answer("us=10"))
+    assert (search().speedup, len(prompts(server, "the planner"))) == (10.0, 1)
 
 
 def test_a_later_run_learns_what_worked_and_what_failed(server, writers, search):
