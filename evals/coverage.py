@@ -113,9 +113,8 @@ def main() -> None:
                 problem = check(spec, options, interpreter, Path(folder))
             except Exception as error:  # one task's failure must not hide the others
                 problem = f"{type(error).__name__}: {error}"
-            if problem:
-                failed += 1
-                print(f"{spec}: {problem}", flush=True)
+            failed += bool(problem)
+            print(f"{spec}: {problem or 'ok'}", flush=True)
     print(f"{len(specs) - failed} passed, {failed} failed")
     sys.exit(bool(failed))
 

@@ -16,12 +16,8 @@ def _roomy(size: int) -> int:
     return _odd(size) + 8
 
 
-def _thirds(size: int) -> int:
-    return 3 * _odd(size)
-
-
-def _quarters(size: int) -> int:
-    return 4 * _odd(size)
+def _multiple(groups: int, size: int) -> int:
+    return groups * _odd(size)
 
 
 def _proportional(size: int) -> int:
@@ -31,11 +27,19 @@ def _proportional(size: int) -> int:
 
 def shrunken(source: str) -> Iterator[str]:
     """Versions of a task, smallest first. Sizes constrain each other, so the caller takes the first that runs."""
-    for resize in (_odd, _roomy, _thirds, _proportional, _quarters):
+    thirds, quarters = partial(_multiple, 3), partial(_multiple, 4)
+    for resize, channels in (
+        (_odd, _odd),
+        (_roomy, _odd),
+        (_odd, thirds),
+        (_odd, quarters),
+        (_proportional, _proportional),
+        (thirds, thirds),
+    ):
         tree = ast.parse(source)
         for statement in tree.body:
             if isinstance(statement, ast.Assign):
-                _resize(statement, resize)
+                _resize(statement, resize, channels)
             elif isinstance(statement, ast.FunctionDef) and statement.name == "get_inputs":
                 statement.body = [_Sizes(resize, 64).visit(each) for each in statement.body]
         yield ast.unparse(ast.fix_missing_locations(tree))
@@ -47,10 +51,14 @@ def made_odd(source: str) -> str:
     settings = {ast.unparse(each.targets[0]): each for each in tree.body if isinstance(each, ast.Assign)}
     groups = [ast.literal_eval(each.value) for name, each in settings.items() if "groups" in name]
     for name, assignment in settings.items():
-        grouped = groups and any(word in name for word in ("channels", "features"))
+        grouped = groups and _is_channels(name)
         step = _below(groups[0], 1) if grouped else 1
         assignment.value = _Sizes(partial(_below, step=step), 3).visit(assignment.value)
     return ast.unparse(ast.fix_missing_locations(tree))
+
+
+def _is_channels(name: str) -> bool:
+    return any(word in name for word in ("channels", "features"))
 
 
 def _below(size: int, step: int) -> int:
@@ -58,14 +66,14 @@ def _below(size: int, step: int) -> int:
     return max((size // step - 1) | 1, 1) * step
 
 
-def _resize(assignment: ast.Assign, resize: Callable[[int], int]) -> None:
+def _resize(assignment: ast.Assign, resize: Callable[[int], int], channels: Callable[[int], int]) -> None:
     name = ast.unparse(assignment.targets[0])
     if "groups" in name and isinstance(assignment.value, ast.Constant):
         assignment.value = ast.Constant(min(ast.literal_eval(assignment.value), 3))
     elif name == "batch_size":
-        assignment.value = _Sizes(lambda size: 3 if size < 256 else _odd(size), 3).visit(assignment.value)
+        assignment.value = _Sizes(lambda size: 3 if size < 256 else 9, 3).visit(assignment.value)
     else:
-        assignment.value = _Sizes(resize, _KEPT).visit(assignment.value)
+        assignment.value = _Sizes(channels if _is_channels(name) else resize, _KEPT).visit(assignment.value)
 
 
 class _Sizes(ast.NodeTransformer):
