@@ -1,14 +1,16 @@
-"""A scripted model, with the real judge and sandbox."""
+"""The real judge and sandbox, with a scripted model and with model-written transcripts."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
-from hotloop.agents.options import Options
+from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
-from hotloop.tasks import load_task
+from hotloop.tasks import TaskError, load_task
 
 TASK = """
 import torch
@@ -31,26 +33,46 @@ def run(x):
     assert "OPENAI_API_KEY" not in os.environ and not os.path.exists({task!r})
     return ({factor} * x,)
 ```"""
+TRANSCRIPTS = Path(__file__).with_name("transcripts")
+QUICK = {"device": "cpu", "effort": "quick", "sandbox": "bwrap", "compile_baseline": False, "memory": "off"}
+
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
-def test_a_model_repairs_its_kernel_for_a_task_that_the_compiler_cannot_trace(server, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+@pytest.fixture(scope="module")
+def bench():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("OPENAI_API_KEY", "sk-test-0123456789abcdef")
+        patch.setitem(EFFORTS, "quick", dataclasses.replace(EFFORTS["quick"], seeds=1, model_width=1, family_rounds=0))
+        with Workbench(Options(**QUICK)) as bench:
+            yield bench
+
+
+def test_a_model_repairs_its_kernel_for_a_task_that_the_compiler_cannot_trace(server, bench, tmp_path):
     file = tmp_path / "task.py"
     file.write_text(TASK)
     server.script = lambda request: server.says(
         ANSWER.format(task=str(file), factor=3 - ("was rejected" in str(request)))
     )
-    options = Options(
-        device="cpu",
-        effort="quick",
-        model="openai/gpt-4o",
-        api_base=server.url,
-        sandbox="bwrap",
-        compile_baseline=False,
-    )
-    with Workbench(options) as bench:
-        result = search(load_task(file, device="cpu"), options, bench, tmp_path / "run")
+    options = Options(**QUICK, model="openai/gpt-4o", api_base=server.url)
+    result = search(load_task(file, device="cpu"), options, bench, tmp_path / "run")
 
-    assert (result.status, result.origin, len(server.requests)) == ("improved", "model", 5), result.reason
+    assert (result.status, result.origin, len(server.requests)) == ("improved", "model", 3), result.reason
     assert "return (2 * x,)" in Path(result.kernel).read_text()
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the replies were written for AVX-512")
+@pytest.mark.parametrize("name", ["median_filter", "topk_softmax"])
+def test_a_model_written_kernel_replaces_an_op_that_the_compiler_cannot_lower(bench, tmp_path, name):
+    options = Options(**QUICK, model=f"replay:{TRANSCRIPTS / name}.jsonl")
+    result = search(load_task(TRANSCRIPTS / f"{name}.py", device="cpu"), options, bench, tmp_path)
+    assert (result.status, result.origin, result.model_added.share_right) == ("improved", "model", 1.0), result.reason
+    assert result.model_added.speedup > 2
+
+
+def test_a_wrong_kernel_to_start_from_is_bad_input(bench, tmp_path):
+    mine = "import torch\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return x[:, :4] + 0\n"
+    task = load_task(TRANSCRIPTS / "topk_softmax.py", device="cpu")
+    with pytest.raises(TaskError, match="--from cannot be a baseline"):
+        search(task, Options(**QUICK), bench, tmp_path, own_kernel=mine)
