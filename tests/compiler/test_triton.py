@@ -92,8 +92,8 @@ def conv_norm(x, w):
 @pytest.mark.parametrize(
     ("function", "shapes", "knobs", "move"),
     [
-        (conv_norm, [(2, 3, 18, 14), (8, 3, 3, 3)], {"recompute": 1, "block_m": 64}, "Recompute"),
-        (conv_norm, [(2, 3, 26, 26), (8, 3, 3, 3)], {"block_k": 256, "block_m": 64, "steps": 2}, "SplitReduction"),
+        (conv_norm, [(1, 3, 68, 69), (8, 3, 3, 3)], {"recompute": 1, "block_m": 256}, "Recompute"),
+        (conv_norm, [(1, 3, 68, 69), (8, 3, 3, 3)], {"block_k": 256, "block_m": 256, "steps": 4}, "SplitReduction"),
         (
             lambda x, w: F.conv_transpose2d(x, w, None, 2, 0, 1).mean((2, 3)),
             [(2, 3, 5, 6), (3, 8, 3, 3)],
