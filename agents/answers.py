@@ -27,6 +27,8 @@ def answer_in(reply: str, parent: str | None) -> Answer:
     for indent, language, text in reversed(_BLOCK.findall(reply)):
         if language.lower() == "moves" or _ENTRY.search(text):
             return Answer(re.sub(f"(?m)^{indent}", "", text), is_moves=language.lower() == "moves")
+    if reply.count("```") % 2:
+        raise Illegal("the answer ends inside a code block: give a shorter one, and close the block")
     raise Illegal("the answer has no ```python block that defines `run`, no ```moves block and no edit")
 
 

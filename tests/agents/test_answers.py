@@ -19,6 +19,11 @@ def test_an_edit_must_match_once(parent, cause):
         answer_in("<<<<<<< SEARCH\na\n=======\nb\n>>>>>>> REPLACE", parent)
 
 
+def test_half_a_kernel_is_not_compiled():
+    with pytest.raises(Illegal, match="ends inside a code block"):
+        answer_in("```python\ndef run(x):\n    y = x\n", None)
+
+
 def test_plans_are_distinct_and_may_name_a_parent():
     reply = "Slow.\n## Plan 1 from 0a1b2c\nFuse.\n\n**Plan 2:** Tile.\nWell.\n"
     reply += "### Plan 3 (from `0a1b2c`)\nFuse.\n## Plan 4\n"
