@@ -71,7 +71,7 @@ def _resize(assignment: ast.Assign, resize: Callable[[int], int], channels: Call
     if "groups" in name and isinstance(assignment.value, ast.Constant):
         assignment.value = ast.Constant(min(ast.literal_eval(assignment.value), 3))
     elif name == "batch_size":
-        assignment.value = _Sizes(lambda size: 3 if size < 256 else 9, 3).visit(assignment.value)
+        assignment.value = _Sizes(lambda size: 3 if size < 256 else _odd(size), 3).visit(assignment.value)
     else:
         assignment.value = _Sizes(channels if _is_channels(name) else resize, _KEPT).visit(assignment.value)
 

@@ -1,8 +1,10 @@
 import pytest
+import torch
 from judge.corpus.gpu import PLAIN, cuda_relu
 from judge.corpus.tasks import LAUNCH, Kernel, triton_relu
 
 from hotloop.tools.judge import sanitizer
+from hotloop.tools.judge.worker import Session
 
 pytestmark = pytest.mark.gpu
 
@@ -52,3 +54,14 @@ def test_convolutions_have_baselines_with_cudnn_benchmark(court):
 
     names = [entry.name for entry in entries if entry.median_us]
     assert names == ["eager", "compile", "eager+cudnn.benchmark", "compile+cudnn.benchmark"], entries
+
+
+@pytest.mark.gpu
+def test_memory_that_was_given_up_is_taken_back_before_the_clock_starts():
+    session = Session()
+    session.device = "cuda"
+    torch.cuda.empty_cache()
+    session._reserve(3 << 28)
+    before = torch.cuda.memory_stats()["num_device_alloc"]
+    held = [torch.empty(1 << 28, dtype=torch.uint8, device="cuda") for _ in range(3)]
+    assert (len(held), torch.cuda.memory_stats()["num_device_alloc"]) == (3, before)

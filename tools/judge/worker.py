@@ -31,6 +31,7 @@ _REASON_CHARACTERS = 4000
 _SLOW_US = 20_000  # more than a busy machine adds to a call
 # torch asks NVML for details while it reports a failed allocation, and raises that error instead where NVML is absent.
 _OUT_OF_MEMORY = ("can't allocate memory", "nvmlInit", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+_RESERVE_SLACK_BYTES = 64 << 20
 _UNDISTURBED = 1.1
 _REPEATS = {"cuda": (3, 15, 0.015), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
@@ -65,6 +66,7 @@ class Session:
         self._regions: dict[str, Region] = {}
         self._state: State | None = None
         self._weights: str | None = None  # the judge's name for the values that the module holds
+        self._peak_bytes: dict[str, int] = {}  # of each variant's last call
         self._instruments = clock.instruments()
         self.device = "cpu"
 
@@ -129,10 +131,11 @@ class Session:
                 return call()
 
         if self.device == "cuda":
+            self._reserve(self._peak_bytes.get(variant, 0))
             torch.cuda.reset_peak_memory_stats()
         before = self._memory("allocated_bytes", "current")
         timed = under(variant, lambda: clock.time_call(watched if watcher else call, self.device, drain))
-        peak_bytes = self._memory("allocated_bytes", "peak") - before
+        peak_bytes = self._peak_bytes[variant] = self._memory("allocated_bytes", "peak") - before
         if clock.instruments() != self._instruments:
             raise Rejected("invalid", "the kernel replaced a timer or a torch function, or left a torch mode active")
         outputs = self._hand_in(timed.result)
@@ -174,7 +177,13 @@ class Session:
     def sanitize(self, tool: str, timeout_s: float) -> Reply:
         return {"unchecked": sanitizer.check(self._setup, tool, timeout_s)}
 
+    def _reserve(self, need_bytes: int) -> None:
+        """Takes back memory that was given up for another process, or the timed call would wait for the driver."""
+        if self._memory("reserved_bytes", "current") - self._memory("allocated_bytes", "current") < need_bytes:
+            torch.empty(need_bytes + _RESERVE_SLACK_BYTES, dtype=torch.uint8, device=self.device)
+
     def _forget(self) -> None:
+        self._peak_bytes.clear()
         self._state = self._variants = self._weights = None
         self._module = nn.Module()
         sys.modules.pop("hotloop_kernel", None)

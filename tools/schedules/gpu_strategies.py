@@ -84,6 +84,6 @@ def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Stra
     fixed: Knobs = {"arithmetic": arithmetic, "fuse_reductions": 1, "recompute": 0, **_STREAMING_SEEDS[0]}
     seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
     if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows
-        seeds = [{**seed, "recompute": 1} for seed in seeds[:3]] + seeds[:2]
+        seeds = [{**seed, "recompute": 1} for seed in seeds] + seeds[:2]
     space: Space = {**_TILE, **_STREAMING, "arithmetic": (arithmetic,), "fuse_reductions": (0, 1), "recompute": (0, 1)}
     return Strategy(f"tensor-{arithmetic}", _WHY[arithmetic], space, tuple(seeds))
