@@ -61,6 +61,11 @@ class Contraction:
         return frozenset().union(*moving).intersection(self.summed)
 
 
+def is_pair(operand: Expr) -> bool:
+    """Whether an operand is already split into a high and a low part."""
+    return isinstance(operand, Op) and operand.name == "pair"
+
+
 def contraction(nest: Nest, stmt: Stmt) -> Contraction:
     product = stmt.values[0]
     if not (stmt.reduces and stmt.reducer == "sum" and isinstance(product, Op) and product.name == "mul"):

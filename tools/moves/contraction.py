@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction
+from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, is_pair
 from hotloop.tools.ir.expr import Expr, Load, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -69,7 +69,7 @@ class Pack(Move):
         if self.align not in (1, 2, 4, 8, 16, 32, 64) or (self.align > 1 and "none" in formats):
             raise Illegal("align is a power of two up to 64, and 1 unless both operands are packed")
         parts = contraction(nest, stmt)
-        if not parts.depth or stmt.reads & nest.writes or any(_is_packed(operand) for operand in parts.operands):
+        if not parts.depth or stmt.reads & nest.writes or any(map(is_pair, parts.operands)):
             raise Illegal(f"{self.at} needs two unpacked operands from outside its nest, with a summed axis in common")
 
         nest, limit = self._padded(nest, stmt, parts)
@@ -102,10 +102,6 @@ class Pack(Move):
         for stmt in nest.stmts:
             at = program.label(nest, stmt)
             yield from (cls(at, "same", "same", 4), cls(at, "f16x2", "f16x2", 8), cls(at, "none", "f16x2"))
-
-
-def _is_packed(operand: Expr) -> bool:
-    return getattr(operand, "name", "") == "pair" and not isinstance(operand, Load)
 
 
 class _Packer:

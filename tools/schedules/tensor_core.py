@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.contraction import Contraction, contraction
+from hotloop.tools.ir.contraction import Contraction, contraction, is_pair
 from hotloop.tools.ir.expr import Expr, Load
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import Pack
@@ -116,7 +116,7 @@ def _resident(band: Band, steps: int) -> Band:
 
 
 def _format(program: Program, operand: Expr, knobs: Gemm) -> str:
-    if not isinstance(operand, Load) and getattr(operand, "name", "") == "pair":
+    if is_pair(operand):
         return "f16x3"
     return knobs.arithmetic if (dtype := _dtype(program, operand)) == "f32" else dtype
 

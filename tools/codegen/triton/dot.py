@@ -1,10 +1,11 @@
 """A sum of products on tensor cores."""
 
+import math
 from dataclasses import replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
-from hotloop.tools.ir.contraction import contraction
-from hotloop.tools.ir.expr import Expr, Load, Op, where
+from hotloop.tools.ir.contraction import contraction, is_pair
+from hotloop.tools.ir.expr import Expr, Load, where
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
 
 _SMALLEST = 16  # of each dimension of a dot
@@ -29,10 +30,7 @@ class Dot:
 
     def widen(self, widths: dict[str, int]) -> None:
         for dim in (self.rows, self.columns, self.depth):
-            size = 1
-            for lane in dim:
-                size *= widths[lane]
-            widths[dim[0]] *= max(_SMALLEST // size, 1)
+            widths[dim[0]] *= max(_SMALLEST // math.prod(widths[lane] for lane in dim), 1)
 
     def product(self, tiles: Tiles, conditions: list[Expr], total: str | None) -> str:
         """Code for one step's product, added to `total` if there is one."""
@@ -60,7 +58,7 @@ class Dot:
     def _operand(self, tiles: Tiles, operand: Expr, frame: Frame, conditions: list[Expr]) -> tuple[list[str], str]:
         """Names for its high part and any low part, and for the unit that they are scaled by."""
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
-        split = isinstance(operand, Op) and operand.name == "pair" and self.format == "f16x3"
+        split = is_pair(operand) and self.format == "f16x3"
         loads = [part for part in (operand.children if split else [operand]) if isinstance(part, Load)]
         stored = [load for load in loads if load.name not in tiles.nest.writers]
         if stored and all(tiles.program.buffers[load.name].dtype == native for load in stored):

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib.metadata import version
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Var, all_of, op, walk
@@ -35,7 +34,9 @@ _TEMPLATES = {  # those that start with a name are calls, whose arguments need n
 @cache
 def _guesses_first_dimension() -> bool:
     """Where it cannot prove contiguity, old Triton lays threads along a tile's first dimension, and new its last."""
-    return tuple(map(int, version("triton").split(".")[:2])) < (3, 7)
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7)
 
 
 @dataclass(frozen=True)
