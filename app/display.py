@@ -131,13 +131,22 @@ def show_result(result: Result) -> None:
 def result_view(result: Result) -> Group:
     times = Table.grid(Column(), Column(justify="right"), Column(), padding=(0, 2))
     for name, time_us in result.baselines_us.items():
-        times.add_row(name, duration(time_us), "fastest baseline" if name == result.baseline else "")
+        times.add_row(name, duration(time_us), _baseline_note(result) if name == result.baseline else "")
     if result.time_us:
         times.add_row(f"hotloop ({result.strategy})", duration(result.time_us), _ratios(result), style="bold")
 
     title = Text.assemble((plain(result.task), "bold"), ": ", (result.status, STATUS_STYLES[result.status]))
     lines = (Text(plain(line)) for line in [*_remarks(result), *_next_step(result)])
     return Group(title, Text(plain(result.hardware or ""), "dim"), times, *lines)
+
+
+def _baseline_note(result: Result) -> str:
+    """The speedup comes from a later race, in which a noisy machine may have run both sides at another pace."""
+    if result.status == "improved" and result.time_us and result.speedup and result.baseline in result.baselines_us:
+        raced_us = result.time_us * result.speedup
+        if abs(raced_us / result.baselines_us[result.baseline] - 1) > 0.1:
+            return f"fastest baseline; {duration(raced_us)} in the race"
+    return "fastest baseline"
 
 
 def _ratios(result: Result) -> str:

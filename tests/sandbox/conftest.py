@@ -40,8 +40,8 @@ def open_pool(runners):
 def eventually():
     def eventually(condition, timeout_s=30):
         deadline = time.monotonic() + timeout_s
-        while not condition() and time.monotonic() < deadline:
+        while not (held := condition()) and time.monotonic() < deadline:  # a second look could miss a forking process
             time.sleep(0.02)
-        return condition()
+        return held
 
     return eventually
