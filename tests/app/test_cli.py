@@ -98,8 +98,11 @@ def test_the_board_forgets_a_best_kernel_that_is_rejected(capsys):
     assert "a: 5.0 us, 2.00x" in capsys.readouterr().out
 
 
-def test_a_race_at_another_pace_shows_the_baselines_time_in_it(capsys):
+def test_a_race_at_another_pace_shows_the_baselines_time_in_it(capsys, tmp_path):
+    (kernel := tmp_path / "kernel.py").write_text("")
     fields = {"task": "op", "status": "improved", "stop_reason": "finished", "baseline": "eager", "time_us": 2000.0}
     for speedup, shown in ((3.0, True), (1.5, False)):
-        show_result(Result(**fields, baselines_us={"eager": 3000.0}, speedup=speedup, kernel="k.py", certificate="c"))
+        show_result(
+            Result(**fields, baselines_us={"eager": 3000.0}, speedup=speedup, kernel=str(kernel), certificate="c")
+        )
         assert ("6.000 ms in the race" in capsys.readouterr().out) == shown
