@@ -31,11 +31,8 @@ def plan(state: State, run: Run) -> Update:
         return {"plans": []}
     if state.round == 0:
         run.bench.compilers.cancel_waiting()  # the head start's guesses: those still wanted are asked for again
-        remembered = bool(run.bench.memory and run.bench.memory.best(run.problem))
-        own = [Plan(kind="user", round=1)] * (run.own_kernel is not None)
-        if plans := own + planner.opening_plans(run.strategies, remembered, run.effort):
-            run.say("planner", f"{len(plans)} plans from {len(run.strategies)} strategies" + " and memory" * remembered)
-            return _next_round(state, plans)
+    if plans := planner.keyless_plans(state, run):
+        return _next_round(state, plans)
     if not run.models:
         return {"plans": []}
     retries, wishes = planner.retry_plans(state, run.effort), len(run.wishes)

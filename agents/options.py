@@ -83,10 +83,13 @@ class Options(BaseModel):
     mode: Literal["train", "eval"] | None = None
     frozen_weights: bool = False
     sandbox: Literal["auto", "docker", "bwrap", "none"] = "auto"
+    search: Literal["auto", "schedules", "policy", "random"] = "auto"  # where the planner's keyless plans come from
+    critic: Literal["on", "off"] = "on"  # off measures every candidate that compiles, in the planner's order
     model: str | None = None
     api_base: str | None = None
     planner_model: str | None = None  # None: `model` plans as well as writes
     planner_api_base: str | None = None  # None: `api_base`
+    critic_model: str | None = None  # forecasts from source, beside the learned forecaster
     max_time: Seconds | None = None
     max_gpu_time: Seconds | None = None
     max_usd: Annotated[float, Field(ge=0)] | None = None

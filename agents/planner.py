@@ -4,8 +4,20 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from hotloop.agents.options import Effort
+from hotloop.agents.run import Run
 from hotloop.agents.state import Plan, State
 from hotloop.tools.compiler import Strategy
+
+
+def keyless_plans(state: State, run: Run) -> list[Plan]:
+    """The next round that needs no model. None are left once the list is empty."""
+    if state.round > 0:
+        return []
+    remembered = bool(run.bench.memory and run.bench.memory.best(run.problem))
+    own = [Plan(kind="user", round=1)] * (run.own_kernel is not None)
+    if plans := own + opening_plans(run.strategies, remembered, run.effort):
+        run.say("planner", f"{len(plans)} plans from {len(run.strategies)} strategies" + " and memory" * remembered)
+    return plans
 
 
 def opening_plans(strategies: Sequence[Strategy], remembered: bool, effort: Effort) -> list[Plan]:

@@ -22,10 +22,13 @@ class Elite(Record):
 class Plan(Record):
     """One thing for a writer to do."""
 
-    kind: Literal["recall", "schedule", "user", "variant", "model"]
+    kind: Literal["recall", "schedule", "moves", "user", "variant", "model"]
     round: int
     strategy: str = ""
     knobs: dict[str, int | str] = Field(default_factory=dict)
+    moves: list[str] = Field(default_factory=list)  # a recipe that the policy or memory gave
+    library: bool = False
+    origin: Literal["compiler", "memory"] = "compiler"  # of a schedule or of moves
     sibling: Candidate | None = None  # of a variant: the same text, with other knobs
     name: str = ""  # the rest is for a model
     idea: str = ""

@@ -18,6 +18,11 @@ Sandbox = Annotated[
 ]
 Model = Annotated[str | None, Option(metavar="NAME", help="A litellm model, files, or replay:LOG. Default: none.")]
 PlannerModel = Annotated[str | None, Option(metavar="NAME", help="Plans for the writers. Default: --model.")]
+CriticModel = Annotated[str | None, Option(metavar="NAME", help="Forecasts speed from source. Default: none.")]
+Critic = Annotated[str | None, Option(metavar="on|off", help="Off measures every candidate. Default: on.")]
+Search = Annotated[
+    str | None, Option(metavar="auto|schedules|policy|random", help="Where keyless plans come from. Default: auto.")
+]
 ApiBase = Annotated[str | None, Option(metavar="URL", help="The model's server.")]
 MaxTime = Annotated[str | None, Option(metavar="10m", help="Stop searching after this long.")]
 MaxGpuTime = Annotated[str | None, Option(metavar="30s", help="Stop searching after this long on the device.")]

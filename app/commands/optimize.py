@@ -21,8 +21,11 @@ def optimize(
         Path | None, typer.Option("--from", metavar="KERNEL", help="Your own kernel file, to beat and to improve.")
     ] = None,
     frozen_weights: flags.FrozenWeights = None,
+    search: flags.Search = None,
+    critic: flags.Critic = None,
     model: flags.Model = None,
     planner_model: flags.PlannerModel = None,
+    critic_model: flags.CriticModel = None,
     api_base: flags.ApiBase = None,
     sandbox: flags.Sandbox = None,
     max_time: flags.MaxTime = None,
@@ -57,9 +60,9 @@ def optimize(
             from hotloop.agents.workbench import Workbench
 
             with Workbench(options) as bench:
-                from hotloop.agents.search import search  # takes seconds, while the judge's workers start
+                from hotloop.agents.search import search as run_search  # takes seconds, while the judge's workers start
 
-                result = search(loaded, options, bench, out, listener, started, own_kernel=own_kernel)
+                result = run_search(loaded, options, bench, out, listener, started, own_kernel=own_kernel)
     if json:
         terminal.print_json(result.model_dump(mode="json"))
     else:
