@@ -58,9 +58,17 @@ class CandidateDropped(_Event):
 
 
 class CandidateForecast(_Event):
+    """The critic's view of a candidate: once when it is queued, and again when it is measured or dropped."""
+
     kind: Literal["candidate_forecast"] = "candidate_forecast"
     candidate: str
-    promise: float  # the critic's; it orders a round's measurements
+    promise: float | None  # the chance that it beats the incumbent; None without a forecast
+    decision: Literal["queue", "measure", "defer", "audit", "drop"] = "queue"
+    reason: str = ""
+    against_us: float | None = None  # the incumbent's time
+    probabilities: list[float] = []  # of failure, then of each bin of speedup over the incumbent
+    forecasters: dict[str, list[float]] = {}  # the same from each, before calibration and weighting
+    weight: float = 1.0  # how many candidates this one stands for in a score: ten, if it is audited
 
 
 class CandidateJudged(_Event):
