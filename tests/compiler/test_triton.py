@@ -1,3 +1,5 @@
+import ast
+import gc
 import math
 from dataclasses import replace
 from functools import cache
@@ -48,6 +50,20 @@ def test_our_suite_compiles_at_full_size(name, target):
     compiled = compiler.precompile(first_choice(full_size(name), target).source, target)
     assert compiled.error is None
     assert "shared_bytes" in compiled.stats
+
+
+def test_compiling_survives_a_second_parse_during_a_collection():
+    """What a second compiler thread can do by chance, done at every collection."""
+    source = build(lambda x: x.softmax(1), draw((8, 40)), H100).source
+    threshold = gc.get_threshold()
+    gc.callbacks.append(lambda *_: ast.parse("0"))
+    gc.set_threshold(50, 10**6, 10**6)
+    try:
+        assert len(compile_kernels(source, H100)) == 1
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,6 +1,7 @@
 """Compiles generated kernels for a GPU without needing one, into the cache that a later launch reads."""
 
 import ast
+import gc
 import re
 import subprocess
 import tempfile
@@ -52,6 +53,20 @@ def _offline(target: Target) -> Iterator[None]:
         driver._active = previous
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11.5 to 3.11.7 raise SystemError if one `ast.parse` starts inside another, and Triton parses every
+    kernel. Only a garbage collection can let a second thread in there."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collection()
 def compile_kernels(source: str, target: Target) -> dict[str, Any]:
     """Triton's compiled form of each kernel that `run` launches. The source may be a whole exported kernel.py."""
     parsed = ast.parse(source)
