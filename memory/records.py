@@ -1,5 +1,6 @@
 """What is remembered: the problem, each candidate for it, and each measurement of a candidate."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -12,6 +13,19 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
 
+class Outline(Record):
+    """What similar programs share."""
+
+    skeleton: str = ""  # the device, the dtype, and the reductions, scans and calls in order
+    ops: tuple[str, ...] = ()  # the scalar operations
+    sizes: tuple[int, ...] = ()  # the loops of the largest statement
+
+    @property
+    def scale(self) -> float:
+        """One number by which an index keeps problems of like sizes together."""
+        return sum(math.log2(max(size, 1)) for size in self.sizes)
+
+
 class Problem(Record):
     """A task under given rules on given hardware. Times are comparable only within one problem."""
 
@@ -21,6 +35,7 @@ class Problem(Record):
     hardware: str
     precision: str
     frozen_weights: bool
+    outline: Outline = Outline()
 
 
 class Candidate(Record):
@@ -39,6 +54,7 @@ class Candidate(Record):
     features: dict[str, float] = {}
     stats: dict[str, float] = {}  # from the back end's compiler: registers, spills, shared_bytes
     error: str | None = None  # why it did not compile
+    imported: bool = False  # it came from someone's file. Their code keeps this mark, however often it is judged
 
     @property
     def trusted(self) -> bool:
@@ -78,3 +94,28 @@ class Lesson(Record):
             return f"{self.task}: {approach} => {evidence.outcome}: {' '.join(evidence.reason.split())[-200:]}"
         gain = f", {candidate.parent_us / evidence.time_us:.2f}x its parent" if candidate.parent_us else ""
         return f"{self.task}: {approach} => {evidence.time_us:.1f} us, {evidence.speedup:.2f}x the baseline{gain}"
+
+
+class Precedent(Record):
+    """A similar problem, and what was learned on it."""
+
+    problem: Problem
+    distance: float  # 0 for the very same; a size that is doubled adds 1
+    winners: list[Lesson]  # fastest first
+    failures: list[Lesson]
+
+
+class Overlap(Record):
+    """How one way to overlap compute with communication fared."""
+
+    pattern: str
+    hardware: str
+    world_size: int
+    sizes: dict[str, int]
+    dtype: str = "float32"
+    strategy: str
+    knobs: dict[str, int | str] = {}
+    time_us: float | None = None  # None: it failed
+    baseline_us: float | None = None
+    reason: str = ""  # why it failed
+    imported: bool = False

@@ -1,73 +1,67 @@
-"""The SQLite store of candidates and measurements, shared by any number of processes."""
+"""The SQLite store of candidates and measurements, shared by any number of processes.
+
+Every look-up reads a bounded number of rows through an index, so its time does not grow with the store.
+"""
 
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from hotloop.memory.records import Candidate, Lesson, Measurement, Problem
+from hotloop.memory import rows, schema
+from hotloop.memory.records import Candidate, Lesson, Measurement, Overlap, Precedent, Problem
+from hotloop.memory.similarity import distance, size_distance
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError
 
-VERSION = 1
+ROW_VERSION = 1  # of the rows that `measurements` gives
+NEIGHBOURS = 32  # problems read on each side of ours, in each index
+KERNELS_EACH = 24  # winners, and failures, read for each similar problem
+STRIKES = 2  # a crash or a timeout can be the machine's fault, so it takes this many in a row to rule a kernel out
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE problems (
-    id INTEGER PRIMARY KEY, task TEXT NOT NULL, task_hash TEXT NOT NULL, structure TEXT NOT NULL,
-    hardware TEXT NOT NULL, precision TEXT NOT NULL, frozen_weights INTEGER NOT NULL,
-    UNIQUE (task_hash, hardware, precision, frozen_weights)
-);
-CREATE INDEX problems_by_structure ON problems (structure, hardware);
-CREATE TABLE candidates (
-    problem INTEGER NOT NULL REFERENCES problems, id TEXT NOT NULL, record TEXT NOT NULL, source TEXT NOT NULL,
-    PRIMARY KEY (problem, id)
-);
-CREATE TABLE measurements (
-    problem INTEGER NOT NULL, candidate TEXT NOT NULL, run TEXT NOT NULL, stage TEXT NOT NULL,
-    outcome TEXT NOT NULL, reason TEXT NOT NULL, time_us REAL, baseline_us REAL, at REAL NOT NULL,
-    PRIMARY KEY (problem, candidate, run, stage),
-    FOREIGN KEY (problem, candidate) REFERENCES candidates
-);
-PRAGMA user_version = {VERSION};
-COMMIT;
+_JOIN_CANDIDATES = "JOIN candidates ON candidates.problem = standings.problem AND id = candidate"
+
+# Those that passed every case come before those that were only timed.
+_WINNERS = f"""
+SELECT standings.*, record, source FROM standings INDEXED BY winners {_JOIN_CANDIDATES}
+WHERE standings.problem = :problem AND standings.imported = :imported AND outcome = 'accepted' AND time_us > 0
+ORDER BY proven DESC, time_us LIMIT :most
 """
 
-_FIND_PROBLEM = """
-SELECT id FROM problems WHERE task_hash = :task_hash AND hardware = :hardware AND precision = :precision
-    AND frozen_weights = :frozen_weights
+_FAILURES = f"""
+SELECT standings.*, record FROM standings INDEXED BY failures {_JOIN_CANDIDATES}
+WHERE standings.problem = :problem AND standings.imported = 0 AND outcome != 'accepted' ORDER BY at DESC LIMIT :most
 """
 
-# A candidate's latest verdict stands. Those that passed every case come before those that were only timed.
-_BEST = f"""
-WITH latest AS (
-    SELECT problem, candidate, outcome, time_us, max(rowid), sum(stage != 'measured') > 0 AS proven FROM measurements
-    WHERE problem = ({_FIND_PROBLEM}) AND outcome != 'memory' GROUP BY candidate
+_RULED_OUT = f"""
+SELECT * FROM standings WHERE problem = ({rows.FIND_PROBLEM}) AND candidate = :candidate AND NOT imported
+    AND (outcome = 'wrong' OR strikes >= {STRIKES})
+"""
+
+_KINSHIPS = (
+    "structure = :structure AND hardware = :hardware AND :structure != ''",
+    "skeleton = :skeleton AND hardware = :hardware AND :skeleton != ''",
+    "structure = :structure AND skeleton = :skeleton AND :skeleton != ''",
 )
-SELECT record, source FROM latest JOIN candidates ON candidates.problem = latest.problem AND id = candidate
-WHERE outcome = 'accepted' AND time_us > 0 ORDER BY proven DESC, time_us LIMIT 1
-"""
-
-# The latest verdict on each candidate of other runs, for this task or one that differs only in its sizes.
-_SIMILAR = """
-SELECT task, record, candidate, stage, outcome, reason, time_us, baseline_us, max(measurements.rowid) AS latest
-FROM problems JOIN measurements ON measurements.problem = problems.id
-JOIN candidates ON candidates.problem = problems.id AND candidates.id = candidate
-WHERE structure = :structure AND hardware = :hardware AND precision = :precision AND run != :run
-    AND (structure != '' OR task_hash = :task_hash) AND outcome != 'memory'
-GROUP BY problems.id, candidate ORDER BY latest DESC LIMIT 500
-"""
+_NEIGHBOURS = [
+    f"SELECT * FROM problems WHERE {kinship} AND {side} LIMIT {NEIGHBOURS}"
+    for kinship in _KINSHIPS
+    for side in ("scale >= :scale ORDER BY scale", "scale < :scale ORDER BY scale DESC")
+] + [f"SELECT * FROM problems WHERE id = ({rows.FIND_PROBLEM})"]
 
 _ALL_MEASUREMENTS = """
 SELECT task, task_hash, structure, hardware, precision, frozen_weights, stage, outcome, time_us, baseline_us, record
 FROM measurements
 JOIN candidates ON candidates.problem = measurements.problem AND candidates.id = candidate
 JOIN problems ON problems.id = measurements.problem
-WHERE instr(lower(hardware), lower(?)) ORDER BY measurements.rowid
+WHERE measurements.rowid IN (
+    SELECT measurements.rowid FROM measurements CROSS JOIN problems ON problems.id = problem
+    WHERE instr(lower(hardware), lower(?)) AND NOT imported ORDER BY measurements.rowid DESC LIMIT ?
+) ORDER BY measurements.rowid
 """
 
 
@@ -84,8 +78,8 @@ class Memory:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # SQLite does not wait for a busy database when it changes journal mode, so first openers take turns.
-            with FileLock(f"{path}.lock"), self._connect() as db:
-                self._prepare(db)
+            with FileLock(f"{path}.lock"), self.connect() as db:
+                schema.upgrade(db)
         except (OSError, sqlite3.DatabaseError) as error:
             raise TaskError(f"cannot use {path} as memory: {error}. Pass another --memory, or --memory off") from error
 
@@ -93,70 +87,125 @@ class Memory:
         self, problem: Problem, run: str, kernels: Iterable[tuple[Candidate, str]], measurements: Iterable[Measurement]
     ) -> None:
         """Stores candidates with their source, and one run's measurements of them. Repeating a call changes nothing."""
-        with self._connect() as db:
-            db.execute(
-                "INSERT OR IGNORE INTO problems VALUES "
-                "(NULL, :task, :task_hash, :structure, :hardware, :precision, :frozen_weights)",
-                problem.model_dump(),
-            )
-            (key,) = db.execute(_FIND_PROBLEM, problem.model_dump()).fetchone()
-            db.executemany(
-                "INSERT OR IGNORE INTO candidates VALUES (?, ?, ?, ?)",
-                [(key, candidate.id, candidate.model_dump_json(), source) for candidate, source in kernels],
-            )
-            db.executemany(
-                "INSERT OR IGNORE INTO measurements VALUES "
-                "(:problem, :candidate, :run, :stage, :outcome, :reason, :time_us, :baseline_us, :at)",
-                [{"problem": key, "run": run, "at": time.time(), **each.model_dump()} for each in measurements],
-            )
+        with self.connect() as db:
+            key = rows.put_problem(db, problem)
+            for candidate, source in kernels:
+                rows.put_candidate(db, key, candidate, source)
+            for measurement in measurements:
+                rows.put_measurement(db, key, measurement, run, time.time())
 
-    def best(self, problem: Problem) -> tuple[Candidate, str] | None:
-        """The fastest accepted kernel for this very problem, with its source."""
-        with self._connect() as db:
-            row = db.execute(_BEST, problem.model_dump()).fetchone()
-        return (Candidate.model_validate_json(row["record"]), row["source"]) if row else None
+    def best(self, problem: Problem, claimed: bool = False) -> tuple[Candidate, str] | None:
+        """The fastest kernel that our judge accepted for this very problem, with its source.
+
+        With `claimed`, it is the fastest by an imported file's word, among those that our judge has not seen.
+        """
+        with self.connect() as db:
+            found = db.execute(rows.FIND_PROBLEM, rows.parameters(problem)).fetchone()
+            row = found and db.execute(_WINNERS, {"problem": found["id"], "imported": claimed, "most": 1}).fetchone()
+        return (rows.candidate_of(row), row["source"]) if row else None
+
+    def failure(self, problem: Problem, candidate: str) -> Measurement | None:
+        """The verdict that makes this kernel not worth another try on this problem, if there is one."""
+        with self.connect() as db:
+            row = db.execute(_RULED_OUT, rows.parameters(problem) | {"candidate": candidate}).fetchone()
+        return rows.measurement_of(row) if row else None
+
+    def similar(self, problem: Problem, most: int = 4, without_run: str | None = None) -> list[Precedent]:
+        """The nearest problems on which anything was judged, nearest first. This very problem may be one of them."""
+        with self.connect() as db:
+            values = rows.parameters(problem)
+            near = {row["id"]: row for query in _NEIGHBOURS for row in db.execute(query, values)}
+            others = {key: rows.problem_of(row) for key, row in near.items()}
+            distances = {key: distance(problem, other) for key, other in others.items()}
+            found: list[Precedent] = []
+            for key in sorted(others, key=lambda key: (distances[key], others[key].task_hash != problem.task_hash)):
+                which = {"problem": key, "most": KERNELS_EACH}
+                winners = db.execute(_WINNERS, which | {"imported": False}).fetchall()
+                winners = winners or db.execute(_WINNERS, which | {"imported": True}).fetchall()
+                good, bad = (
+                    [rows.lesson_of(others[key].task, row) for row in judged if row["first_run"] != without_run]
+                    for judged in (sorted(winners, key=lambda row: row["time_us"]), db.execute(_FAILURES, which))
+                )
+                if good or bad:
+                    found.append(Precedent(problem=others[key], distance=distances[key], winners=good, failures=bad))
+                if len(found) == most:
+                    break
+        return found
 
     def lessons(self, problem: Problem, run: str, most: int) -> list[Lesson]:
-        """Each approach at its best on similar tasks: the greatest gains, then a few of a model's that failed."""
-        with self._connect() as db:
-            rows = db.execute(_SIMILAR, problem.model_dump() | {"run": run}).fetchall()
-        lessons = [
-            Lesson(
-                task=row["task"],
-                candidate=Candidate.model_validate_json(row["record"]),
-                evidence=Measurement(**{name: row[name] for name in Measurement.model_fields.keys() & row.keys()}),
-            )
-            for row in rows
-        ]
+        """For a model: each approach at its best on similar tasks here, then a few of a model's own that failed.
+
+        Nothing imported is among them, since a stranger's words do not belong in a prompt.
+        """
+        here = [each for each in self.similar(problem, most, run) if each.problem.hardware == problem.hardware]
+        lessons = [lesson for each in here for lesson in each.winners + each.failures if not lesson.candidate.imported]
         best: dict[tuple[str, str], Lesson] = {}
         for lesson in sorted(lessons, key=lambda lesson: -(lesson.evidence.speedup or 0.0)):
             best.setdefault((lesson.task, lesson.candidate.idea or lesson.candidate.strategy), lesson)
         failures = [each for each in best.values() if each.candidate.idea and not each.evidence.accepted][: most // 4]
         return [each for each in best.values() if each.evidence.accepted][: most - len(failures)] + failures
 
-    def measurements(self, hardware: str = "") -> Iterator[dict[str, Any]]:
-        """Rows to train on: features, moves and times. Sources and error messages, which can quote them, stay out."""
-        with self._connect() as db:
-            for row in db.execute(_ALL_MEASUREMENTS, (hardware,)):
+    def measurements(self, hardware: str = "", latest: int | None = None) -> Iterator[dict[str, Any]]:
+        """Rows to train on: features, moves and times. Sources and error messages, which can quote them, stay out.
+
+        So do imported times, which nobody here has measured. `latest` keeps only so many of the newest.
+        """
+        with self.connect() as db:
+            for row in db.execute(_ALL_MEASUREMENTS, (hardware, -1 if latest is None else latest)):
                 fields = dict(row)
                 candidate = Candidate.model_validate_json(fields.pop("record"))
                 fields["frozen_weights"] = bool(fields["frozen_weights"])
-                described = candidate.model_dump(exclude={"id", "error", "text", "idea"})
-                yield {"version": VERSION, **fields, "candidate": candidate.id, **described}
+                described = candidate.model_dump(exclude={"id", "error", "text", "idea", "imported"})
+                yield {"version": ROW_VERSION, **fields, "candidate": candidate.id, **described}
 
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version == VERSION:
-            return
-        if version:
-            raise sqlite3.DatabaseError(f"its format is version {version}, and this hotloop reads version {VERSION}")
-        if db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise sqlite3.DatabaseError("it is another program's database")
-        db.execute("PRAGMA journal_mode = WAL")
-        db.executescript(_SCHEMA)
+    def remember_overlaps(self, overlaps: Iterable[Overlap]) -> None:
+        """The latest result of a strategy with the same knobs and sizes replaces the one before."""
+        with self.connect() as db:
+            for overlap in overlaps:
+                rows.put_overlap(db, overlap, time.time())
+
+    def overlaps(
+        self, pattern: str, hardware: str, world_size: int, sizes: Mapping[str, int], dtype: str = "float32"
+    ) -> list[Overlap]:
+        """The nearest sizes first. Within one size, the fastest first and the failures last."""
+        query = "SELECT record FROM overlaps WHERE pattern = ? AND hardware = ? AND world_size = ? AND dtype = ?"
+        with self.connect() as db:
+            records = db.execute(query, (pattern, hardware, world_size, dtype)).fetchall()
+
+        def rank(overlap: Overlap) -> tuple[float, bool, bool, float]:
+            apart = size_distance([overlap.sizes.get(name, 1) for name in sizes], list(sizes.values()))
+            return apart, overlap.time_us is None, overlap.imported, overlap.time_us or 0.0
+
+        return sorted((Overlap.model_validate_json(record) for (record,) in records), key=rank)
+
+    def copy_to(self, path: Path) -> None:
+        """A consistent copy in one new file, taken while others write: what a worker on another machine starts from."""
+        with self.connect() as db:
+            db.execute("VACUUM INTO ?", (str(path),))
+
+    def merge(self, path: Path) -> int:
+        """Adds all that a store of our own workers holds, and counts the new measurements. Repeating it adds none.
+
+        Its verdicts count as ours. A stranger's kernels come in through `hotloop.memory.exchange` instead.
+        """
+        if not path.is_file():
+            raise TaskError(f"there is no memory at {path}")
+        added = 0
+        with Memory(path).connect() as theirs, self.connect() as db:
+            theirs.execute("BEGIN")  # one snapshot for all four tables
+            problems = theirs.execute("SELECT * FROM problems")
+            keys = {row["id"]: rows.put_problem(db, rows.problem_of(row)) for row in problems}
+            for row in theirs.execute("SELECT * FROM candidates"):
+                rows.put_candidate(db, keys[row["problem"]], rows.candidate_of(row), row["source"])
+            for row in theirs.execute("SELECT * FROM measurements ORDER BY rowid"):
+                key, measurement = keys[row["problem"]], rows.measurement_of(row)
+                added += rows.put_measurement(db, key, measurement, row["run"], row["at"], row["imported"])
+            for row in theirs.execute("SELECT record, at FROM overlaps"):
+                rows.put_overlap(db, Overlap.model_validate_json(row["record"]), row["at"])
+        return added
 
     @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
+    def connect(self) -> Iterator[sqlite3.Connection]:
         """One transaction on a connection of its own, which any thread may open."""
         with closing(sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE")) as db, db:
             db.row_factory = sqlite3.Row
