@@ -127,7 +127,9 @@ def _write_diff(old: str, new: str, folder: Path) -> str:
 
 
 def _describe(candidate: Candidate) -> dict[str, Any]:
-    return candidate.model_dump(include={"origin", "strategy", "algebraic", "fallback_ops", "library_ops"})
+    return candidate.model_dump(
+        include={"origin", "strategy", "moves", "library", "algebraic", "fallback_ops", "library_ops"}
+    )
 
 
 def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: Any) -> Result:

@@ -20,6 +20,33 @@ class ModelAdded(BaseModel):
     plans_right: int  # those that ended with a right kernel
 
 
+class JudgedSize(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    sizes: dict[str, int]
+    time_us: float
+    baseline: str
+    speedup: float
+    speedup_interval: tuple[float, float]
+    speedup_eager: float
+    speedup_compile: float | None
+    certificate: str | None  # None unless the op was exported
+
+
+class Bucket(BaseModel):
+    """Part of a range of sizes, which one kernel serves."""
+
+    model_config = ConfigDict(frozen=True)
+
+    ranges: dict[str, tuple[int, int]]  # both ends included
+    strategy: str | None  # None: the original code runs here
+    reason: str = ""  # why it does
+    speedup: float | None  # the geometric mean over `judged`; for the original code, its ratio at the upper end
+    speedup_eager: float | None
+    speedup_compile: float | None
+    judged: list[JudgedSize] = []
+
+
 class Result(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -43,9 +70,12 @@ class Result(BaseModel):
     diff: str | None = None  # from the user's kernel to `kernel`
     origin: Origin | None = None
     strategy: str | None = None
+    moves: list[str] | None = None  # that rebuild the fastest right kernel; None for code that someone wrote
+    library: bool = False  # the moves start from a program whose contractions are PyTorch calls
     algebraic: bool = False
     fallback_ops: list[str] = []
     library_ops: list[str] = []
+    buckets: list[Bucket] = []  # with --dim; the speedups above are then geometric means over these
     measurements: int = 0
     out_of_memory: bool = False  # the device ran out at some point, so a run with the device to itself may do better
     model_added: ModelAdded | None = None
