@@ -112,6 +112,10 @@ class Options(BaseModel):
         planner = (self.planner_model or self.model, self.planner_api_base or self.api_base)
         return {"planner": planner, "writer": (self.model, self.api_base)}
 
+    def stated(self) -> dict[str, Any]:
+        """What a result says of the options behind it."""
+        return self.identity() | self.model_dump(include=set(BUDGETS))
+
     def identity(self) -> dict[str, Any]:
         """The choices that make a run another run. The rest, budgets above all, may change between resumes."""
         return self.model_dump(exclude={*BUDGETS, "api_base", "planner_api_base", "sandbox", "memory"})

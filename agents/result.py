@@ -1,6 +1,6 @@
 """How a run ended: the object that `--json` prints and result.json holds."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -88,4 +88,5 @@ class Result(BaseModel):
     task_hash: str | None = None
     hardware: str | None = None
     precision: str | None = None
+    settings: dict[str, Any] = {}  # the options that make this run what it is, and its budgets
     folder: str | None = None

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from hotloop.tools.ir.expr import Expr, Index, Load, Var, op, where
 from hotloop.tools.ir.index import flatten, is_index, linear, offset
+from hotloop.tools.ir.lower import scatters  # noqa: F401 (registers its rules)
 from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant
 from hotloop.tools.ir.lower.contractions import LIBRARY
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
@@ -132,9 +133,15 @@ class _Lowering:
             value = self._op(node, node.target)
         if isinstance(value, Value):
             size = self.b.element(value).size
-            if size > MAX_EXPRESSION or (size > 2 and len(node.users) > 1):
+            if size > MAX_EXPRESSION or (len(node.users) > 1 and (size > 2 or self._joins(value))):
                 return self.b.store(value, _stem(node))
         return value
+
+    def _joins(self, value: Value) -> bool:
+        """Whether it combines whole tensors, as a residual sum does, so that each user would read them all again."""
+        elements = Buffer.dense(value.dtype, value.shape).numel
+        whole = {load.name for load in self.b.element(value).loads if self.b.buffers[load.name].numel >= elements}
+        return len(whole) > 1 and not whole <= self.inputs.keys()
 
     def _op(self, node: Node, target: torch._ops.OpOverload) -> Any:
         b, example = self.b, node.meta["val"]
