@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from hotloop.sandbox import cache_environment
-from hotloop.tools.codegen import c, triton
+from hotloop.tools import megakernel
+from hotloop.tools.codegen import c
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable, export
@@ -17,7 +18,7 @@ from hotloop.tools.ir.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
 from hotloop.tools.moves import parse_move
-from hotloop.tools.schedules import cpu, gpu, gpu_strategies
+from hotloop.tools.schedules import cpu, gpu_strategies
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
@@ -98,13 +99,13 @@ def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]
     """The likeliest first. `tolerance` is the baselines' relative RMS error against float64."""
     if target.device == "cpu":
         return cpu.strategies(trace.with_library.program, target)
-    return gpu_strategies.strategies(trace.lowered.program, tolerance)
+    return gpu_strategies.strategies(trace.lowered.program, target, tolerance)
 
 
 def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
     """Raises Illegal for knobs that do not fit."""
     library = bool(knobs.get("library", target.device == "cpu"))
-    schedule = cpu.schedule if target.device == "cpu" else gpu.schedule
+    schedule = cpu.schedule if target.device == "cpu" else gpu_strategies.schedule
     return _generate(trace, target, library, schedule(trace.start(library).program, target, knobs))
 
 
@@ -119,7 +120,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
     return Built(
         recipe=Recipe(tuple(map(str, script.moves)), library),
         ir=show(program),
-        source=c.generate(program, target) if target.device == "cpu" else triton.generate(program),
+        source=c.generate(program, target) if target.device == "cpu" else megakernel.generate(program),
         arguments=start.arguments,
         returns=trace.exported.returns,
         fallback_ops=start.fallback_ops,

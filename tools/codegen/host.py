@@ -1,19 +1,38 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, fresh
+from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Step, fresh
 
 INDENT = "    "
 
 
-def kernel_names(program: Program) -> Iterator[tuple[str, Nest]]:
+@dataclass(frozen=True)
+class Merged:
+    """Neighbouring nests that are already written as one kernel."""
+
+    places: range  # among the program's steps
+    reads: frozenset[str]  # these two leave out the tensors that nothing else uses
+    writes: frozenset[str]
+    source: str
+    launch: tuple[str, ...]  # lines of `run`
+
+
+def _steps(program: Program, merged: Sequence[Merged]) -> list[Step | Merged]:
+    steps: list[Step | Merged] = list(program.steps)
+    for each in reversed(merged):
+        steps[each.places.start : each.places.stop] = [each]
+    return steps
+
+
+def kernel_names(program: Program, merged: Sequence[Merged] = ()) -> Iterator[tuple[str, Nest]]:
     """Each nest with a name for its kernel, taken from the last tensor that it writes."""
     taken = set(program.buffers)
-    for nest in program.nests:
+    for nest in (step for step in _steps(program, merged) if isinstance(step, Nest)):
         name = fresh(f"{nest.stmts[-1].targets[-1]}_kernel", taken)
         taken.add(name)
         yield name, nest
@@ -25,22 +44,27 @@ def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*read, *(name for name in nest.writers if name in program.stored)]))
 
 
-def run_function(program: Program, launch: Callable[[str, Nest], str], device: str) -> str:
+def run_function(
+    program: Program, launch: Callable[[str, Nest], str], device: str, merged: Sequence[Merged] = ()
+) -> str:
     """`launch` gives the line that starts a named kernel."""
-    names = (name for name, _ in kernel_names(program))
-    last_use = {name: step for step in program.steps for name in step.reads | step.writes}
+    names, steps = (name for name, _ in kernel_names(program, merged)), _steps(program, merged)
+    last_use = {name: step for step in steps for name in step.reads | step.writes}
     lines = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
     ready = set(program.inputs)
-    for step in program.steps:
+    for step in steps:
         if isinstance(step, Call):
             lines += _call(step)
+        elif isinstance(step, Merged):
+            lines += [f"{name} = {_allocation(program.buffers[name])}" for name in sorted(step.writes - ready)]
+            lines += step.launch
         else:
             new = [name for name in parameters(program, step) if name not in ready]
             lines += [f"{name} = {_allocation(program.buffers[name])}" for name in new]
             lines.append(launch(next(names), step))
         ready |= step.writes
         touched = (step.reads | step.writes) & program.stored - {*program.inputs, *program.outputs}
-        if (done := sorted(name for name in touched if last_use[name] is step)) and step is not program.steps[-1]:
+        if (done := sorted(name for name in touched if last_use[name] is step)) and step is not steps[-1]:
             lines.append(f"del {', '.join(done)}")
     lines.append(f"return ({', '.join(program.outputs)}{',' * (len(program.outputs) == 1)})")
     return "\n".join([f"def run({', '.join(program.inputs)}):", *(INDENT + line for line in lines)]) + "\n"

@@ -130,6 +130,30 @@ class Stmt:
 
 
 @dataclass(frozen=True)
+class Persistence:
+    """Neighbouring nests that carry the same one are one persistent GPU kernel. It cannot change what they compute."""
+
+    number: int  # tells neighbouring kernels apart
+    sms: int
+    per_sm: int  # programs that stay on each multiprocessor
+    schedule: str  # static: tasks are dealt out in turn; tickets: a free program takes the next
+    sync: str  # counters: a task waits for the tiles that it needs; barriers: for all of the nest before it
+    weights: str  # early: loaded before the wait; late: after it
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.sms <= 1024 and 1 <= self.per_sm <= 8):
+            raise Illegal("a persistent kernel takes 1 to 1024 multiprocessors, and 1 to 8 programs on each")
+        choices = {"schedule": ("static", "tickets"), "sync": ("counters", "barriers"), "weights": ("early", "late")}
+        for name, (one, other) in choices.items():
+            if getattr(self, name) not in (one, other):
+                raise Illegal(f"{name} is {one} or {other}, not {getattr(self, name)}")
+
+    @property
+    def programs(self) -> int:
+        return self.sms * self.per_sm
+
+
+@dataclass(frozen=True)
 class Nest:
     """One kernel. A name is one axis throughout it, and `loops` gives their order, outermost first."""
 
@@ -137,6 +161,7 @@ class Nest:
     stmts: tuple[Stmt, ...]
     derived: tuple[Derived, ...] = ()
     warps: int = 4
+    persist: Persistence | None = None
 
     @cached_property
     def extents(self) -> dict[str, int]:

@@ -6,10 +6,22 @@ import ast
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Var, op
-from hotloop.tools.ir.program import LOOP_KINDS, TORCH_DTYPES, Buffer, Call, Derived, Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import (
+    LOOP_KINDS,
+    TORCH_DTYPES,
+    Buffer,
+    Call,
+    Derived,
+    Illegal,
+    Loop,
+    Nest,
+    Persistence,
+    Program,
+    Stmt,
+)
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.tree import Block, check, tree
 
@@ -94,7 +106,8 @@ def show(program: Program) -> str:
         if isinstance(step, Call):
             lines.append(f"call {', '.join(step.targets)} = {step.op}({step.arguments})")
             continue
-        lines.append(f"nest {' '.join(loop.name for loop in step.loops)}; warps {step.warps}")
+        persist = "; persist {} {}x{} {} {} {}".format(*astuple(step.persist)) if step.persist else ""
+        lines.append(f"nest {' '.join(loop.name for loop in step.loops)}; warps {step.warps}{persist}")
         lines += [f"let {axis.name}:{axis.extent} = {show_expr(axis.value)}" for axis in step.derived]
         lines += _show_items(tree(step), "")
     return "\n".join(lines) + "\n"
@@ -146,8 +159,13 @@ def _parse_loop(word: str) -> Loop:
     return Loop(name, int(extent), kind or "serial", int(option) if option.isdecimal() else option or None)
 
 
+def _parse_persistence(text: str) -> Persistence:
+    number, sms, per_sm, *choices = _match(r"(\d+) (\d+)x(\d+) (\w+) (\w+) (\w+)", text)
+    return Persistence(int(number), int(sms), int(per_sm), *choices)
+
+
 def _parse_nest(lines: Sequence[str]) -> Nest:
-    order, warps = _match(r"nest (.*); warps (\d+)", lines[0])
+    order, warps, persist = _match(r"nest (.*); warps (\d+)(?:; persist (.*))?", lines[0])
     loops: dict[str, Loop] = {}
     derived, stmts = [], []
     enclosing: list[list[Loop]] = []
@@ -167,7 +185,8 @@ def _parse_nest(lines: Sequence[str]) -> Nest:
         reducer = None if symbol == "=" else _BY_SYMBOL[symbol]
         stmt = Stmt(tuple(targets.split(", ")), _parse_exprs(index[1:-1]), _parse_exprs(values), names, reducer)
         stmts.append(replace(stmt, along=along or None, when=_parse_exprs(when)))
-    return check(Nest(tuple(loops[name] for name in order.split()), tuple(stmts), tuple(derived), int(warps)))
+    nest = Nest(tuple(loops[name] for name in order.split()), tuple(stmts), tuple(derived), int(warps))
+    return check(replace(nest, persist=_parse_persistence(persist) if persist else None))
 
 
 def _parse_exprs(text: str) -> tuple[Expr, ...]:

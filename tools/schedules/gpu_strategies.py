@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.program import Program
-from hotloop.tools.schedules import algebra
-from hotloop.tools.schedules.script import Knobs, Space, Strategy
+from hotloop.tools.schedules import algebra, gpu
+from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
+from hotloop.tools.target import Target
 
 # Baselines that err by more than this have probably rounded their operands to TF32 or shorter, which one float16
 # product matches. It only orders the search: the judge decides what is accurate enough.
@@ -51,7 +52,11 @@ _WHY = {
 }
 
 
-def strategies(program: Program, tolerance: float) -> list[Strategy]:
+def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
+    return gpu.schedule(program, target, knobs)
+
+
+def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
         why = "bound by memory: fuse the passes, and keep rows on chip"

@@ -54,24 +54,30 @@ class Kernel:
         self.totals: dict[str, list[Value]] = {}  # the running state of each reduction whose loop is open
 
     def source(self, name: str) -> str:
-        self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
-        self._locate()
-        self._items(tree(self.nest, self.serial))
+        statements = self.statements()
         buffers = [(tensor, self.program.buffers[tensor]) for tensor in parameters(self.program, self.nest)]
         tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
-        body = "\n".join(['"""', *tensors, '"""', *self.tiles.scopes[0].lines])
+        body = "\n".join(['"""', *tensors, '"""', *statements])
         return f"@triton.jit\ndef {name}({', '.join(self.pointers)}):\n{textwrap.indent(body, INDENT)}\n"
 
-    def _locate(self) -> None:
-        """Finds the program's place in the grid, and leaves at once if it has nothing to do there."""
+    def statements(self) -> list[str]:
+        self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
+        self._enter()
+        self._items(tree(self.nest, self.serial))
+        return self.tiles.scopes[0].lines
+
+    def _locate(self, number: str) -> None:
+        """Finds a tile's place in the grid from the name of its number."""
+        sizes = [loop.extent for loop in self.grid]
+        for loop, digit in zip(self.grid, digits(Var(number), sizes), strict=True):
+            code = show_expr(linear(digit, {number: math.prod(sizes)}).expr())
+            self.tiles.scopes[0].bound[loop.name] = self.tiles.assign(loop.name, Value(code))
+
+    def _enter(self) -> None:
+        """The program finds its tile, and leaves at once if it has nothing to do there."""
         tiles, nest = self.tiles, self.nest
         if self.grid:
-            number = Var(tiles.name("tile"))
-            tiles.line(f"{number.name} = tl.program_id(0)")
-            sizes = [loop.extent for loop in self.grid]
-            for loop, digit in zip(self.grid, digits(number, sizes), strict=True):
-                code = show_expr(linear(digit, {number.name: math.prod(sizes)}).expr())
-                tiles.scopes[0].bound[loop.name] = tiles.assign(loop.name, Value(code))
+            self._locate(tiles.assign("tile", Value("tl.program_id(0)")).code)
         if any(stmt.reducer for stmt in nest.stmts):
             shared = set(nest.limits(nest.ancestors(nest.stmts[0].store.variables)))
             shared.intersection_update(*(tiles.safety(stmt.store) for stmt in nest.stmts))
