@@ -2,6 +2,7 @@
 
 import hashlib
 
+from hotloop.tools.ir.costs import costs
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Call, Program
@@ -25,7 +26,7 @@ def features(program: Program) -> dict[str, float]:
         for kind in ("grid", "pipeline", "unroll", "serial", "lane", "dot"):
             found[kind] = largest.volume(loop.name for loop in largest.loops if loop.kind == kind)
         found |= {"warps": largest.warps, "statements": len(largest.stmts)}
-    return {name: float(value) for name, value in found.items()}
+    return {name: float(value) for name, value in (found | costs(program)).items()}
 
 
 def structure(program: Program) -> str:
