@@ -156,6 +156,7 @@ def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: 
         hardware=run.problem.hardware,
         precision=run.options.precision,
         folder=str(run.folder),
+        settings=run.options.stated(),
         **fields,
     )
     write_whole(run.folder / "result.json", result.model_dump_json(indent=2))
