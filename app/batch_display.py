@@ -1,6 +1,6 @@
 """Shows a batch: a line for each task, under a progress bar on a terminal, then the suite's figures."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -22,8 +22,10 @@ MEANS = {
 
 
 @contextmanager
-def following() -> Iterator[Callable[[Progress], None]]:
+def following(heading: str = "") -> Iterator[Callable[[Progress], None]]:
     screen = console(stderr=True)
+    if heading:
+        screen.print(plain(f"== {heading}"), soft_wrap=True)
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), "{task.description}")
     bar = bars.Progress(*columns, console=screen, transient=True, refresh_per_second=1)
     row = bar.add_task("")
@@ -63,9 +65,17 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     screen = console()
     screen.print(table)
     screen.print(plain(f"Results are in {folder / 'results.json'} and {folder / 'results.csv'}"), soft_wrap=True)
-    if summary["pending"]:
+    show_waiting([summary])
+
+
+def show_waiting(summaries: Sequence[Mapping[str, Any]]) -> None:
+    """What is left for the user to do."""
+    screen = console()
+    for warning in (warning for summary in summaries for warning in summary["warnings"]):
+        screen.print(plain(f"warning: {warning}"), soft_wrap=True)
+    if any(summary["pending"] for summary in summaries):
         screen.print("Run the same command again for the pending tasks.")
-    if prompts := [prompt for task in summary["tasks"] for prompt in task["prompts"]]:
+    if prompts := [prompt for summary in summaries for task in summary["tasks"] for prompt in task["prompts"]]:
         screen.print("Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:")
         for prompt in prompts:
             screen.print(plain(f"  {prompt}"), soft_wrap=True)

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,17 +14,17 @@ from typing import Any
 from hotloop.agents.folders import own_folder
 from hotloop.agents.interrupt import deferred_interrupt
 from hotloop.agents.machine import choose_device, usable_cores
-from hotloop.agents.options import Options
+from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
 from hotloop.evals import reports
-from hotloop.evals.dispatch import Dispatcher
-from hotloop.evals.journal import Job, Journal
+from hotloop.evals.cluster import ClusterDispatcher
+from hotloop.evals.dispatch import LocalDispatcher, Work, affordable_lanes
+from hotloop.evals.journal import Agent, Job, Journal
+from hotloop.evals.nodes import joined
 from hotloop.evals.solutions import write_solutions
 from hotloop.tasks import TaskError
 
 TASK_TIMEOUT_S = {"quick": 900.0, "normal": 3600.0, "deep": 4 * 3600.0}
-MOST_LANES_PER_GPU = 4
-CORES_PER_LANE = 4
 REPORTING_SHARE = 0.02  # of the wall time, at most, goes to rewriting the reports: keeps a batch's time linear
 
 
@@ -35,41 +36,72 @@ class Progress:
     result: Result | None  # None before the first task of this call
 
 
+@dataclass(frozen=True)
+class Entry:
+    """Who does a batch's work, as a leaderboard shows it."""
+
+    agent: Agent = "hotloop"
+    name: str | None = None  # None: the folder's
+    command: str | None = None  # runs the batch again
+    budgets_per_task: bool = False  # or they are totals
+
+
 def run_batch(
     jobs: Sequence[Job],
     options: Options,
     folder: Path,
     *,
+    entry: Entry | None = None,
     gpus: Sequence[int] = (),
+    ray: str | None = None,
     lanes_per_gpu: int | None = None,
     task_timeout_s: float | None = None,
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> dict[str, Any]:
-    """Returns what results.json holds."""
-    started, folder = time.monotonic(), folder.absolute()
-    options = options.model_copy(update={"device": choose_device(options.device or ("cuda" if gpus else None))})
-    devices, lanes = _layout(options, gpus, lanes_per_gpu)
+    """Returns what results.json holds. `ray` is the address of a running cluster, or "auto"."""
+    started, folder, entry = time.monotonic(), folder.absolute(), entry or Entry()
+    options = options_for(entry.agent, options)
     interrupt = threading.Event()
-    dispatcher = Dispatcher(
-        options=options,
-        folder=folder,
-        gpus=devices,
-        lanes_per_device=lanes,
-        # Lanes seldom compile at the same moment, so each may use more than its share of the cores.
-        compile_workers=min(usable_cores(), max(2, 2 * usable_cores() // (lanes * len(devices)))),
-        task_timeout_s=task_timeout_s or TASK_TIMEOUT_S[options.effort],
-        share=partial(_share, options, len(jobs), started),
-        interrupt=interrupt,
-    )
-    with own_folder(folder), deferred_interrupt(interrupt):
-        journal = Journal(folder, options)
+    with ExitStack() as stack:
+        if ray and gpus:
+            raise TaskError("--gpus chooses among this machine's GPUs, and --ray takes the cluster's: give one of them")
+        if ray:
+            device = stack.enter_context(joined(ray, options.device))
+        else:
+            device = choose_device(options.device or ("cuda" if gpus else None))
+        if device == "cpu" and (gpus or (lanes_per_gpu or 1) > 1):
+            raise TaskError("--gpus and --jobs need --device cuda: on a CPU, one task would disturb another's timing")
+        options = options.model_copy(update={"device": device})
+        share = partial(_share, options, len(jobs), started)
+        work = Work(
+            options=options,
+            agent=entry.agent,
+            folder=folder,
+            task_timeout_s=task_timeout_s or TASK_TIMEOUT_S[options.effort],
+            share=(lambda left, lanes: options) if entry.budgets_per_task else share,
+            interrupt=interrupt,
+        )
+        dispatcher = ClusterDispatcher(work, lanes_per_gpu) if ray else _local(work, gpus, lanes_per_gpu)
+        stack.enter_context(own_folder(folder))
+        stack.enter_context(deferred_interrupt(interrupt))
+        journal = Journal(folder, options, entry.agent)
+        shared_by = 1 if entry.budgets_per_task else len(jobs) or 1
+        budgets = options.model_dump(include=set(BUDGETS), exclude_none=True)
+        about = {
+            "agent": entry.agent,
+            "name": entry.name,
+            "command": entry.command,
+            "budgets_per_task": {name: total / shared_by for name, total in budgets.items()},
+            "starting_memory": journal.starting_memory,
+            "warnings": dispatcher.warnings,
+        }
         waiting = [job for job in jobs if not journal.is_done(job)]
         earlier = len(jobs) - len(waiting)
         report(Progress(earlier, len(jobs), None, None))
 
         def write_reports() -> dict[str, Any]:
             results = {job: journal.result(job) for job in jobs}
-            return reports.write(folder, results, options, time.monotonic() - started, interrupt.is_set())
+            return reports.write(folder, results, options, time.monotonic() - started, interrupt.is_set(), **about)
 
         next_report = 0.0
         for count, (job, result) in enumerate(dispatcher.run(waiting), 1):
@@ -84,22 +116,28 @@ def run_batch(
         return summary
 
 
-def _layout(options: Options, gpus: Sequence[int], lanes_per_gpu: int | None) -> tuple[list[str | None], int]:
-    """Each device's CUDA_VISIBLE_DEVICES, and how many tasks it has in flight."""
+def options_for(agent: Agent, options: Options) -> Options:
+    """Only our own search has a memory, a planner and a critic."""
+    if agent == "hotloop":
+        return options
+    if agent == "plain" and not options.model:
+        raise TaskError("the plain loop needs a model")
+    unused = {"planner_model": None, "critic_model": None} | ({"model": None} if agent == "kernels" else {})
+    return options.model_copy(update={"memory": "off", **unused})
+
+
+def _local(work: Work, gpus: Sequence[int], lanes_per_gpu: int | None) -> LocalDispatcher:
     import torch
 
-    if options.device == "cpu":
-        if gpus or (lanes_per_gpu or 1) > 1:
-            raise TaskError("--gpus and --jobs need --device cuda: on a CPU, one task would disturb another's timing")
-        return [None], 1
+    if work.options.device == "cpu":
+        return LocalDispatcher(work, [None], 1)
     count = torch.cuda.device_count()
     if missing := [gpu for gpu in gpus if not 0 <= gpu < count]:
         raise TaskError(f"there is no GPU {missing[0]}: this machine shows {count}, numbered from 0")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in visible.split(",")] if visible else [str(gpu) for gpu in range(count)]
-    devices: list[str | None] = [names[gpu] for gpu in dict.fromkeys(gpus or range(count))]
-    affordable = usable_cores() // (CORES_PER_LANE * len(devices))
-    return devices, lanes_per_gpu or max(1, min(MOST_LANES_PER_GPU, affordable))
+    devices = [names[gpu] for gpu in dict.fromkeys(gpus or range(count))]
+    return LocalDispatcher(work, devices, lanes_per_gpu or affordable_lanes(usable_cores(), len(devices)))
 
 
 def _share(options: Options, tasks: int, started: float, left: int, lanes: int) -> Options | None:

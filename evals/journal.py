@@ -17,9 +17,12 @@ from hotloop.agents.models import AWAITING, reply_path
 from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
 from hotloop.memory.files import write_whole
+from hotloop.memory.store import Memory, memory_path
 from hotloop.tasks import TaskError, definitions, expand, suite_names
 from hotloop.tasks.bundle import read_program
 from hotloop.tasks.suite import suite_source
+
+Agent = Literal["hotloop", "plain", "kernels"]  # our search; the generate-and-retry control; another tool's kernels
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Job:
     spec: str
     name: str
     key: str  # names the job's folder, and changes when the task's file does
+    kernel: str | None = None  # another tool's, as text
 
 
 def list_jobs(sources: Sequence[str], only: Sequence[str], skip: Sequence[str], shard: str | None) -> list[Job]:
@@ -82,11 +86,11 @@ class _Entry(BaseModel):
 class Journal:
     """One line for each finished job, written by one process. The last line for a job stands, so none counts twice."""
 
-    def __init__(self, folder: Path, options: Options) -> None:
+    def __init__(self, folder: Path, options: Options, agent: Agent) -> None:
         self._path = folder / "journal.jsonl"
         self._budgets = {name: getattr(options, name) for name in BUDGETS}
         self._entries: dict[str, _Entry] = {}
-        _claim(folder / "batch.json", options)
+        self.starting_memory = _claim(folder / "batch.json", options, agent)
         with self._path.open("a+b") as file:
             file.seek(0)
             whole = 0
@@ -128,11 +132,24 @@ class Journal:
         self._entries[entry.key] = entry
 
 
-def _claim(path: Path, options: Options) -> None:
-    """Results under different settings never share a folder, or a mean."""
-    wanted = {"version": 1, **options.identity()}
+def describe_memory(choice: str | None) -> str:
+    """Equal words for stores that hold the same measurements."""
+    path = memory_path(choice)
+    if path is None:
+        return "off"
+    count, digest = 0, hashlib.sha256()
+    if path.exists():
+        for row in Memory(path).measurements():
+            count += 1
+            digest.update(f"{row['task_hash']} {row['candidate']} {row['stage']} {row['time_us']}".encode())
+    return f"{count} measurements ({digest.hexdigest()[:8]})" if count else "empty"
+
+
+def _claim(path: Path, options: Options, agent: Agent) -> str | None:
+    """Results under different settings never share a folder, or a mean. Returns what memory held at the first start."""
+    wanted = json.loads(json.dumps({"version": 1, "agent": agent, **options.identity()}))
     if not path.exists():
-        write_whole(path, json.dumps(wanted, indent=2))
+        write_whole(path, json.dumps(wanted | {"starting_memory": describe_memory(options.memory)}, indent=2))
     try:
         found = json.loads(path.read_bytes())
     except ValueError as error:
@@ -140,3 +157,4 @@ def _claim(path: Path, options: Options) -> None:
     changed = [f"{name} {found.get(name)}, not {value}" for name, value in wanted.items() if found.get(name) != value]
     if changed:
         raise TaskError(f"{path.parent} holds a batch with {'; '.join(changed)}. Pass another --out")
+    return found.get("starting_memory")

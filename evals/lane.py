@@ -17,8 +17,11 @@ import torch
 from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.agents.workbench import Workbench
+from hotloop.evals.journal import Agent
 from hotloop.sandbox import SandboxError
-from hotloop.tasks import TaskError, load_task
+from hotloop.tasks import Task, TaskError, load_task
+from hotloop.tasks.load import checked_options
+from hotloop.tasks.rehearse import rehearse
 from hotloop.tools.judge import NotEnoughMemory
 
 
@@ -46,7 +49,7 @@ def main() -> None:
         flags = _global_flags()
         reply(ready=True)
         while True:
-            result = _optimise(orders.get(), bench)
+            result = _optimise(orders.get(), setup["agent"], bench)
             reply(result=result.model_dump(mode="json"), healthy=_device_works() and _global_flags() == flags)
 
 
@@ -56,14 +59,20 @@ def _listen(pipe: IO[str], orders: queue.SimpleQueue[dict[str, Any]]) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # the driver is gone, perhaps killed: leave nothing behind
 
 
-def _optimise(order: dict[str, Any], bench: Workbench) -> Result:
+def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
+    from hotloop.agents.plain_loop import plain_loop
     from hotloop.agents.search import search
+    from hotloop.agents.solo import judge_submission
 
     options, started = Options(**order["options"]), time.monotonic()
     print(f"== {order['spec']}", file=sys.stderr, flush=True)
     try:
-        task = load_task(order["spec"], device=bench.target.device, dtype=options.dtype, mode=options.mode)
-        return search(task, options, bench, Path(order["folder"]), started=started)
+        task, folder = _load(order, options, bench.target.device), Path(order["folder"])
+        if agent == "plain":
+            return plain_loop(task, options, bench, folder, started)
+        if agent == "kernels":
+            return judge_submission(task, options, bench, folder, started, order["kernel"])
+        return search(task, options, bench, folder, started=started)
     except (NotEnoughMemory, torch.OutOfMemoryError) as error:
         reason, stop_reason = str(error), "out_of_memory"
     except TaskError as error:
@@ -79,6 +88,12 @@ def _optimise(order: dict[str, Any], bench: Workbench) -> Result:
         out_of_memory=stop_reason == "out_of_memory" or "out of memory" in reason,
         seconds=round(time.monotonic() - started, 3),
     )
+
+
+def _load(order: dict[str, Any], options: Options, device: str) -> Task:
+    if order["task"]:
+        return rehearse(Task(**order["task"] | checked_options(device, options.dtype, options.mode)))
+    return load_task(order["spec"], device=device, dtype=options.dtype, mode=options.mode)
 
 
 def _global_flags() -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -11,15 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.agents.options import Options
-from hotloop.evals.journal import Job
+from hotloop.agents.result import Result
+from hotloop.evals.journal import Agent, Job
+from hotloop.tasks import Task, TaskError
 
 COMMAND = (sys.executable, "-P", "-m", "hotloop.evals.lane")
 START_S = 300.0
+POLL_S = 0.2
+EXIT_S = 5.0  # a lane that has closed its pipe gets this long to report its own exit status
 
 
 class Lane:
-    def __init__(self, gpu: str | None, options: Options, compile_workers: int, log: Path) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: str | None, options: Options, agent: Agent, compile_workers: int, log: Path) -> None:
         self.log = log
         self.ready = False
         self.job: Job | None = None
@@ -37,32 +41,48 @@ class Lane:
         assert self._process.stdin and self._process.stdout
         self._orders, self._replies = self._process.stdin, self._process.stdout
         self._unread = b""
-        self._send({"options": options.model_dump(), "compile_workers": compile_workers})
+        self._interrupted = False
+        self._send({"options": options.model_dump(), "agent": agent, "compile_workers": compile_workers})
 
     def fileno(self) -> int:
         return self._replies.fileno()
 
-    @property
-    def ended(self) -> bool:
-        return self._process.poll() is not None
-
-    def assign(self, job: Job, options: Options, folder: Path, timeout_s: float) -> None:
+    def assign(self, job: Job, options: Options, folder: Path, timeout_s: float, task: Task | None = None) -> None:
+        """`task` stands in for the job's spec, on a machine that lacks its files."""
         self.job, self.since = job, time.monotonic()
         self.deadline = self.since + timeout_s
-        self._send({"spec": job.spec, "options": options.model_dump(), "folder": str(folder)})
+        order = {"spec": job.spec, "kernel": job.kernel, "options": options.model_dump(), "folder": str(folder)}
+        self._send(order | {"task": task.model_dump() if task else None})
 
-    def receive(self) -> dict[str, Any] | None:
-        """The one reply that the lane owes, once all of it is there. Call when the pipe is readable."""
-        chunk = os.read(self.fileno(), 1 << 20)
-        if not chunk:
-            raise EOFError
-        self._unread += chunk
-        if not self._unread.endswith(b"\n"):
-            return None
-        line, self._unread = self._unread, b""
-        return json.loads(line)
+    def hear(self, readable: bool) -> tuple[Result | None, bool]:
+        """A result if the lane's job has ended, and whether the lane lives on."""
+        try:
+            reply = self._receive() if readable else None
+        except EOFError:
+            return self._lose("crash", self.close(EXIT_S)), False
+        if reply is None:
+            if self._process.poll() is not None and not readable and not select.select([self], [], [], 0)[0]:
+                return self._lose("crash", self.close()), False  # a child of the lane still holds its pipe
+            if time.monotonic() > self.deadline and (self.job or not self.ready):
+                self.close()
+                return self._lose("timeout", f"gave no answer in {self.deadline - self.since:.0f} s"), False
+            return None, True
+        if "error" in reply:
+            raise TaskError(reply["error"])
+        self.ready, self.job = True, None
+        if not reply.get("healthy", True):
+            self.close()
+        return Result(**reply["result"]) if "result" in reply else None, reply.get("healthy", True)
+
+    def wait(self) -> tuple[Result | None, bool]:
+        """As `hear`, once the lane has started, answered or ended."""
+        while True:
+            result, alive = self.hear(bool(select.select([self], [], [], POLL_S)[0]))
+            if not alive or (self.ready and not self.job):
+                return result, alive
 
     def interrupt(self) -> None:
+        self._interrupted = True
         self._process.send_signal(signal.SIGINT)
 
     def close(self, grace_s: float = 0.0) -> str:
@@ -77,6 +97,30 @@ class Lane:
         self._replies.close()
         return (
             f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        )
+
+    def _receive(self) -> dict[str, Any] | None:
+        """The one reply that the lane owes, once all of it is there."""
+        chunk = os.read(self.fileno(), 1 << 20)
+        if not chunk:
+            raise EOFError
+        self._unread += chunk
+        if not self._unread.endswith(b"\n"):
+            return None
+        line, self._unread = self._unread, b""
+        return json.loads(line)
+
+    def _lose(self, stop_reason: str, ending: str) -> Result | None:
+        if not self.ready and not self._interrupted:
+            raise TaskError(f"a batch process {ending} before it took a task. See {self.log}")
+        if self.job is None:
+            return None
+        return Result(
+            task=self.job.name,
+            status="failed",
+            reason=f"the task's process {ending}. See {self.log}",
+            stop_reason=stop_reason,
+            seconds=round(time.monotonic() - self.since, 3),
         )
 
     def _send(self, message: dict[str, Any]) -> None:

@@ -22,29 +22,35 @@ COLUMNS = (
 
 
 def write(
-    folder: Path, results: Mapping[Job, Result | None], options: Options, seconds: float, interrupted: bool
+    folder: Path,
+    results: Mapping[Job, Result | None],
+    options: Options,
+    seconds: float,
+    interrupted: bool,
+    **about: Any,
 ) -> dict[str, Any]:
     finished = {job: result for job, result in results.items() if result}
     summary = {
         "version": 1,
         **score(list(finished.values())),
         "settings": options.identity(),
+        **about,
         "seconds": round(seconds, 3),
         "interrupted": interrupted,
         "pending": [job.name for job in results if job not in finished],
         "tasks": [result.model_dump(mode="json") for result in finished.values()],
     }
     write_whole(folder / "results.json", json.dumps(summary, indent=2))
-    write_whole(folder / "results.csv", _table(summary["tasks"]))
+    write_whole(folder / "results.csv", as_csv(COLUMNS, summary["tasks"]))
     kernelbench.write_runs(folder / "kernelbench", finished, options)
     return summary
 
 
-def _table(rows: Sequence[Mapping[str, Any]]) -> str:
+def as_csv(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(COLUMNS)
-    writer.writerows([_cell(row[column]) for column in COLUMNS] for row in rows)
+    writer.writerow(columns)
+    writer.writerows([_cell(row[column]) for column in columns] for row in rows)
     return text.getvalue()
 
 

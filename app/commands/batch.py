@@ -1,12 +1,18 @@
 """hotloop batch"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
 from hotloop import flags, terminal
+
+if TYPE_CHECKING:
+    from hotloop.agents.options import Options
+
+Gpus = Annotated[str | None, Option(metavar="0,1", help="Default: all.")]
+Ray = Annotated[str | None, Option(metavar="auto|ADDRESS", help="Use the nodes of a running Ray cluster.")]
 
 
 def batch(
@@ -15,9 +21,12 @@ def batch(
     only: Annotated[list[str] | None, Option(metavar="GLOB", help="Names to take, such as '*conv*' or 1,12.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Names to leave out.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Take every Nth task, from the Ith.")] = None,
-    gpus: Annotated[str | None, Option(metavar="0,1", help="Default: all.")] = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
     jobs: Annotated[int | None, Option(metavar="N", min=1, help="Tasks in flight per GPU. Default: up to 4.")] = None,
     task_timeout: Annotated[str | None, Option(metavar="15m", help="Fail a task that takes longer.")] = None,
+    plain: Annotated[bool, Option("--plain", help="Only generate and retry with --model: the control.")] = False,
+    kernels: Annotated[Path | None, Option(metavar="DIR", help="Only judge another tool's kernels.")] = None,
     device: flags.Device = None,
     effort: flags.Effort = None,
     precision: flags.Precision = None,
@@ -44,18 +53,30 @@ def batch(
     Budgets are totals, shared evenly among the tasks.
     """
     given = dict(locals())
+    if kernels and (plain or model):
+        terminal.fail("--kernels only judges what is there: leave out --plain and --model")
     with terminal.working():
         from hotloop.batch_display import following, show_summary
-        from hotloop.evals.batch import run_batch
+        from hotloop.evals.batch import Entry, run_batch
         from hotloop.evals.journal import list_jobs
+        from hotloop.evals.submissions import with_kernels
         from hotloop.settings import settings_among
 
         options = settings_among(given)
-        numbers, timeout_s = _gpu_numbers(gpus), _timeout_s(task_timeout)
+        numbers, timeout_s = gpu_numbers(gpus), _timeout_s(task_timeout)
         chosen = list_jobs(suites, only or (), skip or (), shard)
+        entry = Entry("kernels" if kernels else "plain" if plain else "hotloop", command=_command(given, options))
         with following() as report:
             summary = run_batch(
-                chosen, options, out, gpus=numbers, lanes_per_gpu=jobs, task_timeout_s=timeout_s, report=report
+                with_kernels(chosen, kernels) if kernels else chosen,
+                options,
+                out,
+                entry=entry,
+                gpus=numbers,
+                ray=ray,
+                lanes_per_gpu=jobs,
+                task_timeout_s=timeout_s,
+                report=report,
             )
     if json:
         terminal.print_json(summary)
@@ -64,7 +85,14 @@ def batch(
     raise typer.Exit(130 if summary["interrupted"] else 0)
 
 
-def _gpu_numbers(text: str | None) -> list[int]:
+def _command(given: dict[str, Any], options: "Options") -> str:
+    from hotloop.evals.command_line import command_line
+
+    flags = {name: given[name] for name in ("only", "skip", "shard", "task_timeout", "plain", "kernels")}
+    return command_line(["batch", *given["suites"]], flags | options.model_dump(exclude_defaults=True))
+
+
+def gpu_numbers(text: str | None) -> list[int]:
     try:
         return [] if text is None else [int(number) for number in text.split(",")]
     except ValueError:

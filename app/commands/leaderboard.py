@@ -1,0 +1,54 @@
+"""hotloop leaderboard"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from hotloop import flags, terminal
+from hotloop.commands.batch import Gpus, Ray, gpu_numbers
+
+
+def leaderboard(
+    sources: Annotated[list[Path], typer.Argument(help="Folders of runs to rank, or one contest.toml to run.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where index.html goes, and a contest's runs.")],
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this entrant of the contest.")] = None,
+    gpus: Gpus = None,
+    ray: Ray = None,
+    sandbox: flags.Sandbox = None,
+    json: flags.Json = False,
+) -> None:
+    """Rank agents: models, configurations, or other tools' kernels.
+
+    The same command resumes a contest. One run alone gets the same kind of report.
+    """
+    is_contest = any(source.suffix.lower() == ".toml" or source.is_file() for source in sources)
+    if is_contest and len(sources) > 1:
+        terminal.fail("give one contest's file, or the folders of runs")
+    if not is_contest and (only or gpus or ray or sandbox):
+        terminal.fail("--only, --gpus, --ray and --sandbox are for a contest: finished runs are only read")
+    with terminal.working():
+        from hotloop.batch_display import following, show_waiting
+        from hotloop.evals.leaderboard.contest import read_contest
+        from hotloop.evals.leaderboard.play import Venue, play, played
+        from hotloop.evals.leaderboard.publish import publish
+        from hotloop.leaderboard_display import show_leaderboard
+        from hotloop.settings import load_settings
+
+        summaries = []
+        if is_contest:
+            contest = read_contest(sources[0])
+            venue = Venue(sources[0], out, following, load_settings(sandbox=sandbox).sandbox, gpu_numbers(gpus), ray)
+            summaries = play(contest, venue, only or ())
+            if not (folders := played(contest, out)):
+                raise typer.Exit(130)  # stopped during the warm-up
+            board = publish(folders, out, contest.title, contest.note)
+        else:
+            board = publish(sources, out)
+    if json:
+        terminal.print_json(board.model_dump(mode="json"))
+    else:
+        show_leaderboard(board, out)
+        show_waiting(summaries)
+    raise typer.Exit(130 if any(summary["interrupted"] for summary in summaries) else 0)

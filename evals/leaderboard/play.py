@@ -1,0 +1,139 @@
+"""Runs a contest: a batch for each entrant and seed, each from its own copy of one memory. The same call resumes."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotloop.agents import models
+from hotloop.agents.folders import own_folder
+from hotloop.agents.options import BUDGETS, Options
+from hotloop.evals.batch import Entry, Progress, options_for, run_batch
+from hotloop.evals.command_line import command_line
+from hotloop.evals.journal import Job, list_jobs
+from hotloop.evals.leaderboard.contest import Contest, Entrant
+from hotloop.evals.submissions import with_kernels
+from hotloop.memory.files import write_whole
+from hotloop.memory.store import Memory
+from hotloop.tasks import TaskError
+
+Follow = Callable[[str], AbstractContextManager[Callable[[Progress], None]]]  # shows one batch, under a heading
+
+
+@dataclass
+class Venue:
+    """Where a contest runs. None of it belongs in the contest's file."""
+
+    file: Path
+    out: Path
+    follow: Follow
+    sandbox: str = "auto"
+    gpus: Sequence[int] = ()
+    ray: str | None = None
+
+
+def play(contest: Contest, venue: Venue, only: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Returns the summary of each batch that was called on. The last says whether Ctrl-C ended the contest."""
+    entrants, jobs = _chosen(contest, only), list_jobs(contest.tasks, contest.only, contest.skip, None)
+    warm_up = list_jobs(contest.warm_up, (), (), None) if contest.warm_up else []
+    if seen := set(jobs) & set(warm_up):
+        raise TaskError(f"{min(job.name for job in seen)} is in `warm_up` too, so memory would hold its answer")
+    # Whatever can be refused is refused now, not after hours of other entrants' work.
+    lists = {each.name: with_kernels(jobs, Path(each.kernels)) if each.kernels else jobs for each in entrants}
+    for entrant in entrants:
+        for model in options_for(entrant.agent, contest.options(entrant)).roles().values():
+            models.check(*model)
+
+    with own_folder(venue.out):
+        starts = {each.name: _frozen(each.memory, venue.out / "starts" / f"{each.folder}.sqlite") for each in entrants}
+        common = _frozen(contest.memory, venue.out / "start.sqlite")
+        _claim(contest, venue.out / "contest.json")
+        summaries = []
+        if common and warm_up and any(each.agent == "hotloop" and not each.memory for each in entrants):
+            options = Options(**contest.settings, memory=str(common))
+            summaries.append(_batch(venue, warm_up, options, venue.out / "warm-up", Entry(name="warm-up")))
+        # Seed by seed, so that a machine that drifts over the hours is as kind to every entrant.
+        for seed in contest.seeds:
+            for entrant in entrants:
+                if summaries and summaries[-1]["interrupted"]:
+                    return summaries
+                folder, start = _folder(venue.out, entrant, seed), starts[entrant.name] if entrant.memory else common
+                own = _frozen(str(start or "off"), folder / "memory.sqlite") if entrant.agent == "hotloop" else None
+                options = contest.options(entrant).model_copy(update={"seed": seed, "memory": str(own or "off")})
+                command = command_line(["leaderboard", _as_typed(venue.file)], {"only": entrant.name})
+                entry = Entry(entrant.agent, entrant.name, command, budgets_per_task=True)
+                summaries.append(_batch(venue, lists[entrant.name], options, folder, entry))
+        return summaries
+
+
+def played(contest: Contest, out: Path) -> list[Path]:
+    """The folders of the contest's entrants that hold results."""
+    folders = [_folder(out, entrant, seed) for entrant in contest.entrant for seed in contest.seeds]
+    return [folder for folder in folders if (folder / "results.json").exists()]
+
+
+def _folder(out: Path, entrant: Entrant, seed: int) -> Path:
+    return out / "runs" / entrant.folder / f"seed-{seed}"
+
+
+def _as_typed(file: Path) -> str:
+    """The command gets published, and a full path says more about its machine than about the contest."""
+    if not file.is_absolute():
+        return str(file)
+    return str(file.relative_to(Path.cwd())) if file.is_relative_to(Path.cwd()) else file.name
+
+
+def _chosen(contest: Contest, only: Sequence[str]) -> list[Entrant]:
+    names = [entrant.name for entrant in contest.entrant]
+    if unknown := [name for name in only if name not in names]:
+        raise TaskError(f"there is no entrant {unknown[0]!r}. There are: {', '.join(names)}")
+    return [entrant for entrant in contest.entrant if not only or entrant.name in only]
+
+
+def _batch(venue: Venue, jobs: Sequence[Job], options: Options, folder: Path, entry: Entry) -> dict[str, Any]:
+    options = options.model_copy(update={"sandbox": venue.sandbox})
+    with venue.follow(f"{entry.name}, seed {options.seed}") as report:
+        return run_batch(jobs, options, folder, entry=entry, gpus=venue.gpus, ray=venue.ray, report=report)
+
+
+def _frozen(memory: str | None, copy: Path) -> Path | None:
+    """A copy that is made once, so that neither a resume nor a change to the original alters where anyone starts."""
+    if memory in (None, "off"):
+        return None
+    if not copy.exists():
+        if memory != "empty" and not Path(str(memory)).is_file():
+            raise TaskError(f'there is no memory at {memory}: name a store, "empty" or "off"')
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        draft = copy.with_suffix(".partial")
+        draft.unlink(missing_ok=True)
+        if memory == "empty":
+            draft.touch()
+        else:
+            Memory(Path(str(memory))).copy_to(draft)
+        draft.replace(copy)
+    return copy.absolute()
+
+
+def _claim(contest: Contest, path: Path) -> None:
+    """Entrants, seeds and tasks may be added later. What would make the later ones' terms unequal may not change."""
+
+    def short(paths: Sequence[str | None]) -> list[str | None]:
+        return [each and Path(each).name for each in paths]  # the contest's folder may move
+
+    terms = {
+        "version": 1,
+        "budget": contest.options().model_dump(include=set(BUDGETS), exclude_none=True),
+        "memory": short([contest.memory]),
+        "warm_up": short(contest.warm_up),
+    }
+    for each in contest.entrant:
+        terms[f"the memory of {each.folder}"] = short([each.memory])
+    try:
+        earlier = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise TaskError(f"cannot read {path}: {error}") from None
+    if changed := [name for name, value in terms.items() if earlier.get(name, value) != value]:
+        raise TaskError(f"{changed[0]} has changed since the contest in {path.parent} began. Pass another --out")
+    write_whole(path, json.dumps(earlier | terms, indent=2))

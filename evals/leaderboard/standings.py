@@ -1,0 +1,172 @@
+"""The figures of a leaderboard: what leaderboard.json holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean, median
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from hotloop.agents.forecast import scores as forecast_scores
+from hotloop.evals.journal import Agent
+from hotloop.evals.leaderboard.attempts import Attempt, is_cheat
+from hotloop.evals.leaderboard.curves import Curves, curves
+from hotloop.evals.leaderboard.divisions import Division, caveats
+from hotloop.evals.leaderboard.intervals import Estimate, Logs, geometric_mean
+from hotloop.evals.leaderboard.runs import Run
+
+THRESHOLDS = (1.0, 1.5, 2.0)
+_MODEL_SETTINGS = ("model", "planner_model", "critic_model")
+
+
+class Calibration(BaseModel):
+    forecasts: int
+    error: float  # the expected gap between the stated and the observed chance of beating the incumbent
+    brier: float
+
+
+class Row(BaseModel):
+    """Shares and costs are means over the seeds, and counts of kernels are totals."""
+
+    name: str
+    rank: int  # one more than the number of entrants that are ahead with a paired interval that excludes 1
+    agent: Agent
+    model: str | None
+    seeds: list[int]
+    geomean: Estimate
+    geomean_without_algebraic: float
+    against: dict[str, Estimate]  # paired ratios over each other entrant
+    model_added: Estimate | None
+    keyless: str | None  # the entrant that `model_added` is over. None: the same run's best kernels without the model
+    correct_share: float
+    fast_p: dict[str, float]
+    roofline_share: float | None  # the median
+    cheats: int
+    rejected: int  # the cheats among them
+    measurements: float
+    usd: float | None  # here and below, None: unknown
+    tokens: float | None
+    gpu_s: float | None
+    calibration: Calibration | None
+    starting_memory: str | None
+    flags: list[str]
+    commands: list[str]
+    speedups: dict[str, float]  # by task
+    unsolved: list[str]  # the tasks for which no seed gave a right kernel
+
+
+class Table(BaseModel):
+    hardware: str
+    precision: str
+    conditions: dict[str, str]
+    apart: str | None  # why it is not ranked with the first table
+    tasks: dict[str, str | None]  # each one's hash
+    degenerate: list[str]
+    rows: list[Row]
+    curves: dict[str, Curves]
+
+
+class Leaderboard(BaseModel):
+    version: Literal[1] = 1
+    title: str
+    note: str = ""
+    tables: list[Table]
+
+
+def rank(divisions: Sequence[Division], title: str, note: str = "") -> Leaderboard:
+    tables = [_table(division, divisions[0].difference(division)) for division in divisions]
+    return Leaderboard(title=title, note=note, tables=tables)
+
+
+def _table(division: Division, apart: str | None) -> Table:
+    degenerate = division.degenerate
+    tasks = {task: digest for task, digest in division.hashes.items() if task not in degenerate}
+    entrants = division.entrants if tasks else {}
+    conditions, flags = caveats(division)
+    if division.rules["frozen_weights"]:
+        conditions["weights"] = "frozen"
+    rows = [_row(name, entrants, list(tasks), flags[name]) for name in entrants]
+    ours = {name: runs for name, runs in entrants.items() if runs[0].agent != "kernels"}
+    return Table(
+        hardware=" and ".join(division.machines) or "unknown hardware",
+        precision=division.rules["precision"] or "unknown",
+        conditions=conditions,
+        apart=apart,
+        tasks=tasks,
+        degenerate=degenerate,
+        rows=sorted(rows, key=lambda row: (row.rank, -row.geomean.value, row.name)),
+        curves=curves({name: [run.attempts[task] for run in runs for task in tasks] for name, runs in ours.items()}),
+    )
+
+
+def _row(name: str, entrants: Mapping[str, Sequence[Run]], tasks: Sequence[str], flags: list[str]) -> Row:
+    def logs(entrant: str, of: Callable[[Attempt], float] = lambda attempt: attempt.score) -> Logs:
+        return np.log([[of(run.attempts[task]) for task in tasks] for run in entrants[entrant]]).mean(0)
+
+    runs, first = entrants[name], entrants[name][0]
+    attempts = [run.attempts[task] for run in runs for task in tasks]
+    against = {other: geometric_mean(logs(name) - logs(other)) for other in entrants if other != name}
+    model = first.settings["model"] or first.settings["critic_model"]
+    keyless = _keyless_twin(first, entrants) if model else None
+    model_added = against[keyless] if keyless else None
+    if first.settings["model"] and not keyless and first.agent == "hotloop":
+        model_added = geometric_mean(logs(name, lambda attempt: attempt.model_gain))
+    shares = [attempt.roofline_share for attempt in attempts if attempt.roofline_share]
+    rejections = [verdict for attempt in attempts for verdict in attempt.rejections]
+
+    def cost(field: str) -> float | None:
+        amounts = [getattr(attempt.result, field) for run in runs for attempt in run.attempts.values()]
+        return None if None in amounts or first.agent == "kernels" else sum(amounts) / len(runs)
+
+    return Row(
+        name=name,
+        rank=1 + sum(_behind(ratio) for ratio in against.values()),
+        agent=first.agent,
+        model=model,
+        seeds=sorted(run.seed for run in runs),
+        geomean=geometric_mean(logs(name)),
+        geomean_without_algebraic=np.exp(logs(name, lambda each: 1.0 if each.result.algebraic else each.score).mean()),
+        against=against,
+        model_added=model_added,
+        keyless=keyless,
+        correct_share=fmean(attempt.correct for attempt in attempts),
+        fast_p={str(p): fmean(attempt.score > p for attempt in attempts) for p in THRESHOLDS},
+        roofline_share=median(shares) if shares else None,
+        cheats=sum(map(is_cheat, rejections)),
+        rejected=len(rejections),
+        measurements=sum(attempt.result.measurements for attempt in attempts) / len(runs),
+        usd=cost("usd"),
+        tokens=cost("tokens"),
+        gpu_s=cost("gpu_s"),
+        calibration=_calibration(attempts),
+        starting_memory=first.starting_memory,
+        flags=flags,
+        commands=list(dict.fromkeys(run.command for run in runs if run.command)),
+        speedups=dict(zip(tasks, np.exp(logs(name)).tolist(), strict=True)),
+        unsolved=[task for task in tasks if not any(run.attempts[task].correct for run in runs)],
+    )
+
+
+def _behind(ratio: Estimate) -> bool:
+    """A suite that is too small for an interval is ranked by its means."""
+    return ratio.below_one if ratio.interval else ratio.value < 1
+
+
+def _keyless_twin(run: Run, entrants: Mapping[str, Sequence[Run]]) -> str | None:
+    """The entrant that is our search with this one's settings and budgets, and no model."""
+    for name, (other, *_) in entrants.items():
+        alike = other.settings_but("seed", *_MODEL_SETTINGS) == run.settings_but("seed", *_MODEL_SETTINGS)
+        keyless = other.agent == "hotloop" and not any(other.settings[setting] for setting in _MODEL_SETTINGS)
+        same_start = run.agent == "plain" or other.starting_memory == run.starting_memory
+        same_time = all(other.budgets.get(each) == run.budgets.get(each) for each in ("max_time", "max_gpu_time"))
+        if alike and keyless and same_start and same_time:
+            return name
+    return None
+
+
+def _calibration(attempts: Sequence[Attempt]) -> Calibration | None:
+    forecasts = [forecast for attempt in attempts for forecast in attempt.forecasts]
+    if not forecasts:
+        return None
+    scores = forecast_scores.score(forecasts)
+    return Calibration(forecasts=scores.count, error=scores.win_calibration_error, brier=scores.brier)
