@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import torch
 from pydantic import Field
 
 from hotloop.agents.folders import RUNS
+from hotloop.agents.ranged import search_any
 from hotloop.agents.result import Result
-from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
 from hotloop.settings import load_settings
 from hotloop.tasks import Task, from_live
@@ -34,6 +34,8 @@ def optimize(
     module_or_fn: Callable[..., Any],
     inputs: Sequence[Any],
     *,
+    dims: Mapping[str, tuple[int, int]] | None = None,
+    axes: Sequence[Mapping[int, str] | None] = (),
     start_from: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -41,18 +43,18 @@ def optimize(
     """Looks for a faster kernel for `module_or_fn(*inputs)`. Options are the command's flags, such as effort="quick".
 
     The device, dtypes and mode are those of the arguments, unless options name others. Bad input raises TaskError.
+    With `dims={"seq": (1, 8192)}` and `axes=[{1: "seq"}]`, one op serves every such size of the first input's axis 1.
     """
     started = time.monotonic()
     settings = load_settings(**options)
     own_kernel = read_text(Path(start_from)) if start_from else None
     folder = Path(out) if out else None
     # The certificate refers to the tensors, so they stay with the results.
-    task = from_live(
-        module_or_fn, inputs, folder or RUNS, **{key: options.get(key) for key in ("device", "dtype", "mode")}
-    )
+    placed = {key: options.get(key) for key in ("device", "dtype", "mode")}
+    task = from_live(module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)
     settings = settings.model_copy(update={"device": task.device})
     with Workbench(settings) as bench:
-        result = search(task, settings, bench, folder, started=started, own_kernel=own_kernel)
+        result = search_any(task, settings, bench, folder, None, started, own_kernel)
     if result.kernel is None:
         return Optimized(**dict(result), load=lambda: module_or_fn)
     kernel = Path(result.kernel)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from hotloop.agents.budget import spent
 from hotloop.agents.options import Options
-from hotloop.agents.result import Result
+from hotloop.agents.result import Bucket, JudgedSize, Result
 from hotloop.memory import events
 from hotloop.memory.events import Event, Listener
 from hotloop.terminal import console, plain
@@ -51,6 +51,7 @@ class Board:
         self._events.append(event)
         match event:
             case events.RunStarted():
+                self._right, self._baseline = {}, ""
                 self._title = f"{event.task} on {event.hardware}" + (", resumed" if event.resumed else "")
                 return self._title
             case events.AgentActed():
@@ -137,7 +138,27 @@ def result_view(result: Result) -> Group:
 
     title = Text.assemble((plain(result.task), "bold"), ": ", (result.status, STATUS_STYLES[result.status]))
     lines = (Text(plain(line)) for line in [*_remarks(result), *_next_step(result)])
-    return Group(title, Text(plain(result.hardware or ""), "dim"), times, *lines)
+    table = _bucket_table(result) if result.buckets else times
+    return Group(title, Text(plain(result.hardware or ""), "dim"), table, *lines)
+
+
+def _bucket_table(result: Result) -> Table:
+    headers = ("time", "fastest", "", "eager", "compile")
+    table = Table("", *(Column(header, justify="right") for header in headers), box=None, pad_edge=False)
+
+    def ratios(row: Bucket | JudgedSize | Result, interval: tuple[float, float] | None) -> list[str]:
+        cells = [f"{ratio:.2f}x" if ratio else "" for ratio in (row.speedup, row.speedup_eager, row.speedup_compile)]
+        return [cells[0], "({:.2f} to {:.2f})".format(*interval) if interval else "", *cells[1:]]
+
+    for bucket in result.buckets:
+        name = ", ".join(f"{name} {low}" + f" to {high}" * (low < high) for name, (low, high) in bucket.ranges.items())
+        table.add_row(name, "" if bucket.strategy else "original", *ratios(bucket, None), style="bold")
+        for size in bucket.judged:
+            name = f"  at {', '.join(map(str, size.sizes.values()))}"
+            table.add_row(name, duration(size.time_us), *ratios(size, size.speedup_interval))
+    if result.speedup_interval:
+        table.add_row("geometric mean", "", *ratios(result, result.speedup_interval), style="bold")
+    return table
 
 
 def _baseline_note(result: Result) -> str:
@@ -162,8 +183,11 @@ def _remarks(result: Result) -> Iterator[str]:
         facts.append(f"{result.roofline_share:.0%} of the roofline")
     if result.peak_bytes:
         facts.append(f"peak memory {result.peak_bytes / 2**20:.1f} MiB")
-    if facts:
+    if facts and not result.buckets:
         yield ", ".join(facts)
+    for reason in dict.fromkeys(bucket.reason for bucket in result.buckets if bucket.reason != result.reason):
+        if reason:
+            yield f"Where the original code runs: {reason}"
     if result.algebraic:
         yield "Part of the gain is algebraic: the kernel does less arithmetic than the reference."
     if result.fallback_ops:

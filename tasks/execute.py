@@ -6,7 +6,7 @@ import linecache
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 from typing import Any
@@ -72,6 +72,20 @@ def seeded(device: str, seed: int) -> Iterator[None]:
                 generator.set_state(state)
             random.setstate(python_state)
             numpy.random.set_state(numpy_state)
+
+
+@contextmanager
+def with_globals(module: ModuleType, values: Mapping[str, Any]) -> Iterator[None]:
+    namespace = vars(module)
+    with _lock:
+        hidden = {name: namespace[name] for name in values if name in namespace}
+        namespace.update(values)
+        try:
+            yield
+        finally:
+            for name in values:
+                namespace.pop(name, None)
+            namespace.update(hidden)
 
 
 def place(values: Any, device: str, dtype: str | None) -> Any:

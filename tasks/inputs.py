@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hotloop.tasks.errors import TaskError
 
@@ -30,8 +30,8 @@ def float_dtype(text: str) -> str:
     return dtype
 
 
-def parse_inputs(specs: Sequence[str]) -> dict[str, str]:
-    """Each input's name, and a Python expression that draws it."""
+def parse_inputs(specs: Sequence[str], dims: Collection[str] = ()) -> dict[str, str]:
+    """Each input's name, and a Python expression that draws it. A size may be one of the names in `dims`."""
     expressions: dict[str, str] = {}
     for spec in specs:
         name, equals, value = (part.strip() for part in spec.partition("="))
@@ -41,21 +41,22 @@ def parse_inputs(specs: Sequence[str]) -> dict[str, str]:
             if name in expressions:
                 raise ValueError(f"{name} is given twice")
             tensor = _TENSOR.fullmatch("".join(value.split()))
-            expressions[name] = _tensor(tensor) if tensor else _constant(value)
+            expressions[name] = _tensor(tensor, dims) if tensor else _constant(value)
         except ValueError as error:
             raise TaskError(f"--input {spec!r}: {error}") from None
     return expressions
 
 
-def _tensor(match: re.Match[str]) -> str:
+def _tensor(match: re.Match[str], dims: Collection[str]) -> str:
     dtype = _DTYPES.get(match["dtype"].lower().removeprefix("torch."))
     if dtype is None:
         raise ValueError(f"there is no dtype {match['dtype']!r}; choose f32, bf16, f16, f64, i64, i32, i8, u8 or bool")
     sizes = match["shape"].removesuffix(",").split(",") if match["shape"] else []
     for size in sizes:
-        if not size.isdecimal() or int(size) == 0:
-            raise ValueError(f"the size {size!r} is not a positive whole number")
-    shape = tuple(map(int, sizes))
+        if size not in dims and (not size.isdecimal() or int(size) == 0):
+            advice = f"; give it a range, like --dim {size}=1:4096" if size.isidentifier() else ""
+            raise ValueError(f"the size {size!r} is not a positive whole number{advice}")
+    shape = f"({', '.join(size if size in dims else str(int(size)) for size in sizes)}{',' * (len(sizes) == 1)})"
     if dtype == "bool":
         return f"torch.rand({shape}) < 0.5"
     if match["low"] is None:

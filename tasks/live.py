@@ -14,6 +14,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from hotloop.tasks import dropout, recorded
+from hotloop.tasks.axes import Axes, declared, resized
+from hotloop.tasks.dims import Ranges, dims_from, dynamic_shapes
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import place, place_module
 from hotloop.tasks.load import checked_options
@@ -30,6 +32,8 @@ def from_live(
     device: str | None = None,
     dtype: str | None = None,
     mode: str | None = None,
+    dims: Ranges | None = None,
+    axes: Axes = (),
 ) -> Task:
     """Leaves the module and the inputs as they are. The tensors file goes into `folder`."""
     target = module_or_function
@@ -41,6 +45,7 @@ def from_live(
     tensors = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
     if not tensors:
         raise TaskError("the inputs hold no tensor")
+    varying = declared(dims_from(dims or {}), axes, inputs)
     options = checked_options(device or ("cuda" if any(each.is_cuda for each in tensors) else "cpu"), dtype, mode)
     name = getattr(target, "__name__", type(target).__name__).strip("<>")
 
@@ -55,7 +60,11 @@ def from_live(
     dropout.switch_off(module)
     with blame(f"{name}: torch.export"), torch.no_grad():
         # Export merges arguments that are one tensor, and a later call may pass two.
-        exported = torch.export.export(module, tuple(pytree.tree_map_only(torch.Tensor, torch.detach, inputs)))
+        examples = tuple(pytree.tree_map_only(torch.Tensor, torch.detach, resized(inputs, varying)))
+        shapes, leaves = torch.export.ShapesCollection(), pytree.tree_leaves(examples)
+        for position, symbols in dynamic_shapes(varying).items():
+            shapes[leaves[position]] = symbols
+        exported = torch.export.export(module, examples, dynamic_shapes=shapes if varying else None)
     state = _state_of(module, exported)
     source = Writer(exported, state, _parameter_names(target, len(inputs))).program(name)
 
@@ -67,7 +76,8 @@ def from_live(
     path = scratch.replace(scratch.with_name(f"tensors-{digest[:12]}.safetensors"))
 
     task = Task(name=name, source=source, get_init_inputs=None, get_inputs=None, tensors=str(path), data_hash=digest)
-    task = rehearse(task.model_copy(update=options | {"dtype": None, "mode": "train" if module.training else "eval"}))
+    task = task.model_copy(update=options | {"dtype": None, "mode": "train" if module.training else "eval"})
+    task = rehearse(task.sized(varying))
     facts |= {"reads_mode": reads_mode(module, inputs), "dropout": facts["dropout"] or task.dropout}
     statistics = [key for key in _written_statistics(exported) if key not in task.mutates]
     return task.model_copy(update=facts | {"mutates": (*task.mutates, *statistics)})

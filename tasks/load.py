@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hotloop.tasks import definitions
 from hotloop.tasks.bundle import read_program
+from hotloop.tasks.dims import parse_dims
 from hotloop.tasks.errors import TaskError
 from hotloop.tasks.files import read_bytes
 from hotloop.tasks.inputs import float_dtype, parse_inputs
@@ -25,13 +26,15 @@ def load_task(
     dtype: str | None = None,
     mode: str | None = None,
     size: str | None = None,
+    dims: Sequence[str] = (),
 ) -> Task:
     """Read a task, and run it once on shapes alone. `size` (tiny, cpu or cuda) is for our own ops.
 
     `spec` is one of our ops, a KernelBench file, `file.py:name`, or a JSON definition with an optional `#workload`.
     """
     spec, device = os.fspath(spec), device.partition(":")[0]
-    expressions = parse_inputs(inputs)
+    varying = parse_dims(dims)
+    expressions = parse_inputs(inputs, [dim.name for dim in varying])
     options = checked_options(device, dtype, mode)
     file, name = _split(spec)
     if expressions and name is None and file.suffix != ".py":
@@ -46,7 +49,13 @@ def load_task(
 
     from hotloop.tasks.rehearse import rehearse
 
-    return rehearse(task.model_copy(update=options))
+    task = task.model_copy(update=options)
+    if varying:
+        from hotloop.tasks.axes import observed
+
+        task = observed(task.sized(varying))
+        rehearse(task.sized(tuple(dim.at(dim.low) for dim in task.dims)))  # it must take the smallest sizes too
+    return rehearse(task)
 
 
 def checked_options(device: str, dtype: str | None, mode: str | None) -> dict[str, str | None]:

@@ -14,8 +14,9 @@ from torch.utils import _pytree as pytree
 from hotloop.tasks.errors import TaskError
 
 MAX_CONSTANT_ELEMENTS = 4096
+_ON_SIZES = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%", "pow": "**"}
 
-_PROGRAM = '''"""The operations that {name} runs on inputs of one shape."""
+_PROGRAM = '''"""The operations that {name} runs on inputs like its examples."""
 
 import torch
 
@@ -110,6 +111,8 @@ class Writer:
             return self._write_graph(args[4], list(args[5:]))
         if name.startswith("aten._assert_tensor_metadata"):  # it would refuse the float64 run
             return None
+        if getattr(node.target, "__module__", "") == "_operator" and node.target.__name__ in _ON_SIZES:
+            return _Code(f"({args[0]} {_ON_SIZES[node.target.__name__]} {args[1]})")
         if not isinstance(node.target, torch._ops.OpOverload):
             raise TaskError(f"a live module cannot use {name}; put it in a file and name it as file.py:name")
         arguments = [*map(self._spell, args), *(f"{key}={self._spell(value)}" for key, value in kwargs.items())]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from hotloop.tasks.dims import Dim
 from hotloop.tasks.errors import TaskError, blame
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Task(BaseModel):
     reads_mode: bool = True  # False when no code of the module looks at `training`
     training: tuple[str, ...] = ()  # the layers that are in train mode; "" is the module itself
     settings: tuple[str, ...] = ()  # the module's layers and plain attributes, which a kernel bakes in
+    dims: tuple[Dim, ...] = ()  # sizes that vary from call to call
     world_size: int = 1
     oracle: Literal["float64", "original"] = "float64"
     tolerance: float | None = None  # stated relative error, for the oracle "original"
@@ -48,8 +50,11 @@ class Task(BaseModel):
     @property
     def hash(self) -> str:
         """Changes with anything that can change the answer, and not with where the files lie."""
-        identity = self.model_dump_json(exclude=_NOT_IDENTITY)
+        identity = self.model_dump_json(exclude=_NOT_IDENTITY if self.dims else {*_NOT_IDENTITY, "dims"})
         return hashlib.sha256(identity.encode()).hexdigest()
+
+    def sized(self, dims: tuple[Dim, ...]) -> Task:
+        return self.model_copy(update={"dims": dims})
 
     def namespace(self) -> ModuleType:
         """The source, run once in each process."""
@@ -103,15 +108,17 @@ class Task(BaseModel):
 
     def draw(self, device: str, seed: int = 0) -> list[Any]:
         """Arguments for forward, made on the device."""
-        from hotloop.tasks import recorded
-        from hotloop.tasks.execute import place, seeded
+        from hotloop.tasks import axes, recorded
+        from hotloop.tasks.execute import place, seeded, with_globals
 
         with seeded(device, seed):
             if self.get_inputs:
-                inputs = self._call_for_list(self.get_inputs)
+                with with_globals(self.namespace(), {dim.name: dim.size for dim in self.dims}):
+                    inputs = self._call_for_list(self.get_inputs)
             else:
                 with blame(f"{self.name}: reading {self.tensors}"):
                     inputs = recorded.load_inputs(str(self.tensors), device, vary=seed != 0)
+                    inputs = axes.resized(inputs, self.dims)
         return place(inputs, device, self.dtype)
 
     def sketch(self) -> tuple[nn.Module, list[Any]]:

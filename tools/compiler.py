@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from hotloop.sandbox import cache_environment
+from hotloop.tasks.dims import Dim
 from hotloop.tools import megakernel
 from hotloop.tools.codegen import c
 from hotloop.tools.codegen.triton import build as triton_build
@@ -81,6 +82,7 @@ class Built:
     library_ops: tuple[str, ...]  # PyTorch calls kept by choice
     algebraic: bool
     features: Mapping[str, float]  # flops, bytes, kernels and the like, for the critic
+    written: tuple[Argument, ...] = ()  # the arguments that `run` changes in place
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,12 @@ class Compiled:
     error: str | None = None
 
 
-def trace(module: nn.Module, inputs: Sequence[Any]) -> Trace:
-    """Reads shapes, strides and dtypes, never data, so meta tensors will do. Raises Untraceable."""
-    exported = export(module, inputs, LOWERED_OPS)
+def trace(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Trace:
+    """Reads shapes, strides and dtypes, never data, so meta tensors will do. Raises Untraceable.
+
+    Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end.
+    """
+    exported = export(module, inputs, LOWERED_OPS, dims)
     return Trace(exported, lower(exported))
 
 
@@ -117,6 +122,7 @@ def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
 
 def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
     start, program = trace.start(library), script.program
+    written = frozenset().union(*(step.writes for step in program.steps))
     return Built(
         recipe=Recipe(tuple(map(str, script.moves)), library),
         ir=show(program),
@@ -127,6 +133,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
         library_ops=start.library_ops,
         algebraic=any(move.algebraic for move in script.moves),
         features=measures.features(program),
+        written=tuple(each for each, name in zip(start.arguments, program.inputs, strict=True) if name in written),
     )
 
 

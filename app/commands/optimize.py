@@ -17,6 +17,9 @@ def optimize(
     dtype: flags.Dtype = None,
     mode: flags.Mode = None,
     inputs: flags.Inputs = None,
+    dims: Annotated[
+        list[str] | None, typer.Option("--dim", metavar="seq=1:8192", help="A size that varies, and its range.")
+    ] = None,
     start_from: Annotated[
         Path | None, typer.Option("--from", metavar="KERNEL", help="Your own kernel file, to beat and to improve.")
     ] = None,
@@ -55,14 +58,15 @@ def optimize(
         own_kernel = read_text(start_from) if start_from else None
         with watching(options) as listener:
             device = choose_device(options.device)
-            loaded = load_task(task, device=device, inputs=inputs or (), dtype=options.dtype, mode=options.mode)
+            described = {"inputs": inputs or (), "dims": dims or ()}
+            loaded = load_task(task, device=device, dtype=options.dtype, mode=options.mode, **described)
 
             from hotloop.agents.workbench import Workbench
 
             with Workbench(options) as bench:
-                from hotloop.agents.search import search as run_search  # takes seconds, while the judge's workers start
+                from hotloop.agents.ranged import search_any  # takes seconds, while the judge's workers start
 
-                result = run_search(loaded, options, bench, out, listener, started, own_kernel=own_kernel)
+                result = search_any(loaded, options, bench, out, listener, started, own_kernel)
     if json:
         terminal.print_json(result.model_dump(mode="json"))
     else:

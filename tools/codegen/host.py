@@ -1,12 +1,15 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
 import importlib.util
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Step, fresh
+from hotloop.tools.ir.text import show_expr
 
 INDENT = "    "
 
@@ -47,11 +50,12 @@ def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
 def run_function(
     program: Program, launch: Callable[[str, Nest], str], device: str, merged: Sequence[Merged] = ()
 ) -> str:
-    """`launch` gives the line that starts a named kernel."""
+    """`launch` gives the line that starts a named kernel. A second function only allocates the results, for tracing."""
     names, steps = (name for name, _ in kernel_names(program, merged)), _steps(program, merged)
     last_use = {name: step for step in steps for name in step.reads | step.writes}
-    lines = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
-    ready = set(program.inputs)
+    head = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
+    head += [f"{size.name} = {name}.shape[{axis}]" for size, (name, axis) in program.sizes.items()]
+    lines, ready = list(head), set(program.inputs)
     for step in steps:
         if isinstance(step, Call):
             lines += _call(step)
@@ -66,19 +70,30 @@ def run_function(
         touched = (step.reads | step.writes) & program.stored - {*program.inputs, *program.outputs}
         if (done := sorted(name for name in touched if last_use[name] is step)) and step is not steps[-1]:
             lines.append(f"del {', '.join(done)}")
-    lines.append(f"return ({', '.join(program.outputs)}{',' * (len(program.outputs) == 1)})")
-    return "\n".join([f"def run({', '.join(program.inputs)}):", *(INDENT + line for line in lines)]) + "\n"
+    blanks = [_allocation(program.buffers[name]) for name in program.outputs]
+    bodies = {"results_like": [*head, f"return {_tuple(blanks)}"], "run": [*lines, f"return {_tuple(program.outputs)}"]}
+    return "\n\n".join(
+        f"\n{INDENT}".join([f"def {name}({', '.join(program.inputs)}):", *body]) + "\n" for name, body in bodies.items()
+    )
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _python(size: int | Expr) -> str:
+    return show_expr(rewrite(lift(size), lambda node: Var(node.name) if isinstance(node, Size) else None))
 
 
 def _allocation(buffer: Buffer) -> str:
     kind = f"dtype=torch.{TORCH_DTYPES[buffer.dtype]}, device=device"
-    if buffer == Buffer.dense(buffer.dtype, buffer.shape):
-        return f"torch.empty({buffer.shape}, {kind})"
-    return f"torch.empty_strided({buffer.shape}, {buffer.strides}, {kind})"
+    shape, strides = (_tuple([*map(_python, part)]) for part in (buffer.actual_shape, buffer.actual_strides))
+    return f"torch.empty({shape}, {kind})" if buffer.contiguous else f"torch.empty_strided({shape}, {strides}, {kind})"
 
 
 def _call(call: Call) -> list[str]:
-    invocation = f"torch.ops.{call.op}({call.arguments})"
+    arguments = re.sub(r'\bsize\("(\w+)"\)', r"\1", call.arguments)
+    invocation = f"torch.ops.{call.op}({arguments})"
     if len(call.targets) == 1:
         return [f"{call.targets[0]} = {invocation}.contiguous()"]
     kept = (f"{name} = {name}.contiguous()" for name in call.targets if name != "_")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 Number = bool | int | float
 
@@ -80,6 +82,10 @@ class Expr:
         return tuple(dict.fromkeys([*inner, self] if isinstance(self, Load) else inner))
 
     @cached_property
+    def sizes(self) -> frozenset[Size]:
+        return frozenset([self] if isinstance(self, Size) else []).union(*(child.sizes for child in self.children))
+
+    @cached_property
     def size(self) -> int:
         """Operations on values when printed as a tree. Index arithmetic is not counted."""
         return 1 + sum(child.size for child in self.children) if isinstance(self, Op) else 0
@@ -87,7 +93,7 @@ class Expr:
     @cached_property
     def _key(self) -> tuple[object, ...]:
         # By repr, so that 1, 1.0 and True differ and NaN equals itself.
-        head = repr(self.value) if isinstance(self, Const) else getattr(self, "name", None)
+        head = repr(self) if isinstance(self, Const | Size) else getattr(self, "name", None)
         return (type(self), head, self.children)
 
     @cached_property
@@ -109,6 +115,14 @@ class Const(Expr):
 @dataclass(frozen=True, eq=False)
 class Var(Expr):
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Size(Expr):
+    """A length that is known only at run time. Loops and shapes are laid out for its bound."""
+
+    name: str
+    bound: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +170,14 @@ def where(condition: Expr, yes: Expr | Number, no: Expr | Number) -> Expr:
 def all_of(conditions: Iterable[Expr]) -> Expr:
     needed = [condition for condition in dict.fromkeys(conditions) if condition != TRUE]
     return reduce(Expr.__and__, needed) if needed else TRUE
+
+
+def product(factors: Iterable[Any]) -> Any:
+    """Of ints and expressions: an int where it can be."""
+    listed = list(factors)
+    constant = math.prod(factor for factor in listed if not isinstance(factor, Expr))
+    varying = [factor for factor in listed if isinstance(factor, Expr)]
+    return reduce(Expr.__mul__, varying + [Const(constant)] * (constant != 1)) if varying else constant
 
 
 def variables(exprs: Iterable[Expr]) -> frozenset[str]:

@@ -8,7 +8,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hotloop.tools.ir.expr import FALSE, TRUE, Const, Expr, Load, Op, Var, op, where, with_children
+from hotloop.tools.ir.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Size,
+    Var,
+    op,
+    product,
+    rewrite,
+    where,
+    with_children,
+)
 
 Extents = Mapping[str, int]
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
@@ -54,14 +68,33 @@ def bounds(expr: Expr, extents: Extents) -> tuple[float, float]:
 
 
 def value_at(expr: Expr, point: Mapping[str, int]) -> int:
-    """An index at one point. Variables that are not given, and anything read from memory, count as 0."""
+    """An index at one point. Variables that are not given, and anything read from memory, count as 0.
+
+    A run-time size counts as its bound, unless it is given.
+    """
     if isinstance(expr, Const):
         return int(expr.value)
+    if isinstance(expr, Size):
+        return point.get(f"size({expr.name})", expr.bound)
     if isinstance(expr, Var):
         return point.get(expr.name, 0)
     if isinstance(expr, Op) and expr.name in _ARITHMETIC:
         return int(getattr(operator, expr.name)(*(value_at(arg, point) for arg in expr.args)))
     return 0
+
+
+def largest(size: int | Expr) -> int:
+    return value_at(size, {}) if isinstance(size, Expr) else size
+
+
+def at_bounds(expr: Expr) -> Expr:
+    """With each run-time size as large as it gets."""
+
+    def fixed(node: Expr) -> Expr | None:
+        known = rewrite(node, lambda part: Const(part.bound) if isinstance(part, Size) else None)
+        return Const(largest(node)) if node.sizes and not node.variables and is_index(known) else None
+
+    return rewrite(expr, fixed) if expr.sizes else expr
 
 
 @dataclass(frozen=True)
@@ -202,35 +235,38 @@ def _fold(node: Expr, extents: Extents) -> Expr:
         return first
     elif node.name == "mul" and first == Const(1.0):
         return last
+    elif node.name in ("mul", "floordiv") and last == Const(1) and first.sizes:
+        return first
     elif node.name == "float" and isinstance(first, Const):
         return Const(float(first.value))
     return linear(node, extents).expr() if is_index(node) else node
 
 
-def inside(index: Iterable[Expr], shape: Sequence[int], extents: Extents | None = None) -> tuple[Expr, ...]:
+def inside(index: Iterable[Expr], shape: Sequence[int | Expr], extents: Extents | None = None) -> tuple[Expr, ...]:
     """The conditions under which an index lies in a shape, less those that the extents prove."""
     conditions = []
     for position, size in zip(index, shape, strict=True):
         low, high = (-math.inf, math.inf) if extents is None else bounds(position, extents)
         if low < 0:
             conditions.append(op("ge", position, 0))
-        if high >= size:
+        if isinstance(size, Expr) or high >= size:
             conditions.append(op("lt", position, size))
     return tuple(conditions)
 
 
-def offset(load: Load, strides: Sequence[int], extents: Extents) -> Expr:
+def offset(load: Load, strides: Sequence[int | Expr], extents: Extents) -> Expr:
     """Where an element lies in memory, counted in elements."""
     terms = [position * stride for position, stride in zip(load.index, strides, strict=True)]
+    terms = [term for term in terms if term.children[0] != Const(0)]
     direct = simplify(sum(filter(is_index, terms), Const(0)), extents)
     return sum((term for term in terms if not is_index(term)), direct)
 
 
 def digits(number: Expr, sizes: Sequence[int]) -> tuple[Expr, ...]:
     """A flat position as an index into a row-major shape."""
-    quotients = [number // math.prod(sizes[place + 1 :]) for place in range(len(sizes))]
+    quotients = [number // product(sizes[place + 1 :]) for place in range(len(sizes))]
     return tuple(quotient % sizes[place] if place else quotient for place, quotient in enumerate(quotients))
 
 
 def flatten(index: Sequence[Expr], sizes: Sequence[int]) -> Expr:
-    return sum((position * math.prod(sizes[place + 1 :]) for place, position in enumerate(index)), Const(0))
+    return sum((position * product(sizes[place + 1 :]) for place, position in enumerate(index)), Const(0))

@@ -1,13 +1,13 @@
 """The reference interpreter: a program's meaning, with no thought for speed. It holds whole loop nests in memory."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, where
-from hotloop.tools.ir.index import inside
+from hotloop.tools.ir.expr import Const, Expr, Load, Op, Size, Var, all_of, lift, where
+from hotloop.tools.ir.index import inside, value_at
 from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
@@ -31,29 +31,35 @@ _ACROSS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "prod": torch.pro
 
 def interpret(program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Runs a program on CPU tensors. Inputs that it writes are changed in place."""
-    memory = {name: _poisoned(buffer) for name, buffer in program.buffers.items()}
-    memory |= dict(zip(program.inputs, inputs, strict=True))
+    given = dict(zip(program.inputs, inputs, strict=True))
+    sizes = {f"size({size.name})": given[name].shape[axis] for size, (name, axis) in program.sizes.items()}
+    memory = {name: _poisoned(buffer, sizes) for name, buffer in program.buffers.items()} | given
+    names = {"torch": torch, "device": "cpu", "size": lambda name: sizes[f"size({name})"]}
     for step in program.steps:
         if isinstance(step, Call):
-            result = eval(f"torch.ops.{step.op}({step.arguments})", {"torch": torch, "device": "cpu"}, memory)
+            result = eval(f"torch.ops.{step.op}({step.arguments})", names, memory)
             results = [result] if isinstance(result, Tensor) else result
             named = zip(step.targets, results, strict=True)
             memory |= {name: value.contiguous() for name, value in named if name != "_"}
         else:
             for stmt in step.stmts:
-                _Statement(program, step, stmt, memory).run()
+                _Statement(program, step, stmt, memory, sizes).run()
     return tuple(memory[name] for name in program.outputs)
 
 
-def _poisoned(buffer: Buffer) -> Tensor:
-    tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=getattr(torch, TORCH_DTYPES[buffer.dtype]))
+def _poisoned(buffer: Buffer, sizes: Mapping[str, int]) -> Tensor:
+    shape, strides = ([value_at(lift(n), sizes) for n in part] for part in (buffer.actual_shape, buffer.actual_strides))
+    tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, TORCH_DTYPES[buffer.dtype]))
     return tensor.fill_(torch.nan if buffer.floating else 1)
 
 
 class _Statement:
     """Evaluates one statement at all of its points at once, with a tensor dimension for each loop."""
 
-    def __init__(self, program: Program, nest: Nest, stmt: Stmt, memory: dict[str, Tensor]) -> None:
+    def __init__(
+        self, program: Program, nest: Nest, stmt: Stmt, memory: dict[str, Tensor], sizes: Mapping[str, int]
+    ) -> None:
+        self.sizes = sizes
         self.buffers, self.nest, self.stmt, self.memory = program.buffers, nest, stmt, memory
         loops = nest.ordered(stmt.loops)
         self.shape = [nest.extents[name] for name in loops]
@@ -73,7 +79,7 @@ class _Statement:
             values = (self._scan(values[0]),) if stmt.along else reducer.fold(values, self._over)
         if stmt.reduces:
             keep = all_of(nest.limits(nest.ancestors(stmt.store.variables)))
-        keep = all_of([keep, *inside(stmt.index, self.buffers[stmt.name].shape)])
+        keep = all_of([keep, *inside(stmt.index, self.buffers[stmt.name].actual_shape)])
         for target, value in zip(stmt.targets, values, strict=True):
             mask, result, *index = torch.broadcast_tensors(*map(self.value, (keep, value, *stmt.index)))
             chosen = result[mask].to(self.memory[target].dtype)
@@ -90,15 +96,20 @@ class _Statement:
     def _compute(self, expr: Expr) -> Tensor:
         if isinstance(expr, Const):
             return torch.tensor(expr.value)
+        if isinstance(expr, Size):
+            return torch.tensor(value_at(expr, self.sizes))
         if isinstance(expr, Var):
             return self.value(self.nest.definitions[expr.name])
         if isinstance(expr, Op):
             return (_OPS.get(expr.name) or getattr(torch, expr.name))(*map(self.value, expr.args))
         assert isinstance(expr, Load)
-        buffer = self.buffers[expr.name]
-        index = tuple(self.value(at).clamp(0, size - 1) for at, size in zip(expr.index, buffer.shape, strict=True))
-        found = self.memory[expr.name][index]
+        buffer, tensor = self.buffers[expr.name], self.memory[expr.name]
+        index = tuple(self.value(at).clamp(0, size - 1) for at, size in zip(expr.index, tensor.shape, strict=True))
+        found = tensor[index]
         found = found.float() if buffer.floating else found if buffer.dtype == "bool" else found.long()
+        if buffer.varying:
+            undefined = torch.nan if buffer.floating else buffer.zero
+            found = torch.where(self.value(all_of(buffer.within(expr.index))), found, undefined)
         return torch.where(self.value(all_of(inside(expr.index, buffer.shape))), found, buffer.zero)
 
     def _bind(self, tensor: Tensor) -> Expr:

@@ -13,8 +13,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Var, op, substitute, variables
-from hotloop.tools.ir.index import inside, offset, simplify, value_at
+from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Size, Var, op, product, substitute, variables
+from hotloop.tools.ir.index import inside, largest, offset, simplify, value_at
 
 TORCH_DTYPES = {
     **{"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool"},
@@ -39,14 +39,41 @@ def fresh(stem: str, taken: Container[str]) -> str:
 
 @dataclass(frozen=True)
 class Buffer:
+    """With `varying`, the shape and strides are those at the bounds of the run-time sizes. The tensor is then dense,
+    with its axes in that order. An element past a run-time size holds no defined value, and a write to it is dropped.
+    """
+
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    varying: tuple[int | Expr, ...] = ()  # the shape at run time, if that is not always the same
 
     @staticmethod
-    def dense(dtype: str, shape: Iterable[int]) -> Buffer:
-        sizes = tuple(shape)
-        return Buffer(dtype, sizes, tuple(math.prod(sizes[place + 1 :]) for place in range(len(sizes))))
+    def dense(dtype: str, shape: Iterable[int | Expr]) -> Buffer:
+        given = tuple(shape)
+        sizes = tuple(map(largest, given))
+        strides = tuple(math.prod(sizes[place + 1 :]) for place in range(len(sizes)))
+        return Buffer(dtype, sizes, strides, given if given != sizes else ())
+
+    @property
+    def actual_shape(self) -> tuple[int | Expr, ...]:
+        return self.varying or self.shape
+
+    @property
+    def actual_strides(self) -> tuple[int | Expr, ...]:
+        if not self.varying:
+            return self.strides
+        pairs = list(zip(self.varying, self.strides, strict=True))
+        return tuple(product(size for size, step in pairs if step < stride) for stride in self.strides)
+
+    @property
+    def contiguous(self) -> bool:
+        return self.strides == Buffer.dense(self.dtype, self.shape).strides
+
+    def within(self, index: Index) -> tuple[Expr, ...]:
+        """The conditions that an index is short of the run-time sizes."""
+        pairs = zip(index, self.varying, strict=False)
+        return tuple(op("lt", position, size) for position, size in pairs if isinstance(size, Expr))
 
     @property
     def floating(self) -> bool:
@@ -230,7 +257,7 @@ class Nest:
     def address(self, load: Load, buffer: Buffer) -> Expr:
         """The offset of an element, with merged axes joined up again where the layout allows."""
         index = tuple(self.expand(position, only=_is_digit) for position in load.index)
-        return offset(Load(load.name, index), buffer.strides, self.extents)
+        return offset(Load(load.name, index), buffer.actual_strides, self.extents)
 
     def stride(self, load: Load, buffer: Buffer, loop: str) -> int:
         """How far the first step of a loop moves an access, in elements."""
@@ -261,7 +288,8 @@ def _is_digit(definition: Expr) -> bool:
 
 @dataclass(frozen=True)
 class Call:
-    """targets = torch.ops.<op>(<arguments>). A target named _ is dropped; `device` is the program's device."""
+    """targets = torch.ops.<op>(<arguments>). A target named _ is dropped; `device` is the program's device,
+    and `size("seq")` a run-time size."""
 
     targets: tuple[str, ...]
     op: str
@@ -274,7 +302,7 @@ class Call:
     @cached_property
     def reads(self) -> frozenset[str]:
         names = {node.id for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Name)}
-        return frozenset(names - {"_", "torch", "device", "float"})
+        return frozenset(names - {"_", "torch", "device", "float", "size"})
 
 
 Step = Nest | Call
@@ -297,6 +325,13 @@ class Program:
         shared = (step.reads - step.writes for step in self.steps)
         called = (step.writes for step in self.steps if isinstance(step, Call))
         return frozenset((*self.inputs, *self.outputs)).union(*shared, *called)
+
+    @cached_property
+    def sizes(self) -> dict[Size, tuple[str, int]]:
+        """Each run-time size, with an input and the axis of it that has this size."""
+        shapes = ((name, self.buffers[name].varying) for name in reversed(self.inputs))
+        found = {size: (name, axis) for name, shape in shapes for axis, size in enumerate(shape)}
+        return {size: found[size] for size in sorted(found, key=repr) if isinstance(size, Size)}
 
     def written_once(self, tensor: str) -> bool:
         return tensor not in self.inputs and sum(tensor in step.writes for step in self.steps) == 1

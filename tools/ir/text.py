@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 
-from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Var, op
+from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op
 from hotloop.tools.ir.program import (
     LOOP_KINDS,
     TORCH_DTYPES,
@@ -59,6 +59,8 @@ def _show(expr: Expr) -> tuple[str, int]:
         return repr(expr.value), ATOM
     if isinstance(expr, Var):
         return expr.name, ATOM
+    if isinstance(expr, Size):
+        return f"size({expr.name}, {expr.bound})", ATOM
     if isinstance(expr, Load):
         return f"{expr.name}[{_commas(expr.index) or '()'}]", ATOM
     assert isinstance(expr, Op)
@@ -99,8 +101,8 @@ def _show_items(items: Sequence[Block | Stmt], bars: str) -> Iterator[str]:
 def show(program: Program) -> str:
     lines = [HEADER, " ".join(["inputs", *program.inputs]), " ".join(["outputs", *program.outputs])]
     for name, buffer in program.buffers.items():
-        strides = "" if buffer == Buffer.dense(buffer.dtype, buffer.shape) else f" strides {list(buffer.strides)}"
-        lines.append(f"{name}: {buffer.dtype}{list(buffer.shape)}{strides}")
+        strides = "" if buffer.contiguous else f" strides {list(buffer.strides)}"
+        lines.append(f"{name}: {buffer.dtype}[{_commas([*map(lift, buffer.actual_shape)])}]{strides}")
     for step in program.steps:
         lines.append("")
         if isinstance(step, Call):
@@ -143,7 +145,7 @@ def _parse_buffer(line: str) -> tuple[str, Buffer]:
     name, dtype, shape, strides = _match(_BUFFER, line)
     if dtype not in TORCH_DTYPES:
         raise ValueError(f"there is no dtype {dtype}")
-    buffer = Buffer.dense(dtype, ast.literal_eval(shape))
+    buffer = Buffer.dense(dtype, (size if size.sizes else int(show_expr(size)) for size in _parse_exprs(shape[1:-1])))
     return name, replace(buffer, strides=tuple(ast.literal_eval(strides))) if strides else buffer
 
 
@@ -209,6 +211,8 @@ def _from_python(node: ast.expr) -> Expr:
             return Const(-inner.value) if isinstance(inner, Const) else -inner
         case ast.BinOp(left=left, op=symbol, right=right) | ast.Compare(left=left, ops=[symbol], comparators=[right]):
             return op(_OPERATORS[type(symbol)], _from_python(left), _from_python(right))
+        case ast.Call(func=ast.Name(id="size"), args=[ast.Name(id=name), ast.Constant(value=int() as bound)]):
+            return Size(name, bound)
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
             return op(name, *map(_from_python, args))
         case ast.Subscript(value=ast.Name(id=name), slice=index):

@@ -107,6 +107,8 @@ def versions(device: str) -> dict[str, str]:
 def limits(task: Task, verdict: Verdict, frozen_weights: bool) -> list[str]:
     """What no verdict covers, and what this one does not."""
     notes = ["gradients", "other shapes, strides, dtypes, devices and modes", "NaN or infinity among redrawn inputs"]
+    if task.dims:
+        notes.append("the sizes of its range that have no certificate of their own")
     if task.dropout:
         notes.append("dropout, which was switched off")
     if frozen_weights:

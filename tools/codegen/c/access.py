@@ -34,10 +34,11 @@ class Access:
     def place(self, element: Load) -> tuple[Load, Expr]:
         """Where an element lies, and whether it is inside its tensor."""
         index, buffer = tuple(map(self.lower, element.index)), self.buffers[element.name]
-        within = all_of(inside(index, buffer.shape, self.nest.extents))
+        extents = self.nest.extents
         if element.name in self.locals:
-            return cell(self.locals[element.name]), within
-        return Load(element.name, (offset(Load(element.name, index), buffer.strides, self.nest.extents), TRUE)), within
+            return cell(self.locals[element.name]), all_of(inside(index, buffer.shape, extents))
+        position = offset(Load(element.name, index), buffer.actual_strides, extents)
+        return Load(element.name, (position, TRUE)), all_of(inside(index, buffer.actual_shape, extents))
 
     def counts(self, stmt: Stmt) -> Expr:
         return self.lower(all_of(self.nest.guards(stmt)))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hotloop.tools.ir.expr import FALSE, INFIX, TRUE, Const, Expr, Load, Op, Var, walk
+from hotloop.tools.ir.expr import FALSE, INFIX, TRUE, Const, Expr, Load, Op, Size, Var, walk
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Buffer, fresh
 
@@ -142,6 +142,8 @@ class Writer:
         """`depth` is the scope of the line that the text goes into."""
         if isinstance(expr, Const):
             return _literal(expr.value)
+        if isinstance(expr, Size):
+            return self.name(expr.name, "size"), _ATOM
         if isinstance(expr, Var):
             return next(scope.counters[expr.name] for scope in self.scopes[::-1] if expr.name in scope.counters), _ATOM
         if isinstance(expr, Load) and expr.index[1:] == (FALSE,):

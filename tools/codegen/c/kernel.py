@@ -10,6 +10,7 @@ from hotloop.tools.codegen.c.expressions import C_TYPES, Writer
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Region
+from hotloop.tools.ir import varying
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
 from hotloop.tools.ir.index import is_index, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
@@ -23,7 +24,7 @@ _HALF = "half."  # the distance between two lanes that are combined; no loop can
 
 class Kernel:
     def __init__(self, program: Program, nest: Nest, name: str) -> None:
-        self.nest, self.layout = nest, Layout(program, nest)
+        self.program, self.nest, self.layout = program, nest, Layout(program, nest)
         self.access = Access(self.layout)
         self.counter = self.access.counter
         self.prefetches = prefetches(program, nest, self.layout)
@@ -43,14 +44,31 @@ class Kernel:
         for tensor in host.parameters(program, nest):
             buffer, written = self.buffers[tensor], tensor in nest.writers
             parameters.append(f"{'' if written else 'const '}{C_TYPES[buffer.dtype]} *{self.out.name(tensor)}")
-            if written and program.written_once(tensor) and buffer.nbytes >= _HUGE_BYTES:
+            if written and program.written_once(tensor) and buffer.nbytes >= _HUGE_BYTES and not buffer.varying:
                 self.out.line(f"hl_huge_pages({self.out.name(tensor)}, {buffer.nbytes});")
         parameters += ["char *scratch", "int threads"] if self.scratch_bytes else ["int threads"]
+        parameters += [f"int64_t {self.out.value(size)}" for size in program.sizes]
         self._body(self.layout.root, Region({loop.name: loop.extent for loop in nest.loops}))
         body = (f"    {line}" for line in self.out.scopes[0].lines)
         self.text = "\n".join([f"void {self.symbol}({', '.join(parameters)}) {{", *body, "}"])
 
     def _body(self, block: Block, region: Region) -> None:
+        needed = self._needed(block)
+        if region.resolve(needed) == TRUE:
+            self._items(block, region)
+            return
+        with self.out.scope(f"if ({self.out.value(region.resolve(needed))})"):
+            self._items(block, region.given(needed))
+
+    def _needed(self, block: Block) -> Expr:
+        """Whether a step of this loop is short of the run-time sizes. A SIMD loop masks its lanes instead."""
+        if not self.program.sizes or block is self.layout.root or block.loop.kind in VECTOR_KINDS:
+            return TRUE
+        path = self.layout.paths[next(block.stmts)]
+        outer = [each.loop.name for each in path[: path.index(block) + 1]]
+        return varying.needed(self.program, self.nest, block.stmts, outer, block.loop.name)
+
+    def _items(self, block: Block, region: Region) -> None:
         for array in block.arrays:
             self._declare(array)
         for item in block.body:
@@ -113,7 +131,8 @@ class Kernel:
         while isinstance(inner := blocks[-1].body[0], Block) and inner.loop.kind == "grid":
             blocks.append(inner)
         collapse = f" collapse({len(blocks)})" if len(blocks) > 1 else ""
-        head = [f"#pragma omp parallel for{collapse} num_threads(threads)"]
+        dealt = " schedule(static, 1)" * (self._needed(blocks[-1]) != TRUE)  # or the last threads would get idle steps
+        head = [f"#pragma omp parallel for{collapse}{dealt} num_threads(threads)"]
         head += [self._for(each.loop.name, each.loop.extent) for each in blocks]
         with self.out.scope(*head, counters=self._counters(*(each.loop.name for each in blocks))):
             self._branches(blocks, blocks[-1], region)

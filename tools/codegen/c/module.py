@@ -27,7 +27,8 @@ def generate(program: Program, target: Target) -> str:
     def launch(name: str, nest: Nest) -> str:
         kernel = kernels[name]
         scratch = [f"scratch_bytes={kernel.scratch_bytes}"] if kernel.scratch_bytes else []
-        arguments = [_SOURCE, f'"{kernel.symbol}"', *host.parameters(program, nest), *scratch]
+        sizes = [f"sizes=({', '.join(size.name for size in program.sizes)},)"] if program.sizes else []
+        arguments = [_SOURCE, f'"{kernel.symbol}"', *host.parameters(program, nest), *scratch, *sizes]
         return f"_launch({', '.join(arguments)})"
 
     run = host.run_function(program, launch, target.device)

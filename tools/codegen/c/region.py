@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from hotloop.tools.ir.expr import Expr, Load, Op, Var, substitute, walk
+from hotloop.tools.ir.expr import TRUE, Expr, Load, Op, Var, rewrite, substitute, walk
 from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
 from hotloop.tools.ir.program import Loop
 
@@ -20,6 +20,7 @@ class Region:
     extents: Mapping[str, int]
     shifts: Mapping[str, Expr] = field(default_factory=dict)
     copies: int = 1
+    certain: tuple[Expr, ...] = ()  # conditions that an enclosing `if` has tested
 
     def narrowed(self, loop: str, stretch: range, among: int = 1) -> Region:
         shifts = {**self.shifts, loop: Var(loop) + stretch.start} if stretch.start else self.shifts
@@ -32,7 +33,15 @@ class Region:
         return Load(place.name, tuple(map(self.resolve, place.index)))
 
     def resolve(self, expr: Expr) -> Expr:
-        return simplify(substitute(expr, self.shifts), self.extents)
+        expr = simplify(substitute(expr, self.shifts), self.extents)
+        if not self.certain:
+            return expr
+        known = {simplify(substitute(each, self.shifts), self.extents): TRUE for each in self.certain}
+        return simplify(rewrite(expr, known.get), self.extents)
+
+    def given(self, condition: Expr) -> Region:
+        parts = (node for node in walk(condition) if isinstance(node, Op) and node.name == "lt")
+        return replace(self, certain=(*self.certain, *parts))
 
     def stretches(self, loop: str, resolved: Iterable[Expr]) -> list[range]:
         """Cuts a loop so that the comparisons in these expressions are decided over at least half of it."""

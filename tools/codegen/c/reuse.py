@@ -46,7 +46,7 @@ def _heir(program: Program, nest: Nest, old: str) -> Stmt | None:
     for stmt in nest.stmts[last:]:
         new = program.buffers[stmt.name]
         whole = not (stmt.reducer or stmt.when or inside(stmt.index, new.shape, nest.extents))
-        fits = new == Buffer.dense(source.dtype, new.shape) and new.numel == source.numel
+        fits = new == Buffer.dense(source.dtype, new.shape) and new.numel == source.numel and not source.varying
         owned = stmt.name in program.stored and program.written_once(stmt.name)
         if whole and fits and owned and places == {offset(stmt.store, new.strides, nest.extents)}:
             return stmt

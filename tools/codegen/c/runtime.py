@@ -66,8 +66,11 @@ def _load(source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(_compile(source, _compile_command(), folder)))
 
 
-def _launch(source: str, kernel: str, *tensors: torch.Tensor, scratch_bytes: int = 0) -> None:
+def _launch(
+    source: str, kernel: str, *tensors: torch.Tensor, scratch_bytes: int = 0, sizes: tuple[int, ...] = ()
+) -> None:
     threads = torch.get_num_threads()
     if scratch_bytes:
         tensors += (torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu"),)
-    getattr(_load(source), kernel)(*[ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors], threads)
+    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+    getattr(_load(source), kernel)(*pointers, threads, *map(ctypes.c_int64, sizes))

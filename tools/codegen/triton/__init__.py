@@ -18,7 +18,8 @@ def generate(program: Program, merged: Sequence[Merged] = ()) -> str:
     def launch(name: str, nest: Nest) -> str:
         programs = nest.volume(loop.name for loop in nest.loops if loop.kind == "grid")
         options = f"num_warps={nest.warps}, enable_fp_fusion=True"
-        return f"{name}[({programs},)]({', '.join(parameters(program, nest))}, {options})"
+        arguments = [*parameters(program, nest), *(size.name for size in program.sizes), options]
+        return f"{name}[({programs},)]({', '.join(arguments)})"
 
     run = run_function(program, launch, "cuda", merged)
     return "\n\n".join([_IMPORTS, *helpers_for("".join(kernels)), *kernels, run])

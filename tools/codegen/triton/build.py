@@ -88,10 +88,11 @@ def compile_kernels(source: str, target: Target) -> dict[str, Any]:
         module = load("\n".join(lines), Path(folder))
 
         def build(name: str) -> Any:
-            listed = re.findall(r": (\w+)\[", ast.get_docstring(functions[name]) or "")
-            dtypes = [getattr(torch, TORCH_DTYPES[dtype]) for dtype in listed]
+            listing = ast.get_docstring(functions[name]) or ""
+            dtypes = [getattr(torch, TORCH_DTYPES[dtype]) for dtype in re.findall(r": (\w+)\[", listing)]
+            sizes = map(int, re.findall(r": at most (\d+)", listing))
             try:
-                return getattr(module, name).warmup(*dtypes, grid=(1,), **launches[name])
+                return getattr(module, name).warmup(*dtypes, *sizes, grid=(1,), **launches[name])
             except Exception as error:  # Triton's passes and assemblers share no class of error
                 raise Illegal(f"{name} does not compile: {error}") from error
 

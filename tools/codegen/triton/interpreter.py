@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hotloop.tools.codegen.host import load
+from hotloop.tools.codegen.triton import interleave
 
 
 class Interpreter(ProcessPoolExecutor):
@@ -32,6 +33,7 @@ def _start() -> None:
     torch.use_deterministic_algorithms(True)  # fills what torch.empty gives with NaN
     np.seterr(all="ignore")
     _mend_interpreter()
+    interleave.switch_on()
 
 
 def _mend_interpreter() -> None:

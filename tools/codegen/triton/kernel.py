@@ -11,7 +11,8 @@ from functools import partial
 from hotloop.tools.codegen.host import INDENT, parameters
 from hotloop.tools.codegen.triton.dot import Dot
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, Value
-from hotloop.tools.ir.expr import Expr, Load, Var, where
+from hotloop.tools.ir import varying
+from hotloop.tools.ir.expr import TRUE, Expr, Load, Var, where
 from hotloop.tools.ir.index import digits, linear
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS, State
@@ -57,8 +58,10 @@ class Kernel:
         statements = self.statements()
         buffers = [(tensor, self.program.buffers[tensor]) for tensor in parameters(self.program, self.nest)]
         tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
-        body = "\n".join(['"""', *tensors, '"""', *statements])
-        return f"@triton.jit\ndef {name}({', '.join(self.pointers)}):\n{textwrap.indent(body, INDENT)}\n"
+        sizes = [f"{size.name}: at most {size.bound}" for size in self.program.sizes]
+        body = "\n".join(['"""', *tensors, *sizes, '"""', *statements])
+        arguments = [*self.pointers, *(size.name for size in self.program.sizes)]
+        return f"@triton.jit\ndef {name}({', '.join(arguments)}):\n{textwrap.indent(body, INDENT)}\n"
 
     def statements(self) -> list[str]:
         self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
@@ -85,6 +88,8 @@ class Kernel:
             shared = set(nest.guards(nest.stmts[0])).intersection(*map(nest.guards, nest.stmts))
         grid = {loop.name for loop in self.grid}
         needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid]
+        if (wanted := varying.needed(self.program, nest, nest.stmts, grid)) != TRUE:
+            needed.append(wanted)
         if needed:
             tiles.line(f"if not {tiles.value(tiles.condition(needed)).atom}:\n{INDENT}return")
             tiles.assumed.update(needed)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
-from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Var, all_of, op, walk
-from hotloop.tools.ir.index import Linear, bounds, inside, is_index, linear, value_at
+from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
+from hotloop.tools.ir.index import Linear, at_bounds, bounds, inside, is_index, linear, value_at
 from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
@@ -77,7 +77,7 @@ class Tiles:
         self.frame: Frame = tuple((lane,) for lane in widths)
         self.scopes = [Scope()]
         self.assumed: set[Expr] = {TRUE}
-        self._taken = {*taken, *HELPERS, "tl", "range", "float"}
+        self._taken = {*taken, *HELPERS, "tl", "range", "float", *(size.name for size in program.sizes)}
         self._uses: Counter[Expr] = Counter()
 
     def name(self, stem: str) -> str:
@@ -120,8 +120,8 @@ class Tiles:
 
     def safety(self, access: Load) -> tuple[Expr, ...]:
         """The conditions under which an access is within its tensor."""
-        nest = self.nest
-        edges = inside(access.index, self.program.buffers[access.name].shape, nest.extents)
+        nest, buffer = self.nest, self.program.buffers[access.name]
+        edges = inside(access.index, buffer.actual_shape, nest.extents)
         return (*nest.limits(nest.ancestors(access.variables)), *self.padding(nest.loops_of(access)), *edges)
 
     def condition(self, conditions: Iterable[Expr]) -> Expr:
@@ -138,6 +138,8 @@ class Tiles:
         if isinstance(expr, Const):
             finite = math.isfinite(expr.value)
             return Value(repr(expr.value) if finite else f'float("{expr.value}")')
+        if isinstance(expr, Size):
+            return Value(expr.name)
         if isinstance(expr, Var):
             value = self._variable(expr.name, frame)
         elif isinstance(expr, Load):
@@ -205,11 +207,12 @@ class Tiles:
             return self.assign("ok" if expr.name in ("and", "lt", "ge") else "t", result)
         return result
 
-    def _overflows(self, expr: Op) -> bool:
+    def _overflows(self, expr: Expr) -> bool:
         if not expr.variables <= self.nest.extents.keys():
             return False
+        expr = at_bounds(expr)
         if not is_index(expr):
-            return expr.name == "mul" and all(map(is_index, expr.args))
+            return isinstance(expr, Op) and expr.name == "mul" and all(map(is_index, expr.args))
         return max(map(abs, bounds(expr, self.nest.extents))) > _INT32
 
     def _read(self, load: Load, frame: Frame) -> Value:

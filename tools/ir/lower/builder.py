@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Number, Var, all_of, op, where
-from hotloop.tools.ir.index import inside
+from hotloop.tools.ir.index import inside, largest
 from hotloop.tools.ir.program import FLOATS, Buffer, Loop, Nest, Step, Stmt, fresh
 
-Shape = tuple[int, ...]
+Shape = tuple[Any, ...]  # ints, and expressions for sizes that vary
 Element = Callable[[Index], Expr]
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
-RESERVED = ("torch", "triton", "tl", "device", "float", "run", "_")
+RESERVED = ("torch", "triton", "tl", "device", "float", "run", "results_like", "size", "_")
 _R = TypeVar("_R", bound=Rule)
 
 
@@ -62,9 +62,18 @@ class Value:
     def padded(self, index: Index, fill: Number, first: int = 0) -> Expr:
         """The element, or `fill` where the index leaves the tensor in a dimension from `first` on."""
         element = self.at(index)
-        if fill == 0 and self.buffer:
+        if fill == 0 and self.buffer and not varies(self.shape[first:]):
             return element
         return where(all_of(inside(index[first:], self.shape[first:])), element, fill)
+
+
+def varies(shape: Sequence[Any]) -> bool:
+    return any(isinstance(size, Expr) for size in shape)
+
+
+def limits(index: Index, shape: Sequence[Any]) -> tuple[Expr, ...]:
+    """The conditions that keep an index short of the run-time sizes in a shape."""
+    return Buffer.dense("f32", shape).within(index)
 
 
 def convert(element: Expr, source: str, dtype: str) -> Expr:
@@ -75,7 +84,9 @@ def convert(element: Expr, source: str, dtype: str) -> Expr:
     return op("int", element) if source in (*FLOATS, "bool") else element
 
 
-def constant(number: Number, dtype: str) -> Expr:
+def constant(number: Number | Expr, dtype: str) -> Expr:
+    if isinstance(number, Expr):
+        return convert(number, "i64", dtype)
     return Const(float(number) if dtype in FLOATS else bool(number) if dtype == "bool" else int(number))
 
 
@@ -86,25 +97,27 @@ def put(index: Sequence[Any], dim: int, position: Any) -> tuple[Any, ...]:
 class Builder:
     """Collects buffers and steps. `name`, `dtype` and `shape` describe the result of the op being lowered."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: Sequence[str] = ()) -> None:
+        self.reserved = (*RESERVED, *reserved)
         self.buffers: dict[str, Buffer] = {}
         self.steps: list[Step] = []
         self.name, self.dtype = "t", "f32"
         self.shape: Shape = ()
 
     def declare(self, stem: str, buffer: Buffer) -> str:
-        name = fresh(stem, {*self.buffers, *RESERVED})
+        name = fresh(stem, {*self.buffers, *self.reserved})
         self.buffers[name] = buffer
         return name
 
     def read(self, name: str) -> Value:
-        return Value(self.buffers[name].dtype, self.buffers[name].shape, lambda index: Load(name, index), name)
+        return Value(self.buffers[name].dtype, self.buffers[name].actual_shape, lambda index: Load(name, index), name)
 
     def result(self, element: Element) -> Value:
         return Value(self.dtype, self.shape, element)
 
     def axes(self, shape: Sequence[int], letters: str = "ijlmnpq") -> tuple[Index, tuple[Loop, ...]]:
         """An index over a shape, and its loops. A dimension of size 1 gets no loop."""
+        shape = [*map(largest, shape)]
         names = [letters[place] if place < len(letters) else f"{letters[-1]}{place}" for place in range(len(shape))]
         index = tuple(Var(name) if size > 1 else ZERO for name, size in zip(names, shape, strict=True))
         return index, tuple(Loop(name, size) for name, size in zip(names, shape, strict=True) if size > 1)
@@ -144,5 +157,6 @@ class Builder:
         if not inner:
             return Value(dtype, shape, lambda index: term(index, inner_index))
         name = self.declare(f"{self.name}_{stem or reducer}", Buffer.dense(dtype, shape))
-        self.emit((*outer, *inner), Stmt((name,), index, (term(index, inner_index),), frozenset(), reducer))
+        stmt = Stmt((name,), index, (term(index, inner_index),), frozenset(), reducer, when=limits(inner_index, over))
+        self.emit((*outer, *inner), stmt)
         return self.read(name)

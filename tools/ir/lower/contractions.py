@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hotloop.tools.ir.expr import Expr, Index, all_of, op, where
-from hotloop.tools.ir.index import digits
-from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, put, rule
+from hotloop.tools.ir.index import digits, largest
+from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
 from hotloop.tools.ir.lower.pools import spatial
 from hotloop.tools.ir.lower.reductions import exponentials
 from hotloop.tools.ir.program import FLOATS
@@ -20,7 +20,13 @@ def _product(b: Builder, shape: Shape, depth: int, term: Callable[[Index, Expr],
     if b.dtype not in FLOATS:
         raise Unsupported
     letters = _MATRIX_AXES[len(shape) - 1] if 1 < len(shape) <= 4 else "n"
-    return b.reduce("sum", shape, [depth], lambda index, k: term(index, k[0]), stem, letters=(letters, "k"))
+
+    def masked(index: Index, k: Index) -> Expr:
+        """Each operand is cut off on its own, so that nothing undefined enters the scale that it is packed at."""
+        left, right = (where(all_of(limits(k, [depth])), operand, 0.0) for operand in term(index, k[0]).children)
+        return left * right
+
+    return b.reduce("sum", shape, [largest(depth)], masked, stem, letters=(letters, "k"))
 
 
 def _operand(b: Builder, x: Value) -> Value:
@@ -136,7 +142,11 @@ def _transposed(
         factor = where(exact, weight.padded((group * inputs + source, channel, *weight_at), 0.0, 2), 0.0)
         return x.padded((n, group * inputs + source, *at), 0.0, 2) * factor
 
-    rows = [n for size, a in zip(b.shape[2:], axes, strict=True) for n in (-(-(size + a.shift) // a.stride), a.stride)]
+    rows = [
+        n
+        for size, a in zip(b.shape[2:], axes, strict=True)
+        for n in ((size + a.shift + a.stride - 1) // a.stride, a.stride)
+    ]
     letters = ("ngc" + "dzhywx"[-2 * rank :], "trs"[-rank:] + "k")
     window = [axis.window for axis in axes]
     y = b.reduce("sum", (b.shape[0], groups, outputs, *rows), [*window, inputs], term, "dot", letters=letters)

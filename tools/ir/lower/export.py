@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
+from hotloop.tasks.dims import Dim, dynamic_shapes
+
 
 class Untraceable(Exception):
     """The compiler cannot take this module. The message says why."""
@@ -29,6 +31,7 @@ class Exported:
     program: torch.export.ExportedProgram
     arguments: tuple[Argument, ...]  # one for each input of the graph that is not a constant
     returns: str
+    dims: tuple[Dim, ...] = ()  # those that vary
 
 
 class _Hole(int):
@@ -36,7 +39,7 @@ class _Hole(int):
         return f"out[{int(self)}]"
 
 
-def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str]) -> Exported:
+def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims: Sequence[Dim] = ()) -> Exported:
     """Decomposes all ops but those named in `keep`."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
     state = _state(module)
@@ -56,12 +59,19 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str]) -> Ex
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
+    varying = dynamic_shapes(dims)
+    shapes = (tuple(varying.get(each.key) if each.kind == "input" else None for each in tensors),) if varying else None
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            program = torch.export.export(Functional(), fakes, strict=False).run_decompositions(_decompositions(keep))
+            program = torch.export.export(Functional(), fakes, dynamic_shapes=shapes, strict=False)
+            program = program.run_decompositions(_decompositions(keep))
     except Exception as error:  # tracing runs the user's code, which may raise anything
+        if varying and "Constraints violated" in str(error):
+            names = " or ".join(dim.name for dim in dims)
+            advice = "do not branch on it, and write x.shape[0] for len(x)"
+            raise Untraceable(f"the code does not take the same path for every {names}: {advice}") from error
         raise Untraceable(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
-    return Exported(program, tuple(tensors), returns[-1])
+    return Exported(program, tuple(tensors), returns[-1], tuple(dim for dim in dims if dim.low < dim.high))
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:

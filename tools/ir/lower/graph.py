@@ -13,13 +13,15 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from hotloop.tools.ir.expr import Expr, Index, Load, Var, op, where
-from hotloop.tools.ir.index import flatten, is_index, linear, offset
+from hotloop.tools.ir.expr import Expr, Index, Load, Size, Var, lift, op, rewrite, where
+from hotloop.tools.ir.index import flatten, is_index, linear, offset, value_at
 from hotloop.tools.ir.lower import scatters  # noqa: F401 (registers its rules)
-from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant
+from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant, varies
 from hotloop.tools.ir.lower.contractions import LIBRARY
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
+from hotloop.tools.ir.lower.sizes import size_of
 from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer, Call, Nest, Program
+from hotloop.tools.ir.text import show_expr
 
 LOWERED_OPS = frozenset(RULES)
 MAX_CONSTANT_ELEMENTS = 32  # of a tensor that forward builds from literals
@@ -49,21 +51,15 @@ def _stem(node: Node) -> str:
     return re.sub(r"native_|_legit\w*|olution|scaled_dot_product_|linalg_|_\d+$", "", node.name).strip("_")
 
 
-def _buffer(example: Any) -> Buffer:
-    if not isinstance(example, Tensor) or example.layout != torch.strided:
-        raise Untraceable(f"an op gives a {type(example).__name__} where a dense tensor is needed")
-    if not all(isinstance(size, int) and size > 0 for size in example.shape):
-        raise Untraceable("a tensor is empty, or has a size that depends on data")
-    if example.dtype not in _DTYPES:
-        raise Untraceable(f"{example.dtype} is not supported")
-    dense = Buffer.dense(_DTYPES[example.dtype], example.shape)
-    return dense if example.is_contiguous() else replace(dense, strides=example.stride())
+def _is_dense(buffer: Buffer) -> bool:
+    return is_non_overlapping_and_dense_or_false(torch.empty_strided(buffer.shape, buffer.strides, device="meta"))
 
 
 class _Lowering:
     def __init__(self, exported: Exported, library: bool) -> None:
         self.exported, self.library = exported, library
-        self.b = Builder()
+        self.b = Builder([dim.name for dim in exported.dims])
+        self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
         self.inputs: dict[str, Argument] = {}
         self.fallback_ops: list[str] = []
@@ -71,6 +67,7 @@ class _Lowering:
 
     def run(self) -> Lowered:
         graph, signature = self.exported.program.graph, self.exported.program.graph_signature
+        self._name_sizes()
         arguments = iter(self.exported.arguments)
         for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
             if spec.kind == InputKind.USER_INPUT:
@@ -91,17 +88,45 @@ class _Lowering:
 
         program = Program(self.b.buffers, tuple(self.inputs), tuple(outputs), tuple(self.b.steps)).pruned()
         touched = frozenset().union(*(step.reads | step.writes for step in program.steps))
+        touched |= {name for name, _ in program.sizes.values()}
         program = replace(program, inputs=tuple(name for name in self.inputs if name in touched)).pruned()
         used = tuple(self.inputs[name] for name in program.inputs)
         return Lowered(program, used, tuple(dict.fromkeys(self.fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
 
+    def _name_sizes(self) -> None:
+        program = self.exported.program
+        nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        examples = {argument: node.meta["val"] for argument, node in zip(self.exported.arguments, nodes, strict=True)}
+        for dim in self.exported.dims:
+            for place, axis in dim.axes:
+                self.symbols[examples[Argument("input", place)].shape[axis].node.expr] = Size(dim.name, dim.high)
+
+    def _buffer(self, example: Any) -> Buffer:
+        if not isinstance(example, Tensor) or example.layout != torch.strided:
+            raise Untraceable(f"an op gives a {type(example).__name__} where a dense tensor is needed")
+        shape = [size_of(size, self.symbols) for size in example.shape]
+        smallest = {f"size({dim.name})": dim.low for dim in self.exported.dims}
+        if not all(value_at(lift(size), smallest) > 0 for size in shape):
+            raise Untraceable("a tensor is empty")
+        if example.dtype not in _DTYPES:
+            raise Untraceable(f"{example.dtype} is not supported")
+        dense = Buffer.dense(_DTYPES[example.dtype], shape)
+        strides = tuple(getattr(getattr(step, "node", None), "hint", step) for step in example.stride())
+        like = torch.empty_strided(dense.shape, strides, device="meta")
+        return dense if like.is_contiguous() else replace(dense, strides=strides)
+
     def _argument(self, node: Node, argument: Argument) -> Value | None:
-        if not node.users and node.name not in self.exported.program.graph_signature.user_inputs_to_mutate.values():
+        mutated = self.exported.program.graph_signature.user_inputs_to_mutate.values()
+        sized = argument.kind == "input" and any(argument.key == at for dim in self.exported.dims for at, _ in dim.axes)
+        if not node.users and node.name not in mutated and not sized:
             return None
+        buffer = self._buffer(node.meta["val"])
+        if buffer.varying and not _is_dense(buffer):
+            raise Untraceable("an input with a varying size must be dense: no gaps, and no element seen twice")
         stem = (
             f"x{argument.key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(argument.key), flags=re.A)
         )
-        name = self.b.declare(stem if stem[0].isalpha() else f"p{stem}", _buffer(node.meta["val"]))
+        name = self.b.declare(stem if stem[0].isalpha() else f"p{stem}", buffer)
         self.inputs[name] = argument
         return self.b.read(name)
 
@@ -111,7 +136,7 @@ class _Lowering:
                 f"forward uses a tensor of over {MAX_CONSTANT_ELEMENTS} elements that is neither an argument nor part "
                 "of the module; register it as a buffer"
             )
-        buffer = _buffer(tensor)
+        buffer = self._buffer(tensor)
         numbers = [constant(number, buffer.dtype) for number in tensor.flatten().tolist()]
 
         def element(index: Index) -> Expr:
@@ -123,11 +148,14 @@ class _Lowering:
         return Value(buffer.dtype, buffer.shape, element)
 
     def _node(self, node: Node) -> Any:
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt | torch.SymBool) or type(example) in (int, bool):
+            return None if isinstance(example, torch.SymBool) else size_of(example, self.symbols)
         if node.target is operator.getitem:
             value = self.values[node.all_input_nodes[0]][node.args[1]]
         elif not isinstance(node.target, torch._ops.OpOverload):
             raise Untraceable(f"{getattr(node.target, '__name__', node.target)} is not an ATen op")
-        elif node.target.__name__.startswith("_assert") or node.meta.get("val") is None:
+        elif node.target.__name__.startswith("_assert") or example is None:
             return None
         else:
             value = self._op(node, node.target)
@@ -145,8 +173,10 @@ class _Lowering:
 
     def _op(self, node: Node, target: torch._ops.OpOverload) -> Any:
         b, example = self.b, node.meta["val"]
-        first = _buffer(example if isinstance(example, Tensor) or not isinstance(example, tuple | list) else example[0])
-        b.name, b.dtype, b.shape = _stem(node), first.dtype, first.shape
+        first = self._buffer(
+            example if isinstance(example, Tensor) or not isinstance(example, tuple | list) else example[0]
+        )
+        b.name, b.dtype, b.shape = _stem(node), first.dtype, first.actual_shape
         name = target.__name__.partition(".")[0]
         if self.library and name in LIBRARY:
             self.library_ops.append(str(target))
@@ -154,13 +184,16 @@ class _Lowering:
         steps = len(b.steps)
         try:
             return self._by_rule(node, target, RULES.get(target.__name__) or RULES.get(name))
-        except Unsupported:
+        except (Unsupported, TypeError) as refusal:
+            if isinstance(refusal, TypeError) and not self.symbols:
+                raise
             del b.steps[steps:]
             self.fallback_ops.append(str(target))
             return self._call(node, target)
 
     def _by_rule(self, node: Node, target: torch._ops.OpOverload, rule: Any) -> Any:
         operands = [self.values[source] for source in node.all_input_nodes]
+        operands = [value for value in operands if isinstance(value, Value)]
         known = self.b.dtype in _COMPUTED and all(value.dtype in _READ for value in operands)
         if not (rule and known and target.namespace == "aten"):
             raise Unsupported
@@ -183,8 +216,10 @@ class _Lowering:
         arguments = [*map(self._python, node.args), *(f"{key}={self._python(arg)}" for key, arg in node.kwargs.items())]
         names = []
         for place, part in enumerate([example] if single else example):
-            buffer = _buffer(part) if place in wanted else None
-            names.append(self.b.declare(self.b.name, Buffer.dense(buffer.dtype, buffer.shape)) if buffer else "_")
+            buffer = self._buffer(part) if place in wanted else None
+            names.append(
+                self.b.declare(self.b.name, Buffer.dense(buffer.dtype, buffer.actual_shape)) if buffer else "_"
+            )
         # The trailing comma of a one-item unpacking has no place in the printed form, so a list of one is not taken.
         if len(names) == 1 and not single:
             raise Untraceable(f"{target} gives a list of one tensor")
@@ -195,6 +230,9 @@ class _Lowering:
     def _python(self, arg: Any) -> str:
         if isinstance(arg, Node):
             value = self.values[arg]
+            if not isinstance(value, Value):
+                calls = {size: Var(f'size("{size.name}")') for size in self.symbols.values()}
+                return show_expr(rewrite(lift(value), calls.get))
             if not (text := value.buffer or self._strided_view(value)):
                 self.values[arg] = self.b.store(value, _stem(arg))
             return text or self.values[arg].buffer
@@ -210,6 +248,8 @@ class _Lowering:
         load, extents = value.at(index), Nest(loops, ()).extents
         if not isinstance(load, Load) or self.b.buffers[load.name].dtype != value.dtype:
             return None
+        if varies(value.shape) or self.b.buffers[load.name].varying:
+            return None
         position = offset(load, self.b.buffers[load.name].strides, extents)
         form = linear(position, extents) if is_index(position) else None
         if form is None or not all(isinstance(atom, Var) and stride > 0 for atom, stride in form.terms.items()):
@@ -220,9 +260,9 @@ class _Lowering:
 
     def _output(self, node: Node) -> str:
         value, example = self.values[node], node.meta["val"]
-        buffer = _buffer(example)
-        if not is_non_overlapping_and_dense_or_false(example):
-            buffer = Buffer.dense(buffer.dtype, buffer.shape)
+        buffer = self._buffer(example)
+        if not _is_dense(buffer):
+            buffer = Buffer.dense(buffer.dtype, buffer.actual_shape)
         if value.buffer and value.buffer not in self.inputs and self.b.buffers[value.buffer] == buffer:
             return str(value.buffer)
         if buffer.dtype not in _READ:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from hotloop.tools.ir.expr import ZERO, Expr, Index, Var, op, where
-from hotloop.tools.ir.index import flatten
-from hotloop.tools.ir.lower.builder import RULES, Builder, Element, Unsupported, Value, rule
+from hotloop.tools.ir.expr import ZERO, Expr, Index, Var, op, product, where
+from hotloop.tools.ir.index import flatten, largest
+from hotloop.tools.ir.lower.builder import RULES, Builder, Element, Unsupported, Value, limits, rule
 from hotloop.tools.ir.lower.pointwise import power
 from hotloop.tools.ir.lower.views import reshape
 from hotloop.tools.ir.program import FLOATS, Buffer, Stmt
@@ -31,8 +31,14 @@ def over(b: Builder, reducer: str, x: Value, dims: Dims, element: Element | None
     return b.reduce(reducer, kept, sizes, lambda outer, inner: term(_join(chosen, outer, inner)), stem, dtype)
 
 
-def _count(x: Value, dims: Dims) -> float:
-    return float(math.prod(x.shape[dim] for dim in x.dims(dims)))
+def _count(x: Value, dims: Dims) -> Any:
+    """A float, or an expression for one."""
+    count = product(x.shape[dim] for dim in x.dims(dims))
+    return op("float", count) if isinstance(count, Expr) else float(count)
+
+
+def _at_least(count: Any, least: float) -> Any:
+    return op("max", count, least) if isinstance(count, Expr) else max(count, least)
 
 
 def _finish(b: Builder, kept: Value, element: Element | None = None) -> Value:
@@ -50,7 +56,7 @@ def _extreme(reducer: str, b: Builder, x: Value, dims: Dims, *_: Any) -> tuple[V
 def _position(reducer: str, b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
     chosen = x.dims(dims)
     sizes = [x.shape[dim] for dim in chosen]
-    if x.dtype not in FLOATS or math.prod(sizes) >= 2**31 - 1:
+    if x.dtype not in FLOATS or largest(product(sizes)) >= 2**31 - 1:
         raise Unsupported
     kept = tuple(1 if dim in chosen else size for dim, size in enumerate(x.shape))
     (outer, outer_loops), (inner, inner_loops) = b.axes(kept), b.axes(sizes, "krstuv")
@@ -60,7 +66,8 @@ def _position(reducer: str, b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
     place = b.declare(f"{b.name}_at", Buffer.dense("i64", kept))
     element = x.at(_join(chosen, outer, inner))
     values = (element if reducer == "max" else -element, flatten(inner, sizes))
-    b.emit((*outer_loops, *inner_loops), Stmt((best, place), outer, values, frozenset(), "argmax"))
+    stmt = Stmt((best, place), outer, values, frozenset(), "argmax", when=limits(inner, sizes))
+    b.emit((*outer_loops, *inner_loops), stmt)
     return reshape(b.read(place), b.shape)
 
 
@@ -151,7 +158,7 @@ def _moments(b: Builder, x: Value, dims: Dims, correction: float = 0.0) -> tuple
     total = over(b, "sum", x, dims)
     center = Value("f32", total.shape, lambda index: total.at(index) / count)
     spread = over(b, "sum", x, dims, lambda index: power(x.at(index) - center.broadcast(index), 2), "spread")
-    return x, center, Value("f32", total.shape, lambda index: spread.at(index) / max(count - correction, 0.0))
+    return x, center, Value("f32", total.shape, lambda index: spread.at(index) / _at_least(count - correction, 0.0))
 
 
 @rule("var_mean.correction")
@@ -228,5 +235,5 @@ def _batch_norm(b: Builder, x: Value, weight: Value, bias: Value, *rest: Any) ->
         flat = reshape(new, old.shape)
         return Value(old.dtype, old.shape, lambda i: old.at(i) * (1.0 - momentum) + flat.at(i) * (momentum * scale))
 
-    updates = map(blended, running, (center, variance), (1.0, count / max(count - 1, 1)))
+    updates = map(blended, running, (center, variance), (1.0, count / _at_least(count - 1.0, 1.0)))
     return _channel_affine(b, _normalized(x, center, variance, eps), weight, bias), None, None, *updates

@@ -2,17 +2,51 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Number, all_of, op, where
-from hotloop.tools.ir.index import digits, flatten, inside
-from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, constant, put, rule
+from hotloop.tools.ir.expr import ZERO, Expr, Index, Number, all_of, lift, op, product, where
+from hotloop.tools.ir.index import digits, flatten, inside, value_at
+from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, constant, put, rule, varies
 from hotloop.tools.ir.program import Buffer
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    return x if shape == x.shape else Value(x.dtype, shape, lambda i: x.at(digits(flatten(i, shape), x.shape)))
+    if shape == x.shape:
+        return x
+    if not varies(shape):
+        return Value(x.dtype, shape, lambda i: x.at(digits(flatten(i, shape), x.shape)))
+    groups = _groups(shape, x.shape)
+
+    def element(index: Index) -> Expr:
+        found = {}
+        for new, old in groups:
+            flat = flatten([index[dim] for dim in new], [shape[dim] for dim in new])
+            found |= dict(zip(old, digits(flat, [x.shape[dim] for dim in old]), strict=True))
+        return x.at(tuple(found.get(dim, ZERO) for dim in range(x.rank)))
+
+    return Value(x.dtype, shape, element)
+
+
+def _groups(one: Shape, other: Shape) -> list[tuple[list[int], list[int]]]:
+    """The smallest runs of axes that hold the same elements in both shapes. The simplifier cannot cancel run-time
+    sizes, so only axes that a reshape really mixes may meet in one index."""
+    names = sorted(size.name for size in lift(product(one)).sizes)
+    point = {f"size({name})": math.factorial(12) * (1009 + 1024 * place) for place, name in enumerate(names)}
+    sizes = [[value_at(lift(size), point) for size in shape] for shape in (one, other)]  # too large to match by chance
+    ends = [list(itertools.accumulate(each, operator.mul)) for each in sizes]
+    cuts = sorted({1, *set(ends[0]) & set(ends[1])})
+    new, old = (
+        [
+            [dim for dim, end in enumerate(own) if low < end <= high and size[dim] > 1]
+            for low, high in itertools.pairwise(cuts)
+        ]
+        for own, size in zip(ends, sizes, strict=True)
+    )
+    if ends[0][-1] != ends[1][-1]:
+        raise Unsupported
+    return list(zip(new, old, strict=True))
 
 
 @rule("view.default", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
@@ -43,7 +77,15 @@ def _part(x: Value, dim: int, positions: range) -> Value:
 
 @rule("slice")
 def _slice(b: Builder, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
-    return _part(x, dim % x.rank, range(x.shape[dim])[start:end:step])
+    dim %= x.rank
+    if not varies([x.shape[dim], start, end]):
+        return _part(x, dim, range(x.shape[dim])[start:end:step])
+    first = _from_start(start or 0, x.shape[dim])  # export has shown that it needs no clamping
+    return b.result(lambda index: x.at(put(index, dim, index[dim] * step + first)))
+
+
+def _from_start(position: Any, size: Any) -> Any:
+    return size + position if isinstance(position, int) and position < 0 else position
 
 
 @rule("split_with_sizes")
@@ -55,7 +97,7 @@ def _split(b: Builder, x: Value, sizes: Sequence[int], dim: int) -> list[Value]:
 @rule("select")
 def _select(b: Builder, x: Value, dim: int, position: int) -> Value:
     dim %= x.rank
-    return b.result(lambda index: x.at((*index[:dim], Const(position % x.shape[dim]), *index[dim:])))
+    return b.result(lambda index: x.at((*index[:dim], lift(_from_start(position, x.shape[dim])), *index[dim:])))
 
 
 @rule("flip")
@@ -66,6 +108,8 @@ def _flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
 
 @rule("roll")
 def _roll(b: Builder, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    if varies(x.shape):
+        raise Unsupported
     if not dims:
         return reshape(_roll(b, reshape(x, (math.prod(x.shape),)), shifts, [0]), x.shape)
 
@@ -100,17 +144,23 @@ def _select_scatter(b: Builder, x: Value, new: Value, dim: int, position: int) -
 def _cat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
     dim %= len(b.shape)
     parts = [part.to(b.dtype) for part in parts]
-    starts = list(itertools.accumulate((part.shape[dim] for part in parts[:-1]), initial=0))
+    starts = [0, *itertools.accumulate(part.shape[dim] for part in parts[:-1])]
     computed = frozenset().union(*(step.writes for step in b.steps))
-    if len(parts) > 2 or any(load.name in computed for part in parts for load in b.element(part).loads):
+    apart = len(parts) > 2 or any(load.name in computed for part in parts for load in b.element(part).loads)
+    if apart and not varies(starts):
         # Each part is written in place, so that it can join the nest that makes it.
         name = b.declare(b.name, Buffer.dense(b.dtype, b.shape))
         for part, start in zip(parts, starts, strict=True):
             b.write(name, part, lambda index, start=start: put(index, dim, index[dim] + start))  # type: ignore[misc]
         return b.read(name)
-    return b.result(
-        lambda i: where(op("lt", i[dim], starts[-1]), parts[0].at(i), parts[-1].at(put(i, dim, i[dim] - starts[-1])))
-    )
+
+    def element(index: Index) -> Expr:
+        chosen = parts[0].at(index)
+        for part, start in zip(parts[1:], starts[1:], strict=True):
+            chosen = where(op("lt", index[dim], start), chosen, part.at(put(index, dim, index[dim] - start)))
+        return chosen
+
+    return b.result(element)
 
 
 @rule("constant_pad_nd")

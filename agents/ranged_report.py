@@ -1,0 +1,123 @@
+"""What a range of sizes came to: the figures of each bucket, and their means."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from hotloop.agents.options import Options
+from hotloop.agents.result import Bucket, JudgedSize, Result
+from hotloop.tasks import Task
+from hotloop.tasks.dims import Dims
+from hotloop.tools.compiler import Built
+from hotloop.tools.export import combine
+from hotloop.tools.judge import Certificate
+
+Judged = dict[Dims, list[Certificate]]
+
+_RATIOS = ("speedup", "speedup_eager", "speedup_compile")
+
+
+def point_name(dims: Dims) -> str:
+    return "-".join(f"{dim.name}-{dim.size}" for dim in dims)
+
+
+def mean(ratios: Sequence[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio]
+    return geometric_mean(known) if ratios and len(known) == len(ratios) else None
+
+
+def certificate_path(folder: Path, certificate: Certificate) -> Path:
+    return folder / "certificates" / f"{point_name(certificate.task.dims)}.json"
+
+
+def _served(bucket: Dims, strategy: str | None, certificates: Sequence[Certificate], folder: Path | None) -> Bucket:
+    judged = [
+        JudgedSize(
+            sizes={dim.name: dim.size for dim in each.task.dims},
+            time_us=each.verdict.median_us or 0.0,
+            baseline=each.baselines.fastest,
+            speedup_interval=each.verdict.timing.interval if each.verdict.timing else None,
+            certificate=str(certificate_path(folder, each)) if folder else None,
+            **each.verdict.model_dump(include=set(_RATIOS)),
+        )
+        for each in certificates
+    ]
+    return Bucket(ranges=_ranges(bucket), strategy=strategy, judged=judged, **_means(judged))
+
+
+def _unserved(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
+    """Eager code runs here, and counts as what it is against the other baselines."""
+    times = searched.baselines_us if searched else {}
+    ratios = dict.fromkeys(_RATIOS, 1.0) | {"speedup_compile": None}
+    if "eager" in times:
+        ratios["speedup"] = min(times.values()) / times["eager"]
+        ratios["speedup_compile"] = times["compile"] / times["eager"] if "compile" in times else None
+    return Bucket(ranges=_ranges(bucket), strategy=None, reason=reason, **ratios)
+
+
+def _ranges(bucket: Dims) -> dict[str, tuple[int, int]]:
+    return {dim.name: (dim.low, dim.high) for dim in bucket}
+
+
+def _means(rows: Sequence[JudgedSize | Bucket]) -> dict[str, Any]:
+    return {name: mean([getattr(row, name) for row in rows]) for name in _RATIOS}
+
+
+def _interval(rows: Sequence[Bucket]) -> tuple[float, float]:
+    """The geometric means of the ends, which is wider than the mean's own interval would be."""
+
+    def end(row: Bucket, side: int) -> float:
+        return mean([each.speedup_interval[side] for each in row.judged]) or row.speedup or 1.0
+
+    return geometric_mean(end(row, 0) for row in rows), geometric_mean(end(row, 1) for row in rows)
+
+
+def summary(
+    task: Task,
+    options: Options,
+    found: dict[Dims, Result],
+    reasons: dict[Dims, str],
+    judged: Judged,
+    kernels: dict[Dims, Built],
+    folder: Path,
+) -> Result:
+    def rows(exported: bool) -> list[Bucket]:
+        return [
+            _served(bucket, found[bucket].strategy, judged[bucket], folder if exported else None)
+            if bucket in judged
+            else _unserved(bucket, reason, found.get(bucket))
+            for bucket, reason in reasons.items()
+        ]
+
+    searches, means, (low, high) = list(found.values()), _means(rows(False)), _interval(rows(False))
+    statuses, last = {each.status for each in searches}, searches[-1]
+    fields: dict[str, Any]
+    if judged and low > 1:
+        joined = combine(kernels)
+        fields = {
+            "status": "improved",
+            "speedup_interval": (low, high),
+            "kernel": str(folder / "kernel.py"),
+            "certificate": str(folder / "certificate.json"),
+            "origin": "memory" if all(found[bucket].origin == "memory" for bucket in judged) else "compiler",
+            **{name: getattr(joined, name) for name in ("algebraic", "fallback_ops", "library_ops")},
+            **means,
+        }
+    elif statuses in ({"failed"}, {"degenerate"}):
+        fields = {"status": last.status, "reason": last.reason}
+    else:
+        reason = f"over the whole range the op ran at {means['speedup']:.2f}x the fastest baseline"
+        fields = {"status": "kept_baseline", "speedup": 1.0, "reason": f"{reason} ({low:.2f} to {high:.2f})"}
+    return Result(
+        task=task.name,
+        stop_reason=next((each.stop_reason for each in searches[::-1] if each.stop_reason != "finished"), "finished"),
+        buckets=rows(fields["status"] == "improved"),
+        measurements=sum(each.measurements for each in searches),
+        gpu_s=round(sum(each.gpu_s for each in searches), 3),
+        task_hash=task.hash,
+        settings=options.stated(),
+        folder=str(folder),
+        **last.model_dump(include={"baseline", "hardware", "precision"}),
+        **fields,
+    )

@@ -1,0 +1,40 @@
+"""Sizes that are known only at run time.
+
+In a rule, such a size is an expression that stands where an int would. Arithmetic on it works. Whatever needs its
+value raises TypeError, and the op is then left to PyTorch.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+
+from hotloop.tools.ir.expr import Expr, Size, lift, op, product
+from hotloop.tools.ir.lower.export import Untraceable
+
+Symbols = Mapping[Any, Size]  # by torch's symbol
+
+
+def size_of(number: Any, symbols: Symbols) -> Any:
+    """An int, or an expression that never falls as a size grows, so that it is largest at their bounds."""
+    return _convert(number.node.expr, symbols) if isinstance(number, torch.SymInt) else number
+
+
+def _convert(term: Any, symbols: Symbols) -> Any:
+    if term.is_Integer:
+        return int(term)
+    if term in symbols:
+        return symbols[term]
+    if term.is_Symbol:
+        raise Untraceable("a tensor has a size that depends on data")
+    kind, parts = type(term).__name__, [_convert(part, symbols) for part in term.args]
+    constants = [part for part in parts if isinstance(part, int)]
+    varying = [part for part in parts if isinstance(part, Expr)]
+    if kind == "Add":
+        return reduce(Expr.__add__, map(lift, [*varying, *constants]))
+    if kind == "Mul" and all(constant > 0 for constant in constants):
+        return product(parts)
+    if kind in ("FloorDiv", "CleanDiv", "Pow") and isinstance(parts[1], int) and parts[1] > 0:
+        return product([parts[0]] * parts[1]) if kind == "Pow" else op("floordiv", *parts)
+    raise Untraceable(f"a size is computed from a varying one by {kind}; only +, * and // by a constant are supported")
