@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.dims import Dims
+from hotloop.tasks.program import attribute
 from hotloop.tasks.settings import settings_of
 from hotloop.tasks.syntax import Script, is_docstring, unused_name
 from hotloop.tools.compiler import Built
@@ -127,7 +128,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
             (name, _expected(value, {axis: dim.name for dim in task.dims for at, axis in dim.axes if at == place}))
             for place, (name, value) in enumerate(zip([*paths, *state], values, strict=True))
         ],
-        state=state,
+        state=[attribute(name.split(".")) for name in state],
         nesting=tuple(pytree.tree_map(lambda _: 0, call.inputs)) if nested else None,
         same=[(first[id(leaf)], index) for index, leaf in enumerate(leaves) if first.get(id(leaf), index) != index],
         written=[key for key in task.mutates if isinstance(key, int)],
