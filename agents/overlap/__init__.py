@@ -1,0 +1,1 @@
+"""The search for a way to overlap a task's compute with its communication."""

@@ -1,0 +1,103 @@
+"""Finds the fastest strategies: each family at every number of chunks, then one lever at a time from the leaders.
+
+A measurement takes milliseconds and neighbouring chunk counts differ by whole waves, so this sweeps where the kernel
+tuner samples.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+from hotloop.agents.overlap.space import BASELINE, FAMILIES, Space, is_baseline
+from hotloop.memory.events import AgentActed, BaselinesTimed, CandidateJudged, CandidateWritten, Event
+from hotloop.tools.judge.results import Effort
+from hotloop.tools.overlap.judge import OverlapJudge, name
+from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+
+ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}  # of each sweep
+LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
+MOST_PASSES = 3
+
+
+class Search:
+    """`check` is called before each sweep, and may raise to end the search. What was measured stays."""
+
+    def __init__(
+        self, judge: OverlapJudge, effort: Effort, tell: Callable[[Event], None], check: Callable[[], None]
+    ) -> None:
+        self._judge, self._effort, self._tell, self._check = judge, effort, tell, check
+        self.space = Space.of(judge, quick=effort == "quick")
+        self.times_us: dict[Strategy, float] = {}  # the latest of each that is right
+        self.problems: dict[Strategy, str] = {}
+        self.family_leaders: dict[str, list[Strategy]] = {}
+
+    def run(self, hints: Sequence[Strategy] = ()) -> None:
+        """`hints` did well on a like task."""
+        for family, seeds in {**FAMILIES, "memory": hints}.items():
+            for seed in seeds:
+                if best := self.measure(self.space.sweep(seed, "chunks"), family):
+                    self.family_leaders.setdefault(family, []).append(best)
+            if family == BASELINE:
+                self._tell_baselines()
+        leaders = [each for group in self.family_leaders.values() for each in group if not is_baseline(each)]
+        self.measure(leaders, "the leaders of all families")
+        leaders = [each for each in self.standings() if each in leaders][: LEADERS[self._effort]]
+        tuned = [self._tune(leader) for leader in leaders]
+        self.measure(tuned, "the tuned leaders")
+
+    def measure(self, strategies: Sequence[Strategy], what: str) -> Strategy | None:
+        """The fastest of them. Serial runs beside them, for each one's speedup."""
+        wanted = [each for each in dict.fromkeys(strategies) if each not in self.problems]
+        if not wanted:
+            return None
+        self._check()
+        self._tell(AgentActed(agent="tuner", doing=f"{what}: {len(wanted)} strategies"))
+        times = self._judge.measure(list(dict.fromkeys([SERIAL, *wanted])), ROUNDS[self._effort])
+        for strategy, each in times.items():
+            self.record(strategy, "measured", each.problem or each.median_us, times[SERIAL].median_us)
+        return min((each for each in wanted if each in self.times_us), key=self.times_us.__getitem__, default=None)
+
+    def record(self, strategy: Strategy, stage: str, outcome: float | str, serial_us: float) -> None:
+        """`outcome` is a time, or what was wrong."""
+        is_new = strategy not in self.times_us and strategy not in self.problems
+        time_us, reason = (None, outcome) if isinstance(outcome, str) else (outcome, "")
+        if time_us is None:
+            self.times_us.pop(strategy, None)
+            self.problems[strategy] = reason
+        else:
+            self.times_us[strategy] = time_us
+        if strategy == SERIAL:
+            return
+        candidate = hashlib.sha256(repr(strategy).encode()).hexdigest()[:12]
+        if is_new:
+            self._tell(CandidateWritten(candidate=candidate, strategy=self._labelled(name(strategy)), origin="overlap"))
+        self._tell(
+            CandidateJudged(
+                candidate=candidate,
+                stage=stage,
+                outcome="accepted" if time_us else "wrong" if reason.startswith("on rank") else "error",
+                reason=reason,
+                time_us=time_us,
+                speedup=serial_us / time_us if time_us else None,
+            )
+        )
+
+    def standings(self) -> list[Strategy]:
+        return sorted(self.times_us, key=self.times_us.__getitem__)
+
+    def _tune(self, leader: Strategy) -> Strategy:
+        for _ in range(MOST_PASSES):
+            before = leader
+            for lever in reversed(list(self.space.levers)):  # chunks last, since every other lever moves their best
+                if len(sweep := self.space.sweep(leader, lever)) > 1:
+                    leader = self.measure(sweep, f"tuning {lever}") or leader
+            if leader == before:
+                break
+        return leader
+
+    def _tell_baselines(self) -> None:
+        best = [SERIAL, *self.family_leaders.get(BASELINE, [])]
+        times_us = {self._labelled(name(each)): self.times_us[each] for each in best}
+        self._tell(BaselinesTimed(fastest=min(times_us, key=times_us.__getitem__), times_us=times_us))
+
+    def _labelled(self, text: str) -> str:
+        return f"{text} [{self._judge.label}]" if self._judge.label else text

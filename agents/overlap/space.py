@@ -1,0 +1,87 @@
+"""The strategies that make sense for one task on one kind of device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from hotloop.tools.overlap.judge import OverlapJudge
+from hotloop.tools.overlap.messages import STAND_IN_BLOCKS
+from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+
+# Few chunks leave much exposed, and many pay a launch each. In between, the best count fills whole waves of tiles.
+CHUNKS = {"cuda": (*range(1, 17), 22, 32), "cpu": (1, 2, 3, 4, 6, 8, 16)}
+QUICK_CHUNKS = (1, 2, 4, 8, 16)
+RESERVED_SMS = (0, 8, 16, 24, 32)
+
+# On an H100, two blocks of the first leave no room for a collective, and one leaves enough. One of the second is all
+# that fits, and is the fastest with an SM to itself.
+SMALL_TILE, LARGE_TILE = "128x128x64x3x4", "128x256x64x3x8"
+TILES = (SMALL_TILE, LARGE_TILE, "128x128x64x4x8", "128x256x64x4x8", "64x128x64x4x4")
+
+BASELINE = "two streams"
+FAMILIES = {
+    BASELINE: [Strategy()],
+    "priority": [Strategy(priority=True)],
+    "shaping": [Strategy(tile=SMALL_TILE, resident=1)],
+    "priority and shaping": [Strategy(priority=True, tile=SMALL_TILE, resident=1)],
+    "reserved SMs": [
+        Strategy(priority=True, reserved_sms=STAND_IN_BLOCKS),
+        Strategy(priority=True, reserved_sms=STAND_IN_BLOCKS, tile=LARGE_TILE, resident=1),
+    ],
+    "three streams": [Strategy(streams=3, priority=True), Strategy(streams=3, priority=True, tile=LARGE_TILE)],
+}
+
+
+def is_baseline(strategy: Strategy) -> bool:
+    """Serial, or two plain streams with PyTorch's matmul in any number of chunks."""
+    return strategy == SERIAL or strategy._replace(chunks=1) == Strategy()
+
+
+@dataclass(frozen=True)
+class Space:
+    levers: Mapping[str, Sequence[Any]]  # the values of each field of a strategy
+
+    @classmethod
+    def of(cls, judge: OverlapJudge, quick: bool = False) -> Self:
+        device, sms = judge.team.device, min(each.sms for each in judge.team.joined)
+        counts = QUICK_CHUNKS if quick else CHUNKS[device]
+        cuts = {str([Strategy(chunks=n).row_blocks(site.rows) for site in judge.sites]): n for n in reversed(counts)}
+        gpu, triton = device == "cuda", judge.survey.suits_triton
+        levers = {
+            "chunks": sorted(cuts.values()),
+            "streams": [2, 3] if gpu else [2],
+            "priority": [False, True] if gpu else [False],
+            "reserved_sms": [count for count in RESERVED_SMS if count <= sms // 4],
+            "tile": ["", *TILES] if triton else [""],
+            "resident": [0, 1, 2] if triton else [0],
+        }
+        return cls(levers)
+
+    def __contains__(self, strategy: Strategy) -> bool:
+        return strategy == _canonical(strategy) and all(
+            getattr(strategy, lever) in values for lever, values in self.levers.items()
+        )
+
+    def sweep(self, strategy: Strategy, lever: str) -> list[Strategy]:
+        """The strategy with each value of one lever."""
+        changed = (_canonical(strategy._replace(**{lever: value})) for value in self.levers[lever])
+        return [each for each in dict.fromkeys(changed) if each in self]
+
+    def read(self, knobs: Mapping[str, int | str]) -> Strategy | None:
+        """What memory holds may be a stranger's, or from another space."""
+        if knobs == SERIAL._asdict():
+            return SERIAL
+        if knobs.keys() != self.levers.keys() or any(knobs[lever] not in self.levers[lever] for lever in knobs):
+            return None
+        strategy = Strategy(**{lever: values[values.index(knobs[lever])] for lever, values in self.levers.items()})
+        return strategy if strategy in self else None
+
+
+def _canonical(strategy: Strategy) -> Strategy:
+    """One name for each thing that runs."""
+    if strategy.chunks == 1 or strategy.reserved_sms:  # a second matmul stream would be idle, or take the free SMs
+        strategy = strategy._replace(streams=2)
+    if not strategy.tile:
+        return strategy._replace(resident=0)
+    # A small grid leaves whole SMs free only if no SM can take two of its blocks.
+    return strategy._replace(resident=1) if strategy.reserved_sms else strategy

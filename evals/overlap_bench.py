@@ -1,0 +1,118 @@
+"""What each lever of overlap is worth, against a stand-in collective on one device.
+
+python -m hotloop.evals.overlap_bench [--device cpu] [--out overlap.json]
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+from hotloop.agents.machine import choose_device
+from hotloop.agents.overlap.final import decide
+from hotloop.agents.overlap.search import Search
+from hotloop.agents.overlap.space import BASELINE
+from hotloop.tasks import TaskError
+from hotloop.tools.judge import speed
+from hotloop.tools.judge.results import Effort
+from hotloop.tools.overlap.judge import OverlapJudge, name
+from hotloop.tools.overlap.load import PATTERNS, check_setup
+from hotloop.tools.overlap.messages import Setup
+from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.team import Team
+
+RATIOS = (0.5, 1.0, 2.0)  # communication over compute
+BOTH, CONTROL = "priority and shaping", "the same, unpadded"
+FAMILIES = (BASELINE, "priority", "shaping", BOTH)  # each at its best number of chunks
+COLUMNS = ("compute", "communication", "bound", "serial", *FAMILIES, CONTROL, "winner")
+TARGET = 1.2  # the winner's time over the bound
+
+
+def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
+    """The product's own search picks each column's strategy. All are then timed in one new race."""
+    judge = OverlapJudge(team, team.open(setup))
+    search = Search(judge, effort, tell=lambda event: None, check=lambda: None)
+    search.run()
+    columns = {"winner": decide(judge, search, effort).winner, "serial": SERIAL}
+    columns |= {family: search.family_leaders[family][0] for family in FAMILIES if family in search.family_leaders}
+    if BOTH in columns:
+        columns[CONTROL] = columns[BOTH]._replace(resident=0)
+    times, parts = judge.race(list(dict.fromkeys(columns.values())), effort), judge.parts()
+    if problem := next((each.problem for each in times.values() if each.problem), ""):
+        raise TaskError(f"{setup.task}: {problem}")
+
+    def gain(over: Strategy) -> dict[str, Any]:
+        ratios = times[columns["winner"]].speedups_over(times[over])
+        return {"speedup": median(ratios), "interval": speed.interval(ratios, team.device)}
+
+    halves_us = {"compute": parts.compute_us, "communication": parts.communication_us, "bound": parts.bound_us}
+    return {
+        "pattern": setup.task,
+        "ratio": setup.emulate,
+        "label": judge.label,
+        "hardware": team.joined[0].hardware,
+        "matmul": f"{judge.survey.dtype} {judge.survey.matmuls[0]}",
+        "us": halves_us | {column: times[strategy].median_us for column, strategy in columns.items()},
+        "over_bound": times[columns["winner"]].median_us / parts.bound_us,
+        "over": {baseline: gain(columns[baseline]) for baseline in ("serial", BASELINE)},
+        "strategies": {column: name(strategy) for column, strategy in columns.items()},
+        "occupancy": {
+            column: held.model_dump() for column, strategy in columns.items() if (held := judge.occupancy[strategy])
+        },
+        "rejected": {name(strategy): problem for strategy, problem in search.problems.items()},
+    }
+
+
+def report(rows: list[dict[str, Any]]) -> str:
+    first = rows[0]
+    lines = [f"{first['hardware']}; {first['matmul']}; times in ms; {first['label']}", ""]
+    lines += [f"| pattern | ratio | {' | '.join(COLUMNS)} | winner / bound |", "|---" * (len(COLUMNS) + 3) + "|"]
+    for row in rows:
+        cells = [f"{row['us'][column] / 1e3:.3f}" if column in row["us"] else "-" for column in COLUMNS]
+        lines.append(f"| {row['pattern']} | {row['ratio']:g} | {' | '.join(cells)} | {row['over_bound']:.2f} |")
+    lines.append("")
+    for row in rows:
+        lines.append(f"{row['pattern']} at {row['ratio']:g}: {row['strategies']['winner']}")
+        lines += [f"  by the driver, {column}: {held}" for column, held in row["occupancy"].items()]
+        lines += [f"  wrong, {each}: {why}" for each, why in row["rejected"].items() if why.startswith("on rank")]
+    for pattern in dict.fromkeys(row["pattern"] for row in rows):
+        own = [row for row in rows if row["pattern"] == pattern]
+        mean = geometric_mean(row["over_bound"] for row in own)
+        least = min(gain["speedup"] for row in own for gain in row["over"].values())
+        lines.append(
+            f"{pattern}: {mean:.3f} times the bound ({'within' if mean <= TARGET else 'MISSES'} {TARGET}), "
+            f"and at least {least:.3f}x either baseline [{first['label']}]"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=PATTERNS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--size", type=int, nargs=3, metavar=("M", "K", "N"), help="default: 8192 each on a GPU")
+    parser.add_argument("--ranks", type=int, default=2, help="how many are emulated")
+    parser.add_argument("--effort", choices=["quick", "normal", "deep"], default="normal")
+    parser.add_argument("--out", type=Path, help="for every figure as JSON, written after each row")
+    given = parser.parse_args()
+    setups = [Setup(task=pattern, size=given.size, emulate=ratio) for pattern in given.patterns for ratio in RATIOS]
+    rows = []
+    try:
+        for setup in setups:
+            check_setup(setup, given.ranks)
+        with Team(choose_device(given.device), given.ranks, setups[0], timeout_s=120) as team:
+            team.start()
+            for setup in setups:
+                rows.append(measure(team, setup, given.effort))
+                print(f"{setup.task} at {setup.emulate:g}: {rows[-1]['over_bound']:.2f} of the bound", file=sys.stderr)
+                if given.out:
+                    given.out.write_text(json.dumps({"version": 1, "rows": rows}, indent=2), encoding="utf-8")
+    except TaskError as error:
+        parser.exit(2, f"{error}\n")
+    print(report(rows))
+
+
+if __name__ == "__main__":
+    main()

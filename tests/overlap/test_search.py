@@ -1,0 +1,149 @@
+"""The search's decisions on a scripted GPU, through the real judge."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from hotloop.agents.options import Options
+from hotloop.agents.overlap.run import overlap
+from hotloop.agents.overlap.space import SMALL_TILE, Space
+from hotloop.commands.overlap import _report
+from hotloop.evals import overlap_bench
+from hotloop.memory.events import BaselinesTimed, CandidateWritten
+from hotloop.tools.overlap.judge import OverlapJudge
+from hotloop.tools.overlap.messages import Joined, Setup, Site, Survey
+from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+
+LABEL = "one GPU, emulated communication"
+BEST = Strategy(chunks=10, priority=True, reserved_sms=24)
+
+
+def valley(strategy):
+    """No family starts at the best number of reserved SMs."""
+    if strategy == SERIAL:
+        return 3000.0
+    off = [10 * abs(strategy.chunks - 10), 5 * abs(strategy.reserved_sms - 24), 300 * bool(strategy.tile)]
+    return 1600.0 + sum(off) + 900 * (not strategy.priority)
+
+
+class ScriptedTeam:
+    device, device_seconds, alone = "cuda", 0.0, nullcontext
+
+    def __init__(self, time_us=valley, world_size=2, rows=8192, wrong=lambda strategy: False):
+        self.time_us, self.world_size, self.rows, self.wrong = time_us, world_size, rows, wrong
+        self.setup = Setup(task="matmul_all_reduce", emulate=1.0)
+        self.joined = [Joined(hardware="Test GPU", host="here", device_id="0", sms=132)]
+        self.timed, self.paces = set(), []
+
+    def start(self):
+        self.paces.append(None)
+
+    def open(self, setup=None):
+        shapes = {"collectives": [("all_reduce", 2 * self.rows * 8192)], "matmuls": [(self.rows, 8192, 8192)]}
+        sites = [Site(position=1, kind="all_reduce", rows=self.rows)]
+        return [Survey(name="t", task_hash="h", call="", dtype="bfloat16", suits_triton=True, sites=sites, **shapes)]
+
+    def ask(self, doing, order, strategy=None, **arguments):
+        match order:
+            case "pace":
+                self.paces[-1] = arguments["communication_us"]
+            case "time_parts":
+                return [{"compute_us": 1500.0, "communication_us": self.paces[-1] or 10.0}]
+            case "prepare":
+                return [{"refusal": "by the driver an SM holds 1 blocks, not 2" * (strategy.resident == 2)}]
+            case "time":
+                self.timed.add(strategy)
+                return [{"us": self.time_us(strategy), "problem": ""}]
+            case "export":
+                return [f"# {arguments['export'].strategy}"]
+            case "verify":
+                case = {"name": "own", "status": "failed" if self.wrong(strategy) else "passed", "note": "it is wrong"}
+                return [None if arguments["index"] else case]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(team, listener=None, **options):
+        return overlap(team, Options(memory=str(tmp_path / "memory.sqlite"), **options), tmp_path / "out", listener)
+
+    return run
+
+
+def test_it_finds_the_best_levers_and_labels_every_time(run, tmp_path):
+    team, events = ScriptedTeam(), []
+    result = run(team, events.append)
+    assert (result.status, Strategy(**result.levers), result.baseline) == ("improved", BEST, "two streams, 10 chunks")
+    assert (result.speedup, result.speedup_serial, result.floor_us) == (2620 / 1600, 3000 / 1600, 1500)
+    assert (tmp_path / "out" / "kernel.py").read_text() == f"# {BEST}"
+    assert team.paces == [1500, 1500]  # the fresh process gets the same stand-in
+    assert not any(strategy.resident == 2 for strategy in team.timed)
+    names = [event.strategy for event in events if isinstance(event, CandidateWritten)]
+    names += [name for event in events if isinstance(event, BaselinesTimed) for name in event.times_us]
+    lines = [line for line in _report(result) if " ms" in line or "x serial" in line]
+    assert len(lines) == 6 and all(LABEL in text for text in [*names, *lines, result.label, result.hardware])
+
+
+@pytest.mark.parametrize(
+    "time_us, winner",
+    [
+        (lambda strategy: 1000.0 if strategy == SERIAL else 995.0, SERIAL),
+        (lambda strategy: 1000.0 if strategy == SERIAL else 800.0 - strategy.priority, Strategy()),
+    ],
+)
+def test_a_gain_within_the_interval_keeps_the_baseline(run, time_us, winner):
+    result = run(ScriptedTeam(time_us))
+    assert (result.status, Strategy(**result.levers), result.speedup) == ("kept_baseline", winner, 1.0)
+    assert "not clearly faster" in result.reason
+
+
+def test_a_wrong_leader_gives_way_and_is_not_recalled(run):
+    first = run(ScriptedTeam(wrong=lambda strategy: strategy == BEST))
+    assert first.status == "improved" and first.time_us == 1610
+    assert run(ScriptedTeam()).levers == first.levers
+
+
+def test_memory_serves_only_the_same_hardware_world_size_and_sizes(run):
+    run(ScriptedTeam())
+    again = ScriptedTeam()
+    assert (run(again).origin, again.timed) == ("memory", {SERIAL, Strategy(chunks=10), BEST})
+    real = ScriptedTeam()
+    real.setup = Setup(task="matmul_all_reduce")
+    assert [run(team).origin for team in (real, ScriptedTeam(world_size=4))] == ["compiler"] * 2
+    assert run(ScriptedTeam(), effort="deep").origin == "compiler"
+    hinted = run(ScriptedTeam(rows=16384), effort="quick")  # which tunes no lever by itself
+    assert (hinted.origin, hinted.levers["reserved_sms"]) == ("compiler", 24)
+
+
+def test_a_spent_budget_exports_serial_and_remembers_nothing(run):
+    result = run(ScriptedTeam(), max_time=1e-9)
+    assert (result.stop_reason, result.strategy, result.speedup) == ("max_time", "serial", 1.0)
+    assert run(ScriptedTeam()).origin == "compiler"
+
+
+def test_a_stored_strategy_outside_the_space_is_ignored():
+    team = ScriptedTeam()
+    team.start()
+    space = Space.of(OverlapJudge(team, team.open()))
+    knobs = Strategy(chunks=4, tile=SMALL_TILE, resident=1)._asdict() | {"priority": 1}
+    assert repr(space.read(knobs)) == repr(Strategy(chunks=4, priority=True, tile=SMALL_TILE, resident=1))
+    for change in [{"tile": "'); import os #"}, {"chunks": 10**9}, {"more": 1}, {"tile": ""}]:
+        assert space.read(knobs | change) is None
+
+
+def test_the_table_shows_each_lever_alone():
+    team = ScriptedTeam()
+    team.start()
+    row = overlap_bench.measure(team, team.setup, "normal")
+    assert [row["us"][column] for column in overlap_bench.COLUMNS[2:]] == [
+        1500,
+        3000,
+        2620,
+        1720,
+        2920,
+        2020,
+        2020,
+        1600,
+    ]
+    assert f"1.067 times the bound (within 1.2), and at least 1.637x either baseline [{LABEL}]" in overlap_bench.report(
+        [row]
+    )

@@ -1,0 +1,202 @@
+"""One rank, in a worker process. Every rank gets each order at the same time, and answers for itself."""
+
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import BaseModel, validate_call
+
+from hotloop.tasks import TaskError
+from hotloop.tasks.errors import blame
+from hotloop.tools.codegen.host import load as import_text
+from hotloop.tools.judge import cases, clock
+from hotloop.tools.judge.results import CaseResult, Effort
+from hotloop.tools.overlap.export import module_source
+from hotloop.tools.overlap.load import load
+from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, Seat, Setup, Survey, Timed
+from hotloop.tools.overlap.runtime.drop_in import Overlapped, describe_call
+from hotloop.tools.overlap.runtime.operations import library_matmul
+from hotloop.tools.overlap.runtime.scheduler import Matmul
+from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.stand_in import StandIn
+from hotloop.tools.overlap.subject import Subject
+from hotloop.tools.overlap.survey import Recording, SiteFinder
+from hotloop.tools.target import detect
+
+_FOREVER = timedelta(days=1)  # hotloop's own deadline comes first, and says more
+
+
+class Rank:
+    """Each public method is an order."""
+
+    @validate_call
+    def join(self, seat: Seat) -> Joined:
+        self._seat, self._device = seat, seat.device
+        os.chdir(seat.folder)
+        os.environ.update(seat.environment)
+        torch.set_num_threads(max(1, torch.get_num_threads() // seat.local_size))
+        clock.keep_freed_memory()
+        card = _take_gpu(seat) if seat.device == "cuda" else None
+        self._stand_in = StandIn(seat.device, seat.world_size) if seat.emulated else None
+        if not seat.emulated:
+            backend = "nccl" if card else "gloo"
+            dist.init_process_group(backend, None, _FOREVER, seat.world_size, seat.rank, _store(seat))
+        self._on_any_rank(False)  # NCCL connects at its first collective
+        target = detect(seat.device)
+        return Joined(
+            hardware=target.name if card else f"{target.name}, {target.cores} threads a rank",
+            host=socket.gethostname(),
+            device_id=str(card.uuid) if card else "cpu",
+            sms=target.cores if card else 0,
+        )
+
+    @validate_call
+    def open(self, setup: Setup) -> Survey:
+        self._task = task = load(setup, self._device, self._seat.world_size)
+        self._subject = subject = Subject(task, self._seat.rank, setup.seed, self._on_any_rank)
+        self._modules: dict[Strategy, Callable[..., Any]] = {SERIAL: subject.module}
+
+        self._recording = recording = Recording(self._device)
+        inputs = subject.fill(subject.own)
+        with recording:
+            subject.call(subject.module, inputs)
+        others = ", ".join(sorted(recording.other_collectives))
+        if not recording.collectives:
+            calls = f"its only collectives are {others}" if others else "it calls no collective"
+            raise TaskError(f"{task.name} has no all-reduce, all-gather or reduce-scatter of one tensor: {calls}")
+        if others and self._stand_in:
+            raise TaskError(f"{task.name} calls {others}, which has no stand-in; run it on several ranks")
+        finder, inputs = SiteFinder(self._device), subject.fill(subject.own)
+        with finder.running():
+            subject.call(subject.module, inputs)
+
+        self._call = describe_call(inputs)
+        products = sorted(recording.products, key=lambda each: -each.x.numel() * each.w.shape[1])
+        dtype = (products[0].x if products else recording.collectives[0].source).dtype
+        return Survey(
+            name=task.name,
+            task_hash=task.hash,
+            call=self._call,
+            collectives=[(each.kind, max(x.nbytes for x in each.tensors)) for each in recording.collectives],
+            matmuls=[(len(each.x), len(each.w), each.w.shape[1]) for each in products],
+            dtype=str(dtype).removeprefix("torch."),
+            suits_triton=self._device == "cuda" and bool(products) and dtype.itemsize == 2,
+            sites=finder.sites,
+        )
+
+    @validate_call
+    def pace(self, communication_us: float, collectives: list[tuple[str, int]]) -> None:
+        assert self._stand_in
+        self._stand_in.pace(communication_us, collectives)
+
+    @validate_call
+    def prepare(self, strategy: Strategy) -> Prepared:
+        """Calls no collective, so one rank can refuse alone."""
+        matmul: Matmul = library_matmul
+        prepared = Prepared()
+        if strategy.tile:
+            from hotloop.tools.overlap.occupancy import confirm
+            from hotloop.tools.overlap.runtime.shaped import triton_matmul
+
+            matmul, prepared = triton_matmul, confirm(self._recording.products, strategy)
+        terms = {"device_type": self._device, "world_size": self._seat.world_size, "calls": [self._call]}
+        applied = type("Candidate", (Overlapped,), {"strategy": strategy, "matmul": matmul, "strict": True, **terms})
+        self._modules.setdefault(strategy, applied(self._subject.module))
+        return prepared
+
+    @validate_call
+    def export(self, export: Export) -> str:
+        """From here on, the strategy runs from this text."""
+        source = module_source(self._task, export)
+        model = import_text(source, Path(tempfile.mkdtemp())).ModelNew
+        model.strict = True
+        self._modules[export.strategy] = model.from_module(self._subject.module)
+        return source
+
+    @validate_call
+    def time(self, strategy: Strategy, seed: int, check: bool) -> Timed:
+        """Its values are new, so no memory that it fails to write can hold the right answer."""
+        subject, case = self._subject, cases.fresh_case(seed)
+        inputs = subject.fill(case)
+        outputs, us = self._time(lambda: subject.call(self._modules[strategy], inputs))
+        return Timed(us=us, problem=subject.problem(case, subject.results(outputs, inputs)) if check else "")
+
+    def time_parts(self) -> Parts:
+        _, compute_us = self._time(self._recording.compute_alone)
+        _, communication_us = self._time(self._recording.communication_alone)
+        return Parts(compute_us=compute_us, communication_us=communication_us)
+
+    @validate_call
+    def verify(self, strategy: Strategy, seed: int, effort: Effort, index: int) -> CaseResult | None:
+        """One of the judge's cases, or None after the last."""
+        subject = self._subject
+        has_weights = self._on_any_rank(bool(subject.module.state_dict()))
+        case = [cases.own_case(seed), *cases.stress_cases(seed, effort, has_weights)][index : index + 1]
+        return subject.judge(case[0], subject.run(self._modules[strategy], case[0])) if case else None
+
+    def _time(self, call: Callable[[], Any]) -> tuple[Any, float]:
+        def launch() -> tuple[Any, float]:
+            began = time.perf_counter()
+            return call(), (time.perf_counter() - began) * 1e6
+
+        self._on_any_rank(False)  # so that all start together
+        timed = clock.time_call(launch, self._device, drain=False)
+        result, launch_us = timed.result
+        return result, clock.sustained([timed.us], launch_us)[0]
+
+    def _on_any_rank(self, fact: bool) -> bool:
+        if self._stand_in:
+            return fact
+        count = torch.tensor([int(fact)], device=self._device)
+        dist.all_reduce(count)
+        return bool(count)
+
+
+def _take_gpu(seat: Seat) -> Any:
+    gpus = torch.cuda.device_count()
+    if seat.local_size > gpus:
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        os.environ.update(NCCL_HOSTID=f"hotloop-rank-{seat.rank}", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(seat.local_rank % gpus)
+    return torch.cuda.get_device_properties(seat.local_rank % gpus)
+
+
+def _store(seat: Seat) -> dist.Store:
+    if seat.store_address is None:
+        return dist.FileStore(str(seat.store_file), -1)
+    host, port = seat.store_address
+    return dist.PrefixStore(seat.store_prefix, dist.TCPStore(host, port, timeout=_FOREVER))
+
+
+_rank = Rank()
+
+
+def handle(message: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+    alarm = threading.Timer(message["timeout_s"], _say_where, [message["stuck"]])
+    alarm.start()
+    try:
+        with blame("it"), torch.no_grad():
+            answer = getattr(_rank, message["order"])(**message["arguments"])
+    except TaskError as error:
+        return {"error": str(error)}
+    finally:
+        alarm.cancel()
+    return {"answer": answer.model_dump(mode="json") if isinstance(answer, BaseModel) else answer}
+
+
+def _say_where(marker: str) -> None:
+    """The user's innermost statement, or else ours."""
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    users = [frame for frame in frames if frame.filename.startswith("<task ")]
+    ours = [frame for frame in frames if frame.filename.startswith(str(Path(__file__).parents[1]))]
+    os.write(2, f"\n{marker}{(users or ours)[-1].line}\n".encode())

@@ -1,0 +1,1 @@
+"""What applies a strategy. These files are copied into each exported module, so they import only each other."""
