@@ -1,0 +1,140 @@
+"""A region of torch ops is a task like any other: the one graph searches, and the one judge decides."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop.agents.options import Options
+from hotloop.agents.result import Result
+from hotloop.agents.search import search
+from hotloop.agents.workbench import Workbench
+from hotloop.memory.events import CandidateJudged, Listener, read_events
+from hotloop.tasks import Task, TaskError, from_live, recorded
+from hotloop.tools.judge import speed
+from hotloop.tools.judge.accuracy import errors
+from hotloop.tools.replay import storages
+from hotloop.tools.replay.effects import Effects
+from hotloop.tools.replay.graphs import forward_of
+from hotloop.tools.replay.recording import Instance, Spot, Unfit, View, Winner
+
+REPEATS_WITHIN = 0.02  # relative RMS: wide enough for TF32 and another count of threads. The judge does the fine work
+
+INDUCTOR = '''"""Inductor's kernel was the fastest."""
+
+import torch
+
+
+class ModelNew:
+    @staticmethod
+    def from_module(function):
+        function.__code__ = function.__code__.replace()  # Dynamo counts its graphs by code object
+        return torch.compile(function, dynamic=False)
+'''
+
+
+def task_name(key: str) -> str:
+    return f"region_{key}"
+
+
+def region_task(key: str, source: str, inputs: Sequence[Tensor], folder: Path) -> Task:
+    """Its hash leaves the values out, so that memory knows the region in any program, with any weights."""
+    forward = forward_of(source)
+    task = from_live(Effects.of(forward, inputs).computing(forward), list(inputs), folder)
+    return task.model_copy(update={"name": task_name(key), "data_hash": key})
+
+
+def remix_region(
+    folder: Path, spot: Spot, options: Options, bench: Workbench, listener: Listener | None
+) -> dict[str, Any]:
+    """The fields of the spot's outcome. Raises Unfit."""
+    started, run_folder = time.monotonic(), folder / "runs" / spot.key
+    inputs = [_faithful_inputs(folder, spot, instance) for instance in spot.instances]
+    options = options.model_copy(update={"device": spot.device})
+    try:
+        task = region_task(spot.key, spot.source, inputs[0], run_folder)
+        result = search(task, options, bench, run_folder, listener, started)
+        winner, reason = _winner(task, result, inputs[1:], options, bench)
+    except TaskError as error:
+        raise Unfit(str(error)) from None
+    eager_us = result.baselines_us["eager"]
+    levels = {"compiler": eager_us / result.baselines_us["compile"]} if "compile" in result.baselines_us else {}
+    if ours := result.speedup_eager or (result.time_us and eager_us / result.time_us):
+        levels["source"] = ours
+    judged = [event for event in read_events(run_folder / "events.jsonl") if isinstance(event, CandidateJudged)]
+    trials = [
+        sum(event.seconds.values()) - event.seconds.get("wait", 0) for event in judged if event.stage == "measured"
+    ]
+    return {
+        "status": "improved" if winner else "kept_original",
+        "reason": reason,
+        "winner": winner,
+        "speedup": winner and levels["compiler" if winner.origin == "inductor" else "source"],
+        "original_us": eager_us,
+        "levels": levels,
+        "trials": len(trials),
+        "trial_s": median(trials) if trials else None,
+        "instances": len(inputs) if winner else 0,
+        "usd": result.usd or 0.0,
+        **result.model_dump(include={"stop_reason", "prompts", "tokens", "gpu_s"}),
+    }
+
+
+def _faithful_inputs(folder: Path, spot: Spot, instance: Instance) -> list[Tensor]:
+    """The instance's inputs, once the region's text has given the recorded results on them."""
+    views = [view for view in instance.arguments.values() if isinstance(view, View)]
+    before, scratch, after = (
+        storages.load(folder, each, spot.device) for each in (*[instance.before] * 2, instance.after)
+    )
+    inputs = [storages.over(view, scratch) for view in views]
+    with torch.no_grad():
+        found = [*forward_of(spot.source)(*inputs), *inputs]
+    for tensor, view in zip(found, [*instance.results, *views], strict=True):
+        truth = storages.over(view, after)
+        same_kind = (tensor.shape, tensor.dtype) == (truth.shape, truth.dtype)
+        if not same_kind or errors(tensor, truth).total_rms > REPEATS_WITHIN * errors(truth, None).total_rms:
+            raise Unfit(f"alone, it does not give what call {instance.call} gave in the program")
+    return [storages.over(view, before) for view in views]
+
+
+def _winner(
+    task: Task, result: Result, others: Sequence[list[Tensor]], options: Options, bench: Workbench
+) -> tuple[Winner | None, str]:
+    """Our kernel if it beat every baseline. Otherwise Inductor's, if that beat what the program runs."""
+    reason = result.reason
+    if result.kernel and result.origin:
+        source = Path(result.kernel).read_text(encoding="utf-8")
+        reason = _objection(task, source, result.moves is not None, others, options, bench)
+        if not reason:
+            origin = result.origin if result.moves is not None else "model"
+            return Winner(origin=origin, kernel=source, settings={"strategy": result.strategy or ""}), ""
+    times_us, margin = result.baselines_us, speed.PROCESS_BIAS[task.device] ** 2
+    if times_us.get("compile", times_us["eager"]) * margin < times_us["eager"] and result.status != "degenerate":
+        if objection := _objection(task, None, True, others, options, bench):
+            return None, objection
+        return Winner(origin="inductor", kernel=INDUCTOR), reason
+    return None, reason
+
+
+def _objection(
+    task: Task, source: str | None, trusted: bool, others: Sequence[list[Tensor]], options: Options, bench: Workbench
+) -> str:
+    """Why a kernel, or with None Inductor's, is wrong on another instance. Seed 0 gives a task's values as they are."""
+    for inputs in others:
+        with tempfile.TemporaryDirectory() as folder:
+            recorded.save(path := Path(folder, "tensors.safetensors"), {}, inputs)
+            other = task.model_copy(update={"tensors": str(path)})
+            with bench.judge.open(other, options.precision, seed=0, compiled=source is None) as trial:
+                if source is None:
+                    flaw = next(entry.dropped for entry in trial.baselines.entries if entry.name == "compile")
+                else:
+                    verdict = trial.measure(source, trusted=trusted)
+                    flaw = None if verdict.accepted else verdict.reason
+        if flaw:
+            return f"the fastest kernel fails on another instance: {flaw}"
+    return ""

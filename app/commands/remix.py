@@ -1,0 +1,55 @@
+"""hotloop remix"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hotloop import flags, terminal
+
+
+def remix(
+    recording: Annotated[Path, typer.Argument(metavar="REC", help="What `hotloop record` wrote.")],
+    effort: flags.Effort = None,
+    precision: flags.Precision = None,
+    search: flags.Search = None,
+    critic: flags.Critic = None,
+    model: flags.Model = None,
+    api_base: flags.ApiBase = None,
+    sandbox: flags.Sandbox = None,
+    max_time: flags.MaxTime = None,
+    max_gpu_time: flags.MaxGpuTime = None,
+    max_usd: flags.MaxUsd = None,
+    max_tokens: flags.MaxTokens = None,
+    memory: flags.Memory = None,
+    seed: flags.Seed = None,
+    json: flags.Json = False,
+) -> None:
+    """Find faster kernels for a recording's hot spots.
+
+    Budgets are totals, shared out by each spot's share of the time; --max-time is 10m unless given. Ctrl-C keeps what
+    was found, and the same command goes on.
+    """
+    given = dict(locals())
+    with terminal.working():
+        from hotloop.settings import settings_among
+        from hotloop.tools.replay.recording import load
+
+        options = settings_among(given)
+        load(recording)  # before the seconds that importing torch takes
+
+        from hotloop.agents.remix import program
+        from hotloop.display import watching
+        from hotloop.program_display import show_remix
+
+        def watch(spot: Any, allowed: Any) -> Any:
+            line = f"{spot.name} on {spot.inputs[:100]}: up to {allowed.max_time:.0f} s"
+            terminal.console(stderr=True).print(terminal.plain(line), soft_wrap=True)
+            return watching(allowed)
+
+        result = program.remix(recording, options, watch)
+    if json:
+        terminal.print_json(result.model_dump(mode="json", exclude={"outcomes": {"__all__": {"winner": {"kernel"}}}}))
+    else:
+        show_remix(terminal.console(), result, str(recording))
+    raise typer.Exit(130 if any(each.stop_reason == "interrupted" for each in result.outcomes) else 0)

@@ -1,0 +1,135 @@
+"""What a region does besides giving new tensors: the inputs that it writes, and the views of them that it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hotloop.tools.replay.hooks import Function
+from hotloop.tools.replay.recording import Unfit
+
+
+@dataclass(frozen=True)
+class Result:
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    view_of: int | None = None  # the input that it shares memory with
+    offset: int = 0  # from that input's start
+    is_input: bool = False
+
+
+@dataclass(frozen=True)
+class Effects:
+    results: tuple[Result, ...]
+    written: tuple[int, ...]
+    ops: int  # not counting views
+
+    @classmethod
+    def of(cls, forward: Function, examples: Sequence[Tensor]) -> Self:
+        """Runs on stand-ins, which have no values."""
+        with torch.inference_mode(False), torch.no_grad(), FakeTensorMode(), _Watch() as watch:
+            inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
+            outputs = forward(*inputs)
+        if watch.random:
+            raise Unfit("it draws random numbers")
+        if any((x.shape, x.stride()) != (old.shape, old.stride()) for x, old in zip(inputs, examples, strict=True)):
+            raise Unfit("it changes the shape of an input")
+        owners = {id(x.untyped_storage()): place for place, x in enumerate(inputs)}
+        new = [id(y.untyped_storage()) for y in outputs if id(y.untyped_storage()) not in owners]
+        if len(set(new)) < len(new):
+            raise Unfit("two of its results share memory")
+        results = []
+        for y in outputs:
+            owner = owners.get(id(y.untyped_storage()))
+            if owner is not None and y.dtype != inputs[owner].dtype:
+                raise Unfit("it returns an input's memory as another dtype")
+            is_input = owner is not None and y is inputs[owner]
+            results.append(Result(tuple(y.shape), y.stride(), y.dtype, owner, int(y.storage_offset()), is_input))
+        written = tuple(place for storage, place in owners.items() if storage in watch.written)
+        if not watch.ops or not (new or written):
+            raise Unfit("it computes nothing")
+        return cls(tuple(results), written, watch.ops)
+
+    @property
+    def pure(self) -> bool:
+        return not self.written and all(result.view_of is None for result in self.results)
+
+    def computing(self, forward: Function) -> Function:
+        """The part that a kernel stands in for, which gives only the new tensors."""
+
+        def region(*inputs: Tensor) -> tuple[Tensor, ...]:
+            pairs = zip(forward(*inputs), self.results, strict=True)
+            new = tuple(output for output, result in pairs if result.view_of is None)
+            target = inputs[self.written[0]] if self.written else inputs[0]
+            return new or (target[(0,) * target.dim()].clone(),)  # a task must return a tensor
+
+        return region
+
+    def around(self, kernel: Function) -> Function:
+        """The whole region again, from a kernel for that part."""
+
+        def region(*inputs: Tensor) -> list[Tensor]:
+            new = iter(kernel(*inputs))
+            if self.written:  # or autograd would not know that a tensor which it has saved is overwritten
+                torch.autograd.graph.increment_version([inputs[place] for place in self.written])
+            return [
+                _laid_out(next(new), each) if each.view_of is None else _view(inputs, each) for each in self.results
+            ]
+
+        return region
+
+
+def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Attention carries the tag whether or not it drops anything."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    return bool(_bound(op, args, kwargs).get("dropout_p", True))
+
+
+def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.random = False
+        self.ops = 0
+        self.written: dict[int, object] = {}  # holds each storage, so that its id stays its own
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.random |= is_random(func, args, kwargs)
+        self.ops += func.namespace == "aten" and not func.is_view and "empty" not in func.__name__
+        given = _bound(func, args, kwargs)
+        names = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
+        if "batch_norm" in func.__name__ and given.get("training"):  # its schema does not say so
+            names += ["running_mean", "running_var"]
+        for tensor in torch.utils._pytree.tree_leaves([given.get(name) for name in names]):
+            if tensor is not None:
+                self.written[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return func(*args, **kwargs)
+
+
+def _laid_out(tensor: Tensor, result: Result) -> Tensor:
+    """Code after the region may count on the strides, as `view` does."""
+    steps = zip(result.shape, tensor.stride(), result.stride, strict=True)
+    if tensor.stride() == result.stride or all(size == 1 or step == wanted for size, step, wanted in steps):
+        return tensor
+    laid_out = tensor.new_empty_strided(result.shape, result.stride)
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in result.stride)
+    laid_out[once] = tensor[once]
+    return laid_out
+
+
+def _view(inputs: Sequence[Tensor], result: Result) -> Tensor:
+    base = inputs[result.view_of or 0]
+    return (
+        base if result.is_input else base.as_strided(result.shape, result.stride, base.storage_offset() + result.offset)
+    )

@@ -1,0 +1,179 @@
+"""A run of Dynamo's nodes as a function of tensors, whose text is the same wherever and whenever it was traced."""
+
+import operator
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+from hotloop.tools.replay.hooks import Function
+from hotloop.tools.replay.recording import Unfit, digest_of
+from hotloop.tools.replay.storages import dtype_name
+
+_SET_GRAD = torch._C._set_grad_enabled
+_ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+_SWITCHES = (_SET_GRAD, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast, torch._C._log_api_usage_once)
+_FX_GLOBALS = {"inf": "from math import inf", "nan": "from math import nan", "device": "from torch import device"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    nodes: tuple[fx.Node, ...]
+    inputs: tuple[fx.Node, ...]  # in order of first use
+    outputs: tuple[fx.Node, ...]
+    source: str  # defines forward(*inputs), which returns the tuple of outputs
+    key: str  # of the source and the inputs' layouts
+
+    @property
+    def examples(self) -> list[Tensor]:
+        return [example(node) for node in self.inputs]
+
+    @property
+    def device(self) -> Any:
+        return self.examples[0].device.type
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def operations(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")]
+
+
+def piece_of(graph: fx.GraphModule, nodes: Sequence[fx.Node] | None = None) -> Piece:
+    """Of consecutive nodes, by default all. Call it from a backend, where grad mode is that of the graph's start."""
+    nodes = operations(graph) if nodes is None else nodes
+    _check_modes(graph, nodes)
+    work = [node for node in nodes if node.target not in _SWITCHES]
+    inside = set(work)
+    inputs = list(dict.fromkeys(source for node in work for source in node.all_input_nodes if source not in inside))
+    outputs = [node for node in work if not inside.issuperset(node.users)]
+    if not inputs:
+        raise Unfit("it reads no tensor")
+    for node in [*inputs, *outputs]:
+        if not _plain(example(node)):
+            raise Unfit("it takes or gives something other than dense tensors of fixed shapes")
+    for node in work:
+        _check_node(node)
+    tensors = [leaf for node in [*inputs, *work] for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"):
+        raise Unfit("its tensors are not all on the CPU, or all on one GPU")
+    source = _source(inputs, work, outputs)
+    layouts = [(dtype_name(x.dtype), tuple(x.shape), x.stride(), x.device.type) for x in map(example, inputs)]
+    return Piece(tuple(work), tuple(inputs), tuple(outputs), source, digest_of(source, layouts))
+
+
+def is_whole(graph: fx.GraphModule, piece: Piece) -> bool:
+    return len(piece.nodes) == sum(node.target not in _SWITCHES for node in operations(graph))
+
+
+def in_place_of(graph: fx.GraphModule, piece: Piece, run: Function) -> Function:
+    """What a backend returns for a graph that is one piece."""
+    given = [*graph.graph.find_nodes(op="placeholder")]
+    taken = [given.index(node) for node in piece.inputs]
+    returned = [[*given, *piece.outputs].index(node) for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
+
+    def call(*arguments: Any) -> tuple[Any, ...]:
+        with torch.no_grad():
+            values = (*arguments, *run(*[arguments[place] for place in taken]))
+        return tuple(values[place] for place in returned)
+
+    return call
+
+
+def forward_of(source: str) -> Function:
+    namespace: dict[str, Any] = {}
+    exec(compile(source, "<region>", "exec"), namespace)
+    return namespace["forward"]
+
+
+def _plain(value: Any) -> bool:
+    if type(value) is not FakeTensor or value.layout != torch.strided or value.is_conj() or value.is_neg():
+        return False
+    return all(isinstance(number, int) for number in (*value.shape, *value.stride()))
+
+
+def _check_modes(graph: fx.GraphModule, nodes: Sequence[fx.Node]) -> None:
+    """Follows the graph's global state, since a kernel runs with none: no gradients, no autocast."""
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise Unfit("it runs under autocast")
+    at_start = grad = torch.is_grad_enabled()
+    inside = set(nodes)
+    for node in operations(graph):
+        if node.target is _SET_GRAD:
+            grad = bool(node.args[0])
+        elif node.target is _ENTER_AUTOCAST and (len(node.args) < 3 or node.args[2]):
+            raise Unfit("it runs under autocast")
+        elif node.target in _SWITCHES:
+            continue
+        elif node.op == "call_function" and example(node) is None and _changes_state(node):
+            raise Unfit(f"it calls {getattr(node.target, '__name__', node.target)}")
+        elif grad and node in inside and node.target != "detach":
+            sources = tree_leaves([example(source) for source in node.all_input_nodes])
+            if any(getattr(source, "requires_grad", False) for source in sources):
+                raise Unfit("it needs gradients")
+    if grad != at_start:
+        raise Unfit("it switches gradients on or off for good")
+
+
+def _changes_state(node: fx.Node) -> bool:
+    """Of a call with no result, unless it works on tensors, as an assignment to a slice does."""
+    return not any(isinstance(example(source), Tensor) for source in node.all_input_nodes)
+
+
+def _check_node(node: fx.Node) -> None:
+    name = getattr(node.target, "__name__", node.target)
+    operators = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+    foreign = isinstance(node.target, operators) and not str(node.target).startswith("aten.")
+    if node.op not in ("call_function", "call_method") or foreign:
+        raise Unfit(f"it calls {name}, which is not one of torch's own ops")
+    if example(node) is None and node.target is not operator.setitem and not str(name).endswith("_"):
+        raise Unfit(f"it calls {name}")
+    results = tree_leaves(example(node))
+    if not all(_plain(result) for result in results if result is not None):
+        raise Unfit(f"{name} gives something other than dense tensors of fixed shapes")
+    default = torch.get_default_dtype()
+    if default != torch.float32 and not _names_a_dtype(node):
+        sources = tree_leaves([example(source) for source in node.all_input_nodes])
+        if default in {x.dtype for x in results if x is not None} - {x.dtype for x in sources if x is not None}:
+            raise Unfit(f"{name} takes its dtype from torch.set_default_dtype")
+
+
+def _names_a_dtype(node: fx.Node) -> bool:
+    return node.target == "double" or any(
+        isinstance(leaf, torch.dtype) for leaf in tree_leaves((node.args, node.kwargs))
+    )
+
+
+def _source(inputs: Sequence[fx.Node], work: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> str:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(inputs)}
+    for place, node in enumerate(work):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, name=f"t{place}")
+    graph.output(tuple(copies[node] for node in outputs))
+    code = graph.python_code("self")
+    text = re.sub(r"def forward\(self, ", "def forward(", code.src.strip(), count=1)
+    used = {name: value for name, value in code.globals.items() if re.search(rf"(?<![\w.]){name}\b(?! = )", text)}
+    return "\n".join([*sorted(_import_of(name, value) for name, value in used.items()), "", "", text, ""])
+
+
+def _import_of(name: str, value: Any) -> str:
+    if name in _FX_GLOBALS:
+        return _FX_GLOBALS[name]
+    if isinstance(value, ModuleType):
+        return f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
+    module, attribute = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+    known = module.partition(".")[0] in ("torch", "math", "_operator", "builtins")
+    if not known or getattr(sys.modules.get(module), attribute, None) is not value:
+        raise Unfit(f"it calls {attribute or name}, which is not one of torch's own ops")
+    return f"from {module} import {attribute} as {name}"

@@ -1,0 +1,197 @@
+"""Inside the program's process: turns each region's graph and each Triton launch into a spot, and times its calls."""
+
+import atexit
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from hotloop.tools.replay import hooks, launches
+from hotloop.tools.replay.bundle import bundle
+from hotloop.tools.replay.capture import captured
+from hotloop.tools.replay.effects import Effects
+from hotloop.tools.replay.graphs import forward_of, in_place_of, operations, piece_of
+from hotloop.tools.replay.hooks import Function
+from hotloop.tools.replay.keeper import Keeper
+from hotloop.tools.replay.launches import Call
+from hotloop.tools.replay.recording import Recording, Rest, Site, Spot, Unfit
+from hotloop.tools.replay.scout import Scout
+from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
+from hotloop.tools.replay.storages import Storages, in_words
+
+MOST_LAYOUTS = 32  # of one Triton kernel
+
+
+class Recorder:
+    def __init__(self, folder: Path, recording: Recording, instances: int, max_bytes: int) -> None:
+        self._stopwatch = Stopwatch()
+        self._scout = Scout(self._stopwatch, self._capture)
+        self._keeper = Keeper(folder, recording, instances, max_bytes, self._scout.rest)
+        self._regions: dict[str, Spot] = {}
+        self._launches: dict[Any, Spot | Rest] = {}
+        self._layouts: Counter[Site] = Counter()
+        self._two_faced: set[Site] = set()
+        self._autotuning = False
+        self._stopped = False
+
+    def start(self) -> None:
+        self._scout.__enter__()
+        hooks.after_import("triton", self._watch_triton)
+        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self._stop)
+
+    def _stop(self) -> None:
+        self._stopped = self._scout.paused = True
+
+    def _finish(self) -> None:
+        if not self._stopped:
+            self._stop()
+            with suppress(RuntimeError):  # the program may have ended with a fault on the GPU
+                self._stopwatch.collect(wait=True)
+            self._keeper.finish()
+            if torch._C._len_torch_dispatch_stack() == 1:
+                self._scout.__exit__(None, None, None)
+
+    def _capture(self, code: CodeType) -> None:
+        hooks.decorate_live(code, partial(self._watched, hooks.site_of(code)))
+
+    def _watched(self, site: Site, function: Function) -> Function:
+        traced, scout = captured(function, partial(self._backend, site)), self._scout
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            alone = torch._C._len_torch_dispatch_stack() == 1  # no other thread has the scout, and it has no company
+            if scout.paused or not alone or site in self._two_faced or in_cuda_graph():
+                return function(*args, **kwargs)
+            scout.note(0)
+            reads = scout.reads
+            scout.depth += 1
+            try:
+                with torch._dynamo.config.patch(suppress_errors=True):  # a bug of Dynamo's must not end the program
+                    result = traced(*args, **kwargs)
+            finally:
+                scout.depth -= 1
+            if scout.always_reads.get(function.__code__) and scout.reads == reads:
+                self._give_up(site)
+            return result
+
+        return call
+
+    def _give_up(self, site: Site) -> None:
+        """Code that asks whether it is being traced, and then spares itself a look at values, may give other results.
+
+        transformers builds a mask where it would have found that none is needed, and its attention then changes too.
+        """
+        self._two_faced.add(site)
+        for spot in self._regions.values():
+            if spot.sites == [site]:
+                spot.instances, spot.unfit = [], "it takes another path when it is traced"
+
+    def _backend(self, site: Site, graph: fx.GraphModule) -> Function:
+        with self._scout.aside():
+            try:
+                piece = piece_of(graph)
+                forward = forward_of(piece.source)
+                ops = Effects.of(forward, piece.examples).ops
+            except Unfit as unfit:
+                return partial(self._run_unfit, self._rest(site, str(unfit)), graph)
+        if piece.key not in self._regions:
+            spot = Spot(
+                key=piece.key, sites=[], inputs=in_words(piece.examples), device=piece.device, source=piece.source
+            )
+            self._regions[piece.key] = spot
+            self._keeper.add(spot, [])
+        spot = self._regions[piece.key]
+        if site not in spot.sites:
+            spot.sites.append(site)
+            self._keeper.depends_on([site.path])
+        return in_place_of(graph, piece, partial(self._run_region, spot, forward, ops))
+
+    def _run_region(self, spot: Spot, forward: Function, ops: int, *inputs: Tensor) -> Any:
+        def encode(storages: Storages) -> dict[str, Any]:
+            return {f"x{place}": storages.view(tensor) for place, tensor in enumerate(inputs)}
+
+        def run() -> Any:
+            with self._stopwatch.timing(spot, inputs[0].device):
+                return forward(*inputs)
+
+        self._scout.note(ops)
+        with self._scout.aside():
+            return self._keeper.call(spot, encode, run)
+
+    def _run_unfit(self, rest: Rest, graph: fx.GraphModule, *inputs: Any) -> Any:
+        self._scout.note(len(operations(graph)))
+        device = next((each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda), None)
+        with self._scout.aside(), self._stopwatch.timing(rest, device):
+            return graph.forward(*inputs)
+
+    def _rest(self, site: Site, why: str) -> Rest:
+        return self._scout.rest.setdefault((site, why), Rest(site=site, why=why))
+
+    def _watch_triton(self) -> None:
+        from triton.runtime.autotuner import Autotuner
+
+        bench = Autotuner._bench
+
+        def unwatched(*args: Any, **kwargs: Any) -> Any:
+            self._autotuning = True
+            try:
+                with self._scout.aside():
+                    return bench(*args, **kwargs)
+            finally:
+                self._autotuning = False
+
+        Autotuner._bench = unwatched
+        launches.intercept(self._launch)
+
+    def _launch(self, launch: Function, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Any:
+        if self._stopped or self._autotuning or in_cuda_graph():
+            return launch()
+        self._scout.note(1, "launches Triton kernels")
+        with self._scout.aside():
+            call = Call.bind(kernel, args, kwargs, grid)
+            if (seen := (kernel.fn, call.facts)) not in self._launches:
+                self._launches[seen] = self._new_launch(call, grid)
+                kernel.run(*args, grid=grid, warmup=True, **kwargs)  # compiles it, which is no part of its time
+            tally = self._launches[seen]
+
+            def run() -> Any:
+                with self._stopwatch.timing(tally, next((x.device for x in call.tensors if x.is_cuda), None)):
+                    return launch()
+
+            return self._keeper.call(tally, call.encode, run) if isinstance(tally, Spot) else run()
+
+    def _new_launch(self, call: Call, grid: Any) -> Spot | Rest:
+        site = hooks.site_of(call.kernel.fn.__code__)
+        self._layouts[site] += 1
+        try:
+            if self._layouts[site] > MOST_LAYOUTS:
+                raise Unfit(f"it is launched with over {MOST_LAYOUTS} sets of shapes and integers")
+            if len({tensor.device for tensor in call.tensors}) != 1:
+                raise Unfit("its tensors are not all on one device")
+            call.encode(Storages())
+            source, files = bundle(call.kernel)
+            spot = Spot(
+                key=call.key(source),
+                sites=[site],
+                inputs=in_words(call.tensors),
+                device="cuda" if call.tensors[0].is_cuda else "cpu",
+                source=source,
+                launch=call.describe(grid),
+            )
+        except Unfit as unfit:
+            return self._rest(site, str(unfit))
+        known = (each for each in self._launches.values() if isinstance(each, Spot) and each.key == spot.key)
+        if twin := next(known, None):  # a kernel that is defined again at each call
+            self._layouts[site] -= 1
+            return twin
+        self._keeper.add(spot, files)
+        return spot

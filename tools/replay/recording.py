@@ -1,0 +1,249 @@
+"""What a recording's folder holds: recording.json, remix.json, replay.json, and storages in tensors/."""
+
+import hashlib
+import importlib.util
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from hotloop.tasks import TaskError
+
+VERSION = 1
+MOST_JSON_BYTES = 256 << 20
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]  # becomes part of a file's name
+Knobs = dict[str, int | str]
+Grid = tuple[int, ...]
+
+
+class Data(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class View(Data):
+    """A tensor. Views with one `storage` share their memory."""
+
+    storage: NonNegativeInt  # a position among the instance's storages
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    stride: tuple[NonNegativeInt, ...]
+    offset: NonNegativeInt
+
+
+class Constant(Data):
+    kind: Literal["literal", "float", "dtype"]
+    text: str
+
+
+class Instance(Data):
+    """One call: its memory before and after."""
+
+    call: int
+    arguments: dict[str, View | Constant]
+    results: list[View]
+    before: list[Digest]
+    after: list[Digest]  # the same storages, then the new ones that results lie in
+
+
+class Site(Data):
+    """A function of the program."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    path: str
+    line: int
+
+
+class Launch(Data):
+    entry: str  # the kernel's name in the spot's source
+    grid: Grid
+    options: dict[str, bool | int | str | None]  # num_warps and the like, as the program gave them
+    blocks: dict[str, list[int]]  # the arguments that look like block sizes, and values to try
+    grids: dict[str, Grid]  # for each choice of those, joined by commas
+    interpreted: bool
+
+
+class Spot(Data):
+    """A region of torch ops or a Triton kernel, for arguments of one layout."""
+
+    key: Digest
+    sites: list[Site]
+    inputs: str  # in words
+    device: Literal["cpu", "cuda"]
+    source: str  # a module that defines `forward`, or the kernel
+    launch: Launch | None = None
+    calls: int = 0
+    seconds: float = 0.0
+    instances: list[Instance] = []
+    unfit: str = ""  # why it cannot be remixed
+
+    @property
+    def name(self) -> str:
+        return self.sites[0].name
+
+    @property
+    def kind(self) -> str:
+        return "launch" if self.launch else "region"
+
+
+class Rest(Data):
+    """Time in torch ops and launches that belong to no spot."""
+
+    site: Site
+    why: str
+    seconds: float = 0.0
+
+
+class Recording(Data):
+    format: Literal["hotloop-recording"] = "hotloop-recording"
+    version: Literal[1] = 1
+    command: list[str]
+    sources: dict[str, str] = {}  # the program's files, and their hashes
+    versions: dict[str, str] = {}
+    spots: list[Spot] = []
+    rest: list[Rest] = []
+    stored_bytes: dict[Digest, int] = {}  # the size of each file in tensors/
+    status: int | None = None  # the program's exit status; None if the recorder did not see it end
+
+    @property
+    def seconds(self) -> float:
+        return sum(part.seconds for part in self.spots) + sum(part.seconds for part in self.rest)
+
+    def share(self, part: Spot | Rest) -> float:
+        return part.seconds / (self.seconds or 1.0)
+
+    def hottest(self) -> list[Spot]:
+        return sorted(self.spots, key=lambda spot: -spot.seconds)
+
+
+class Winner(Data):
+    origin: Literal["compiler", "memory", "model", "user", "inductor", "tuner"]
+    kernel: str  # a region's kernel.py, or the module of a launch's kernel
+    settings: Knobs = {}  # what the search chose, for people
+    grid: Grid = ()
+    overrides: dict[str, bool | int | str | None] = {}  # arguments and options of the launch
+
+
+class Outcome(Data):
+    """What remix made of one spot."""
+
+    key: Digest
+    name: str
+    kind: str
+    share: float
+    status: Literal["improved", "kept_original", "skipped", "failed"]
+    reason: str = ""
+    stop_reason: str = "finished"
+    original_us: float | None = None
+    speedup: float | None = None  # over what the program runs
+    levels: dict[str, float] = {}  # the best speedup once each level has joined the search
+    provisional: bool = False  # timed in Triton's interpreter, which says nothing of a GPU
+    trials: int = 0
+    trial_s: float | None = None  # the median time to judge one variant
+    instances: int = 0  # that the winner held on
+    prompts: list[str] = []  # files that wait for a reply
+    usd: float = 0.0
+    tokens: int = 0
+    gpu_s: float = 0.0
+    winner: Winner | None = None
+
+
+class Remix(Data):
+    format: Literal["hotloop-remix"] = "hotloop-remix"
+    version: Literal[1] = 1
+    hardware: str
+    terms: str  # a hash of the options that make a search another search
+    outcomes: list[Outcome] = []
+
+
+class Replay(Data):
+    """Which winners help the whole program. Times are the wall seconds of whole processes."""
+
+    format: Literal["hotloop-replay"] = "hotloop-replay"
+    version: Literal[1] = 1
+    terms: str  # a hash of the command and the winners
+    before_s: list[float] = []
+    after_s: list[float] = []
+    kept: list[Digest] = []
+    dropped: dict[Digest, str] = {}
+    difference: str | None = None  # the first line of output that the kept winners change
+
+
+Stored = TypeVar("Stored", Recording, Remix, Replay)
+
+
+def path_of(folder: Path, kind: type[Stored]) -> Path:
+    return folder / f"{kind.__name__.lower()}.json"
+
+
+def storage_path(folder: Path, digest: str) -> Path:
+    return folder / "tensors" / f"{digest}.safetensors"
+
+
+def save(folder: Path, data: Stored) -> None:
+    """The file is whole or absent, whenever the process is killed."""
+    path = path_of(folder, type(data))
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_text(json.dumps(data.model_dump(mode="json"), indent=1), encoding="utf-8")
+    partial.replace(path)
+
+
+def read(folder: Path, kind: type[Stored]) -> Stored | None:
+    path = path_of(folder, kind)
+    try:
+        if path.stat().st_size > MOST_JSON_BYTES:
+            raise TaskError(f"{path} is larger than {MOST_JSON_BYTES >> 20} MiB")
+        fields = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise TaskError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise TaskError(f"{path} is cut off, or is not JSON: {error}") from None
+    if not isinstance(fields, dict) or fields.get("format") != kind.model_fields["format"].default:
+        raise TaskError(f"{path} was not written by hotloop")
+    if fields.get("version") != VERSION:
+        raise TaskError(f"{path} has format version {fields.get('version')}, and this hotloop reads version {VERSION}")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise TaskError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def load(folder: Path) -> Recording:
+    """A recording that is whole, and whose program is as it was."""
+    recording = read(folder, Recording)
+    if recording is None:
+        cause = "it has no recording.json" if folder.is_dir() else "there is no such folder"
+        raise TaskError(f"{folder} is not a recording: {cause}. Make one with `hotloop record`")
+    for digest, size in recording.stored_bytes.items():
+        path = storage_path(folder, digest)
+        if not path.is_file() or path.stat().st_size != size:
+            found = f"has {path.stat().st_size} of its {size} bytes" if path.is_file() else "is missing"
+            raise TaskError(f"{folder} is cut off: {path} {found}")
+    for source, digest in recording.sources.items():
+        if (now := source_hash(source)) != digest:
+            change = "has changed" if now else "cannot be read any more"
+            raise TaskError(f"{source} {change} since {folder} was recorded. Record the program again")
+    return recording
+
+
+def source_hash(path: str) -> str | None:
+    """The same for any encoding, byte-order mark and line ending."""
+    try:
+        return digest_of(importlib.util.decode_source(Path(path).read_bytes()))
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+class Unfit(Exception):
+    """A call that cannot be recorded or replayed alone. The message says why."""

@@ -1,0 +1,172 @@
+"""Watches a program's torch ops, to find the functions that make good regions and to time all the rest.
+
+A function becomes a region when it starts again after a call with at most MOST_OPS ops, none of them random or in need
+of a gradient. The outermost such function takes in those that it calls.
+"""
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from hotloop.tools.replay.effects import is_random
+from hotloop.tools.replay.hooks import site_of
+from hotloop.tools.replay.recording import Rest, Site
+from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
+
+MOST_OPS = 32  # not counting views
+MOST_FUNCTIONS = 200
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_COMPILED = _TORCH + os.path.join("_dynamo", "eval_frame.py")
+_OURS = os.path.dirname(__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default)
+_RANDOM = "draws random numbers"
+_ELSEWHERE = Site(name="other threads", path="", line=0)
+
+
+@dataclass
+class _Call:
+    frame: FrameType  # held, so that the next call's frame is another object
+    reads_before: int
+    ops: int = 0
+    flaw: str = ""
+
+
+class Scout(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, stopwatch: Stopwatch, capture: Callable[[CodeType], None]) -> None:
+        super().__init__()
+        self.rest: dict[object, Rest] = {}
+        self.paused = False
+        self.depth = 0  # of captured functions on the stack
+        self.reads = 0  # of a tensor's value, by Python
+        self.always_reads: dict[CodeType, bool] = {}  # in each of a function's finished calls
+        self._stopwatch, self._capture = stopwatch, capture
+        self._thread = threading.get_ident()
+        self._calls: list[_Call] = []
+        self._flaws: dict[CodeType, str] = {}  # of each function's last finished call
+        self._captured: set[tuple[str, int, str]] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would do nothing while this mode is on
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused or getattr(func, "is_view", False) or in_cuda_graph():
+            return func(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            flaw = "needs gradients"
+        else:
+            flaw = _RANDOM if is_random(func, args, kwargs) else ""
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), kwargs.get("device"))
+        tally = self.note(1, flaw)
+        self.reads += func in _READS
+        with self._stopwatch.timing(tally, device):
+            return func(*args, **kwargs)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work that is timed as a whole, and for our own."""
+        was_paused, self.paused = self.paused, True
+        try:
+            if torch._C._len_torch_dispatch_stack() == 1 and threading.get_ident() == self._thread:
+                with _disable_current_modes():
+                    yield
+            else:
+                yield
+        finally:
+            self.paused = was_paused
+
+    def note(self, ops: int, flaw: str = "") -> Rest:
+        """Counts ops for every function on the stack. Returns the tally of the innermost one."""
+        if threading.get_ident() != self._thread:
+            return self.rest.setdefault(None, Rest(site=_ELSEWHERE, why="not the main thread, as in a backward pass"))
+        frames, compiled = _program_frames()
+        self._follow(frames)
+        for call in self._calls:
+            call.ops += ops
+            call.flaw = call.flaw or flaw or ("uses torch.compile" if compiled and not self.depth else "")
+            if call.ops > MOST_OPS:
+                call.flaw = call.flaw or f"has over {MOST_OPS} ops in a call"
+        if not self._calls:
+            return self.rest.setdefault(None, Rest(site=_ELSEWHERE, why="no function of the program is running"))
+        call = self._calls[-1]
+        code = call.frame.f_code
+        if (name := _name(code)) not in self.rest:
+            self.rest[name] = Rest(site=site_of(code), why="")
+        otherwise = "first calls, and ops between its graphs" if name in self._captured else "called once"
+        self.rest[name].why = _never(code) or call.flaw or self._flaws.get(code) or otherwise
+        return self.rest[name]
+
+    def _follow(self, frames: list[FrameType]) -> None:
+        same = 0
+        while same < min(len(frames), len(self._calls)) and self._calls[same].frame is frames[same]:
+            same += 1
+        for call in self._calls[same:]:
+            code = call.frame.f_code
+            self.always_reads[code] = self.always_reads.get(code, True) and self.reads > call.reads_before
+            if self._flaws.get(code) != _RANDOM:  # as in the functions that initialise weights, some to constants
+                self._flaws[code] = call.flaw
+        self._calls[same:] = [_Call(frame, self.reads) for frame in frames[same:]]
+        for code in (frame.f_code for frame in frames[same:]):
+            fresh = _name(code) not in self._captured and len(self._captured) < MOST_FUNCTIONS
+            recursive = sum(frame.f_code is code for frame in frames) > 1
+            if fresh and self._flaws.get(code) == "" and not recursive and not _never(code):
+                self._captured.add(_name(code))
+                self._capture(code)
+
+
+def _program_frames() -> tuple[list[FrameType], bool]:
+    """Outermost first, and whether the stack goes on in compiled code, whose frames are Dynamo's own."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((_OURS, _COMPILED, f"{_TORCH}_compile.py")):
+        frame = frame.f_back
+    frames: list[FrameType] = []
+    compiled = False
+    while frame:
+        if frame.f_code.co_filename == _COMPILED:
+            frames, compiled = [], True
+        elif _of_the_program(frame.f_code.co_filename, frame.f_code.co_name):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1], compiled
+
+
+@functools.cache
+def _of_the_program(path: str, name: str) -> bool:
+    if path.startswith(_TORCH):
+        return name == "forward" and path.startswith(os.path.join(_TORCH, "nn", "modules"))
+    standard = path.startswith((_STANDARD, "<frozen")) and "-packages" not in path
+    return not standard and not path.startswith(_OURS) and f"{os.sep}triton{os.sep}runtime{os.sep}" not in path
+
+
+@functools.cache
+def _never(code: CodeType) -> str:
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return "not in a function"
+    if code.co_flags & _RESUMES or code.co_name in ("__init__", "<listcomp>", "<dictcomp>", "<setcomp>"):
+        return "a constructor, generator or comprehension"
+    if code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS and code.co_name != "forward":
+        return "passes its arguments on, as a decorator does"  # one code object then stands for many functions
+    return "" if os.path.isfile(code.co_filename) else "not in a file"
+
+
+def _name(code: CodeType) -> tuple[str, int, str]:
+    return code.co_filename, code.co_firstlineno, code.co_qualname
