@@ -16,7 +16,11 @@ from hotloop.tools import compiler
 from hotloop.tools.codegen import triton
 from hotloop.tools.codegen.host import load
 from hotloop.tools.codegen.triton.build import compile_kernels
+from hotloop.tools.ir.expr import TRUE, Const, substitute
+from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.skipping import unmasked
+from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import parse_move
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.target import H100, MI300X
@@ -163,3 +167,26 @@ def test_offsets_past_32_bits(tmp_path):
     x[-1, -1] = 3
     plus, sums = load(build(lambda x: (x + 1, x.sum(1)), [x], H100).source, tmp_path).run(x)
     assert (plus[-1, -2:].tolist(), sums[-2:].tolist()) == ([1, 4], [0, 3])
+
+
+@pytest.mark.parametrize(
+    ("function", "tiles"),
+    [
+        (lambda x, w: (x @ w).triu(), 6),
+        (lambda x, w: (x @ w).tril(-64), 3),
+        (lambda x, w: torch.where(torch.arange(150)[:, None] < torch.arange(160), -1.0, x @ w), 6),
+    ],
+)
+def test_tiles_under_a_triangular_mask_do_no_sum(function, tiles, interpreter):
+    inputs = draw((150, 70), (70, 160))
+    trace = compiler.trace(Function(function), inputs)
+    strategy = compiler.strategies(trace, SMALL_GPU, 0.0)[0]
+    built = compiler.build(trace, SMALL_GPU, {**strategy.seeds[0], "block_m": 64, "block_n": 64, "block_k": 32})
+    assert built.algebraic
+    assert triton_mismatch(interpreter, built, Function(function), inputs) is None
+    assert "tl.range(tl.where(" in built.source
+    *_, nest = parse(built.ir).nests
+    grid = [loop.name for loop in nest.loops if loop.kind == "grid"]
+    test = unmasked(nest, nest.stmts[:1], grid)
+    points = ({grid[0]: Const(row), grid[1]: Const(column)} for row in range(3) for column in range(3))
+    assert sum(simplify(substitute(test, point), {}) == TRUE for point in points) == tiles

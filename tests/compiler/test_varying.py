@@ -13,8 +13,8 @@ from hotloop.tools.codegen.host import load
 from hotloop.tools.codegen.triton.build import compile_kernels
 from hotloop.tools.ir.expr import Size, Var, op
 from hotloop.tools.ir.interpret import interpret
+from hotloop.tools.ir.skipping import needed
 from hotloop.tools.ir.text import parse, show
-from hotloop.tools.ir.varying import needed
 from hotloop.tools.moves import parse_move
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.target import H100, detect

@@ -8,7 +8,7 @@ from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.moves import Fission, Fuse, Recompute
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
-from hotloop.tools.schedules.algebra import push_sums
+from hotloop.tools.schedules.algebra import push_sums, skip_masked
 from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, make_online
 from hotloop.tools.schedules.script import Knobs, Script
@@ -21,20 +21,23 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     return _Scheduler(target, knobs).run(Script(program))
 
 
-def _settings(kind: Any, knobs: Knobs) -> Any:
+def settings(kind: Any, knobs: Knobs) -> Any:
     return kind(**{field.name: knobs[field.name] for field in fields(kind) if field.name in knobs})
 
 
 class _Scheduler:
     def __init__(self, target: Target, knobs: Knobs) -> None:
         self.target = target
-        self.gemm: Gemm = _settings(Gemm, knobs)
-        self.streaming: Streaming = _settings(Streaming, knobs)
+        self.gemm: Gemm = settings(Gemm, knobs)
+        self.streaming: Streaming = settings(Streaming, knobs)
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
         script = make_online(drop_copies(script))
-        script = fuse_forward(push_sums(script) if self.knobs.get("algebra") else script, self.accept)
+        if self.knobs.get("algebra"):
+            script = skip_masked(fuse_forward(push_sums(script), self.accept))
+        else:
+            script = fuse_forward(script, self.accept)
         for at in script.labels:
             script = self.pack(script, at)
         if self.knobs.get("recompute"):

@@ -10,7 +10,7 @@ from hotloop.tools.codegen.c.expressions import C_TYPES, Writer
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Region
-from hotloop.tools.ir import varying
+from hotloop.tools.ir import skipping
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
 from hotloop.tools.ir.index import is_index, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
@@ -66,7 +66,7 @@ class Kernel:
             return TRUE
         path = self.layout.paths[next(block.stmts)]
         outer = [each.loop.name for each in path[: path.index(block) + 1]]
-        return varying.needed(self.program, self.nest, block.stmts, outer, block.loop.name)
+        return skipping.needed(self.program, self.nest, block.stmts, outer, block.loop.name)
 
     def _items(self, block: Block, region: Region) -> None:
         for array in block.arrays:

@@ -20,14 +20,15 @@ class Interpreter(ProcessPoolExecutor):
     """Triton chooses between compiling and interpreting when it is imported, so this has a process of its own."""
 
     def __init__(self) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), _start)
+        super().__init__(1, multiprocessing.get_context("spawn"), switch_on)
 
     def run(self, source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Inputs that the program writes are changed in place, since the process shares their memory."""
         return self.submit(_run, source, list(inputs)).result()
 
 
-def _start() -> None:
+def switch_on() -> None:
+    """Makes this process interpret. It must not have imported Triton yet."""
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)  # fills what torch.empty gives with NaN

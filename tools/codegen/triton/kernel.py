@@ -11,7 +11,7 @@ from functools import partial
 from hotloop.tools.codegen.host import INDENT, parameters
 from hotloop.tools.codegen.triton.dot import Dot
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, Value
-from hotloop.tools.ir import varying
+from hotloop.tools.ir import skipping
 from hotloop.tools.ir.expr import TRUE, Expr, Load, Var, where
 from hotloop.tools.ir.index import digits, linear
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
@@ -88,7 +88,7 @@ class Kernel:
             shared = set(nest.guards(nest.stmts[0])).intersection(*map(nest.guards, nest.stmts))
         grid = {loop.name for loop in self.grid}
         needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid]
-        if (wanted := varying.needed(self.program, nest, nest.stmts, grid)) != TRUE:
+        if (wanted := skipping.needed(self.program, nest, nest.stmts, grid)) != TRUE:
             needed.append(wanted)
         if needed:
             tiles.line(f"if not {tiles.value(tiles.condition(needed)).atom}:\n{INDENT}return")
@@ -112,14 +112,14 @@ class Kernel:
         begun = [s for s in block.stmts if loop.name in self.nest.carried(s) and s.name not in self.totals]
         for stmt in begun:
             self._begin(stmt, loop)
-        counter = tiles.name(loop.name)
+        counter, count = tiles.name(loop.name), self._steps(block)
         tiles.scopes.append(Scope(bound={loop.name: Value(counter, depth=len(tiles.scopes))}))
         self._items(block.body)
         body = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT)
         steps = {
             "unroll": f"tl.static_range({loop.extent})",
-            "pipeline": f"tl.range({loop.extent}, num_stages={loop.option})",
-        }.get(loop.kind, f"range({loop.extent})")
+            "pipeline": f"tl.range({count}, num_stages={loop.option})",
+        }.get(loop.kind, f"range({count})")
         if body:
             tiles.line(f"for {counter} in {steps}:\n{body}")
         for stmt in begun:
@@ -128,6 +128,13 @@ class Kernel:
                 self._finish_dot(self.dot, state[0])
             elif stmt.reduces:
                 self._finish(stmt, tuple(map(tiles.bind, state)), folded=stmt.reducer in _FOLDED_EACH_STEP)
+
+    def _steps(self, block: Block) -> str:
+        """A sum takes no step in a tile that its mask covers."""
+        outer = {name for scope in self.tiles.scopes for name in scope.bound}
+        summing = all(stmt.reduces and block.loop.name in self.nest.carried(stmt) for stmt in block.stmts)
+        wanted = skipping.unmasked(self.nest, block.stmts, outer) if summing else TRUE
+        return self.tiles.value(where(wanted, block.loop.extent, 0)).code
 
     def _begin(self, stmt: Stmt, loop: Loop) -> None:
         tiles, carried = self.tiles, self.nest.carried(stmt)
