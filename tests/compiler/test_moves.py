@@ -18,6 +18,13 @@ from hotloop.tools.moves import Move, parse_move
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.target import detect
 
+
+def decode(x, w, cache, position):
+    y = F.rms_norm(x, (6,)) @ w
+    cache[position] = torch.cat([-y[:, 2:], y[:, :2]], 1)
+    return cache.sum(0)
+
+
 PROGRAMS = {
     "softmax": (lambda x: (x * x + x.sin() + 1).softmax(1), (3, 9)),
     "layer_norm": (lambda x: F.layer_norm(x, (6,)).amax(0), (3, 5, 6)),
@@ -26,6 +33,8 @@ PROGRAMS = {
     "pooled_conv": (lambda x, w: F.max_pool1d(F.conv1d(x, w, padding=1), 2), (1, 3, 5), (3, 3, 3)),
     "transposed_conv": (lambda x, w: F.conv_transpose1d(x, w, stride=2, padding=1).mean(2), (2, 2, 3), (2, 3, 3)),
     "scan": (lambda x: x.flip(1).cumsum(1).flip(1)[:, 1:].argmax(1), (3, 11)),
+    "masked_matmul": (lambda x, w: (x @ w).tril(1).exp(), (5, 9), (9, 6)),
+    "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
 }
 SEEDS = range(8)
 
@@ -42,7 +51,11 @@ def walk(name, seed):
     early = ["Fuse", "Fuse", "Fuse", "Online", "Inline", "Fission", "Recompute", "Pack"]
     late = ["Split", "Split", "Merge", "Interchange", "Map", "Map", "Map", "SplitReduction", "Tensorize", "Launch"]
     first = chance.choices(early, k=8) if seed % 2 else ["Fuse", "Distribute", "Factor"]
-    for kind in [*first, *chance.choices(late, k=12)]:
+    if name == "masked_matmul":
+        first = ["Fuse", "Skip"]
+    if name == "decode":
+        first = chance.choices(["Inline", "Inline", "Absorb", "Splice", "InPlace", "Fuse"], k=8)
+    for kind in [*first, *chance.choices(late, k=12), "Persist"]:
         program = script.program
         moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
         chance.shuffle(moves)
@@ -123,6 +136,16 @@ REFUSALS = [
     ("matmul", "Pack('mm_dot', 'none', 'f16', 8)", "both operands are packed"),
     ("pooled_conv", "Fuse('max_pool1d_max'); Distribute('max_pool1d_max')", "must be a sum"),
     ("matmul", "Factor('mm_dot', 'k')", "exactly one operand"),
+    ("matmul", "Persist('y', 'mm_dot')", "by a later nest"),
+    ("matmul", "Persist('mm_dot', 'y'); Persist('mm_dot', 'y')", "already in a persistent kernel"),
+    ("matmul", "Persist('mm_dot', 'y', schedule='random')", "static or tickets"),
+    ("matmul", "Persist('mm_dot', 'y', sms=0)", "1 to 1024"),
+    ("matmul", "Launch('y', 32); Persist('mm_dot', 'y', per_sm=4)", "64 warps"),
+    ("matmul", "InPlace('mm_dot')", "copies over an argument"),
+    ("matmul", "Fuse('y'); Skip('mm_dot')", "under a mask"),
+    ("matmul", "Splice('y')", "not written in parts"),
+    ("matmul", "Absorb('y', 'mm_dot')", "must be a reduction"),
+    ("summed_matmul", "Absorb('sum_sum', 'linear_dot')", "one element of linear_dot"),
 ]
 
 

@@ -1,5 +1,5 @@
 """Megakernels: a run of nests as one persistent Triton kernel, with counters in place of kernel boundaries."""
 
-from hotloop.tools.codegen.triton import generate
+from hotloop.tools.megakernel.module import generate
 
 __all__ = ["generate"]

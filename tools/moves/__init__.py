@@ -5,13 +5,18 @@ from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.contraction import Pack, Tensorize
 from hotloop.tools.moves.fusion import Fission, Fuse, Inline, Recompute
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Split
+from hotloop.tools.moves.masks import Skip
+from hotloop.tools.moves.persist import Persist
 from hotloop.tools.moves.reduction import Online, SplitReduction
+from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 
 __all__ = [
+    "Absorb",
     "Distribute",
     "Factor",
     "Fission",
     "Fuse",
+    "InPlace",
     "Inline",
     "Interchange",
     "Launch",
@@ -20,7 +25,10 @@ __all__ = [
     "Move",
     "Online",
     "Pack",
+    "Persist",
     "Recompute",
+    "Skip",
+    "Splice",
     "Split",
     "SplitReduction",
     "Tensorize",

@@ -61,6 +61,11 @@ def parse_move(text: str) -> Move:
         raise Illegal(f"cannot read the move {text!r}: {error}") from None
 
 
+def require_fixed_sizes(program: Program, action: str) -> None:
+    if program.sizes:
+        raise Illegal(f"a program with run-time sizes cannot {action}")
+
+
 def require_untiled(nest: Nest, action: str) -> None:
     if nest.derived or any(loop.kind != "serial" for loop in nest.loops):
         raise Illegal(f"the nest of {nest.stmts[0].name} is already split, merged or mapped; {action} before that")

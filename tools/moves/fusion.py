@@ -126,7 +126,7 @@ class Recompute(Move):
             raise Illegal(f"what {self.tensor} is made from is overwritten before {self.at}")
         names = {name: fresh(f"{name}_again", program.buffers) for name in copy.writers}
         buffers = {new: program.buffers[old] for old, new in names.items()}
-        nests = (_renamed(copy, names), _renamed(reader, {self.tensor: names[self.tensor]}))
+        nests = (renamed(copy, names), renamed(reader, {self.tensor: names[self.tensor]}))
         return program.swap(reader, *nests, buffers=buffers).pruned()
 
     @classmethod
@@ -134,7 +134,7 @@ class Recompute(Move):
         return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
 
 
-def _renamed(nest: Nest, names: Mapping[str, str]) -> Nest:
+def renamed(nest: Nest, names: Mapping[str, str]) -> Nest:
     def reload(node: Expr) -> Expr | None:
         return Load(names.get(node.name, node.name), tuple(map(rename, node.index))) if isinstance(node, Load) else None
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.program import Program
-from hotloop.tools.schedules import algebra, gpu
+from hotloop.tools.schedules import algebra, gpu, persistent
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
@@ -53,10 +53,14 @@ _WHY = {
 
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
-    return gpu.schedule(program, target, knobs)
+    return (persistent if knobs.get("persist") else gpu).schedule(program, target, knobs)
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
+    return [*_for_each_kernel(program, tolerance), *persistent.strategies(program, target)]
+
+
+def _for_each_kernel(program: Program, tolerance: float) -> list[Strategy]:
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
         why = "bound by memory: fuse the passes, and keep rows on chip"

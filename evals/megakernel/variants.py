@@ -1,0 +1,80 @@
+"""Builds a program with one setting of the knobs, as a megakernel and as the same tiles in separate kernels."""
+
+import time
+from dataclasses import dataclass, replace
+
+from hotloop.tools import compiler, megakernel
+from hotloop.tools.codegen.host import run_function
+from hotloop.tools.codegen.triton.kernel import Kernel
+from hotloop.tools.codegen.triton.prelude import helpers_for
+from hotloop.tools.compiler import Illegal, Knobs
+from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.text import parse, show
+from hotloop.tools.megakernel.body import Form
+from hotloop.tools.megakernel.plan import Stage, plans, tiles_of
+from hotloop.tools.schedules import persistent
+from hotloop.tools.target import Target
+
+
+@dataclass(frozen=True)
+class Variant:
+    knobs: Knobs
+    ir: str = ""
+    source: str = ""
+    apart: str = ""  # the same tiles, with a launch for each nest
+    facts: tuple[tuple[str, float], ...] = ()
+    error: str | None = None
+
+
+def tried(first: Knobs) -> list[Knobs]:
+    """The neighbours of the strategy's first seed: the start of what the tuner would search."""
+    size, warps = int(first["tile_kb"]), int(first["warps"])
+    changes: list[Knobs] = [
+        {},
+        {"per_sm": 1, "warps": 8},
+        {"per_sm": 1, "warps": 2 * warps, "tile_kb": 2 * size},
+        {"warps": 12 - warps, "tile_kb": size // 2 if warps == 8 else 2 * size},
+        {"per_sm": 4, "warps": 4, "tile_kb": max(size // 2, 1), "late_kb": 16},
+        {"schedule": "tickets"},
+    ]
+    return [{**first, **change} for change in changes]
+
+
+def build(ir: str, target: Target, compiles: bool, knobs: Knobs) -> Variant:
+    """Takes and gives text, so that it can run in another process. The knob `timed` adds the timeline's marks."""
+    try:
+        program = persistent.schedule(parse(ir), target, knobs).program
+        source = megakernel.generate(program, timed="timed" in knobs)
+    except Illegal as refusal:
+        return Variant(knobs, error=str(refusal))
+    found = list(plans(program))
+    facts = {
+        "nests": len(program.steps),
+        "launches": len(program.steps) - sum(len(plan.stages) - 1 for plan in found),
+        "tasks": sum(plan.tasks for plan in found),
+        "lines": source.count("\n"),
+    }
+    variant = Variant(knobs, show(program), source, apart(program), tuple(facts.items()))
+    if not compiles:
+        return variant
+    start_s = time.perf_counter()
+    compiled = compiler.precompile(source, target)
+    more = (*compiled.stats.items(), ("compile_s", round(time.perf_counter() - start_s, 1)))
+    return replace(variant, facts=variant.facts + more, error=compiled.error)
+
+
+def apart(program: Program) -> str:
+    """What the Triton back end writes with no `Persist`, except that equal nests share a kernel, to compile sooner."""
+    kernels: dict[Form, tuple[str, str]] = {}
+
+    def launch(name: str, nest: Nest) -> str:
+        kernel = Kernel(program, nest)
+        form = Form.of(program, Stage(0, nest, tiles_of(nest), (), (), {}))
+        shared = kernels.setdefault(form, (name, kernel.source(name)))[0]
+        tensors = ", ".join(pointer.removesuffix("_ptr") for pointer in kernel.pointers)
+        return f"{shared}[({tiles_of(nest)},)]({tensors}, num_warps={nest.warps}, enable_fp_fusion=True)"
+
+    run = run_function(program, launch, "cuda")
+    sources = [source for _, source in kernels.values()]
+    imports = "import torch\nimport triton\nimport triton.language as tl\n"
+    return "\n\n".join([imports, *helpers_for("".join(sources)), *sources, run])

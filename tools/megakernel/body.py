@@ -1,0 +1,122 @@
+"""Writes one nest as a Triton function of its tile's number: load the weights, wait, then compute."""
+
+import math
+import re
+import textwrap
+from dataclasses import dataclass, replace
+
+from hotloop.tools.codegen.host import INDENT, parameters
+from hotloop.tools.codegen.triton.kernel import Kernel
+from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
+from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.program import Buffer, Nest, Program, fresh
+from hotloop.tools.megakernel.device import NAMES
+from hotloop.tools.megakernel.plan import Stage
+from hotloop.tools.moves.fusion import renamed
+
+_LARGE = 32  # elements for each thread
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that a stage's code depends on, with tensors known by position. Stages of one form share a function."""
+
+    nest: Nest
+    tensors: tuple[tuple[Buffer, bool, int], ...]  # each one's type, whether it is stored, and the waits it needs
+    waits: int
+
+    @staticmethod
+    def of(program: Program, stage: Stage) -> "Form":
+        names = _tensors(stage.nest)
+        nest = renamed(replace(stage.nest, persist=None), {name: f"t{place}" for place, name in enumerate(names)})
+        tensors = tuple((program.buffers[name], name in program.stored, stage.waits_before(name)) for name in names)
+        return Form(nest, tensors, len(stage.waits))
+
+
+def _tensors(nest: Nest) -> list[str]:
+    return list(dict.fromkeys(name for stmt in nest.stmts for name in (*(x.name for x in stmt.loads), *stmt.targets)))
+
+
+def stem(name: str) -> str:
+    """A name without the numbers that tell its layer."""
+    return re.sub(r"_?\d+", "", name).strip("_") or "t"
+
+
+def title(program: Program, stage: Stage) -> str:
+    """What a stage is called: after the weight that it reads most of, or else after its result."""
+    nest = stage.nest
+    loads = [load for stmt in nest.stmts for load in stmt.loads if load.name in program.stored]
+    largest = max(loads, key=lambda load: nest.volume(nest.loops_of(load)), default=None)
+    weight = largest and largest.name.endswith("_weight") and largest.name.removesuffix("_weight")
+    return stem(weight or next(name for name in reversed(nest.writers) if name in program.stored))
+
+
+class _EarlyTiles(Tiles):
+    """Remembers loads in their stored dtype. Widening them before the wait would double their registers."""
+
+    early: dict[Load, Value]
+
+    def load(self, load: Load, frame: Frame) -> Value:
+        if load in self.early and set(self.early[load].dims) <= set(frame):
+            return self.arranged(self.early[load], frame)
+        return super().load(load, frame)
+
+    def _read(self, load: Load, frame: Frame) -> Value:
+        large = self.nest.volume(self.widths.keys() & self.nest.loops_of(load)) >= _LARGE * 32 * self.nest.warps
+        if load in self.early and large and self.program.buffers[load.name].dtype == "bf16":
+            raw = self.load(load, frame)
+            return self.assign(load.name, replace(raw, code=f"widen({raw.code})"))
+        return super()._read(load, frame)
+
+
+class Body(Kernel):
+    def __init__(self, program: Program, stage: Stage, timed: bool) -> None:
+        names: dict[str, str] = {}
+        for name in _tensors(stage.nest):
+            names[name] = fresh(stem(name), names.values())
+        nest = renamed(stage.nest, names)
+        stored = tuple(new for old, new in names.items() if old in program.stored)
+        buffers = {new: program.buffers[old] for old, new in names.items()}
+        super().__init__(Program(buffers, stored, (), (nest,)), nest)
+        self.tiles: _EarlyTiles = _EarlyTiles(self.program, nest, self.tiles.widths, [*self.pointers, *NAMES])
+        self.tiles.early = {}
+        self.early = {new: stage.waits_before(old) for old, new in names.items() if old not in stage.nest.writes}
+        self.tile = self.tiles.name("tile")
+        self.waits = [(self.tiles.name("counter"), self.tiles.name("target")) for _ in stage.waits]
+        self.failed = [self.tiles.name("failed")] if stage.waits else []
+        self.marks = [self.tiles.name("marks")] if timed else []
+
+    def source(self, name: str) -> str:
+        """Takes the tile, the tensors, a counter and its target for each wait, then the error flag and the marks."""
+        waits = [name for pair in self.waits for name in pair]
+        arguments = ", ".join([self.tile, *self.pointers, *waits, *self.failed, *self.marks])
+        buffers = [(tensor, self.program.buffers[tensor]) for tensor in parameters(self.program, self.nest)]
+        tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
+        body = "\n".join(['"""', *tensors, '"""', *self.statements()])
+        return f"@triton.jit\ndef {name}({arguments}):\n{textwrap.indent(body, INDENT)}\n"
+
+    def _enter(self) -> None:
+        """A tile never leaves early as a kernel's may: later tasks rely on it to have waited."""
+        tiles = self.tiles
+        self._locate(self.tile)
+        for passed, (counter, target) in enumerate(self.waits):
+            self._load(passed)
+            tiles.line(f"wait_for({counter}, {target}, {self.failed[0]})")
+        for marks in self.marks:
+            tiles.line(f"mark_time({marks} + 2)")
+        self._load(len(self.waits))
+
+    def _load(self, passed: int) -> None:
+        """Starts every load that these waits allow and no loop moves. Left where it is used, it would be a trip to
+        memory of its own, since the compiler moves none across a reduction's barrier. The largest go first.
+        """
+        nest, serial = self.nest, {loop.name for loop in self.serial}
+        stmts = [stmt for stmt in nest.stmts if not (self.dot and stmt is self.dot.stmt)]
+        loads = [
+            load
+            for load in dict.fromkeys(load for stmt in stmts for load in stmt.loads)
+            if max(self.early.get(part.name, math.inf) for part in load.loads) == passed
+            and serial.isdisjoint(nest.loops_of(load))
+        ]
+        for load in sorted(loads, key=lambda load: (len(load.loads), -nest.volume(nest.loops_of(load)))):
+            self.tiles.early[load] = self.tiles.assign(f"{load.name}_raw", self.tiles.load(load, self.tiles.frame))

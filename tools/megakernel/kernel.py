@@ -1,0 +1,151 @@
+"""Writes a plan as one Triton kernel, and the lines that launch it.
+
+The kernel walks the stages in order, with equal layers as a loop. It needs no table in memory, and the launch keeps
+nothing from call to call, so it can be captured in a CUDA graph or run on several streams at once.
+"""
+
+import textwrap
+from collections.abc import Callable, Sequence
+
+from hotloop.tools.codegen.host import INDENT, Merged, parameters
+from hotloop.tools.ir.program import TORCH_DTYPES, Illegal, fresh
+from hotloop.tools.megakernel.plan import FAILED, MOST_TENSORS, TICKETS, Groups, Plan, Stage
+from hotloop.tools.megakernel.repeats import Repeat, by_turn, pointer_by_turn, repeats
+
+MARKS = 4  # for each task of a timed kernel: its multiprocessor, and when it started, stopped waiting and ended
+_SPACING = 32  # each counter has a cache line to itself, so that polls of one do not delay another
+_ALIGNMENT = 128  # elements
+_REGISTERS = 1 << 16  # of a multiprocessor
+_WIDTH = 104
+_GAVE_UP = "a megakernel gave up waiting for a tile, so its results are wrong"
+
+
+class Megakernel:
+    def __init__(self, plan: Plan, function_of: Callable[[Stage], str], timed: bool) -> None:
+        """`function_of` names the function that runs a stage's tiles."""
+        self.plan, self.timed, program = plan, timed, plan.program
+        self.functions = [function_of(stage) for stage in plan.stages]
+        self.static, self.programs = plan.settings.schedule == "static", plan.settings.programs
+        outside = [step for place, step in enumerate(program.steps) if place not in plan.places]
+        shared = {*program.inputs, *program.outputs}.union(*(step.reads | step.writes for step in outside))
+        used = dict.fromkeys(name for stage in plan.stages for name in parameters(program, stage.nest))
+        self.tensors = [name for name in used if name in shared]
+        if len(self.tensors) > MOST_TENSORS:
+            raise Illegal(f"a persistent kernel takes {MOST_TENSORS} tensors, not {len(self.tensors)}; cut it in two")
+
+        self.own: dict[str, tuple[str, int]] = {}  # what the launch allocates: each tensor's dtype and size
+        self.places = {name: (f"{name}_ptr", 0) for name in self.tensors}
+        for name in used:
+            if name not in shared:
+                self.places[name] = self._scratch(name)
+        self.counters = fresh("counters", program.buffers)
+        self.marks = fresh("marks", program.buffers)
+        self.own[self.counters] = ("i32", plan.counters * _SPACING)
+        if timed:
+            self.own[self.marks] = ("i64", plan.tasks * MARKS)
+
+    def _scratch(self, name: str) -> tuple[str, int]:
+        """Tensors that only this kernel uses share one allocation for each dtype. None is reused for another."""
+        buffer = self.plan.program.buffers[name]
+        arena = fresh(f"scratch_{buffer.dtype}", self.plan.program.buffers)
+        offset = self.own.get(arena, ("", 0))[1]
+        span = 1 + sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
+        self.own[arena] = (buffer.dtype, offset + -(-span // _ALIGNMENT) * _ALIGNMENT)
+        if self.own[arena][1] >= 2**31:
+            raise Illegal("a persistent kernel holds fewer than 2**31 intermediate elements of a dtype; cut it in two")
+        return f"{arena}_ptr", offset
+
+    def merged(self, name: str) -> Merged:
+        nests = [stage.nest for stage in self.plan.stages]
+        reads = frozenset(self.tensors) & frozenset().union(*(nest.reads for nest in nests))
+        writes = frozenset(self.tensors) & frozenset().union(*(nest.writes for nest in nests))
+        return Merged(self.plan.places, reads, writes, self._source(name), tuple(self._launch(name)))
+
+    def _launch(self, name: str) -> list[str]:
+        lines = [
+            f"{tensor} = torch.{'zeros' if tensor == self.counters else 'empty'}"
+            f"({size}, dtype=torch.{TORCH_DTYPES[dtype]}, device=device)"
+            for tensor, (dtype, size) in self.own.items()
+        ]
+        warps = max(stage.nest.warps for stage in self.plan.stages)
+        registers = _REGISTERS // (32 * warps * self.plan.settings.per_sm) // 8 * 8
+        options = [f"num_warps={warps}", *[f"maxnreg={registers}"] * (registers < 256), "enable_fp_fusion=True"]
+        # The driver refuses a cooperative launch that cannot be resident. Debugging is on for the one assertion.
+        options += [f"launch_cooperative_grid={self.static}", "debug=True", "sanitize_overflow=False"]
+        lines += _call(f"{name}[({self.programs},)]", [*self.tensors, *self.own, *options])
+        return lines + [f"run.marks[{self.plan.settings.number}] = {self.marks}"] * self.timed
+
+    def _source(self, name: str) -> str:
+        plan, buffers = self.plan, self.plan.program.buffers
+        types = [f"{tensor}:~{buffers[tensor].dtype}{list(buffers[tensor].shape)}" for tensor in self.tensors]
+        types += [f"{tensor}:~{dtype}[{size}]" for tensor, (dtype, size) in self.own.items()]
+        listed = textwrap.fill("  ".join(each.replace(" ", "~") for each in types), _WIDTH).replace("~", " ")
+        how = "take them in turn" if self.static else "take the next when free"
+        lines = [f'"""{len(plan.stages)} kernels as {plan.tasks} tasks. {self.programs} programs {how}.', ""]
+        lines += [*listed.splitlines(), '"""', f"failed = {self.counters}_ptr + {FAILED}".removesuffix(" + 0")]
+        lines += ["first = 0  # the number of the stage's first task"] * (self.timed or not self.static)
+        lines.append(f"tile = {'tl.program_id(0)' if self.static else self._ticket()}")
+        kinds = [(function, *_pattern(stage)) for function, stage in zip(self.functions, plan.stages, strict=True)]
+        for repeat in repeats(kinds):
+            period = [line for offset in range(repeat.period) for line in self._stage(repeat, offset)]
+            lines += [f"for turn in range({repeat.turns}):", *_indented(period)] if repeat.turns > 1 else period
+        lines.append(f'tl.device_assert(tl.atomic_add(failed, 0, sem="relaxed") == 0, "{_GAVE_UP}")')
+        head = _call(f"def {name}", [f"{tensor}_ptr" for tensor in (*self.tensors, *self.own)])
+        return "\n".join(["@triton.jit", "\n".join(head) + ":", *_indented(lines)]) + "\n"
+
+    def _ticket(self) -> str:
+        return f"take_ticket({self.counters}_ptr + {TICKETS * _SPACING})"
+
+    def _stage(self, repeat: Repeat, offset: int) -> list[str]:
+        """`tile` is the program's next task, counted from the first of the stage."""
+        places = repeat.places(offset)
+        stages, program = [self.plan.stages[place] for place in places], self.plan.program
+        stage, programs = stages[0], self.programs
+        arguments = ["tile"]
+        for tensors in zip(*(parameters(program, each.nest) for each in stages), strict=True):
+            arguments.append(pointer_by_turn([self.places[tensor] for tensor in tensors]))
+        for waits in zip(*(each.waits for each in stages), strict=True):
+            target = by_turn([wait.target for wait in waits])
+            arguments.append(self._counter([wait.counter for wait in waits], waits[0].groups, stage))
+            arguments.append(f"tl.where(tile < {programs}, {target}, 0)" if waits[0].once else target)
+        arguments += ["failed"] * bool(stage.waits)
+
+        marks = f"{self.marks}_ptr + (first + tile) * {MARKS}"
+        task = _call(self.functions[places[0]], arguments + [marks] * self.timed)
+        for signals in zip(*(each.signals for each in stages), strict=True):
+            line = f"signal_to({self._counter([signal.counter for signal in signals], signals[0].groups, stage)})"
+            task += [f"if tile >= {stage.tiles - programs}:", INDENT + line] if signals[0].once else [line]
+        if self.timed:
+            task = [f"mark_start({marks})", *task, f"mark_time({marks} + 3)"]
+        task.append(f"tile += {programs}" if self.static else f"tile = {self._ticket()} - first")
+        enter = "if" if self.static and stage.tiles <= programs else "while"
+        lines = [f"{enter} tile < {stage.tiles}:", *_indented(task), f"tile -= {stage.tiles}"]
+        return lines + [f"first += {stage.tiles}"] * (self.timed or not self.static)
+
+    def _counter(self, firsts: Sequence[int], groups: Groups, stage: Stage) -> str:
+        code = pointer_by_turn([(f"{self.counters}_ptr", first * _SPACING) for first in firsts])
+        if groups.count == 1:
+            return code
+        digit = "tile" + f" // {groups.step}" * (groups.step > 1)
+        return f"{code} + {digit}{f' % {groups.count}' * (groups.step * groups.count < stage.tiles)} * {_SPACING}"
+
+
+def _pattern(stage: Stage) -> tuple[object, ...]:
+    """What must be equal in two stages, besides their function, for the same lines to run both."""
+    return tuple(tuple((each.groups, each.once) for each in part) for part in (stage.waits, stage.signals))
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [INDENT + line if line else line for line in lines]
+
+
+def _call(head: str, arguments: Sequence[str]) -> list[str]:
+    if len(line := f"{head}({', '.join(arguments)})") <= _WIDTH:
+        return [line]
+    lines = [""]
+    for argument in arguments:
+        if len(lines[-1]) + len(argument) > _WIDTH:
+            lines.append("")
+        lines[-1] += f"{argument}, "
+    wrapped = [part for line in lines for part in textwrap.wrap(line, _WIDTH + 2, subsequent_indent=INDENT)]
+    return [f"{head}(", *_indented(wrapped), ")"]

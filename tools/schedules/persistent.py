@@ -1,0 +1,248 @@
+"""The megakernel's schedule and strategy, for programs of many small dependent kernels.
+
+Each nest on the critical path costs a trip through the L2 cache, so small nests are computed inside their readers.
+Tiles are sized in bytes, so that all tasks take about as long and a tile's weights fit the registers.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.index import bounds
+from hotloop.tools.ir.program import Call, Nest, Program, Step
+from hotloop.tools.megakernel.plan import MOST_TASKS, MOST_TENSORS, tiles_of
+from hotloop.tools.moves import Absorb, Fuse, Inline, InPlace, Persist, Splice
+from hotloop.tools.moves.fusion import producer_of
+from hotloop.tools.schedules import gpu, streaming
+from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
+from hotloop.tools.schedules.fusing import drop_copies
+from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
+from hotloop.tools.schedules.tensor_core import product_of
+from hotloop.tools.target import Target
+
+_FEWEST_KERNELS = 4
+_SHORT_US = 12.0  # a boundary between kernels costs 1 to 3 microseconds, so above this mean there is little to gain
+_BYTES_PER_US, _FLOPS_PER_US = 23e3, 2e6  # of one H100 multiprocessor, with float32 split for its tensor cores
+_FEW_ROWS = 8  # so many may share one load of a weight
+_SECTOR_BYTES = 32  # the least that memory delivers
+_MOST_INLINED = 32  # operations
+
+_SPACE: Space = {
+    "tile_kb": (4, 8, 16, 32, 64, 128),
+    "late_kb": (8, 16, 32, 64),
+    "warps": (4, 8, 16),
+    "per_sm": (1, 2, 4),
+    "schedule": ("static", "tickets"),
+    "sync": ("counters", "barriers"),
+    "weights": ("early", "late"),
+    "span": (0, 8, 32),
+    "alone": (0, 2, 16),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    tile_kb: int = 64  # of the weights that one task reads
+    late_kb: int = 32  # the same for a task whose largest operand must be waited for, so is on the critical path
+    warps: int = 8
+    per_sm: int = 2  # while one program waits or adds up, another's loads keep the memory busy
+    schedule: str = "static"
+    sync: str = "counters"
+    weights: str = "early"
+    span: int = 0  # if not 0, the most nests in one kernel
+    alone: int = 0  # if not 0, a nest with over this many tiles for each program keeps a kernel of its own
+
+
+def strategies(program: Program, target: Target) -> list[Strategy]:
+    """One strategy if launches dominate, and otherwise none."""
+    kernels = [nest for nest in program.nests if nest.stmts[0].reducer]
+    if len(kernels) < _FEWEST_KERNELS or not target.arch.startswith("sm_") or program.sizes:
+        return []
+    sizes = sorted(sum(use.nbytes for use in accesses(program, nest)) for nest in kernels)
+    flops = sum(2 * nest.volume(nest.stmts[0].loops) for nest in kernels)
+    if max(sum(sizes) / _BYTES_PER_US, flops / _FLOPS_PER_US) > _SHORT_US * target.cores * len(kernels):
+        return []
+    # A nest of the larger kind should have about one tile for each multiprocessor.
+    tile_kb = min(max(power_of_two(sizes[len(sizes) * 3 // 4] // target.cores // 1024 or 1), 4), 64)
+    first = {"persist": 1, **vars(Settings(tile_kb, min(max(tile_kb, 8), 32), 8 if tile_kb > 16 else 4))}
+    if _wants_tensor_cores(program):  # their pipelines fill a multiprocessor's shared memory
+        first |= {"per_sm": 1, "warps": 8}
+    seeds = (first, first | {"per_sm": 1, "warps": 8}, first | {"schedule": "tickets", "alone": 16})
+    why = "launches dominate: run the kernels as one, with counters between their tiles"
+    return [Strategy("persist", why, _SPACE, tuple({str(seed): seed for seed in seeds}.values()))]
+
+
+def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
+    settings: Settings = gpu.settings(Settings, knobs)
+    if _wants_tensor_cores(program):
+        script = gpu.schedule(program, target, {**_SMALL_GEMM, **knobs})
+    else:
+        script = _tiled(_shortened(drop_copies(Script(program))), target, settings)
+    choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
+    ends = [map(script.program.label, (run[0], run[-1])) for run in _runs(script.program, target, settings) if run[1:]]
+    return script.then(*(Persist(first, last, *choices) for first, last in ends))
+
+
+_SMALL_GEMM: Knobs = {"block_m": 64, "block_n": 32, "block_k": 128}
+
+
+def _wants_tensor_cores(program: Program) -> bool:
+    """Whether most of its work is in products of more than a few rows."""
+    work = [(nest.volume(nest.stmts[0].loops), bool(product_of(nest))) for nest in program.nests]
+    return 2 * sum(points for points, product in work if product) > sum(points for points, _ in work)
+
+
+def _shortened(script: Script) -> Script:
+    """With as few nests as possible, one after the other."""
+    program = script.program
+    for nest in program.nests:
+        stmt = nest.stmts[0]
+        if stmt.name in program.inputs:
+            for name in sorted(stmt.reads):
+                script = script.attempt(InPlace(name)) or script
+    for name in program.buffers:
+        if name not in program.inputs and sum(name in step.writes for step in program.steps) == 2:
+            script = script.attempt(Splice(name), Inline(name)) or script
+    for at in script.labels:
+        script = _fused(script, at, _is_epilogue)
+    for nest in reversed(list(script.program.nests)):
+        if len(nest.stmts) == 1 and not nest.stmts[0].reducer and _is_cheap(script.program, nest):
+            script = script.attempt(Inline(nest.stmts[0].name)) or script
+    for nest in reversed(list(script.program.nests)):
+        script = _absorbed(script, nest)
+    for at in script.labels:
+        script = _fused(script, at, _is_another_pass)
+    return script
+
+
+def _parallel(nest: Nest) -> tuple[str, ...]:
+    return nest.ordered(frozenset.intersection(*(stmt.loops - nest.carried(stmt) for stmt in nest.stmts)))
+
+
+def _is_even(nest: Nest) -> bool:
+    """Whether all of its statements keep the same axes, and those that reduce do so over the same axes."""
+    kept = {stmt.loops - nest.carried(stmt) for stmt in nest.stmts}
+    summed = {nest.carried(stmt) for stmt in nest.stmts if stmt.reducer}
+    return len(kept) == 1 and len(summed) <= 1 and not any(stmt.along for stmt in nest.stmts)
+
+
+def _fused(script: Script, at: str, good: Callable[[Nest, Nest], bool]) -> Script:
+    """A nest joins its producer if their nest is good. That may do the same, as a gated layer's two products do."""
+    while isinstance(producer := producer_of(script.program, script.nest(at)), Nest):
+        fused = script.attempt(Fuse(at))
+        if not (fused and good(producer, fused.nest(at))):
+            break
+        script = fused
+    return script
+
+
+def _is_another_pass(producer: Nest, fused: Nest) -> bool:
+    """Over rows that the producer has walked, as in a softmax that nothing absorbed. It costs no parallelism."""
+    sizes = [(nest.volume(nest.extents), nest.volume(_parallel(nest))) for nest in (producer, fused)]
+    return sizes[0] == sizes[1] and not any(stmt.along for stmt in fused.stmts)
+
+
+def _is_epilogue(producer: Nest, fused: Nest) -> bool:
+    chained = any(stmt.reducer and stmt.reads & fused.writes for stmt in fused.stmts)
+    return _is_another_pass(producer, fused) and _is_even(fused) and not chained
+
+
+def _is_cheap(program: Program, nest: Nest) -> bool:
+    stmt = nest.stmts[0]
+    readers = [each for each in program.nests if stmt.name in each.reads]
+    values = [value for each in (nest, *readers) for other in each.stmts for value in other.values]
+    return max(value.size for value in values) <= _MOST_INLINED and not any(map(_slides, readers))
+
+
+def _slides(nest: Nest) -> bool:
+    """Whether it reads through a window, so takes each element several times."""
+    for stmt in nest.stmts:
+        for position in (position for load in stmt.loads for position in load.index):
+            low, high = bounds(position, nest.extents)
+            moving = len(position.variables) > 1 and position.variables & nest.carried(stmt)
+            if moving and nest.volume(position.variables) > 1.5 * (high - low + 1):
+                return True
+    return False
+
+
+def _absorbed(script: Script, nest: Nest) -> Script:
+    stmt = nest.stmts[0]
+    while stmt.reduces and stmt.name in script.program.buffers:
+        moves = Absorb.proposals(script.program, script.nest(stmt.name))
+        if not (absorbed := next(filter(None, map(script.attempt, moves)), None)):
+            break
+        script = absorbed
+    return script
+
+
+def _tiled(script: Script, target: Target, settings: Settings) -> Script:
+    position = 0
+    while position < len(script.program.steps):  # a split reduction adds a nest
+        program, nest = script.program, script.program.steps[position]
+        if isinstance(nest, Nest):
+            tiling = _tiling(program, nest, settings) or streaming.plan(program, nest, target, streaming.Streaming())
+            script = tile(script, program.label(nest), Tiling(tiling.bands, settings.warps))
+        position += 1
+    return script
+
+
+def _tiling(program: Program, nest: Nest, settings: Settings) -> Tiling | None:
+    """A few results, each with the whole of its sum if that fits. None for a nest that streaming tiles better."""
+    parallel = _parallel(nest)
+    summed = tuple(axis for axis in nest.extents if axis not in parallel)
+    if not _is_even(nest) or _slides(nest):
+        return None
+    uses = accesses(program, nest)
+    points = [nest.volume(nest.loops_of(use.load)) for use in uses]
+    full = [use for use, count in zip(uses, points, strict=True) if count == max(points)]
+    largest, depth = full[0], power_of_two(nest.volume(summed))
+    constant = largest.load.name in program.inputs and not any(largest.load.name in s.writes for s in program.steps)
+    kilobytes = settings.tile_kb if constant else settings.late_kb
+    elements = kilobytes * 1024 // power_of_two(sum(use.buffer.itemsize for use in full))
+    if any(stmt.when for stmt in nest.stmts) and not summed:  # it writes a few elements of many
+        elements *= 2
+    elif not summed:
+        elements = min(elements, 512 * settings.warps)
+    least = _SECTOR_BYTES // largest.buffer.itemsize if largest.densest in parallel and summed else 1
+    lanes = depth
+    if depth * least > elements:
+        if nest.volume(parallel) < 16 * least:
+            return None
+        elements //= 4  # a loop keeps a float32 total for each element of the tile
+        lanes = max(elements // least, 1)
+    bands = _kept_bands(nest, parallel, largest, max(elements // lanes, 1))
+    return Tiling((*bands, *([Band(summed, "serial", lanes)] if summed else [])), settings.warps)
+
+
+def _kept_bands(nest: Nest, axes: tuple[str, ...], largest: Access, results: int) -> list[Band]:
+    """Lanes go first to the axes along which the largest operand is densest. The grid keeps the nest's own order."""
+    sharing = [axis for axis in axes if axis not in nest.loops_of(largest.load)]
+    lanes = {axis: nest.extents[axis] for axis in sharing} if nest.volume(sharing) <= _FEW_ROWS else {}
+    for axis in sorted(set(axes) - lanes.keys(), key=lambda axis: (largest.stride(axis) or math.inf, axis)):
+        lanes[axis] = min(results, power_of_two(nest.extents[axis]))
+        results //= lanes[axis]
+    return [Band((axis,), lanes=lanes[axis]) for axis in axes]
+
+
+def _runs(program: Program, target: Target, settings: Settings) -> Iterator[list[Nest]]:
+    """Cuts at calls, where the knobs say, and before a kernel would outgrow its limits."""
+    most_tiles = min(settings.alone * settings.per_sm * target.cores or MOST_TASKS, MOST_TASKS)
+    run: list[Nest] = []
+    for step in program.steps:
+        apart = isinstance(step, Call) or tiles_of(step) > most_tiles
+        if apart or len(run) == settings.span > 0 or not _fits(program, [*run, step]):
+            yield run
+            run = []
+        if isinstance(step, Nest) and not apart:
+            run.append(step)
+    yield run
+
+
+def _fits(program: Program, steps: list[Step]) -> bool:
+    nests = [step for step in steps if isinstance(step, Nest)]
+    written = frozenset().union(*(nest.writes for nest in nests))
+    given = frozenset().union(*(nest.reads for nest in nests)) - written
+    results = written.intersection((*program.inputs, *program.outputs))
+    # Tensors that cross the cut are arguments too, so some room is left for them.
+    return len(given | results) <= MOST_TENSORS * 0.9 and sum(map(tiles_of, nests)) <= MOST_TASKS
