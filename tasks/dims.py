@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from hotloop.tasks.errors import TaskError
 
-BUCKET_RATIO = 8  # of a bucket's largest size to its smallest, at most
+BUCKET_RATIO = 8  # of a bucket's largest size to its smallest
 MOST_BUCKETS = 16
 LARGEST = 2**31 - 1
 
@@ -73,7 +73,8 @@ def buckets(dims: Sequence[Dim]) -> list[Dims]:
 def _cut(dim: Dim) -> list[Dim]:
     pieces, high = [], dim.high
     while high >= dim.low:
-        low = max(dim.low, high // BUCKET_RATIO + 1, min(high, 2))
+        low = high // BUCKET_RATIO + 1
+        low = max(dim.low, low if low > 3 else min(high, 2))  # size 2 is not worth a bucket of its own
         pieces.append(dim.model_copy(update={"low": low, "high": high, "size": high}))
         high = low - 1
     return pieces[::-1]
