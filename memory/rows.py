@@ -33,7 +33,7 @@ _PUT_OVERLAP = """
 INSERT INTO overlaps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
 ON CONFLICT (pattern, hardware, world_size, dtype, sizes, setting) DO UPDATE SET
     record = excluded.record, imported = excluded.imported, at = excluded.at
-WHERE imported > excluded.imported OR (imported = excluded.imported AND at < excluded.at)
+WHERE imported > excluded.imported OR (NOT excluded.imported AND at < excluded.at)
 """
 
 

@@ -183,24 +183,25 @@ class Memory:
         with self.connect() as db:
             db.execute("VACUUM INTO ?", (str(path),))
 
-    def merge(self, path: Path) -> int:
-        """Adds all that a store of our own workers holds, and counts the new measurements. Repeating it adds none.
+    def merge(self, path: Path, task_hash: str | None = None) -> int:
+        """Adds what a store of our own workers holds, or only one task's rows, and counts the new measurements.
 
-        Its verdicts count as ours. A stranger's kernels come in through `hotloop.memory.exchange` instead.
+        Its verdicts count as ours, and repeating a call adds none. A stranger's kernels come in through `exchange`.
         """
         if not path.is_file():
             raise TaskError(f"there is no memory at {path}")
+        which = ("WHERE task_hash = ?", (task_hash,)) if task_hash else ("", ())
         added = 0
         with Memory(path).connect() as theirs, self.connect() as db:
             theirs.execute("BEGIN")  # one snapshot for all four tables
-            problems = theirs.execute("SELECT * FROM problems")
-            keys = {row["id"]: rows.put_problem(db, rows.problem_of(row)) for row in problems}
-            for row in theirs.execute("SELECT * FROM candidates"):
-                rows.put_candidate(db, keys[row["problem"]], rows.candidate_of(row), row["source"])
-            for row in theirs.execute("SELECT * FROM measurements ORDER BY rowid"):
-                key, measurement = keys[row["problem"]], rows.measurement_of(row)
-                added += rows.put_measurement(db, key, measurement, row["run"], row["at"], row["imported"])
-            for row in theirs.execute("SELECT record, at FROM overlaps"):
+            for problem in theirs.execute(f"SELECT * FROM problems {which[0]}", which[1]):
+                key, old = rows.put_problem(db, rows.problem_of(problem)), (problem["id"],)
+                for row in theirs.execute("SELECT * FROM candidates WHERE problem = ?", old):
+                    rows.put_candidate(db, key, rows.candidate_of(row), row["source"])
+                for row in theirs.execute("SELECT * FROM measurements WHERE problem = ? ORDER BY rowid", old):
+                    measurement = rows.measurement_of(row)
+                    added += rows.put_measurement(db, key, measurement, row["run"], row["at"], row["imported"])
+            for row in () if task_hash else theirs.execute("SELECT record, at FROM overlaps"):
                 rows.put_overlap(db, Overlap.model_validate_json(row["record"]), row["at"])
         return added
 
