@@ -52,15 +52,16 @@ def _trace_and_start(run: Run) -> None:
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
         run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
         try:
-            run.trace = compiler.trace(module, inputs)
+            run.trace = compiler.trace(module, inputs, run.task.dims)
         except Untraceable as error:
             run.untraceable = f"the compiler cannot trace the reference: {error}"
             run.log.append(Notice(text=run.untraceable))
     # On a CPU, compiling now would disturb the baselines' timing.
     if run.bench.target.device == "cuda":
         strategies = run.strategies_at(_likely_tolerance(run, module, tensors))
-        for plan in planner.opening_plans(strategies, remembered=False, effort=run.effort):
-            writer.write(plan, run)
+        for plan in planner.first_plans(run, strategies):
+            if plan.kind != "recall":  # which may try the sandbox on the device
+                writer.write(plan, run)
 
 
 def _likely_tolerance(run: Run, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:

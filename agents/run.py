@@ -18,7 +18,8 @@ from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import AgentActed, EventLog, PhaseTimed, Steered
 from hotloop.memory.files import write_whole
-from hotloop.memory.records import Candidate, Problem
+from hotloop.memory.outline import outline
+from hotloop.memory.records import Candidate, Outline, Problem
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace
@@ -59,6 +60,7 @@ class Run:
             hardware=target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads",
             precision=self.options.precision,
             frozen_weights=self.options.frozen_weights,
+            outline=outline(self.trace.lowered.program, target.device) if self.trace else Outline(),
         )
 
     @functools.cached_property

@@ -3,11 +3,12 @@
 import traceback
 from typing import Any
 
-from hotloop.agents import model_writer, written
+from hotloop.agents import model_writer, recall, written
 from hotloop.agents.briefing import uses_library
 from hotloop.agents.budget import Stopped
 from hotloop.agents.knobs import with_knobs
 from hotloop.agents.llm import NoReply
+from hotloop.agents.replaying import adapted
 from hotloop.agents.run import Run
 from hotloop.agents.state import Draft, Plan
 from hotloop.memory.records import Candidate, Origin
@@ -45,29 +46,43 @@ def candidate_id(run: Run, plan: Plan) -> str | None:
 
 
 def _build(plan: Plan, run: Run) -> Candidate:
-    key = f"{plan.kind} {plan.strategy} {sorted(plan.knobs.items())}"
+    key = f"{plan.kind} {plan.origin} {plan.strategy} {sorted(plan.knobs.items())} {plan.library} {plan.moves}"
     if key not in run.scheduled:
-        run.scheduled[key] = _WRITERS[plan.kind](plan, run)
+        candidate, memory = _WRITERS[plan.kind](plan, run), run.bench.memory
+        if plan.kind != "user" and memory and (failure := memory.failure(run.problem, candidate.id)):
+            raise Illegal(f"this kernel failed before, so it is not tried again ({failure.outcome}: {failure.reason})")
+        run.scheduled[key] = candidate
     return run.scheduled[key]
 
 
 def _schedule(plan: Plan, run: Run) -> Candidate:
     assert run.trace is not None
     built = compiler.build(run.trace, run.bench.target, plan.knobs)
-    return candidate_from(run, built, "compiler", plan.strategy, plan.knobs)
+    return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
+
+
+def _moves(plan: Plan, run: Run) -> Candidate:
+    assert run.trace is not None
+    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(plan.moves), plan.library))
+    return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
 
 
 def _recall(plan: Plan, run: Run) -> Candidate:
     """Stored moves are replayed, so trusted code is always what this compiler made. Stored text stays untrusted."""
-    found = run.bench.memory.best(run.problem) if run.bench.memory else None
+    found = run.bench.memory.best(run.problem, plan.strategy == recall.CLAIMED) if run.bench.memory else None
     if found is None:
         raise Illegal("memory no longer holds a kernel for this task")
     stored, source = found
     if stored.moves is None:
+        if objection := recall.objection_to_code(stored, run):
+            raise Illegal(objection)
         return stored.model_copy(update={"id": run.keep(source), "origin": "memory"})
     if run.trace is None:
         raise Illegal(run.untraceable)
-    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(stored.moves), stored.library))
+    moves = adapted(run.trace.start(stored.library).program, stored.moves) if stored.imported else stored.moves
+    if stored.moves and not moves:
+        raise Illegal("the imported moves do not fit this program")
+    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(moves), stored.library))
     return candidate_from(run, built, "memory", stored.strategy, stored.knobs)
 
 
@@ -117,4 +132,4 @@ def candidate_from(run: Run, built: Built, origin: Origin, strategy: str, knobs:
     )
 
 
-_WRITERS = {"schedule": _schedule, "recall": _recall, "user": _own, "variant": _variant}
+_WRITERS = {"schedule": _schedule, "moves": _moves, "recall": _recall, "user": _own, "variant": _variant}

@@ -49,7 +49,7 @@ class Session:
     def try_strategies(self) -> str:
         self._program(Recipe(()))
         run = self._run
-        drafts = [writer.write(plan, run) for plan in planner.opening_plans(run.strategies, False, run.effort)]
+        drafts = [writer.write(plan, run) for plan in planner.seed_plans(run.strategies, run.effort)]
         for draft in drafts:
             if draft.candidate:
                 self._judge(draft.candidate)

@@ -18,6 +18,7 @@ from hotloop.memory.store import Memory
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Argument, Built, Compiled, Illegal, Recipe, Strategy
+from hotloop.tools.ir.program import Program
 from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.certificate import text_hash
 from hotloop.tools.judge.results import Baseline, Baselines, Timing, Verdict
@@ -129,13 +130,13 @@ class World:
 def world(tmp_path, monkeypatch):
     world = World(tmp_path / "run")
     lowered, exported = (
-        SimpleNamespace(arguments=(Argument("input", 0),), program=None),
+        SimpleNamespace(arguments=(Argument("input", 0),), program=Program({}, (), (), ())),
         SimpleNamespace(returns="out[0]"),
     )
     trace = SimpleNamespace(
         structure="map", ir="y[i] = 2 * x[i]", lowered=lowered, with_library=lowered, exported=exported
     )
-    monkeypatch.setattr(compiler, "trace", lambda module, inputs: trace)
+    monkeypatch.setattr(compiler, "trace", lambda module, inputs, dims: trace)
     monkeypatch.setattr(briefing, "show", lambda program: trace.ir)
     monkeypatch.setattr(compiler, "strategies", lambda *arguments: world.strategies)
     monkeypatch.setattr(compiler, "build", world.build)

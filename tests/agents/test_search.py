@@ -73,7 +73,7 @@ def test_only_wrong_kernels_is_a_failure_with_the_cause(world):
 
 
 def test_an_untraceable_task_says_why(world, monkeypatch):
-    def refuse(module, inputs):
+    def refuse(module, inputs, dims):
         raise Untraceable("it branches on a value")
 
     monkeypatch.setattr(compiler, "trace", refuse)
