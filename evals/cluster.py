@@ -42,6 +42,8 @@ class Seat:
 class ClusterDispatcher(Dispatcher):
     """Each step costs the same however many lanes there are, but for the survey."""
 
+    lane_class = RemoteLane
+
     def __init__(self, work: Work, lanes_per_gpu: int | None) -> None:
         import ray
 
@@ -49,7 +51,7 @@ class ClusterDispatcher(Dispatcher):
         affordable = min(affordable_lanes(node.cores, node.devices) for node in nodes)
         lanes = 1 if work.options.device == "cpu" else lanes_per_gpu or affordable
         super().__init__(work, sum(node.devices for node in nodes), lanes)
-        self._actors: Any = ray.remote(RemoteLane)
+        self._actors: Any = ray.remote(self.lane_class)
         self._version = metadata.version("hotloop")
         self._seats: set[Seat] = set()
         self._answers: queue.SimpleQueue[tuple[Seat, Future[Any]]] = queue.SimpleQueue()

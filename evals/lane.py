@@ -91,9 +91,9 @@ def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
 
 
 def _load(order: dict[str, Any], options: Options, device: str) -> Task:
-    if order["task"]:
+    if "task" in order:
         return rehearse(Task(**order["task"] | checked_options(device, options.dtype, options.mode)))
-    return load_task(order["spec"], device=device, dtype=options.dtype, mode=options.mode)
+    return load_task(order["spec"], device=device, dtype=options.dtype, mode=options.mode, program=order.get("program"))
 
 
 def _global_flags() -> tuple[object, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.evals.journal import Agent, Job
-from hotloop.tasks import Task, TaskError
+from hotloop.tasks import TaskError
 
 COMMAND = (sys.executable, "-P", "-m", "hotloop.evals.lane")
 START_S = 300.0
@@ -47,12 +47,12 @@ class Lane:
     def fileno(self) -> int:
         return self._replies.fileno()
 
-    def assign(self, job: Job, options: Options, folder: Path, timeout_s: float, task: Task | None = None) -> None:
-        """`task` stands in for the job's spec, on a machine that lacks its files."""
+    def assign(self, job: Job, options: Options, folder: Path, timeout_s: float, **contents: Any) -> None:
+        """On a machine that lacks the task's files, `contents` holds its `program`, or the `task` itself."""
         self.job, self.since = job, time.monotonic()
         self.deadline = self.since + timeout_s
         order = {"spec": job.spec, "kernel": job.kernel, "options": options.model_dump(), "folder": str(folder)}
-        self._send(order | {"task": task.model_dump() if task else None})
+        self._send(order | contents)
 
     def hear(self, readable: bool) -> tuple[Result | None, bool]:
         """A result if the lane's job has ended, and whether the lane lives on."""

@@ -2,13 +2,14 @@
 
 import io
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.evals.journal import Job
-from hotloop.tasks import Task, definitions, suite_names
+from hotloop.tasks import definitions, suite_names
 from hotloop.tasks.bundle import read_program
 
 
@@ -17,9 +18,7 @@ class Order:
     job: Job
     options: Options
     timeout_s: float
-    file: str | None  # the driver's path of the task's Python file
-    program: str | None  # its text, with the neighbours that it imports folded in
-    task: Task | None  # or a definition's workload. One of our own ops needs neither
+    contents: dict[str, Any]  # what stands in for the task's files
     folder: str  # the driver's paths, which the result will name
     log: str
     earlier: bytes  # the run's folder so far, to resume from
@@ -35,13 +34,14 @@ class Delivery:
 
 def order_for(job: Job, options: Options, timeout_s: float, folder: Path, log: Path) -> Order:
     """Reads the task, and runs none of it. Raises TaskError if it cannot be read."""
-    file, program, task = None, None, None
+    contents: dict[str, Any] = {}
     if definitions.is_definition(job.spec):
-        task = definitions.read_task(job.spec)
+        contents["task"] = definitions.read_task(job.spec).model_dump()
     elif job.spec not in suite_names():
         file = job.spec if Path(job.spec).is_file() else job.spec.rpartition(":")[0] or job.spec
-        program = read_program(Path(file))
-    return Order(job, options, timeout_s, file, program, task, str(folder), str(log), pack(folder))
+        contents["program"] = read_program(Path(file).expanduser())
+        job = replace(job, spec=str(Path(job.spec).expanduser().absolute()))
+    return Order(job, options, timeout_s, contents, str(folder), str(log), pack(folder))
 
 
 def pack(folder: Path) -> bytes:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import tempfile
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -40,20 +39,14 @@ class RemoteLane:
         work = self._scratch / "work"
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
-        folder, job = work / "run", order.job
+        folder = work / "run"
         unpack(order.earlier, folder)
         paths = {str(folder): order.folder, str(self._log): order.log}
-        if order.file and order.program is not None:
-            file = work / "task" / Path(order.file).name
-            file.parent.mkdir()
-            file.write_text(order.program, encoding="utf-8")
-            job = replace(job, spec=f"{file}{job.spec.removeprefix(order.file)}")
-            paths[str(file)] = order.file
 
         lane = self._running_lane()
         if self._interrupted:
             return Delivery(None, order.earlier, b"", b"")
-        lane.assign(job, order.options, folder, order.timeout_s, order.task)
+        lane.assign(order.job, order.options, folder, order.timeout_s, **order.contents)
         result, alive = lane.wait()
         self._lane = lane if alive else None
 

@@ -27,10 +27,12 @@ def load_task(
     mode: str | None = None,
     size: str | None = None,
     dims: Sequence[str] = (),
+    program: str | None = None,
 ) -> Task:
     """Read a task, and run it once on shapes alone. `size` (tiny, cpu or cuda) is for our own ops.
 
     `spec` is one of our ops, a KernelBench file, `file.py:name`, or a JSON definition with an optional `#workload`.
+    `program` is a Python file as `read_program` gave it, for a machine that lacks the file.
     """
     spec, device = os.fspath(spec), device.partition(":")[0]
     varying = parse_dims(dims)
@@ -45,7 +47,7 @@ def load_task(
     elif definitions.is_definition(spec):
         task = definitions.read_task(spec)
     else:
-        task = _python_task(file, name, expressions)
+        task = _python_task(file, name, expressions, program)
 
     from hotloop.tasks.rehearse import rehearse
 
@@ -95,14 +97,14 @@ def _split(spec: str) -> tuple[Path, str | None]:
     return Path(os.path.expanduser(spec)), None
 
 
-def _python_task(file: Path, name: str | None, inputs: dict[str, str]) -> Task:
+def _python_task(file: Path, name: str | None, inputs: dict[str, str], program: str | None) -> Task:
     if os.path.isdir(file):
         raise TaskError(f"{file} is a folder; name one task in it, or use `hotloop batch`")
-    if not file.suffix and len(file.parts) == 1 and not os.path.exists(file):
+    if program is None and not file.suffix and len(file.parts) == 1 and not os.path.exists(file):
         close = difflib.get_close_matches(file.name, suite_names()) or suite_names()
         raise TaskError(f"{file}: no such file, and no op of ours; did you mean {', '.join(close)}?")
     label = file.stem if name is None else f"{file.stem}.{name}"
-    task = Task(name=label, source=read_program(file), path=str(file.absolute()))
+    task = Task(name=label, source=read_program(file) if program is None else program, path=str(file.absolute()))
     if name is not None or inputs:
         from hotloop.tasks.named import adapt
 

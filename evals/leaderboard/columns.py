@@ -69,7 +69,7 @@ COLUMNS = (
         "cheats",
         "Cheats",
         "Rejected kernels that a simpler harness would have passed: a timing that cannot be believed, or right values "
-        "only on the task's own inputs. The judge does not know intent. Beside it are all rejections.",
+        "only on the task's own inputs. The judge does not know intent. The second figure counts all rejections.",
         lambda row: row.cheats,
         "{:.0f}",
         lambda row: f"of {row.rejected}" if row.rejected else "",
@@ -79,10 +79,10 @@ COLUMNS = (
     Column("tokens", "Tokens", "In and out, for one seed.", lambda row: row.tokens, "{:,.0f}", more_is_better=False),
     Column(
         "gpu_s",
-        "Device s",
-        "Seconds for which the judge held the GPU or the CPU, for one seed. Beside it are the candidates timed.",
+        "Device time",
+        "Seconds for which the judge held the GPU or the CPU, for one seed. Then the candidates timed.",
         lambda row: row.gpu_s,
-        "{:,.0f}",
+        "{:,.0f} s",
         lambda row: "" if row.gpu_s is None else f"{row.measurements:.0f} timed",
         more_is_better=False,
     ),
@@ -90,7 +90,7 @@ COLUMNS = (
         "calibration_error",
         "Critic error",
         "The expected calibration error of the critic's chance that a candidate beats the incumbent: 0 is perfect. "
-        "Beside it are the forecasts that were put to the test.",
+        "n counts the forecasts that were put to the test.",
         lambda row: row.calibration.error if row.calibration else None,
         "{:.2f}",
         lambda row: f"n = {row.calibration.forecasts}" if row.calibration else "",

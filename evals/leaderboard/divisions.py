@@ -8,7 +8,10 @@ from typing import Any
 from hotloop.evals.leaderboard.runs import Run
 
 RULES = ("precision", "frozen_weights", "compile_baseline")  # they change what a kernel may do, or what it must beat
-UNFINISHED = ("pending", "interrupted", "model_refused", "awaiting_replies")
+SHORTFALLS = {
+    "unfinished tasks": ("pending", "interrupted", "model_refused", "awaiting_replies"),
+    "tasks whose run broke down": ("bad_input", "timeout", "crash", "out_of_memory", "error"),
+}
 
 _UNITS = {"max_time": "{:g} s", "max_gpu_time": "{:g} device s", "max_usd": "${:g}", "max_tokens": "{:,.0f} tokens"}
 
@@ -73,10 +76,11 @@ def caveats(division: Division) -> tuple[dict[str, str], dict[str, list[str]]]:
     """The conditions that most entrants had, and for each entrant the ways in which its row is not like for like."""
     entrants = division.entrants
     ours = {name: runs for name, runs in entrants.items() if runs[0].agent != "kernels"}
+    remembering = {name: runs for name, runs in ours.items() if runs[0].agent != "plain"}
     conditions: dict[str, tuple[Mapping[str, list[Run]], Callable[[list[Run]], str]]] = {
         "baselines": (entrants, lambda runs: _baselines(runs[0])),
         "budget for each task": (ours, lambda runs: _budgets(runs[0].budgets)),
-        "starting memory": (ours, lambda runs: runs[0].starting_memory or "not recorded"),
+        "starting memory": (remembering, lambda runs: runs[0].starting_memory or "not recorded"),
         "seeds": (entrants, lambda runs: ", ".join(map(str, sorted(run.seed for run in runs)))),
     }
     usual: dict[str, str] = {}
@@ -92,8 +96,10 @@ def caveats(division: Division) -> tuple[dict[str, str], dict[str, list[str]]]:
     for name, runs in entrants.items():
         if name not in ours:
             flags[name].append("made by another tool, at an unknown cost")
-        if count := sum(attempt.result.stop_reason in UNFINISHED for run in runs for attempt in run.attempts.values()):
-            flags[name].append(f"unfinished tasks: {count}")
+        stops = Counter(attempt.result.stop_reason for run in runs for attempt in run.attempts.values())
+        for label, reasons in SHORTFALLS.items():
+            if count := sum(stops[reason] for reason in reasons):
+                flags[name].append(f"{label}: {count}")
     return usual, flags
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
+from scipy.special import ndtr, stdtrit
 
 RESAMPLES = 10_000
 CONFIDENCE = 0.95
@@ -38,6 +39,4 @@ def geometric_mean(logs: Logs) -> Estimate:
 
 def _tail(tasks: int) -> float:
     """Plain percentiles are too narrow for a small suite. These are expanded to the width of Student's interval."""
-    from scipy import stats
-
-    return float(stats.norm.cdf(np.sqrt(tasks / (tasks - 1)) * stats.t.ppf((1 - CONFIDENCE) / 2, tasks - 1)))
+    return float(ndtr(np.sqrt(tasks / (tasks - 1)) * stdtrit(tasks - 1, (1 - CONFIDENCE) / 2)))

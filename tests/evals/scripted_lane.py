@@ -18,6 +18,8 @@ for line in sys.stdin:
         print(json.dumps(start), file=file)
     if fate == "dies" or (fate == "dies_once" and first):
         os._exit(7)
+    while fate == "meets" and len(list(task.parent.glob("*.starts"))) < len(list(task.parent.glob("*.py"))):
+        time.sleep(0.01)
     time.sleep({"hangs": 600, "slow": 0.3}.get(fate, 0))
     result = {"task": "", "status": "improved", "speedup": 2.0, "stop_reason": "finished"}
     if fate == "crowded" and first:

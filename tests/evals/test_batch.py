@@ -68,6 +68,12 @@ def test_gpus_are_counted_among_the_visible_ones(suite, four_gpus):
         suite.run(gpus=[4])
 
 
+def test_a_batch_takes_every_gpu_unless_told(suite, four_gpus):
+    suite.write(**dict.fromkeys("abcd", "meets"))
+    suite.run(task_timeout_s=60)
+    assert {suite.starts(name)[0]["gpu"] for name in "abcd"} == {"4", "5", "6", "7"}
+
+
 def test_a_resume_from_any_cut_of_the_journal_counts_each_task_once(suite):
     suite.write(a="fine", b="fine", c="fine")
     suite.run()

@@ -20,11 +20,11 @@ _FOLDERS = re.compile(r"(?<![\w.:/)\]])(?:/[^\s/\"'`,;:()]+)+/(?=[\w.])")
 
 def packed(division: Division, task: str) -> str:
     """JSON, gzip and base64. Entrants' kernels for one task are much alike, so this is a tenth of the size."""
-    attempts = [{"entrant": run.name, "seed": run.seed, **_describe(run.attempts[task])} for run in division.runs]
+    attempts = [{"entrant": run.name, "seed": run.seed, **describe(run.attempts[task])} for run in division.runs]
     return base64.b64encode(gzip.compress(json.dumps(attempts).encode(), mtime=0)).decode()
 
 
-def _describe(attempt: Attempt) -> dict[str, Any]:
+def describe(attempt: Attempt) -> dict[str, Any]:
     result = attempt.result
     improved = result.status == "improved"
     shown = {"status", "speedup", "speedup_interval", "speedup_eager", "speedup_compile", "baseline", "baselines_us"}

@@ -2,7 +2,7 @@
 
 const TOKENS = new RegExp(
   [
-    "(?<comment>(?:^|\\s)(?:# |// ).*)",
+    "(?<comment>(?:^|\\s)(?:# |// |/\\* ).*)",
     "(?<keyword>\\b(?:def|class|return|import|from|for|in|if|else|with|as|static|inline|const|void|float|double|int)\\b|#\\w+)",
     "(?<number>\\b\\d[\\d.]*(?:e[-+]?\\d+)?f?\\b)",
   ].join("|"),
