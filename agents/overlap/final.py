@@ -48,9 +48,7 @@ def decide(judge: OverlapJudge, search: Search, effort: Effort) -> Final:
     sources = {SERIAL: judge.export(SERIAL)}
     cases: dict[Strategy, list[CaseResult]] = {}
     while True:
-        standings = [each for each in search.standings() if each != SERIAL]
-        tuned = [each for each in standings if not is_baseline(each)]
-        contenders = [*tuned[:1], *[each for each in standings if is_baseline(each)][:1]]
+        contenders = [*search.ranked(baselines=False)[:1], *search.ranked(baselines=True)[:1]]
         for strategy in (each for each in contenders if each not in cases):
             sources[strategy], cases[strategy] = judge.export(strategy), judge.verify(strategy, effort)
             if problem := _problem(cases[strategy]):

@@ -16,6 +16,7 @@ from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}  # of each sweep
 LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
 MOST_PASSES = 3
+SHORTLIST = 4
 
 
 class Search:
@@ -40,9 +41,11 @@ class Search:
                 self._tell_baselines()
         leaders = [each for group in self.family_leaders.values() for each in group if not is_baseline(each)]
         self.measure(leaders, "the leaders of all families")
-        leaders = [each for each in self.standings() if each in leaders][: LEADERS[self._effort]]
-        tuned = [self._tune(leader) for leader in leaders]
-        self.measure(tuned, "the tuned leaders")
+        for leader in [each for each in self.standings() if each in leaders][: LEADERS[self._effort]]:
+            self._tune(leader)
+        # Times from different sweeps were taken at different clocks, so the best of each kind meet in one.
+        tuned, plain = self.ranked(baselines=False), self.ranked(baselines=True)
+        self.measure([*tuned[:SHORTLIST], *plain[:SHORTLIST]] if tuned else [], "the shortlist")
 
     def measure(self, strategies: Sequence[Strategy], what: str) -> Strategy | None:
         """The fastest of them. Serial runs beside them, for each one's speedup."""
@@ -84,7 +87,11 @@ class Search:
     def standings(self) -> list[Strategy]:
         return sorted(self.times_us, key=self.times_us.__getitem__)
 
-    def _tune(self, leader: Strategy) -> Strategy:
+    def ranked(self, baselines: bool) -> list[Strategy]:
+        """Those with two plain streams, or the tuned ones."""
+        return [each for each in self.standings() if each != SERIAL and is_baseline(each) == baselines]
+
+    def _tune(self, leader: Strategy) -> None:
         for _ in range(MOST_PASSES):
             before = leader
             for lever in reversed(list(self.space.levers)):  # chunks last, since every other lever moves their best
@@ -92,7 +99,6 @@ class Search:
                     leader = self.measure(sweep, f"tuning {lever}") or leader
             if leader == before:
                 break
-        return leader
 
     def _tell_baselines(self) -> None:
         best = [SERIAL, *self.family_leaders.get(BASELINE, [])]

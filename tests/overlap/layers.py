@@ -20,7 +20,7 @@ class Layer(nn.Module):
         super().__init__()
         self.up, self.gate, self.down = nn.Linear(13, 37), nn.Linear(13, 37, bias=False), nn.Linear(37, 13)
         self.register_buffer("kept", torch.zeros(14, 3, 13))
-        self.body = body
+        self.body, self.strategy = body, "a name that the overlapped module has too"
 
     def forward(self, x, other):
         return self.body(self, x, other)
@@ -117,7 +117,7 @@ def rank_zero_adds():
     def body(self, x, other):
         y = self.gate(x)
         if dist.get_rank() == 0:
-            y += self.up.bias
+            y += self.up.bias * x.abs().max().item()  # and it alone cannot run on meta tensors
         dist.all_reduce(y)
         return y
 
@@ -128,6 +128,15 @@ def broadcasts():
     def body(self, x, other):
         y = self.up(x)
         dist.broadcast(y, 0)
+        return y
+
+    return _factory(body)
+
+
+def random():
+    def body(self, x, other):
+        y = self.up(x + torch.rand_like(x))
+        dist.all_reduce(y)
         return y
 
     return _factory(body)

@@ -23,8 +23,14 @@ stand_in = importlib.import_module("hotloop.tools.overlap.stand_in_kernel")
 def interpreted(kernel, monkeypatch):
     from triton.runtime.interpreter import InterpretedFunction
 
+    def plain_range(*ends):
+        """Triton 3.6 cannot index with its own scalars under NumPy 2.4."""
+        return range(*(end if isinstance(end, int) else end.handle.data.item() for end in ends))
+
+    # These two are themselves kernels, compiled ones in this process.
     monkeypatch.setattr("triton.language.cdiv", lambda x, y: (x + y - 1) // y)
-    monkeypatch.setattr("triton.language.zeros", lambda shape, dtype: kernel.fn.__globals__["tl"].full(shape, 0, dtype))
+    monkeypatch.setattr("triton.language.zeros", lambda shape, dtype: shaped.tl.full(shape, 0, dtype))
+    monkeypatch.setitem(kernel.fn.__globals__, "range", plain_range)
     return InterpretedFunction(kernel.fn)
 
 

@@ -142,7 +142,7 @@ def pattern(name):
     return Setup(task=name, size=(22, 5, 3))
 
 
-@pytest.mark.parametrize("strategy", [Strategy(), Strategy(chunks=4), Strategy(streams=3, chunks=4, priority=True)])
+@pytest.mark.parametrize("strategy", [Strategy(), Strategy(streams=3, chunks=4, priority=True)])
 def test_no_race_and_no_early_release(run, layer, strategy):
     for setup in [*map(pattern, PATTERNS), *map(layer, LAYERS)]:
         gpu = run(setup, strategy)
@@ -161,6 +161,7 @@ def test_inference_mode_hides_no_matmul_and_no_copy(run, layer):
 def test_each_chunk_but_one_hides_behind_a_matmul_and_nothing_is_copied(run, name):
     gpu = run(pattern(name), Strategy(chunks=4))
     assert sorted(len(gpu.beside(each)) for each in gpu.collectives) == [0, 1, 2, 3]
+    assert gpu.faults == []
     assert len(gpu.launches) == 1 + 4 + 4  # the input, matmuls and collectives
 
 

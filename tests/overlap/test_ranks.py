@@ -21,6 +21,14 @@ from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 from hotloop.tools.overlap.team import Team, Torchrun, follow
 
 
+def families(judge):
+    """On a CPU, only two plain streams."""
+    space, chunks = Space.of(judge), 3 if judge.sites else 1
+    found = [seed._replace(chunks=chunks) for seeds in FAMILIES.values() for seed in seeds]
+    assert found[0] in space
+    return [strategy for strategy in found if strategy in space]
+
+
 def assert_right(judge, strategy):
     judge.export(strategy)
     cases = judge.verify(strategy, "quick")
@@ -33,11 +41,8 @@ def assert_right(judge, strategy):
 def test_patterns_match_float64(judging, pattern, size, dtype):
     judge = judging(Setup(task=pattern, size=size, dtype=dtype))
     assert [site.rows for site in judge.sites] == [size[0] // (1 if pattern == "matmul_all_reduce" else 2)]
-    space = Space.of(judge)
-    for strategy in [seed._replace(chunks=3) for seeds in FAMILIES.values() for seed in seeds]:
-        if strategy in space:
-            assert_right(judge, strategy)
-    assert Strategy(chunks=3) in space
+    for strategy in families(judge):
+        assert_right(judge, strategy)
 
 
 @pytest.mark.parametrize(
@@ -51,17 +56,19 @@ def test_patterns_match_float64(judging, pattern, size, dtype):
         ("reads_raw_memory", []),
     ],
 )
-def test_users_modules_match_float64(judging, layer, name, pipelines):
+def test_users_modules_keep_their_results(judging, layer, name, pipelines):
     judge = judging(layer(name))
     assert [site.kind for site in judge.sites] == pipelines
-    assert_right(judge, Strategy(chunks=4))
+    assert {times.problem for times in judge.measure(families(judge), rounds=1).values()} == {""}
+    if name == "mlp":
+        assert_right(judge, Strategy(chunks=4))
 
 
 def test_ranks_that_differ_are_not_chunked(judging, layer):
     judge = judging(layer("rank_zero_adds"))
     assert [len(survey.sites) for survey in judge.surveys] == [0, 1]
     assert Space.of(judge).levers["chunks"] == [1]
-    assert_right(judge, Strategy())
+    assert not judge.measure([Strategy()], rounds=1)[Strategy()].problem
 
 
 def test_a_wrong_schedule_is_rejected_when_timed_and_when_verified(judging, layer):
@@ -69,6 +76,27 @@ def test_a_wrong_schedule_is_rejected_when_timed_and_when_verified(judging, laye
     times = judge.measure([SERIAL, strategy], rounds=2)
     assert "output 0 [5, 37] is wrong" in times[strategy].problem and len(times[SERIAL].us) == 2
     assert judge.verify(strategy, "quick")[-1].status == "failed"
+
+
+@pytest.mark.parametrize(
+    "name, message", [("broadcasts", "its only collectives are broadcast"), ("random", "draws random numbers")]
+)
+def test_a_module_that_cannot_be_searched_is_refused(layer, name, message):
+    with Team("cpu", 2, layer(name), timeout_s=300) as team, pytest.raises(RankError, match=message):
+        team.start()
+        team.open()
+
+
+@pytest.mark.gpu
+def test_every_family_is_right_beside_the_stand_in(layer):
+    patterns = [Setup(task=pattern, size=(2100, 512, 1032), emulate=2.0) for pattern in PATTERNS]
+    with Team("cuda", 2, patterns[0], timeout_s=300) as team:
+        team.start()
+        for setup in [*patterns, *(layer(name, emulate=50.0) for name in ("unrelated", "functional_mlp"))]:
+            judge = OverlapJudge(team, team.open(setup))
+            assert judge.label == "one GPU, emulated communication"
+            for strategy in families(judge):
+                assert_right(judge, strategy)
 
 
 def is_running(pid):
@@ -115,7 +143,7 @@ def test_a_leader_and_a_follower_share_a_store_as_under_torchrun():
         team.start()
         judge = OverlapJudge(team, team.open())
         judge.restart()
-        assert_right(judge, Strategy(chunks=2))
+        assert not judge.measure([Strategy(chunks=2)], rounds=1)[Strategy(chunks=2)].problem
     follower.join(120)
     assert not follower.is_alive()
 
@@ -145,7 +173,6 @@ def test_the_command_searches_exports_and_then_recalls(tmp_path):
         (["all_gather_matmul", "--size", "8,0,8"], "three positive whole numbers"),
         (["all_gather_matmul", "--emulate", "nan"], "give a ratio above 0"),
         (["missing.py"], "hotloop: missing.py: no such file"),
-        ([f"{Path(__file__).with_name('layers.py')}:broadcasts"], "its only collectives are broadcast"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, message):

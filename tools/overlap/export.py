@@ -38,7 +38,7 @@ def module_source(task: Task, export: Export) -> str:
     matmul = "triton_matmul" if strategy.tile else "library_matmul"
     model = _MODEL.format(task=task, strategy=strategy, matmul=matmul, calls=export.calls, constructor=constructor)
 
-    imports = merge_imports([*(script for script, _ in parts.values()), original])
+    imports = _grouped(merge_imports([*(script for script, _ in parts.values()), original]))
     sections = [
         *(
             (name.replace("_", " ").capitalize(), summary + script.render())
@@ -63,6 +63,15 @@ def _runtime(name: str) -> tuple[Script, str]:
     ]
     summary = str(ast.get_docstring(ast.parse(source)))
     return script, "".join(f"# {line}".rstrip() + "\n" for line in summary.splitlines()) + "\n"
+
+
+def _grouped(imports: str) -> str:
+    """One line for each module that names are taken from."""
+    names: dict[str, set[str]] = {}
+    for line in imports.splitlines():
+        module, _, listed = line.partition(" import ")
+        names.setdefault(module, set()).update(filter(None, listed.split(", ")))
+    return "\n".join(f"{module} import {', '.join(sorted(each))}" if each else module for module, each in names.items())
 
 
 def _header(task: Task, note: str) -> str:

@@ -61,7 +61,7 @@ class OverlapJudge:
 
     @property
     def sites(self) -> list[Site]:
-        """None if the ranks disagree, since one's chunks would then meet another's whole collective."""
+        """Empty if the ranks disagree, since one's chunks would then meet another's whole collective."""
         return self.survey.sites if all(each.sites == self.survey.sites for each in self.surveys) else []
 
     @property
@@ -152,7 +152,7 @@ class OverlapJudge:
             self.occupancy[strategy] = ranks[0].occupancy
             self._refusals[strategy] = next((each.refusal for each in ranks if each.refusal), "")
             if not self._refusals[strategy]:
-                self._time(strategy, check=False)  # a first call loads kernels and allocates
+                self.team.ask(f"first calling {name(strategy)}", "warm", strategy=strategy)
         return self._refusals[strategy]
 
     def _round(self, times: dict[Strategy, Times], turn: int, check: bool) -> None:

@@ -2,6 +2,11 @@
 
 import re
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks import Task, TaskError, load_task
 from hotloop.tasks.load import checked_options
@@ -27,7 +32,8 @@ def check_setup(setup: Setup, world_size: int) -> None:
 
 def load(setup: Setup, device: str, world_size: int) -> Task:
     if setup.task not in PATTERNS:
-        task = load_task(setup.task, device=device, inputs=setup.inputs, dtype=setup.dtype, mode=setup.mode)
+        with _NoMetaCollectives():
+            task = load_task(setup.task, device=device, inputs=setup.inputs, dtype=setup.dtype, mode=setup.mode)
         return task.model_copy(update={"world_size": world_size})
     m, k, n = setup.size or DEFAULT_SIZES[device]
     if not setup.size:
@@ -36,3 +42,12 @@ def load(setup: Setup, device: str, world_size: int) -> Task:
     source = re.sub(r"(?m)^m, k, n = .*$", f"m, k, n = {m}, {k}, {n}", source)
     options = checked_options(device, setup.dtype or DEFAULT_DTYPES[device], setup.mode)
     return Task(name=setup.task, source=source, world_size=world_size).model_copy(update=options)
+
+
+class _NoMetaCollectives(TorchDispatchMode):
+    """Loading tries meta tensors, then real ones. A rank that alone needed real ones would communicate alone."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace and any(isinstance(each, Tensor) and each.is_meta for each in tree_leaves(args)):
+            raise RuntimeError("a collective needs real tensors")
+        return func(*args, **(kwargs or {}))

@@ -34,6 +34,7 @@ from hotloop.tools.overlap.survey import Recording, SiteFinder
 from hotloop.tools.target import detect
 
 _FOREVER = timedelta(days=1)  # hotloop's own deadline comes first, and says more
+_LAUNCHES = 3
 
 
 class Rank:
@@ -54,7 +55,7 @@ class Rank:
         self._on_any_rank(False)  # NCCL connects at its first collective
         target = detect(seat.device)
         return Joined(
-            hardware=target.name if card else f"{target.name}, {target.cores} threads a rank",
+            hardware=target.name if card else f"{target.name}, threads a rank: {target.cores}",
             host=socket.gethostname(),
             device_id=str(card.uuid) if card else "cpu",
             sms=target.cores if card else 0,
@@ -65,6 +66,7 @@ class Rank:
         self._task = task = load(setup, self._device, self._seat.world_size)
         self._subject = subject = Subject(task, self._seat.rank, setup.seed, self._on_any_rank)
         self._modules: dict[Strategy, Callable[..., Any]] = {SERIAL: subject.module}
+        self._launch_us: dict[Strategy, float] = {}
 
         self._recording = recording = Recording(self._device)
         inputs = subject.fill(subject.own)
@@ -124,17 +126,30 @@ class Rank:
         return source
 
     @validate_call
+    def warm(self, strategy: Strategy) -> None:
+        """A first call loads kernels and allocates. On a GPU, later ones show how long the host takes to launch it."""
+        subject, launches_us = self._subject, []
+        for _ in range(_LAUNCHES if self._device == "cuda" else 1):
+            inputs = subject.fill(subject.own)
+            self._on_any_rank(False)
+            clock.settle(self._device)
+            began = time.perf_counter()
+            subject.call(self._modules[strategy], inputs)
+            launches_us.append((time.perf_counter() - began) * 1e6)
+        self._launch_us[strategy] = min(launches_us) if self._device == "cuda" else 0.0
+
+    @validate_call
     def time(self, strategy: Strategy, seed: int, check: bool) -> Timed:
         """Its values are new, so no memory that it fails to write can hold the right answer."""
         subject, case = self._subject, cases.fresh_case(seed)
         inputs = subject.fill(case)
-        outputs, us = self._time(lambda: subject.call(self._modules[strategy], inputs))
-        return Timed(us=us, problem=subject.problem(case, subject.results(outputs, inputs)) if check else "")
+        timed = self._time(lambda: subject.call(self._modules[strategy], inputs))
+        (us,) = clock.sustained([timed.us], self._launch_us[strategy])
+        return Timed(us=us, problem=subject.problem(case, subject.results(timed.result, inputs)) if check else "")
 
     def time_parts(self) -> Parts:
-        _, compute_us = self._time(self._recording.compute_alone)
-        _, communication_us = self._time(self._recording.communication_alone)
-        return Parts(compute_us=compute_us, communication_us=communication_us)
+        compute, communication = map(self._time, [self._recording.compute_alone, self._recording.communication_alone])
+        return Parts(compute_us=compute.us, communication_us=communication.us)
 
     @validate_call
     def verify(self, strategy: Strategy, seed: int, effort: Effort, index: int) -> CaseResult | None:
@@ -144,15 +159,9 @@ class Rank:
         case = [cases.own_case(seed), *cases.stress_cases(seed, effort, has_weights)][index : index + 1]
         return subject.judge(case[0], subject.run(self._modules[strategy], case[0])) if case else None
 
-    def _time(self, call: Callable[[], Any]) -> tuple[Any, float]:
-        def launch() -> tuple[Any, float]:
-            began = time.perf_counter()
-            return call(), (time.perf_counter() - began) * 1e6
-
+    def _time(self, call: Callable[[], Any]) -> clock.Timed:
         self._on_any_rank(False)  # so that all start together
-        timed = clock.time_call(launch, self._device, drain=False)
-        result, launch_us = timed.result
-        return result, clock.sustained([timed.us], launch_us)[0]
+        return clock.time_call(call, self._device, drain=False)
 
     def _on_any_rank(self, fact: bool) -> bool:
         if self._stand_in:

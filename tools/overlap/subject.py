@@ -43,7 +43,10 @@ class Subject:
         self._signature = Signature.of(self.module, inputs)
 
         before = [tensor.clone() for tensor in self._arguments(inputs)]
+        generators = _generator_states(task.device)
         outputs = self.call(self.module, inputs)
+        if not all(map(torch.equal, generators, _generator_states(task.device))):
+            raise TaskError(f"{task.name}: forward draws random numbers, so no result can be checked against it")
         if not outputs or any(type(each) not in (Tensor, nn.Parameter) for each in [*outputs, *before]):
             raise TaskError(f"{task.name}: forward must return plain tensors, and the module must hold plain tensors")
         # By their values, since a collective writes without telling autograd.
@@ -133,6 +136,10 @@ class Subject:
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Expected]) -> list[Errors]:
     return [errors(result, one.values) for result, one in zip(results, expected, strict=True)]
+
+
+def _generator_states(device: str) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
 
 
 def _drawable(tensor: Tensor) -> bool:

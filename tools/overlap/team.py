@@ -124,18 +124,21 @@ class _Remote:
     def __init__(self, torchrun: Torchrun, rank: int) -> None:
         self._torchrun, self._rank = torchrun, rank
         self._over = threading.Event()
-        self._next = 0
+        self._next, self._idle = 0, True
 
     def answer(self, step: int, order: Order) -> Reply:
-        self._next = step + 1
+        self._next, self._idle = step + 1, False
         self._torchrun.store.set(f"order/{step}/{self._rank}", json.dumps(order))
         reply = self._torchrun.receive(f"reply/{step}/{self._rank}", order["timeout_s"] + 2 * GRACE_S, self._over)
+        self._idle = reply is not None
         return reply or {"hung": "does not respond (its hotloop process is stopped or gone)"}
 
     def close(self) -> None:
         self._over.set()
         with suppress(dist.DistError):
             self._torchrun.store.set(f"order/{self._next}/{self._rank}", json.dumps({"order": "end"}))
+        if self._idle:  # this process may hold the store, which must last until the order is read
+            self._torchrun.receive(f"reply/{self._next}/{self._rank}", GRACE_S)
 
 
 def follow(torchrun: Torchrun, device: Device, setup: Setup, timeout_s: float) -> None:
@@ -145,11 +148,11 @@ def follow(torchrun: Torchrun, device: Device, setup: Setup, timeout_s: float) -
             order = torchrun.receive(f"order/{step}/{torchrun.rank}", timeout_s + START_S)
             if order is None:
                 raise RankError("rank 0's hotloop process is stopped or gone")
-            if order["order"] == "end":
-                return
-            reply = local.answer(step, order)
+            reply = {} if order["order"] == "end" else local.answer(step, order)
             with suppress(dist.DistError):  # then the next order does not come either
                 torchrun.store.set(f"reply/{step}/{torchrun.rank}", json.dumps(reply))
+            if order["order"] == "end":
+                return
 
 
 class Team:
@@ -255,7 +258,9 @@ def _ranks(texts: dict[int, str], text: str) -> str:
 
 
 def _last_words(log: str) -> str:
-    return "\n".join([line for line in log.splitlines() if line.strip() and "Extension modules" not in line][-12:])
+    """Of the stack that a crash prints, only the user's frames."""
+    noise = re.compile(r'\s*$|Extension modules|(Current t|T)hread 0x|  File "(?!<task )|  <no Python frame>')
+    return "\n".join([line for line in log.splitlines() if not noise.match(line)][-12:])
 
 
 def _seat(device: Device, **place: Any) -> Seat:

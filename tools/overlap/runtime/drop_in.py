@@ -40,9 +40,10 @@ class Overlapped(nn.Module):
         return new
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        if self.strategy == SERIAL or not self._is_verified((inputs, named)):
+        cls = type(self)  # the original may have attributes of the same names
+        if cls.strategy == SERIAL or not self._is_verified((inputs, named)):
             return self._original(*inputs, **named)
-        with Scheduler(self.strategy, type(self).matmul, self.device_type).running():
+        with Scheduler(cls.strategy, cls.matmul, cls.device_type).running():
             return self._original(*inputs, **named)
 
     def train(self, mode: bool = True) -> Self:
@@ -62,11 +63,12 @@ class Overlapped(nn.Module):
         return False
 
     def _difference(self, inputs: Any) -> str | None:
-        if not dist.is_initialized() or dist.get_world_size() != self.world_size:
-            return f"the world size is not {self.world_size}"
-        if (call := describe_call(inputs)) not in self.calls:
-            return f"its inputs are {call}, not {' or '.join(self.calls)}"
-        if torch.is_autocast_enabled(self.device_type):
+        cls = type(self)
+        if not dist.is_initialized() or dist.get_world_size() != cls.world_size:
+            return f"the world size is not {cls.world_size}"
+        if (call := describe_call(inputs)) not in cls.calls:
+            return f"its inputs are {call}, not {' or '.join(cls.calls)}"
+        if torch.is_autocast_enabled(cls.device_type):
             return "autocast is on"
         if torch.is_grad_enabled():
             leaves = [*tree_leaves(inputs), *self.parameters()]
