@@ -134,6 +134,7 @@ def _describe(candidate: Candidate) -> dict[str, Any]:
 
 def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: Any) -> Result:
     baselines, cost = run.trial.baselines, spent(run.log.events)
+    exchanges = [model for model in (*run.models.values(), run.critic_model) if isinstance(model, FileExchange)]
     result = Result(
         task=run.task.name,
         status=status,
@@ -144,9 +145,7 @@ def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: 
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
         model_added=model_added(state) if run.models else None,
-        prompts=sorted(
-            {str(path) for model in run.models.values() if isinstance(model, FileExchange) for path in model.waiting}
-        ),
+        prompts=sorted({str(path) for model in exchanges for path in model.waiting}),
         usd=cost.usd if cost.priced else None,
         tokens=cost.tokens,
         gpu_s=round(cost.gpu_s, 3),

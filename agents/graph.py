@@ -1,9 +1,9 @@
 """The search, as a graph. Every step is checkpointed, and safe to repeat.
 
-planner -> writer (one per plan) -> compile -> critic -> verifier -> memory -> tune -> planner -> export
-              ^                                           ^    |                |
-              |                                           +----+                |
-              +-----------------------------------------------------------------+
+planner -> writer (one per plan) -> compile -> screen -> critic -> verifier -> memory -> tune -> planner -> export
+              ^                                            ^          |                   |
+              |                                            +----------+                   |
+              +---------------------------------------------------------------------------+
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from hotloop.agents import conclude, critic, model_planner, planner, tuner, veri
 from hotloop.agents.budget import Stopped
 from hotloop.agents.run import Run
 from hotloop.agents.state import Plan, State
-from hotloop.memory.events import CandidateDropped, CandidateForecast, CandidateWritten
+from hotloop.memory.events import CandidateDropped, CandidateWritten
 
 Update = dict[str, Any]
 
@@ -76,17 +76,8 @@ def compile_(state: State, run: Run) -> Update:
     return {"candidates": state.candidates | new, "queue": [candidate.id for candidate in written]}
 
 
-def criticise(state: State, run: Run) -> Update:
-    measured = {each.candidate for each in state.measurements}
-    forecasts = critic.review([state.candidates[name] for name in state.queue], measured)
-    for forecast in forecasts:
-        if forecast.objection:
-            run.log.append(CandidateDropped(candidate=forecast.candidate, reason=forecast.objection))
-        else:
-            run.log.append(CandidateForecast(candidate=forecast.candidate, promise=forecast.promise))
-    queue = [forecast.candidate for forecast in forecasts if not forecast.objection]
-    run.say("critic", f"{len(queue)} of {len(forecasts)} candidates are worth measuring")
-    return {"queue": queue}
+def screen(state: State, run: Run) -> Update:
+    return _queued(state, critic.screen(state, run))
 
 
 def judge(state: State, run: Run) -> Update:
@@ -94,12 +85,18 @@ def judge(state: State, run: Run) -> Update:
     if state.queue:
         candidate = state.candidates[state.queue[0]]
         run.say("verifier", f"measuring {candidate.strategy}, {len(state.queue) - 1} more to go")
-        return {"queue": state.queue[1:], "measurements": [verifier.measure(candidate, run)]}
+        measurement = verifier.measure(candidate, run)
+        critic.keep_score(measurement, run)
+        return {"queue": state.queue[1:], "measurements": [measurement]}
     leader = verifier.next_to_prove(state, run)
     if leader is None:
         return {}
     run.say("verifier", f"running every case on {leader.strategy}")
-    return {"measurements": [verifier.verify(leader, run)]}
+    measurement = verifier.verify(leader, run)
+    if measurement.accepted:
+        return {"measurements": [measurement]}
+    wronged = [name for name, incumbent in state.dropped.items() if incumbent == leader.id]  # it was no one to lose to
+    return _queued(state, wronged) | {"measurements": [measurement], "allowance": None}
 
 
 def remember(state: State, run: Run) -> Update:
@@ -110,11 +107,11 @@ def remember(state: State, run: Run) -> Update:
 def tune(state: State, run: Run) -> Update:
     """The compiler's leading strategies first, then each kernel that a model or the user wrote."""
     effort, seed, build = run.effort, run.options.seed, partial(writer.candidate_id, run)
-    if state.tuning_rounds < effort.tuning_rounds and (
-        plans := tuner.tuning_plans(state, run.strategies, effort.tuning_width, seed, build)
-    ):
-        run.say("tuner", f"round {state.tuning_rounds + 1} of {effort.tuning_rounds}: {len(plans)} settings")
-        return _next_round(state, plans) | {"tuning_rounds": state.tuning_rounds + 1}
+    if state.tuning_rounds < effort.tuning_rounds:
+        drafts = effort.tuning_width * critic.drafts_per_measurement(state, run)
+        if plans := tuner.tuning_plans(state, run.strategies, drafts, seed, build):
+            run.say("tuner", f"round {state.tuning_rounds + 1} of {effort.tuning_rounds}: {len(plans)} settings")
+            return _next_round(state, plans, effort.tuning_width) | {"tuning_rounds": state.tuning_rounds + 1}
     update: Update = {"plans": [], "tuning_rounds": effort.tuning_rounds}
     if plans := tuner.family_plans(state, effort, seed, build):
         rounds = {each.strategy: state.family_rounds.get(each.strategy, 0) + 1 for each in plans}
@@ -132,7 +129,8 @@ def build_graph() -> StateGraph[State, Run]:
     graph.add_node("planner", _step("plan", plan))
     graph.add_node("writer", _step("write", write), input_schema=Plan)
     graph.add_node("compile", _step("compile", compile_))
-    graph.add_node("critic", _step("plan", criticise))
+    graph.add_node("screen", _step("forecast", screen))
+    graph.add_node("critic", _step("forecast", critic.choose))
     graph.add_node("verifier", _step("measure", judge))
     graph.add_node("memory", _step("remember", remember))
     graph.add_node("tune", _step("tune", tune))
@@ -141,9 +139,10 @@ def build_graph() -> StateGraph[State, Run]:
     graph.add_edge(START, "planner")
     graph.add_conditional_edges("planner", _fan_out(otherwise="export"), ["writer", "export"])
     graph.add_edge("writer", "compile")
-    graph.add_edge("compile", "critic")
+    graph.add_edge("compile", "screen")
+    graph.add_conditional_edges("screen", _more_to_judge, ["critic", "verifier", "memory"])
     graph.add_edge("critic", "verifier")
-    graph.add_conditional_edges("verifier", _more_to_judge, ["verifier", "memory"])
+    graph.add_conditional_edges("verifier", _more_to_judge, ["critic", "verifier", "memory"])
     graph.add_edge("memory", "tune")
     graph.add_conditional_edges("tune", _fan_out(otherwise="planner"), ["writer", "planner"])
     graph.add_edge("export", END)
@@ -176,8 +175,19 @@ def _fan_out(otherwise: str) -> Callable[[State], list[Send] | str]:
 
 
 def _more_to_judge(state: State, runtime: Runtime[Run]) -> str:
+    if state.queue and not state.auditing and runtime.context.options.critic == "on":
+        return "critic"
     return "verifier" if state.queue or verifier.next_to_prove(state, runtime.context) else "memory"
 
 
-def _next_round(state: State, plans: list[Plan]) -> Update:
-    return {"round": state.round + 1, "plans": plans}
+def _next_round(state: State, plans: list[Plan], allowance: int | None = None) -> Update:
+    return {"round": state.round + 1, "plans": plans, "allowance": allowance}
+
+
+def _queued(state: State, queue: list[str]) -> Update:
+    return {
+        "queue": queue,
+        "auditing": False,
+        "dropped": {name: incumbent for name, incumbent in state.dropped.items() if name not in queue},
+        "outranked": [name for name in state.outranked if name not in queue],
+    }

@@ -13,7 +13,10 @@ from typing import Any
 from torch import nn
 
 from hotloop.agents.budget import Budget
-from hotloop.agents.models import connect
+from hotloop.agents.forecast import storage
+from hotloop.agents.forecast.panel import Panel
+from hotloop.agents.forecast.reading import LOCAL
+from hotloop.agents.models import Model, connect
 from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import AgentActed, EventLog, PhaseTimed, Steered
@@ -47,6 +50,9 @@ class Run:
         self.budget = Budget(options, self.log, self.interrupt, self.started)
         connected = {model: connect(*model, self.budget, self.log, self.folder) for model in options.roles().values()}
         self.models = {role: connected[model] for role, model in options.roles().items()}
+        self.critic_model: Model | None = None  # apart from `models`, since it alone does not make the planner ask
+        if options.critic == "on" and options.critic_model and not options.critic_model.startswith(LOCAL):
+            self.critic_model = connect(options.critic_model, options.api_base, self.budget, self.log, self.folder)
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
         self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
 
@@ -62,6 +68,10 @@ class Run:
             frozen_weights=self.options.frozen_weights,
             outline=outline(self.trace.lowered.program, target.device) if self.trace else Outline(),
         )
+
+    @functools.cached_property
+    def panel(self) -> Panel:
+        return storage.open_panel(self.problem.hardware, self.bench.target.device, self.bench.memory, self.log.run)
 
     @functools.cached_property
     def sketch(self) -> tuple[nn.Module, list[Any]]:

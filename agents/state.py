@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from hotloop.agents.result import ModelAdded, Result
 from hotloop.memory.records import Candidate, Measurement, Record
 
-STATE_VERSION = 2  # checkpoints of another version are not resumed
+STATE_VERSION = 3  # checkpoints of another version are not resumed
 INCUMBENT_MARGIN = 0.98  # a newcomer must beat the remembered kernel by more than timing noise
 
 
@@ -52,11 +52,10 @@ class Draft(Record):
 
 
 class Forecast(Record):
-    """The critic's view of a candidate. It orders the measurements, and is never reported as a result."""
+    """A language model's view of a candidate. Like every forecast, it is never reported as a result."""
 
-    candidate: str
-    promise: float
-    objection: str | None = None  # why it is not worth measuring
+    against_us: float  # the incumbent's time when the model was asked
+    probabilities: list[float]  # of each outcome; empty if it gave none
 
 
 class State(BaseModel):
@@ -72,6 +71,11 @@ class State(BaseModel):
     drafts: Annotated[list[Draft], operator.add] = []
     candidates: dict[str, Candidate] = {}
     queue: list[str] = []  # candidates that wait to be measured
+    allowance: int | None = None  # how many more of this round's the critic may pick; None: all that might win
+    auditing: bool = False  # the critic has ruled on this round, and the queue holds only its audits
+    dropped: dict[str, str] = {}  # unmeasured on a forecast, each with the incumbent that it was to lose to
+    outranked: list[str] = []  # those of them that were no sure losers, which the tuner may propose again
+    readings: dict[str, Forecast] = {}
     measurements: Annotated[list[Measurement], operator.add] = []
     result: Result | None = None
 
@@ -108,4 +112,4 @@ class State(BaseModel):
         return (measurement.time_us or 0.0) * (INCUMBENT_MARGIN if remembered else 1.0)
 
 
-CHECKPOINTED = (Elite, ModelAdded, Plan, Draft, Candidate, Measurement, Result, State)
+CHECKPOINTED = (Elite, ModelAdded, Plan, Draft, Forecast, Candidate, Measurement, Result, State)

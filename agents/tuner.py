@@ -66,8 +66,9 @@ def _propose(
         for knob, values in space.items()
     }
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed + state.round, n_startup_trials=3))
-    times_us = dict.fromkeys(state.candidates, math.inf) | {each.candidate: each.time_us for each in state.standings()}
-    for candidate in state.candidates.values():
+    settled = {name: candidate for name, candidate in state.candidates.items() if name not in state.outranked}
+    times_us = dict.fromkeys(settled, math.inf) | {each.candidate: each.time_us for each in state.standings()}
+    for candidate in settled.values():
         knobs = candidate.knobs
         if candidate.strategy == strategy.name and all(knobs.get(knob) in values for knob, values in space.items()):
             params = {knob: values.index(knobs[knob]) for knob, values in space.items()}

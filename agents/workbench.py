@@ -5,6 +5,7 @@ from typing import Self
 
 from hotloop.agents import models
 from hotloop.agents.compile_pool import CompilePool
+from hotloop.agents.forecast import reading
 from hotloop.agents.machine import choose_device, require_c_compiler, usable_cores
 from hotloop.agents.options import Options
 from hotloop.memory.store import Memory, memory_path
@@ -28,6 +29,8 @@ class Workbench:
             stack.callback(self.compilers.close)
             for name, api_base in options.roles().values():
                 models.check(name, api_base)
+            if options.critic == "on" and options.critic_model:
+                reading.check(options.critic_model, options.api_base)
             if options.model:
                 choose_runner(options.sandbox, device)  # find out before paying for code that could not be run
             self._stack = stack.pop_all()

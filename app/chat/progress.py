@@ -24,6 +24,7 @@ class Row:
     candidate: str
     strategy: str
     promise: float | None = None
+    queued: bool = False
     time_us: float | None = None
     speedup: float | None = None
     stage: str = "waiting"
@@ -49,8 +50,9 @@ class Progress(Board):
             case events.CandidateWritten() if not row:
                 self._rows[event.candidate] = Row(event.candidate, event.strategy)
             case events.CandidateForecast() if row:
-                row.promise = event.promise
-            case events.CandidateDropped() if row and row.promise is None:  # otherwise its twin was dropped
+                row.promise, row.queued = event.promise, True
+                row.stage, row.objection = ("dropped", event.reason) if event.decision == "drop" else ("waiting", "")
+            case events.CandidateDropped() if row and not row.queued:  # otherwise its twin was dropped
                 row.stage, row.objection = "dropped", event.reason
             case events.CandidateJudged() if row:
                 right = event.outcome == "accepted"

@@ -12,23 +12,58 @@ import json
 import random
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from hotloop.agents.options import Options
 from hotloop.agents.workbench import Workbench
 from hotloop.evals.critic.variants import variants
 from hotloop.memory.files import write_whole
 from hotloop.tasks import Task, TaskError, expand, load_task
+from hotloop.tasks.execute import execute
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
 from hotloop.tools.export import kernel_source
+from hotloop.tools.judge import clock
+from hotloop.tools.judge.lock import DeviceLock
 
 FEWEST_CANDIDATES = 8
-CONTENDER = 1.25  # a candidate within this of the fastest is timed again, to tell which really is the fastest
+ROUNDS, SLOW_ROUNDS = 14, 2
+CONTENDER = 1.6  # a candidate that is further than this behind the fastest leaves the race after SLOW_ROUNDS
 
 
-def measure_task(task: Task, bench: Workbench, count: int, repeats: int, seed: int) -> list[dict[str, Any]]:
+def race(task: Task, sources: Sequence[str], seed: int) -> dict[str, list[float]]:
+    """One call of each kernel in turn, many times over, to tell which really is the fastest.
+
+    A shared CPU's speed drifts by far more than 3% between one candidate's timing and the next one's. A GPU's does not.
+    """
+    reference, inputs = task.build("cpu", seed), task.draw("cpu", seed)
+    calls = {source: partial(execute(source, None).ModelNew.from_module(reference), *inputs) for source in sources}
+    times_us: dict[str, list[float]] = {source: [] for source in sources}
+    running, draw = list(sources), random.Random(seed)
+    now = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # leaves out other processes' turns
+    clock.keep_freed_memory()
+    with torch.no_grad(), closing(DeviceLock("cpu")) as lock, lock.hold():
+        for call in calls.values():
+            call()
+        for turn in range(1, ROUNDS + 1):
+            for source in draw.sample(running, len(running)):
+                clock.flush("cpu")
+                began = now()
+                calls[source]()
+                times_us[source].append(round(1e6 * (now() - began), 1))
+            if turn == SLOW_ROUNDS:
+                fastest_us = min(map(min, times_us.values()), default=0.0)
+                running = [source for source in running if min(times_us[source]) <= CONTENDER * fastest_us]
+    return times_us
+
+
+def measure_task(task: Task, bench: Workbench, count: int, seed: int) -> list[dict[str, Any]]:
     target, trace = bench.target, compiler.trace(*task.sketch())
     with bench.judge.open(task, seed=seed, compiled=False) as trial:
         strategies = compiler.strategies(trace, target, trial.baselines.tolerance)
@@ -39,13 +74,9 @@ def measure_task(task: Task, bench: Workbench, count: int, repeats: int, seed: i
             return []
         shuffle = random.Random(seed).sample  # so that a drift in the machine's speed favours no kind of candidate
         verdicts = {source: trial.measure(source, trusted=True) for source in shuffle(sources, len(sources))}
-        times_us = {source: [us] for source, each in verdicts.items() if each.accepted and (us := each.median_us)}
-        for _ in range(repeats if times_us else 0):
-            fastest_us = min(map(min, times_us.values()))
-            contenders = [source for source, times in times_us.items() if min(times) <= CONTENDER * fastest_us]
-            for source in shuffle(contenders, len(contenders)):
-                times_us[source] += filter(None, [trial.measure(source, trusted=True).median_us])
         baseline_us = trial.baselines.fastest_us
+    right = [source for source in sources if verdicts[source].accepted]
+    repeats_us = race(task, right, seed) if target.device == "cpu" else {}
     return [
         {
             "version": 1,
@@ -54,8 +85,8 @@ def measure_task(task: Task, bench: Workbench, count: int, repeats: int, seed: i
             "hardware": target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads",
             "stage": "measured",
             "outcome": verdicts[source].outcome,
-            "time_us": round(times_us[source][0], 2) if source in times_us else None,
-            "repeats_us": [round(us, 2) for us in times_us.get(source, [])[1:]],
+            "time_us": round(verdicts[source].median_us or 0.0, 2) if source in right else None,
+            "repeats_us": repeats_us.get(source, []),
             "baseline_us": round(baseline_us, 2),
             "candidate": hashlib.sha256(source.encode()).hexdigest()[:12],
             "drawn": drafts[source].drawn,
@@ -78,7 +109,6 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"))
     parser.add_argument("--size", help="of our own ops: tiny, cpu or cuda")
     parser.add_argument("--candidates", type=int, default=50)
-    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no task after this")
     given, started = parser.parse_args(), time.monotonic()
@@ -94,7 +124,7 @@ def main() -> None:
                     task = load_task(spec, device=bench.target.device, size=given.size)
                     if task.hash in done:
                         continue
-                    rows = measure_task(task, bench, given.candidates, given.repeats, given.seed)
+                    rows = measure_task(task, bench, given.candidates, given.seed)
                 except (TaskError, Untraceable) as error:
                     print(f"{spec}: skipped: {error}", file=sys.stderr)
                     continue

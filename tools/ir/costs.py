@@ -14,7 +14,7 @@ SPECIAL_COST = 12  # of a transcendental function, in plain operations
 _SPECIAL = frozenset({"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish"})
 _COUNTS = (
     "vector_ops",  # instructions over whole SIMD vectors
-    "scalar_ops",  # the same, outside any lane loop
+    "scalar_ops",  # the same, one element at a time
     "scalar_special",
     "tensor_ops",  # multiply-adds on tensor cores
     "lines",  # cache lines walked in order
@@ -55,11 +55,13 @@ def _paths(items: Sequence[Block | Stmt], around: tuple[Block, ...]) -> Iterator
 
 def _work(program: Program, nest: Nest, stmt: Stmt, blocks: Sequence[Block]) -> dict[str, float]:
     points = nest.volume(stmt.loops)
-    if any(block.loop.kind == "dot" for block in blocks):
-        return {"tensor_ops": points}
+    if dot := next((block.loop for block in blocks if block.loop.kind == "dot"), None):
+        return {"tensor_ops": points * (3 if dot.option == "f16x3" else 1)}
     rolled = [block for block in blocks if block.loop.kind != "unroll" and block.loop.extent > 1]
     inner = rolled[-1].loop if rolled else Loop("", 1)
-    vector = inner.kind == "lane" and _flat(rolled[-1])
+    # A C compiler vectorises a serial loop by itself, unless its steps depend on each other.
+    independent = bool(rolled) and all(inner.name not in nest.carried(each) for each in rolled[-1].stmts)
+    vector = (inner.kind == "lane" or independent) and _flat(rolled[-1])
     steps = points / inner.extent * math.ceil(inner.extent / LINE) if vector else points
     names = [node.name for node in walk(*stmt.values, *stmt.when) if isinstance(node, Op) and not is_index(node)]
     plain, special = 1 + len(names) + len(stmt.loads), sum(name in _SPECIAL for name in names)
@@ -88,5 +90,5 @@ def _flat(block: Block) -> bool:
 def _slides(stmt: Stmt) -> bool:
     """Whether a reduction reads a window that moves with its result, as a pool or a convolution does."""
     kept = stmt.store.variables
-    positions = (position.variables for load in stmt.loads for position in load.index)
+    positions = (position.variables for load in stmt.loads for position in load.index[2:])  # past batch and channel
     return stmt.reduces and any(names & kept and names - kept for names in positions)

@@ -12,7 +12,7 @@ def features(program: Program) -> dict[str, float]:
     nests = list(program.nests)
     touched = [name for step in program.steps for name in (step.reads | step.writes) & program.stored]
     found = {
-        "kernels": len(nests),
+        "kernels": sum(nest.persist is None for nest in nests) + len({nest.persist for nest in nests} - {None}),
         "calls": len(program.steps) - len(nests),
         "bytes": sum(program.buffers[name].nbytes for name in touched),
         "flops": sum(
