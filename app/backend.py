@@ -67,6 +67,8 @@ def _kernels(
         return bool(sources.get(piece.key)) or piece.key in jobs
 
     with Librarian(settings, device) as librarian:
+        if not (may_search or librarian.has_winners):
+            return [], {}
         while True:  # a piece that gets no kernel makes way for its parts
             found = list(pieces.outermost(graph, wanted))
             if not (waiting := {piece.key: piece for piece, _ in found if piece.key in jobs}):

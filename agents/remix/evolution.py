@@ -1,5 +1,6 @@
 """A model rewrites a recorded kernel. Each right text enters a MAP-Elites archive at its tuned time."""
 
+import ast
 import re
 
 from hotloop.agents.budget import Stopped
@@ -15,6 +16,7 @@ from hotloop.tools.replay.variants import LEVELS
 from hotloop.tools.target import detect
 
 _BLOCK = re.compile(r"^```+ *\w*\n(.*?)^```+ *$", re.DOTALL | re.MULTILINE)
+_TOP_LEVEL = re.compile(r"""(?:import|from) (?:triton|math)\b|@triton\.jit\b|\w+(?:: tl\.constexpr)? = |['"]""")
 
 
 def niche(source: str) -> tuple[int, bool, bool, bool]:
@@ -71,6 +73,9 @@ def _code_in(reply: str) -> str:
     if not blocks:
         raise Illegal("the answer has no closed ```python block with a @triton.jit function")
     check_syntax(blocks[-1])
+    for statement in ast.parse(blocks[-1]).body:
+        if not _TOP_LEVEL.match(text := ast.unparse(statement)):
+            raise Illegal(f"the module may hold only Triton's imports, kernels and constants, not: {text[:200]}")
     return blocks[-1]
 
 

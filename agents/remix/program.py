@@ -36,9 +36,12 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
     hardware, terms = ", ".join(detect(device).name for device in devices), files.digest_of(options.identity())
 
     with own_folder(folder), ExitStack() as stack:
-        earlier = files.read(folder, Remix) or Remix(hardware=hardware, terms=terms)
-        outcomes = {each.key: each for each in earlier.outcomes if earlier.hardware == hardware}
-        done = {key for key, each in outcomes.items() if earlier.terms == terms and each.stop_reason == "finished"}
+        blank = Remix(hardware=hardware, precision=options.precision, terms=terms)
+        earlier = files.read(folder, Remix) or blank
+        comparable = (earlier.hardware, earlier.precision) == (hardware, options.precision)
+        outcomes = {each.key: each for each in earlier.outcomes if comparable}
+        settled = (each for each in outcomes.values() if each.stop_reason == "finished" and each.status != "failed")
+        done = {each.key for each in settled if earlier.terms == terms}
         for spot in recording.spots:
             if why := _objection(spot, recording):
                 outcomes[spot.key] = _outcome(spot, recording, status="skipped", reason=why)
@@ -48,7 +51,7 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
 
         def save() -> Remix:
             ordered = [outcomes[spot.key] for spot in recording.hottest()]
-            files.save(folder, result := Remix(hardware=hardware, terms=terms, outcomes=ordered))
+            files.save(folder, result := blank.model_copy(update={"outcomes": ordered}))
             return result
 
         @cache

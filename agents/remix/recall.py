@@ -13,8 +13,6 @@ from torch import Tensor
 
 from hotloop.agents.folders import RUNS
 from hotloop.agents.options import Options
-from hotloop.agents.remix.regions import region_task, task_name
-from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.records import Candidate, Measurement, Problem
 from hotloop.memory.store import Memory, memory_path
@@ -24,6 +22,7 @@ from hotloop.tools.compiler import Illegal, Recipe, Untraceable
 from hotloop.tools.export import kernel_source
 from hotloop.tools.judge import speed
 from hotloop.tools.replay.graphs import Piece
+from hotloop.tools.replay.task import region_task, task_name
 from hotloop.tools.target import Device, detect
 
 Row = dict[str, Any]
@@ -44,6 +43,10 @@ class Librarian:
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
+
+    @property
+    def has_winners(self) -> bool:
+        return bool(self._winners)
 
     def has_judged(self, piece: Piece) -> bool:
         return any(row["task"] == task_name(piece.key) for row in self._latest)
@@ -104,6 +107,8 @@ class Librarian:
         return source if self._gains(measurement.speedup) else None
 
     def search(self, piece: Piece, inputs: Sequence[Tensor]) -> str | None:
+        from hotloop.agents.search import search  # takes seconds, and most calls only read memory
+
         folder = RUNS / task_name(piece.key)
         result = search(region_task(piece.key, piece.source, inputs, folder), self._options, self._bench, folder)
         return Path(result.kernel).read_text(encoding="utf-8") if result.kernel else None

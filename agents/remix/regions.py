@@ -15,13 +15,13 @@ from hotloop.agents.result import Result
 from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import CandidateJudged, Listener, read_events
-from hotloop.tasks import Task, TaskError, from_live, recorded
+from hotloop.tasks import Task, TaskError, recorded
 from hotloop.tools.judge import speed
 from hotloop.tools.judge.accuracy import errors
 from hotloop.tools.replay import storages
-from hotloop.tools.replay.effects import Effects
 from hotloop.tools.replay.graphs import forward_of
 from hotloop.tools.replay.recording import Instance, Spot, Unfit, View, Winner
+from hotloop.tools.replay.task import region_task
 
 REPEATS_WITHIN = 0.02  # relative RMS: wide enough for TF32 and another count of threads. The judge does the fine work
 
@@ -36,17 +36,6 @@ class ModelNew:
         function.__code__ = function.__code__.replace()  # Dynamo counts its graphs by code object
         return torch.compile(function, dynamic=False)
 '''
-
-
-def task_name(key: str) -> str:
-    return f"region_{key}"
-
-
-def region_task(key: str, source: str, inputs: Sequence[Tensor], folder: Path) -> Task:
-    """Its hash leaves the values out, so that memory knows the region in any program, with any weights."""
-    forward = forward_of(source)
-    task = from_live(Effects.of(forward, inputs).computing(forward), list(inputs), folder)
-    return task.model_copy(update={"name": task_name(key), "data_hash": key})
 
 
 def remix_region(

@@ -10,6 +10,12 @@ from hotloop.tools.replay.hooks import Function
 
 MOST_GRAPHS = 32  # of one function. Further shapes run its own code
 
+_SETTINGS = {
+    "recompile_limit": 2 * MOST_GRAPHS,
+    "suppress_errors": True,  # a bug of Dynamo's must not end the program
+    "trace_numpy": False,  # or NumPy's random numbers would come from torch
+}
+
 Backend = Callable[[Any], Function]
 
 
@@ -35,9 +41,10 @@ def captured(function: Function, backend: Backend) -> Function:
         if torch.compiler.is_compiling():  # as part of a larger region, or of the program's own torch.compile
             return function(*args, **kwargs)
         if runner is None:
-            _set_dynamo_up()
+            _hush_dynamo()
             runner = torch.compile(target, backend=counting, dynamic=False)
-        return runner(*args, **kwargs)
+        with torch._dynamo.config.patch(_SETTINGS):
+            return runner(*args, **kwargs)
 
     return call
 
@@ -55,11 +62,9 @@ def _traceable(function: Function) -> Function:
 
 
 @functools.cache
-def _set_dynamo_up() -> None:
+def _hush_dynamo() -> None:
     """What Dynamo has to say about a function that the program never asked it to compile is not the program's."""
-    import torch._dynamo
+    import torch._dynamo  # noqa: F401 (sets its loggers' levels)
 
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, 2 * MOST_GRAPHS)
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"torch\._dynamo")

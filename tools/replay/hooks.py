@@ -132,7 +132,10 @@ def import_text(text: str, folder: Path) -> Any:
         path.write_text(text, encoding="utf-8")
         spec = importlib.util.spec_from_file_location(path.stem, path)
         assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        sys.modules[path.stem] = module
+        sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[path.stem])
+        except BaseException:
+            del sys.modules[path.stem]
+            raise
     return sys.modules[path.stem]

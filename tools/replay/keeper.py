@@ -30,7 +30,7 @@ KEPT_CALLS = frozenset(4**power for power in range(16))  # spread out, to see th
 SAVE_EVERY_S = 2.0
 TOO_LARGE = "one call's memory does not fit under the size cap; raise --max-size"
 
-_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_STANDARD = sysconfig.get_path("stdlib")
 
 Encode = Callable[[Storages], dict[str, View | Constant]]
 
@@ -120,13 +120,14 @@ class Keeper:
 
 
 def _own_files() -> list[str]:
-    """The main script, and what the program has imported from the folder that Python put first on its path."""
+    """The main script, and what the program has imported from its folder, or from the first on the path."""
     modules = {name: module for name, module in list(sys.modules.items()) if type(module) is ModuleType}
     files = {name: vars(module).get("__file__") for name, module in modules.items()}
-    home = os.path.join(os.path.abspath(sys.path[0]), "")
+    folders = (sys.path[0], os.path.dirname(files.get("__main__") or "") or sys.path[0])
+    homes = tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
     return [
         file
         for name, file in files.items()
         if isinstance(file, str) and file.endswith(".py") and name.partition(".")[0] != "hotloop"
-        if name == "__main__" or (file.startswith(home) and not file.startswith(_INSTALLED))
+        if name == "__main__" or (file.startswith(homes) and not file.startswith(_STANDARD) and "-packages" not in file)
     ]

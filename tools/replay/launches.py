@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -94,12 +94,17 @@ class Call:
             interpreted=type(self.kernel).__name__ == "InterpretedFunction",
         )
 
-    def _blocks(self) -> Any:
+    def _blocks(self) -> Iterator[tuple[str, list[int]]]:
         for name in _parameters(self.kernel.fn)[1]:
             size = self.arguments[name]
-            if re.search("block|tile", name, re.IGNORECASE) and type(size) is int and size.bit_count() == 1:
+            if (
+                re.search("block|tile", name, re.IGNORECASE)
+                and type(size) is int
+                and size > 0
+                and size.bit_count() == 1
+            ):
                 near = [size * 2**step // 8 for step in range(7)]
-                yield name, [each for each in near if each == size or SMALLEST_BLOCK <= each <= LARGEST_BLOCK]
+                yield name, [each for each in near if min(size, SMALLEST_BLOCK) <= each <= max(size, LARGEST_BLOCK)]
 
     def _grid_for(self, grid: Any, sizes: dict[str, int]) -> Grid | None:
         """A tuple does not say how it was computed. A wrong guess gives a wrong result, which is rejected."""

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -38,21 +39,17 @@ class Recorder:
         self._launches: dict[Any, Spot | Rest] = {}
         self._layouts: Counter[Site] = Counter()
         self._two_faced: set[Site] = set()
-        self._autotuning = False
-        self._stopped = False
+        self._lock = threading.RLock()  # any thread may launch a kernel
 
     def start(self) -> None:
         self._scout.__enter__()
         hooks.after_import("triton", self._watch_triton)
         atexit.register(self._finish)
-        os.register_at_fork(after_in_child=self._stop)
-
-    def _stop(self) -> None:
-        self._stopped = self._scout.paused = True
+        os.register_at_fork(after_in_child=self._scout.stop)
 
     def _finish(self) -> None:
-        if not self._stopped:
-            self._stop()
+        if not self._scout.stopped:
+            self._scout.stop()
             with suppress(RuntimeError):  # the program may have ended with a fault on the GPU
                 self._stopwatch.collect(wait=True)
             self._keeper.finish()
@@ -75,8 +72,7 @@ class Recorder:
             reads = scout.reads
             scout.depth += 1
             try:
-                with torch._dynamo.config.patch(suppress_errors=True):  # a bug of Dynamo's must not end the program
-                    result = traced(*args, **kwargs)
+                result = traced(*args, **kwargs)
             finally:
                 scout.depth -= 1
             if scout.always_reads.get(function.__code__) and scout.reads == reads:
@@ -124,7 +120,7 @@ class Recorder:
                 return forward(*inputs)
 
         self._scout.note(ops)
-        with self._scout.aside():
+        with self._lock, self._scout.aside():
             return self._keeper.call(spot, encode, run)
 
     def _run_unfit(self, rest: Rest, graph: fx.GraphModule, *inputs: Any) -> Any:
@@ -142,21 +138,17 @@ class Recorder:
         bench = Autotuner._bench
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
-            self._autotuning = True
-            try:
-                with self._scout.aside():
-                    return bench(*args, **kwargs)
-            finally:
-                self._autotuning = False
+            with self._scout.aside():
+                return bench(*args, **kwargs)
 
         Autotuner._bench = unwatched
         launches.intercept(self._launch)
 
     def _launch(self, launch: Function, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Any:
-        if self._stopped or self._autotuning or in_cuda_graph():
+        if self._scout.paused or in_cuda_graph():
             return launch()
         self._scout.note(1, "launches Triton kernels")
-        with self._scout.aside():
+        with self._lock, self._scout.aside():
             call = Call.bind(kernel, args, kwargs, grid)
             if (seen := (kernel.fn, call.facts)) not in self._launches:
                 self._launches[seen] = self._new_launch(call, grid)
@@ -177,6 +169,8 @@ class Recorder:
                 raise Unfit(f"it is launched with over {MOST_LAYOUTS} sets of shapes and integers")
             if len({tensor.device for tensor in call.tensors}) != 1:
                 raise Unfit("its tensors are not all on one device")
+            if call.kernel.pre_run_hooks:
+                raise Unfit("it has a hook that runs before each launch")
             call.encode(Storages())
             source, files = bundle(call.kernel)
             spot = Spot(

@@ -156,6 +156,7 @@ class Remix(Data):
     format: Literal["hotloop-remix"] = "hotloop-remix"
     version: Literal[1] = 1
     hardware: str
+    precision: str
     terms: str  # a hash of the options that make a search another search
     outcomes: list[Outcome] = []
 

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -40,7 +40,8 @@ _ELSEWHERE = Site(name="other threads", path="", line=0)
 
 @dataclass
 class _Call:
-    frame: FrameType  # held, so that the next call's frame is another object
+    frame: int  # its id. Holding the frame would keep a finished call's locals alive
+    code: CodeType
     reads_before: int
     ops: int = 0
     flaw: str = ""
@@ -52,7 +53,8 @@ class Scout(TorchDispatchMode):
     def __init__(self, stopwatch: Stopwatch, capture: Callable[[CodeType], None]) -> None:
         super().__init__()
         self.rest: dict[object, Rest] = {}
-        self.paused = False
+        self.stopped = False
+        self._aside: set[int] = set()  # threads
         self.depth = 0  # of captured functions on the stack
         self.reads = 0  # of a tensor's value, by Python
         self.always_reads: dict[CodeType, bool] = {}  # in each of a function's finished calls
@@ -61,6 +63,13 @@ class Scout(TorchDispatchMode):
         self._calls: list[_Call] = []
         self._flaws: dict[CodeType, str] = {}  # of each function's last finished call
         self._captured: set[tuple[str, int, str]] = set()
+
+    @property
+    def paused(self) -> bool:
+        return self.stopped or threading.get_ident() in self._aside
+
+    def stop(self) -> None:
+        self.stopped = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -84,15 +93,14 @@ class Scout(TorchDispatchMode):
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For work that is timed as a whole, and for our own."""
-        was_paused, self.paused = self.paused, True
-        try:
-            if torch._C._len_torch_dispatch_stack() == 1 and threading.get_ident() == self._thread:
-                with _disable_current_modes():
-                    yield
-            else:
-                yield
-        finally:
-            self.paused = was_paused
+        thread = threading.get_ident()
+        with ExitStack() as stack:
+            if thread not in self._aside:
+                self._aside.add(thread)
+                stack.callback(self._aside.remove, thread)
+            if torch._C._len_torch_dispatch_stack() == 1 and thread == self._thread:
+                stack.enter_context(_disable_current_modes())
+            yield
 
     def note(self, ops: int, flaw: str = "") -> Rest:
         """Counts ops for every function on the stack. Returns the tally of the innermost one."""
@@ -107,8 +115,7 @@ class Scout(TorchDispatchMode):
                 call.flaw = call.flaw or f"has over {MOST_OPS} ops in a call"
         if not self._calls:
             return self.rest.setdefault(None, Rest(site=_ELSEWHERE, why="no function of the program is running"))
-        call = self._calls[-1]
-        code = call.frame.f_code
+        call, code = self._calls[-1], self._calls[-1].code
         if (name := _name(code)) not in self.rest:
             self.rest[name] = Rest(site=site_of(code), why="")
         otherwise = "first calls, and ops between its graphs" if name in self._captured else "called once"
@@ -117,14 +124,19 @@ class Scout(TorchDispatchMode):
 
     def _follow(self, frames: list[FrameType]) -> None:
         same = 0
-        while same < min(len(frames), len(self._calls)) and self._calls[same].frame is frames[same]:
+        for frame, call in zip(frames, self._calls, strict=False):
+            if id(frame) != call.frame or not frame.f_trace_opcodes:
+                break
             same += 1
+        for frame in frames[same:]:
+            # A mark, which does nothing unless a tracer is set: the next call's frame often gets the same id.
+            frame.f_trace_opcodes = True
         for call in self._calls[same:]:
-            code = call.frame.f_code
+            code = call.code
             self.always_reads[code] = self.always_reads.get(code, True) and self.reads > call.reads_before
             if self._flaws.get(code) != _RANDOM:  # as in the functions that initialise weights, some to constants
                 self._flaws[code] = call.flaw
-        self._calls[same:] = [_Call(frame, self.reads) for frame in frames[same:]]
+        self._calls[same:] = [_Call(id(frame), frame.f_code, self.reads) for frame in frames[same:]]
         for code in (frame.f_code for frame in frames[same:]):
             fresh = _name(code) not in self._captured and len(self._captured) < MOST_FUNCTIONS
             recursive = sum(frame.f_code is code for frame in frames) > 1

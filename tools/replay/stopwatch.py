@@ -1,5 +1,6 @@
 """Adds up the time of a program's kernels, without making it wait for the GPU."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from hotloop.tools.replay.recording import Rest, Spot
 class Stopwatch:
     def __init__(self) -> None:
         self._pending: deque[tuple[Spot | Rest, Any, Any]] = deque()
+        self._lock = threading.Lock()
 
     @contextmanager
     def timing(self, tally: Spot | Rest, device: torch.device | None) -> Iterator[None]:
@@ -31,10 +33,11 @@ class Stopwatch:
         self.collect(wait=False)
 
     def collect(self, wait: bool) -> None:
-        while self._pending and (wait or self._pending[0][2].query()):
-            tally, start, end = self._pending.popleft()
-            end.synchronize()
-            tally.seconds += start.elapsed_time(end) / 1e3
+        with self._lock:
+            while self._pending and (wait or self._pending[0][2].query()):
+                tally, start, end = self._pending.popleft()
+                end.synchronize()
+                tally.seconds += start.elapsed_time(end) / 1e3
 
 
 def in_cuda_graph() -> bool:

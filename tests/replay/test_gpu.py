@@ -1,0 +1,26 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+
+def test_record_remix_and_replay_on_a_gpu(tmp_path, hotloop):
+    text = Path(__file__).with_name("recorded_program.py").read_text()
+    text = text.replace('os.environ["TRITON_INTERPRET"] = "1"', "").replace("rand(500, ", "rand(50000, ")
+    for call in ("torch.rand(50000, 512)", "torch.rand(50000, 520)", "torch.rand(2, 101)"):
+        text = text.replace(call, f"{call}.cuda()")
+    (program := tmp_path / "app.py").write_text(text.replace("101", "10_000_001"))
+    folder, command = tmp_path / "rec", ("--", sys.executable, program)
+
+    recorded = hotloop("record", "--out", folder, *command)
+    assert recorded.returncode == 0, recorded.stderr
+    remixed = hotloop("remix", folder, "--effort", "quick", "--json")
+    outcomes = {each["name"]: each for each in json.loads(remixed.stdout)["outcomes"]}
+    assert outcomes["accumulate"]["speedup"] > 1.5 and not outcomes["accumulate"]["provisional"]
+    replayed = hotloop("replay", folder, "--runs", 0, "--json", *command)
+    assert outcomes["accumulate"]["key"] in json.loads(replayed.stdout)["used"]
+    numbers = [[float(word) for word in text.split()[-3:]] for text in (replayed.stderr, recorded.stdout)]
+    assert numbers[0] == pytest.approx(numbers[1], rel=1e-4)

@@ -1,0 +1,216 @@
+"""From one real recording: what it holds, what is refused, and the way through remix, replay and torch.compile."""
+
+import json
+import os
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from hotloop import backend
+from hotloop.agents.options import Options
+from hotloop.agents.remix import program, regions
+from hotloop.agents.remix.launches import remix_launch
+from hotloop.tasks import TaskError
+from hotloop.tools.judge.results import Rejected
+from hotloop.tools.replay import recording, storages, variants
+from hotloop.tools.replay.recording import Remix, Unfit
+from hotloop.tools.replay.stand import Stand
+from hotloop.tools.target import H100
+
+
+def test_a_crash_passes_through_and_keeps_the_recording(recorded):
+    done = recorded.done
+    assert done.returncode == recording.load(recorded.folder).status == 1
+    assert len(done.stdout.splitlines()) == 1 and len(done.stdout.split()) == 3
+    before_table = done.stderr.partition("RuntimeError: out of luck")[0]
+    assert before_table.startswith("Traceback") and "hotloop" not in before_table.replace(str(recorded.program), "")
+    assert "region relax" in done.stderr
+    assert {path.suffix for path in (recorded.folder / "tensors").iterdir()} == {".safetensors"}
+
+
+def test_functions_modules_and_launches_are_counted(recorded):
+    calls = {name: (spot.calls, [each.call for each in spot.instances]) for name, spot in recorded.spots.items()}
+    assert calls["accumulate"] == (6, [1, 4])
+    assert calls["relax"] == calls["Sequential.forward"] == (4, [1, 4])  # two calls show what a function does
+    assert recorded.spots["wary"].unfit == "it takes another path when it is traced"
+    assert any("needs gradients" in part.why for part in recording.load(recorded.folder).rest)
+
+
+def test_strides_aliases_and_results_are_kept(recorded):
+    instance = recorded.spots["relax"].instances[1]
+    before, after = (storages.load(recorded.folder, each, "cpu") for each in (instance.before, instance.after))
+    left, right, u = instance.arguments.values()
+    assert (left.storage, left.stride, right.offset) == (right.storage, (520, 1), 8)
+    torch.manual_seed(0)
+    torch.rand(500, 512)
+    assert torch.equal(storages.over(right, before), torch.rand(500, 520)[:, 8:])
+    assert not torch.equal(storages.over(u, before), storages.over(u, after))
+
+    instance = recorded.spots["accumulate"].instances[0]
+    before, after = (storages.load(recorded.folder, each, "cpu") for each in (instance.before, instance.after))
+    total, x = instance.arguments["total"], instance.arguments["x"]
+    assert total.storage == x.storage
+    torch.testing.assert_close(storages.over(total, after), storages.over(total, before) + 3 * storages.over(x, before))
+
+
+def _edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.mark.parametrize(
+    "harm, cause",
+    [
+        (lambda rec: os.truncate(rec / "recording.json", 500), "cut off"),
+        (lambda rec: os.truncate(next((rec / "tensors").iterdir()), 50), "cut off: .* has 50 of its"),
+        (lambda rec: next((rec / "tensors").iterdir()).unlink(), "cut off: .* is missing"),
+        (lambda rec: (rec / "recording.json").unlink(), "not a recording"),
+        (lambda rec: (rec / "recording.json").write_text("[1]"), "not written by hotloop"),
+        (lambda rec: _edit(rec / "recording.json", version=2), "format version 2"),
+        (lambda rec: _edit(rec / "recording.json", stored_bytes={"../x": 1}), "damaged at stored_bytes"),
+    ],
+)
+def test_a_bad_recording_is_refused(copy, harm, cause):
+    harm(copy)
+    with pytest.raises(TaskError, match=cause):
+        program.remix(copy, Options())
+
+
+def test_changed_bytes_are_refused(copy, recorded):
+    digest = recorded.spots["relax"].instances[0].before[0]
+    path = recording.storage_path(copy, digest)
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    with pytest.raises(TaskError, match="damaged"):
+        storages.load(copy, [digest], "cpu")
+
+
+def test_a_changed_source_is_refused_but_not_another_line_ending(recorded):
+    text = recorded.program.read_bytes()
+    try:
+        recorded.program.write_bytes(b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"))
+        assert recording.load(recorded.folder).spots
+        recorded.program.write_bytes(text.replace(b"0.25", b"0.5"))
+        with pytest.raises(TaskError, match=r"app\.py has changed"):
+            recording.load(recorded.folder)
+    finally:
+        recorded.program.write_bytes(text)
+
+
+def test_a_region_that_does_not_repeat_its_results_is_refused(recorded):
+    spot = recorded.spots["relax"]
+    changed = spot.model_copy(update={"source": spot.source.replace("0.25", "2.5")})
+    with pytest.raises(Unfit, match="does not give what call 1 gave"):
+        regions.remix_region(recorded.folder, changed, Options(), None, None)
+
+
+@pytest.fixture(scope="module")
+def stand(recorded):
+    with Stand(recorded.folder, recorded.spots["accumulate"], "match", "none") as stand:
+        yield stand
+
+
+@pytest.mark.parametrize("changes", [{"BLOCK": 128}, {"coarsen": 4}, {"BLOCK": 32, "coarsen": 2}])
+def test_state_is_restored_for_each_variant(stand, recorded, changes):
+    spot = recorded.spots["accumulate"]
+    assert stand.measure(variants.variant(spot, spot.source, changes)) > 0
+
+
+@pytest.mark.parametrize(
+    "old, new, cause",
+    [
+        ("offsets < count", "offsets < count - 1", "differs from the original's"),
+        ("x * SCALE", "(x * SCALE).to(tl.float16).to(tl.float32)", "differs from the original's"),
+        ("    inside =", "    tl.store(total - 1, 0.0)\n    inside =", "out of bounds"),
+        ("x * SCALE", "x * NOTHING", "NOTHING"),
+        ("x * SCALE", "tl.abs(x) * SCALE", "standard normal"),  # right on all that was recorded
+    ],
+)
+def test_a_wrong_variant_is_rejected(stand, old, new, cause):
+    assert old in stand.original.kernel
+    with pytest.raises(Rejected, match=cause):
+        stand.prove(stand.original.model_copy(update={"kernel": stand.original.kernel.replace(old, new)}))
+
+
+def test_a_variant_must_hold_on_later_instances(stand):
+    """Totals stay under 4 in the first call, and pass 6 by the fourth."""
+    text = stand.original.kernel.replace(
+        "tl.load(total + offsets, inside)", "tl.minimum(tl.load(total + offsets, inside), 6.0)"
+    )
+    overfit = stand.original.model_copy(update={"kernel": text})
+    assert stand.measure(overfit) > 0
+    with pytest.raises(Rejected, match="with call 4"):
+        stand.prove(overfit)
+
+
+def test_every_gpu_knob_compiles(recorded, tmp_path):
+    from hotloop.tools.codegen.triton.build import _offline
+    from hotloop.tools.replay.hooks import import_text
+
+    spot = recorded.spots["accumulate"]
+    spot = spot.model_copy(update={"launch": spot.launch.model_copy(update={"interpreted": False})})
+    head, _, body = spot.source.partition("    offsets =")
+    source = head + "    for _ in range(count // 25):\n" + textwrap.indent("    offsets =" + body, "    ")
+    changes = {knob: values[1] for level in variants.space(spot, source).values() for knob, values in level.items()}
+    assert len(changes) == 11
+    variant = variants.variant(spot, source, changes)
+    with _offline(H100):
+        kernel = import_text(variant.kernel, tmp_path).accumulate
+        compiled = kernel.warmup(torch.float32, torch.float32, 101, grid=variant.grid, **variant.overrides)
+    assert variant.grid == (2,) and compiled.metadata.num_warps == 1
+    assert all(text in compiled.asm["ptx"] for text in (".maxnreg 32", "evict_first", "st.global.cs"))
+
+
+def test_a_model_rewrites_a_launch_and_repairs_it(copy, recorded, monkeypatch, stand):
+    spot, prompts = recorded.spots["accumulate"], {}
+    right = spot.source.replace("scaled(tl.load(x + offsets, inside))", "3.0 * tl.load(x + offsets, inside)")
+
+    class Scripted:
+        stop_reason = None
+
+        def ask(self, question, messages):
+            prompts[question] = messages[-1]["content"]
+            return f"```python\n{right if 'repair' in question else right.replace('3.0 *', '2.0 *')}```"
+
+    monkeypatch.setattr("hotloop.agents.models.connect", lambda *arguments: Scripted())
+    fields = remix_launch(copy, spot, Options(effort="quick", model="files", sandbox="none"), None)
+    assert "count: 101" in prompts["rewrite-1.1"] and "differs from the original's" in prompts["rewrite-1.1-repair-1"]
+    assert list(fields["levels"]) == ["launch", "compiler", "source"] and fields["provisional"]
+    assert fields["speedup"] > 1.5 and fields["winner"].grid[0] < 7
+
+
+@pytest.fixture(scope="module")
+def remixed(recorded):
+    """The two spots that matter are given nearly all of the time, whatever this machine made of them."""
+    whole = recording.load(recorded.folder)
+    for spot in whole.spots:
+        spot.seconds = {"relax": 300.0, "accumulate": 100.0}.get(spot.name, 0.0)
+    recording.save(recorded.folder, whole)
+    options = Options(effort="quick", compile_baseline=False, max_time=3000)
+    return {each.name: each for each in program.remix(recorded.folder, options).outcomes}
+
+
+def test_remix_and_replay(recorded, remixed, hotloop):
+    assert [remixed[name].instances for name in ("relax", "accumulate")] == [2, 2], remixed
+    assert remixed["relax"].winner.origin == "compiler" and remixed["Sequential.forward"].status == "skipped"
+    assert recording.read(recorded.folder, Remix).outcomes[0] == remixed["relax"]
+
+    done = hotloop("replay", recorded.folder, "--runs", 0, "--json", "--", sys.executable, recorded.program)
+    assert done.returncode == 0, done.stderr
+    assert set(json.loads(done.stdout)["used"]) == {remixed["relax"].key, remixed["accumulate"].key}
+    numbers = [[float(word) for word in text.split()] for text in (done.stderr, recorded.done.stdout)]
+    assert numbers[0] == pytest.approx(numbers[1], rel=1e-4)
+
+
+def test_the_backend_takes_that_kernel_from_memory(recorded, remixed, caplog):
+    namespace = {}
+    exec("def relax" + recorded.program.read_text().partition("def relax")[2].partition("def wary")[0], namespace)
+    u, wide = torch.randn(500, 512), torch.randn(500, 520)
+    expected = namespace["relax"](u.clone(), wide[:, :512], wide[:, 8:])
+    saved = (torch.ones(1, requires_grad=True) * u).sum()
+    with caplog.at_level("INFO", backend.log.name):
+        assert torch.compile(namespace["relax"], backend="hotloop")(u, wide[:, :512], wide[:, 8:]) is u
+    assert "1 kernels stand in" in caplog.text
+    torch.testing.assert_close(u, expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.backward()

@@ -1,0 +1,145 @@
+"""Starting a program, choosing among winners, and sharing the budget. Nothing here needs a kernel."""
+
+import inspect
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hotloop.agents.options import Options
+from hotloop.agents.remix.program import allowance
+from hotloop.tasks import TaskError
+from hotloop.tools.replay import hooks, session, whole
+from hotloop.tools.replay.command import Command, Ended
+from hotloop.tools.replay.keeper import TOO_LARGE, Keeper
+from hotloop.tools.replay.recording import Outcome, Recording, Site, Spot, load
+
+INTROSPECT = "import sys; print(__name__, sys.argv, sys.path[0], sys.flags.optimize, input()); sys.exit(7)"
+
+
+@pytest.mark.parametrize("words", [["app.py", "--out", "-x"], ["-Om", "app", "a b"], ["-X", "utf8", "-c", INTROSPECT]])
+def test_a_program_sees_what_it_would_without_us(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app.py").write_text(f"\ufeff{INTROSPECT}\r\n")
+    (tmp_path / "in").write_text("typed\n")
+    command, seen = Command.parse([sys.executable, *words]), []
+    for job in (None, {"do": "record", "folder": ".", "command": [], "instances": 1, "max_bytes": 1}):
+        with open("in", "rb") as source, open("out", "wb") as out:
+            seen.append((command.run(job, stdin=source, stdout=out).status, (tmp_path / "out").read_text()))
+    assert seen[0] == seen[1] and seen[0][0] == 7 and "typed" in seen[0][1]
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ([], "name the program"),
+        (["missing.py"], "Did you mean `python missing.py`"),
+        (["true"], "is not Python"),
+        ([sys.executable, "-u"], "names no script"),
+        ([sys.executable, "missing.py"], "no file missing.py"),
+    ],
+)
+def test_a_bad_command_is_refused(words, cause):
+    with pytest.raises(TaskError, match=cause):
+        Command.parse(words)
+
+
+def test_a_folder_in_use_is_left_alone(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(TaskError, match="not empty"):
+        session.record(Command.parse([sys.executable, "-c", ""]), tmp_path, 3, 1)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+
+
+def test_an_interrupt_reaches_the_program(tmp_path):
+    code = "import time; print('ready', flush=True); time.sleep(600)"
+    words = [
+        "-c",
+        "from hotloop.cli import main; main()",
+        "record",
+        "--out",
+        tmp_path,
+        "--",
+        sys.executable,
+        "-c",
+        code,
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *words], start_new_session=True, **pipes) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.stderr.read()
+    assert process.returncode == load(tmp_path).status == 130
+
+
+def test_a_live_function_keeps_its_identity_and_closure():
+    count = 0
+
+    def step(a, /, b=2, *rest, c, d=4, **more):
+        nonlocal count
+        count += 1
+        return a, b, rest, c, d, more
+
+    signature = inspect.signature(step)
+    hooks.decorate_live(step.__code__, lambda function: lambda *args, **kwargs: ["seen", function(*args, **kwargs)])
+    assert step(1, c=3, e=5) == ["seen", (1, 2, (), 3, 4, {"e": 5})]
+    assert (count, inspect.signature(step)) == (1, signature)
+
+
+def test_the_cap_goes_to_the_hottest_spots(tmp_path):
+    recording = Recording(command=["python"])
+    keeper, spots = Keeper(tmp_path, recording, 3, 2500, {}), {}
+    for digit, (name, seconds, length) in enumerate(
+        [("cold", 1, 250), ("warm", 2, 250), ("hot", 9, 250), ("big", 9, 999)]
+    ):
+        site = Site(name=name, path="", line=0)
+        spots[name] = Spot(key=str(digit) * 16, sites=[site], inputs="", device="cpu", source="", seconds=seconds)
+        keeper.add(spots[name], [])
+        for _ in range(16):
+            x = torch.rand(length)
+            keeper.call(spots[name], lambda storages, x=x: {"x": storages.view(x)}, list)
+    assert {name: len(spot.instances) for name, spot in spots.items()} == {"cold": 0, "warm": 1, "hot": 1, "big": 0}
+    assert spots["cold"].unfit == spots["big"].unfit == TOO_LARGE
+    assert sum(path.stat().st_size for path in (tmp_path / "tensors").iterdir()) <= 2500
+
+
+def test_budgets_follow_the_share_of_time():
+    spent = Outcome(key="0" * 16, name="", kind="region", share=0.5, status="improved", usd=1.0, tokens=100)
+    allowed = allowance(Options(max_time=100, max_usd=5, max_tokens=500), 0.25, 20, [spent])
+    assert (allowed.max_time, allowed.max_usd, allowed.max_tokens, allowed.max_gpu_time) == (20, 1, 100, None)
+    assert allowance(Options(max_time=100), 1.0, 101, []) is None
+
+
+FAST, SLOW, UNUSED, FATAL = (digit * 16 for digit in "abcd")
+
+
+def scripted(gains, fails=False):
+    def run(keys):
+        status = int(fails or FATAL in keys)
+        ended = Ended(status, 10.0 - sum(gains.get(key, 0) for key in keys), False)
+        return whole.Run(ended, frozenset(keys) - {UNUSED}, "sum 1.0\n", "boom" * status)
+
+    return run
+
+
+def test_only_winners_that_help_the_program_are_kept():
+    choice = whole.choose(scripted({FAST: 4, SLOW: -1}), [FAST, SLOW, UNUSED, FATAL], 3, "")
+    assert (choice.kept, choice.before_s, choice.after_s, choice.difference) == ([FAST], [10] * 3, [6] * 3, None)
+    assert choice.dropped == {
+        SLOW: "the program takes 7.00 s with it, and 6.00 s without",
+        UNUSED: "the program never makes the call that it was judged for",
+        FATAL: "the program exits with status 1 with it: boom",
+    }
+    assert whole.choose(scripted({FAST: 0.1}), [FAST], 3, "").kept == []
+    with pytest.raises(whole.Unmeasurable):
+        whole.choose(scripted({}, fails=True), [FAST], 3, "")
+
+
+@pytest.mark.parametrize(
+    "output, agrees",
+    [("loss 2.0001 in 0.5 s", True), ("loss 2.1 in 3.1 s", False), ("loss nan in 3.1 s", False), ("", False)],
+)
+def test_outputs_are_compared_apart_from_what_varies_anyway(output, agrees):
+    assert (whole.first_difference(["loss 2.0 in 3.1 s", "loss 2.0 in 2.9 s"], output) is None) == agrees
