@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := agents evals memory sandbox tasks tools
 
+# Compiling bytecode is most of an install's time, so what is seldom imported gets its own on first use.
+SELDOM_IMPORTED := /(tests?|testing|mypyc?|pip|playwright|ray|scipy|sklearn|transformers|openai|litellm/proxy)/
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint links
 
 install: .venv/installed
 
+# uv is several times quicker than pip, which steps in where only it knows the package index.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile torch==2.13.0 uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -e '.[dev]' || $(BIN)/pip install -q --no-compile -e '.[dev]'
+	-$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib
 	touch $@
 
 demo: install

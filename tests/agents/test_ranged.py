@@ -9,9 +9,8 @@ import pytest
 
 from hotloop.agents.options import Options
 from hotloop.agents.ranged import search_any
-from hotloop.display import result_view
+from hotloop.display import show_result
 from hotloop.tasks import TaskError, load_task
-from hotloop.terminal import console
 from hotloop.tools.compiler import Compiled
 from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.certificate import text_hash
@@ -77,7 +76,7 @@ def optimize(tmp_path):
     return optimize
 
 
-def test_every_edge_and_an_odd_size_is_certified_for_the_exported_file(optimize):
+def test_every_edge_and_an_odd_size_is_certified_for_the_exported_file(optimize, capsys):
     result = optimize(Bench({3: 200.0}))
 
     assert [[size.sizes["rows"] for size in bucket.judged] for bucket in result.buckets] == [[3, 7, 16], [17, 47, 128]]
@@ -87,9 +86,8 @@ def test_every_edge_and_an_odd_size_is_certified_for_the_exported_file(optimize)
     paths = [result.certificate, *(size.certificate for bucket in result.buckets for size in bucket.judged)]
     hashes = {json.loads(Path(path).read_text())["kernel_hash"] for path in paths}
     assert hashes == {text_hash(Path(result.kernel).read_text())}
-    with console().capture() as shown:
-        console().print(result_view(result))
-    assert ["at", "3", "200.0", "us", "0.50x"] in [line.split()[:5] for line in shown.get().splitlines()]
+    show_result(result)
+    assert ["at", "3", "200.0", "us", "0.50x"] in [line.split()[:5] for line in capsys.readouterr().out.splitlines()]
 
 
 @pytest.mark.parametrize(("times_us", "cause"), [({7: None}, "rejected at rows-7"), ({3: 9000.0, 7: 900.0}, "x eager")])
