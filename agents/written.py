@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from hotloop.tasks.syntax import Script
 from hotloop.tools import compiler
 from hotloop.tools.codegen.c import runtime
 from hotloop.tools.codegen.c.prelude import helpers_for
+from hotloop.tools.codegen.host import results_like
 from hotloop.tools.compiler import Argument, Built, Illegal, Recipe
 from hotloop.tools.export import kernel_source
 
@@ -51,10 +53,12 @@ def from_code(run: Run, text: str, **fields: Any) -> Candidate:
     elif "run" in script.defined():
         arguments, returns = signature(run)
         source = _c_support(script, code) + code
+        built = Built(Recipe(()), "", source, tuple(arguments), returns, (), (), False, {})
+        if run.trace and "results_like" not in script.mentioned():  # with it, the kernel registers as an op
+            blanks = results_like(run.trace.lowered.program, run.task.device)
+            built = replace(built, source=f"{source}\n\nimport torch\n\n\n{blanks}", written=run.trace.lowered.written)
         try:
-            kernel = kernel_source(
-                run.task, Built(Recipe(()), "", source, tuple(arguments), returns, (), (), False, {})
-            )
+            kernel = kernel_source(run.task, built)
         except (SyntaxError, RecursionError) as error:
             raise Illegal(f"the code cannot be made part of a kernel file: {error}") from None
     else:
@@ -66,7 +70,8 @@ def from_code(run: Run, text: str, **fields: Any) -> Candidate:
 def code_of(candidate: Candidate, run: Run) -> str:
     """What a model reads and edits: the kernel without the original, the guards and the C support."""
     if candidate.moves is not None:
-        return _without_c_support(_rebuilt(candidate, run).source)
+        source = re.sub(r"^def results_like\(.*?\n\n\n", "", _rebuilt(candidate, run).source, flags=re.M | re.S)
+        return _without_c_support(source)
     return with_knobs(candidate.text, candidate.knobs) if candidate.text else run.kernel(candidate.id)
 
 

@@ -122,7 +122,6 @@ def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
 
 def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
     start, program = trace.start(library), script.program
-    written = frozenset().union(*(step.writes for step in program.steps))
     return Built(
         recipe=Recipe(tuple(map(str, script.moves)), library),
         ir=show(program),
@@ -133,7 +132,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
         library_ops=start.library_ops,
         algebraic=any(move.algebraic for move in script.moves),
         features=measures.features(program),
-        written=tuple(each for each, name in zip(start.arguments, program.inputs, strict=True) if name in written),
+        written=start.written,
     )
 
 

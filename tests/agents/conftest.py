@@ -130,7 +130,7 @@ class World:
 def world(tmp_path, monkeypatch):
     world = World(tmp_path / "run")
     lowered, exported = (
-        SimpleNamespace(arguments=(Argument("input", 0),), program=Program({}, (), (), ())),
+        SimpleNamespace(arguments=(Argument("input", 0),), program=Program({}, (), (), ()), written=()),
         SimpleNamespace(returns="out[0]"),
     )
     trace = SimpleNamespace(

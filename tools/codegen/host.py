@@ -50,12 +50,10 @@ def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
 def run_function(
     program: Program, launch: Callable[[str, Nest], str], device: str, merged: Sequence[Merged] = ()
 ) -> str:
-    """`launch` gives the line that starts a named kernel. A second function only allocates the results, for tracing."""
+    """`launch` gives the line that starts a named kernel."""
     names, steps = (name for name, _ in kernel_names(program, merged)), _steps(program, merged)
     last_use = {name: step for step in steps for name in step.reads | step.writes}
-    head = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
-    head += [f"{size.name} = {name}.shape[{axis}]" for size, (name, axis) in program.sizes.items()]
-    lines, ready = list(head), set(program.inputs)
+    lines, ready = list[str](), set(program.inputs)
     for step in steps:
         if isinstance(step, Call):
             lines += _call(step)
@@ -70,11 +68,20 @@ def run_function(
         touched = (step.reads | step.writes) & program.stored - {*program.inputs, *program.outputs}
         if (done := sorted(name for name in touched if last_use[name] is step)) and step is not steps[-1]:
             lines.append(f"del {', '.join(done)}")
+    run = _function("run", program, device, [*lines, f"return {_tuple(program.outputs)}"])
+    return f"{results_like(program, device)}\n\n{run}"
+
+
+def results_like(program: Program, device: str) -> str:
+    """A function that takes what `run` does and only allocates the results, which is all that tracing needs."""
     blanks = [_allocation(program.buffers[name]) for name in program.outputs]
-    bodies = {"results_like": [*head, f"return {_tuple(blanks)}"], "run": [*lines, f"return {_tuple(program.outputs)}"]}
-    return "\n\n".join(
-        f"\n{INDENT}".join([f"def {name}({', '.join(program.inputs)}):", *body]) + "\n" for name, body in bodies.items()
-    )
+    return _function("results_like", program, device, [f"return {_tuple(blanks)}"])
+
+
+def _function(title: str, program: Program, device: str, body: Sequence[str]) -> str:
+    head = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
+    head += [f"{size.name} = {name}.shape[{axis}]" for size, (name, axis) in program.sizes.items()]
+    return f"\n{INDENT}".join([f"def {title}({', '.join(program.inputs)}):", *head, *body]) + "\n"
 
 
 def _tuple(items: Sequence[str]) -> str:

@@ -117,6 +117,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         inherits=isinstance(getattr(task.namespace(), task.constructor), type),
         run=entries["run"],
         results_like=entries.get("results_like"),
+        ours=bool(built.ir),
         op=_op(task, built) if "results_like" in entries else None,
         ranges={dim.name: (dim.low, dim.high) for dim in task.dims},
         gaps=tuple(tuple((dim.low, dim.high) for dim in gap) for gap in gaps),

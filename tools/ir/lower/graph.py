@@ -38,6 +38,12 @@ class Lowered:
     fallback_ops: tuple[str, ...]
     library_ops: tuple[str, ...]
 
+    @property
+    def written(self) -> tuple[Argument, ...]:
+        """The arguments that the program changes in place."""
+        names = frozenset().union(*(step.writes for step in self.program.steps))
+        return tuple(each for each, name in zip(self.arguments, self.program.inputs, strict=True) if name in names)
+
 
 def lower(exported: Exported, library: bool = False) -> Lowered:
     """With `library`, contractions stay PyTorch calls by choice."""
