@@ -21,6 +21,7 @@ from hotloop.tools import compiler
 from hotloop.tools.compiler import Illegal, Recipe, Untraceable
 from hotloop.tools.export import kernel_source
 from hotloop.tools.judge import speed
+from hotloop.tools.judge.buffers import writable
 from hotloop.tools.replay.graphs import Piece
 from hotloop.tools.replay.task import region_task, task_name
 from hotloop.tools.target import Device, detect
@@ -101,8 +102,14 @@ class Librarian:
             time_us=verdict.median_us,
             baseline_us=verdict.median_us and verdict.speedup and verdict.median_us * verdict.speedup,
         )
-        facts = {"hardware": self._hardware, "precision": options.precision, "frozen_weights": False}
-        problem = Problem(task=task.name, task_hash=task.hash, structure=trace.structure, **facts)  # type: ignore[arg-type]
+        problem = Problem(
+            task=task.name,
+            task_hash=task.hash,
+            structure=trace.structure,
+            hardware=self._hardware,
+            precision=options.precision,
+            frozen_weights=False,
+        )
         self._memory.remember(problem, "backend", [(candidate, source)], [measurement])
         return source if self._gains(measurement.speedup) else None
 
@@ -141,7 +148,7 @@ class Librarian:
     def _trace(self, piece: Piece) -> tuple[Task, compiler.Trace] | None:
         blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in piece.examples]
         for blank in blanks:
-            blank.untyped_storage().fill_(0)
+            writable(blank).zero_()  # a region that cannot be rehearsed on shapes alone may use them as indices
         try:
             task = region_task(piece.key, piece.source, blanks, self._folder(piece))
             return task, compiler.trace(*task.sketch())

@@ -9,6 +9,7 @@ from typing import Any
 
 from hotloop.agents.budget import Budget
 from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, PhaseTimed
+from hotloop.memory.records import Stage
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.replay import variants
 from hotloop.tools.replay.recording import Knobs, Spot, Unfit, Winner, digest_of
@@ -138,12 +139,16 @@ class Tuner:
         self._record(trial, "verified", "accepted", speedup)
         return speedup, low
 
-    def _record(self, trial: Trial, stage: Any, outcome: str, speedup: float) -> None:
-        timing = {} if trial.reason else {"time_us": trial.time_us, "speedup": speedup}
-        fields = {"time_us": None, "speedup": None, **timing}
-        self._log.append(
-            CandidateJudged(candidate=trial.id, stage=stage, outcome=outcome, reason=trial.reason, **fields)
+    def _record(self, trial: Trial, stage: Stage, outcome: str, speedup: float) -> None:
+        judged = CandidateJudged(
+            candidate=trial.id,
+            stage=stage,
+            outcome=outcome,
+            reason=trial.reason,
+            time_us=None if trial.reason else trial.time_us,
+            speedup=None if trial.reason else speedup,
         )
+        self._log.append(judged)
 
 
 def _ordered(values: Sequence[int | str]) -> list[int | str]:

@@ -23,9 +23,9 @@ Figures = dict[str, Any]
 
 ARGUMENTS = {
     "cuda": {
-        "solver": "--size 4096 --steps 100",
+        "solver": "--size 4096 --steps 150",
         "language_model": "--width 2048 --layers 4 --batch 8 --length 1024 --batches 160",
-        "liger_layers": "--rows 262144 --width 768 --steps 3000",
+        "liger_layers": "--rows 65536 --width 768 --steps 15000",
     },
     "cpu": {
         "solver": "--size 1024 --steps 24",

@@ -19,10 +19,11 @@ def scaled(x):
 
 
 @triton.jit
-def accumulate(total, x, count, BLOCK: tl.constexpr):
+def accumulate(total, x, count, decay, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < count
-    tl.store(total + offsets, tl.load(total + offsets, inside) + scaled(tl.load(x + offsets, inside)), inside)
+    old = decay * tl.load(total + offsets, inside)
+    tl.store(total + offsets, old + scaled(tl.load(x + offsets, inside)), inside)
 
 
 def relax(u, left, right, *, rate=0.25):
@@ -43,7 +44,7 @@ def main():
     total, x = pair
     for _ in range(6):
         assert relax(u, wide[:, :512], wide[:, 8:]) is u
-        accumulate[(triton.cdiv(101, 16),)](total, x, 101, BLOCK=16)
+        accumulate[(triton.cdiv(101, 16),)](total, x, 101, 1.0, BLOCK=16)
         learning(frozen(wary(torch.ones(4, 8)))).sum().backward()
     print(f"{u.double().sum():.2f} {total.sum():.2f} {learning.weight.grad.sum():.4f}")
     if "crash" in sys.argv:

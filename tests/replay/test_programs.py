@@ -4,15 +4,22 @@ import json
 import os
 import sys
 import textwrap
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hotloop import backend
-from hotloop.agents.options import Options
+from hotloop.agents.budget import Budget
+from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.remix import program, regions
-from hotloop.agents.remix.launches import remix_launch
-from hotloop.tasks import TaskError
+from hotloop.agents.remix.evolution import evolve
+from hotloop.agents.remix.tuning import Tuner
+from hotloop.agents.result import Result
+from hotloop.memory.events import EventLog
+from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.replay import recording, storages, variants
 from hotloop.tools.replay.recording import Remix, Unfit
@@ -124,6 +131,7 @@ def test_state_is_restored_for_each_variant(stand, recorded, changes):
         ("    inside =", "    tl.store(total - 1, 0.0)\n    inside =", "out of bounds"),
         ("x * SCALE", "x * NOTHING", "NOTHING"),
         ("x * SCALE", "tl.abs(x) * SCALE", "standard normal"),  # right on all that was recorded
+        ("decay * tl", "1.0 * tl", "standard normal"),
     ],
 )
 def test_a_wrong_variant_is_rejected(stand, old, new, cause):
@@ -156,27 +164,51 @@ def test_every_gpu_knob_compiles(recorded, tmp_path):
     variant = variants.variant(spot, source, changes)
     with _offline(H100):
         kernel = import_text(variant.kernel, tmp_path).accumulate
-        compiled = kernel.warmup(torch.float32, torch.float32, 101, grid=variant.grid, **variant.overrides)
+        compiled = kernel.warmup(torch.float32, torch.float32, 101, 1.0, grid=variant.grid, **variant.overrides)
     assert variant.grid == (2,) and compiled.metadata.num_warps == 1
     assert all(text in compiled.asm["ptx"] for text in (".maxnreg 32", "evict_first", "st.global.cs"))
 
 
-def test_a_model_rewrites_a_launch_and_repairs_it(copy, recorded, monkeypatch, stand):
+def test_a_model_rewrites_a_launch_and_repairs_it(recorded, stand, tmp_path):
     spot, prompts = recorded.spots["accumulate"], {}
     right = spot.source.replace("scaled(tl.load(x + offsets, inside))", "3.0 * tl.load(x + offsets, inside)")
+    replies = {"1.1": right.replace("3.0 *", "2.0 *"), "1.1-repair-1": right, "1.2": f"import os\n{right}"}
 
-    class Scripted:
-        stop_reason = None
+    def ask(question, messages):
+        prompts[question] = messages[-1]["content"]
+        return f"```python\n{replies.get(question.removeprefix('rewrite-'), '')}```"
 
-        def ask(self, question, messages):
-            prompts[question] = messages[-1]["content"]
-            return f"```python\n{right if 'repair' in question else right.replace('3.0 *', '2.0 *')}```"
-
-    monkeypatch.setattr("hotloop.agents.models.connect", lambda *arguments: Scripted())
-    fields = remix_launch(copy, spot, Options(effort="quick", model="files", sandbox="none"), None)
+    log = EventLog(tmp_path / "events.jsonl", "run")
+    tuner = Tuner(spot, stand, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
+    evolve(tuner, SimpleNamespace(ask=ask, stop_reason=None), EFFORTS["quick"])
     assert "count: 101" in prompts["rewrite-1.1"] and "differs from the original's" in prompts["rewrite-1.1-repair-1"]
-    assert list(fields["levels"]) == ["launch", "compiler", "source"] and fields["provisional"]
-    assert fields["speedup"] > 1.5 and fields["winner"].grid[0] < 7
+    assert "not: import os" in prompts["rewrite-1.2-repair-1"]
+    tuned = [trial for trial in tuner.trials if trial.source == right]
+    assert len(tuned) == 4 and not tuned[0].reason and {trial.variant.origin for trial in tuned} == {"model"}
+
+
+@pytest.mark.parametrize("flaw, compile_us, origin", [("", 50, "compiler"), ("off", 50, "inductor"), ("off", 99, None)])
+def test_a_regions_winner_must_hold_on_the_other_instances(tmp_path, flaw, compile_us, origin):
+    other, seen = torch.rand(3), []
+
+    def open_trial(task, precision, seed, compiled):
+        seen.append(task.draw("cpu", seed)[0])
+        verdict = SimpleNamespace(accepted=not flaw, reason=flaw)
+        baselines = SimpleNamespace(entries=[SimpleNamespace(name="compile", dropped=None)])
+        return nullcontext(SimpleNamespace(measure=lambda source, trusted: verdict, baselines=baselines))
+
+    (kernel := tmp_path / "kernel.py").write_text("")
+    found = {
+        "kernel": str(kernel),
+        "origin": "compiler",
+        "moves": [],
+        "baselines_us": {"eager": 100, "compile": compile_us},
+    }
+    result = Result(task="", status="improved", stop_reason="finished", **found)
+    bench = SimpleNamespace(judge=SimpleNamespace(open=open_trial))
+    winner, reason = regions._winner(Task(name="", source="", get_inputs=None), result, [[other]], Options(), bench)
+    assert (winner and winner.origin) == origin and flaw in reason
+    assert seen and all(torch.equal(each, other) for each in seen)
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +225,8 @@ def remixed(recorded):
 def test_remix_and_replay(recorded, remixed, hotloop):
     assert [remixed[name].instances for name in ("relax", "accumulate")] == [2, 2], remixed
     assert remixed["relax"].winner.origin == "compiler" and remixed["Sequential.forward"].status == "skipped"
+    launch = remixed["accumulate"]
+    assert list(launch.levels) == ["launch", "compiler", "source"] and launch.provisional and launch.winner.grid < (7,)
     assert recording.read(recorded.folder, Remix).outcomes[0] == remixed["relax"]
 
     done = hotloop("replay", recorded.folder, "--runs", 0, "--json", "--", sys.executable, recorded.program)

@@ -52,7 +52,10 @@ def _enter(text: str) -> Callable[[str], Any]:
         print(f"hotloop: {sys.executable} cannot import hotloop ({error}). Install it there", file=sys.stderr)
         raise SystemExit(2) from None
     job = json.loads(text)
-    {"record": inside.record, "replay": inside.replay}[job.pop("do")](**job)
+    if job.pop("do") == "record":
+        inside.record(**job)
+    else:
+        inside.replay(**job)
     return hooks.compile_file
 
 

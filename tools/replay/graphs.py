@@ -80,7 +80,8 @@ def in_place_of(graph: fx.GraphModule, piece: Piece, run: Function) -> Function:
     """What a backend returns for a graph that is one piece."""
     given = [*graph.graph.find_nodes(op="placeholder")]
     taken = [given.index(node) for node in piece.inputs]
-    returned = [[*given, *piece.outputs].index(node) for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
+    results: Any = graph.graph.output_node().args[0]
+    returned = [[*given, *piece.outputs].index(node) for node in results]
 
     def call(*arguments: Any) -> tuple[Any, ...]:
         with torch.no_grad():

@@ -97,12 +97,8 @@ class Call:
     def _blocks(self) -> Iterator[tuple[str, list[int]]]:
         for name in _parameters(self.kernel.fn)[1]:
             size = self.arguments[name]
-            if (
-                re.search("block|tile", name, re.IGNORECASE)
-                and type(size) is int
-                and size > 0
-                and size.bit_count() == 1
-            ):
+            is_power_of_two = type(size) is int and size > 0 and size.bit_count() == 1
+            if is_power_of_two and re.search("block|tile", name, re.IGNORECASE):
                 near = [size * 2**step // 8 for step in range(7)]
                 yield name, [each for each in near if min(size, SMALLEST_BLOCK) <= each <= max(size, LARGEST_BLOCK)]
 

@@ -25,6 +25,9 @@ _ARGUMENTS = TypeAdapter(dict[str, View | Constant])
 
 
 class _Server:
+    _region: Region
+    _arguments: dict[str, Any]
+
     def attach(
         self, fds: Sequence[int], device: str, slots: list[Message], arguments: Message, launch: Message
     ) -> Message:

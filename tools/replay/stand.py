@@ -18,7 +18,7 @@ from hotloop.tools.judge.buffers import Region, Slot
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.results import Precision, Rejected, Sandbox
 from hotloop.tools.replay import storages
-from hotloop.tools.replay.recording import Instance, Spot, Unfit, View, Winner
+from hotloop.tools.replay.recording import Constant, Instance, Spot, Unfit, View, Winner
 
 COMPILE_S = 240.0
 LEAST_RUN_S = 20.0
@@ -49,7 +49,7 @@ class Stand:
         self._stack.callback(self._lock.close)
         self._pools: dict[bool, Pool] = {}
         self._workers: dict[bool, Worker] = {}
-        self._attached: dict[bool, tuple[Worker, int]] = {}
+        self._attached: dict[bool, tuple[Worker, Instance]] = {}
         self._regions: dict[int, Region] = {}
         self._written: set[int] = set()  # the storages that the original has changed in any case
         self._others: list[_Case] | None = None
@@ -116,7 +116,8 @@ class Stand:
 
     def _redrawn(self, case: _Case, seed: int, scale_only: bool) -> _Case:
         name = "the recorded floats, each scaled at random" if scale_only else "standard normal floats"
-        new = _Case(name, case.instance, [storage.clone() for storage in case.before])
+        instance = case.instance if scale_only else _with_other_floats(case.instance)
+        new = _Case(name, instance, [storage.clone() for storage in case.before])
         random = torch.Generator(self._spot.device).manual_seed(seed)
         for values in _floats(new):
             if scale_only:
@@ -184,7 +185,7 @@ class Stand:
         fields = {"variants": [each.model_dump() for each in variants], "rounds": rounds}
         written = sorted(self._written)
         times = self._ask(variants[-1], self._own, "race", self._run_s * rounds, written=written, **fields).get("us")
-        rows = times if isinstance(times, list) and len(times) == len(variants) else [None]
+        rows: list[Any] = times if isinstance(times, list) and len(times) == len(variants) else [None]
         if not all(isinstance(row, list) and len(row) == rounds and all(map(_is_time, row)) for row in rows):
             raise Rejected("invalid", "the server's times cannot be believed")
         return rows
@@ -206,13 +207,13 @@ class Stand:
     def _ask(self, variant: Winner, case: _Case, do: str, timeout_s: float, /, **fields: Any) -> dict[str, Any]:
         trusted = variant.origin != "model"
         with self._worker(trusted) as worker:
-            if self._attached.get(trusted) != (worker, case.instance.call):
+            if self._attached.get(trusted) != (worker, case.instance):
                 region = self._region(case)
-                setup = {"device": self._spot.device, "launch": self._launch.model_dump()}
+                setup: dict[str, Any] = {"device": self._spot.device, "launch": self._launch.model_dump()}
                 setup |= case.instance.model_dump(include={"arguments"})
                 setup |= {"slots": [slot.model_dump() for slot in region.slots]}
                 _answer(worker, worker.call({"do": "attach", **setup}, [region.fd], COMPILE_S))
-                self._attached[trusted] = (worker, case.instance.call)
+                self._attached[trusted] = (worker, case.instance)
             return _answer(worker, worker.call({"do": do, **fields}, (), timeout_s))
 
     @contextmanager
@@ -227,6 +228,15 @@ class Stand:
             yield self._workers[trusted]
         except WorkerFault as fault:
             raise Rejected("timeout" if fault.kind == "timeout" else "crash", fault.reason) from None
+
+
+def _with_other_floats(instance: Instance) -> Instance:
+    """A winner runs whatever floats a launch is given, so it must not have the recorded ones built in."""
+    floats = {
+        name: each for name, each in instance.arguments.items() if isinstance(each, Constant) and each.kind == "float"
+    }
+    others = {name: Constant(kind="float", text=repr(0.75 * float(each.text) or 0.25)) for name, each in floats.items()}
+    return instance.model_copy(update={"arguments": instance.arguments | others})
 
 
 def _allowed(expected: Expected, noise: Errors, precision: Precision) -> Errors:
