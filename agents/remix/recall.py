@@ -1,6 +1,5 @@
 """Kernels for the pieces of a graph that torch.compile hands over: from memory, or from a search."""
 
-import hashlib
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,9 +11,10 @@ import torch
 from torch import Tensor
 
 from hotloop.agents.folders import RUNS
+from hotloop.agents.identity import hardware_of, kernel_id, problem_of
 from hotloop.agents.options import Options
 from hotloop.agents.workbench import Workbench
-from hotloop.memory.records import Candidate, Measurement, Problem
+from hotloop.memory.records import Candidate, Measurement
 from hotloop.memory.store import Memory, memory_path
 from hotloop.tasks import Task, TaskError
 from hotloop.tools import compiler
@@ -26,6 +26,8 @@ from hotloop.tools.replay.graphs import Piece
 from hotloop.tools.replay.task import region_task, task_name
 from hotloop.tools.target import Device, detect
 
+MOST_MEASUREMENTS = 20_000  # the newest: about a thousand searches. An indexed look-up would need each piece traced
+
 Row = dict[str, Any]
 
 
@@ -34,7 +36,7 @@ class Librarian:
 
     def __init__(self, options: Options, device: Device) -> None:
         self._options, self._target = options.model_copy(update={"device": device}), detect(device)
-        self._hardware = self._target.name + f", {self._target.cores} threads" * (device == "cpu")
+        self._hardware = hardware_of(self._target)
         path = memory_path(options.memory)
         self._memory = Memory(path) if path and path.exists() else None
         self._stack = ExitStack()
@@ -62,7 +64,7 @@ class Librarian:
                     built = compiler.rebuild(trace, self._target, Recipe(tuple(row["moves"]), row["library"]))
                 except Illegal:
                     continue
-                if _identify(source := kernel_source(task, built)) == row["candidate"]:
+                if kernel_id(source := kernel_source(task, built)) == row["candidate"]:
                     return source
         return None
 
@@ -93,7 +95,7 @@ class Librarian:
             verdict = trial.certify(path, trusted=True).verdict
         known = {name: row[name] for name in ("strategy", "knobs", "features")}
         recipe = {"moves": list(built.recipe.moves), "library": built.recipe.library}
-        candidate = Candidate.model_validate({"id": _identify(source), "origin": "memory", **known, **recipe})
+        candidate = Candidate.model_validate({"id": kernel_id(source), "origin": "memory", **known, **recipe})
         measurement = Measurement(
             candidate=candidate.id,
             stage="certified",
@@ -102,14 +104,7 @@ class Librarian:
             time_us=verdict.median_us,
             baseline_us=verdict.median_us and verdict.speedup and verdict.median_us * verdict.speedup,
         )
-        problem = Problem(
-            task=task.name,
-            task_hash=task.hash,
-            structure=trace.structure,
-            hardware=self._hardware,
-            precision=options.precision,
-            frozen_weights=False,
-        )
+        problem = problem_of(task, trace, self._target, options)
         self._memory.remember(problem, "backend", [(candidate, source)], [measurement])
         return source if self._gains(measurement.speedup) else None
 
@@ -128,7 +123,7 @@ class Librarian:
     def _latest(self) -> list[Row]:
         """Each candidate's last verdict above a first timing, on this hardware and at this precision."""
         terms = (self._hardware, self._options.precision, False)
-        rows = self._memory.measurements(self._hardware) if self._memory else ()
+        rows = self._memory.measurements(self._hardware, latest=MOST_MEASUREMENTS) if self._memory else ()
         fitting = (row for row in rows if (row["hardware"], row["precision"], row["frozen_weights"]) == terms)
         proofs = (row for row in fitting if row["stage"] == "certified" or row["outcome"] == "wrong")
         return list({(row["task_hash"], row["candidate"]): row for row in proofs}.values())
@@ -154,7 +149,3 @@ class Librarian:
             return task, compiler.trace(*task.sketch())
         except (Untraceable, TaskError):
             return None
-
-
-def _identify(source: str) -> str:
-    return hashlib.sha256(source.encode()).hexdigest()[:12]

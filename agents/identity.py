@@ -1,0 +1,30 @@
+"""The names under which memory knows a machine, a problem and a kernel."""
+
+import hashlib
+
+from hotloop.agents.options import Options
+from hotloop.memory.outline import outline
+from hotloop.memory.records import Outline, Problem
+from hotloop.tasks import Task
+from hotloop.tools.compiler import Trace
+from hotloop.tools.target import Target
+
+
+def hardware_of(target: Target) -> str:
+    return target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads"
+
+
+def problem_of(task: Task, trace: Trace | None, target: Target, options: Options) -> Problem:
+    return Problem(
+        task=task.name,
+        task_hash=task.hash,
+        structure=trace.structure if trace else "",
+        hardware=hardware_of(target),
+        precision=options.precision,
+        frozen_weights=options.frozen_weights,
+        outline=outline(trace.lowered.program, target.device) if trace else Outline(),
+    )
+
+
+def kernel_id(kernel: str) -> str:
+    return hashlib.sha256(kernel.encode()).hexdigest()[:12]
