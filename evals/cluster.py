@@ -12,7 +12,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from hotloop.agents.forecast.record import record_path
 from hotloop.agents.result import Result
+from hotloop.evals import snapshots
 from hotloop.evals.dispatch import Dispatcher, Work, affordable_lanes, compile_workers
 from hotloop.evals.journal import Job
 from hotloop.evals.lanes import POLL_S, START_S
@@ -104,9 +106,7 @@ class ClusterDispatcher(Dispatcher):
         if (path := memory_path(self.work.options.memory)) is None:
             return None
         self._memory = Memory(path)
-        with tempfile.TemporaryDirectory() as scratch:
-            self._memory.copy_to(Path(scratch, "copy"))
-            return ray.put(Path(scratch, "copy").read_bytes())
+        return ray.put(snapshots.take(path))
 
     def _survey(self, waiting: int, lanes_per_device: int, memory: Any) -> None:
         """Ends lanes that are long overdue, and opens as many as the waiting jobs need and the nodes can hold."""
@@ -185,6 +185,9 @@ class ClusterDispatcher(Dispatcher):
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, "rows").write_bytes(delivery.memory)
                 self._memory.merge(Path(scratch, "rows"))
+        if self._memory and delivery.forecasts:
+            with record_path(self._memory.path).open("ab", buffering=0) as record:
+                record.write(delivery.forecasts)
 
     def _lose(self, seat: Seat, job: Job | None, error: BaseException, waiting: deque[Job]) -> Result | None:
         """A lane that cannot start will not do better next time. One that vanished may have lost its machine."""

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from hotloop.agents.options import Options
@@ -38,7 +39,7 @@ def echo_lane(delivery: Delivery) -> type[RemoteLane]:
             with closing(sqlite3.connect(rows)) as db, db:
                 db.execute("PRAGMA synchronous = OFF")
                 db.execute("UPDATE problems SET task_hash = ?", (order.job.key,))
-            return Delivery(delivery.result, delivery.folder, rows.read_bytes(), delivery.log)
+            return replace(delivery, memory=rows.read_bytes())
 
     return EchoLane
 
@@ -50,7 +51,7 @@ def real_delivery(run: Path, memory: Path) -> Delivery:
         if not rows.merge(memory, result.task_hash):
             raise SystemExit(f"{memory} holds no measurement of {result.task}")
         rows.copy_to(Path(scratch, "parcel"))
-        return Delivery(result, pack(run), Path(scratch, "parcel").read_bytes(), b"")
+        return Delivery(result, pack(run), Path(scratch, "parcel").read_bytes())
 
 
 def measure(address: str, tasks: int) -> dict[str, float]:

@@ -16,8 +16,8 @@ from hotloop.agents.folders import folder_name
 from hotloop.agents.models import AWAITING, reply_path
 from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
+from hotloop.evals import snapshots
 from hotloop.memory.files import write_whole
-from hotloop.memory.store import Memory, memory_path
 from hotloop.tasks import TaskError, definitions, expand, suite_names
 from hotloop.tasks.bundle import read_program
 from hotloop.tasks.suite import suite_source
@@ -132,24 +132,11 @@ class Journal:
         self._entries[entry.key] = entry
 
 
-def describe_memory(choice: str | None) -> str:
-    """Equal words for stores that hold the same measurements."""
-    path = memory_path(choice)
-    if path is None:
-        return "off"
-    count, digest = 0, hashlib.sha256()
-    if path.exists():
-        for row in Memory(path).measurements():
-            count += 1
-            digest.update(f"{row['task_hash']} {row['candidate']} {row['stage']} {row['time_us']}".encode())
-    return f"{count} measurements ({digest.hexdigest()[:8]})" if count else "empty"
-
-
 def _claim(path: Path, options: Options, agent: Agent) -> str | None:
     """Results under different settings never share a folder, or a mean. Returns what memory held at the first start."""
     wanted = json.loads(json.dumps({"version": 1, "agent": agent, **options.identity()}))
     if not path.exists():
-        write_whole(path, json.dumps(wanted | {"starting_memory": describe_memory(options.memory)}, indent=2))
+        write_whole(path, json.dumps(wanted | {"starting_memory": snapshots.describe(options.memory)}, indent=2))
     try:
         found = json.loads(path.read_bytes())
     except ValueError as error:

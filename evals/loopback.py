@@ -42,9 +42,11 @@ def loopback_cluster(*nodes: dict[str, int]) -> Iterator[Any]:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(QUIET, HOME=scratch, RAY_TMPDIR=scratch)
+        # A head also reports once that its reports are off. It cannot if the address is none.
+        os.environ["RAY_USAGE_STATS_REPORT_URL"] = "off"
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster()
+        cluster: Any = Cluster()
         # A node at 127.0.0.1 listens only there. Ray asks a metadata server about TPUs if it counts any.
         common = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "resources": {"TPU": 0}}
         try:

@@ -1,5 +1,6 @@
 """Joins a running Ray cluster, and says what its nodes offer."""
 
+import logging
 import os
 import re
 import socket
@@ -43,7 +44,7 @@ def joined(address: str, device: Device | None) -> Iterator[Device]:
         if parts:  # Ray itself retries a wrong address for many minutes
             socket.create_connection((parts[1], int(parts[2])), CONNECT_S).close()
         if ours:
-            ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError) as error:
         advice = "Start one with `ray start`, and run hotloop on one of its nodes"
         raise TaskError(f"cannot join a Ray cluster at {address}: {str(error).rstrip('. ')}. {advice}") from None

@@ -28,8 +28,9 @@ class Order:
 class Delivery:
     result: Result | None  # None: Ctrl-C came before the task began
     folder: bytes
-    memory: bytes  # a store that holds only this task
-    log: bytes
+    memory: bytes = b""  # a store that holds only this task
+    forecasts: bytes = b""  # what the task added to the critic's record
+    log: bytes = b""
 
 
 def order_for(job: Job, options: Options, timeout_s: float, folder: Path, log: Path) -> Order:

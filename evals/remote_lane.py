@@ -6,11 +6,13 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from hotloop.agents.forecast.record import record_path
 from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.evals.journal import Agent
 from hotloop.evals.lanes import Lane
 from hotloop.evals.parcels import Delivery, Order, pack, unpack
+from hotloop.evals.snapshots import Snapshot, restore
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError
 
@@ -20,12 +22,12 @@ MOST_LOG_BYTES = 1 << 16  # the end of what a lane printed during one task
 class RemoteLane:
     """Ray sets CUDA_VISIBLE_DEVICES to one GPU, so the baselines and every kernel of a task meet on that one."""
 
-    def __init__(self, options: Options, agent: Agent, compile_workers: int, memory: bytes | None) -> None:
+    def __init__(self, options: Options, agent: Agent, compile_workers: int, memory: Snapshot | None) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="hotloop-lane-"))
         self._log = self._scratch / "lane.log"
         self._memory = None if memory is None else self._scratch / "memory.sqlite"
         if self._memory and memory:
-            self._memory.write_bytes(memory)
+            restore(memory, self._memory)
         self._setup = (options.model_copy(update={"memory": str(self._memory or "off")}), agent, compile_workers)
         self._lane: Lane | None = None
         self._interrupted = False
@@ -45,7 +47,8 @@ class RemoteLane:
 
         lane = self._running_lane()
         if self._interrupted:
-            return Delivery(None, order.earlier, b"", b"")
+            return Delivery(None, order.earlier)
+        recorded = len(self._record())
         lane.assign(order.job, order.options, folder, order.timeout_s, **order.contents)
         result, alive = lane.wait()
         self._lane = lane if alive else None
@@ -53,7 +56,7 @@ class RemoteLane:
         for record in folder.glob("*.json"):
             record.write_text(_moved(record.read_text(encoding="utf-8"), paths), encoding="utf-8")
         result = result and Result.model_validate_json(_moved(result.model_dump_json(), paths))
-        return Delivery(result, pack(folder), self._learned(result, work), self._take_log())
+        return Delivery(result, pack(folder), self._learned(result, work), self._record()[recorded:], self._take_log())
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -82,6 +85,9 @@ class RemoteLane:
         rows.merge(self._memory, result.task_hash)
         rows.copy_to(work / "parcel.sqlite")
         return (work / "parcel.sqlite").read_bytes()
+
+    def _record(self) -> bytes:
+        return record_path(self._memory).read_bytes() if self._memory and record_path(self._memory).exists() else b""
 
     def _take_log(self) -> bytes:
         with self._log.open("r+b") as file:

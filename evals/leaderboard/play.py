@@ -10,13 +10,13 @@ from typing import Any
 from hotloop.agents import models
 from hotloop.agents.folders import own_folder
 from hotloop.agents.options import BUDGETS, Options
+from hotloop.evals import snapshots
 from hotloop.evals.batch import Entry, Progress, options_for, run_batch
 from hotloop.evals.command_line import command_line
 from hotloop.evals.journal import Job, list_jobs
 from hotloop.evals.leaderboard.contest import Contest, Entrant
 from hotloop.evals.submissions import with_kernels
 from hotloop.memory.files import write_whole
-from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError
 
 Follow = Callable[[str], AbstractContextManager[Callable[[Progress], None]]]  # shows one batch, under a heading
@@ -105,14 +105,7 @@ def _frozen(memory: str | None, copy: Path) -> Path | None:
     if not copy.exists():
         if memory != "empty" and not Path(str(memory)).is_file():
             raise TaskError(f'there is no memory at {memory}: name a store, "empty" or "off"')
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        draft = copy.with_suffix(".partial")
-        draft.unlink(missing_ok=True)
-        if memory == "empty":
-            draft.touch()
-        else:
-            Memory(Path(str(memory))).copy_to(draft)
-        draft.replace(copy)
+        snapshots.restore({} if memory == "empty" else snapshots.take(Path(str(memory))), copy)
     return copy.absolute()
 
 

@@ -34,6 +34,7 @@ while True:
         "node": node,
         "gpu": os.environ["CUDA_VISIBLE_DEVICES"],
         "paths": [order["folder"], str(memory.path)],
+        "critic": pathlib.Path(f"{memory.path}.critic-0.json").read_text(),
         "knows": sorted({row["task"] for row in memory.measurements()}),
     }
     with (notes / "starts").open("a") as file:
@@ -49,6 +50,8 @@ while True:
     problem = Problem(task=name, task_hash=name, structure="", hardware="H", precision="match", frozen_weights=False)
     timing = Measurement(candidate="k", stage="measured", outcome="accepted", time_us=1.0)
     memory.remember(problem, "run", [(Candidate(id="k", origin="compiler", strategy="s"), "")], [timing])
+    with open(f"{memory.path}.forecasts.jsonl", "a") as record:
+        record.write(f"\n{name}")
     result = {"task": "", "status": "improved", "speedup": 2.0, "stop_reason": "finished", "task_hash": name}
     result |= {"kernel": str(folder / "kernel.py"), "folder": str(folder)}
     if fate == "asks" and not (folder / "plan.reply.md").exists():

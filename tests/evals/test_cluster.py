@@ -36,9 +36,11 @@ def story(tmp_path_factory):
     problem = Problem(task="old", task_hash="old", structure="", hardware="H", precision="match", frozen_weights=False)
     timing = Measurement(candidate="k", stage="measured", outcome="accepted", time_us=1.0)
     memory.remember(problem, "run", [(Candidate(id="k", origin="compiler", strategy="s"), "")], [timing])
+    (driver / "memory.sqlite.critic-0.json").write_text("trained")
+    (driver / "memory.sqlite.forecasts.jsonl").write_text("old")
 
     command = isolated([sys.executable, str(Path(__file__).with_name("cluster_story.py")), str(notes), str(driver)])
-    subprocess.run(command, check=True, timeout=600)
+    subprocess.run(command, check=True, timeout=600, env=os.environ | {"TMPDIR": str(notes)})
 
     def lines(name):
         return [json.loads(line) for line in (notes / name).read_text().splitlines()]
@@ -88,7 +90,8 @@ def test_lanes_touch_no_file_of_the_driver_and_their_files_arrive(story):
 
 @needs_ray
 def test_memory_goes_out_as_a_copy_and_comes_back_once(story):
-    assert all("old" in start["knows"] for start in story.starts)
+    assert all("old" in start["knows"] and start["critic"] == "trained" for start in story.starts)
+    assert sorted((story.driver / "memory.sqlite.forecasts.jsonl").read_text().split()) == [*"abcdefhh", "old"]
     assert sorted(row["task"] for row in story.memory.measurements()) == [*"abcdefh", "old"]
 
 

@@ -62,6 +62,7 @@ def test_entrants_get_equal_terms_however_the_contest_is_split_and_resumed(hotlo
         Path(f"{name}.py").write_text("fine")
     Path("contest.toml").write_text(CONTEST)
     remember(tmp_path / "start.sqlite", "before")
+    Path("start.sqlite.forecasts.jsonl").write_text("the critic's record")
 
     assert hotloop("--only", "full").exit_code == 0
     remember(tmp_path / "start.sqlite", "changed meanwhile")
@@ -72,6 +73,7 @@ def test_entrants_get_equal_terms_however_the_contest_is_split_and_resumed(hotlo
     starts = [json.loads(line) for line in Path("b.starts").read_text().splitlines()]
     known = {tuple(row["task"] for row in Memory(Path(start["memory"])).measurements()) for start in starts[2::2]}
     assert len(starts) == len({start["memory"] for start in starts}) == 6 and known == {("before",)}
+    assert Path(f"{starts[2]['memory']}.forecasts.jsonl").read_text() == "the critic's record"
     assert {(start["max_time"], start["effort"]) for start in starts} == {(60.0, "normal")}
     assert [start["seed"] for start in starts if start["critic"] == "off"] == [0, 1]
     assert len(Path("w.starts").read_text().splitlines()) == 1
