@@ -146,7 +146,7 @@ def _announce(opinion: Opinion, decision: Decision, reason: str, state: State, r
             against_us=standings[0].time_us if standings else None,
             probabilities=[] if forecast is None else np.round(forecast, 5).tolist(),
             forecasters={name: np.round(each, 5).tolist() for name, each in opinion.forecasters.items()},
-            weight=1 / selection.AUDITED if decision == "audit" else 1.0,
+            weight=selection.stands_for(decision),
         )
     )
 

@@ -1,7 +1,6 @@
 """One task's live resources: what the agents share that a checkpoint cannot hold."""
 
 import functools
-import hashlib
 import threading
 import time
 from collections.abc import Iterator
@@ -16,13 +15,13 @@ from hotloop.agents.budget import Budget
 from hotloop.agents.forecast import storage
 from hotloop.agents.forecast.panel import Panel
 from hotloop.agents.forecast.reading import LOCAL
+from hotloop.agents.identity import kernel_id, problem_of
 from hotloop.agents.models import Model, connect
 from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import AgentActed, EventLog, PhaseTimed, Steered
 from hotloop.memory.files import write_whole
-from hotloop.memory.outline import outline
-from hotloop.memory.records import Candidate, Outline, Problem
+from hotloop.memory.records import Candidate, Problem
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace
@@ -58,16 +57,7 @@ class Run:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        target = self.bench.target
-        return Problem(
-            task=self.task.name,
-            task_hash=self.task.hash,
-            structure=self.trace.structure if self.trace else "",
-            hardware=target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads",
-            precision=self.options.precision,
-            frozen_weights=self.options.frozen_weights,
-            outline=outline(self.trace.lowered.program, target.device) if self.trace else Outline(),
-        )
+        return problem_of(self.task, self.trace, self.bench.target, self.options)
 
     @functools.cached_property
     def panel(self) -> Panel:
@@ -97,7 +87,7 @@ class Run:
 
     def keep(self, kernel: str) -> str:
         """Saves a candidate's kernel file, and returns the candidate's id."""
-        candidate = hashlib.sha256(kernel.encode()).hexdigest()[:12]
+        candidate = kernel_id(kernel)
         with self.writing:
             (self.folder / "candidates").mkdir(exist_ok=True)
             write_whole(self.kernel_path(candidate), kernel)

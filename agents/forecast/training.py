@@ -1,5 +1,6 @@
 """Fits the learned forecaster, and finds out on families that it has not seen how far it may be trusted."""
 
+import functools
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -96,6 +97,7 @@ def _fit_spreads(tasks: Tasks, parameters: Array, draw: random.Random) -> Spread
     orders = [draw.sample(task, min(len(task), MOST_OBSERVED)) for task in timed if len(task) > 1]
     cases = [(Likeness.of(parameters, order), np.log([each.time_us or 0.0 for each in order])) for order in orders]
 
+    @functools.cache
     def loss(spreads: Spreads) -> float:
         strangeness = sum(np.log(getattr(spreads, name) / usual) ** 2 for name, usual in Spreads())
         return strangeness + sum(surprise(likeness, log_times, spreads) for likeness, log_times in cases)

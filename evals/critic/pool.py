@@ -7,12 +7,11 @@ command goes on with the tasks that the file lacks.
 """
 
 import argparse
-import hashlib
 import json
 import random
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,8 @@ from typing import Any
 
 import torch
 
+from hotloop.agents.forecast.samples import read_samples
+from hotloop.agents.identity import hardware_of, kernel_id
 from hotloop.agents.options import Options
 from hotloop.agents.workbench import Workbench
 from hotloop.evals.critic.variants import variants
@@ -82,13 +83,13 @@ def measure_task(task: Task, bench: Workbench, count: int, seed: int) -> list[di
             "version": 1,
             "task": task.name,
             "task_hash": task.hash,
-            "hardware": target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads",
+            "hardware": hardware_of(target),
             "stage": "measured",
             "outcome": verdicts[source].outcome,
             "time_us": round(verdicts[source].median_us or 0.0, 2) if source in right else None,
             "repeats_us": repeats_us.get(source, []),
             "baseline_us": round(baseline_us, 2),
-            "candidate": hashlib.sha256(source.encode()).hexdigest()[:12],
+            "candidate": kernel_id(source),
             "drawn": drafts[source].drawn,
             "strategy": drafts[source].strategy,
             "knobs": dict(drafts[source].knobs),
@@ -102,6 +103,25 @@ def measure_task(task: Task, bench: Workbench, count: int, seed: int) -> list[di
     ]
 
 
+def grow(path: Path, specs: Sequence[str], bench: Workbench, size: str | None, count: int, seed: int) -> Iterator[str]:
+    """Adds the tasks that the file lacks, and says what came of each."""
+    done = {each.task_hash for each in read_samples(path)} if path.exists() else set()
+    for spec in specs:
+        try:
+            task = load_task(spec, device=bench.target.device, size=size)
+            if task.hash in done:
+                continue
+            rows = measure_task(task, bench, count, seed)
+        except (TaskError, Untraceable) as error:
+            yield f"{spec}: skipped: {error}"
+            continue
+        bench.compilers.forget()
+        lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+        lines += [json.dumps(row, separators=(",", ":")) for row in rows]
+        write_whole(path, "".join(f"{line}\n" for line in lines))
+        yield f"{spec}: {len(rows)} candidates"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", help="task files, folders, names of our ops, or suite")
@@ -112,27 +132,15 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no task after this")
     given, started = parser.parse_args(), time.monotonic()
-    text = given.out.read_text(encoding="utf-8") if given.out.exists() else ""
-    done = {json.loads(line)["task_hash"] for line in text.splitlines()}
     try:
+        given.out.parent.mkdir(parents=True, exist_ok=True)
         specs = [spec for each in given.tasks for spec in expand(each)]
         with Workbench(Options(device=given.device, memory="off")) as bench:
-            for spec in specs:
+            for line in grow(given.out, specs, bench, given.size, given.candidates, given.seed):
+                print(line, file=sys.stderr)
                 if time.monotonic() - started > given.max_seconds:
                     break
-                try:
-                    task = load_task(spec, device=bench.target.device, size=given.size)
-                    if task.hash in done:
-                        continue
-                    rows = measure_task(task, bench, given.candidates, given.seed)
-                except (TaskError, Untraceable) as error:
-                    print(f"{spec}: skipped: {error}", file=sys.stderr)
-                    continue
-                bench.compilers.forget()
-                text += "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
-                write_whole(given.out, text)
-                print(f"{spec}: {len(rows)} candidates, {time.monotonic() - started:.0f} s", file=sys.stderr)
-    except TaskError as error:
+    except (TaskError, OSError) as error:
         parser.error(str(error))
 
 
