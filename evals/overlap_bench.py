@@ -57,6 +57,7 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
         "us": halves_us | {column: times[strategy].median_us for column, strategy in columns.items()},
         "over_bound": times[columns["winner"]].median_us / parts.bound_us,
         "over": {baseline: gain(columns[baseline]) for baseline in ("serial", BASELINE)},
+        "launch_us": {column: judge.launch_us[strategy] for column, strategy in columns.items()},
         "strategies": {column: name(strategy) for column, strategy in columns.items()},
         "occupancy": {
             column: held.model_dump() for column, strategy in columns.items() if (held := judge.occupancy[strategy])
@@ -75,6 +76,8 @@ def report(rows: list[dict[str, Any]]) -> str:
     lines.append("")
     for row in rows:
         lines.append(f"{row['pattern']} at {row['ratio']:g}: {row['strategies']['winner']}")
+        if by_host := [column for column, us in row["launch_us"].items() if us >= row["us"][column]]:
+            lines.append(f"  bound by the host's time to launch them: {'; '.join(by_host)}")
         lines += [f"  by the driver, {column}: {held}" for column, held in row["occupancy"].items()]
         lines += [f"  wrong, {each}: {why}" for each, why in row["rejected"].items() if why.startswith("on rank")]
     for pattern in dict.fromkeys(row["pattern"] for row in rows):

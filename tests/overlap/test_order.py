@@ -195,10 +195,8 @@ def test_a_module_with_its_own_streams_is_refused(monkeypatch):
 
 def test_the_exported_module_stands_alone_and_guards_its_calls(tmp_path):
     task = load(pattern("all_gather_matmul"), "cpu", 2)
-    task = task.model_copy(
-        update={"source": task.source.replace("all_gather", "_share").replace("._share", ".all_gather")}
-    )
-    task = task.model_copy(update={"source": task.source.replace('"_share_single', '"all_gather_single')})
+    clashes = "from __future__ import annotations\nfrom typing import *\n_share = Scheduler = len([])\n"
+    task = task.model_copy(update={"source": clashes + task.source})
     source = module_source(task, Export(strategy=Strategy(chunks=2), calls=["cpu float32[11, 5]"], note='"""'))
     assert "hotloop." not in source.partition("\nimport")[2] and "import triton" not in source
     Path(path := tmp_path / "kernel.py").write_text(source)

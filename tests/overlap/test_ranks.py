@@ -33,7 +33,7 @@ def assert_right(judge, strategy):
     judge.export(strategy)
     cases = judge.verify(strategy, "quick")
     assert [case.note for case in cases if case.status != "passed"] == []
-    assert len(cases) == 7 and all(0 < case.rms_error < 2 * case.reference_rms_error for case in cases)
+    assert len(cases) == 7 and all(0 < case.rms_error < 0.01 for case in cases)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

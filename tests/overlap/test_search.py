@@ -51,6 +51,8 @@ class ScriptedTeam:
                 return [{"compute_us": 1500.0, "communication_us": self.paces[-1] or 10.0}]
             case "prepare":
                 return [{"refusal": "by the driver an SM holds 1 blocks, not 2" * (strategy.resident == 2)}]
+            case "warm":
+                return [100.0]
             case "time":
                 self.timed.add(strategy)
                 return [{"us": self.time_us(strategy), "problem": ""}]

@@ -69,7 +69,7 @@ def _grouped(imports: str) -> str:
     """One line for each module that names are taken from."""
     names: dict[str, set[str]] = {}
     for line in imports.splitlines():
-        module, _, listed = line.partition(" import ")
+        module, _, listed = (line, "", "") if line.endswith("*") else line.partition(" import ")
         names.setdefault(module, set()).update(filter(None, listed.split(", ")))
     return "\n".join(f"{module} import {', '.join(sorted(each))}" if each else module for module, each in names.items())
 

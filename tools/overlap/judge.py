@@ -54,6 +54,7 @@ class OverlapJudge:
             raise RankError("the ranks read different tasks: every machine needs the same file and flags")
         self.team, self.surveys, self.survey = team, surveys, surveys[0]
         self.occupancy: dict[Strategy, Occupancy | None] = {}
+        self.launch_us: dict[Strategy, float] = {}  # the host's time in one call on a GPU, which no time is under
         self._refusals: dict[Strategy, str] = {}
         self._paced_us: float | None = None
         if ratio := team.setup.emulate:
@@ -152,7 +153,7 @@ class OverlapJudge:
             self.occupancy[strategy] = ranks[0].occupancy
             self._refusals[strategy] = next((each.refusal for each in ranks if each.refusal), "")
             if not self._refusals[strategy]:
-                self.team.ask(f"first calling {name(strategy)}", "warm", strategy=strategy)
+                self.launch_us[strategy] = max(self.team.ask(f"warming {name(strategy)}", "warm", strategy=strategy))
         return self._refusals[strategy]
 
     def _round(self, times: dict[Strategy, Times], turn: int, check: bool) -> None:

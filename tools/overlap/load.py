@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -32,7 +33,7 @@ def check_setup(setup: Setup, world_size: int) -> None:
 
 def load(setup: Setup, device: str, world_size: int) -> Task:
     if setup.task not in PATTERNS:
-        with _NoMetaCollectives():
+        with _InStep():
             task = load_task(setup.task, device=device, inputs=setup.inputs, dtype=setup.dtype, mode=setup.mode)
         return task.model_copy(update={"world_size": world_size})
     m, k, n = setup.size or DEFAULT_SIZES[device]
@@ -44,10 +45,13 @@ def load(setup: Setup, device: str, world_size: int) -> Task:
     return Task(name=setup.task, source=source, world_size=world_size).model_copy(update=options)
 
 
-class _NoMetaCollectives(TorchDispatchMode):
+class _InStep(TorchDispatchMode):
     """Loading tries meta tensors, then real ones. A rank that alone needed real ones would communicate alone."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace and any(isinstance(each, Tensor) and each.is_meta for each in tree_leaves(args)):
             raise RuntimeError("a collective needs real tensors")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "_c10d_functional" and type(result) is Tensor:
+            torch.ops._c10d_functional.wait_tensor(result)  # loading drops the outputs, so nothing else would
+        return result

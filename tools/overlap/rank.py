@@ -126,7 +126,7 @@ class Rank:
         return source
 
     @validate_call
-    def warm(self, strategy: Strategy) -> None:
+    def warm(self, strategy: Strategy) -> float:
         """A first call loads kernels and allocates. On a GPU, later ones show how long the host takes to launch it."""
         subject, launches_us = self._subject, []
         for _ in range(_LAUNCHES if self._device == "cuda" else 1):
@@ -137,6 +137,7 @@ class Rank:
             subject.call(self._modules[strategy], inputs)
             launches_us.append((time.perf_counter() - began) * 1e6)
         self._launch_us[strategy] = min(launches_us) if self._device == "cuda" else 0.0
+        return self._launch_us[strategy]
 
     @validate_call
     def time(self, strategy: Strategy, seed: int, check: bool) -> Timed:

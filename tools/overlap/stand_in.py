@@ -92,7 +92,7 @@ class StandIn:
 
     def _run(self, collective: Collective) -> None:
         source, target, ranks = collective.source, collective.target, collective.group.size()
-        adds = collective.reduction == dist.ReduceOp.RedOpType.SUM
+        adds = collective.reduction == dist.ReduceOp.SUM
         reads = ranks if adds and collective.kind == "reduce_scatter" else 1
         scale = ranks if adds and collective.kind == "all_reduce" else 1
         duration_us = LATENCY_US + self.us_per_byte * max(source.nbytes, target.nbytes)

@@ -62,7 +62,7 @@ def stand_in_kernel(  # type: ignore[no-untyped-def]
 def stand_in_arguments(source: Tensor, target: Tensor, reads: int, scale: int, duration_ns: int) -> list[Any]:
     """All but PACED."""
     count = min(source.numel(), target.numel())
-    tile = _TILE_BYTES // source.element_size() // triton.next_power_of_2(reads)
+    tile = _TILE_BYTES // source.element_size() >> (reads - 1).bit_length()
     return [source, target, count, duration_ns, reads, target.numel() // count, scale, tile]
 
 

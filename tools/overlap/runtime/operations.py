@@ -20,7 +20,7 @@ class Collective(NamedTuple):
     source: Tensor
     target: Tensor
     group: dist.ProcessGroup
-    reduction: Any = _Reduction.SUM
+    reduction: Any = dist.ReduceOp.SUM
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -90,7 +90,7 @@ def as_product(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Produc
 def as_collective(name: str, args: Sequence[Any]) -> Collective | None:
     """For a call of the c10d operator `name`. A functional collective's result is allocated, and not filled."""
     found = _in_place(name, args) if name.startswith("c10d::") else _functional(name, args)
-    if found is None or found.reduction == _Reduction.PREMUL_SUM:  # its factor cannot be read back
+    if found is None or found.reduction == dist.ReduceOp.PREMUL_SUM:  # its factor cannot be read back
         return None
     return found if all(_is_dense(each) and each.is_contiguous() for each in found.tensors) else None
 

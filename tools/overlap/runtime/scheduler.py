@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C._distributed_c10d import FakeWork  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import FakeWork
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -38,7 +38,7 @@ _READS_NO_VALUES = {
 _RAW_ACCESS = {
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.numpy, Tensor.tolist, Tensor.__array__),
     *(Tensor.__dlpack__, Tensor.__repr__, Tensor.__deepcopy__, Tensor.__reduce_ex__),
-    Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+    Tensor.__cuda_array_interface__.__get__,
 }
 
 
@@ -57,7 +57,8 @@ class _ChunkOrder(NamedTuple):
     blocks: list[slice]
 
     def restore(self, storage: UntypedStorage) -> None:
-        matrix = torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, self.offset, self.shape)
+        matrix = torch.empty(0, dtype=self.dtype, device=storage.device)
+        matrix.set_(storage, self.offset, self.shape, (self.shape[1], 1))
         restore_rank_order(matrix, self.ranks, self.blocks)
 
 
@@ -65,7 +66,7 @@ class Scheduler(TorchDispatchMode):
     def __init__(self, strategy: Strategy, matmul: Matmul, device: str) -> None:
         super().__init__()
         self._strategy = strategy
-        self._multiply = functools.partial(matmul, strategy=strategy)  # type: ignore[call-arg]
+        self._multiply = lambda product: matmul(product, strategy)
         self._device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
         self.streams = CudaStreams(strategy) if device == "cuda" else Streams()
         self._held: Product | Collective | None = None

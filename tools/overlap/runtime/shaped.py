@@ -14,7 +14,7 @@ from hotloop.tools.overlap.runtime.strategy import Strategy
 
 TRITON_DTYPES = (torch.bfloat16, torch.float16)  # float32 would need split precision to match PyTorch's accuracy
 
-_padded_copies: dict[tuple[Any, int], Any] = {}
+_kernels: dict[tuple[Any, ...], Any] = {}
 
 
 @triton.jit
@@ -104,16 +104,26 @@ def compile_matmul(arguments: Sequence[Any], strategy: Strategy, sm_shared_bytes
 
 
 def compile_padded(function: Any, arguments: Sequence[Any], shared_bytes: int, **options: int) -> Any:
-    """The compiled kernel, made to ask for at least so much shared memory a block. Both paths are cached."""
+    """The compiled kernel, made to ask for at least so much shared memory a block.
+
+    Triton's own cache takes longer to ask than a launch does, and the host has a chunk's time to launch a chunk.
+    """
+    facts = ((x.dtype, x.device, x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x for x in arguments)
+    key = (id(function), shared_bytes, *options.values(), *facts)
+    if key not in _kernels:
+        _kernels[key] = _compile_padded(function, arguments, shared_bytes, options)
+    return _kernels[key]
+
+
+def _compile_padded(function: Any, arguments: Sequence[Any], shared_bytes: int, options: dict[str, int]) -> Any:
     if shared_bytes and hasattr(CUDAOptions, "min_shared_mem"):
-        options["min_shared_mem"] = shared_bytes
+        options = {**options, "min_shared_mem": shared_bytes}
     kernel = function.warmup(*arguments, grid=(1,), **options)
     if kernel.metadata.shared >= shared_bytes:
         return kernel
     # Triton 3.6 has no such option. It loads and launches a kernel with the size in its metadata, so a copy is edited.
-    if (kernel, shared_bytes) not in _padded_copies:
-        padded = _padded_copies[kernel, shared_bytes] = copy.copy(kernel)
-        padded.module = padded.function = padded._run = None
-        padded.metadata = kernel.metadata._replace(shared=shared_bytes)
-        padded.packed_metadata = triton.compiler.make_backend(kernel.metadata.target).pack_metadata(padded.metadata)
-    return _padded_copies[kernel, shared_bytes]
+    padded = copy.copy(kernel)
+    padded.module = padded.function = padded._run = None
+    padded.metadata = kernel.metadata._replace(shared=shared_bytes)
+    padded.packed_metadata = triton.compiler.make_backend(kernel.metadata.target).pack_metadata(padded.metadata)
+    return padded
