@@ -94,8 +94,8 @@ def judge_submission(
 ) -> Result:
     """Another tool's kernel for the task, if it has one. What that tool spent is unknown, and no budget applies."""
     with solo(task, options, bench, folder, started, "user") as entry:
-        if kernel is None:
-            entry.refuse("submitted", "the folder has no kernel for this task")
-        elif not entry.run.trial.baselines.degenerate:
+        if kernel is not None and not entry.run.trial.baselines.degenerate:
             entry.submit("submitted", kernel)
-        return entry.conclude("finished").model_copy(update={"usd": None})
+        result = entry.conclude("finished")
+    absent = kernel is None and result.status == "failed"
+    return result.model_copy(update={"usd": None, "reason": "no kernel was submitted" if absent else result.reason})
