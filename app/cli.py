@@ -7,18 +7,22 @@ import typer
 
 from hotloop.commands.batch import batch
 from hotloop.commands.doctor import doctor
+from hotloop.commands.leaderboard import leaderboard
 from hotloop.commands.mcp import mcp
 from hotloop.commands.memory import memory_commands
 from hotloop.commands.optimize import optimize
+from hotloop.commands.overlap import overlap
+from hotloop.commands.record import record
+from hotloop.commands.remix import remix
+from hotloop.commands.replay import replay
+from hotloop.commands.train import train_commands
 from hotloop.commands.verify import verify
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(optimize)
-app.command()(verify)
-app.command()(batch)
-app.command()(doctor)
-app.command()(mcp)
+for command in (optimize, verify, batch, leaderboard, record, remix, replay, overlap, doctor, mcp):
+    app.command()(command)
 app.add_typer(memory_commands, name="memory")
+app.add_typer(train_commands, name="train")
 
 
 @app.callback(invoke_without_command=True)
