@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +150,8 @@ def main(arguments: Sequence[str]) -> int:
     if options.device == "cpu":
         interpreter.switch_on()
     os.environ.update(cache_environment())
+    import triton  # only now, since it decides at import whether to interpret
+
     right = True
     try:
         options.out.mkdir(parents=True, exist_ok=True)
@@ -162,7 +163,7 @@ def main(arguments: Sequence[str]) -> int:
             rows = offline(name, options.out) if options.device == "none" else measured(name, options, Path(folder))
             for row in rows:
                 right &= row.get("right", True)
-                line = json.dumps({"module": name, "device": options.device, "triton": version("triton"), **row})
+                line = json.dumps({"module": name, "device": options.device, "triton": triton.__version__, **row})
                 for stream in (sys.stdout, log):
                     print(line, file=stream, flush=True)
     return int(not right)

@@ -1,6 +1,6 @@
 """Builds a program with one setting of the knobs, as a megakernel and as the same tiles in separate kernels."""
 
-import time
+import os
 from dataclasses import dataclass, replace
 
 from hotloop.tools import compiler, megakernel
@@ -57,10 +57,15 @@ def build(ir: str, target: Target, compiles: bool, knobs: Knobs) -> Variant:
     variant = Variant(knobs, show(program), source, apart(program), tuple(facts.items()))
     if not compiles:
         return variant
-    start_s = time.perf_counter()
+    start_s = _cpu_s()
     compiled = compiler.precompile(source, target)
-    more = (*compiled.stats.items(), ("compile_s", round(time.perf_counter() - start_s, 1)))
+    more = (*compiled.stats.items(), ("compile_cpu_s", round(_cpu_s() - start_s, 1)))
     return replace(variant, facts=variant.facts + more, error=compiled.error)
+
+
+def _cpu_s() -> float:
+    """Of this process and of the assembler that it ran."""
+    return sum(os.times()[:4])
 
 
 def apart(program: Program) -> str:

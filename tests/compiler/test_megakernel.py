@@ -10,7 +10,7 @@ import torch
 from programs import draw, lowered, triton_mismatch
 from torch.testing import assert_close
 
-from hotloop.evals.megakernel import llama
+from hotloop.evals.megakernel import llama, variants
 from hotloop.evals.megakernel.bench import Bench
 from hotloop.tools import compiler, megakernel
 from hotloop.tools.codegen.triton.build import compile_kernels, resources
@@ -119,6 +119,20 @@ def test_a_decode_step_is_one_kernel_and_right(interpreter):
 def test_a_ragged_chain_is_right(knobs, interpreter):
     program, inputs = chained(**knobs)
     assert_close(interpreter.run(megakernel.generate(program), inputs), interpret(layers(4, 37), inputs))
+
+
+def test_the_baseline_of_the_same_tiles_is_right(interpreter):
+    variant, inputs = variants.build(show(layers(4, 37)), TWO_SMS, False, SMALL_TILES), chained()[1]
+    assert dict(variant.facts)["launches"] == 1
+    assert variant.apart.count("num_warps") == 4
+    assert_close(interpreter.run(variant.apart, inputs), interpret(layers(4, 37), inputs))
+
+
+def test_tensor_core_tiles_are_tasks_too(interpreter):
+    program, inputs = lowered(lambda x, a, b: ((x @ a).relu() @ b).softmax(1), (9, 20), (20, 40), (40, 18))
+    source = megakernel.generate(persistent.schedule(program, TWO_SMS, SMALL_TILES).program)
+    assert ("tl.dot" in source, source.count("num_warps")) == (True, 1)
+    assert_close(interpreter.run(source, inputs), interpret(program, inputs), rtol=1e-4, atol=1e-5)
 
 
 def test_a_write_waits_for_earlier_reads(interpreter):
@@ -257,7 +271,11 @@ def test_the_strategy_is_offered_only_where_launches_dominate():
 
     assert names(layers(8, 1024, "bf16")) == ["persist"]
     assert names(layers(8, 16384)) == names(layers(2, 1024)) == names(layers(8, 1024), MI300X) == []
-    assert compiler.strategies(decode_step()[0], H100, 0.0)[-1].name == "persist"
+    assert [each.name for each in compiler.strategies(decode_step()[0], H100, 0.0)] == [
+        "streaming",
+        "library",
+        "persist",
+    ]
 
 
 def test_layers_become_a_loop():

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from hotloop.tools.ir.contraction import Contraction
-from hotloop.tools.ir.program import Program
+from hotloop.tools.ir.contraction import Contraction, contraction
+from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.schedules import algebra, gpu, persistent
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
@@ -50,6 +50,12 @@ _WHY = {
     "f16": "contractions on tensor cores with 16-bit operands, as accurate as TF32",
     "f16x3": "contractions on tensor cores as three float16 products, at float32 accuracy",
 }
+_LIBRARY = Strategy(
+    "library",
+    "leave contractions to cuBLAS and cuDNN, and fuse what lies between them",
+    {**_STREAMING, "library": (1,)},
+    ({**_STREAMING_SEEDS[0], "library": 1},),
+)
 
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
@@ -64,7 +70,8 @@ def _for_each_kernel(program: Program, tolerance: float) -> list[Strategy]:
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
         why = "bound by memory: fuse the passes, and keep rows on chip"
-        return [Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)]
+        streaming = Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)
+        return [streaming, _LIBRARY] if any(map(_is_matrix_vector, program.nests)) else [streaming]
 
     largest = max(products, key=lambda parts: parts.nest.volume(parts.stmt.loops))
     windowed = len(largest.depth) > 1
@@ -79,11 +86,17 @@ def _for_each_kernel(program: Program, tolerance: float) -> list[Strategy]:
         seeds = tuple({**each.seeds[0], "algebra": 1} for each in found)
         found.insert(0, Strategy("algebra", why, {**likely.space, "algebra": (1,)}, seeds))
     if (rounded and not windowed) or narrow or len(products) > 2:
-        why = "leave contractions to cuBLAS and cuDNN, and fuse what lies between them"
-        found.append(
-            Strategy("library", why, {**_STREAMING, "library": (1,)}, ({**_STREAMING_SEEDS[0], "library": 1},))
-        )
+        found.append(_LIBRARY)
     return found
+
+
+def _is_matrix_vector(nest: Nest) -> bool:
+    try:
+        parts = contraction(nest, nest.stmts[0])
+    except Illegal:
+        return False
+    few, many = sorted(map(nest.volume, (parts.rows, parts.columns)))
+    return few < 4 and many >= 8 and bool(parts.depth) and not parts.taps
 
 
 def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Strategy:

@@ -28,11 +28,15 @@ _FEW_ROWS = 8  # so many may share one load of a weight
 _SECTOR_BYTES = 32  # the least that memory delivers
 _MOST_INLINED = 32  # operations
 
-_SPACE: Space = {
+_ROW_TILES: Space = {
     "tile_kb": (4, 8, 16, 32, 64, 128),
     "late_kb": (8, 16, 32, 64),
     "warps": (4, 8, 16),
     "per_sm": (1, 2, 4),
+}
+_DOT_TILES: Space = {"block_n": (16, 32, 64, 128), "block_k": (64, 128), "stages": (2, 3, 5), "per_sm": (1, 2)}
+_SMALL_DOT: Knobs = {"block_m": 64, "block_n": 16, "block_k": 128, "stages": 3, "warps": 4}
+_SPACE: Space = {
     "schedule": ("static", "tickets"),
     "sync": ("counters", "barriers"),
     "weights": ("early", "late"),
@@ -65,26 +69,28 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
         return []
     # A nest of the larger kind should have about one tile for each multiprocessor.
     tile_kb = min(max(power_of_two(sizes[len(sizes) * 3 // 4] // target.cores // 1024 or 1), 4), 64)
-    first = {"persist": 1, **vars(Settings(tile_kb, min(max(tile_kb, 8), 32), 8 if tile_kb > 16 else 4))}
-    if _wants_tensor_cores(program):  # their pipelines fill a multiprocessor's shared memory
-        first |= {"per_sm": 1, "warps": 8}
-    seeds = (first, first | {"per_sm": 1, "warps": 8}, first | {"schedule": "tickets", "alone": 16})
+    first: dict[str, int | str] = {"persist": 1}
+    first |= vars(Settings(tile_kb, min(max(tile_kb, 8), 32), 8 if tile_kb > 16 else 4))
+    tiles, second = _ROW_TILES, first | {"per_sm": 1, "warps": 8}
+    if _wants_tensor_cores(program):
+        first |= {**_SMALL_DOT, "per_sm": 1}  # pipelines may fill a multiprocessor's shared memory
+        tiles, second = _DOT_TILES, first | {"block_n": 64}
+    seeds: tuple[Knobs, ...] = (first, second, {**first, "schedule": "tickets", "alone": 16})
     why = "launches dominate: run the kernels as one, with counters between their tiles"
-    return [Strategy("persist", why, _SPACE, tuple({str(seed): seed for seed in seeds}.values()))]
+    return [Strategy("persist", why, {**tiles, **_SPACE}, seeds)]
 
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings: Settings = gpu.settings(Settings, knobs)
+    script = _without_copies(Script(program))
     if _wants_tensor_cores(program):
-        script = gpu.schedule(program, target, {**_SMALL_GEMM, **knobs})
+        tiled = gpu.schedule(script.program, target, {**_SMALL_DOT, **knobs})
+        script = Script(tiled.program, script.moves + tiled.moves)
     else:
-        script = _tiled(_shortened(drop_copies(Script(program))), target, settings)
+        script = _tiled(_shortened(script), target, settings)
     choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
     ends = [map(script.program.label, (run[0], run[-1])) for run in _runs(script.program, target, settings) if run[1:]]
     return script.then(*(Persist(first, last, *choices) for first, last in ends))
-
-
-_SMALL_GEMM: Knobs = {"block_m": 64, "block_n": 32, "block_k": 128}
 
 
 def _wants_tensor_cores(program: Program) -> bool:
@@ -93,8 +99,9 @@ def _wants_tensor_cores(program: Program) -> bool:
     return 2 * sum(points for points, product in work if product) > sum(points for points, _ in work)
 
 
-def _shortened(script: Script) -> Script:
-    """With as few nests as possible, one after the other."""
+def _without_copies(script: Script) -> Script:
+    """Caches are updated in place, and two joined halves are read where they come from."""
+    script = drop_copies(script)
     program = script.program
     for nest in program.nests:
         stmt = nest.stmts[0]
@@ -104,6 +111,11 @@ def _shortened(script: Script) -> Script:
     for name in program.buffers:
         if name not in program.inputs and sum(name in step.writes for step in program.steps) == 2:
             script = script.attempt(Splice(name), Inline(name)) or script
+    return script
+
+
+def _shortened(script: Script) -> Script:
+    """With as few nests as possible, one after the other."""
     for at in script.labels:
         script = _fused(script, at, _is_epilogue)
     for nest in reversed(list(script.program.nests)):
