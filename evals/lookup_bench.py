@@ -52,17 +52,19 @@ def look_up(memory: Memory, problem: Problem) -> bool:
 
 def main() -> None:
     total = int(sys.argv[1]) if sys.argv[1:] else 100_000
-    print("| Problems | Kernels each | Median ms | Worst ms |\n|---|---|---|---|")
+    print("| Problems | Kernels each | Median ms | Worst ms | Worst CPU ms |\n|---|---|---|---|---|")
     for problems in (1, total // 50, total):
         with tempfile.TemporaryDirectory() as folder:
             memory = Memory(Path(folder, "memory.sqlite"))
             fill(memory, problems, total // problems)
-            times_ms = []
+            wall_ms, cpu_ms = [], []
             for number in random.Random(1).choices(range(problems), k=LOOK_UPS):
-                started = time.perf_counter()
+                started, cpu_started = time.perf_counter(), time.thread_time()
                 assert look_up(Memory(memory.path), problem_at(number))
-                times_ms.append(1e3 * (time.perf_counter() - started))
-        print(f"| {problems} | {total // problems} | {statistics.median(times_ms):.1f} | {max(times_ms):.1f} |")
+                wall_ms.append(1e3 * (time.perf_counter() - started))
+                cpu_ms.append(1e3 * (time.thread_time() - cpu_started))
+        figures = (f"{figure:.1f} |" for figure in (statistics.median(wall_ms), max(wall_ms), max(cpu_ms)))
+        print(f"| {problems} | {total // problems} |", *figures, flush=True)
 
 
 if __name__ == "__main__":

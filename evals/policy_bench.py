@@ -1,6 +1,6 @@
 """Compares ways to search, at equal measurements, on ops of families that no agent has seen. All on one CPU core.
 
-python -m hotloop.evals.policy_bench OUT [--steps 1200] [--seeds 5] [--budget 16] [--model NAME]
+python -m hotloop.evals.policy_bench OUT [--steps 720] [--seeds 5] [--budget 12] [--model NAME]
 
 One Max Q agent plays the drills, as `hotloop train policy` does, and is saved as OUT/policy.safetensors. Every other
 agent learns from that one's replay buffer, so they differ only in objective, state and seed.
@@ -28,6 +28,7 @@ from hotloop.agents.game.training import UPDATES, train
 from hotloop.evals.shapes import at_sizes
 from hotloop.tools import compiler
 from hotloop.tools.ir.program import Program
+from hotloop.tools.ir.text import show
 from hotloop.tools.schedules import cpu
 from hotloop.tools.target import detect
 
@@ -41,8 +42,8 @@ HELD_OUT = {
     "transmittance": (768, 256),
     "kl_divergence": (32, 4000),
 }
-LESSONS = 30  # of an agent that only reads the replay buffer
-RETIMINGS = 3
+LESSONS = 20  # of an agent that only reads the replay buffer
+RETIMINGS = 2
 RESAMPLES = 2000
 
 
@@ -84,43 +85,37 @@ def taught(experience: list[Transition], embed: Embed, objective: Objective, see
     return Learned(agent.network, embed)
 
 
-def entrants(options: argparse.Namespace) -> dict[str, list[Player]]:
-    """One player for each seed."""
-    hashed = embedder(HASHED)
-    first = Agent(hashed)
-    for progress in train(first, games_for([]), options.steps):
+def shipped(steps: int, out: Path) -> Agent:
+    agent = Agent(embedder(HASHED))
+    for progress in train(agent, games_for([]), steps):
         print(f"step {progress.steps}: {progress.geomean:.2f}x", file=sys.stderr)
-    facts = {"state": HASHED, "objective": "max", "steps": options.steps, "seed": 0, "hardware": detect("cpu").name}
-    save_network(first.network, {name: str(fact) for name, fact in facts.items()}, options.out / "policy.safetensors")
+    facts = {"state": HASHED, "objective": "max", "steps": steps, "seed": 0, "hardware": detect("cpu").name}
+    save_network(agent.network, {name: str(fact) for name, fact in facts.items()}, out / "policy.safetensors")
+    return agent
 
-    seeds, experience = range(options.seeds), [entry.transition for entry in first.buffer]
-    found: dict[str, list[Player]] = {"random": [wander for _ in seeds], "greedy": [greedy for _ in seeds]}
-    found["shipped"] = [Learned(first.network, hashed)] * options.seeds
+
+def entrants(first: Agent, states: dict[str, Embed], seed: int) -> dict[str, Player]:
+    experience = [entry.transition for entry in first.buffer]
+    found: dict[str, Player] = {"random": wander, "greedy": greedy, "shipped": Learned(first.network, first.embed)}
     objectives: dict[str, Objective] = {"max q": "max", "ordinary q": "sum"}
-    for state, embed in {"hashed": hashed, "embedding": embedder(LOCAL + options.model)}.items():
-        for name, objective in objectives.items():
-            found[f"{name}, {state}"] = [taught(experience, embed, objective, seed) for seed in seeds]
+    for (state, embed), (name, objective) in itertools.product(states.items(), objectives.items()):
+        found[f"{name}, {state}"] = taught(experience, embed, objective, seed)
     return found
 
 
-def contest(name: str, players: dict[str, list[Player]], budget: int) -> Iterator[tuple[str, int, float, float]]:
-    """Each entrant's winner for each seed, timed again beside the start, so that no lucky timing counts."""
-    program = compiler.trace(*at_sizes(name, HELD_OUT[name]).sketch()).with_library.program
-    start, watch = Position(program, "cpu"), stopwatch_for(program)
-    winners = {
-        (entrant, seed): play(player, start, watch, budget, seed)
-        for entrant, by_seed in players.items()
-        for seed, player in enumerate(by_seed)
-    }
-    for seed, player in enumerate(players["shipped"]):
-        winners["schedules", seed] = scheduled(program, watch, budget, seed)
-        halfway = Position(scheduled(program, watch, budget // 2, seed), "cpu")
-        winners["schedules, then shipped", seed] = play(player, halfway, watch, budget - budget // 2 + 1, seed)
-    distinct = {repr(each): each for each in (program, *winners.values())}
+def contest(
+    start: Position, watch: Stopwatch, players: dict[str, Player], budget: int, seed: int
+) -> Iterator[tuple[str, float, float]]:
+    """Each entrant's winner is timed again beside the start, so that no lucky timing counts."""
+    winners = {entrant: play(player, start, watch, budget, seed) for entrant, player in players.items()}
+    winners["schedules"] = scheduled(start.program, watch, budget, seed)
+    halfway = Position(scheduled(start.program, watch, budget // 2, seed), "cpu")
+    winners["schedules, then shipped"] = play(players["shipped"], halfway, watch, budget - budget // 2 + 1, seed)
+    distinct = {show(each): each for each in (start.program, *winners.values())}
     rounds = [{key: sum(watch.time_afresh(each).values()) for key, each in distinct.items()} for _ in range(RETIMINGS)]
     times_us = {key: min(each[key] for each in rounds) for key in distinct}
-    for (entrant, seed), winner in winners.items():
-        yield entrant, seed, times_us[repr(program)], times_us[repr(winner)]
+    for entrant, winner in winners.items():
+        yield entrant, times_us[start.text], times_us[show(winner)]
 
 
 def interval(logs: np.ndarray) -> str:
@@ -131,31 +126,43 @@ def interval(logs: np.ndarray) -> str:
     return f"{np.exp(logs.mean()):.2f} ({low:.2f} to {high:.2f})"
 
 
+def report(tables: dict[str, np.ndarray]) -> None:
+    controls = ("random", "greedy", "schedules")
+    print("| Search | Over the start |", *(f"Over {control} |" for control in controls), "\n|---|---|---|---|---|")
+    for entrant, ours in tables.items():
+        ratios = (f"{interval(ours - tables[control])} |" for control in controls)
+        print(f"| {entrant} | {interval(ours)} |", *ratios, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=720)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--budget", type=int, default=16)
+    parser.add_argument("--budget", type=int, default=12)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
 
-    players = entrants(options)
+    states = {"hashed": embedder(HASHED), "embedding": embedder(LOCAL + options.model)}
+    first = shipped(options.steps, options.out)
+    programs = {
+        name: compiler.trace(*at_sizes(name, sizes).sketch()).with_library.program for name, sizes in HELD_OUT.items()
+    }
+    games = {name: (Position(program, "cpu"), stopwatch_for(program)) for name, program in programs.items()}
     logs: dict[str, dict[str, list[float]]] = {}
     with (options.out / "policy.csv").open("w", newline="", buffering=1) as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["op", "entrant", "seed", "start_us", "best_us"])
-        for name in HELD_OUT:
-            for entrant, seed, start_us, best_us in contest(name, players, options.budget):
-                table.writerow([name, entrant, seed, f"{start_us:.1f}", f"{best_us:.1f}"])
-                logs.setdefault(entrant, {}).setdefault(name, []).append(np.log(start_us / best_us))
-    tables = {entrant: np.array(list(by_op.values())) for entrant, by_op in logs.items()}
-    controls = ("random", "greedy", "schedules")
-    print("| Search | Over the start |", *(f"Over {control} |" for control in controls), "\n|---|---|---|---|---|")
-    for entrant, ours in tables.items():
-        print(f"| {entrant} | {interval(ours)} |", *(f"{interval(ours - tables[each])} |" for each in controls))
+        for seed in range(options.seeds):
+            players = entrants(first, states, seed)
+            for name, (start, watch) in games.items():
+                for entrant, start_us, best_us in contest(start, watch, players, options.budget, seed):
+                    table.writerow([name, entrant, seed, f"{start_us:.1f}", f"{best_us:.1f}"])
+                    logs.setdefault(entrant, {}).setdefault(name, []).append(np.log(start_us / best_us))
+            print(f"\nAfter {seed + 1} seeds:\n")
+            report({entrant: np.array(list(by_op.values())) for entrant, by_op in logs.items()})
 
 
 if __name__ == "__main__":

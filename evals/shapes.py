@@ -1,16 +1,22 @@
 """Our suite's ops at sizes of a benchmark's own choosing."""
 
 import re
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from hotloop.tasks import Task, load_task
+from hotloop.tasks.suite import suite_source
+from hotloop.tools.target import Device
+
+_SIZES = re.compile(r"^([\w, ]+ = )\d+(?:, \d+)*$", re.MULTILINE)
 
 
-def at_sizes(name: str, sizes: Sequence[int], device: str = "cpu") -> Task:
+def at_sizes(name: str, sizes: Sequence[int], device: Device = "cpu") -> Task:
     """`sizes` takes the place of a row of the op's table of sizes."""
-    task = load_task(name, device=device, size="tiny")
-    source, count = re.subn(
-        r"(?m)^([\w, ]+ = )\d+(?:, \d+)*$", rf"\g<1>{', '.join(map(str, sizes))}", task.source, count=1
-    )
+    source, count = _SIZES.subn(rf"\g<1>{', '.join(map(str, sizes))}", suite_source(name, "tiny"), count=1)
     assert count, f"{name} has no row of sizes"
-    return task.model_copy(update={"source": source})
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{name}.py")
+        path.write_text(source, encoding="utf-8")
+        return load_task(str(path), device=device).model_copy(update={"path": None})

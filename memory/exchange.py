@@ -177,6 +177,7 @@ def _check_header(path: Path, text: str) -> None:
     try:
         header = _Header.model_validate_json(text)
     except ValidationError:
-        raise TaskError(f"{path} does not start as the files of `hotloop memory export` do") from None
+        header_line = json.dumps({"format": FORMAT, "version": VERSION})
+        raise TaskError(f"{path} does not start with {header_line}, as `hotloop memory export` writes") from None
     if header.version != VERSION:
         raise TaskError(f"{path} is of version {header.version}, and this hotloop reads version {VERSION}")

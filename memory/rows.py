@@ -5,6 +5,8 @@ import sqlite3
 
 from hotloop.memory.records import Candidate, Lesson, Measurement, Outline, Overlap, Problem
 
+_VERDICT = ("candidate", "stage", "outcome", "reason", "time_us", "baseline_us")
+
 FIND_PROBLEM = """
 SELECT id FROM problems WHERE task_hash = :task_hash AND hardware = :hardware AND precision = :precision
     AND frozen_weights = :frozen_weights
@@ -81,7 +83,7 @@ def candidate_of(row: sqlite3.Row) -> Candidate:
 
 
 def measurement_of(row: sqlite3.Row) -> Measurement:
-    return Measurement(**{name: row[name] for name in Measurement.model_fields.keys() & row.keys()})
+    return Measurement(**{name: row[name] for name in _VERDICT}, kernel_us={})
 
 
 def lesson_of(task: str, row: sqlite3.Row) -> Lesson:

@@ -19,18 +19,20 @@ from hotloop.sandbox import home
 from hotloop.tasks import TaskError
 
 ROW_VERSION = 1  # of the rows that `measurements` gives
-NEIGHBOURS = 32  # problems read on each side of ours, in each index
-KERNELS_EACH = 24  # winners, and failures, read for each similar problem
+NEIGHBOURS = 24  # problems read on each side of ours, in each index
+KERNELS_EACH = 16  # winners, and failures, read for each similar problem
 STRIKES = 2  # a crash or a timeout can be the machine's fault, so it takes this many in a row to rule a kernel out
 
 _JOIN_CANDIDATES = "JOIN candidates ON candidates.problem = standings.problem AND id = candidate"
 
 # Those that passed every case come before those that were only timed.
 _WINNERS = f"""
-SELECT standings.*, record, source FROM standings INDEXED BY winners {_JOIN_CANDIDATES}
+SELECT standings.*, record FROM standings INDEXED BY winners {_JOIN_CANDIDATES}
 WHERE standings.problem = :problem AND standings.imported = :imported AND outcome = 'accepted' AND time_us > 0
 ORDER BY proven DESC, time_us LIMIT :most
 """
+
+_SOURCE = "SELECT record, source FROM candidates WHERE problem = ? AND id = ?"
 
 _FAILURES = f"""
 SELECT standings.*, record FROM standings INDEXED BY failures {_JOIN_CANDIDATES}
@@ -102,7 +104,8 @@ class Memory:
         with self.connect() as db:
             found = db.execute(rows.FIND_PROBLEM, rows.parameters(problem)).fetchone()
             row = found and db.execute(_WINNERS, {"problem": found["id"], "imported": claimed, "most": 1}).fetchone()
-        return (rows.candidate_of(row), row["source"]) if row else None
+            stored = row and db.execute(_SOURCE, (row["problem"], row["candidate"])).fetchone()
+        return (rows.candidate_of(stored), stored["source"]) if stored else None
 
     def failure(self, problem: Problem, candidate: str) -> Measurement | None:
         """The verdict that makes this kernel not worth another try on this problem, if there is one."""

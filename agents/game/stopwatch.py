@@ -27,6 +27,7 @@ from hotloop.tools.codegen import c
 from hotloop.tools.codegen.c import runtime
 from hotloop.tools.codegen.c.prelude import helpers_for
 from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Illegal, Program
+from hotloop.tools.ir.text import show
 from hotloop.tools.target import detect
 
 COMPILE_TIMEOUT_S = 60
@@ -46,6 +47,7 @@ class Stopwatch:
         self._folder = folder
         self._target = detect("cpu")
         self._command = runtime._compile_command()
+        self._seen: dict[str, tuple[str, float | None]] = {}
         folder.mkdir(parents=True, exist_ok=True)
         self._query("CREATE TABLE IF NOT EXISTS times (source TEXT PRIMARY KEY, time_us REAL)")
 
@@ -55,6 +57,12 @@ class Stopwatch:
 
     def measure(self, program: Program) -> tuple[str, float | None]:
         """A hash of the generated source, and its time."""
+        text = show(program)
+        if text not in self._seen:
+            self._seen[text] = self._measure(program)
+        return self._seen[text]
+
+    def _measure(self, program: Program) -> tuple[str, float | None]:
         try:
             source = c.generate(program, self._target)
         except Illegal:

@@ -9,7 +9,7 @@ from hotloop.agents.game.agent import Agent, Transition
 from hotloop.agents.game.env import Environment
 
 STEPS_BETWEEN_LESSONS, UPDATES, FINAL_LESSONS = 16, 40, 12
-FIRST_EPSILON, LAST_EPSILON = 0.6, 0.2
+FIRST_EPSILON, LAST_EPSILON, COOLING_STEPS = 0.6, 0.2, 1200
 LATEST_START = 7  # moves
 GIVE_UP = 1.5  # an episode that has fallen this far behind its own best would teach only about slow programs
 
@@ -38,7 +38,8 @@ def train(agent: Agent, games: Mapping[str, Environment], steps: int, seed: int 
         before, _ = games[name].reset(options={"moves": opening})
         peak, over = before.speedup, not before.moves
         while not over and taken < steps:
-            action = agent.act(before, FIRST_EPSILON + (LAST_EPSILON - FIRST_EPSILON) * taken / steps)
+            epsilon = FIRST_EPSILON + (LAST_EPSILON - FIRST_EPSILON) * min(taken, COOLING_STEPS) / COOLING_STEPS
+            action = agent.act(before, epsilon)
             after, reward, terminated, truncated, info = games[name].step(action)
             agent.remember(Transition(name, before, action, reward, after, terminated))
             if reward > records[name]:

@@ -13,7 +13,7 @@ REPORT_STEPS = 100
 
 def train_policy(
     tasks: Annotated[list[str] | None, typer.Argument(help="Tasks to play. Default: 15 small built-in ops.")] = None,
-    steps: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="Moves to play in all.")] = 1200,
+    steps: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="Moves to play in all.")] = 720,
     state: Annotated[
         str, typer.Option(metavar="hashed|local:NAME|NAME", help="Hashed features, a Hugging Face model, or litellm's.")
     ] = "hashed",
