@@ -3,7 +3,7 @@ BIN := .venv/bin
 PACKAGES := agents evals memory sandbox tasks tools
 
 # Compiling bytecode is most of an install's time, so what is seldom imported gets its own on first use.
-SELDOM_IMPORTED := /(tests?|testing|mypyc?|pip|playwright|ray|scipy|sklearn|transformers|openai|litellm/proxy)/
+SELDOM_IMPORTED := /(tests?|testing|mypyc?|pip|playwright|ray|scipy|transformers|openai|litellm/proxy)/
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint links

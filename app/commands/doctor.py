@@ -123,4 +123,6 @@ CHECKS: tuple[tuple[str, bool, Callable[[], str]], ...] = (
     ("Triton", False, lambda: _package("triton", "GPU kernels need it")),
     ("sandbox", False, _sandbox),
     ("litellm", False, lambda: _package("litellm", "--model needs it")),
+    ("Ray", False, lambda: _package("ray", "--ray needs it")),
+    ("peft", False, lambda: _package("peft", "training a language model needs it")),
 )
