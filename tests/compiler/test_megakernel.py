@@ -14,10 +14,10 @@ from hotloop.evals.megakernel import llama, variants
 from hotloop.evals.megakernel.bench import Bench
 from hotloop.tools import compiler, megakernel
 from hotloop.tools.codegen.triton.build import compile_kernels, resources
-from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.expr import Load, Size
 from hotloop.tools.ir.index import value_at
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.program import Buffer, Illegal
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.megakernel import timeline
 from hotloop.tools.megakernel.device import MOST_POLLS
@@ -246,6 +246,13 @@ def test_too_many_tasks_are_refused():
     script = script.then(Map("y", "i", "grid"), Persist("y", "x"))
     with pytest.raises(Illegal, match="use larger tiles"):
         megakernel.generate(script.program)
+
+
+def test_run_time_sizes_are_refused():
+    program = parse(OVERWRITE)
+    buffers = dict.fromkeys(program.buffers, Buffer.dense("f32", [Size("n", 32)]))
+    with pytest.raises(Illegal, match="run-time sizes"):
+        Persist("y", "x").apply(replace(program, buffers=buffers))
 
 
 def update(cache, rows, new):
