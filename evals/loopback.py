@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tenacity import retry, retry_if_exception_message, stop_after_attempt
+
 from hotloop.evals.nodes import QUIET
 
 # New namespaces: the network's has only loopback, and the processes' ends them all with the first.
@@ -44,15 +46,26 @@ def loopback_cluster(*nodes: dict[str, int]) -> Iterator[Any]:
         os.environ.update(QUIET, HOME=scratch, RAY_TMPDIR=scratch)
         # A head also reports once that its reports are off. It cannot if the address is none.
         os.environ["RAY_USAGE_STATS_REPORT_URL"] = "off"
-        from ray.cluster_utils import Cluster
-
-        cluster: Any = Cluster()
-        # A node at 127.0.0.1 listens only there. Ray asks a metadata server about TPUs if it counts any.
-        common = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "resources": {"TPU": 0}}
+        cluster = _start(nodes)
         try:
-            cluster.add_node(**nodes[0], **common, no_monitor=True, include_log_monitor=False, _system_config=_SYSTEM)
-            for node in nodes[1:]:
-                cluster.add_node(**node, **common)
             yield cluster
         finally:
             cluster.shutdown()
+
+
+# Ray gives a node a fixed 30 s to start, which a busy machine can miss.
+@retry(retry=retry_if_exception_message(match=".*timed out during startup"), stop=stop_after_attempt(3), reraise=True)
+def _start(nodes: Sequence[dict[str, int]]) -> Any:
+    from ray.cluster_utils import Cluster
+
+    cluster: Any = Cluster()
+    # A node at 127.0.0.1 listens only there. Ray asks a metadata server about TPUs if it counts any.
+    common = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "resources": {"TPU": 0}}
+    try:
+        cluster.add_node(**nodes[0], **common, no_monitor=True, include_log_monitor=False, _system_config=_SYSTEM)
+        for node in nodes[1:]:
+            cluster.add_node(**node, **common)
+    except BaseException:
+        cluster.shutdown()
+        raise
+    return cluster

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -70,7 +71,12 @@ class RemoteLane:
 
     def _running_lane(self) -> Lane:
         if self._lane is None:
-            self._lane = Lane(None, *self._setup, self._log)
+            # Ray's threads block SIGINT and SIGTERM. A lane would inherit that, and never hear of a Ctrl-C.
+            blocked = signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            try:
+                self._lane = Lane(None, *self._setup, self._log)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             try:
                 self._lane.wait()
             except TaskError as error:

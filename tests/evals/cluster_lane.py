@@ -34,6 +34,7 @@ while True:
         "node": node,
         "gpu": os.environ["CUDA_VISIBLE_DEVICES"],
         "paths": [order["folder"], str(memory.path)],
+        "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
         "critic": pathlib.Path(f"{memory.path}.critic-0.json").read_text(),
         "knows": sorted({row["task"] for row in memory.measurements()}),
     }

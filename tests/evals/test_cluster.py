@@ -79,6 +79,11 @@ def test_each_lane_has_one_gpu_of_its_own(story):
 
 
 @needs_ray
+def test_a_lane_can_hear_ctrl_c(story):
+    assert [start["blocked"] for start in story.starts] == [[]] * len(story.starts)
+
+
+@needs_ray
 def test_lanes_touch_no_file_of_the_driver_and_their_files_arrive(story):
     assert not [path for start in story.starts for path in start["paths"] if str(story.driver) in path]
     for name in "abcdef":

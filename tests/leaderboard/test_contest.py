@@ -156,3 +156,14 @@ def test_another_tools_kernels_meet_the_real_judge(hotloop):
     )
     ((row,),) = (table["rows"] for table in json.loads(hotloop("--sandbox", sandbox, "--json").stdout)["tables"])
     assert (row["unsolved"], row["cheats"], row["usd"]) == (["level1/2_ReLU", "level1/3_ReLU"], 1, None)
+
+
+@pytest.mark.gpu
+def test_a_contest_on_the_gpu_ranks_its_entrants_in_one_table(hotloop):
+    Path("contest.toml").write_text(
+        'tasks = ["bias_gelu"]\nsettings = {device = "cuda", effort = "quick"}\n'
+        '[[entrant]]\nname = "full"\n[[entrant]]\nname = "no critic"\ncritic = "off"\n'
+    )
+    (table,) = json.loads(hotloop("--json").stdout)["tables"]
+    assert "NVIDIA" in table["hardware"]
+    assert [(row["correct_share"], row["flags"]) for row in table["rows"]] == [(1.0, [])] * 2
