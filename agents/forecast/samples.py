@@ -69,7 +69,8 @@ def by_task(samples: Iterable[Sample]) -> list[list[Sample]]:
     """Each task's candidates in their order, with the first timing of each. Its first candidate names its family."""
     tasks: dict[tuple[str, str], dict[str, Sample]] = {}
     for each in samples:
-        if each.described and each.stage == "measured" and each.outcome != "memory":
+        untimed = each.time_us is None and each.outcome in ("accepted", "memory")  # and yet no failure
+        if each.described and each.stage == "measured" and not untimed:
             tasks.setdefault((each.hardware, each.task_hash), {}).setdefault(each.candidate, each)
     return [list(task.values()) for task in tasks.values()]
 

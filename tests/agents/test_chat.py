@@ -91,7 +91,7 @@ def hold(world, verdicts):
 async def test_a_file_runs_stops_resumes_and_exports_with_no_key(user, world):
     release = hold(world, verdicts=1)
     await user.sends("please optimize double.py")
-    await user.sees("verifier measuring", "forecast", "tiled 1.00 80.0 us 1.25x", "baseline 100.0 us, now 80.0 us")
+    await user.sees("verifier measuring", "forecast", "tiled 80.0 us 1.25x", "baseline 100.0 us, now 80.0 us")
     await user.sends("use wider tiles")
     await user.sees("no model to steer")
     await user.pilot.press("ctrl+c")

@@ -162,6 +162,11 @@ def test_failures_of_a_strategy_raise_the_chance_of_another():
     assert chances == pytest.approx([0, 0.5], abs=0.01)
 
 
+def test_a_kernel_that_is_only_untimed_teaches_nothing():
+    samples = [kernel(outcome).model_copy(update={"outcome": outcome}) for outcome in ("accepted", "memory", "wrong")]
+    assert [each.candidate for each in by_task(samples)[0]] == ["wrong"]
+
+
 def test_features_tell_the_kind_of_op_and_a_reduction_without_lanes():
     target, trace = Target("cpu", "", "x86_64", 1), compiler.trace(*load_task("softmax", device="cpu").sketch())
     vectorised, plain = compiler.build(trace, target, {}).features, compiler.rebuild(trace, target, Recipe(())).features
