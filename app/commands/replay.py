@@ -53,7 +53,8 @@ def replay(
             choice = Replay(terms=terms, kept=list(winners))
         elif choice is None or choice.terms != terms:
             try:
-                choice = whole.choose(trial, list(winners), runs or DEFAULT_RUNS, terms)
+                inductors = [key for key, winner in winners.items() if winner.origin == "inductor"]
+                choice = whole.choose(trial, list(winners), runs or DEFAULT_RUNS, terms, inductors)
                 files.save(recording, choice)
             except whole.Unmeasurable as failure:
                 _say(f"without any winner and without input, the program exits with status {failure}. It is not timed")

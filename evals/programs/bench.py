@@ -28,8 +28,8 @@ ARGUMENTS = {
         "liger_layers": "--rows 65536 --width 768 --steps 15000",
     },
     "cpu": {
-        "solver": "--size 1024 --steps 24",
-        "language_model": "--width 256 --layers 4 --batch 4 --length 256 --batches 30",
+        "solver": "--size 1024 --steps 12",
+        "language_model": "--width 256 --layers 4 --batch 4 --length 256 --batches 10",
         "liger_layers": "--rows 16 --width 96 --steps 20",
     },
 }

@@ -1,6 +1,7 @@
 """Starting a program, choosing among winners, and sharing the budget. Nothing here needs a kernel."""
 
 import inspect
+import runpy
 import signal
 import subprocess
 import sys
@@ -88,6 +89,17 @@ def test_a_live_function_keeps_its_identity_and_closure():
     assert (count, inspect.signature(step)) == (1, signature)
 
 
+def test_functions_are_decorated_as_their_module_runs(tmp_path, monkeypatch):
+    path = tmp_path / "decorated_app.py"
+    path.write_text("class A:\n    @staticmethod\n    def f(): return 1\ng = lambda: 2\ndef h(): return 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    sites = [Site(name=name, path=str(path.resolve()), line=line) for name, line in (("A.f", 2), ("<lambda>", 4))]
+    hooks.decorate_at_import(dict.fromkeys(sites, lambda function: lambda: -function()))
+    module = runpy.run_module("decorated_app", run_name="__main__")
+    assert (module["A"].f(), module["g"](), module["h"]()) == (-1, -2, 3)
+
+
 def test_the_cap_goes_to_the_hottest_spots(tmp_path):
     recording = Recording(command=["python"])
     keeper, spots = Keeper(tmp_path, recording, 3, 2500, {}), {}
@@ -135,6 +147,18 @@ def test_only_winners_that_help_the_program_are_kept():
     assert whole.choose(scripted({FAST: 0.1}), [FAST], 3, "").kept == []
     with pytest.raises(whole.Unmeasurable):
         whole.choose(scripted({}, fails=True), [FAST], 3, "")
+
+
+def test_winners_that_share_a_start_up_cost_are_dropped_together():
+    small = ["e" * 16, "f" * 16]
+
+    def run(keys):
+        return scripted({FAST: 2, small[0]: 1, small[1]: 1, "start": -5})(
+            [*keys, *["start"] * bool({*small} & {*keys})]
+        )
+
+    choice = whole.choose(run, [FAST, *small], 1, "", inductors=small)
+    assert (choice.kept, choice.after_s) == ([FAST], [8])
 
 
 @pytest.mark.parametrize(

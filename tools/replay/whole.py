@@ -4,7 +4,7 @@ import math
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -58,7 +58,9 @@ def quiet_run(command: Command, folder: Path, keys: Sequence[str]) -> Run:
         return Run(ended, frozenset(used), out.read(MOST_OUTPUT_BYTES).decode(errors="replace"), last)
 
 
-def choose(run: Callable[[Sequence[str]], Run], keys: Sequence[str], rounds: int, terms: str) -> Replay:
+def choose(
+    run: Callable[[Sequence[str]], Run], keys: Sequence[str], rounds: int, terms: str, inductors: Collection[str] = ()
+) -> Replay:
     """Each winner must shorten the program with the others in place, and all that are left must shorten it together.
 
     The times that are reported come from later runs than those that chose among the winners.
@@ -68,6 +70,13 @@ def choose(run: Callable[[Sequence[str]], Run], keys: Sequence[str], rounds: int
         raise Unmeasurable(first.ended.status)
     dropped: dict[str, str] = {}
     kept = _working(run, keys, dropped)
+    # Inductor's winners share seconds of start-up, which leaving out one at a time would not show.
+    if 0 < len(ours := [key for key in kept if key not in inductors]) < len(kept) - 1:
+        whole, without = _race(run, [kept, ours], rounds)
+        if _seconds(without) <= _seconds(whole):
+            why = f"the program takes {_seconds(whole):.2f} s with Inductor, and {_seconds(without):.2f} s without"
+            dropped |= {key: why for key in kept if key in inductors}
+            kept = ours
     if len(kept) > 1:
         whole, *others = _race(run, [kept, *([key for key in kept if key != left] for left in kept)], rounds)
         for key, without in zip(kept, others, strict=True):
