@@ -272,6 +272,17 @@ def test_indexed_writes_work_in_place_unless_the_old_values_are_still_needed():
         InPlace("new_x").apply(replace(program, steps=(second, *rest[:-1], first, rest[-1])))
 
 
+def test_a_write_through_two_index_tensors_lowers():
+    def write(x, rows, columns, new):
+        x = x.clone()
+        x[rows, :, columns] = new
+        return x
+
+    program, inputs = lowered(write, (3, 4, 5), torch.tensor([[0], [2]]), torch.tensor([1, -1, 3]), (2, 3, 4))
+    assert len(program.steps) == len(list(program.nests))
+    assert_close(interpret(program, inputs)[0], write(*inputs))
+
+
 def test_the_strategy_is_offered_only_where_launches_dominate():
     def names(program, target=H100):
         return [strategy.name for strategy in persistent.strategies(program, target)]
