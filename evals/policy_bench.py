@@ -1,6 +1,6 @@
 """Compares ways to search, at equal measurements, on ops of families that no agent has seen. All on one CPU core.
 
-python -m hotloop.evals.policy_bench OUT [--steps 720] [--seeds 5] [--budget 12] [--model NAME]
+python -m hotloop.evals.policy_bench OUT [--steps 720] [--seeds 3] [--budget 12] [--model NAME]
 
 One Max Q agent plays the drills, as `hotloop train policy` does, and is saved as OUT/policy.safetensors. Every other
 agent learns from that one's replay buffer, so they differ only in objective, state and seed.
@@ -138,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=720)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--budget", type=int, default=12)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     options = parser.parse_args()
