@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from hotloop.memory import rows
 from hotloop.memory.records import Candidate, Measurement, Outline, Problem
@@ -24,7 +25,7 @@ def problem_at(number: int) -> Problem:
     chance = random.Random(number)
     sizes = (chance.randint(1, 65536), chance.randint(1, 65536))
     outline = Outline(skeleton="cuda f32 max sum", ops=("exp", "mul", "sub"), sizes=sizes)
-    rules = {"hardware": "H100", "precision": "match", "frozen_weights": False}
+    rules: dict[str, Any] = {"hardware": "H100", "precision": "match", "frozen_weights": False}
     return Problem(task=f"task {number}", task_hash=f"{number:064x}", structure="s", outline=outline, **rules)
 
 

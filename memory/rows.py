@@ -75,7 +75,7 @@ def put_overlap(db: sqlite3.Connection, overlap: Overlap, at: float) -> int:
 
 def problem_of(row: sqlite3.Row) -> Problem:
     fields = {name: row[name] for name in Problem.model_fields}
-    return Problem(**fields | {"outline": Outline.model_validate_json(row["outline"])})
+    return Problem.model_validate(fields | {"outline": Outline.model_validate_json(row["outline"])})
 
 
 def candidate_of(row: sqlite3.Row) -> Candidate:

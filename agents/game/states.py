@@ -27,7 +27,7 @@ def bucket(word: str, buckets: int) -> int:
 def embedder(state: str, api_base: str | None = None) -> Embed:
     """`hashed`, `local:` and the name or folder of a Hugging Face encoder, or an embedding model of litellm's."""
     if state == HASHED:
-        embed = _hashed
+        embed: Embed = _hashed
     elif state.startswith(LOCAL):
         embed = _local(state.removeprefix(LOCAL))
     else:

@@ -87,7 +87,8 @@ class Stopwatch:
 
     def time_afresh(self, program: Program, source: str | None = None) -> dict[str, float]:
         """Runs the whole program a few times, and gives each kernel's least time. Raises Illegal."""
-        expected, laps = self._expected, []
+        expected = self._expected
+        laps: list[dict[str, float]] = []
         with self._loaded(program, source) as call:
             if not _agree(call({}), expected):
                 raise Illegal("it gives other values than the unscheduled program")
