@@ -48,14 +48,16 @@ def remix_region(
     try:
         task = region_task(spot.key, spot.source, inputs[0], run_folder)
         result = search(task, options, bench, run_folder, listener, started)
-        winner, reason = _winner(task, result, inputs[1:], options, bench)
+        events = list(read_events(run_folder / "events.jsonl"))
+        judged = [event for event in events if isinstance(event, CandidateJudged) and event.run == events[-1].run]
+        raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
+        winner, reason = _winner(task, result, raced, inputs[1:], options, bench)
     except TaskError as error:
         raise Unfit(str(error)) from None
     eager_us = result.baselines_us["eager"]
     levels = {"compiler": eager_us / result.baselines_us["compile"]} if "compile" in result.baselines_us else {}
-    if ours := result.speedup_eager or (result.time_us and eager_us / result.time_us):
+    if ours := result.speedup_eager or _over_eager(result, raced):
         levels["source"] = ours
-    judged = [event for event in read_events(run_folder / "events.jsonl") if isinstance(event, CandidateJudged)]
     trials = [
         sum(event.seconds.values()) - event.seconds.get("wait", 0) for event in judged if event.stage == "measured"
     ]
@@ -91,18 +93,35 @@ def _faithful_inputs(folder: Path, spot: Spot, instance: Instance) -> list[Tenso
     return [storages.over(view, before) for view in views]
 
 
+def _over_eager(result: Result, raced: CandidateJudged | None) -> float:
+    """Of a kernel that was raced against the fastest baseline, and did not clearly beat it."""
+    speedup = (raced.speedup if raced else None) or 0.0
+    return speedup * result.baselines_us["eager"] / min(result.baselines_us.values())
+
+
 def _winner(
-    task: Task, result: Result, others: Sequence[list[Tensor]], options: Options, bench: Workbench
+    task: Task,
+    result: Result,
+    raced: CandidateJudged | None,
+    others: Sequence[list[Tensor]],
+    options: Options,
+    bench: Workbench,
 ) -> tuple[Winner | None, str]:
-    """Our kernel if it beat every baseline. Otherwise Inductor's, if that beat what the program runs."""
-    reason = result.reason
-    if result.kernel and result.origin:
-        source = Path(result.kernel).read_text(encoding="utf-8")
+    """Our kernel if it beat every baseline. Otherwise Inductor's, if that beat what the program runs.
+
+    In a tie with Inductor ours is taken, since it spares the program Inductor's seconds of start-up.
+    """
+    times_us, bias = result.baselines_us, speed.PROCESS_BIAS[task.device]
+    reason, kernel, margin = result.reason, result.kernel, bias**2
+    tied = raced and (raced.speedup or 0.0) * bias >= 1 and _over_eager(result, raced) > margin
+    if not kernel and raced and tied and result.moves is not None and not options.model:
+        kernel = f"{result.folder}/candidates/{raced.candidate}.py"
+    if kernel:
+        source = Path(kernel).read_text(encoding="utf-8")
         reason = _objection(task, source, result.moves is not None, others, options, bench)
         if not reason:
-            origin = result.origin if result.moves is not None else "model"
+            origin = "model" if result.moves is None else result.origin or "compiler"
             return Winner(origin=origin, kernel=source, settings={"strategy": result.strategy or ""}), ""
-    times_us, margin = result.baselines_us, speed.PROCESS_BIAS[task.device] ** 2
     if times_us.get("compile", times_us["eager"]) * margin < times_us["eager"] and result.status != "degenerate":
         if objection := _objection(task, None, True, others, options, bench):
             return None, objection

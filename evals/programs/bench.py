@@ -29,7 +29,7 @@ ARGUMENTS = {
     },
     "cpu": {
         "solver": "--size 1024 --steps 12",
-        "language_model": "--width 256 --layers 4 --batch 4 --length 256 --batches 10",
+        "language_model": "--width 256 --layers 4 --batch 4 --length 256 --batches 20",
         "liger_layers": "--rows 16 --width 96 --steps 20",
     },
 }

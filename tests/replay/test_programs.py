@@ -206,9 +206,22 @@ def test_a_regions_winner_must_hold_on_the_other_instances(tmp_path, flaw, compi
     }
     result = Result(task="", status="improved", stop_reason="finished", **found)
     bench = SimpleNamespace(judge=SimpleNamespace(open=open_trial))
-    winner, reason = regions._winner(Task(name="", source="", get_inputs=None), result, [[other]], Options(), bench)
+    winner, reason = regions._winner(
+        Task(name="", source="", get_inputs=None), result, None, [[other]], Options(), bench
+    )
     assert (winner and winner.origin) == origin and flaw in reason
     assert seen and all(torch.equal(each, other) for each in seen)
+
+
+@pytest.mark.parametrize("speedup, origin", [(0.99, "compiler"), (0.8, "inductor")])
+def test_a_tie_with_inductor_goes_to_our_kernel(tmp_path, speedup, origin):
+    (tmp_path / "candidates").mkdir()
+    (tmp_path / "candidates/abc.py").write_text("ours")
+    found = {"folder": str(tmp_path), "moves": [], "baselines_us": {"eager": 100, "compile": 50}}
+    result = Result(task="", status="kept_baseline", stop_reason="finished", **found)
+    raced = SimpleNamespace(candidate="abc", speedup=speedup)
+    winner, _ = regions._winner(Task(name="", source=""), result, raced, [], Options(), None)
+    assert (winner.origin, winner.kernel == "ours") == (origin, origin == "compiler")
 
 
 @pytest.fixture(scope="module")
