@@ -58,9 +58,9 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     ours = draft.defined() | dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *draft.defined()})
     builtins = dict.fromkeys(original.mentioned() - original.defined().keys())
 
-    renamed = _make_way(generated, builtins | ours, "kernel")
+    renamed = make_way(generated, builtins | ours, "kernel")
     ours = dict.fromkeys(generated.mentioned()) | ours | generated.defined()
-    constructor = _make_way(original, ours, "original").get(task.constructor, task.constructor)
+    constructor = make_way(original, ours, "original").get(task.constructor, task.constructor)
     wrapper = Script(_wrapper(task, built, gaps, constructor, {name: renamed.get(name, name) for name in entries}))
 
     imports = merge_imports([generated, original, wrapper])
@@ -69,7 +69,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     return "\n\n".join([f"{_header(task, built)}\n\n{imports}\n", *texts])
 
 
-def _make_way(script: Script, taken: dict[str, str | None], prefix: str) -> dict[str, str]:
+def make_way(script: Script, taken: dict[str, str | None], prefix: str) -> dict[str, str]:
     """Rename the globals of `script` that mean something else in `taken`."""
     clashes = [
         name for name, meaning in script.defined().items() if name in taken and (not meaning or meaning != taken[name])

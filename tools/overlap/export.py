@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hotloop.tasks import Task
 from hotloop.tasks.syntax import Script, is_docstring
-from hotloop.tools.export.kernel import _make_way as make_way
+from hotloop.tools.export.kernel import make_way as make_way
 from hotloop.tools.export.original import merge_imports, trimmed
 from hotloop.tools.overlap.messages import Export
 
