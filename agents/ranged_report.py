@@ -37,11 +37,12 @@ def _served(bucket: Dims, strategy: str | None, certificates: Sequence[Certifica
             sizes={dim.name: dim.size for dim in each.task.dims},
             time_us=each.verdict.median_us or 0.0,
             baseline=each.baselines.fastest,
-            speedup_interval=each.verdict.timing.interval if each.verdict.timing else None,
+            speedup_interval=timing.interval,
             certificate=str(certificate_path(folder, each)) if folder else None,
             **each.verdict.model_dump(include=set(_RATIOS)),
         )
         for each in certificates
+        if (timing := each.verdict.timing) and timing.interval
     ]
     return Bucket(ranges=_ranges(bucket), strategy=strategy, judged=judged, **_means(judged))
 
@@ -49,7 +50,7 @@ def _served(bucket: Dims, strategy: str | None, certificates: Sequence[Certifica
 def _unserved(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
     """Eager code runs here, and counts as what it is against the other baselines."""
     times = searched.baselines_us if searched else {}
-    ratios = dict.fromkeys(_RATIOS, 1.0) | {"speedup_compile": None}
+    ratios: dict[str, Any] = dict.fromkeys(_RATIOS, 1.0) | {"speedup_compile": None}
     if "eager" in times:
         ratios["speedup"] = min(times.values()) / times["eager"]
         ratios["speedup_compile"] = times["compile"] / times["eager"] if "compile" in times else None

@@ -61,9 +61,9 @@ def from_live(
     with blame(f"{name}: torch.export"), torch.no_grad():
         # Export merges arguments that are one tensor, and a later call may pass two.
         examples = tuple(pytree.tree_map_only(torch.Tensor, torch.detach, resized(inputs, varying)))
-        shapes, leaves = torch.export.ShapesCollection(), pytree.tree_leaves(examples)
+        shapes: Any = torch.export.ShapesCollection()
         for position, symbols in dynamic_shapes(varying).items():
-            shapes[leaves[position]] = symbols
+            shapes[pytree.tree_leaves(examples)[position]] = symbols
         exported = torch.export.export(module, examples, dynamic_shapes=shapes if varying else None)
     state = _state_of(module, exported)
     source = Writer(exported, state, _parameter_names(target, len(inputs))).program(name)

@@ -14,7 +14,10 @@ from torch.utils import _pytree as pytree
 from hotloop.tasks.errors import TaskError
 
 MAX_CONSTANT_ELEMENTS = 4096
-_ON_SIZES = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%", "pow": "**"}
+_ON_SIZES: dict[Any, str] = {
+    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.pow: "**"},
+    **{operator.floordiv: "//", operator.truediv: "/", operator.mod: "%"},
+}
 
 _PROGRAM = '''"""The operations that {name} runs on inputs like its examples."""
 
@@ -111,8 +114,8 @@ class Writer:
             return self._write_graph(args[4], list(args[5:]))
         if name.startswith("aten._assert_tensor_metadata"):  # it would refuse the float64 run
             return None
-        if getattr(node.target, "__module__", "") == "_operator" and node.target.__name__ in _ON_SIZES:
-            return _Code(f"({args[0]} {_ON_SIZES[node.target.__name__]} {args[1]})")
+        if node.target in _ON_SIZES:
+            return _Code(f"({args[0]} {_ON_SIZES[node.target]} {args[1]})")
         if not isinstance(node.target, torch._ops.OpOverload):
             raise TaskError(f"a live module cannot use {name}; put it in a file and name it as file.py:name")
         arguments = [*map(self._spell, args), *(f"{key}={self._spell(value)}" for key, value in kwargs.items())]

@@ -58,8 +58,9 @@ def optimize(
         own_kernel = read_text(start_from) if start_from else None
         with watching(options) as listener:
             device = choose_device(options.device)
-            described = {"inputs": inputs or (), "dims": dims or ()}
-            loaded = load_task(task, device=device, dtype=options.dtype, mode=options.mode, **described)
+            loaded = load_task(
+                task, device=device, inputs=inputs or (), dims=dims or (), dtype=options.dtype, mode=options.mode
+            )
 
             from hotloop.agents.workbench import Workbench
 

@@ -15,7 +15,7 @@ _ENTRIES = ("run", "results_like")
 
 def combine(kernels: Mapping[Dims, Built]) -> Built:
     """The buckets come smallest first. The result's recipe and IR are those of the last."""
-    dims, last = next(reversed(kernels.items()))
+    dims, last = list(kernels.items())[-1]
     measured = [Argument("input", dim.axes[0][0]) for dim in dims]
     arguments = tuple(dict.fromkeys([*measured, *(each for built in kernels.values() for each in built.arguments)]))
     parameters = {argument: f"t{place}" for place, argument in enumerate(arguments)}

@@ -53,7 +53,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     """The full text of a file that defines ModelNew, and needs nothing of hotloop. The original serves the `gaps`."""
     generated, original = Script(built.source), trimmed(task.source, task.constructor)
     generated.body = [statement for statement in generated.body if not is_docstring(statement)]
-    entries = {name: name for name in ("run", "results_like") if name in generated.defined()}
+    entries: dict[str, str] = {name: name for name in ("run", "results_like") if name in generated.defined()}
     draft = Script(_wrapper(task, built, gaps, task.constructor, entries))
     ours = draft.defined() | dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *draft.defined()})
     builtins = dict.fromkeys(original.mentioned() - original.defined().keys())

@@ -59,8 +59,8 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
-    varying = dynamic_shapes(dims)
-    shapes = (tuple(varying.get(each.key) if each.kind == "input" else None for each in tensors),) if varying else None
+    varying = {Argument("input", place): symbols for place, symbols in dynamic_shapes(dims).items()}
+    shapes = (tuple(map(varying.get, tensors)),) if varying else None
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.export.export(Functional(), fakes, dynamic_shapes=shapes, strict=False)

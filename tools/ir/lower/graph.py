@@ -237,7 +237,7 @@ class _Lowering:
         if isinstance(arg, Node):
             value = self.values[arg]
             if not isinstance(value, Value):
-                calls = {size: Var(f'size("{size.name}")') for size in self.symbols.values()}
+                calls: dict[Expr, Expr] = {size: Var(f'size("{size.name}")') for size in self.symbols.values()}
                 return show_expr(rewrite(lift(value), calls.get))
             if not (text := value.buffer or self._strided_view(value)):
                 self.values[arg] = self.b.store(value, _stem(arg))

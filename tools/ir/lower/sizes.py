@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hotloop.tools.ir.expr import Expr, Size, lift, op, product
+from hotloop.tools.ir.expr import Const, Expr, Size, op, product
 from hotloop.tools.ir.lower.export import Untraceable
 
 Symbols = Mapping[Any, Size]  # by torch's symbol
@@ -32,7 +32,7 @@ def _convert(term: Any, symbols: Symbols) -> Any:
     constants = [part for part in parts if isinstance(part, int)]
     varying = [part for part in parts if isinstance(part, Expr)]
     if kind == "Add":
-        return reduce(Expr.__add__, map(lift, [*varying, *constants]))
+        return reduce(Expr.__add__, [*varying, *map(Const, constants)])
     if kind == "Mul" and all(constant > 0 for constant in constants):
         return product(parts)
     if kind in ("FloorDiv", "CleanDiv", "Pow") and isinstance(parts[1], int) and parts[1] > 0:

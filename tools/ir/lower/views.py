@@ -20,7 +20,7 @@ def reshape(x: Value, shape: Shape) -> Value:
     groups = _groups(shape, x.shape)
 
     def element(index: Index) -> Expr:
-        found = {}
+        found: dict[int, Expr] = {}
         for new, old in groups:
             flat = flatten([index[dim] for dim in new], [shape[dim] for dim in new])
             found |= dict(zip(old, digits(flat, [x.shape[dim] for dim in old]), strict=True))
