@@ -114,6 +114,7 @@ def summary(
         task=task.name,
         stop_reason=next((each.stop_reason for each in searches[::-1] if each.stop_reason != "finished"), "finished"),
         buckets=rows(fields["status"] == "improved"),
+        time_us=next((each.time_us for each in searches[::-1] if each.time_us), None),  # in the largest bucket with one
         measurements=sum(each.measurements for each in searches),
         gpu_s=round(sum(each.gpu_s for each in searches), 3),
         task_hash=task.hash,

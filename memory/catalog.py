@@ -80,7 +80,8 @@ def listing(memory: Memory, task: str, hardware: str, most: int) -> dict[str, li
 def kernel(memory: Memory, name: str) -> Row:
     """By the name of a task, whose newest problem's best is meant, or by the start of an id."""
     with memory.connect() as db:
-        task = db.execute("SELECT max(id) FROM problems WHERE task = ?", (name,)).fetchone()[0]
+        named = "SELECT max(id) FROM problems WHERE task = :name OR instr(task, :name || ', ') = 1"  # or a bucket of it
+        task = db.execute(named, {"name": name}).fetchone()[0]
         found = (db.execute(_BEST, (task,)) if task else db.execute(_BY_ID, {"name": name.lower()})).fetchall()
         if not (name and found):
             raise TaskError(f"{memory.path} holds no task or kernel {name!r}. See `hotloop memory list`")

@@ -40,6 +40,8 @@ def load_task(
     options = checked_options(device, dtype, mode)
     file, name = _split(spec)
     if expressions and name is None and file.suffix != ".py":
+        if spec not in suite_names() and not definitions.is_definition(spec):
+            raise TaskError(f"{spec}: no such Python file; --input goes with file.py:name")
         raise TaskError(f"{spec} has its own inputs; --input goes with file.py:name")
 
     if spec in suite_names():

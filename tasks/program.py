@@ -114,6 +114,8 @@ class Writer:
             return self._write_graph(args[4], list(args[5:]))
         if name.startswith("aten._assert_tensor_metadata"):  # it would refuse the float64 run
             return None
+        if node.target is torch.sym_float:
+            return _Code(f"torch.sym_float({args[0]})")
         if node.target in _ON_SIZES:
             return _Code(f"({args[0]} {_ON_SIZES[node.target]} {args[1]})")
         if not isinstance(node.target, torch._ops.OpOverload):

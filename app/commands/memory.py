@@ -183,6 +183,8 @@ def _writing(out: Path, store: "Memory") -> Iterator[None]:
         terminal.fail(f"{out} is the memory itself: name another file")
     if out.exists() and not out.is_file():
         terminal.fail(f"{out} is not a file")
+    if out.exists() and out.stat().st_size and out.suffix != ".jsonl":
+        terminal.fail(f"{out} exists, and only a .jsonl file is overwritten: name another")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         yield

@@ -105,6 +105,7 @@ def test_a_bucket_that_is_wrong_or_slow_somewhere_keeps_the_original_and_counts_
 def test_no_gain_over_the_range_exports_nothing(optimize, tmp_path):
     result = optimize(Bench(dict.fromkeys(range(129), 100.0)))
     assert (result.status, result.speedup, result.kernel) == ("kept_baseline", 1.0, None)
+    assert result.time_us == 100.0  # by which a leaderboard knows that a kernel was right
     assert not (tmp_path / "kernel.py").exists()
 
 

@@ -38,7 +38,10 @@ LAYERS = (nn.RMSNorm(24), nn.Linear(24, 40), nn.Linear(24, 40), nn.Linear(40, 24
 # Static sizes of 40 equal the bound on purpose.
 CASES = {
     "block": (Function(block, *LAYERS), [(2, "n", 24)]),
-    "softmax along it": (Function(lambda x: (x * 3).softmax(1)), [(5, "n")]),
+    "softmax along it": (
+        Function(lambda x: (x * x.shape[1] ** -0.5 + 2 / x.shape[1]).softmax(1) * (1.5 - x.shape[1] ** 0.5)),
+        [(5, "n")],
+    ),
     "statistics along it": (Function(lambda x: (x - x.mean(0)) / x.var(0) + x.amax(0)), [("n", 40)]),
     "attention": (Function(heads), [(2, "n", 16)]),
     "product along it": (Function(lambda x, y: (x / x.abs().sum(1, keepdim=True)).T @ y), [("n", 20), ("n", 18)]),

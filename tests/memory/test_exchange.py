@@ -168,6 +168,17 @@ def test_bad_arguments_exit_2_and_lose_nothing(theirs, arguments, cause):
     assert len(list(theirs.measurements())) == 3
 
 
+def test_an_export_spares_a_file_of_another_kind(theirs, tmp_path):
+    (script := tmp_path / "model.py").write_text("mine")
+    assert (hotloop(theirs, "export", script).exit_code, script.read_text()) == (2, "mine")
+
+
+def test_a_task_is_shown_by_the_bucket_of_its_range(theirs):
+    with theirs.connect() as db:
+        db.execute("UPDATE problems SET task = 'block, seq 2 to 16'")
+    assert answer(theirs, "show", "block")["task"] == "block, seq 2 to 16"
+
+
 @pytest.mark.parametrize(
     ("arguments", "left", "overlaps"),
     [

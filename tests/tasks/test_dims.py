@@ -90,7 +90,7 @@ def test_a_malformed_range_is_refused(specs, cause):
 
 def test_a_live_function_is_traced_for_the_whole_range(tmp_path):
     def pairs(x):
-        return x.reshape(x.shape[0] * 2, 2).sum(0) / x.shape[0]
+        return x.reshape(x.shape[0] * 2, 2).sum(0) * x.shape[0] ** -0.5
 
     task = from_live(pairs, [torch.rand(3, 4)], tmp_path, dims={"n": (1, 20)}, axes=[{-2: "n"}])
     for size in (1, 9, 20):

@@ -178,6 +178,7 @@ def test_bad_names_and_options_are_refused(tmp_path):
         ("softmax", {"mode": "test"}, "choose train or eval"),
         ("softmax", {"size": "huge"}, "no size"),
         ("softmax", {"inputs": ["x=f32[2]"]}, "has its own inputs"),
+        ("ops:swish", {"inputs": ["x=f32[2]"]}, "no such Python file"),
     ]:
         with pytest.raises(TaskError, match=words):
             load_task(spec, device="cpu", **options)

@@ -68,7 +68,7 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
     except Exception as error:  # tracing runs the user's code, which may raise anything
         if varying and "Constraints violated" in str(error):
             names = " or ".join(dim.name for dim in dims)
-            advice = "do not branch on it, and write x.shape[0] for len(x)"
+            advice = "do not branch on it, and write x.shape[0] for len(x) and n ** 0.5 for math.sqrt(n)"
             raise Untraceable(f"the code does not take the same path for every {names}: {advice}") from error
         raise Untraceable(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
     return Exported(program, tuple(tensors), returns[-1], tuple(dim for dim in dims if dim.low < dim.high))

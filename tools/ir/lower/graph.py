@@ -19,7 +19,7 @@ from hotloop.tools.ir.lower import scatters  # noqa: F401 (registers its rules)
 from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant, varies
 from hotloop.tools.ir.lower.contractions import LIBRARY
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
-from hotloop.tools.ir.lower.sizes import size_of
+from hotloop.tools.ir.lower.sizes import float_of, size_of
 from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer, Call, Nest, Program
 from hotloop.tools.ir.text import show_expr
 
@@ -157,6 +157,8 @@ class _Lowering:
         example = node.meta.get("val")
         if isinstance(example, torch.SymInt | torch.SymBool) or type(example) in (int, bool):
             return None if isinstance(example, torch.SymBool) else size_of(example, self.symbols)
+        if isinstance(example, torch.SymFloat):
+            return float_of(example, self.symbols)
         if node.target is operator.getitem:
             value = self.values[node.all_input_nodes[0]][node.args[1]]
         elif not isinstance(node.target, torch._ops.OpOverload):
@@ -237,6 +239,10 @@ class _Lowering:
         if isinstance(arg, Node):
             value = self.values[arg]
             if not isinstance(value, Value):
+                if isinstance(arg.meta["val"], torch.SymFloat):
+                    raise Untraceable(
+                        "a float that is computed from a varying size goes to an op that stays in PyTorch"
+                    )
                 calls: dict[Expr, Expr] = {size: Var(f'size("{size.name}")') for size in self.symbols.values()}
                 return show_expr(rewrite(lift(value), calls.get))
             if not (text := value.buffer or self._strided_view(value)):

@@ -5,20 +5,46 @@ value raises TypeError, and the op is then left to PyTorch.
 """
 
 from collections.abc import Mapping
-from functools import reduce
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from hotloop.tools.ir.expr import Const, Expr, Size, op, product
+from hotloop.tools.ir.lower.builder import Unsupported
 from hotloop.tools.ir.lower.export import Untraceable
+from hotloop.tools.ir.lower.pointwise import power
 
 Symbols = Mapping[Any, Size]  # by torch's symbol
+
+_ON_FLOATS = {"Add": "add", "Mul": "mul", "FloatTrueDiv": "div", "IntTrueDiv": "div"}
 
 
 def size_of(number: Any, symbols: Symbols) -> Any:
     """An int, or an expression that never falls as a size grows, so that it is largest at their bounds."""
     return _convert(number.node.expr, symbols) if isinstance(number, torch.SymInt) else number
+
+
+def float_of(number: torch.SymFloat, symbols: Symbols) -> Expr:
+    """A float that is computed from sizes, such as attention's scale."""
+
+    def convert(term: Any) -> Expr:
+        if term.is_number:
+            return Const(float(term))
+        if term.is_integer:
+            return op("float", _convert(term, symbols))
+        kind, parts = type(term).__name__, [convert(part) for part in term.args]
+        if kind in _ON_FLOATS:
+            return reduce(partial(op, _ON_FLOATS[kind]), parts)
+        if kind == "ToFloat":
+            return parts[0]
+        with suppress(Unsupported):
+            if kind == "OpaqueUnaryFn_sqrt" or (kind in ("FloatPow", "Pow") and term.args[1].is_number):
+                return power(parts[0], float(term.args[1]) if parts[1:] else 0.5)
+        raise Untraceable(f"a float is computed from a varying size by {kind}; use +, -, *, / and powers such as -0.5")
+
+    return convert(number.node.expr)
 
 
 def _convert(term: Any, symbols: Symbols) -> Any:
