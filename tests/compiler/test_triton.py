@@ -48,8 +48,16 @@ def full_size(name):
     return compiler.trace(*load_task(name, device="cpu", size="cuda").sketch())
 
 
-@pytest.mark.parametrize("name", suite_names())
-@pytest.mark.parametrize("target", [H100, MI300X], ids=lambda target: target.arch)
+# ptxas is slow, so the H100 gets one op of each kind. `hotloop.evals.coverage --check compile` takes any number.
+KINDS = "bias_gelu add_rmsnorm batchnorm_relu masked_softmax cross_entropy max_pool cumsum rope depthwise_conv"
+FOR_H100 = [*KINDS.split(), "linear_gelu_residual", "conv_relu_pool", "causal_attention"]
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [*((H100, name) for name in FOR_H100), *((MI300X, name) for name in suite_names())],
+    ids=lambda each: getattr(each, "arch", each),
+)
 def test_our_suite_compiles_at_full_size(name, target):
     compiled = compiler.precompile(first_choice(full_size(name), target).source, target)
     assert compiled.error is None
