@@ -18,7 +18,7 @@ def combine(kernels: Mapping[Dims, Built]) -> Built:
     dims, last = list(kernels.items())[-1]
     measured = [Argument("input", dim.axes[0][0]) for dim in dims]
     arguments = tuple(dict.fromkeys([*measured, *(each for built in kernels.values() for each in built.arguments)]))
-    parameters = {argument: f"t{place}" for place, argument in enumerate(arguments)}
+    parameters = {argument: f"_t{place}" for place, argument in enumerate(arguments)}  # no size starts so
     sizes = [f"{dim.name} = {parameters[own]}.shape[{dim.axes[0][1]}]" for dim, own in zip(dims, measured, strict=True)]
 
     imports: dict[str, None] = {}
