@@ -127,9 +127,16 @@ def _read_single(name: str, folder: Path) -> Run:
         | {key: value for key, value in chosen.items() if key not in BUDGETS},
         budgets={key: value for key, value in chosen.items() if key in BUDGETS},
         starting_memory=None,
-        command=command_line(["optimize", task], chosen) if result.settings else None,
+        command=command_line(["optimize", task], {"dim": _dims(result)} | chosen) if result.settings else None,
         attempts={result.task: read_attempt(result, folder)},
     )
+
+
+def _dims(result: Result) -> list[str]:
+    """The buckets come smallest first."""
+    if not result.buckets:
+        return []
+    return [f"{name}={low}:{result.buckets[-1].ranges[name][1]}" for name, (low, _) in result.buckets[0].ranges.items()]
 
 
 def _load(kind: type[Stored], path: Path) -> Stored:

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from hotloop.agents.result import ModelAdded, Result
+from hotloop.agents.result import Bucket, ModelAdded, Result
 from hotloop.evals.leaderboard import intervals
 from hotloop.evals.leaderboard.publish import publish
 from hotloop.memory.events import CandidateForecast, CandidateJudged, PhaseTimed, RunStarted
@@ -181,6 +181,13 @@ def test_a_single_run_gets_a_report_with_its_command(tmp_path):
     ((row,),) = (table.rows for table in publish([tmp_path], tmp_path / "page").tables)
     assert (row.geomean.value, row.flags) == (pytest.approx(2.0), [])
     assert row.commands == ["hotloop optimize softmax --device cpu --effort quick --max-time 60.0 --out DIR"]
+
+    ratios = dict.fromkeys(("strategy", "speedup", "speedup_eager", "speedup_compile"))
+    buckets = [Bucket(ranges={"rows": ends}, **ratios) for ends in ((3, 16), (17, 128))]
+    ranged = result.model_copy(update={"settings": {"effort": "quick"}, "buckets": buckets})
+    (tmp_path / "result.json").write_text(ranged.model_dump_json())
+    ((row,),) = (table.rows for table in publish([tmp_path], tmp_path / "page").tables)
+    assert row.commands == ["hotloop optimize softmax --dim rows=3:128 --effort quick --out DIR"]
 
 
 def test_a_name_is_never_a_formula_in_the_csv(runs):
