@@ -16,7 +16,7 @@ from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import AgentActed, EventLog, Listener, Notice, RunEnded, RunStarted
 from hotloop.memory.files import write_whole
 from hotloop.tasks import Task, TaskError
-from hotloop.tasks.dims import Dims, buckets, probes
+from hotloop.tasks.dims import Dims, buckets, probes, ranges_name, ranges_of
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Built, Recipe
 from hotloop.tools.export import combine, kernel_source
@@ -60,7 +60,7 @@ def search_range(
             judged = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in kernels}
             for bucket, certificates in judged.items():
                 if reason := _flaw(certificates):
-                    log.append(Notice(text=f"{_name(bucket)} keeps the original code: {reason}"))
+                    log.append(Notice(text=f"{ranges_name(ranges_of(bucket))} keeps the original code: {reason}"))
                     reasons[bucket] = reason
                     del kernels[bucket]
         judged = {bucket: judged[bucket] for bucket in kernels}
@@ -84,7 +84,7 @@ def _search_buckets(
     share = options.model_copy(update={name: limit / len(pieces) for name, limit in limits.items() if limit})
     found = {}
     for bucket in pieces:
-        part = task.sized(bucket).model_copy(update={"name": f"{task.name}, {_name(bucket)}"})
+        part = task.sized(bucket).model_copy(update={"name": f"{task.name}, {ranges_name(ranges_of(bucket))}"})
         place = folder / "buckets" / run_folder(part, options, bench).name
         earlier = _read(place) if resuming else None
         done = earlier if earlier and earlier.stop_reason == "finished" else None
@@ -98,10 +98,6 @@ def _read(folder: Path) -> Result | None:
     with suppress(OSError, ValidationError):
         return Result.model_validate_json((folder / "result.json").read_bytes())
     return None
-
-
-def _name(bucket: Dims) -> str:
-    return ", ".join(f"{dim.name} {dim.low}" + f" to {dim.high}" * (dim.low < dim.high) for dim in bucket)
 
 
 def _objection(result: Result | None) -> str:

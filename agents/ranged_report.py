@@ -8,7 +8,7 @@ from typing import Any
 from hotloop.agents.options import Options
 from hotloop.agents.result import Bucket, JudgedSize, Result
 from hotloop.tasks import Task
-from hotloop.tasks.dims import Dims
+from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tools.compiler import Built
 from hotloop.tools.export import combine
 from hotloop.tools.judge import Certificate
@@ -44,7 +44,7 @@ def _served(bucket: Dims, strategy: str | None, certificates: Sequence[Certifica
         for each in certificates
         if (timing := each.verdict.timing) and timing.interval
     ]
-    return Bucket(ranges=_ranges(bucket), strategy=strategy, judged=judged, **_means(judged))
+    return Bucket(ranges=ranges_of(bucket), strategy=strategy, judged=judged, **_means(judged))
 
 
 def _unserved(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
@@ -54,11 +54,7 @@ def _unserved(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
     if "eager" in times:
         ratios["speedup"] = min(times.values()) / times["eager"]
         ratios["speedup_compile"] = times["compile"] / times["eager"] if "compile" in times else None
-    return Bucket(ranges=_ranges(bucket), strategy=None, reason=reason, **ratios)
-
-
-def _ranges(bucket: Dims) -> dict[str, tuple[int, int]]:
-    return {dim.name: (dim.low, dim.high) for dim in bucket}
+    return Bucket(ranges=ranges_of(bucket), strategy=None, reason=reason, **ratios)
 
 
 def _means(rows: Sequence[JudgedSize | Bucket]) -> dict[str, Any]:
@@ -91,7 +87,8 @@ def summary(
             for bucket, reason in reasons.items()
         ]
 
-    searches, means, (low, high) = list(found.values()), _means(rows(False)), _interval(rows(False))
+    searches, figures = list(found.values()), rows(exported=False)
+    means, (low, high) = _means(figures), _interval(figures)
     statuses, last = {each.status for each in searches}, searches[-1]
     fields: dict[str, Any]
     if judged and low > 1:

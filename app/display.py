@@ -16,6 +16,7 @@ from hotloop.agents.options import Options
 from hotloop.agents.result import Bucket, JudgedSize, Result
 from hotloop.memory import events
 from hotloop.memory.events import Event, Listener
+from hotloop.tasks.dims import ranges_name
 from hotloop.terminal import console, plain
 
 AGENTS = ("planner", "writer", "compiler", "critic", "verifier", "tuner")
@@ -151,7 +152,7 @@ def _bucket_table(result: Result) -> Table:
         return [cells[0], "({:.2f} to {:.2f})".format(*interval) if interval else "", *cells[1:]]
 
     for bucket in result.buckets:
-        name = ", ".join(f"{name} {low}" + f" to {high}" * (low < high) for name, (low, high) in bucket.ranges.items())
+        name = ranges_name(bucket.ranges)
         table.add_row(name, "" if bucket.strategy else "original", *ratios(bucket, None), style="bold")
         for size in bucket.judged:
             name = f"  at {', '.join(map(str, size.sizes.values()))}"

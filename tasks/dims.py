@@ -65,6 +65,14 @@ def _is_taken(name: str) -> bool:
     return keyword.iskeyword(name) or name in ("torch", "triton", "tl", "device", "float", "run", "inf", "nan")
 
 
+def ranges_of(dims: Sequence[Dim]) -> dict[str, tuple[int, int]]:
+    return {dim.name: (dim.low, dim.high) for dim in dims}
+
+
+def ranges_name(ranges: Ranges) -> str:
+    return ", ".join(f"{name} {low}" + f" to {high}" * (low < high) for name, (low, high) in ranges.items())
+
+
 def buckets(dims: Sequence[Dim]) -> list[Dims]:
     """Smallest first, each drawn at its upper end. Size 1 is alone in its bucket, where an axis drops out."""
     return list(itertools.product(*map(_cut, dims)))

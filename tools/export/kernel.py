@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tasks.dims import Dims
+from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tasks.program import attribute
 from hotloop.tasks.settings import settings_of
 from hotloop.tasks.syntax import Script, is_docstring, unused_name
@@ -119,7 +119,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         results_like=entries.get("results_like"),
         ours=bool(built.ir),
         op=_op(task, built) if "results_like" in entries else None,
-        ranges={dim.name: (dim.low, dim.high) for dim in task.dims},
+        ranges=ranges_of(task.dims),
         gaps=tuple(tuple((dim.low, dim.high) for dim in gap) for gap in gaps),
         measured=[dim.axes[0] for dim in task.dims],
         arguments=arguments,
