@@ -11,8 +11,9 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any
 
 import torch
 
+from hotloop.agents.machine import usable_cores
 from hotloop.evals.megakernel import chain, llama, variants
 from hotloop.evals.megakernel.bench import Bench
 from hotloop.evals.megakernel.variants import Variant
@@ -29,6 +31,7 @@ from hotloop.tools.codegen.triton import interpreter
 from hotloop.tools.compiler import Knobs
 from hotloop.tools.ir.text import parse
 from hotloop.tools.judge import clock, roofline
+from hotloop.tools.judge.lock import lock_for
 from hotloop.tools.megakernel import timeline
 from hotloop.tools.megakernel.plan import plans
 from hotloop.tools.schedules import persistent
@@ -65,49 +68,59 @@ def offline(name: str, out: Path) -> Iterator[Row]:
 def measured(name: str, options: argparse.Namespace, folder: Path) -> Iterator[Row]:
     on_gpu = options.device == "cuda"
     target = detect("cuda") if on_gpu else replace(H100, name="Triton's interpreter on a CPU", cores=2)
-    torch.manual_seed(0)
-    with torch.device(options.device):
-        module, inputs = (_FULL if on_gpu else _TINY)[name]()
-    bench = Bench(module, inputs, folder)
-    build = partial(variants.build, bench.trace.ir, target, on_gpu)
-    allowed = bench.eager_error * (_ALLOWED_ERROR if on_gpu else _ALLOWED_ERROR_INTERPRETED)
+    make = (_FULL if on_gpu else _TINY)[name]
+    with torch.device("meta"):
+        trace = compiler.trace(*make())
+    build = partial(variants.build, trace.ir, target, on_gpu)
     rounds, launches = (40, options.launches) if on_gpu else (1, 1)
 
-    with ProcessPoolExecutor(6, multiprocessing.get_context("spawn")) as pool:
+    with (
+        ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool,
+        closing(lock_for(options.device)) as lock,
+    ):
         each = pool.map if on_gpu else map
-        building = each(build, variants.tried(_first_seed(bench.trace, target))[: None if on_gpu else 2])
-        baselines = {"reduce_overhead": bench.reduce_overhead(), "eager": bench.graphed(lambda: module(*inputs))}
-        ranked = []
-        for variant in list(building):
-            row = _variant_row(bench, variant, allowed, rounds // 2 or 1)
-            ranked += [(row, variant)] if "megakernel_us" in row else []
-            yield row
+        built = list(each(build, variants.tried(_first_seed(trace, target))[: None if on_gpu else 2]))
+        with lock.hold():
+            torch.manual_seed(0)
+            with torch.device(options.device):
+                bench = Bench(*make(), trace, folder)
+            allowed = bench.eager_error * (_ALLOWED_ERROR if on_gpu else _ALLOWED_ERROR_INTERPRETED)
+            rows = [_variant_row(bench, variant, allowed, rounds // 2 or 1) for variant in built]
+            torch.cuda.empty_cache()
+        yield from rows
+        ranked = [(row, variant) for row, variant in zip(rows, built, strict=True) if "megakernel_us" in row]
         if not ranked:
             raise SystemExit(f"{name}: no setting gave a right megakernel")
         best = min(ranked, key=lambda pair: pair[0]["megakernel_us"])[1]
         best_apart = min(ranked, key=lambda pair: pair[0]["same_tiles_us"])[1]
         changes: list[Knobs] = [{"sync": "barriers"}, {"weights": "late"}, {"timed": 1}]
         barriers, late, timed = each(build, [{**best.knobs, **change} for change in changes])
+        sources = {"counters": best.source, "barriers": barriers.source, "weights_late": late.source}
+        sources |= {"same_tiles": best.apart, "best_tiles": best_apart.apart}
+        with lock.hold():
+            yield {"hardware": target.name, "knobs": best.knobs, **_final(bench, sources, allowed, rounds)}
+            wrong = bench.wrong_launches(bench.call(bench.load(best.source)), launches)
+            yield {"poisoned_launches": launches, "wrong": wrong, "right": not wrong}
+            yield _timeline(bench, timed, f"{name} on {target.name}", options.out / f"{name}.svg")
+    (options.out / f"{name}.py").write_text(best.source, encoding="utf-8")
 
-    sources = {"counters": best.source, "barriers": barriers.source, "weights_late": late.source}
-    sources |= {"same_tiles": best.apart, "best_tiles": best_apart.apart}
+
+def _final(bench: Bench, sources: Mapping[str, str], allowed: float, rounds: int) -> Row:
+    baselines = {
+        "reduce_overhead": bench.reduce_overhead(),
+        "eager": bench.graphed(lambda: bench.module(*bench.inputs)),
+    }
     calls = {key: bench.call(bench.load(source)) for key, source in sources.items()}
     errors = {key: bench.error(call) for key, call in calls.items()}
     us = bench.race({key: bench.graphed(call) for key, call in calls.items()} | baselines, rounds)
-    yield {
-        "hardware": target.name,
-        "knobs": best.knobs,
+    return {
         "us": us,
         "speedup_over": {key: round(time_us / us["counters"], 3) for key, time_us in us.items() if key != "counters"},
         "bytes": bench.bytes,
-        "bandwidth_share": bench.bytes / us["counters"] * 1e6 / roofline.measure(options.device).peak_bytes_per_s,
+        "bandwidth_share": bench.bytes / us["counters"] * 1e6 / roofline.measure(bench.device).peak_bytes_per_s,
         "errors": errors | {"eager": bench.eager_error},
         "right": all(error <= allowed for error in errors.values()),
     }
-    wrong = bench.wrong_launches(calls["counters"], launches)
-    yield {"poisoned_launches": launches, "wrong": wrong, "right": not wrong}
-    yield _timeline(bench, timed, f"{name} on {target.name}", options.out / f"{name}.svg")
-    (options.out / f"{name}.py").write_text(best.source, encoding="utf-8")
 
 
 def _variant_row(bench: Bench, variant: Variant, allowed: float, rounds: int) -> Row:

@@ -26,9 +26,9 @@ def _error(result: Tensor, truth: Tensor) -> float:
 class Bench:
     """The module must give one tensor, and calling it again with the same inputs must change nothing more."""
 
-    def __init__(self, module: nn.Module, inputs: Sequence[Tensor], folder: Path) -> None:
+    def __init__(self, module: nn.Module, inputs: Sequence[Tensor], trace: compiler.Trace, folder: Path) -> None:
         self.module, self.inputs, self.folder, self.device = module, inputs, folder, inputs[0].device.type
-        self.trace = compiler.trace(module, inputs)
+        self.trace = trace
         self.tensors = [
             inputs[int(each.key)] if each.kind == "input" else attrgetter(str(each.key))(module).detach()
             for each in self.trace.lowered.arguments

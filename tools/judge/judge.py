@@ -9,7 +9,7 @@ import torch
 from hotloop.tasks import Task
 from hotloop.tools.judge.bench import Bench, Terms
 from hotloop.tools.judge.certificate import Certificate
-from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.lock import lock_for
 from hotloop.tools.judge.results import Effort, JudgeError, Precision, Sandbox
 from hotloop.tools.judge.trial import Trial
 from hotloop.tools.judge.workers import Workers
@@ -28,7 +28,7 @@ class Judge:
         self.device = device
         self._timeout_s = timeout_s
         self._workers = Workers(device, sandbox)
-        self._lock = DeviceLock(str(torch.cuda.get_device_properties(0).uuid) if device == "cuda" else "cpu")
+        self._lock = lock_for(device)
 
     @cached_property
     def target(self) -> Target:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 
 class DeviceLock:
     """Reentrant. The kernel drops it when its process dies, so it is never stale."""
@@ -47,6 +49,11 @@ class DeviceLock:
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())
+
+
+def lock_for(device: str) -> DeviceLock:
+    """Of the CPU, or of the first GPU that this process sees."""
+    return DeviceLock(str(torch.cuda.get_device_properties(0).uuid) if device == "cuda" else "cpu")
 
 
 def _open(path: Path) -> int:

@@ -15,7 +15,7 @@ from hotloop.sandbox import Pool, Worker, WorkerFault, choose_runner
 from hotloop.tools.judge import cases, clock, speed
 from hotloop.tools.judge.accuracy import Errors, Expected, errors, inexact, passes
 from hotloop.tools.judge.buffers import Region, Slot
-from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.lock import lock_for
 from hotloop.tools.judge.results import Precision, Rejected, Sandbox
 from hotloop.tools.replay import storages
 from hotloop.tools.replay.recording import Constant, Instance, Spot, Unfit, View, Winner
@@ -45,7 +45,7 @@ class Stand:
         self._precision, self._sandbox = precision, sandbox
         self._run_s = COMPILE_S
         self._stack = ExitStack()
-        self._lock = DeviceLock(str(torch.cuda.get_device_properties(0).uuid) if spot.device == "cuda" else "cpu")
+        self._lock = lock_for(spot.device)
         self._stack.callback(self._lock.close)
         self._pools: dict[bool, Pool] = {}
         self._workers: dict[bool, Worker] = {}
