@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from hotloop.agents import writer
 from hotloop.agents.game.network import load_network, policy_path
 from hotloop.agents.game.players import Learned, Player, wander
-from hotloop.agents.game.rules import Position, threading_moves
+from hotloop.agents.game.rules import Position, steps_in_turn, threading_moves
 from hotloop.agents.game.states import embedder
 from hotloop.agents.run import Run
 from hotloop.agents.state import Plan, State
@@ -21,6 +21,7 @@ from hotloop.tools.schedules.script import Script
 PLAYED = ("policy", "random")  # the values of --search that mean the game
 MOST_ROUNDS = 40
 MOST_OFFERS = 200  # in a round: the back end refuses some positions, and others give code that was already measured
+MOST_SLOWDOWN = 16  # a move can leave a kernel with no grid, which would hold a GPU for minutes
 
 
 class _Match:
@@ -43,6 +44,10 @@ class _Match:
         threads = threading_moves(position.program, self.target.cores) if self.target.device == "cpu" else ()
         moves = [*self.opening.moves, *map(str, (*position.played, *threads))]
         return Plan(kind="moves", round=round, strategy=self.name, moves=moves, library=self.opening.library)
+
+    def affordable(self, position: Position) -> bool:
+        steps, at_start = (steps_in_turn(each.program, self.target.cores) for each in (position, self.start))
+        return self.target.device == "cpu" or steps <= MOST_SLOWDOWN * at_start
 
     def position(self, plan: Plan) -> Position:
         moves = [parse_move(text) for text in plan.moves[len(self.opening.moves) :]]
@@ -74,7 +79,7 @@ def game_plans(state: State, run: Run) -> list[Plan]:
     offers = match.player(results, random.Random(f"{run.options.seed} {len(drafts)}"))
     width = min(-(-budget // MOST_ROUNDS), budget - len(drafts))
     plans: dict[str, Plan] = {}
-    for position in islice((each for each in offers if each not in results), MOST_OFFERS):
+    for position in filter(match.affordable, islice((each for each in offers if each not in results), MOST_OFFERS)):
         plan = match.plan(position, state.round + 1)
         candidate = writer.candidate_id(run, plan)
         if candidate and candidate not in state.candidates and candidate not in plans:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from hotloop.agents.game.features import Words, describe
-from hotloop.tools.ir.program import Program
+from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.text import show
 from hotloop.tools.moves import Map, Move
 from hotloop.tools.schedules.script import Script
@@ -65,6 +65,17 @@ class Position:
             unrolled = [loop.name for loop in nest.loops if loop.kind == "unroll"]
             return nest.volume([*unrolled, move.loop]) <= MOST_UNROLLED
         return move.kind != "grid" or self.device == "cuda"
+
+
+def steps_in_turn(program: Program, cores: int) -> int:
+    """How many tiles one multiprocessor of a GPU works through, one after the other."""
+
+    def steps(nest: Nest) -> int:
+        serial = {loop.name for loop in nest.loops if loop.kind in ("serial", "pipeline", "unroll")}
+        programs = nest.volume(loop.name for loop in nest.loops if loop.kind == "grid")
+        return -(-programs // cores) * max(nest.volume(serial & stmt.loops) for stmt in nest.stmts)
+
+    return sum(map(steps, program.nests))
 
 
 def threading_moves(program: Program, threads: int) -> tuple[Move, ...]:

@@ -12,7 +12,7 @@ from hotloop.agents.game import network, training
 from hotloop.agents.game.agent import GAMMA, Agent, Transition
 from hotloop.agents.game.env import KernelGame, Observation
 from hotloop.agents.game.players import Learned, greedy, wander
-from hotloop.agents.game.rules import Position, threading_moves
+from hotloop.agents.game.rules import Position, steps_in_turn, threading_moves
 from hotloop.agents.game.states import embedder
 from hotloop.agents.game.stopwatch import Stopwatch
 from hotloop.agents.options import Options
@@ -164,6 +164,13 @@ def test_the_state_can_come_from_a_server(server, start):
     assert [request["input"] for request in server.requests] == [["i:96 k:512\n| y[i] += x[i, k]"]]
     with pytest.raises(TaskError, match="gave no embedding"):
         embed("other")
+
+
+def test_a_kernel_without_a_grid_takes_every_step_on_one_multiprocessor():
+    program = parse(ROW_SUMS)
+    tiled = Map("y", "k", "lane").apply(Map("y", "i", "grid").apply(program))
+
+    assert [steps_in_turn(program, 132), steps_in_turn(tiled, 132), steps_in_turn(tiled, 40)] == [96 * 512, 1, 3]
 
 
 @pytest.mark.parametrize(("way", "device"), [("policy", "cpu"), ("random", "cpu"), ("policy", "cuda")])
