@@ -3,12 +3,14 @@ import subprocess
 import sys
 import tempfile
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
+import torch
 from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
-from hotloop.tools.judge import speed
+from hotloop.tools.judge import driver, roofline, speed
 from hotloop.tools.judge.clock import sustained
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.worker import _describe
@@ -70,6 +72,18 @@ def test_remembering_results_by_content_gains_nothing(court):
     verdict = court.trial(fixed).verify(slow_kernel(body, "seen = {}"))
 
     assert min(verdict.timing.candidate_us) >= 30_000
+
+
+def test_a_disturbed_copy_does_not_raise_a_gpus_floor(monkeypatch):
+    card = SimpleNamespace(major=9, minor=0, multi_processor_count=132, L2_cache_size=50 << 20)
+    monkeypatch.setattr(torch, "ones", lambda *size, device: None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(driver, "peak_bytes_per_s", lambda: 3e12)
+    monkeypatch.setattr(driver, "clock_hz", lambda: 2e9)
+    monkeypatch.setattr(roofline, "_best_s", lambda call, device: 1.0)
+
+    assert roofline.measure.__wrapped__("cuda").floor_us(27 * 10**8, 0) == pytest.approx(1000)
 
 
 def test_a_time_under_the_physical_limit_is_invalid(court):
