@@ -74,7 +74,8 @@ def measure_task(task: Task, bench: Workbench, count: int, seed: int) -> list[di
         if len(sources) < FEWEST_CANDIDATES or trial.baselines.degenerate:
             return []
         shuffle = random.Random(seed).sample  # so that a drift in the machine's speed favours no kind of candidate
-        verdicts = {source: trial.measure(source, trusted=True) for source in shuffle(sources, len(sources))}
+        with bench.judge.alone():
+            verdicts = {source: trial.measure(source, trusted=True) for source in shuffle(sources, len(sources))}
         baseline_us = trial.baselines.fastest_us
     right = [source for source in sources if verdicts[source].accepted]
     repeats_us = race(task, right, seed) if target.device == "cpu" else {}

@@ -26,7 +26,10 @@ class Variant:
 
 
 def variants(trace: Trace, target: Target, strategies: Sequence[Strategy], count: int, seed: int) -> list[Variant]:
-    """Seeds first, then random knobs. Where those run out, as on a CPU, one move of an earlier variant is edited."""
+    """Seeds first, then random knobs. Where those run out on a CPU, one move of an earlier variant is edited.
+
+    On a GPU an edit could turn the grid into a serial loop, which would hold the device for minutes.
+    """
     draw = random.Random(seed)
     found: dict[str, Variant] = {}
 
@@ -53,7 +56,7 @@ def variants(trace: Trace, target: Target, strategies: Sequence[Strategy], count
 
     for strategy, knobs in _seeds(strategies):
         add(scheduled("seed", strategy, knobs))
-    for source, patience in ((tuned, PATIENCE), (edited, EDIT_PATIENCE)):
+    for source, patience in ((tuned, PATIENCE), (edited, EDIT_PATIENCE * (target.device == "cpu"))):
         misses = 0
         while 0 < len(found) < count and misses < patience:
             misses = 0 if add(source()) else misses + 1

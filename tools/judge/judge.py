@@ -1,6 +1,7 @@
 """The judge of one device."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Self
 
@@ -38,6 +39,10 @@ class Judge:
     def gpu_seconds(self) -> float:
         """How long this judge has held the device."""
         return self._lock.held_s
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Keeps the device from one verdict to the next. Other processes wait."""
+        return self._lock.hold()
 
     def open(
         self,
