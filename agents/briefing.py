@@ -15,6 +15,7 @@ from hotloop.agents.state import Elite
 from hotloop.memory.records import Candidate
 from hotloop.tools.compiler import Argument
 from hotloop.tools.ir.text import show
+from hotloop.tools.judge.counters import Launch
 from hotloop.tools.moves import Move
 from hotloop.tools.target import Target
 
@@ -58,6 +59,19 @@ def describe(elite: Elite, run: Run) -> dict[str, Any]:
         "code": written.code_of(candidate, run),
         "moves": candidate.moves,
     }
+
+
+def describe_launch(launch: Launch) -> str:
+    readings = {
+        "{:.1f} us": launch.ns and launch.ns / 1000,
+        "DRAM {:.0f}%": launch.dram_percent,
+        "SM {:.0f}%": launch.sm_percent,
+        "tensor pipe {:.0f}%": launch.tensor_percent,
+        "L2 hits {:.0f}%": launch.l2_hit_percent,
+        "occupancy {:.0f}%": launch.occupancy_percent,
+        "{:.0f} bank conflicts": launch.bank_conflicts,
+    }
+    return f"`{launch.name}`: " + ", ".join(form.format(value) for form, value in readings.items() if value is not None)
 
 
 def _messages(template: str, run: Run, values: dict[str, Any], brief: bool) -> Messages:

@@ -96,6 +96,15 @@ def _gpu() -> str:
     return ", ".join(torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count()))
 
 
+def _nsight_compute() -> str:
+    from hotloop.tools.judge import counters
+
+    program = counters.find()
+    if program is None:
+        raise _Missing("it gives a model the counters of a GPU kernel: install ncu, which comes with the CUDA toolkit")
+    return program
+
+
 def _sandbox() -> str:
     from hotloop.agents.machine import choose_device
     from hotloop.sandbox import choose_runner
@@ -121,6 +130,7 @@ CHECKS: tuple[tuple[str, bool, Callable[[], str]], ...] = (
     ("C++ compiler", False, _cxx_compiler),
     ("GPU", False, _gpu),
     ("Triton", False, lambda: _package("triton", "GPU kernels need it")),
+    ("Nsight Compute", False, _nsight_compute),
     ("sandbox", False, _sandbox),
     ("litellm", False, lambda: _package("litellm", "--model needs it")),
     ("Ray", False, lambda: _package("ray", "--ray needs it")),

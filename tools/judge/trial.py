@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import torch
 
-from hotloop.tools.judge import certificate, clock, sanitizer, seeding
+from hotloop.tools.judge import certificate, clock, counters, sanitizer, seeding
 from hotloop.tools.judge.bench import Bench
 from hotloop.tools.judge.cases import Case, made_positive, own_case, stress_cases
 from hotloop.tools.judge.certificate import Certificate
+from hotloop.tools.judge.counters import Counters
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.messages import Repeated, Watching
 from hotloop.tools.judge.oracle import Broken
@@ -106,6 +107,18 @@ class Trial:
             sanitized=tuple(sanitized),
             not_checked=(*certificate.limits(bench.task, verdict, terms.frozen_weights), *unchecked),
         )
+
+    def read_counters(self, source: str, trusted: bool = False) -> Counters:
+        """Nsight Compute's view of one call of a GPU kernel, or why there is none."""
+        try:
+            with self._kernel(source, trusted, fresh=True) as kernel:
+                kernel.timeout_s = min(self._timeout_s, counters.TIMEOUT_S)
+                kernel.tell("start_counters")
+                with self._bench.turn():
+                    self._stage.trim()
+                    return kernel.ask(Counters, "read_counters")
+        except Rejected as rejected:
+            return Counters(failure=rejected.reason)
 
     def enter_own_kernel(self, source: str) -> None:
         """The user's kernel joins the baselines, if it is right."""

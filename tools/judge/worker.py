@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotloop.tools.judge import clock, interpreter, sanitizer, seeding
+from hotloop.tools.judge import clock, counters, interpreter, sanitizer, seeding
 from hotloop.tools.judge.buffers import Region, Slot
 from hotloop.tools.judge.calling import flat_outputs
 from hotloop.tools.judge.messages import Failed, Ran, Repeated, Setup, Watching
@@ -44,6 +44,12 @@ def load_kernel(path: str) -> Callable[..., nn.Module]:
     if not callable(getattr(module, "ModelNew", None)):
         raise Rejected("error", "the kernel's file defines no class ModelNew")
     return module.ModelNew
+
+
+def set_precision(setup: Setup) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = setup.precision != "match" and setup.device == "cuda"
+    torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cudnn.benchmark = False
 
 
 @functools.cache
@@ -76,9 +82,7 @@ class Session:
         self._setup = setup = Setup(**fields)
         self.device = setup.device
         clock.keep_freed_memory()
-        torch.backends.cuda.matmul.allow_tf32 = setup.precision != "match" and self.device == "cuda"
-        torch.backends.cudnn.allow_tf32 = True
-        torch.backends.cudnn.benchmark = False
+        set_precision(setup)
         if setup.path is None:
             _load_libraries(self.device, triton=True, convolution=True, matmul=True)
             torch._inductor.config.compile_threads = 1  # a pool takes longer to start than a few kernels to compile
@@ -176,6 +180,12 @@ class Session:
 
     def sanitize(self, tool: str, timeout_s: float) -> Reply:
         return {"unchecked": sanitizer.check(self._setup, tool, timeout_s)}
+
+    def start_counters(self) -> None:
+        self._ncu = counters.start(self._setup)
+
+    def read_counters(self) -> Reply:
+        return counters.finish(self._ncu).model_dump()
 
     def _reserve(self, need_bytes: int) -> None:
         """Takes back memory that was given up for another process, or the timed call would wait for the driver."""
