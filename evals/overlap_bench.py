@@ -6,6 +6,8 @@ python -m hotloop.evals.overlap_bench [--device cpu] [--out overlap.json]
 import argparse
 import json
 import sys
+import time
+from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 from hotloop.agents.machine import choose_device
 from hotloop.agents.overlap.final import decide
 from hotloop.agents.overlap.search import Search
-from hotloop.agents.overlap.space import BASELINE
+from hotloop.agents.overlap.space import BASELINE, SMALL_TILE
 from hotloop.tasks import TaskError
 from hotloop.tools.judge import speed
 from hotloop.tools.judge.results import Effort
@@ -27,19 +29,26 @@ RATIOS = (0.5, 1.0, 2.0)  # communication over compute
 BOTH, CONTROL = "priority and shaping", "the same, unpadded"
 FAMILIES = (BASELINE, "priority", "shaping", BOTH)  # each at its best number of chunks
 COLUMNS = ("compute", "communication", "bound", "serial", *FAMILIES, CONTROL, "winner")
+PHASES = ("open", "search", "judge", "race")
 TARGET = 1.2  # the winner's time over the bound
 
 
 def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
     """The product's own search picks each column's strategy. All are then timed in one new race."""
+    marks = [time.perf_counter()]
     judge = OverlapJudge(team, team.open(setup))
+    marks.append(time.perf_counter())
     search = Search(judge, effort, tell=lambda event: None, check=lambda: None)
     search.run()
+    marks.append(time.perf_counter())
     columns = {"winner": decide(judge, search, effort).winner, "serial": SERIAL}
+    marks.append(time.perf_counter())
     columns |= {family: search.family_leaders[family][0] for family in FAMILIES if family in search.family_leaders}
     if BOTH in columns:
         columns[CONTROL] = columns[BOTH]._replace(resident=0)
-    times, parts = judge.race(list(dict.fromkeys(columns.values())), effort), judge.parts()
+    rivals = len({columns[column] for column in ("winner", "serial", BASELINE)})
+    times, parts = judge.race(list(dict.fromkeys(columns.values())), effort, rivals), judge.parts()
+    marks.append(time.perf_counter())
     if problem := next((each.problem for each in times.values() if each.problem), ""):
         raise TaskError(f"{setup.task}: {problem}")
 
@@ -63,6 +72,11 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
             column: held.model_dump() for column, strategy in columns.items() if (held := judge.occupancy[strategy])
         },
         "rejected": {name(strategy): problem for strategy, problem in search.problems.items()},
+        "seconds": {phase: end - start for phase, (start, end) in zip(PHASES, pairwise(marks), strict=True)},
+        "tried": {
+            name(strategy): {"device_us": [round(us) for us in samples], "launch_us": round(judge.launch_us[strategy])}
+            for strategy, samples in judge.device_us.items()
+        },
     }
 
 
@@ -91,6 +105,14 @@ def report(rows: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def _progress(row: dict[str, Any]) -> str:
+    phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in row["seconds"].items())
+    return (
+        f"{row['pattern']} at {row['ratio']:g}: {row['over_bound']:.2f} of the bound, "
+        f"by {row['strategies']['winner']}; {sum(row['seconds'].values()):.1f} s ({phases})"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=PATTERNS)
@@ -101,17 +123,22 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="for every figure as JSON, written after each row")
     given = parser.parse_args()
     setups = [Setup(task=pattern, size=given.size, emulate=ratio) for pattern in given.patterns for ratio in RATIOS]
-    rows = []
+    rows, started = [], time.perf_counter()
     try:
         for setup in setups:
             check_setup(setup, given.ranks)
         with Team(choose_device(given.device), given.ranks, setups[0], timeout_s=120) as team:
             team.start()
-            for setup in setups:
-                rows.append(measure(team, setup, given.effort))
-                print(f"{setup.task} at {setup.emulate:g}: {rows[-1]['over_bound']:.2f} of the bound", file=sys.stderr)
-                if given.out:
-                    given.out.write_text(json.dumps({"version": 1, "rows": rows}, indent=2), encoding="utf-8")
+            if team.device == "cuda":
+                shaped = [Strategy(tile=SMALL_TILE, resident=resident) for resident in (1, 0)]
+                team.ask("compiling", "compile_ahead", strategies=shaped)
+            print(f"started and compiled in {time.perf_counter() - started:.1f} s", file=sys.stderr)
+            with team.alone():
+                for setup in setups:
+                    rows.append(measure(team, setup, given.effort))
+                    print(_progress(rows[-1]), file=sys.stderr)
+                    if given.out:
+                        given.out.write_text(json.dumps({"version": 1, "rows": rows}, indent=2), encoding="utf-8")
     except TaskError as error:
         parser.exit(2, f"{error}\n")
     print(report(rows))

@@ -15,6 +15,8 @@ from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 
 ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}  # of each sweep
 LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
+TAPERED = 2  # leaders, at any effort
+QUICK_COUNTS = 5  # of chunks, the largest, for each tuned family
 MOST_PASSES = 3
 SHORTLIST = 4
 
@@ -34,14 +36,16 @@ class Search:
     def run(self, hints: Sequence[Strategy] = ()) -> None:
         """`hints` did well on a like task."""
         for family, seeds in {**FAMILIES, "memory": hints}.items():
-            for seed in seeds:
-                if best := self.measure(self.space.sweep(seed, "chunks"), family):
+            for seed in seeds[:1] if self._effort == "quick" else seeds:
+                if best := self.measure(self._chunk_counts(seed), family):
                     self.family_leaders.setdefault(family, []).append(best)
             if family == BASELINE:
                 self._tell_baselines()
         leaders = [each for group in self.family_leaders.values() for each in group if not is_baseline(each)]
         self.measure(leaders, "the leaders of all families")
-        for leader in [each for each in self.standings() if each in leaders][: LEADERS[self._effort]]:
+        leaders = [each for each in self.standings() if each in leaders]
+        self._taper(leaders[:TAPERED])
+        for leader in leaders[: LEADERS[self._effort]]:
             self._tune(leader)
         # Times from different sweeps were taken at different clocks, so the best of each kind meet in one.
         tuned, plain = self.ranked(baselines=False), self.ranked(baselines=True)
@@ -90,6 +94,15 @@ class Search:
     def ranked(self, baselines: bool) -> list[Strategy]:
         """Those with two plain streams, or the tuned ones."""
         return [each for each in self.standings() if each != SERIAL and is_baseline(each) == baselines]
+
+    def _chunk_counts(self, seed: Strategy) -> list[Strategy]:
+        sweep = self.space.sweep(seed, "chunks")
+        return sweep[-QUICK_COUNTS:] if self._effort == "quick" and not is_baseline(seed) else sweep
+
+    def _taper(self, leaders: Sequence[Strategy]) -> None:
+        sweep = [each for leader in leaders for each in self.space.sweep(leader, "taper")]
+        if len(sweep) > len(leaders) and (best := self.measure(sweep, "tuning taper")) and best not in leaders:
+            self.measure(self._chunk_counts(best), "tuning chunks")
 
     def _tune(self, leader: Strategy) -> None:
         for _ in range(MOST_PASSES):

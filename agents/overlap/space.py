@@ -6,11 +6,13 @@ from typing import Any, Self
 
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import STAND_IN_BLOCKS
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 
 # Few chunks leave much exposed, and many pay a launch each. In between, the best count fills whole waves of tiles.
 CHUNKS = {"cuda": (*range(1, 17), 22, 32), "cpu": (1, 2, 3, 4, 6, 8, 16)}
-QUICK_CHUNKS = (1, 2, 4, 8, 16)
+QUICK_CHUNKS = {"cuda": (1, 2, 4, 6, 8, 10, 16), "cpu": (1, 2, 4, 8, 16)}
+# The shorter half's block at one end is exposed. It is least when blocks shrink or grow by the ratio of the halves.
+TAPERS = (50, 65, 80, 90, EVEN, 125, 160)
 RESERVED_SMS = (0, 8, 16, 24, 32)
 
 # On an H100, two blocks of the first leave no room for a collective, and one leaves enough. One of the second is all
@@ -33,7 +35,7 @@ FAMILIES = {
 
 
 def is_baseline(strategy: Strategy) -> bool:
-    """Serial, or two plain streams with PyTorch's matmul in any number of chunks."""
+    """Serial, or two plain streams with PyTorch's matmul in any number of even chunks."""
     return strategy == SERIAL or strategy._replace(chunks=1) == Strategy()
 
 
@@ -44,11 +46,12 @@ class Space:
     @classmethod
     def of(cls, judge: OverlapJudge, quick: bool = False) -> Self:
         device, sms = judge.team.device, min(each.sms for each in judge.team.joined)
-        counts = QUICK_CHUNKS if quick else CHUNKS[device]
+        counts = (QUICK_CHUNKS if quick else CHUNKS)[device]
         cuts = {str([Strategy(chunks=n).row_blocks(site.rows) for site in judge.sites]): n for n in reversed(counts)}
         gpu, triton = device == "cuda", judge.survey.suits_triton
         levers = {
             "chunks": sorted(cuts.values()),
+            "taper": TAPERS if gpu else [EVEN],
             "streams": [2, 3] if gpu else [2],
             "priority": [False, True] if gpu else [False],
             "reserved_sms": [count for count in RESERVED_SMS if count <= sms // 4],
@@ -69,6 +72,7 @@ class Space:
 
     def read(self, knobs: Mapping[str, int | str]) -> Strategy | None:
         """What memory holds may be a stranger's, or from another space."""
+        knobs = {"taper": EVEN, **knobs}  # which older memories lack
         if knobs == SERIAL._asdict():
             return SERIAL
         if knobs.keys() != self.levers.keys() or any(knobs[lever] not in self.levers[lever] for lever in knobs):
@@ -81,6 +85,8 @@ def _canonical(strategy: Strategy) -> Strategy:
     """One name for each thing that runs."""
     if strategy.chunks == 1 or strategy.reserved_sms:  # a second matmul stream would be idle, or take the free SMs
         strategy = strategy._replace(streams=2)
+    if strategy.chunks == 1:
+        strategy = strategy._replace(taper=EVEN)
     if not strategy.tile:
         return strategy._replace(resident=0)
     # A small grid leaves whole SMs free only if no SM can take two of its blocks.

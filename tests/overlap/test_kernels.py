@@ -53,10 +53,10 @@ def assert_product(product, guarded):
     assert guarded[..., 0, :].isnan().all() and guarded[..., -1, :].isnan().all()
 
 
-@pytest.mark.parametrize("programs", [None, 5])
-def test_matmul_values_in_the_interpreter(monkeypatch, programs):
+@pytest.mark.parametrize("programs, depth", [(None, 21), (5, 32)])
+def test_matmul_values_in_the_interpreter(monkeypatch, programs, depth):
     kernel = interpreted(shaped.matmul_kernel, monkeypatch)
-    for product, guarded in awkward_products("cpu", torch.float16, 37, 21, 19):
+    for product, guarded in awkward_products("cpu", torch.float16, 37, depth, 19):
         arguments, tiles = shaped.matmul_arguments(product, Strategy(tile="16x16x16x1x4"))
         kernel[(programs or tiles,)](*arguments)
         assert_product(product, guarded)

@@ -7,7 +7,8 @@ must a tensor's last use and its release on the caller's stream.
 import importlib.util
 import weakref
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,16 +40,23 @@ class Stream:
     def __init__(self, gpu, priority=0):
         self.gpu, self.priority, self.clock = gpu, priority, Counter()
 
-    def wait_stream(self, other):
-        self.clock |= other.clock
+    @property
+    def cuda_stream(self):
+        return id(self)
 
-    def record_event(self):
-        recorded = SimpleNamespace(clock=self.clock.copy())
-        return SimpleNamespace(wait=lambda: self.gpu.current.wait_stream(recorded))
+
+class Event:
+    def record(self, stream):
+        self.clock = stream.clock.copy()
+
+    def wait(self, stream):
+        stream.clock |= self.clock
 
 
 class Gpu(TorchDispatchMode):
     """Stands in for torch.cuda."""
+
+    Event = Event
 
     def __init__(self):
         super().__init__()
@@ -59,14 +67,17 @@ class Gpu(TorchDispatchMode):
     def current_device(self):
         return 0
 
-    def current_stream(self):
+    def current_stream(self, device):
         return self.current
 
-    @contextmanager
-    def stream(self, stream):
-        before, self.current = self.current, stream
-        yield
-        self.current = before
+    def set_stream(self, stream):
+        self.current = stream
+
+    def install(self, monkeypatch):
+        private = SimpleNamespace(_cuda_getCurrentRawStream=lambda device: self.current.cuda_stream)
+        monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=self, _C=private))
+        monkeypatch.setattr(streams, "_side_stream", lambda device, role, priority: Stream(self, priority))
+        monkeypatch.setattr(streams, "_spare_events", lambda device: [])
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor for kind in types):
@@ -119,8 +130,7 @@ class Gpu(TorchDispatchMode):
 def run(monkeypatch):
     def run(setup, strategy, context=torch.no_grad):
         gpu, task = Gpu(), load(setup, "cpu", 2)
-        monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=gpu))
-        monkeypatch.setattr(streams, "_side_stream", lambda device, role, priority: Stream(gpu, priority))
+        gpu.install(monkeypatch)
         scheduler = Scheduler(strategy, library_matmul, "cpu")
         scheduler.streams = streams.CudaStreams(strategy)
         module, inputs = task.build("cpu"), task.draw("cpu")
@@ -142,11 +152,11 @@ def pattern(name):
     return Setup(task=name, size=(22, 5, 3))
 
 
-@pytest.mark.parametrize("strategy", [Strategy(), Strategy(streams=3, chunks=4, priority=True)])
+@pytest.mark.parametrize("strategy", [Strategy(), Strategy(streams=3, chunks=4, priority=True, taper=60)])
 def test_no_race_and_no_early_release(run, layer, strategy):
     for setup in [*map(pattern, PATTERNS), *map(layer, LAYERS)]:
         gpu = run(setup, strategy)
-        assert gpu.faults == [], setup.task
+        assert gpu.faults == [] and gpu.current is gpu.main, setup.task
         assert {(each.stream is gpu.main, each.stream.priority) for each in gpu.collectives} == {
             (False, -strategy.priority)
         }
@@ -175,7 +185,7 @@ def test_an_unrelated_collective_runs_beside_the_matmuls_before_and_after_it(run
     [
         (streams.CudaStreams, "fork", "matmul_all_reduce", "aten::mm.out races aten::clone"),
         (streams.CudaStreams, "join", "all_gather_matmul", "freed during aten::bmm.out"),
-        (Stream, "wait_stream", "matmul_reduce_scatter", "c10d::_reduce_scatter_base_ races aten::bmm.out"),
+        (Event, "wait", "matmul_reduce_scatter", "c10d::_reduce_scatter_base_ races aten::bmm.out"),
         (Scheduler, "_land", "matmul_all_reduce", "returned during c10d::allreduce_"),
     ],
 )
@@ -184,12 +194,43 @@ def test_the_detector_sees_a_missing_wait(run, monkeypatch, owner, method, name,
     assert fault in run(pattern(name), Strategy(streams=3, chunks=4)).faults
 
 
+def test_an_error_in_a_chunk_leaves_the_callers_stream_current(monkeypatch):
+    def fails_on_the_second_stream(product, strategy):
+        if gpu.current is not gpu.main:
+            raise MemoryError
+
+    gpu, strategy, task = Gpu(), Strategy(streams=3, chunks=4), load(pattern("matmul_all_reduce"), "cpu", 2)
+    gpu.install(monkeypatch)
+    scheduler = Scheduler(strategy, fails_on_the_second_stream, "cpu")
+    scheduler.streams = streams.CudaStreams(strategy)
+    module, inputs = task.build("cpu"), task.draw("cpu")
+    with pytest.raises(MemoryError), scheduler.running():
+        module(*inputs)
+    assert gpu.current is gpu.main
+
+
+def test_tapered_blocks_are_whole_tiles_that_cover_the_rows():
+    def heights(rows, gathered=False, **levers):
+        blocks = Strategy(**levers).row_blocks(rows, gathered)
+        assert [0, *(each.stop for each in blocks)] == [*(each.start for each in blocks), rows]
+        return [each.stop - each.start for each in blocks]
+
+    assert heights(1920, chunks=4, taper=50) == [1024, 512, 256, 128]
+    assert heights(1920, chunks=4, taper=200) == heights(1920, True, chunks=4, taper=50) == [128, 256, 512, 1024]
+    assert heights(8192, chunks=10) == [896] * 9 + [128]
+    for rows, chunks, taper in product([1, 7, 130, 1038, 8192], [1, 3, 32], [50, 85, 200]):
+        found = heights(rows, chunks=chunks, taper=taper)
+        assert len(found) <= chunks and min(found) > 0
+        assert rows <= 128 * chunks or not any(height % 128 for height in found[:-1])
+
+
 def test_a_module_with_its_own_streams_is_refused(monkeypatch):
     gpu = Gpu()
-    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=gpu))
-    monkeypatch.setattr(streams, "_side_stream", lambda *_: Stream(gpu))
+    gpu.install(monkeypatch)
     ours = streams.CudaStreams(Strategy())
-    with gpu.stream(Stream(gpu)), pytest.raises(RuntimeError, match="stream of its own"):
+    ours.require_main()
+    gpu.set_stream(Stream(gpu))
+    with pytest.raises(RuntimeError, match="stream of its own"):
         ours.require_main()
 
 

@@ -61,7 +61,7 @@ def test_users_modules_keep_their_results(judging, layer, name, pipelines):
     assert [site.kind for site in judge.sites] == pipelines
     assert {times.problem for times in judge.measure(families(judge), rounds=1).values()} == {""}
     if name == "mlp":
-        assert_right(judge, Strategy(chunks=4))
+        assert_right(judge, Strategy(chunks=4, taper=65))
 
 
 def test_ranks_that_differ_are_not_chunked(judging, layer):

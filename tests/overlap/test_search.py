@@ -15,7 +15,7 @@ from hotloop.tools.overlap.messages import Joined, Setup, Site, Survey
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 
 LABEL = "one GPU, emulated communication"
-BEST = Strategy(chunks=10, priority=True, reserved_sms=24)
+BEST = Strategy(chunks=10, priority=True, reserved_sms=24, taper=80)
 
 
 def valley(strategy):
@@ -23,6 +23,7 @@ def valley(strategy):
     if strategy == SERIAL:
         return 3000.0
     off = [10 * abs(strategy.chunks - 10), 5 * abs(strategy.reserved_sms - 24), 300 * bool(strategy.tile)]
+    off.append(abs(strategy.taper - 80))
     return 1600.0 + sum(off) + 900 * (not strategy.priority)
 
 
@@ -75,7 +76,7 @@ def test_it_finds_the_best_levers_and_labels_every_time(run, tmp_path):
     team, events = ScriptedTeam(), []
     result = run(team, events.append)
     assert (result.status, Strategy(**result.levers), result.baseline) == ("improved", BEST, "two streams, 10 chunks")
-    assert (result.speedup, result.speedup_serial, result.floor_us) == (2620 / 1600, 3000 / 1600, 1500)
+    assert (result.speedup, result.speedup_serial, result.floor_us) == (2640 / 1600, 3000 / 1600, 1500)
     assert (tmp_path / "out" / "kernel.py").read_text() == f"# {BEST}"
     assert team.paces == [1500, 1500]  # the fresh process gets the same stand-in
     assert not any(strategy.resident == 2 for strategy in team.timed)
@@ -132,6 +133,25 @@ def test_a_stored_strategy_outside_the_space_is_ignored():
         assert space.read(knobs | change) is None
 
 
+def test_strategies_stored_without_a_taper_are_read():
+    team = ScriptedTeam()
+    team.start()
+    space = Space.of(OverlapJudge(team, team.open()))
+    stored = {"streams": 1, "chunks": 1, "priority": 0, "reserved_sms": 0, "tile": "", "resident": 0}
+    assert space.read(stored) == SERIAL
+    assert space.read(stored | {"streams": 3, "chunks": 4}) == Strategy(streams=3, chunks=4)
+
+
+def test_no_time_is_under_the_hosts_and_the_hopeless_get_one_turn():
+    quick, slow = Strategy(chunks=2), Strategy(chunks=3)
+    team = ScriptedTeam({SERIAL: 90.0, quick: 50.0, slow: 200.0}.get)
+    team.start()
+    judge = OverlapJudge(team, team.open())
+    times = judge.measure([SERIAL, quick, slow], rounds=2)
+    assert [each.us for each in times.values()] == [[100, 100], [100, 100], [200]]
+    assert judge.device_us[quick] == [50, 50]
+
+
 def test_the_table_shows_each_lever_alone():
     team = ScriptedTeam()
     team.start()
@@ -139,13 +159,13 @@ def test_the_table_shows_each_lever_alone():
     assert [row["us"][column] for column in overlap_bench.COLUMNS[2:]] == [
         1500,
         3000,
-        2620,
-        1720,
-        2920,
-        2020,
-        2020,
+        2640,
+        1740,
+        2940,
+        2040,
+        2040,
         1600,
     ]
-    assert f"1.067 times the bound (within 1.2), and at least 1.637x either baseline [{LABEL}]" in overlap_bench.report(
+    assert f"1.067 times the bound (within 1.2), and at least 1.650x either baseline [{LABEL}]" in overlap_bench.report(
         [row]
     )

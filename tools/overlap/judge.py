@@ -5,17 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import combinations, count
 from statistics import median
 
-from hotloop.tools.judge import speed
+from hotloop.tools.judge import clock, speed
 from hotloop.tools.judge.results import CaseResult, Effort
 from hotloop.tools.overlap.messages import Export, Occupancy, Parts, Prepared, RankError, Site, Survey, Timed
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 from hotloop.tools.overlap.team import Team
 
 EMULATED = {"cuda": "one GPU, emulated communication", "cpu": "one CPU process, emulated communication"}
 _PART_ROUNDS = 7
+_SWEEP_LAUNCHES, _RACE_LAUNCHES = 4, 8  # calls that show the host's time
+_HOPELESS = 1.15  # times the best of a sweep
 
 
 @dataclass
@@ -42,6 +44,7 @@ def name(strategy: Strategy) -> str:
         f"Triton {strategy.tile}": strategy.tile,
         f"shaped to {strategy.resident} an SM": strategy.resident,
         f"{strategy.chunks} chunks": strategy.chunks > 1,
+        f"tapered to {strategy.taper}%": strategy.taper != EVEN,
     }
     return ", ".join([f"{'three' if strategy.streams == 3 else 'two'} streams", *filter(words.get, words)])
 
@@ -55,6 +58,7 @@ class OverlapJudge:
         self.team, self.surveys, self.survey = team, surveys, surveys[0]
         self.occupancy: dict[Strategy, Occupancy | None] = {}
         self.launch_us: dict[Strategy, float] = {}  # the host's time in one call on a GPU, which no time is under
+        self.device_us: dict[Strategy, list[float]] = {}  # every sample, before that rule
         self._refusals: dict[Strategy, str] = {}
         self._paced_us: float | None = None
         if ratio := team.setup.emulate:
@@ -102,22 +106,28 @@ class OverlapJudge:
         return self.team.ask(f"exporting {name(strategy)}", "export", export=export)[0]
 
     def measure(self, strategies: Sequence[Strategy], rounds: int) -> dict[Strategy, Times]:
-        """They take turns. Each one's first timed result is checked."""
+        """They take turns. Each one's first timed result is checked. One that is far behind gets no more turns."""
         with self.team.alone():
             times = {strategy: Times(problem=self._prepare(strategy)) for strategy in strategies}
+            running = times
             for turn in range(rounds):
-                self._round(times, turn, check=not turn)
+                self._round(running, turn, check=not turn)
+                best_us = {strategy: min(each.us) for strategy, each in running.items() if not each.problem}
+                limit_us = _HOPELESS * min((us for each, us in best_us.items() if each != SERIAL), default=0.0)
+                running = {each: times[each] for each, us in best_us.items() if us <= limit_us or each == SERIAL}
         return times
 
-    def race(self, strategies: Sequence[Strategy], effort: Effort) -> dict[Strategy, Times]:
-        """Until each is told apart from those after it, or cannot be. Every result is checked."""
+    def race(self, strategies: Sequence[Strategy], effort: Effort, rivals: int | None = None) -> dict[Strategy, Times]:
+        """Until all, or the first `rivals`, are told apart or cannot be. Every result is checked."""
         with self.team.alone():
             times = {strategy: Times(problem=self._prepare(strategy)) for strategy in strategies}
+            for strategy in (each for each in times if not times[each].problem):
+                self._warm(strategy, _RACE_LAUNCHES)  # again, since it may now run from its exported text
             started = time.perf_counter()
             for turn in count():
                 self._round(times, turn, check=True)
                 right = [each for each in times.values() if not each.problem]
-                pairs = [ours.speedups_over(theirs) for n, ours in enumerate(right) for theirs in right[n + 1 :]]
+                pairs = [ours.speedups_over(theirs) for ours, theirs in combinations(right[:rivals], 2)]
                 # The judge's budget is for two sides that run once a round. Here each is also run as written.
                 spent_s = (time.perf_counter() - started) / len(right)
                 if all(speed.decided(ratios, self.team.device, effort, spent_s) for ratios in pairs):
@@ -153,15 +163,20 @@ class OverlapJudge:
             self.occupancy[strategy] = ranks[0].occupancy
             self._refusals[strategy] = next((each.refusal for each in ranks if each.refusal), "")
             if not self._refusals[strategy]:
-                self.launch_us[strategy] = max(self.team.ask(f"warming {name(strategy)}", "warm", strategy=strategy))
+                self._warm(strategy, _SWEEP_LAUNCHES)
         return self._refusals[strategy]
+
+    def _warm(self, strategy: Strategy, calls: int) -> None:
+        answers = self.team.ask(f"warming {name(strategy)}", "warm", strategy=strategy, calls=calls)
+        self.launch_us[strategy] = max(answers)
 
     def _round(self, times: dict[Strategy, Times], turn: int, check: bool) -> None:
         # Swap the order each round, so a warming GPU slows all sides equally.
         for strategy in reversed(times) if turn % 2 else times:
             if not times[strategy].problem:
                 timed = self._time(strategy, check and strategy != SERIAL)
-                times[strategy].us.append(timed.us)
+                self.device_us.setdefault(strategy, []).append(timed.us)
+                times[strategy].us += clock.sustained([timed.us], self.launch_us[strategy])
                 times[strategy].problem = timed.problem
 
     def _time(self, strategy: Strategy, check: bool) -> Timed:

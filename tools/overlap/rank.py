@@ -25,7 +25,7 @@ from hotloop.tools.overlap.export import module_source
 from hotloop.tools.overlap.load import load
 from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, Seat, Setup, Survey, Timed
 from hotloop.tools.overlap.runtime.drop_in import Overlapped, describe_call
-from hotloop.tools.overlap.runtime.operations import library_matmul
+from hotloop.tools.overlap.runtime.operations import Product, library_matmul
 from hotloop.tools.overlap.runtime.scheduler import Matmul
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 from hotloop.tools.overlap.stand_in import StandIn
@@ -34,7 +34,6 @@ from hotloop.tools.overlap.survey import Recording, SiteFinder
 from hotloop.tools.target import detect
 
 _FOREVER = timedelta(days=1)  # hotloop's own deadline comes first, and says more
-_LAUNCHES = 3
 
 
 class Rank:
@@ -62,11 +61,22 @@ class Rank:
         )
 
     @validate_call
+    def compile_ahead(self, strategies: list[Strategy]) -> None:
+        """The Triton kernels of the bfloat16 patterns at round sizes. Launches nothing, so it needs no device lock."""
+        from hotloop.tools.overlap.occupancy import confirm
+        from hotloop.tools.overlap.stand_in_kernel import compile_ahead
+
+        x, w, out = torch.empty(3, 256, 256, dtype=torch.bfloat16, device=self._device)
+        for strategy in strategies:
+            confirm([Product(x, w.T, None, out)], strategy)
+        if self._stand_in:
+            compile_ahead(x.dtype, self._seat.world_size)
+
+    @validate_call
     def open(self, setup: Setup) -> Survey:
         self._task = task = load(setup, self._device, self._seat.world_size)
         self._subject = subject = Subject(task, self._seat.rank, setup.seed, self._on_any_rank)
         self._modules: dict[Strategy, Callable[..., Any]] = {SERIAL: subject.module}
-        self._launch_us: dict[Strategy, float] = {}
 
         self._recording = recording = Recording(self._device)
         inputs = subject.fill(subject.own)
@@ -78,6 +88,8 @@ class Rank:
             raise TaskError(f"{task.name} has no all-reduce, all-gather or reduce-scatter of one tensor: {calls}")
         if others and self._stand_in:
             raise TaskError(f"{task.name} calls {others}, which has no stand-in; run it on several ranks")
+        if self._stand_in:
+            self._stand_in.dtypes = {each.source.dtype for each in recording.collectives}
         finder, inputs = SiteFinder(self._device), subject.fill(subject.own)
         with finder.running():
             subject.call(subject.module, inputs)
@@ -126,18 +138,23 @@ class Rank:
         return source
 
     @validate_call
-    def warm(self, strategy: Strategy) -> float:
-        """A first call loads kernels and allocates. On a GPU, later ones show how long the host takes to launch it."""
+    def warm(self, strategy: Strategy, calls: int) -> float:
+        """A first call loads kernels and allocates. On a GPU, so many more show how long the host takes to launch it.
+
+        They follow each other as in a model, since a host that has just waited for the device is several times slower.
+        """
         subject, launches_us = self._subject, []
-        for _ in range(_LAUNCHES if self._device == "cuda" else 1):
-            inputs = subject.fill(subject.own)
-            self._on_any_rank(False)
-            clock.settle(self._device)
+        inputs = subject.fill(subject.own)
+        self._on_any_rank(False)
+        subject.call(self._modules[strategy], inputs)
+        for _ in range(calls if self._device == "cuda" else 0):
+            if subject.mutates:
+                inputs = subject.fill(subject.own)
             began = time.perf_counter()
             subject.call(self._modules[strategy], inputs)
             launches_us.append((time.perf_counter() - began) * 1e6)
-        self._launch_us[strategy] = min(launches_us) if self._device == "cuda" else 0.0
-        return self._launch_us[strategy]
+        clock.settle(self._device)
+        return min(launches_us, default=0.0)
 
     @validate_call
     def time(self, strategy: Strategy, seed: int, check: bool) -> Timed:
@@ -145,8 +162,8 @@ class Rank:
         subject, case = self._subject, cases.fresh_case(seed)
         inputs = subject.fill(case)
         timed = self._time(lambda: subject.call(self._modules[strategy], inputs))
-        (us,) = clock.sustained([timed.us], self._launch_us[strategy])
-        return Timed(us=us, problem=subject.problem(case, subject.results(timed.result, inputs)) if check else "")
+        problem = subject.problem(case, subject.results(timed.result, inputs)) if check else ""
+        return Timed(us=timed.us, problem=problem)
 
     def time_parts(self) -> Parts:
         compute, communication = map(self._time, [self._recording.compute_alone, self._recording.communication_alone])

@@ -17,9 +17,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import FakeWork, _create_work_from_future  # type: ignore[attr-defined]
 
 from hotloop.tasks import TaskError
-from hotloop.tools.overlap.runtime.operations import Collective, as_collective
+from hotloop.tools.overlap.runtime.operations import GROUP_METHODS, Collective, as_collective
 
 LATENCY_US = 10.0  # of every collective, so that chunks are not free
+_SUM, _PREMUL_SUM = int(dist.ReduceOp.SUM), int(dist.ReduceOp.PREMUL_SUM)
 
 # Each operator's plain form, and the position of its async_op. Functional collectives use the coalesced forms.
 _OPERATORS = {
@@ -39,7 +40,12 @@ class StandIn:
 
         dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
         self.us_per_byte = 0.0
-        self._device = device
+        self.dtypes: set[torch.dtype] = set()  # that are timed. The rest, as for float64's truth, compile no kernel
+        self._launch: Callable[..., None] | None = None
+        if device == "cuda":
+            from hotloop.tools.overlap.stand_in_kernel import launch_stand_in
+
+            self._launch = launch_stand_in
         self._stream = torch.cuda.Stream() if device == "cuda" else None  # for calls with async_op, as NCCL's own
         self._thread = ThreadPoolExecutor(1)
         self._library = torch.library.Library("c10d", "IMPL")
@@ -48,6 +54,9 @@ class StandIn:
             for name, (plain, flag_at) in _OPERATORS.items():
                 operator = self._operator(plain, flag_at, coalesced=name != plain)
                 self._library.impl(name, operator, device.upper(), allow_override=True)
+        self._methods = {name: vars(dist.ProcessGroup)[name] for name in GROUP_METHODS.values()}
+        for kind, name in GROUP_METHODS.items():
+            setattr(dist.ProcessGroup, name, self._method(kind, getattr(dist.ProcessGroup, name)))
 
     def pace(self, communication_us: float, collectives: Sequence[tuple[str, int]]) -> None:
         """So that these collectives, each with its bytes, take so long together."""
@@ -57,7 +66,31 @@ class StandIn:
     def close(self) -> None:
         self._thread.shutdown()
         self._library._destroy()
+        for name, method in self._methods.items():
+            setattr(dist.ProcessGroup, name, method)
         dist.destroy_process_group()
+
+    def _method(self, kind: Any, dispatched: Callable[..., Any]) -> Callable[..., Any]:
+        """An operator written in Python costs the host several times what NCCL's does. A plain call goes round it."""
+
+        def method(group: dist.ProcessGroup, *args: Any, **named: Any) -> Any:
+            watched = torch._C._len_torch_dispatch_stack()
+            if named or watched or not args or getattr(args[-1], "asyncOp", True):
+                return dispatched(group, *args, **named)
+            tensors = [*args[0], *args[0]] if kind == "all_reduce" else args[:-1]
+            reduction = dist.ReduceOp.SUM if kind == "all_gather" else args[-1].reduceOp.op
+            if len(tensors) != 2 or int(reduction) == _PREMUL_SUM or not all(map(self._is_plain, tensors)):
+                return dispatched(group, *args)
+            self._run(Collective(kind, tensors[1], tensors[0], group, reduction))
+            return None  # as NCCL does when it launches on the current stream
+
+        return method
+
+    def _is_plain(self, tensor: Tensor) -> bool:
+        here = tensor.is_cuda if self._launch else tensor.is_cpu
+        return (
+            type(tensor) is Tensor and here and not tensor.is_sparse and tensor.is_contiguous() and tensor.numel() > 0
+        )
 
     def _operator(self, name: str, flag_at: int, coalesced: bool) -> Callable[..., Any]:
         def operator(*args: Any) -> Any:
@@ -92,17 +125,15 @@ class StandIn:
 
     def _run(self, collective: Collective) -> None:
         source, target, ranks = collective.source, collective.target, collective.group.size()
-        adds = collective.reduction == dist.ReduceOp.SUM
+        adds = int(collective.reduction) == _SUM
         reads = ranks if adds and collective.kind == "reduce_scatter" else 1
         scale = ranks if adds and collective.kind == "all_reduce" else 1
         duration_us = LATENCY_US + self.us_per_byte * max(source.nbytes, target.nbytes)
-        if self._device == "cuda":
-            from hotloop.tools.overlap.stand_in_kernel import launch_stand_in
-
-            launch_stand_in(source, target, reads, scale, round(duration_us * 1e3))
-        else:
+        if self._launch and source.dtype in self.dtypes:
+            return self._launch(source, target, reads, scale, round(duration_us * 1e3))
+        if not self._launch:
             time.sleep(duration_us / 1e6)
-            _move(source, target, reads, scale)
+        _move(source, target, reads, scale)
 
 
 @torch.inference_mode()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,8 @@ from hotloop.tools.overlap.runtime.shaped import compile_padded
 
 _WARPS = 16
 _TILE_BYTES = 64 * 1024  # read by one block at a time
+
+_launches: dict[tuple[Any, ...], tuple[Any, int, list[Any]]] = {}
 
 
 @triton.jit
@@ -71,5 +74,17 @@ def compile_stand_in(arguments: list[Any]) -> Any:
 
 
 def launch_stand_in(source: Tensor, target: Tensor, reads: int, scale: int, duration_ns: int) -> None:
-    arguments = stand_in_arguments(source, target, reads, scale, duration_ns)
-    compile_stand_in(arguments)[STAND_IN_BLOCKS, 1, 1](*arguments, True)
+    aligned = source.data_ptr() % 16 == 0, target.data_ptr() % 16 == 0
+    key = (source.dtype, source.numel(), target.numel(), aligned, reads, scale, duration_ns < 2**31)
+    if key not in _launches:
+        arguments = stand_in_arguments(source, target, reads, scale, duration_ns)
+        _launches[key] = compile_stand_in(arguments)[STAND_IN_BLOCKS, 1, 1], arguments[2], arguments[4:]
+    launch, count, constants = _launches[key]
+    launch(source, target, count, duration_ns, *constants, True)
+
+
+def compile_ahead(dtype: torch.dtype, ranks: int) -> None:
+    """For sums and gathers whose sizes are multiples of 16. Launches nothing."""
+    shard, whole = (torch.empty(16 * count, dtype=dtype, device="cuda") for count in (1, ranks))
+    for kind in [(whole, whole, 1, ranks), (shard, whole, 1, 1), (whole, shard, ranks, 1)]:
+        compile_stand_in(stand_in_arguments(*kind, duration_ns=0))._init_handles()

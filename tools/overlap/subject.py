@@ -75,6 +75,10 @@ class Subject:
                 cases.jitter(writable(weight), nudges)
         return inputs
 
+    @property
+    def mutates(self) -> bool:
+        return bool(self._mutated)
+
     def call(self, forward: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
         outputs = flat_outputs(forward(*inputs), self._task.device)
         return [each.wait() if isinstance(each, AsyncCollectiveTensor) else each for each in outputs]

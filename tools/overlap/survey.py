@@ -1,6 +1,6 @@
 """Watches one call of a module, to learn what can be overlapped and to time its two halves apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -68,6 +68,6 @@ class SiteFinder(Scheduler):
         self._seen += 1
         super()._take_collective(collective)
 
-    def row_blocks(self, collective: Collective, rows: int) -> list[slice]:
+    def row_blocks(self, collective: Collective, rows: int) -> Sequence[slice]:
         self.sites.append(Site(position=self._seen, kind=collective.kind, rows=rows))
         return [slice(0, rows)]

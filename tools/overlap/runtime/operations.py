@@ -1,17 +1,22 @@
 """The two kinds of operation that are overlapped, and how to know them among PyTorch's."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, ReduceScatterOptions
 
 from hotloop.tools.overlap.runtime.strategy import Strategy
 
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")  # in torch 2.13
+GROUP_METHODS = {
+    "all_reduce": "allreduce",
+    "all_gather": "all_gather_single" if _RENAMED else "_allgather_base",
+    "reduce_scatter": "reduce_scatter_single" if _RENAMED else "_reduce_scatter_base",
+}
 _Reduction = dist.ReduceOp.RedOpType
 
 
@@ -26,14 +31,31 @@ class Collective(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.source, self.target]
 
+    def between(self, source: Tensor, target: Tensor) -> "Collective":
+        return Collective(self.kind, source, target, self.group, self.reduction)
+
     def run(self, async_op: bool = False) -> Any:
-        if self.kind == "all_gather":
-            return _all_gather(self.target.view(-1), self.source.view(-1), self.group, async_op)
-        if self.kind == "reduce_scatter":
-            return _reduce_scatter(self.target.view(-1), self.source.view(-1), self.reduction, self.group, async_op)
-        if self.source.data_ptr() != self.target.data_ptr():
-            self.target.copy_(self.source)
-        return dist.all_reduce(self.target, self.reduction, self.group, async_op)
+        """Calls the group itself: torch.distributed's functions would check the arguments again for every chunk."""
+        kind, source, target, group, reduction = self
+        if kind == "all_reduce" and source is not target and source.data_ptr() != target.data_ptr():
+            target.copy_(source)
+        if target.is_complex():
+            source, target = torch.view_as_real(source), torch.view_as_real(target)
+        tensors = [[target]] if kind == "all_reduce" else [target.view(-1), source.view(-1)]
+        work = getattr(group, GROUP_METHODS[kind])(*tensors, _options(kind, int(reduction), async_op))
+        if work is not None and not async_op:
+            work.wait()
+        return work
+
+
+@functools.cache
+def _options(kind: str, reduction: int, async_op: bool) -> Any:
+    options: Any = AllgatherOptions()
+    if kind != "all_gather":
+        options = AllreduceOptions() if kind == "all_reduce" else ReduceScatterOptions()
+        options.reduceOp = _Reduction(reduction)
+    options.asyncOp = async_op
+    return options
 
 
 class Product(NamedTuple):
@@ -51,7 +73,7 @@ class Product(NamedTuple):
     def run(self) -> None:
         x, w, bias, out = self
         if x.dim() == 3:
-            w = w.expand(len(x), -1, -1)
+            w = w.expand(x.shape[0], -1, -1)
         if bias is None:
             (torch.mm if x.dim() == 2 else torch.bmm)(x, w, out=out)
         else:
@@ -62,14 +84,14 @@ def library_matmul(product: Product, strategy: Strategy) -> None:
     if not strategy.reserved_sms:
         return product.run()
     # PyTorch passes its SM carve-out on to cuBLASLt only, where it is a hint.
-    library, carve_out = torch.backends.cuda.preferred_blas_library(), torch._C._get_sm_carveout_experimental()
-    torch.backends.cuda.preferred_blas_library("cublaslt")
+    library, carve_out = torch._C._get_blas_preferred_backend(), torch._C._get_sm_carveout_experimental()
+    torch._C._set_blas_preferred_backend(torch._C._BlasBackend.Cublaslt)
     torch._C._set_sm_carveout_experimental(strategy.reserved_sms)
     try:
         product.run()
     finally:
         torch._C._set_sm_carveout_experimental(carve_out)
-        torch.backends.cuda.preferred_blas_library(library)
+        torch._C._set_blas_preferred_backend(library)
 
 
 def as_product(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Product | None:
@@ -80,11 +102,11 @@ def as_product(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Produc
     bias = rest[0] if rest else None
     if not all(_is_dense(each) and each.dtype == x.dtype and each.device == x.device for each in args):
         return None
-    if not (x.is_floating_point() and x.dim() == w.dim() == 2 and x.shape[1] == len(w)):
+    if not (x.is_floating_point() and x.dim() == w.dim() == 2 and x.shape[1] == w.shape[0]):
         return None
     if bias is not None and bias.shape != w.shape[1:]:
         return None
-    return Product(x, w, bias, x.new_empty(len(x), w.shape[1]))
+    return Product(x, w, bias, x.new_empty(x.shape[0], w.shape[1]))
 
 
 def as_collective(name: str, args: Sequence[Any]) -> Collective | None:

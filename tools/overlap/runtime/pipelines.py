@@ -3,10 +3,13 @@
 An all-gather's result and a reduce-scatter's input hold each rank's rows in turn, while one chunk of either needs a
 few rows of every rank side by side. So the pipelines lay that tensor out chunk by chunk, and the matmul reaches across
 the ranks' rows with a batch stride. Nothing is copied, unless the module goes on to read the tensor.
+
+Each runs between a fork and a join of the streams.
 """
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from hotloop.tools.overlap.runtime.operations import Collective, Product
@@ -18,13 +21,13 @@ Multiply = Callable[[Product], None]
 def matmul_all_reduce(
     product: Product, reduce: Collective, blocks: Sequence[slice], multiply: Multiply, streams: Streams
 ) -> list[Wait]:
-    target, waits = reduce.target.view_as(product.out), []
-    streams.fork()
+    x, w, bias, out = product
+    target, waits = None if reduce.target is reduce.source else reduce.target.view_as(out), []
     for chunk, rows in enumerate(blocks):
-        with streams.lane(chunk):
-            multiply(product._replace(x=product.x[rows], out=product.out[rows]))
-            waits.append(streams.send(reduce._replace(source=product.out[rows], target=target[rows])))
-    streams.join()
+        streams.take_lane(chunk)
+        partial = out[rows]
+        multiply(Product(x[rows], w, bias, partial))
+        waits.append(streams.send(reduce.between(partial, partial if target is None else target[rows])))
     return waits
 
 
@@ -34,13 +37,11 @@ def matmul_reduce_scatter(
     """Leaves `product.out` in chunk order."""
     ranks = scatter.group.size()
     x, target, waits = _by_rank(product.x, ranks), scatter.target.view(-1, product.out.shape[1]), []
-    streams.fork()
     for chunk, rows in enumerate(blocks):
-        with streams.lane(chunk):
-            partial = _chunk_of(product.out, ranks, rows)
-            multiply(product._replace(x=x[:, rows], out=partial))
-            waits.append(streams.send(scatter._replace(source=partial, target=target[rows])))
-    streams.join()
+        streams.take_lane(chunk)
+        partial = _chunk_of(product.out, ranks, rows)
+        multiply(Product(x[:, rows], product.w, product.bias, partial))
+        waits.append(streams.send(scatter.between(partial, target[rows])))
     return waits
 
 
@@ -51,16 +52,12 @@ def all_gather_matmul(
     ranks = gather.group.size()
     source, out = gather.source.view(-1, product.x.shape[1]), _by_rank(product.out, ranks)
     gathered = [_chunk_of(product.x, ranks, rows) for rows in blocks]
-    streams.fork()
     # All are sent first: a send starts after what its stream holds, and must not queue behind a matmul.
-    arrivals = [
-        streams.send(gather._replace(source=source[rows], target=gathered[chunk])) for chunk, rows in enumerate(blocks)
-    ]
+    arrivals = [streams.send(gather.between(source[rows], gathered[chunk])) for chunk, rows in enumerate(blocks)]
     for chunk, rows in enumerate(blocks):
-        with streams.lane(chunk):
-            arrivals[chunk]()
-            multiply(product._replace(x=gathered[chunk], out=out[:, rows]))
-    streams.join()
+        streams.take_lane(chunk)
+        arrivals[chunk]()
+        multiply(Product(gathered[chunk], product.w, product.bias, out[:, rows]))
     return []
 
 
@@ -71,9 +68,11 @@ def restore_rank_order(matrix: Tensor, ranks: int, blocks: Sequence[slice]) -> N
 
 
 def _by_rank(matrix: Tensor, ranks: int) -> Tensor:
-    return matrix.unflatten(0, (ranks, -1))
+    return torch.unflatten(matrix, 0, (ranks, -1))
 
 
 def _chunk_of(matrix: Tensor, ranks: int, rows: slice) -> Tensor:
-    """The given rows of each rank, in a matrix that is in chunk order."""
-    return _by_rank(matrix[ranks * rows.start : ranks * rows.stop], ranks)
+    """The given rows of each rank, in a contiguous matrix that is in chunk order."""
+    height, width = rows.stop - rows.start, matrix.shape[1]
+    offset = matrix.storage_offset() + ranks * rows.start * width
+    return matrix.as_strided((ranks, height, width), (height * width, width, 1), offset)

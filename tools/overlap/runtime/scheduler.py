@@ -7,7 +7,7 @@ two then run as a pipeline.
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class _ChunkOrder(NamedTuple):
     offset: int
     shape: torch.Size
     ranks: int
-    blocks: list[slice]
+    blocks: Sequence[slice]
 
     def restore(self, storage: UntypedStorage) -> None:
         matrix = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -109,8 +109,8 @@ class Scheduler(TorchDispatchMode):
                 self._settle_all()
         return func(*args, **kwargs)
 
-    def row_blocks(self, collective: Collective, rows: int) -> list[slice]:
-        return self._strategy.row_blocks(rows)
+    def row_blocks(self, collective: Collective, rows: int) -> Sequence[slice]:
+        return self._strategy.row_blocks(rows, gathered=collective.kind == "all_gather")
 
     def _take_product(self, product: Product) -> None:
         held = self._held
@@ -143,7 +143,12 @@ class Scheduler(TorchDispatchMode):
     def _pipeline(self, product: Product, collective: Collective) -> None:
         ranks = 1 if collective.kind == "all_reduce" else collective.group.size()
         blocks = self.row_blocks(collective, len(product.x) // ranks)
-        if waits := _PIPELINES[collective.kind](product, collective, blocks, self._multiply, self.streams):
+        self.streams.fork()
+        try:
+            waits = _PIPELINES[collective.kind](product, collective, blocks, self._multiply, self.streams)
+        finally:
+            self.streams.join()
+        if waits:
             self._flights.append(_Flight(_storages(collective.tensors), waits))
         if ranks > 1 and len(blocks) > 1:
             matrix = product.x if collective.kind == "all_gather" else product.out

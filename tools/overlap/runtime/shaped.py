@@ -1,6 +1,7 @@
 """A Triton matmul that leaves room for a collective: on each SM, by its shared memory, or as whole SMs, by its grid."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,10 @@ from hotloop.tools.overlap.runtime.strategy import Strategy
 
 TRITON_DTYPES = (torch.bfloat16, torch.float16)  # float32 would need split precision to match PyTorch's accuracy
 
-_kernels: dict[tuple[Any, ...], Any] = {}
+_launches: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batches"])
 def matmul_kernel(  # type: ignore[no-untyped-def]
     x,
     w,
@@ -34,6 +35,7 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
     w_column,
     out_batch,
     BIASED: tl.constexpr,
+    RAGGED_DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -57,8 +59,12 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
         w_tile = w + depths[:, None] * w_depth + columns[None, :].to(tl.int64) * w_column
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, k, DEPTH):
-            a = tl.load(x_tile, (rows[:, None] < m) & (depths[None, :] < k - start), other=0.0)
-            b = tl.load(w_tile, (depths[:, None] < k - start) & (columns[None, :] < n), other=0.0)
+            if RAGGED_DEPTH:
+                a = tl.load(x_tile, (rows[:, None] < m) & (depths[None, :] < k - start), other=0.0)
+                b = tl.load(w_tile, (depths[:, None] < k - start) & (columns[None, :] < n), other=0.0)
+            else:
+                a = tl.load(x_tile, rows[:, None] < m, other=0.0)
+                b = tl.load(w_tile, columns[None, :] < n, other=0.0)
             total = tl.dot(a, b, total)
             x_tile += DEPTH * x_depth
             w_tile += DEPTH * w_depth
@@ -71,11 +77,20 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
 def triton_matmul(product: Product, strategy: Strategy) -> None:
     if not suits_triton(product):
         return library_matmul(product, strategy)
-    card = torch.cuda.get_device_properties(product.x.device)
-    arguments, programs = matmul_arguments(product, strategy)
-    if strategy.reserved_sms:
-        programs = min(programs, card.multi_processor_count - strategy.reserved_sms)
-    compile_matmul(arguments, strategy, card.shared_memory_per_multiprocessor)[programs, 1, 1](*arguments)
+    x, w, bias, out = product
+    tensors = (x, w, w if bias is None else bias, out)
+    # Triton's own cache takes longer to ask than a launch does, and the host has a chunk's time to launch a chunk.
+    layouts = [(each.shape, each.stride(), each.data_ptr() % 16) for each in tensors]
+    key = (strategy, x.dtype, x.device, bias is None, *layouts)
+    if key not in _launches:
+        card = torch.cuda.get_device_properties(x.device)
+        arguments, programs = matmul_arguments(product, strategy)
+        if strategy.reserved_sms:
+            programs = min(programs, card.multi_processor_count - strategy.reserved_sms)
+        kernel = compile_matmul(arguments, strategy, card.shared_memory_per_multiprocessor)
+        _launches[key] = kernel[programs, 1, 1], arguments[len(tensors) :]
+    launch, numbers = _launches[key]
+    launch(*tensors, *numbers)
 
 
 def suits_triton(product: Product) -> bool:
@@ -93,7 +108,7 @@ def matmul_arguments(product: Product, strategy: Strategy) -> tuple[list[Any], i
     tensors = [x, w, w if bias is None else bias, out]
     strides = [*x.stride(), *w.stride(), out.stride(0)]
     tiles = batches * -(-m // rows) * -(-n // columns)
-    return [*tensors, batches, m, n, k, *strides, bias is not None, rows, columns, depth], tiles
+    return [*tensors, batches, m, n, k, *strides, bias is not None, k % depth != 0, rows, columns, depth], tiles
 
 
 def compile_matmul(arguments: Sequence[Any], strategy: Strategy, sm_shared_bytes: int) -> Any:
@@ -104,24 +119,18 @@ def compile_matmul(arguments: Sequence[Any], strategy: Strategy, sm_shared_bytes
 
 
 def compile_padded(function: Any, arguments: Sequence[Any], shared_bytes: int, **options: int) -> Any:
-    """The compiled kernel, made to ask for at least so much shared memory a block.
-
-    Triton's own cache takes longer to ask than a launch does, and the host has a chunk's time to launch a chunk.
-    """
-    facts = ((x.dtype, x.device, x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x for x in arguments)
-    key = (id(function), shared_bytes, *options.values(), *facts)
-    if key not in _kernels:
-        _kernels[key] = _compile_padded(function, arguments, shared_bytes, options)
-    return _kernels[key]
-
-
-def _compile_padded(function: Any, arguments: Sequence[Any], shared_bytes: int, options: dict[str, int]) -> Any:
+    """The compiled kernel, made to ask for at least so much shared memory a block."""
     if shared_bytes and hasattr(CUDAOptions, "min_shared_mem"):
         options = {**options, "min_shared_mem": shared_bytes}
     kernel = function.warmup(*arguments, grid=(1,), **options)
     if kernel.metadata.shared >= shared_bytes:
         return kernel
-    # Triton 3.6 has no such option. It loads and launches a kernel with the size in its metadata, so a copy is edited.
+    return _padded(kernel, shared_bytes)
+
+
+@functools.cache
+def _padded(kernel: Any, shared_bytes: int) -> Any:
+    """Triton 3.6 has no such option. It loads and launches a kernel with the size in its metadata."""
     padded = copy.copy(kernel)
     padded.module = padded.function = padded._run = None
     padded.metadata = kernel.metadata._replace(shared=shared_bytes)

@@ -1,8 +1,11 @@
 """One way to overlap compute with communication."""
 
+import functools
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 TILE_ROWS = 128
+EVEN = 100
 
 
 class Strategy(NamedTuple):
@@ -12,13 +15,25 @@ class Strategy(NamedTuple):
     reserved_sms: int = 0  # SMs that matmuls leave free
     tile: str = ""  # of a Triton matmul, as rows x columns x depth x stages x warps; "" keeps PyTorch's
     resident: int = 0  # the Triton matmul's shared memory is padded until an SM holds this many blocks; 0 pads nothing
+    taper: int = EVEN  # each row block, in percent of the one before; of the one after, behind an all-gather
 
-    def row_blocks(self, rows: int) -> list[slice]:
+    def row_blocks(self, rows: int, gathered: bool = False) -> tuple[slice, ...]:
         """At most `chunks` of them. Only the last ends in a ragged tile."""
-        step = -(-rows // self.chunks)
-        if step > TILE_ROWS:
-            step += -step % TILE_ROWS
-        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+        return _row_blocks(rows, self.chunks, self.taper, gathered)
+
+
+@functools.cache
+def _row_blocks(rows: int, chunks: int, taper: int, mirrored: bool) -> tuple[slice, ...]:
+    step = -(-rows // chunks)
+    unit = TILE_ROWS if step > TILE_ROWS else 1
+    if taper == EVEN:
+        starts = list(range(0, rows, step + -step % unit))
+    else:
+        shares = [(taper / EVEN) ** (-chunk if mirrored else chunk) for chunk in range(chunks)]
+        units = rows / unit / sum(shares)
+        starts = [unit * round(before * units) for before in accumulate(shares[:-1], initial=0.0)]
+    edges = sorted({min(start, rows) for start in starts} | {rows})
+    return tuple(slice(start, stop) for start, stop in pairwise(edges))
 
 
 SERIAL = Strategy(streams=1)

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from hotloop.tools.overlap.runtime.operations import Collective
 from hotloop.tools.overlap.runtime.strategy import Strategy
 
-Wait = Callable[[], object]  # what is queued after this call sees one collective's result
+Wait = Callable[[], object]  # called once; what is queued afterwards sees one collective's result
 
 
 class Streams:
@@ -19,9 +18,8 @@ class Streams:
         """Starts the collective after all that the current stream holds."""
         return collective.run(async_op=True).wait
 
-    def lane(self, chunk: int) -> AbstractContextManager[object]:
+    def take_lane(self, chunk: int) -> None:
         """Makes current the stream that multiplies this chunk. For use between `fork` and `join`."""
-        return nullcontext()
 
     def fork(self) -> None: ...
 
@@ -36,36 +34,64 @@ class CudaStreams(Streams):
     Every tensor is allocated on the caller's stream, and whoever gives one to another stream keeps a reference until
     the caller's has waited for that work. Its memory is then free for reuse at once, which it would not be after
     `record_stream`.
+
+    Stream contexts, `current_stream` and new events each cost the host about as much as a launch, so chunks use none.
     """
 
     def __init__(self, strategy: Strategy) -> None:
-        device = torch.cuda.current_device()
-        self._main = torch.cuda.current_stream()
+        self._device = device = torch.cuda.current_device()
+        self._main = self._current = torch.cuda.current_stream(device)
         self._link = _side_stream(device, "link", -1 if strategy.priority else 0)
         self._second = _side_stream(device, "matmul", 0) if strategy.streams == 3 else None
+        self._spare = _spare_events(device)
 
     def send(self, collective: Collective) -> Wait:
-        self._link.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._link):
+        self._wait(self._link, self._record(self._current))
+        torch.cuda.set_stream(self._link)
+        try:
             # Without async_op, torch launches NCCL on the current stream, so this stream's priority counts.
             collective.run()
-        return self._link.record_event().wait
+        finally:
+            torch.cuda.set_stream(self._current)
+        done = self._record(self._link)
+        return lambda: self._wait(self._current, done)
 
-    def lane(self, chunk: int) -> AbstractContextManager[object]:
+    def take_lane(self, chunk: int) -> None:
         # On one stream, a chunk's last wave of tiles leaves SMs idle. On two, the next chunk fills them.
-        return torch.cuda.stream(self._second) if self._second is not None and chunk % 2 else nullcontext()
+        if self._second is not None:
+            self._current = self._second if chunk % 2 else self._main
+            torch.cuda.set_stream(self._current)
 
     def fork(self) -> None:
         if self._second is not None:
-            self._second.wait_stream(self._main)
+            self._wait(self._second, self._record(self._main))
 
     def join(self) -> None:
         if self._second is not None:
-            self._main.wait_stream(self._second)
+            self.take_lane(0)
+            self._wait(self._main, self._record(self._second))
 
     def require_main(self) -> None:
-        if torch.cuda.current_stream() != self._main:
+        if torch._C._cuda_getCurrentRawStream(self._device) != self._main.cuda_stream:
             raise RuntimeError("forward switches to a CUDA stream of its own; overlap needs it to stay on one")
+
+    def _record(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
+        try:
+            event = self._spare.pop()
+        except IndexError:
+            event = torch.cuda.Event()
+        event.record(stream)
+        return event
+
+    def _wait(self, stream: torch.cuda.Stream, event: torch.cuda.Event) -> None:
+        """A wait is for the record that came before it, so the event is free again at once."""
+        event.wait(stream)
+        self._spare.append(event)
+
+
+@functools.cache
+def _spare_events(device: int) -> list[torch.cuda.Event]:
+    return []
 
 
 @functools.cache
