@@ -209,6 +209,16 @@ def test_an_error_in_a_chunk_leaves_the_callers_stream_current(monkeypatch):
     assert gpu.current is gpu.main
 
 
+@pytest.mark.parametrize("name, reserved", zip(PATTERNS, [[0, 16, 16], [16, 16, 0], [0, 16, 16]], strict=True))
+def test_sms_are_reserved_only_beside_a_collective(name, reserved):
+    task, seen = load(pattern(name), "cpu", 2), []
+    module, inputs = task.build("cpu"), task.draw("cpu")
+    strategy = Strategy(chunks=3, reserved_sms=16)
+    with Scheduler(strategy, lambda product, used: seen.append(used.reserved_sms), "cpu").running():
+        module(*inputs)
+    assert seen == reserved
+
+
 def test_tapered_blocks_are_whole_tiles_that_cover_the_rows():
     def heights(rows, gathered=False, **levers):
         blocks = Strategy(**levers).row_blocks(rows, gathered)

@@ -15,7 +15,7 @@ from torch import Tensor
 from hotloop.tools.overlap.runtime.operations import Collective, Product
 from hotloop.tools.overlap.runtime.streams import Streams, Wait
 
-Multiply = Callable[[Product], None]
+Multiply = Callable[[Product, bool], None]  # and whether none of its own collectives can run beside it
 
 
 def matmul_all_reduce(
@@ -26,7 +26,7 @@ def matmul_all_reduce(
     for chunk, rows in enumerate(blocks):
         streams.take_lane(chunk)
         partial = out[rows]
-        multiply(Product(x[rows], w, bias, partial))
+        multiply(Product(x[rows], w, bias, partial), chunk == 0)
         waits.append(streams.send(reduce.between(partial, partial if target is None else target[rows])))
     return waits
 
@@ -40,7 +40,7 @@ def matmul_reduce_scatter(
     for chunk, rows in enumerate(blocks):
         streams.take_lane(chunk)
         partial = _chunk_of(product.out, ranks, rows)
-        multiply(Product(x[:, rows], product.w, product.bias, partial))
+        multiply(Product(x[:, rows], product.w, product.bias, partial), chunk == 0)
         waits.append(streams.send(scatter.between(partial, target[rows])))
     return waits
 
@@ -52,12 +52,15 @@ def all_gather_matmul(
     ranks = gather.group.size()
     source, out = gather.source.view(-1, product.x.shape[1]), _by_rank(product.out, ranks)
     gathered = [_chunk_of(product.x, ranks, rows) for rows in blocks]
-    # All are sent first: a send starts after what its stream holds, and must not queue behind a matmul.
-    arrivals = [streams.send(gather.between(source[rows], gathered[chunk])) for chunk, rows in enumerate(blocks)]
+    pieces = (gather.between(source[rows], chunk) for rows, chunk in zip(blocks, gathered, strict=True))
+    arrivals = [streams.send(next(pieces))]
     for chunk, rows in enumerate(blocks):
+        # The next is sent first, and must not queue behind a matmul.
+        if following := next(pieces, None):
+            arrivals.append(streams.send(following, ready=True))
         streams.take_lane(chunk)
         arrivals[chunk]()
-        multiply(Product(gathered[chunk], product.w, product.bias, out[:, rows]))
+        multiply(Product(gathered[chunk], product.w, product.bias, out[:, rows]), following is None)
     return []
 
 

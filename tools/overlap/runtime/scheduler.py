@@ -66,7 +66,7 @@ class Scheduler(TorchDispatchMode):
     def __init__(self, strategy: Strategy, matmul: Matmul, device: str) -> None:
         super().__init__()
         self._strategy = strategy
-        self._multiply = lambda product: matmul(product, strategy)
+        self._matmul = matmul
         self._device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
         self.streams = CudaStreams(strategy) if device == "cuda" else Streams()
         self._held: Product | Collective | None = None
@@ -154,6 +154,11 @@ class Scheduler(TorchDispatchMode):
             matrix = product.x if collective.kind == "all_gather" else product.out
             order = _ChunkOrder(matrix.dtype, int(matrix.storage_offset()), matrix.shape, ranks, blocks)
             self._chunk_order[matrix.untyped_storage()] = order
+
+    def _multiply(self, product: Product, alone: bool = False) -> None:
+        """SMs are reserved only while a collective may want them."""
+        idle = alone and self._strategy.reserved_sms and not self._flights
+        self._matmul(product, self._strategy._replace(reserved_sms=0) if idle else self._strategy)
 
     def _send(self, collective: Collective) -> None:
         self._flights.append(_Flight(_storages(collective.tensors), [self.streams.send(collective)]))

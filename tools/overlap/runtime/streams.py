@@ -14,8 +14,8 @@ Wait = Callable[[], object]  # called once; what is queued afterwards sees one c
 class Streams:
     """On a CPU. The backend's own threads communicate, while the caller's computes."""
 
-    def send(self, collective: Collective) -> Wait:
-        """Starts the collective after all that the current stream holds."""
+    def send(self, collective: Collective, ready: bool = False) -> Wait:
+        """Starts the collective after all that the current stream holds, or, if `ready`, after the last one sent."""
         return collective.run(async_op=True).wait
 
     def take_lane(self, chunk: int) -> None:
@@ -45,8 +45,9 @@ class CudaStreams(Streams):
         self._second = _side_stream(device, "matmul", 0) if strategy.streams == 3 else None
         self._spare = _spare_events(device)
 
-    def send(self, collective: Collective) -> Wait:
-        self._wait(self._link, self._record(self._current))
+    def send(self, collective: Collective, ready: bool = False) -> Wait:
+        if not ready:
+            self._wait(self._link, self._record(self._current))
         torch.cuda.set_stream(self._link)
         try:
             # Without async_op, torch launches NCCL on the current stream, so this stream's priority counts.
