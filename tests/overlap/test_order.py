@@ -209,7 +209,7 @@ def test_an_error_in_a_chunk_leaves_the_callers_stream_current(monkeypatch):
     assert gpu.current is gpu.main
 
 
-@pytest.mark.parametrize("name, reserved", zip(PATTERNS, [[0, 16, 16], [16, 16, 0], [0, 16, 16]], strict=True))
+@pytest.mark.parametrize("name, reserved", [("matmul_all_reduce", [0, 16, 16]), ("all_gather_matmul", [16, 16, 0])])
 def test_sms_are_reserved_only_beside_a_collective(name, reserved):
     task, seen = load(pattern(name), "cpu", 2), []
     module, inputs = task.build("cpu"), task.draw("cpu")

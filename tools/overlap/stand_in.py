@@ -20,7 +20,8 @@ from hotloop.tasks import TaskError
 from hotloop.tools.overlap.runtime.operations import GROUP_METHODS, Collective, as_collective
 
 LATENCY_US = 10.0  # of every collective, so that chunks are not free
-_SUM, _PREMUL_SUM = int(dist.ReduceOp.SUM), int(dist.ReduceOp.PREMUL_SUM)
+# As numbers, which compare several times faster.
+_SUM, _PREMUL_SUM = dist.ReduceOp.SUM.value, dist.ReduceOp.PREMUL_SUM.value
 
 # Each operator's plain form, and the position of its async_op. Functional collectives use the coalesced forms.
 _OPERATORS = {
@@ -79,7 +80,7 @@ class StandIn:
                 return dispatched(group, *args, **named)
             tensors = [*args[0], *args[0]] if kind == "all_reduce" else args[:-1]
             reduction = dist.ReduceOp.SUM if kind == "all_gather" else args[-1].reduceOp.op
-            if len(tensors) != 2 or int(reduction) == _PREMUL_SUM or not all(map(self._is_plain, tensors)):
+            if len(tensors) != 2 or reduction.value == _PREMUL_SUM or not all(map(self._is_plain, tensors)):
                 return dispatched(group, *args)
             self._run(Collective(kind, tensors[1], tensors[0], group, reduction))
             return None  # as NCCL does when it launches on the current stream
@@ -125,7 +126,7 @@ class StandIn:
 
     def _run(self, collective: Collective) -> None:
         source, target, ranks = collective.source, collective.target, collective.group.size()
-        adds = int(collective.reduction) == _SUM
+        adds = collective.reduction.value == _SUM
         reads = ranks if adds and collective.kind == "reduce_scatter" else 1
         scale = ranks if adds and collective.kind == "all_reduce" else 1
         duration_us = LATENCY_US + self.us_per_byte * max(source.nbytes, target.nbytes)
