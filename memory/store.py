@@ -3,10 +3,11 @@
 Every look-up reads a bounded number of rows through an index, so its time does not grow with the store.
 """
 
+import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,12 +78,17 @@ def memory_path(choice: str | None) -> Path | None:
 class Memory:
     def __init__(self, path: Path) -> None:
         self.path = path
+        lock = Path(f"{path}.lock")
+        had_lock = os.path.lexists(lock)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # SQLite does not wait for a busy database when it changes journal mode, so first openers take turns.
-            with FileLock(f"{path}.lock"), self.connect() as db:
+            with FileLock(lock), self.connect() as db:
                 schema.upgrade(db)
         except (OSError, sqlite3.DatabaseError) as error:
+            if not had_lock:
+                with suppress(OSError):
+                    lock.unlink()
             raise TaskError(f"cannot use {path} as memory: {error}. Pass another --memory, or --memory off") from error
 
     def remember(

@@ -89,6 +89,17 @@ def test_a_foreign_file_is_refused_and_left_alone(tmp_path, script, cause):
     with pytest.raises(TaskError, match=cause):
         Memory(path)
     assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_refusal_removes_only_a_lock_that_it_made(tmp_path):
+    for name in ("alone", "locked"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "locked.lock").touch()
+    for name in ("alone", "locked"):
+        with pytest.raises(TaskError, match="unable to open"):
+            Memory(tmp_path / name)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "locked", "locked.lock"]
 
 
 def test_one_passed_case_does_not_clear_a_kernel_that_failed_them_all(memory):
