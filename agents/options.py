@@ -102,7 +102,7 @@ class Options(BaseModel):
     @classmethod
     def _needs_a_writer(cls, name: str | None, info: ValidationInfo) -> str | None:
         if name and not info.data.get("model"):
-            raise ValueError("a planner needs writers: give --model too")
+            raise ValueError("a planner needs writers: name a model too")
         return name
 
     def roles(self) -> dict[str, tuple[str, str | None]]:

@@ -46,7 +46,7 @@ def optimize(
     With `dims={"seq": (1, 8192)}` and `axes=[{1: "seq"}]`, one op serves every such size of the first input's axis 1.
     """
     started = time.monotonic()
-    settings = load_settings(**options)
+    settings = load_settings(lambda name: f"the argument {name}", **options)
     own_kernel = read_text(Path(start_from)) if start_from else None
     folder = Path(out) if out else None
     # The certificate refers to the tensors, so they stay with the results.

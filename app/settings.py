@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,12 @@ class _Environment(BaseSettings, Options):  # type: ignore[misc]
     """Tells pydantic-settings which variables to read."""
 
 
-def load_settings(**flags: Any) -> Options:
-    """A flag that is None was not given."""
+def _as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def load_settings(spelled: Callable[[str], str] = _as_flag, /, **flags: Any) -> Options:
+    """A flag that is None was not given. `spelled` writes a flag's name as its user did, for errors."""
     given = {name: value for name, value in flags.items() if value is not None}
     given = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in given.items()}
     environment = EnvSettingsSource(_Environment, env_prefix="HOTLOOP_", env_ignore_empty=True)()
@@ -30,7 +34,7 @@ def load_settings(**flags: Any) -> Options:
         first = error.errors()[0]
         name = str(first["loc"][0])
         if name in given:
-            where = f"--{name.replace('_', '-')}"
+            where = spelled(name)
         else:
             where = f"HOTLOOP_{name.upper()}" if name in environment else f"{name} in {FILE}"
         if first["type"] == "extra_forbidden":

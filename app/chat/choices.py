@@ -30,7 +30,7 @@ class Choices:
             raise TaskError(f"{min(unknown)} is not a setting. There are: {', '.join(Options.model_fields)}")
         given = self._given | values
         defaults = {name: Options.model_fields[name].default for name, value in given.items() if value is None}
-        self.options, self._given = load_settings(**given).model_copy(update=defaults), given
+        self.options, self._given = load_settings(lambda name: name, **given).model_copy(update=defaults), given
 
     def choose_model(self, words: list[str]) -> None:
         match words:

@@ -49,7 +49,7 @@ def test_help_loads_nothing_heavy():
         (TASK.format("x"), ["--effort", "huge"], "--effort is 'huge'"),
         (TASK.format("x"), ["--memory", "task.py"], "not a database"),
         (TASK.format("x"), ["--from", "mine.py"], "cannot read mine.py"),
-        (TASK.format("x"), ["--planner-model", "files"], "give --model too"),
+        (TASK.format("x"), ["--planner-model", "files"], "name a model too"),
     ],
 )
 def test_bad_input_exits_2_with_its_cause(source, flags, cause):

@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+import hotloop
+from hotloop.backend import backend
+from hotloop.chat.choices import Choices
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
 
@@ -43,6 +46,21 @@ def test_a_bad_setting_is_named_with_its_source(toml, flags, message):
     Path("hotloop.toml").write_text(toml)
     with pytest.raises(TaskError, match=message):
         load_settings(**flags)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"), [({"max_time": "soon"}, "is 'soon': write a duration"), ({"max_tme": 1}, "is not a setting")]
+)
+def test_outside_the_command_line_a_setting_is_named_as_it_was_written(given, cause):
+    (name,) = given
+    for call, where in [
+        (lambda: backend(None, [], options=given), f"options['{name}']"),
+        (lambda: hotloop.optimize(abs, [], **given), f"the argument {name}"),
+        (lambda: Choices().set(**given), name),
+    ]:
+        with pytest.raises(TaskError) as raised:
+            call()
+        assert str(raised.value).startswith(f"{where} {cause}")
 
 
 def test_a_bad_variable_is_named(monkeypatch):
