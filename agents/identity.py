@@ -1,13 +1,13 @@
 """The names under which memory knows a machine, a problem and a kernel."""
 
-import hashlib
-
 from hotloop.agents.options import Options
 from hotloop.memory.outline import outline
-from hotloop.memory.records import Outline, Problem
+from hotloop.memory.records import Outline, Problem, kernel_id
 from hotloop.tasks import Task
 from hotloop.tools.compiler import Trace
 from hotloop.tools.target import Target
+
+__all__ = ["hardware_of", "kernel_id", "problem_of"]
 
 
 def hardware_of(target: Target) -> str:
@@ -24,7 +24,3 @@ def problem_of(task: Task, trace: Trace | None, target: Target, options: Options
         frozen_weights=options.frozen_weights,
         outline=outline(trace.lowered.program, target.device) if trace else Outline(),
     )
-
-
-def kernel_id(kernel: str) -> str:
-    return hashlib.sha256(kernel.encode()).hexdigest()[:12]

@@ -4,7 +4,6 @@ A file is a stranger's word. Its times only choose what to measure, its moves ar
 is marked for good as theirs.
 """
 
-import hashlib
 import json
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from hotloop.memory import rows
 from hotloop.memory.files import write_whole
-from hotloop.memory.records import Candidate, Measurement, Overlap, Problem, Record, Stage
+from hotloop.memory.records import Candidate, Measurement, Overlap, Problem, Record, Stage, kernel_id
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError
 
@@ -56,7 +55,7 @@ class Kernel(Record):
     def _is_moves_or_code(self) -> Self:
         if (self.moves is None) == (self.source is None):
             raise ValueError("a kernel has either moves or source")
-        if self.source is not None and hashlib.sha256(self.source.encode()).hexdigest()[:12] != self.id:
+        if self.source is not None and kernel_id(self.source) != self.id:
             raise ValueError("its source is not the one that its id names")
         return self
 

@@ -1,5 +1,6 @@
 """What is remembered: the problem, each candidate for it, and each measurement of a candidate."""
 
+import hashlib
 import math
 from typing import Literal
 
@@ -38,8 +39,12 @@ class Problem(Record):
     outline: Outline = Outline()
 
 
+def kernel_id(kernel: str) -> str:
+    return hashlib.sha256(kernel.encode()).hexdigest()[:12]
+
+
 class Candidate(Record):
-    id: str  # a hash of the kernel's text
+    id: str  # `kernel_id` of its text
     origin: Origin
     strategy: str
     knobs: dict[str, int | str] = {}
