@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.agents import planner, writer
 from hotloop.agents.run import Run
+from hotloop.agents.workbench import open_trial
 from hotloop.memory.events import BaselinesTimed, Notice
 from hotloop.tasks import TaskError
 from hotloop.tools import compiler
@@ -20,20 +21,10 @@ FLOAT32_ERROR, TF32_ERROR, HALF_ERROR = 1e-6, 3e-4, 3e-3
 
 @contextmanager
 def prepare(run: Run) -> Iterator[None]:
-    options = run.options
     with ExitStack() as stack:
         run.say("verifier", "timing the baselines: eager and torch.compile")
         with run.phase("baselines"):
-            opening = run.bench.judge.open(
-                run.task,
-                precision=options.precision,
-                effort=options.effort,
-                seed=options.seed,
-                frozen_weights=options.frozen_weights,
-                compiled=options.compile_baseline,
-                own_kernel=run.own_kernel,
-                meanwhile=partial(_trace_and_start, run),
-            )
+            opening = open_trial(run.bench.judge, run.task, run.options, run.own_kernel, partial(_trace_and_start, run))
             run.trial = stack.enter_context(opening)
         baselines = run.trial.baselines
         flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)

@@ -12,7 +12,7 @@ from hotloop.agents.options import Options
 from hotloop.agents.ranged_report import Judged, certificate_path, mean, point_name, summary
 from hotloop.agents.result import Result
 from hotloop.agents.search import run_folder, search
-from hotloop.agents.workbench import Workbench
+from hotloop.agents.workbench import Workbench, open_trial
 from hotloop.memory.events import AgentActed, EventLog, Listener, Notice, RunEnded, RunStarted
 from hotloop.memory.files import write_whole
 from hotloop.tasks import Task, TaskError
@@ -54,9 +54,10 @@ def search_range(
         kernels = {each: _rebuild(task.sized(each), found[each], bench) for each in reasons if not reasons[each]}
 
         # A certificate is for one file, so a bucket that drops out means judging the others again.
-        draft, judged = folder / "candidate.py", Judged()
+        draft, judged, joined = folder / "candidate.py", Judged(), None
         while kernels and judged.keys() != kernels.keys():
-            write_whole(draft, kernel_source(task, combine(kernels), [each for each in reasons if reasons[each]]))
+            joined = combine(kernels)
+            write_whole(draft, kernel_source(task, joined, [each for each in reasons if reasons[each]]))
             judged = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in kernels}
             for bucket, certificates in judged.items():
                 if reason := _flaw(certificates):
@@ -65,7 +66,7 @@ def search_range(
                     del kernels[bucket]
         judged = {bucket: judged[bucket] for bucket in kernels}
 
-        result = summary(task, options, found, reasons, judged, kernels, folder)
+        result = summary(task, options, found, reasons, judged, joined, folder)
         if result.kernel:
             _export(draft, judged, folder)
         result = result.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
@@ -114,11 +115,10 @@ def _rebuild(task: Task, result: Result, bench: Workbench) -> Built:
 def _certify(
     task: Task, bucket: Dims, kernel: Path, options: Options, bench: Workbench, log: EventLog
 ) -> list[Certificate]:
-    terms = (options.precision, options.effort, options.seed, options.frozen_weights)
     certificates = []
     for point in probes(bucket):
         log.append(AgentActed(agent="verifier", doing=f"certifying the whole op at {point_name(point)}"))
-        with bench.judge.open(task.sized(point), *terms, compiled=options.compile_baseline) as trial:
+        with open_trial(bench.judge, task.sized(point), options) as trial:
             certificates.append(trial.certify(kernel, trusted=True))
         if not certificates[-1].verdict.accepted:
             break

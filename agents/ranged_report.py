@@ -10,7 +10,6 @@ from hotloop.agents.result import Bucket, JudgedSize, Result
 from hotloop.tasks import Task
 from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tools.compiler import Built
-from hotloop.tools.export import combine
 from hotloop.tools.judge import Certificate
 
 Judged = dict[Dims, list[Certificate]]
@@ -76,9 +75,11 @@ def summary(
     found: dict[Dims, Result],
     reasons: dict[Dims, str],
     judged: Judged,
-    kernels: dict[Dims, Built],
+    joined: Built | None,
     folder: Path,
 ) -> Result:
+    """`joined` is the op that was judged, if there was one."""
+
     def rows(exported: bool) -> list[Bucket]:
         return [
             _served(bucket, found[bucket].strategy, judged[bucket], folder if exported else None)
@@ -91,8 +92,7 @@ def summary(
     means, (low, high) = _means(figures), _interval(figures)
     statuses, last = {each.status for each in searches}, searches[-1]
     fields: dict[str, Any]
-    if judged and low > 1:
-        joined = combine(kernels)
+    if judged and joined and low > 1:
         fields = {
             "status": "improved",
             "speedup_interval": (low, high),

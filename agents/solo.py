@@ -15,7 +15,7 @@ from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.agents.run import Run
 from hotloop.agents.state import Draft, Plan, State
-from hotloop.agents.workbench import Workbench
+from hotloop.agents.workbench import Workbench, open_trial
 from hotloop.memory.events import BaselinesTimed, CandidateJudged, CandidateWritten, EventLog, RunStarted
 from hotloop.memory.records import Candidate, Measurement, Origin
 from hotloop.tasks import Task
@@ -75,14 +75,7 @@ def solo(
         log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=bool(log.events)))
         run = Run(task, options, bench, folder, log, started, threading.Event())
         with run.phase("baselines"):
-            opening = bench.judge.open(
-                task,
-                precision=options.precision,
-                effort=options.effort,
-                seed=options.seed,
-                frozen_weights=options.frozen_weights,
-                compiled=options.compile_baseline,
-            )
+            opening = open_trial(bench.judge, task, options)
         with opening as run.trial, deferred_interrupt(run.interrupt):
             baselines = run.trial.baselines
             log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))

@@ -1,5 +1,6 @@
 """What outlives a task: the judge, the compile workers and memory. A batch opens it once in each process."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
@@ -10,7 +11,8 @@ from hotloop.agents.machine import choose_device, require_c_compiler, usable_cor
 from hotloop.agents.options import Options
 from hotloop.memory.store import Memory, memory_path
 from hotloop.sandbox import choose_runner
-from hotloop.tools.judge import Judge
+from hotloop.tasks import Task
+from hotloop.tools.judge import Judge, Trial
 from hotloop.tools.target import detect
 
 MOST_COMPILE_WORKERS = 16
@@ -40,3 +42,23 @@ class Workbench:
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
+
+
+def open_trial(
+    judge: Judge,
+    task: Task,
+    options: Options,
+    own_kernel: str | None = None,
+    meanwhile: Callable[[], object] | None = None,
+) -> Trial:
+    """Times the baselines, on the terms that the options set."""
+    return judge.open(
+        task,
+        precision=options.precision,
+        effort=options.effort,
+        seed=options.seed,
+        frozen_weights=options.frozen_weights,
+        compiled=options.compile_baseline,
+        own_kernel=own_kernel,
+        meanwhile=meanwhile,
+    )

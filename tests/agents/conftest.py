@@ -95,7 +95,8 @@ class World:
 
     @contextmanager
     def open(self, task, meanwhile, **rules):
-        meanwhile()
+        if meanwhile:
+            meanwhile()
         self.baselines = Baselines(
             entries=(Baseline(name="eager", median_us=200.0), Baseline(name="compile", median_us=BASELINE_US)),
             **{"fastest": "compile", "fastest_us": BASELINE_US, "eager_us": 200.0, "compile_us": BASELINE_US},

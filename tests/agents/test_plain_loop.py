@@ -17,9 +17,7 @@ def kernel(behaviour):
 
 
 @pytest.fixture
-def bench(world, monkeypatch):
-    opened = world.open
-    monkeypatch.setattr(world, "open", lambda task, **rules: opened(task, **{"meanwhile": lambda: None} | rules))
+def bench(world):
     world.memory = None
     return world
 

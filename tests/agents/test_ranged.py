@@ -3,10 +3,12 @@
 import json
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from hotloop.agents import ranged
 from hotloop.agents.options import Options
 from hotloop.agents.ranged import search_any
 from hotloop.display import show_result
@@ -44,8 +46,8 @@ class Bench:
     cancel_waiting = forget
 
     @contextmanager
-    def open(self, task, *terms, meanwhile=None, **rules):
-        self.task = task
+    def open(self, task, meanwhile, **rules):
+        self.task, self.rules = task, rules
         if meanwhile:
             self.searched.append(task.dims[0].size)
             meanwhile()
@@ -77,8 +79,11 @@ def optimize(tmp_path):
 
 
 def test_every_edge_and_an_odd_size_is_certified_for_the_exported_file(optimize, capsys):
-    result = optimize(Bench({3: 200.0}))
+    bench = Bench({3: 200.0})
+    result = optimize(bench, precision="tf32", seed=7, frozen_weights=True, compile_baseline=False)
 
+    terms = {"precision": "tf32", "effort": "quick", "seed": 7, "frozen_weights": True, "compiled": False}
+    assert bench.rules == terms | {"own_kernel": None}
     assert [[size.sizes["rows"] for size in bucket.judged] for bucket in result.buckets] == [[3, 7, 16], [17, 47, 128]]
     assert [bucket.speedup for bucket in result.buckets] == pytest.approx([2.0, 4.0])
     assert (result.status, result.speedup) == ("improved", pytest.approx(8**0.5))
@@ -100,6 +105,16 @@ def test_a_bucket_that_is_wrong_or_slow_somewhere_keeps_the_original_and_counts_
     source = Path(result.kernel).read_text()
     assert "NO_GAIN = (((3, 16),),)" in source
     assert json.loads(Path(result.certificate).read_text())["kernel_hash"] == text_hash(source)
+
+
+def test_the_result_names_the_torch_calls_of_exported_buckets_only(optimize, monkeypatch):
+    rebuild = ranged._rebuild
+
+    def with_a_call(task, *rest):
+        return replace(rebuild(task, *rest), fallback_ops=(f"op{task.dims[0].size}",))
+
+    monkeypatch.setattr(ranged, "_rebuild", with_a_call)
+    assert optimize(Bench({7: None})).fallback_ops == ["op128"]
 
 
 def test_no_gain_over_the_range_exports_nothing(optimize, tmp_path):
