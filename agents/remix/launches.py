@@ -38,8 +38,10 @@ def remix_launch(folder: Path, spot: Spot, options: Options, listener: Listener 
     with Stand(folder, spot, options.precision, options.sandbox) as stand, deferred_interrupt(pressed):
         tuner = Tuner(spot, stand, budget, log, options.seed)
         for count, level in enumerate(LEVELS, 1):
-            # The first levels leave time for the later ones.
-            until = started + (options.max_time or math.inf) * count / (len(LEVELS) + bool(model))
+            # The first levels leave time for the later ones, out of what the server's start has left.
+            now = time.monotonic()
+            left = started + (options.max_time or math.inf) - now
+            until = now + left / (len(LEVELS) + bool(model) - count + 1)
             try:
                 tuner.tune(spot.source, LEVELS[:count], TRIALS[options.effort], until)
                 if model and level == "source":

@@ -1,12 +1,18 @@
 """Remixes a recording: each hot spot in turn, with the part of the budget that its share of the time earns it."""
 
+import math
+import multiprocessing
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hotloop.agents.folders import own_folder
+from hotloop.agents.interrupt import deferred_interrupt
 from hotloop.agents.machine import choose_device
 from hotloop.agents.options import Options
 from hotloop.agents.remix.launches import remix_launch
@@ -24,7 +30,7 @@ DEFAULT_SECONDS = 600.0
 Watch = Callable[[Spot, Options], AbstractContextManager[Listener | None]]  # is entered for each spot's search
 
 
-def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: nullcontext()) -> Remix:
+def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: nullcontext(), jobs: int = 1) -> Remix:
     """Saves after each spot. The same options go on with the spots that a budget or Ctrl-C left unfinished."""
     started, recording = time.monotonic(), files.load(folder)
     hot = [spot for spot in recording.hottest() if not _objection(spot, recording)]
@@ -59,25 +65,74 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
             return stack.enter_context(Workbench(options.model_copy(update={"device": device})))
 
         queue = [spot for spot in hot if spot.key not in done]
+        if min(jobs, len(queue)) > 1:
+            others = [each for key, each in outcomes.items() if key in done]
+            for spot, fields in _side_by_side(folder, queue, options, jobs, started, others):
+                outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
+                save()
+            return save()
         for place, spot in enumerate(queue):
             part = spot.seconds / sum(later.seconds for later in queue[place:])
             others = [each for key, each in outcomes.items() if key != spot.key]
             allowed = allowance(options, part, time.monotonic() - started, others)
             if allowed is None:
                 break
-            try:
-                with watch(spot, allowed) as listener:
-                    if spot.launch:
-                        fields = remix_launch(folder, spot, allowed, listener)
-                    else:
-                        fields = remix_region(folder, spot, allowed, bench(spot.device), listener)
-            except Unfit as unfit:
-                fields = {"status": "failed", "reason": str(unfit)}
+            with watch(spot, allowed) as listener:
+                fields = _search(folder, spot, allowed, bench, listener)
             outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
             save()
             if outcomes[spot.key].stop_reason == "interrupted":
                 break
         return save()
+
+
+def _search(
+    folder: Path, spot: Spot, options: Options, bench: Callable[[str], Workbench], listener: Listener | None
+) -> dict[str, Any]:
+    try:
+        if spot.launch:
+            return remix_launch(folder, spot, options, listener)
+        return remix_region(folder, spot, options, bench(spot.device), listener)
+    except Unfit as unfit:
+        return {"status": "failed", "reason": str(unfit)}
+
+
+def _search_alone(folder: Path, spot: Spot, options: Options) -> dict[str, Any]:
+    with ExitStack() as stack:
+
+        def bench(device: str) -> Workbench:
+            return stack.enter_context(Workbench(options.model_copy(update={"device": device})))
+
+        return _search(folder, spot, options, bench, None)
+
+
+def _side_by_side(
+    folder: Path, queue: Sequence[Spot], options: Options, jobs: int, started: float, others: list[Outcome]
+) -> Iterator[tuple[Spot, dict[str, Any]]]:
+    """Each spot has a process, and they take turns on the device. A failure is raised once the others have ended."""
+    waiting, total_s, pressed = list(queue), sum(spot.seconds for spot in queue), threading.Event()
+    running: dict[Future[dict[str, Any]], Spot] = {}
+    failures: list[BaseException] = []
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(jobs, context) as pool, deferred_interrupt(pressed):
+        while True:
+            while waiting and len(running) < jobs and not failures and not pressed.is_set():
+                elapsed_s, turns = time.monotonic() - started, math.ceil(len(waiting) / jobs)
+                spot = waiting.pop(0)
+                if allowed := allowance(options, spot.seconds / total_s, elapsed_s, others):
+                    seconds = ((options.max_time or DEFAULT_SECONDS) - elapsed_s) / turns
+                    allowed = allowed.model_copy(update={"max_time": seconds})
+                    running[pool.submit(_search_alone, folder, spot, allowed)] = spot
+            if not running:
+                break
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                spot = running.pop(future)
+                if failure := future.exception():
+                    failures.append(failure)
+                else:
+                    yield spot, future.result()
+    if failures:
+        raise failures[0]
 
 
 def allowance(options: Options, part: float, elapsed_s: float, others: list[Outcome]) -> Options | None:

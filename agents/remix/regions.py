@@ -79,9 +79,10 @@ def remix_region(
 def _faithful_inputs(folder: Path, spot: Spot, instance: Instance) -> list[Tensor]:
     """The instance's inputs, once the region's text has given the recorded results on them."""
     views = [view for view in instance.arguments.values() if isinstance(view, View)]
-    before, scratch, after = (
-        storages.load(folder, each, spot.device) for each in (*[instance.before] * 2, instance.after)
-    )
+    digests = list(dict.fromkeys([*instance.before, *instance.after]))
+    loaded = dict(zip(digests, storages.load(folder, digests, spot.device), strict=True))
+    before, scratch = ([loaded[digest].clone() for digest in instance.before] for _ in range(2))
+    after = [loaded[digest] for digest in instance.after]
     inputs = [storages.over(view, scratch) for view in views]
     with torch.no_grad():
         found = [*forward_of(spot.source)(*inputs), *inputs]

@@ -28,6 +28,7 @@ class Trial:
     time_us: float = math.inf  # of a right variant
     reason: str = ""  # why it is not one
     seconds: float = 0.0  # to judge it, without compiling
+    wrong: bool = False
     proven: bool = False
 
     @property
@@ -86,6 +87,8 @@ class Tuner:
                 break
             params = (random if stuck else study).ask(distributions).params
             changes = {knob: choices[knob][at] for knob, at in params.items() if choices[knob][at] != own[knob]}
+            changes = self._without_wrong_sizes(source, changes, own)
+            params = {knob: values.index((own | changes)[knob]) for knob, values in choices.items()}
             stuck = Trial(source, changes).id in seen  # in a small space, TPE comes back to its best point
             if not stuck:
                 trial = self.measure(source, changes)
@@ -93,6 +96,16 @@ class Tuner:
                     optuna.trial.create_trial(params=params, distributions=distributions, value=trial.time_us)
                 )
                 seen.add(trial.id)
+
+    def _without_wrong_sizes(self, source: str, changes: Knobs, own: Knobs) -> Knobs:
+        """Where a block must hold a whole row, one that was too small rules out all smaller ones. So for larger."""
+        blocks = self.spot.launch.blocks if self.spot.launch else {}
+        for trial in (trial for trial in self.trials if trial.wrong and trial.source == source):
+            blamed = {knob: int(size) for knob, size in trial.changes.items() if knob in blocks}
+            sizes = [(int(own[knob]), bad, int((own | changes)[knob])) for knob, bad in blamed.items()]
+            if all(asked <= bad < good or good < bad <= asked for good, bad, asked in sizes):
+                changes = {knob: value for knob, value in changes.items() if knob not in blamed}
+        return changes
 
     def measure(self, source: str, changes: Knobs) -> Trial:
         self.budget.check()
@@ -110,6 +123,7 @@ class Tuner:
             trial.seconds = time.monotonic() - compiled
         except (Unfit, Rejected) as error:
             trial.reason, outcome = str(error), getattr(error, "outcome", "error")
+        trial.wrong = outcome == "wrong"
         self._record(trial, "measured", outcome, self.stand.original_us / trial.time_us)
         self._log.append(
             PhaseTimed(phase="measure", seconds=time.monotonic() - started, gpu_s=self.stand.gpu_seconds - gpu_s)

@@ -23,6 +23,7 @@ def remix(
     max_tokens: flags.MaxTokens = None,
     memory: flags.Memory = None,
     seed: flags.Seed = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, max=32, help="Spots to search at once.")] = 1,
     json: flags.Json = False,
 ) -> None:
     """Find faster kernels for a recording's hot spots.
@@ -47,7 +48,7 @@ def remix(
             terminal.console(stderr=True).print(terminal.plain(line), soft_wrap=True)
             return watching(allowed)
 
-        result = program.remix(recording, options, watch)
+        result = program.remix(recording, options, watch, jobs)
     if json:
         terminal.print_json(result.model_dump(mode="json", exclude={"outcomes": {"__all__": {"winner": {"kernel"}}}}))
     else:

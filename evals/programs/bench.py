@@ -2,15 +2,19 @@
 
     python -m hotloop.evals.programs.bench --device cuda --out runs/programs
 
-Each stage's figures go into results.json as it ends, and the same command goes on with the stages that are left.
+Each program is recorded from a short run, and raced on a long one. Figures go into results.json after every stage of a
+program and every run of the race, and the same command goes on with what is left.
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,64 +25,114 @@ from hotloop.tools.replay.command import Command
 
 Figures = dict[str, Any]
 
-ARGUMENTS = {
+ARGUMENTS = {  # the last one takes the length of the short run, or of the long one
     "cuda": {
-        "solver": "--size 4096 --steps 150",
-        "language_model": "--width 2048 --layers 4 --batch 8 --length 1024 --batches 160",
-        "liger_layers": "--rows 65536 --width 768 --steps 15000",
+        "solver": ("--size 4096 --steps", 8, 100),
+        "language_model": ("--width 2048 --layers 4 --batch 8 --length 1024 --batches", 4, 200),
+        "liger_layers": ("--rows 393216 --width 96 --steps", 200, 7000),
     },
     "cpu": {
-        "solver": "--size 1024 --steps 12",
-        "language_model": "--width 256 --layers 4 --batch 4 --length 256 --batches 20",
-        "liger_layers": "--rows 16 --width 96 --steps 20",
+        "solver": ("--size 1024 --steps", 2, 12),
+        "language_model": ("--width 256 --layers 4 --batch 4 --length 256 --batches", 4, 20),
+        "liger_layers": ("--rows 16 --width 96 --steps", 5, 20),
     },
 }
+STAGES = ("record", "compile", "remix", "replay", "race")
+
+
+class Failed(Exception):
+    """Of one program. The others go on."""
 
 
 class Experiment:
-    def __init__(self, name: str, args: argparse.Namespace) -> None:
-        script = str(Path(__file__).with_name(f"{name}.py"))
-        self._words = [sys.executable, script, "--device", args.device, *ARGUMENTS[args.device][name].split()]
-        self._folder, self._args = args.out / name, args
+    """Each stage is a method, which gives its figures."""
 
-    def record(self, known: Figures) -> Figures:
-        return _hotloop("record", "--out", self._folder, "--max-size", "8G", "--json", "--", *self._words)
+    def __init__(self, name: str, args: argparse.Namespace, known: Figures) -> None:
+        arguments, short, long = ARGUMENTS[args.device][name]
+        words = [sys.executable, str(Path(__file__).with_name(f"{name}.py")), "--device", args.device]
+        self._short, self._long = ([*words, *arguments.split(), str(length)] for length in (short, long))
+        self.name, self.known, self._folder, self._args = name, known, args.out / name, args
 
-    def remix(self, known: Figures) -> Figures:
-        budget = ("--effort", self._args.effort, "--max-time", self._args.max_time)
-        return _hotloop("remix", self._folder, *budget, "--memory", "off", "--json")
+    def record(self) -> Figures:
+        if (self._folder / "recording.json").exists():  # of an attempt that was cut off
+            self._folder.rename(self._folder.with_name(f"{self.name}-{time.time_ns()}"))
+        limits = ("--instances", 2, "--max-size", "8G")
+        return _hotloop("record", "--out", self._folder, *limits, "--json", "--", *self._short)
 
-    def replay(self, known: Figures) -> Figures:
-        return _hotloop("replay", self._folder, "--runs", self._args.choosing_runs, "--json", "--", *self._words)
-
-    def compile(self, known: Figures) -> Figures:
-        """Fills Inductor's cache, as remix has filled ours."""
-        run = whole.quiet_run(Command.parse([*self._words, "--compile"]), self._folder, [])
+    def compile(self) -> Figures:
+        """Fills Inductor's cache."""
+        run = self._run([*self._short, "--compile"], [])
         return {"error": run.error if run.ended.status else None}
 
-    def race(self, known: Figures) -> Figures:
-        """The sides take turns. Where replay has kept no winner, it runs the unmodified program, and is no side."""
+    def remix(self) -> Figures:
+        budget = ("--effort", self._args.effort, "--max-time", self._args.max_time, "--jobs", self._args.jobs)
+        return _hotloop("remix", self._folder, *budget, "--memory", "off", "--json")
+
+    def replay(self) -> Figures:
+        """Fills Triton's cache, and chooses the winners for the race."""
+        if self._args.choosing_runs:
+            return _hotloop("replay", self._folder, "--runs", self._args.choosing_runs, "--json", "--", *self._long)
+        origins = {each["key"]: each["winner"]["origin"] for each in self.known["remix"]["outcomes"] if each["winner"]}
+        keys = [key for key, origin in origins.items() if origin != "inductor"] or list(origins)
+        dropped = {key: "Inductor takes seconds to start" for key in origins if key not in keys}
+        kept = whole.working(lambda keys: self._run(self._short, keys), keys, dropped) if keys else []
+        return {"kept": kept, "dropped": dropped}
+
+    def race(self, turn: int) -> Iterator[str]:
+        """Each side's run of this turn. With no winner, replay runs the unmodified program, and is no side."""
         sides: dict[str, tuple[list[str], list[str]]] = {"unmodified": ([], [])}
-        sides |= {"compile": (["--compile"], [])} if known["compile"]["error"] is None else {}
-        sides |= {"replayed": ([], known["replay"]["kept"])} if known["replay"]["kept"] else {}
-        runs: dict[str, list[whole.Run]] = {side: [] for side in sides}
-        for turn in range(self._args.runs):
-            for side, (flags, keys) in list(sides.items())[:: -1 if turn % 2 else 1]:
-                runs[side].append(run := whole.quiet_run(Command.parse([*self._words, *flags]), self._folder, keys))
-                if run.ended.status or run.used != set(keys):
-                    raise SystemExit(f"the {side} program failed, or did not reach its winners: {run.error}")
-        originals = [run.output for run in runs["unmodified"]]
-        return {
-            "seconds": {side: [run.ended.seconds for run in runs[side]] for side in sides},
-            "outputs": {side: runs[side][0].output for side in sides},
-            "differences": {side: whole.first_difference(originals, runs[side][0].output) for side in sides},
-        }
+        sides |= {"replayed": ([], self.known["replay"]["kept"])} if self.known["replay"]["kept"] else {}
+        sides |= {"compile": (["--compile"], [])} if self.known["compile"]["error"] is None else {}
+        race = self.known.setdefault("race", {"seconds": {}, "outputs": {}, "differences": {}})
+        for side in sides:
+            race["seconds"].setdefault(side, [])
+        for side, (flags, keys) in list(sides.items())[:: -1 if turn % 2 else 1]:
+            if len(race["seconds"][side]) > turn:
+                continue
+            run = self._run([*self._long, *flags], keys)
+            if run.ended.status or run.used != set(keys):
+                raise Failed(f"the {side} program failed, or did not reach its winners: {run.error}")
+            race["seconds"][side].append(run.ended.seconds)
+            race["outputs"].setdefault(side, run.output)
+            difference = whole.first_difference([race["outputs"]["unmodified"]], run.output)
+            race["differences"][side] = race["differences"].get(side) or difference
+            yield f"{side} took {run.ended.seconds:.2f} s, and printed {run.output.strip()!r}"
+
+    def _run(self, words: Sequence[str], keys: Sequence[str]) -> whole.Run:
+        return whole.quiet_run(Command.parse(words), self._folder, keys)
 
 
-STAGES: dict[str, Callable[[Experiment, Figures], Figures]] = {
-    stage.__name__: stage
-    for stage in (Experiment.record, Experiment.remix, Experiment.replay, Experiment.compile, Experiment.race)
-}
+def prepare(experiments: Sequence[Experiment], stages: Sequence[str], at_once: int, tell: Callable[..., None]) -> None:
+    """Runs these stages of all programs side by side."""
+
+    def timed(experiment: Experiment, stage: str) -> Figures:
+        started = time.monotonic()
+        return getattr(experiment, stage)() | {"stage_s": time.monotonic() - started}
+
+    due = [(each, stage) for each in experiments for stage in stages if stage not in each.known]
+    with ThreadPoolExecutor(at_once) as pool:
+        futures = {pool.submit(timed, *pair): pair for pair in due}
+        for future in as_completed(futures):
+            experiment, stage = futures[future]
+            try:
+                experiment.known[stage] = future.result()
+                tell(experiment, f"{stage} took {experiment.known[stage]['stage_s']:.0f} s")
+            except Failed as failure:
+                tell(experiment, failure)
+
+
+def race(experiments: Sequence[Experiment], device: str, turns: int, tell: Callable[..., None]) -> None:
+    """Every program has its first turn before any has its second, so a cut-off leaves whole rows."""
+    from hotloop.tools.judge.lock import lock_for
+
+    with closing(lock_for(device)) as lock:
+        for turn, experiment in itertools.product(range(turns), experiments):
+            try:
+                with lock.hold():
+                    for news in experiment.race(turn):
+                        tell(experiment, news)
+            except Failed as failure:
+                tell(experiment, failure)
 
 
 def report(results: dict[str, Figures]) -> str:
@@ -86,12 +140,12 @@ def report(results: dict[str, Figures]) -> str:
     spots = ["| Program | Spot | Share | Launch | + compiler | + source | In the program | Judging | Rerun / judging |"]
     spots.append("|---" * 9 + "|")
     for name, known in results.items():
-        if "race" not in known:
+        if not known.get("race", {}).get("seconds", {}).get("unmodified"):
             continue
         seconds = known["race"]["seconds"]
         before = median(seconds["unmodified"])
-        cells = [_spread(seconds.get(side), otherwise) for side, otherwise in _SIDES.items()]
-        gain = f"{1 - median(seconds['replayed']) / before:.0%}" if "replayed" in seconds else "none"
+        cells = [_spread(seconds[side]) if side in seconds else otherwise for side, otherwise in _SIDES.items()]
+        gain = f"{1 - median(seconds['replayed']) / before:.0%}" if seconds.get("replayed") else "none"
         agreement = next(filter(None, known["race"]["differences"].values()), "agree")
         times.append(f"| {' | '.join([name, *cells, gain, agreement])} |")
         for spot in (spot for spot in known["remix"]["outcomes"] if spot["status"] != "skipped"):
@@ -109,15 +163,17 @@ _SIDES = {"unmodified": "", "compile": "fails", "replayed": "runs unmodified"}
 _LEVELS = ("launch", "compiler", "source")
 
 
-def _spread(seconds: list[float] | None, otherwise: str) -> str:
-    return f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})" if seconds else otherwise
+def _spread(seconds: list[float]) -> str:
+    if len(seconds) < 2:
+        return f"{seconds[0]:.1f} s (one run)" if seconds else "not run yet"
+    return f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
 def _hotloop(*words: object) -> Figures:
     command = [sys.executable, "-c", "from hotloop.cli import main; main()", *map(str, words)]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if done.returncode:
-        raise SystemExit(f"hotloop {words[0]} ended with status {done.returncode}")
+        raise Failed(f"hotloop {words[0]} ended with status {done.returncode}")
     return json.loads(done.stdout)
 
 
@@ -129,23 +185,39 @@ def main() -> None:
     parser.add_argument("--until", choices=STAGES, default="race", help="the last stage to run")
     parser.add_argument("--effort", default="quick")
     parser.add_argument("--max-time", default="2m", help="of each remix")
-    parser.add_argument("--choosing-runs", type=int, default=1, help="of each side, while replay chooses winners")
-    parser.add_argument("--runs", type=int, default=3, help="of each side, in the race that is reported")
+    parser.add_argument("--jobs", type=int, help="programs, and spots of each, at once: 6 on a GPU and 1 on a CPU")
+    parser.add_argument("--choosing-runs", type=int, default=0, help="let `hotloop replay --runs N` choose the winners")
+    parser.add_argument("--runs", type=int, default=3, help="of each side in the race; 0 only prints the tables")
     args = parser.parse_args()
+    args.jobs = args.jobs or (6 if args.device == "cuda" else 1)
 
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "results.json"
     saved = json.loads(path.read_text()) if path.exists() else {"version": 1, "device": args.device, "programs": {}}
     if (saved["version"], saved["device"]) != (1, args.device):
         raise SystemExit(f"{path} is from another device or version. Pass another --out")
-    for name in args.only:
-        known = saved["programs"].setdefault(name, {})
-        for stage in list(STAGES)[: list(STAGES).index(args.until) + 1]:
-            if stage not in known:
-                started = time.monotonic()
-                known[stage] = STAGES[stage](Experiment(name, args), known) | {"stage_s": time.monotonic() - started}
-                write_whole(path, json.dumps(saved, indent=1))
+    experiments = [Experiment(name, args, saved["programs"].setdefault(name, {})) for name in args.only]
+    failures = []
+
+    def tell(experiment: Experiment, news: str | Failed) -> None:
+        write_whole(path, json.dumps(saved, indent=1))
+        print(f"{experiment.name}: {news}", file=sys.stderr)
+        if isinstance(news, Failed):
+            failures.append(news)
+
+    def ready(stage: str) -> list[Experiment]:
+        earlier = set(STAGES[: STAGES.index(stage)])
+        return [each for each in experiments if stage in wanted and earlier <= each.known.keys()]
+
+    wanted = STAGES[: STAGES.index(args.until) + 1]
+    with suppress(KeyboardInterrupt, whole.Interrupted):
+        prepare(experiments, wanted[:2], args.jobs, tell)
+        prepare(ready("remix"), ["remix"], args.jobs, tell)
+        prepare(ready("replay"), ["replay"], 1 if args.choosing_runs else args.jobs, tell)
+        if args.runs and ready("race"):
+            race(ready("race"), args.device, args.runs, tell)
     print(report(saved["programs"]))
+    raise SystemExit(bool(failures))
 
 
 if __name__ == "__main__":

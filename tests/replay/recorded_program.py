@@ -32,20 +32,28 @@ def relax(u, left, right, *, rate=0.25):
 
 
 def wary(x):
+    return x.abs() if traced() or x.sum() < 0 else x
+
+
+def traced():
+    return torch.compiler.is_compiling()
+
+
+def openly_wary(x):
     return x.abs() if torch.compiler.is_compiling() or x.sum() < 0 else x
 
 
 def main():
     torch.manual_seed(0)
     u, wide = torch.rand(500, 512), torch.rand(500, 520)
-    frozen, learning = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()), torch.nn.Linear(8, 1)
+    frozen, learning = torch.nn.Sequential(torch.nn.Linear(8, 8), *[torch.nn.Tanh()] * 3), torch.nn.Linear(8, 1)
     frozen.requires_grad_(False)
     pair = torch.rand(2, 101)
     total, x = pair
     for _ in range(6):
         assert relax(u, wide[:, :512], wide[:, 8:]) is u
         accumulate[(triton.cdiv(101, 16),)](total, x, 101, 1.0, BLOCK=16)
-        learning(frozen(wary(torch.ones(4, 8)))).sum().backward()
+        learning(frozen(wary(openly_wary(torch.ones(4, 8))))).sum().backward()
     print(f"{u.double().sum():.2f} {total.sum():.2f} {learning.weight.grad.sum():.4f}")
     if "crash" in sys.argv:
         raise RuntimeError("out of luck")

@@ -5,6 +5,7 @@ import os
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -42,6 +43,7 @@ def test_functions_modules_and_launches_are_counted(recorded):
     assert calls["accumulate"] == (6, [1, 4])
     assert calls["relax"] == calls["Sequential.forward"] == (4, [1, 4])  # two calls show what a function does
     assert recorded.spots["wary"].unfit == "it takes another path when it is traced"
+    assert "openly_wary" not in calls and "Tanh.forward" not in calls
     assert any("needs gradients" in part.why for part in recording.load(recorded.folder).rest)
 
 
@@ -149,6 +151,40 @@ def test_a_variant_must_hold_on_later_instances(stand):
     assert stand.measure(overfit) > 0
     with pytest.raises(Rejected, match="with call 4"):
         stand.prove(overfit)
+
+
+@pytest.mark.parametrize("outcome, wanted", [("wrong", [32]), ("error", [32, 64, 128])])
+def test_sizes_beyond_a_wrong_one_are_not_tried(recorded, tmp_path, outcome, wanted):
+    def measure(variant):
+        raise Rejected(outcome, "no")
+
+    spot, log = recorded.spots["accumulate"], EventLog(tmp_path / "events.jsonl", "run")
+    stand = SimpleNamespace(original=None, original_us=1.0, gpu_seconds=0.0, compile=id, measure=measure)
+    tuner = Tuner(spot, stand, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
+    tuner.measure(spot.source, {"BLOCK": 32})
+    tuner.tune(spot.source, ["launch"], 4)
+    assert sorted(trial.changes["BLOCK"] for trial in tuner.trials) == wanted
+
+
+def test_spots_side_by_side_share_money_but_not_time(copy, monkeypatch):
+    whole, allowed, both = recording.load(copy), {}, threading.Barrier(2, timeout=30)
+    for spot in whole.spots:
+        spot.seconds = {"relax": 300.0, "accumulate": 100.0}.get(spot.name, 0.0)
+    recording.save(copy, whole)
+
+    def search(folder, spot, options):
+        allowed[spot.name] = (options.max_usd, round(options.max_time, -3))
+        both.wait()
+        if spot.launch:
+            raise TaskError("broken")
+        return {"status": "kept_original"}
+
+    monkeypatch.setattr(program, "ProcessPoolExecutor", lambda jobs, context: ThreadPoolExecutor(jobs))
+    monkeypatch.setattr(program, "_search_alone", search)
+    with pytest.raises(TaskError, match="broken"):
+        program.remix(copy, Options(max_time=9000, max_usd=4), jobs=2)
+    assert allowed == {"relax": (pytest.approx(3), 9000), "accumulate": (pytest.approx(1), 9000)}
+    assert [each.stop_reason for each in recording.read(copy, Remix).outcomes[:2]] == ["finished", "waiting"]
 
 
 def test_every_gpu_knob_compiles(recorded, tmp_path):

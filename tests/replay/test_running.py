@@ -5,17 +5,20 @@ import runpy
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hotloop.agents.options import Options
 from hotloop.agents.remix.program import allowance
+from hotloop.evals.programs import bench
 from hotloop.tasks import TaskError
 from hotloop.tools.replay import hooks, session, whole
 from hotloop.tools.replay.command import Command, Ended
 from hotloop.tools.replay.keeper import TOO_LARGE, Keeper
 from hotloop.tools.replay.recording import Outcome, Recording, Site, Spot, load
+from hotloop.tools.replay.stopwatch import Steady
 
 INTROSPECT = "import sys; print(__name__, sys.argv, sys.path[0], sys.flags.optimize, input()); sys.exit(7)"
 
@@ -115,6 +118,28 @@ def test_the_cap_goes_to_the_hottest_spots(tmp_path):
     assert {name: len(spot.instances) for name, spot in spots.items()} == {"cold": 0, "warm": 1, "hot": 1, "big": 0}
     assert spots["cold"].unfit == spots["big"].unfit == TOO_LARGE
     assert sum(path.stat().st_size for path in (tmp_path / "tensors").iterdir()) <= 2500
+
+
+def test_what_a_gpu_waited_for_once_is_not_counted():
+    steady = Steady()
+    calls = [(302, 300), (2, 1), (2, 1), (90, 88), (2, 1)]  # between the events, and on the host
+    assert [steady.seconds("matmul", *call) for call in calls] == [2] * 5
+    assert steady.seconds("another shape", 50, 1) == 49
+
+
+def test_a_race_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):
+    def run(command, folder, keys):
+        side = "replayed" if keys else "compile" if "--compile" in command.words else "unmodified"
+        seconds, output = {"unmodified": (10, "1.0"), "compile": (8, "1.0"), "replayed": (6, "1.1")}[side]
+        return whole.Run(Ended(0, seconds, False), frozenset(keys), output, "")
+
+    monkeypatch.setattr(whole, "quiet_run", run)
+    known = {"compile": {"error": None}, "remix": {"outcomes": []}, "replay": {"kept": ["a" * 16]}}
+    experiment = bench.Experiment("solver", SimpleNamespace(device="cpu", out=tmp_path), known)
+    next(experiment.race(0))
+    assert "| 10.0 s (one run) | not run yet | not run yet |" in bench.report({"solver": known})
+    assert [len(list(experiment.race(turn))) for turn in (0, 0, 1)] == [2, 0, 3]
+    assert "| 6.0 s (6.0 to 6.0) | 40% | `1.0` became `1.1` |" in bench.report({"solver": known})
 
 
 def test_budgets_follow_the_share_of_time():

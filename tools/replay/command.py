@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -82,7 +83,8 @@ class Command:
             if number != signal.SIGINT or not _in_foreground():  # a terminal's Ctrl-C has reached the program too
                 process.send_signal(number)
 
-        handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+        hears = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON if hears}
         try:
             status = process.wait()
         finally:

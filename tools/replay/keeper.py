@@ -5,12 +5,11 @@ import sys
 import sysconfig
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 
 from hotloop.tools.replay.recording import (
@@ -52,7 +51,7 @@ class Keeper:
             if path not in self._recording.sources and (digest := source_hash(path)):
                 self._recording.sources[path] = digest
 
-    def call(self, spot: Spot, encode: Encode, run: Callable[[], Any]) -> Any:
+    def call(self, spot: Spot, encode: Encode, run: Callable[[], Any], writes: bool = True) -> Any:
         """Counts a call, and now and then keeps it. A full disk ends the keeping, and never the program."""
         spot.calls += 1
         if spot.calls not in KEPT_CALLS or len(spot.instances) >= self._instances:
@@ -65,7 +64,7 @@ class Keeper:
         before = self._store(spot, storages)
         result = run()
         results = [storages.view(tensor) for tensor in result] if spot.launch is None else []
-        if before is not None and (after := self._store(spot, storages)) is not None:
+        if before is not None and (after := self._store(spot, storages, [] if writes else before)) is not None:
             spot.instances.append(
                 Instance(call=spot.calls, arguments=arguments, results=results, before=before, after=after)
             )
@@ -94,11 +93,11 @@ class Keeper:
         self.depends_on(_own_files())
         self.save()
 
-    def _store(self, spot: Spot, storages: Storages) -> list[str] | None:
+    def _store(self, spot: Spot, storages: Storages, known: Sequence[str] = ()) -> list[str] | None:
         if storages.nbytes <= self._max_bytes:
             try:
-                return storages.save(self._folder)
-            except (OSError, SafetensorError, torch.OutOfMemoryError) as error:
+                return storages.save(self._folder, known)
+            except (OSError, SafetensorError, RuntimeError) as error:
                 reason = f"its memory could not be stored: {error}"
         else:
             reason = TOO_LARGE

@@ -23,7 +23,7 @@ from hotloop.tools.replay.hooks import Function
 from hotloop.tools.replay.keeper import Keeper
 from hotloop.tools.replay.launches import Call
 from hotloop.tools.replay.recording import Recording, Rest, Site, Spot, Unfit
-from hotloop.tools.replay.scout import Scout
+from hotloop.tools.replay.scout import TWO_FACED, Scout
 from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
 from hotloop.tools.replay.storages import Storages, in_words
 
@@ -89,14 +89,14 @@ class Recorder:
         self._two_faced.add(site)
         for spot in self._regions.values():
             if spot.sites == [site]:
-                spot.instances, spot.unfit = [], "it takes another path when it is traced"
+                spot.instances, spot.unfit = [], TWO_FACED
 
     def _backend(self, site: Site, graph: fx.GraphModule) -> Function:
         with self._scout.aside():
             try:
                 piece = piece_of(graph)
                 forward = forward_of(piece.source)
-                ops = Effects.of(forward, piece.examples).ops
+                effects = Effects.of(forward, piece.examples)
             except Unfit as unfit:
                 return partial(self._run_unfit, self._rest(site, str(unfit)), graph)
         if piece.key not in self._regions:
@@ -109,9 +109,9 @@ class Recorder:
         if site not in spot.sites:
             spot.sites.append(site)
             self._keeper.depends_on([site.path])
-        return in_place_of(graph, piece, partial(self._run_region, spot, forward, ops))
+        return in_place_of(graph, piece, partial(self._run_region, spot, forward, effects))
 
-    def _run_region(self, spot: Spot, forward: Function, ops: int, *inputs: Tensor) -> Any:
+    def _run_region(self, spot: Spot, forward: Function, effects: Effects, *inputs: Tensor) -> Any:
         def encode(storages: Storages) -> dict[str, Any]:
             return {f"x{place}": storages.view(tensor) for place, tensor in enumerate(inputs)}
 
@@ -119,14 +119,14 @@ class Recorder:
             with self._stopwatch.timing(spot, inputs[0].device):
                 return forward(*inputs)
 
-        self._scout.note(ops)
+        self._scout.note(effects.ops)
         with self._lock, self._scout.aside():
-            return self._keeper.call(spot, encode, run)
+            return self._keeper.call(spot, encode, run, writes=bool(effects.written))
 
     def _run_unfit(self, rest: Rest, graph: fx.GraphModule, *inputs: Any) -> Any:
         self._scout.note(len(operations(graph)))
         device = next((each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda), None)
-        with self._scout.aside(), self._stopwatch.timing(rest, device):
+        with self._scout.aside(), self._stopwatch.timing(rest, device, id(graph)):
             return graph.forward(*inputs)
 
     def _rest(self, site: Site, why: str) -> Rest:
@@ -156,7 +156,8 @@ class Recorder:
             tally = self._launches[seen]
 
             def run() -> Any:
-                with self._stopwatch.timing(tally, next((x.device for x in call.tensors if x.is_cuda), None)):
+                device = next((x.device for x in call.tensors if x.is_cuda), None)
+                with self._stopwatch.timing(tally, device, seen):
                     return launch()
 
             return self._keeper.call(tally, call.encode, run) if isinstance(tally, Spot) else run()

@@ -7,9 +7,11 @@ of a gradient. The outermost such function takes in those that it calls.
 import functools
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
 
 MOST_OPS = 32  # not counting views
 MOST_FUNCTIONS = 200
+TWO_FACED = "it takes another path when it is traced"
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMPILED = _TORCH + os.path.join("_dynamo", "eval_frame.py")
@@ -62,6 +65,7 @@ class Scout(TorchDispatchMode):
         self._thread = threading.get_ident()
         self._calls: list[_Call] = []
         self._flaws: dict[CodeType, str] = {}  # of each function's last finished call
+        self._starts: Counter[CodeType] = Counter()
         self._captured: set[tuple[str, int, str]] = set()
 
     @property
@@ -86,9 +90,18 @@ class Scout(TorchDispatchMode):
             flaw = _RANDOM if is_random(func, args, kwargs) else ""
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), kwargs.get("device"))
         tally = self.note(1, flaw)
-        self.reads += func in _READS
-        with self._stopwatch.timing(tally, device):
+        if func in _READS:
+            self._note_read()
+        with self._stopwatch.timing(tally, device, (func, *(tensor.shape for tensor in tensors))):
             return func(*args, **kwargs)
+
+    def _note_read(self) -> None:
+        """A function that reads a value, and asks whether it is traced, likely skips the read in a trace."""
+        self.reads += 1
+        asks = False
+        for call in reversed(self._calls if threading.get_ident() == self._thread else []):
+            asks = asks or _asks_about_tracing(call.code)
+            call.flaw = call.flaw or (TWO_FACED if asks else "")
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -137,12 +150,19 @@ class Scout(TorchDispatchMode):
             if self._flaws.get(code) != _RANDOM:  # as in the functions that initialise weights, some to constants
                 self._flaws[code] = call.flaw
         self._calls[same:] = [_Call(id(frame), frame.f_code, self.reads) for frame in frames[same:]]
-        for code in (frame.f_code for frame in frames[same:]):
+        for depth, code in enumerate((frame.f_code for frame in frames[same:]), same):
+            self._starts[code] += 1
             fresh = _name(code) not in self._captured and len(self._captured) < MOST_FUNCTIONS
             recursive = sum(frame.f_code is code for frame in frames) > 1
-            if fresh and self._flaws.get(code) == "" and not recursive and not _never(code):
+            fit = fresh and self._flaws.get(code) == "" and not recursive and not _never(code)
+            if fit and not any(map(self._may_take_in, self._calls[:depth])):
                 self._captured.add(_name(code))
                 self._capture(code)
+
+    def _may_take_in(self, call: _Call) -> bool:
+        """A module that is still being watched. Its parts would be traced and stored for a few calls only."""
+        watched = call.code.co_name == "forward" and self._starts[call.code] <= 2
+        return watched and not call.flaw and not self._flaws.get(call.code)
 
 
 def _program_frames() -> tuple[list[FrameType], bool]:
@@ -178,6 +198,11 @@ def _never(code: CodeType) -> str:
     if code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS and code.co_name != "forward":
         return "passes its arguments on, as a decorator does"  # one code object then stands for many functions
     return "" if os.path.isfile(code.co_filename) else "not in a file"
+
+
+@functools.cache
+def _asks_about_tracing(code: CodeType) -> bool:
+    return any(re.fullmatch(r"is_\w*(compiling|tracing)", name) for name in code.co_names)
 
 
 def _name(code: CodeType) -> tuple[str, int, str]:

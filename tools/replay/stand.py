@@ -57,8 +57,10 @@ class Stand:
     def __enter__(self) -> Self:
         """Raises Unfit if the original does not repeat what was recorded."""
         try:
-            first = self._spot.instances[0]
-            self._fresh = self._learn(self._redrawn(self._loaded(first), seed=1, scale_only=True))
+            first = self._loaded(self._spot.instances[0])
+            # Starts the server before the device is held.
+            self._ask(self.original, first, "compile", COMPILE_S, variant=self.original.model_dump())
+            self._fresh = self._learn(self._redrawn(first, seed=1, scale_only=True))
             self._own = self._recorded(first)
             self.original_us = self.measure(self.original)
             self._run_s = max(LEAST_RUN_S, 100 * self.original_us / 1e6)
@@ -87,8 +89,9 @@ class Stand:
 
     def prove(self, variant: Winner) -> tuple[float, tuple[float, float]]:
         """Every instance and every case, then a race. Returns the speedup and its interval."""
+        every_case = self._cases()
         with self._lock.hold():
-            for case in self._cases():
+            for case in every_case:
                 self._check(variant, case)
             rounds = speed.MIN_ROUNDS if self._launch.interpreted else speed.MAX_ROUNDS["cuda"]["normal"]
             theirs, ours = self._times([self.original, variant], rounds)
@@ -97,7 +100,7 @@ class Stand:
 
     def _cases(self) -> list[_Case]:
         if self._others is None:
-            self._others = [self._recorded(instance) for instance in self._spot.instances[1:]]
+            self._others = [self._recorded(self._loaded(instance)) for instance in self._spot.instances[1:]]
             for case in [self._redrawn(self._own, seed=2, scale_only=False), *self._zeroed(self._fresh)]:
                 try:
                     self._others.append(self._learn(case))
@@ -108,9 +111,9 @@ class Stand:
     def _loaded(self, instance: Instance) -> _Case:
         return _Case(f"call {instance.call}", instance, storages.load(self._folder, instance.before, self._spot.device))
 
-    def _recorded(self, instance: Instance) -> _Case:
-        case = self._learn(self._loaded(instance))
-        if complaint := self._complaint(case, storages.load(self._folder, instance.after, self._spot.device)):
+    def _recorded(self, case: _Case) -> _Case:
+        self._learn(case)
+        if complaint := self._complaint(case, storages.load(self._folder, case.instance.after, self._spot.device)):
             raise Unfit(f"the original does not repeat what was recorded: {complaint}")
         return case
 

@@ -1,7 +1,10 @@
 """Whole storages in safetensors files, named by their content, so that a weight is stored once."""
 
 import hashlib
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor
 
 from hotloop.tasks import TaskError
 from hotloop.tools.replay.recording import View, storage_path
+
+THREADS = 8  # that hash, read and write
 
 
 class Storages:
@@ -34,34 +39,42 @@ class Storages:
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage in self._found.values())
 
-    def save(self, folder: Path) -> list[str]:
-        """Their bytes as they are now."""
-        digests = []
-        for storage in self._found.values():
-            data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            data = data.to("cpu", copy=True)  # NumPy would freeze the size of the program's own storage
-            digests.append(_digest(data))
-            path = storage_path(folder, digests[-1])
-            if not path.exists():
-                path.parent.mkdir(exist_ok=True)
-                save_file({"bytes": data}, partial := path.with_suffix(".partial"))
-                partial.replace(path)
-        return digests
+    def save(self, folder: Path, known: Sequence[str] = ()) -> list[str]:
+        """Their bytes as they are now. `known` are the digests of the first ones, if those cannot have changed."""
+        with ThreadPoolExecutor(THREADS) as pool:
+            written = []
+            for storage in list(self._found.values())[len(known) :]:
+                data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                # Copied on this thread, which has the program's stream. NumPy would freeze the storage's own size.
+                written.append(pool.submit(_write, folder, data.to("cpu", copy=True)))
+        return [*known, *(each.result() for each in written)]
 
 
 def load(folder: Path, digests: Sequence[str], device: str) -> list[Tensor]:
     """Each storage as bytes."""
-    storages = []
-    for digest in digests:
-        path = storage_path(folder, digest)
-        try:
-            data = load_file(path)["bytes"]
-        except (OSError, SafetensorError, KeyError) as error:
-            raise TaskError(f"{path} is damaged: {error}") from None
-        if data.dtype != torch.uint8 or _digest(data) != digest:
-            raise TaskError(f"{path} is damaged: its content does not have the hash that names it")
-        storages.append(data.to(device, copy=True))
-    return storages
+    with ThreadPoolExecutor(THREADS) as pool:
+        return [data.to(device, copy=True) for data in pool.map(partial(_read, folder), digests)]
+
+
+def _write(folder: Path, data: Tensor) -> str:
+    digest = _digest(data)
+    path = storage_path(folder, digest)
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        save_file({"bytes": data}, unfinished := path.with_suffix(f".{threading.get_ident()}.partial"))
+        unfinished.replace(path)
+    return digest
+
+
+def _read(folder: Path, digest: str) -> Tensor:
+    path = storage_path(folder, digest)
+    try:
+        data = load_file(path)["bytes"]
+    except (OSError, SafetensorError, KeyError) as error:
+        raise TaskError(f"{path} is damaged: {error}") from None
+    if data.dtype != torch.uint8 or _digest(data) != digest:
+        raise TaskError(f"{path} is damaged: its content does not have the hash that names it")
+    return data
 
 
 def over(view: View, storages: Sequence[Tensor]) -> Tensor:

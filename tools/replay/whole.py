@@ -69,7 +69,7 @@ def choose(
     if first.ended.status:
         raise Unmeasurable(first.ended.status)
     dropped: dict[str, str] = {}
-    kept = _working(run, keys, dropped)
+    kept = working(run, keys, dropped)
     # Inductor's winners share seconds of start-up, which leaving out one at a time would not show.
     if 0 < len(ours := [key for key in kept if key not in inductors]) < len(kept) - 1:
         whole, without = _race(run, [kept, ours], rounds)
@@ -128,11 +128,11 @@ def _agree(old: str, new: str, numbers: bool) -> bool:
     return old == new or (numbers and math.isclose(float(old), float(new), rel_tol=AGREEMENT))
 
 
-def _working(run: Callable[[Sequence[str]], Run], keys: Sequence[str], dropped: dict[str, str]) -> list[str]:
+def working(run: Callable[[Sequence[str]], Run], keys: Sequence[str], dropped: dict[str, str]) -> list[str]:
     """The winners that the program reaches, and survives."""
     together = run(keys)
     if together.ended.status and len(keys) > 1:
-        return [key for key in keys if _working(run, [key], dropped)]
+        return [key for key in keys if working(run, [key], dropped)]
     for key in keys:
         if together.ended.status:
             dropped[key] = _failure(together)
