@@ -145,12 +145,15 @@ def report(results: dict[str, Figures]) -> str:
         seconds = known["race"]["seconds"]
         before = median(seconds["unmodified"])
         cells = [_spread(seconds[side]) if side in seconds else otherwise for side, otherwise in _SIDES.items()]
-        gain = f"{1 - median(seconds['replayed']) / before:.0%}" if seconds.get("replayed") else "none"
+        saved = 1 - median(seconds.get("replayed") or [before]) / before
+        helps = saved >= whole.LEAST_GAIN
+        gain = f"{saved:.0%}" + ", so replay drops the winners" * (not helps) if seconds.get("replayed") else "none"
         agreement = next(filter(None, known["race"]["differences"].values()), "agree")
         times.append(f"| {' | '.join([name, *cells, gain, agreement])} |")
         for spot in (spot for spot in known["remix"]["outcomes"] if spot["status"] != "skipped"):
             levels = [f"{spot['levels'][level]:.2f}x" if level in spot["levels"] else "" for level in _LEVELS]
-            fate = "kept" if spot["key"] in known["replay"]["kept"] else "dropped" if spot["winner"] else "no winner"
+            kept = helps and spot["key"] in known["replay"]["kept"]
+            fate = "kept" if kept else "dropped" if spot["winner"] else "no winner"
             trial_s = spot["trial_s"]
             judging = [f"{trial_s:.2f} s", f"{before / trial_s:.0f}x"] if trial_s else ["", ""]
             spots.append(

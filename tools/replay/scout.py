@@ -92,7 +92,7 @@ class Scout(TorchDispatchMode):
         tally = self.note(1, flaw)
         if func in _READS:
             self._note_read()
-        with self._stopwatch.timing(tally, device, (func, *(tensor.shape for tensor in tensors))):
+        with self._stopwatch.timing(tally, device, (func, *((x.numel(), x.dtype) for x in tensors))):
             return func(*args, **kwargs)
 
     def _note_read(self) -> None:
