@@ -14,19 +14,23 @@ def ask(plan: Plan, run: Run) -> str:
     parent, feedback = plan.parent, plan.feedback
     if feedback and len(feedback) > MOST_FEEDBACK_CHARACTERS:  # a compiler names the cause first, and Python last
         feedback = f"{feedback[: MOST_FEEDBACK_CHARACTERS // 2]}\n...\n{feedback[-MOST_FEEDBACK_CHARACTERS // 2 :]}"
+    with run.writing:  # these parse code, and Python 3.11.5 to 3.11.7 raise SystemError if two threads do so at once
+        kernels = {
+            "parent": briefing.describe(parent, run) if parent and not plan.rejected else None,
+            "inspiration": briefing.describe(plan.inspiration, run) if plan.inspiration and not feedback else None,
+            "rejected": plan.rejected and (plan.rejected.text if plan.rejected.trusted else _code_to_edit(plan, run)),
+        }
     return briefing.consult(
         run.models["writer"],
         f"{plan.name}-repair-{plan.repairs}" if plan.repairs else plan.name,
         "write",
         run,
         library=briefing.uses_library(parent.candidate if parent else None, run),
-        parent=briefing.describe(parent, run) if parent and not plan.rejected else None,
-        inspiration=briefing.describe(plan.inspiration, run) if plan.inspiration and not feedback else None,
-        rejected=plan.rejected and (plan.rejected.text if plan.rejected.trusted else _code_to_edit(plan, run)),
         rejected_moves=plan.rejected and plan.rejected.trusted,
         unusable=plan.unusable[-MOST_QUOTED_CHARACTERS:],
         idea=plan.idea,
         feedback=feedback,
+        **kernels,
     )
 
 

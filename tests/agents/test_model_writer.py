@@ -1,11 +1,13 @@
 """The search with a model on a loopback server. The compiler and the judge are scripted."""
 
 import json
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
-from hotloop.agents import llm
+from hotloop.agents import llm, written
 from hotloop.agents.control import Control
 from hotloop.agents.options import Options
 from hotloop.agents.questions import ask_about
@@ -60,6 +62,23 @@ def test_plans_reach_the_writers_whose_code_is_guarded_and_never_trusted(world, 
     world.calls.clear()
     assert world.search().origin == "memory"
     assert {trusted for _, text, trusted in world.calls if "def run" in text} == {False}
+
+
+def test_parallel_writers_take_turns_to_parse_code(writers, search, monkeypatch):
+    """Python 3.11.5 to 3.11.7 raise SystemError when two threads parse at once."""
+    code_of, inside, alone = written.code_of, threading.Lock(), []
+
+    def slowly(candidate, run):
+        alone.append(first := inside.acquire(blocking=False))
+        if first:
+            time.sleep(0.03)
+            inside.release()
+        return code_of(candidate, run)
+
+    monkeypatch.setattr(written, "code_of", slowly)
+    writers(lambda prompt: answer("us=10"))
+    assert search().speedup == 10.0
+    assert len(alone) >= 4 and all(alone)
 
 
 def test_a_model_s_code_is_not_run_while_it_is_wrapped(writers, search, tmp_path):
