@@ -10,7 +10,7 @@ import torch
 from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
-from hotloop.tools.judge import driver, roofline, speed
+from hotloop.tools.judge import driver, race, roofline, speed
 from hotloop.tools.judge.clock import sustained
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.worker import _describe
@@ -72,6 +72,23 @@ def test_remembering_results_by_content_gains_nothing(court):
     verdict = court.trial(fixed).verify(slow_kernel(body, "seen = {}"))
 
     assert min(verdict.timing.candidate_us) >= 30_000
+
+
+@pytest.mark.parametrize(
+    ("trusted", "rivals_us", "credited_us"),
+    [(True, [1050], 1050), (True, [2000, 1020], 1020), (True, [2000] * 3, 1100), (False, [1450], 1300)],
+)
+def test_a_baseline_that_was_slowed_on_a_gpu_gives_no_credit(monkeypatch, trusted, rivals_us, credited_us):
+    def side(us):
+        return SimpleNamespace(us=[us] * 6, wall_us=[us] * 6)
+
+    races = [(side(500.0), side(us)) for us in rivals_us]
+    monkeypatch.setattr(race, "_take_turns", lambda *arguments: races.pop(0))
+    baselines = SimpleNamespace(fastest="compile", fastest_us=1000.0, limit_us=0.0)
+    bench = SimpleNamespace(stage=SimpleNamespace(device="cuda"), baselines=baselines)
+
+    assert race.race(bench, None, None, "quick", trusted).baseline_us == pytest.approx([credited_us] * 6)
+    assert not races
 
 
 def test_a_disturbed_copy_does_not_raise_a_gpus_floor(monkeypatch):

@@ -20,7 +20,8 @@ from hotloop.tools.judge.stage import Stage
 
 _LATE_US = 40.0  # beyond what the baseline takes to find the device idle
 _HOPELESS = 0.33  # a speedup not worth measuring well
-_DISTURBED = 1.5
+_DISTURBED = {"cuda": 1.1, "cpu": 1.5}  # the baseline in a race, over its time alone
+_TRIES = 3
 _SHORT_US = 1500.0  # the device waits this long for the host, so any longer launch is in the time already
 
 
@@ -49,6 +50,16 @@ class _Side:
 
 
 def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> Timing:
+    """Another program on a GPU slows the two sides unevenly. It shows in the baseline, and the race is run again."""
+    device = bench.stage.device
+    for _ in range(_TRIES if trusted and device == "cuda" else 1):
+        ours, theirs = _take_turns(bench, kernel, rival, effort, trusted)
+        if _slowdown(device, theirs, bench.baselines, trusted) == 1:
+            break
+    return _timing(device, ours, theirs, bench.baselines, trusted)
+
+
+def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> tuple[_Side, _Side]:
     stage, oracle, baselines = bench.stage, bench.oracle, bench.baselines
     ours, theirs = _Side(kernel, "kernel"), _Side(rival, baselines.fastest)
     drain, allowed = not trusted, bench.allowed
@@ -79,7 +90,14 @@ def race(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: b
     if trusted and stage.device == "cuda":
         ours.count_launches()
         theirs.count_launches()
-    return _timing(stage.device, ours, theirs, baselines, trusted)
+    return ours, theirs
+
+
+def _slowdown(device: str, theirs: _Side, baselines: Baselines, trusted: bool) -> float:
+    """Beyond what drift explains. It is not credited: a stranger's kernel could cause it on its rival's turn."""
+    if trusted and device == "cpu":  # whose speed drifts by far more, and for both sides
+        return 1.0
+    return max(1.0, median(theirs.us) / (_DISTURBED[device] * baselines.fastest_us + speed.LAUNCH_US * (not trusted)))
 
 
 def _check(
@@ -98,13 +116,11 @@ def _check(
 
 
 def _timing(device: str, ours: _Side, theirs: _Side, baselines: Baselines, trusted: bool) -> Timing:
-    own_clock, rival_us = None, theirs.us
+    own_clock, slowdown = None, _slowdown(device, theirs, baselines, trusted)
+    rival_us = [us / slowdown for us in theirs.us]
     if not trusted:
         overheads_us = [wall - us for wall, us in zip(theirs.wall_us, theirs.us, strict=True)]
         own_clock = speed.by_own_clock(ours.us, ours.wall_us, overheads_us, device)
-        # A candidate could busy the device on its rival's turn. The baseline was timed before it was there.
-        slowdown = median(rival_us) / (_DISTURBED * baselines.fastest_us + speed.LAUNCH_US)
-        rival_us = [us / max(1.0, slowdown) for us in rival_us]
     candidate_us = own_clock or ours.us
     check_limit(median(candidate_us), baselines)
     ratios = [rival / us for rival, us in zip(rival_us, candidate_us, strict=True)]
