@@ -8,7 +8,7 @@ from typing import Any
 
 from hotloop.agents import verifier
 from hotloop.agents.budget import spent
-from hotloop.agents.contribution import model_added
+from hotloop.agents.contribution import merit, model_added
 from hotloop.agents.models import FileExchange
 from hotloop.agents.result import Result, Status
 from hotloop.agents.run import Run
@@ -37,7 +37,8 @@ def conclude(state: State, run: Run, stop_reason: str) -> Result:
             finalists += [(state.measurements[-1], passed)] if passed else []
     remember(state, run)
 
-    best, certificate = max(finalists, key=_merit) if finalists else (None, None)
+    finalists.sort(key=lambda each: (each[1].verdict.improved, merit(each[0], run.bench.target.device)), reverse=True)
+    best, certificate = finalists[0] if finalists else (None, None)
     if best and certificate and certificate.verdict.improved:
         winner = state.candidates[best.candidate]
         return _result(state, run, "improved", stop_reason, **_describe(winner), **_export(winner, certificate, run))
@@ -60,11 +61,6 @@ def remember(state: State, run: Run) -> None:
     if run.bench.memory:
         kernels = [(candidate, run.kernel(candidate.id)) for candidate in state.candidates.values()]
         run.bench.memory.remember(run.problem, state.run, kernels, state.measurements)
-
-
-def _merit(finalist: tuple[Measurement, Certificate]) -> tuple[bool, float]:
-    verdict = finalist[1].verdict
-    return verdict.improved, verdict.speedup or 0.0
 
 
 def _certify_leaders(state: State, run: Run, by_model: bool) -> tuple[State, Certificate | None]:
@@ -144,7 +140,7 @@ def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: 
         floor_us=baselines.floor_us,
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
-        model_added=model_added(state) if run.models else None,
+        model_added=model_added(state, run.bench.target.device) if run.models else None,
         prompts=sorted({str(path) for model in exchanges for path in model.waiting}),
         usd=cost.usd if cost.priced else None,
         tokens=cost.tokens,

@@ -12,6 +12,8 @@ from hotloop.agents.control import Control
 from hotloop.agents.options import Options
 from hotloop.agents.questions import ask_about
 from hotloop.tasks import TaskError
+from hotloop.tools.judge.counters import Counters
+from hotloop.tools.target import Target
 
 PLANS = "Memory-bound.\n## Plan 1\nUse wider loads.\n## Plan 2\nSkip the zeros."
 
@@ -119,6 +121,20 @@ def test_a_kernel_is_ranked_at_its_tuned_time(server, writers, search):
     assert "Use wider loads.\n  Outcome: 10.0 us" in second
     assert second.index("Written by the model: 10.0 us") < second.index("Written by the compiler: 40.0 us")
     assert "for ideas only\nWritten by the compiler: 40.0 us" in prompts(server, "a writer")[-1]
+
+
+def test_on_a_gpu_a_slowed_rival_does_not_displace_the_keyless_kernel(world, writers, search, monkeypatch):
+    def slowed_for_strangers(path, trusted):
+        certificate = certify(path, trusted)
+        verdict = certificate.verdict.model_copy(update={} if trusted else {"speedup": 3.0})
+        return certificate.model_copy(update={"verdict": verdict})
+
+    world.target, certify = Target("cuda", "Test GPU", "sm_90", 132), world.certify
+    world.read_counters = lambda source, trusted: Counters()
+    writers(lambda prompt: answer("us=70"))
+    monkeypatch.setattr(world, "certify", slowed_for_strangers)
+    result = search()
+    assert (result.origin, result.speedup, result.model_added.speedup) == ("compiler", 2.0, pytest.approx(50 / 70))
 
 
 def test_a_flattering_first_timing_does_not_displace_the_keyless_kernel(world, writers, search, monkeypatch):
