@@ -20,16 +20,16 @@ class Final:
 
     @property
     def winner(self) -> Strategy:
-        """The first that is clearly faster than all that are simpler."""
-        order = list(self.times)
-        return next(ours for n, ours in enumerate(order) if all(self._beats(ours, other) for other in order[n + 1 :]))
+        """The tuned one, if it is clearly faster than both baselines."""
+        ours, *others = self.times
+        clear = not is_baseline(ours) and all(self._beats(ours, other) for other in others)
+        return ours if clear else self.baseline
 
     @property
     def baseline(self) -> Strategy:
-        """The faster of the two. If one of them won, that one."""
-        if is_baseline(self.winner):
-            return self.winner
-        return min(filter(is_baseline, self.times), key=lambda each: self.times[each].median_us)
+        """The faster of the two, and serial in a tie. This claims no gain, so it needs no interval."""
+        streams = next(filter(is_baseline, self.times))
+        return streams if self.speedup(streams, SERIAL) > speed.PROCESS_BIAS[self.device] else SERIAL
 
     def speedup(self, ours: Strategy, theirs: Strategy) -> float:
         return median(self.times[ours].speedups_over(self.times[theirs]))

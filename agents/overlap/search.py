@@ -16,7 +16,7 @@ from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}  # of each sweep
 LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
 TAPERED = 2  # leaders, at any effort
-QUICK_COUNTS = 5  # of chunks, the largest, for each tuned family
+QUICK_COUNTS = 6  # of chunks, the largest, for each tuned family
 MOST_PASSES = 3
 SHORTLIST = 4
 

@@ -10,7 +10,7 @@ from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 
 # Few chunks leave much exposed, and many pay a launch each. In between, the best count fills whole waves of tiles.
 CHUNKS = {"cuda": (*range(1, 17), 22, 32), "cpu": (1, 2, 3, 4, 6, 8, 16)}
-QUICK_CHUNKS = {"cuda": (1, 2, 4, 6, 8, 10, 16), "cpu": (1, 2, 4, 8, 16)}
+QUICK_CHUNKS = {"cuda": (1, 2, 4, 5, 6, 7, 8, 10), "cpu": (1, 2, 4, 8, 16)}
 # The shorter half's block at one end is exposed. It is least when blocks shrink or grow by the ratio of the halves.
 TAPERS = (50, 65, 80, 90, EVEN, 125, 160)
 RESERVED_SMS = (0, 8, 16, 24, 32)

@@ -1,6 +1,7 @@
 """The search's decisions on a scripted GPU, through the real judge."""
 
 from contextlib import nullcontext
+from itertools import count
 
 import pytest
 
@@ -97,6 +98,16 @@ def test_a_gain_within_the_interval_keeps_the_baseline(run, time_us, winner):
     result = run(ScriptedTeam(time_us))
     assert (result.status, Strategy(**result.levers), result.speedup) == ("kept_baseline", winner, 1.0)
     assert "not clearly faster" in result.reason
+
+
+def test_one_slow_round_does_not_hand_the_win_to_serial(run):
+    turns = count()
+
+    def time_us(strategy):
+        return 1000.0 if strategy == SERIAL else 1500.0 if next(turns) % 3 == 0 else 800.0
+
+    result = run(ScriptedTeam(time_us), effort="quick")
+    assert (result.time_us, result.speedup_serial) == (800, 1.25)
 
 
 def test_a_wrong_leader_gives_way_and_is_not_recalled(run):

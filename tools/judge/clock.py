@@ -51,7 +51,7 @@ def flush(device: str) -> None:
     _ballast(device).sum()
 
 
-def time_call(call: Callable[[], Any], device: str, drain: bool) -> Timed:
+def time_call(call: Callable[[], Any], device: str, drain: bool, head_starts: int = 1) -> Timed:
     """Without `drain` the call is queued while the device is busy, as it would be in a model. A worker that has just
     woken launches slowly and unevenly, and that would count against whichever side has more Python to run. A
     stranger's kernel gets no such head start, since it could put it to use on another stream.
@@ -67,7 +67,7 @@ def time_call(call: Callable[[], Any], device: str, drain: bool) -> Timed:
     if drain:
         driver.reset_persisting_l2()
     else:
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch.cuda._sleep(head_starts * _HEAD_START_CYCLES)
     flush(device)
     if drain:
         torch.cuda.synchronize()

@@ -34,6 +34,7 @@ from hotloop.tools.overlap.survey import Recording, SiteFinder
 from hotloop.tools.target import detect
 
 _FOREVER = timedelta(days=1)  # hotloop's own deadline comes first, and says more
+_HEAD_STARTS = 3  # a host that has just woken takes milliseconds over a call of many chunks
 
 
 class Rank:
@@ -179,7 +180,7 @@ class Rank:
 
     def _time(self, call: Callable[[], Any]) -> clock.Timed:
         self._on_any_rank(False)  # so that all start together
-        return clock.time_call(call, self._device, drain=False)
+        return clock.time_call(call, self._device, drain=False, head_starts=_HEAD_STARTS)
 
     def _on_any_rank(self, fact: bool) -> bool:
         if self._stand_in:
