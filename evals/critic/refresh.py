@@ -1,6 +1,6 @@
 """Computes a file's features again from its moves, so that a new feature needs no new measurement.
 
-python -m hotloop.evals.critic.refresh memory/data/h100.jsonl KernelBench/level1 KernelBench/level2 suite
+python -m hotloop.evals.critic.refresh memory/data/h100-pool.jsonl KernelBench/level1 KernelBench/level2 suite
 """
 
 import argparse

@@ -134,11 +134,12 @@ def test_the_shipped_forecaster_ranks_its_pool_and_comes_from_it(pool):
     assert training.fit(pool).parameters == pytest.approx(learned.parameters, abs=0.01)
 
 
-def test_the_shipped_forecasters_defer_on_an_h100_on_new_hardware_and_on_a_new_kind_of_op(pool):
+def test_the_shipped_forecasters_defer_on_new_hardware_and_on_a_new_kind_of_op(pool):
     cpu, softmax = storage.shipped("cpu"), next(task for task in pool if task[0].task == "softmax")
     assert Panel(cpu.hardware, cpu).doubt([LEARNED], softmax[:2], []) == ""
     assert "hardware" in Panel("Another CPU, 8 threads", cpu).doubt([LEARNED], softmax[:2], [])
-    assert "hardware" in Panel(H100.name, storage.shipped("cuda")).doubt([LEARNED], softmax, [])
+    assert Panel(H100.name, storage.shipped("cuda")).doubt([LEARNED], softmax, []) == ""
+    assert "hardware" in Panel("NVIDIA A100", storage.shipped("cuda")).doubt([LEARNED], softmax, [])
     stranger = Panel(cpu.hardware, cpu.model_copy(update={"families": {"scan": 100}}))
     assert [stranger.doubt([LEARNED], softmax[:count], []) for count in (11, 12)] == ["this kind of op is new", ""]
 
@@ -200,7 +201,7 @@ def test_training_leaves_a_forecaster_where_a_run_finds_it(small_pool, tmp_path)
         ("task,time\n", [], "line 1: Invalid JSON"),
         ('\n{"version": 2}', [], "line 2: version"),
         ("", [], "Found 0"),
-        ("", [DATA / "cpu-pool.jsonl", DATA / "h100.jsonl"], "--hardware"),
+        ("", [DATA / "cpu-pool.jsonl", DATA / "h100-pool.jsonl"], "--hardware"),
         ("", ["--reward", "accuracy"], "brier, crps or both"),
     ],
 )

@@ -71,6 +71,17 @@ def test_a_model_written_kernel_replaces_an_op_that_the_compiler_cannot_lower(be
     assert result.model_added.speedup > 2
 
 
+@pytest.mark.gpu
+def test_a_model_written_flash_attention_beats_the_compiler(tmp_path):
+    if torch.cuda.get_device_capability() != (9, 0) or not shutil.which("nvcc"):
+        pytest.skip("the replies were written for Hopper, and need nvcc")
+    options = Options(device="cuda", effort="quick", memory="off", model=f"replay:{TRANSCRIPTS}/h100/attention.jsonl")
+    with Workbench(options) as bench:
+        result = search(load_task("attention", device="cuda"), options, bench, tmp_path)
+    assert (result.status, result.origin, result.model_added.share_right) == ("improved", "model", 1.0), result.reason
+    assert result.model_added.speedup > 2
+
+
 def test_a_wrong_kernel_to_start_from_is_bad_input(bench, tmp_path):
     mine = "import torch\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return x[:, :4] + 0\n"
     task = load_task(TRANSCRIPTS / "topk_softmax.py", device="cpu")

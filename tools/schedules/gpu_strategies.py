@@ -18,6 +18,7 @@ _STREAMING_SEEDS: tuple[Knobs, ...] = (
     {"tile": 2048, "per_thread": 16, "reread": 0},
     {"tile": 4096, "per_thread": 32, "reread": 0},
     {"tile": 1024, "per_thread": 8, "reread": 1 << 17},
+    {"tile": 512, "per_thread": 4, "reread": 0},  # few elements a thread suit windows and gathers
 )
 _TILE = {
     "block_m": (64, 128, 256),
