@@ -52,7 +52,7 @@ class Pack(Move):
     """Copies operands beforehand, so that the summed axes are contiguous and no window leaves its tensor.
 
     `left` and `right` are each `none`, `same` (the dtype stays), `f16`, or `f16x2` (a high and a low part). The last
-    two scale each row, or each image of a convolution, by a power of two, so any float32 magnitude is safe. When both
+    two scale each row, or each image of a convolution, by a power of two, so magnitudes below 1e30 are safe. When both
     are packed, the innermost summed axis is padded with zeros to a multiple of `align`.
     """
 
