@@ -1,13 +1,11 @@
-"""The names under which memory knows a machine, a problem and a kernel."""
+"""The names under which memory knows a machine and a problem."""
 
 from hotloop.agents.options import Options
 from hotloop.memory.outline import outline
-from hotloop.memory.records import Outline, Problem, kernel_id
+from hotloop.memory.records import Outline, Problem
 from hotloop.tasks import Task
 from hotloop.tools.compiler import Trace
 from hotloop.tools.target import Target
-
-__all__ = ["hardware_of", "kernel_id", "problem_of"]
 
 
 def hardware_of(target: Target) -> str:

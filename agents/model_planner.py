@@ -9,7 +9,7 @@ from hotloop.agents import archive, briefing
 from hotloop.agents.answers import plans_in
 from hotloop.agents.budget import Stopped
 from hotloop.agents.llm import NoReply, logged_reply
-from hotloop.agents.models import Replay
+from hotloop.agents.models import FileExchange, Replay
 from hotloop.agents.run import Run
 from hotloop.agents.state import Elite, Plan, State
 from hotloop.memory.events import Notice
@@ -91,7 +91,7 @@ def _ask(state: State, run: Run, elites: list[Elite], users: Elite | None, numbe
 def _prompt_will_be_read(question: str, run: Run) -> bool:
     """Not if the reply is in a log, or an earlier prompt lies in the exchange folder."""
     model = run.models["planner"]
-    exchanged = (run.folder / "exchange" / f"{run.log.run}-{question}.prompt.md").exists()
+    exchanged = isinstance(model, FileExchange) and model.prompt_path(question).exists()
     return not (exchanged or model.stop_reason or isinstance(model, Replay) or logged_reply(run.log, question))
 
 

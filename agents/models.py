@@ -52,11 +52,14 @@ class FileExchange:
         self._folder = folder / "exchange"
         self._log = log
 
+    def prompt_path(self, question: str) -> Path:
+        """The run's name keeps a later run in this folder from taking these replies for its own."""
+        return self._folder / f"{self._log.run}-{question}.prompt.md"
+
     def ask(self, question: str, messages: Messages) -> str:
         if (reply := logged_reply(self._log, question)) is not None:
             return reply
-        # The run's name keeps a later run in this folder from taking these replies for its own.
-        prompt = self._folder / f"{self._log.run}-{question}.prompt.md"
+        prompt = self.prompt_path(question)
         if not prompt.exists():
             self._folder.mkdir(exist_ok=True)
             write_whole(prompt, redact("\n\n".join(message["content"] for message in messages)) + "\n")

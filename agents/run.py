@@ -15,13 +15,13 @@ from hotloop.agents.budget import Budget
 from hotloop.agents.forecast import storage
 from hotloop.agents.forecast.panel import Panel
 from hotloop.agents.forecast.reading import LOCAL
-from hotloop.agents.identity import kernel_id, problem_of
+from hotloop.agents.identity import problem_of
 from hotloop.agents.models import Model, connect
 from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import AgentActed, EventLog, PhaseTimed, Steered
 from hotloop.memory.files import write_whole
-from hotloop.memory.records import Candidate, Problem
+from hotloop.memory.records import Candidate, Problem, kernel_id
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from hotloop.agents.knobs import family
 from hotloop.agents.options import Effort
+from hotloop.agents.positions import distributions_of, ordered
 from hotloop.agents.state import Plan, State
 from hotloop.memory.records import Candidate
 from hotloop.tools.compiler import Strategy
@@ -57,14 +58,8 @@ def _propose(
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space = {knob: _ordered(values) for knob, values in strategy.space.items()}
-    # Sizes are searched by their position among the choices, so that 64 is nearer to 128 than 16 is.
-    distributions: dict[str, optuna.distributions.BaseDistribution] = {
-        knob: optuna.distributions.IntDistribution(0, len(values) - 1)
-        if _numeric(values)
-        else optuna.distributions.CategoricalDistribution(list(range(len(values))))
-        for knob, values in space.items()
-    }
+    space = {knob: ordered(values) for knob, values in strategy.space.items()}
+    distributions = distributions_of(space)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed + state.round, n_startup_trials=3))
     settled = {name: candidate for name, candidate in state.candidates.items() if name not in state.outranked}
     times_us = dict.fromkeys(settled, math.inf) | {each.candidate: each.time_us for each in state.standings()}
@@ -95,11 +90,3 @@ def _propose(
         if len(proposals) == count:
             break
     return list(proposals.values())
-
-
-def _numeric(values: Sequence[int | str]) -> bool:
-    return all(isinstance(value, int) for value in values)
-
-
-def _ordered(values: Sequence[int | str]) -> list[int | str]:
-    return sorted(values) if _numeric(values) else list(values)

@@ -34,6 +34,12 @@ def outcome(against_us: float, time_us: float | None) -> int:
     return 1 + bisect_right(EDGES, against_us / time_us) if time_us else FAILS
 
 
+def base_rates(outcomes: Sequence[int], weights: Sequence[float] | None = None) -> Array:
+    """Each outcome's share, with one more of each so that none is ruled out."""
+    counts = np.bincount(outcomes, weights, OUTCOMES) + 1.0
+    return counts / counts.sum()
+
+
 def win_chance(forecast: Sequence[float] | Array) -> float:
     return float(sum(forecast[TIES + 1 :]))
 

@@ -58,7 +58,7 @@ def coach(
     forecasts = {
         "before": before,
         "after": [model.forecast(each.incumbent, each.candidate) for each in exam],
-        "base rates": [_base_rates(lessons)] * len(exam),
+        "base rates": [bins.base_rates([each.outcome for each in lessons])] * len(exam),
         "learned": _learned(taught, exam),
     }
     return Report(
@@ -69,11 +69,6 @@ def coach(
         outcomes=[each.outcome for each in exam],
         forecasts={name: np.round(said, 4).tolist() for name, said in forecasts.items()},
     )
-
-
-def _base_rates(lessons: Sequence[Question]) -> Array:
-    counts = np.bincount([each.outcome for each in lessons], minlength=bins.OUTCOMES) + 1.0
-    return counts / counts.sum()
 
 
 def _learned(taught: Tasks, exam: Sequence[Question]) -> list[Array]:

@@ -99,8 +99,7 @@ class Blend:
 
 def fit_blend(names: Sequence[str], entries: Sequence[Entry]) -> Blend:
     """Temperatures by log loss, and the mixture's weights by expectation maximisation."""
-    counts = np.bincount([each.outcome for each in entries], [each.weight for each in entries], bins.OUTCOMES) + 1.0
-    base_rates = counts / counts.sum()
+    base_rates = bins.base_rates([each.outcome for each in entries], [each.weight for each in entries])
     temperatures = {name: _temperature(name, entries) for name in names}
     shared = [each for each in entries if each.forecasters.keys() >= set(names)]
     outcomes, stands_for = [each.outcome for each in shared], np.array([each.weight for each in shared])

@@ -35,6 +35,7 @@ class _Match:
         self.opening = Recipe((), library=True) if self.target.device == "cpu" else _first_schedule(run)
         script = Script(run.trace.start(self.opening.library).program).then(*map(parse_move, self.opening.moves))
         self.start = Position(script.program, self.target.device)
+        self._most_steps = MOST_SLOWDOWN * steps_in_turn(self.start.program, self.target.cores)
         self.player: Player = wander
         if self.name == "policy":
             network, facts = load_network(policy_path())
@@ -46,8 +47,7 @@ class _Match:
         return Plan(kind="moves", round=round, strategy=self.name, moves=moves, library=self.opening.library)
 
     def affordable(self, position: Position) -> bool:
-        steps, at_start = (steps_in_turn(each.program, self.target.cores) for each in (position, self.start))
-        return self.target.device == "cpu" or steps <= MOST_SLOWDOWN * at_start
+        return self.target.device == "cpu" or steps_in_turn(position.program, self.target.cores) <= self._most_steps
 
     def position(self, plan: Plan) -> Position:
         moves = [parse_move(text) for text in plan.moves[len(self.opening.moves) :]]

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
     options = options.model_copy(update={"device": None, "dtype": None, "mode": None, "frozen_weights": False})
     hardware, terms = ", ".join(detect(device).name for device in devices), files.digest_of(options.identity())
 
-    with own_folder(folder), ExitStack() as stack:
+    with own_folder(folder), _benches(options) as bench:
         blank = Remix(hardware=hardware, precision=options.precision, terms=terms)
         earlier = files.read(folder, Remix) or blank
         comparable = (earlier.hardware, earlier.precision) == (hardware, options.precision)
@@ -59,10 +59,6 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
             ordered = [outcomes[spot.key] for spot in recording.hottest()]
             files.save(folder, result := blank.model_copy(update={"outcomes": ordered}))
             return result
-
-        @cache
-        def bench(device: str) -> Workbench:
-            return stack.enter_context(Workbench(options.model_copy(update={"device": device})))
 
         queue = [spot for spot in hot if spot.key not in done]
         if min(jobs, len(queue)) > 1:
@@ -86,6 +82,13 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
         return save()
 
 
+@contextmanager
+def _benches(options: Options) -> Iterator[Callable[[str], Workbench]]:
+    """One for each device, opened when a region first needs it."""
+    with ExitStack() as stack:
+        yield cache(lambda device: stack.enter_context(Workbench(options.model_copy(update={"device": device}))))
+
+
 def _search(
     folder: Path, spot: Spot, options: Options, bench: Callable[[str], Workbench], listener: Listener | None
 ) -> dict[str, Any]:
@@ -98,11 +101,7 @@ def _search(
 
 
 def _search_alone(folder: Path, spot: Spot, options: Options) -> dict[str, Any]:
-    with ExitStack() as stack:
-
-        def bench(device: str) -> Workbench:
-            return stack.enter_context(Workbench(options.model_copy(update={"device": device})))
-
+    with _benches(options) as bench:
         return _search(folder, spot, options, bench, None)
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from hotloop.agents.folders import RUNS
-from hotloop.agents.identity import hardware_of, kernel_id, problem_of
+from hotloop.agents.identity import hardware_of, problem_of
 from hotloop.agents.options import Options
 from hotloop.agents.workbench import Workbench
-from hotloop.memory.records import Candidate, Measurement
+from hotloop.memory.records import Candidate, Measurement, kernel_id
 from hotloop.memory.store import Memory, memory_path
 from hotloop.tasks import Task, TaskError
 from hotloop.tools import compiler

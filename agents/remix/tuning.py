@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 from hotloop.agents.budget import Budget
+from hotloop.agents.positions import distributions_of, ordered
 from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, PhaseTimed
 from hotloop.memory.records import Stage
 from hotloop.tools.judge.results import Rejected
@@ -65,14 +65,8 @@ class Tuner:
         if not spaces[levels[-1]] and source == self.spot.source:
             return
         own = {knob: values[0] for level in levels for knob, values in spaces[level].items()}
-        choices = {knob: _ordered(values) for level in levels for knob, values in spaces[level].items()}
-        # Sizes are searched by their position among the choices, so that 64 is nearer to 128 than 16 is.
-        distributions: dict[str, Any] = {
-            knob: optuna.distributions.IntDistribution(0, len(values) - 1)
-            if all(isinstance(value, int) for value in values)
-            else optuna.distributions.CategoricalDistribution(list(range(len(values))))
-            for knob, values in choices.items()
-        }
+        choices = {knob: ordered(values) for level in levels for knob, values in spaces[level].items()}
+        distributions = distributions_of(choices)
         sampler = optuna.samplers.TPESampler(seed=self._seed + len(self.trials), n_startup_trials=4)
         study, seen = optuna.create_study(sampler=sampler), set()
         for trial in (trial for trial in (self.original, *self.trials) if trial.source == source):
@@ -163,7 +157,3 @@ class Tuner:
             speedup=None if trial.reason else speedup,
         )
         self._log.append(judged)
-
-
-def _ordered(values: Sequence[int | str]) -> list[int | str]:
-    return sorted(values) if all(isinstance(value, int) for value in values) else list(values)

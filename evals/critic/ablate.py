@@ -53,8 +53,8 @@ def study(tasks: training.Tasks, seeds: int) -> list[Findings]:
     found = []
     for rest, held_out in training.folds(tasks):
         learned, record = training.train(rest)
-        counts = np.bincount([each.outcome for each in record], minlength=bins.OUTCOMES) + 1.0
-        found += [_examine(task, learned, counts / counts.sum(), seeds) for task in held_out]
+        base_rates = bins.base_rates([each.outcome for each in record])
+        found += [_examine(task, learned, base_rates, seeds) for task in held_out]
     return found
 
 

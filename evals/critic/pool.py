@@ -20,18 +20,19 @@ from typing import Any
 import torch
 
 from hotloop.agents.forecast.samples import read_samples
-from hotloop.agents.identity import hardware_of, kernel_id
+from hotloop.agents.identity import hardware_of
 from hotloop.agents.options import Options
 from hotloop.agents.workbench import Workbench
 from hotloop.evals.critic.variants import variants
 from hotloop.memory.files import write_whole
+from hotloop.memory.records import kernel_id
 from hotloop.tasks import Task, TaskError, expand, load_task
 from hotloop.tasks.execute import execute
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
 from hotloop.tools.export import kernel_source
 from hotloop.tools.judge import clock
-from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.lock import lock_for
 
 FEWEST_CANDIDATES = 8
 ROUNDS, SLOW_ROUNDS = 14, 2
@@ -49,7 +50,7 @@ def race(task: Task, sources: Sequence[str], seed: int) -> dict[str, list[float]
     running, draw = list(sources), random.Random(seed)
     now = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # leaves out other processes' turns
     clock.keep_freed_memory()
-    with torch.no_grad(), closing(DeviceLock("cpu")) as lock, lock.hold():
+    with torch.no_grad(), closing(lock_for("cpu")) as lock, lock.hold():
         for call in calls.values():
             call()
         for turn in range(1, ROUNDS + 1):
