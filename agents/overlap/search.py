@@ -1,4 +1,5 @@
-"""Finds the fastest strategies: each family at every number of chunks, then one lever at a time from the leaders.
+"""Finds the fastest strategies: each family at every number of chunks, then one lever at a time from the leaders, and
+last the height of each block.
 
 A measurement takes milliseconds and neighbouring chunk counts differ by whole waves, so this sweeps where the kernel
 tuner samples.
@@ -7,17 +8,20 @@ tuner samples.
 import hashlib
 from collections.abc import Callable, Sequence
 
+from hotloop.agents.overlap import cuts
 from hotloop.agents.overlap.space import BASELINE, FAMILIES, Space, is_baseline
 from hotloop.memory.events import AgentActed, BaselinesTimed, CandidateJudged, CandidateWritten, Event
 from hotloop.tools.judge.results import Effort
 from hotloop.tools.overlap.judge import OverlapJudge, name
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 
 ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}  # of each sweep
 LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
 TAPERED = 2  # leaders, at any effort
 QUICK_COUNTS = 6  # of chunks, the largest, for each tuned family
 MOST_PASSES = 3
+RECUT = 3  # leaders that differ in more than their blocks, at any effort
+CUT_STEPS: dict[Effort, int] = {"quick": 5, "normal": 8, "deep": 16}
 SHORTLIST = 4
 
 
@@ -47,6 +51,8 @@ class Search:
         self._taper(leaders[:TAPERED])
         for leader in leaders[: LEADERS[self._effort]]:
             self._tune(leader)
+        if self.space.shares:
+            self._recut()
         # Times from different sweeps were taken at different clocks, so the best of each kind meet in one.
         tuned, plain = self.ranked(baselines=False), self.ranked(baselines=True)
         self.measure([*tuned[:SHORTLIST], *plain[:SHORTLIST]] if tuned else [], "the shortlist")
@@ -112,6 +118,21 @@ class Search:
                     leader = self.measure(sweep, f"tuning {lever}") or leader
             if leader == before:
                 break
+
+    def _recut(self) -> None:
+        """Regular blocks of every height for each leader. The best then moves a share at a time, while that helps."""
+        space, tuned = self.space, self.ranked(baselines=False)
+        uncut = dict.fromkeys(each._replace(chunks=2, taper=EVEN, cuts="") for each in tuned)
+        sweeps = (space.recut(each, cuts.regular(space.shares)) for each in list(uncut)[:RECUT])
+        found = [best for sweep in sweeps if (best := self.measure(sweep, "tuning cuts"))]
+        leader = self.measure([*tuned[:1], *found], "the leaders of all cuts")
+        for _ in range(CUT_STEPS[self._effort] if leader else 0):
+            assert leader
+            near = space.recut(leader, cuts.neighbours(space.heights(leader))) + space.sweep(leader, "reserved_sms")
+            best = self.measure([leader, *(each for each in near if each not in self.times_us)], "moving cuts")
+            if best in (leader, None):
+                break
+            leader = best
 
     def _tell_baselines(self) -> None:
         best = [SERIAL, *self.family_leaders.get(BASELINE, [])]

@@ -1,24 +1,27 @@
 """The strategies that make sense for one task on one kind of device."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from hotloop.agents.overlap.cuts import FEWEST_SHARES, MOST_SHARES, Heights
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import STAND_IN_BLOCKS
-from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, TILE_ROWS, Strategy
 
 # Few chunks leave much exposed, and many pay a launch each. In between, the best count fills whole waves of tiles.
 CHUNKS = {"cuda": (*range(1, 17), 22, 32), "cpu": (1, 2, 3, 4, 6, 8, 16)}
 QUICK_CHUNKS = {"cuda": (1, 2, 4, 5, 6, 7, 8, 10), "cpu": (1, 2, 4, 8, 16)}
 # The shorter half's block at one end is exposed. It is least when blocks shrink or grow by the ratio of the halves.
 TAPERS = (50, 65, 80, 90, EVEN, 125, 160)
-RESERVED_SMS = (0, 8, 16, 24, 32)
+RESERVED_SMS = (0, 8, 16, 20, 24, 32)
 
 # On an H100, two blocks of the first leave no room for a collective, and one leaves enough. One of the second is all
 # that fits, and is the fastest with an SM to itself.
 SMALL_TILE, LARGE_TILE = "128x128x64x3x4", "128x256x64x3x8"
 TILES = (SMALL_TILE, LARGE_TILE, "128x128x64x4x8", "128x256x64x4x8", "64x128x64x4x4")
+_CUTS = re.compile(r"[1-9][0-9]?(\+[1-9][0-9]?)+")
 
 BASELINE = "two streams"
 FAMILIES = {
@@ -41,7 +44,8 @@ def is_baseline(strategy: Strategy) -> bool:
 
 @dataclass(frozen=True)
 class Space:
-    levers: Mapping[str, Sequence[Any]]  # the values of each field of a strategy
+    levers: Mapping[str, Sequence[Any]]  # the values of each field of a strategy but its cuts
+    shares: int  # that cuts divide the rows into; 0 if they do not apply
 
     @classmethod
     def of(cls, judge: OverlapJudge, quick: bool = False) -> Self:
@@ -58,31 +62,46 @@ class Space:
             "tile": ["", *TILES] if triton else [""],
             "resident": [0, 1, 2] if triton else [0],
         }
-        return cls(levers)
+        tiles = max((site.rows for site in judge.sites), default=0) // TILE_ROWS
+        return cls(levers, min(tiles, MOST_SHARES) if gpu and tiles >= FEWEST_SHARES else 0)
 
     def __contains__(self, strategy: Strategy) -> bool:
-        return strategy == _canonical(strategy) and all(
-            getattr(strategy, lever) in values for lever, values in self.levers.items()
-        )
+        levers = {**self.levers, "chunks": range(self.shares + 1)} if strategy.cuts else self.levers
+        return strategy == _canonical(strategy) and all(getattr(strategy, each) in levers[each] for each in levers)
 
     def sweep(self, strategy: Strategy, lever: str) -> list[Strategy]:
         """The strategy with each value of one lever."""
         changed = (_canonical(strategy._replace(**{lever: value})) for value in self.levers[lever])
         return [each for each in dict.fromkeys(changed) if each in self]
 
+    def heights(self, strategy: Strategy) -> Heights:
+        blocks = strategy.row_blocks(self.shares * TILE_ROWS)
+        return tuple(filter(None, (each.stop // TILE_ROWS - each.start // TILE_ROWS for each in blocks)))
+
+    def recut(self, strategy: Strategy, cuts: Iterable[Heights]) -> list[Strategy]:
+        """The strategy with each of these in place of its own blocks."""
+        changed = (_canonical(strategy._replace(cuts="+".join(map(str, each)))) for each in cuts)
+        return [each for each in dict.fromkeys(changed) if each in self and not is_baseline(each)]
+
     def read(self, knobs: Mapping[str, int | str]) -> Strategy | None:
         """What memory holds may be a stranger's, or from another space."""
-        knobs = {"taper": EVEN, **knobs}  # which older memories lack
+        knobs = {"taper": EVEN, "cuts": "", **knobs}  # which older memories lack
         if knobs == SERIAL._asdict():
             return SERIAL
-        if knobs.keys() != self.levers.keys() or any(knobs[lever] not in self.levers[lever] for lever in knobs):
+        levers = {**self.levers, "cuts": [""]}
+        if _CUTS.fullmatch(cuts := str(knobs["cuts"])):
+            levers |= {"cuts": [cuts], "chunks": [cuts.count("+") + 1]}
+        if knobs.keys() != levers.keys() or any(knobs[lever] not in levers[lever] for lever in knobs):
             return None
-        strategy = Strategy(**{lever: values[values.index(knobs[lever])] for lever, values in self.levers.items()})
+        strategy = Strategy(**{lever: values[values.index(knobs[lever])] for lever, values in levers.items()})
         return strategy if strategy in self else None
 
 
 def _canonical(strategy: Strategy) -> Strategy:
     """One name for each thing that runs."""
+    if strategy.cuts:
+        chunks = strategy.cuts.count("+") + 1
+        strategy = strategy._replace(chunks=chunks, taper=EVEN, cuts=strategy.cuts if chunks > 1 else "")
     if strategy.chunks == 1 or strategy.reserved_sms:  # a second matmul stream would be idle, or take the free SMs
         strategy = strategy._replace(streams=2)
     if strategy.chunks == 1:

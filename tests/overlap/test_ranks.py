@@ -62,6 +62,7 @@ def test_users_modules_keep_their_results(judging, layer, name, pipelines):
     assert {times.problem for times in judge.measure(families(judge), rounds=1).values()} == {""}
     if name == "mlp":
         assert_right(judge, Strategy(chunks=4, taper=65))
+        assert_right(judge, Strategy(chunks=3, cuts="4+3+1"))
 
 
 def test_ranks_that_differ_are_not_chunked(judging, layer):

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from hotloop.agents.options import Options
+from hotloop.agents.overlap import cuts
 from hotloop.agents.overlap.run import overlap
 from hotloop.agents.overlap.space import SMALL_TILE, Space
 from hotloop.commands.overlap import _report
@@ -142,6 +143,33 @@ def test_a_stored_strategy_outside_the_space_is_ignored():
     assert repr(space.read(knobs)) == repr(Strategy(chunks=4, priority=True, tile=SMALL_TILE, resident=1))
     for change in [{"tile": "'); import os #"}, {"chunks": 10**9}, {"more": 1}, {"tile": ""}]:
         assert space.read(knobs | change) is None
+    assert space.read(knobs | {"cuts": "9+9+9+1"}).cuts == "9+9+9+1"
+    for text in ["9+9+9", "9+9+9+0", "1+1+1+1e9", "+".join("1" * 65), 4]:
+        assert space.read(knobs | {"cuts": text}) is None
+
+
+def waves(strategy):
+    """A wave takes 7 tiles of rows beside the collective, and 8 before it. The last block's transfer is exposed."""
+    heights = [(each.stop - each.start) // 128 for each in strategy.row_blocks(8192)]
+    if strategy == SERIAL or strategy.tile or not strategy.priority:
+        return 3000.0
+    return 180.0 * (-(-heights[0] // 8) + sum(-(-each // 7) for each in heights[1:])) + 10.0 * heights[-1]
+
+
+def test_uneven_blocks_fill_whole_waves_and_are_remembered(run):
+    result = run(ScriptedTeam(waves), effort="quick")
+    assert (result.levers["cuts"], result.time_us) == ("16+14+14+14+6", 9 * 180 + 60)
+    again = run(ScriptedTeam(waves), effort="quick")
+    assert (again.origin, again.levers) == ("memory", result.levers)
+
+
+def test_every_cut_keeps_all_rows():
+    for shares in range(cuts.FEWEST_SHARES, cuts.MOST_SHARES + 1):
+        found = [near for each in cuts.regular(shares) for near in (each, *cuts.neighbours(each))]
+        assert found and all(sum(each) == shares and min(each) > 0 for each in found)
+    blocks = Strategy(chunks=3, cuts="4+3+1").row_blocks
+    assert [each.stop for each in blocks(1030)] == [512, 896, 1030]
+    assert [each.stop for each in blocks(1024, gathered=True)] == [128, 512, 1024]
 
 
 def test_strategies_stored_without_a_taper_are_read():

@@ -43,7 +43,8 @@ def name(strategy: Strategy) -> str:
         f"{strategy.reserved_sms} SMs reserved": strategy.reserved_sms,
         f"Triton {strategy.tile}": strategy.tile,
         f"shaped to {strategy.resident} an SM": strategy.resident,
-        f"{strategy.chunks} chunks": strategy.chunks > 1,
+        f"{strategy.chunks} chunks": strategy.chunks > 1 and not strategy.cuts,
+        f"chunks of {strategy.cuts}": strategy.cuts,
         f"tapered to {strategy.taper}%": strategy.taper != EVEN,
     }
     return ", ".join([f"{'three' if strategy.streams == 3 else 'two'} streams", *filter(words.get, words)])

@@ -16,20 +16,24 @@ class Strategy(NamedTuple):
     tile: str = ""  # of a Triton matmul, as rows x columns x depth x stages x warps; "" keeps PyTorch's
     resident: int = 0  # the Triton matmul's shared memory is padded until an SM holds this many blocks; 0 pads nothing
     taper: int = EVEN  # each row block, in percent of the one before; of the one after, behind an all-gather
+    cuts: str = (
+        ""  # the blocks' shares of the rows, such as 8+7+7+3, in place of a taper; reversed behind an all-gather
+    )
 
     def row_blocks(self, rows: int, gathered: bool = False) -> tuple[slice, ...]:
         """At most `chunks` of them. Only the last ends in a ragged tile."""
-        return _row_blocks(rows, self.chunks, self.taper, gathered)
+        return _row_blocks(rows, self.chunks, self.taper, self.cuts, gathered)
 
 
 @functools.cache
-def _row_blocks(rows: int, chunks: int, taper: int, mirrored: bool) -> tuple[slice, ...]:
+def _row_blocks(rows: int, chunks: int, taper: int, cuts: str, mirrored: bool) -> tuple[slice, ...]:
     step = -(-rows // chunks)
-    unit = TILE_ROWS if step > TILE_ROWS else 1
-    if taper == EVEN:
+    unit = TILE_ROWS if step > TILE_ROWS or cuts else 1
+    if taper == EVEN and not cuts:
         starts = list(range(0, rows, step + -step % unit))
     else:
-        shares = [(taper / EVEN) ** (-chunk if mirrored else chunk) for chunk in range(chunks)]
+        shares = [*map(float, cuts.split("+"))] if cuts else [(taper / EVEN) ** chunk for chunk in range(chunks)]
+        shares = shares[::-1] if mirrored else shares
         units = rows / unit / sum(shares)
         starts = [unit * round(before * units) for before in accumulate(shares[:-1], initial=0.0)]
     edges = sorted({min(start, rows) for start in starts} | {rows})
