@@ -16,22 +16,29 @@ class Stopped(Exception):
 @dataclass(frozen=True)
 class Spent:
     gpu_s: float
+    baselines_gpu_s: float  # the part of it that no budget counts: it cannot be cut short, and caches decide its length
     tokens: int
     usd: float
     priced: bool  # False: some call's price is unknown, and `usd` is an upper estimate
+
+    @property
+    def search_gpu_s(self) -> float:
+        return self.gpu_s - self.baselines_gpu_s
 
 
 def spent(events: Iterable[Event]) -> Spent:
     """A call with no reply, in flight or cut off by a kill, counts at the most that it can cost."""
     calls: dict[str, ModelAsked | ModelReplied] = {}
-    gpu_s = 0.0
+    gpu_s = baselines_gpu_s = 0.0
     for event in list(events):
         if isinstance(event, ModelAsked | ModelReplied):
             calls[event.call] = event
         elif isinstance(event, PhaseTimed):
             gpu_s += event.gpu_s
+            baselines_gpu_s += event.gpu_s if event.phase == "baselines" else 0.0
     return Spent(
         gpu_s=gpu_s,
+        baselines_gpu_s=baselines_gpu_s,
         tokens=sum(call.tokens for call in calls.values()),
         usd=sum(call.usd for call in calls.values()),
         priced=all(call.priced for call in calls.values() if isinstance(call, ModelReplied)),
@@ -53,7 +60,7 @@ class Budget:
             raise Stopped("interrupted")
         if options.max_time is not None and time.monotonic() - self._started >= options.max_time:
             raise Stopped("max_time")
-        if options.max_gpu_time is not None and spent(self._log.events).gpu_s >= options.max_gpu_time:
+        if options.max_gpu_time is not None and spent(self._log.events).search_gpu_s >= options.max_gpu_time:
             raise Stopped("max_gpu_time")
 
     def affordable(self, prompt_tokens: int, prompt_usd: float, usd_per_token: float, most: int) -> tuple[int, str]:

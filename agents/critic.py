@@ -20,7 +20,7 @@ from hotloop.memory.events import CandidateDropped, CandidateForecast
 from hotloop.memory.records import Candidate, Measurement
 
 HEAVY_SPILLS = 512  # bytes
-DRAFTS_PER_MEASUREMENT = 4
+DRAFTS_PER_MEASUREMENT = 5
 
 
 def screen(state: State, run: Run) -> list[str]:

@@ -1,17 +1,24 @@
-"""Bayesian tuning of a strategy's knobs. The study is rebuilt from the state each round, so a resume loses nothing."""
+"""Tunes a strategy's knobs, by small changes to its fastest settings and by Bayesian optimisation.
+
+The study is rebuilt from the state each round, so a resume loses nothing.
+"""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 
 from hotloop.agents.knobs import family
 from hotloop.agents.options import Effort
-from hotloop.agents.positions import distributions_of, ordered
+from hotloop.agents.positions import distributions_of, nudged, ordered
 from hotloop.agents.state import Plan, State
 from hotloop.memory.records import Candidate
 from hotloop.tools.compiler import Strategy
 
 CLOSE_SECOND = 1.25  # a strategy this near the leader's time gets part of the round
-DRAWS_PER_PLAN = 8  # how often to ask Optuna before concluding that a space has no new legal point
+DRAWS_PER_PLAN = 6  # how often to draw before concluding that a space has no new legal point
+# One draw in so many is Optuna's. On a GPU, a kernel that differs from the best in every knob is seldom near its speed.
+BAYESIAN_EVERY = 4
+PARENTS = (4, 1, 1)  # how often each of the fastest settings is the one that is changed
 
 WORTH_TUNING = 2.0  # a model's kernel that is further than this behind the leader keeps its own settings
 
@@ -63,18 +70,23 @@ def _propose(
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed + state.round, n_startup_trials=3))
     settled = {name: candidate for name, candidate in state.candidates.items() if name not in state.outranked}
     times_us = dict.fromkeys(settled, math.inf) | {each.candidate: each.time_us for each in state.standings()}
+    known: list[tuple[float, dict[str, int]]] = []
     for candidate in settled.values():
         knobs = candidate.knobs
         if candidate.strategy == strategy.name and all(knobs.get(knob) in values for knob, values in space.items()):
             params = {knob: values.index(knobs[knob]) for knob, values in space.items()}
             time_us = times_us[candidate.id]
             study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=time_us))
+            known += [(time_us, params)] if time_us and time_us < math.inf else []
+    parents = [params for _, params in sorted(known, key=lambda each: each[0])[: len(PARENTS)]]
+    draw = random.Random(f"{seed} {state.round}")
 
     fixed = dict(strategy.seeds[0]) if strategy.seeds else {}
     proposals: dict[str, Plan] = {}
-    for _ in range(count * DRAWS_PER_PLAN):
-        trial = study.ask(distributions)
-        knobs = fixed | {knob: space[knob][position] for knob, position in trial.params.items()}
+    for turn in range(1, count * DRAWS_PER_PLAN + 1):
+        trial = None if parents and turn % BAYESIAN_EVERY else study.ask(distributions)
+        params = trial.params if trial else nudged(draw.choices(parents, PARENTS[: len(parents)])[0], space, draw)
+        knobs = fixed | {knob: space[knob][position] for knob, position in params.items()}
         plan = Plan(
             kind="variant" if sibling else "schedule",
             round=state.round + 1,
@@ -83,10 +95,10 @@ def _propose(
             sibling=sibling,
         )
         name = build(plan)
-        if name is None:
+        if trial and name is None:
             study.tell(trial, math.inf)
-        elif name not in times_us:
+        if name and name not in times_us:
             proposals.setdefault(name, plan)
-        if len(proposals) == count:
+        if len(proposals.keys() - state.outranked) == count:  # those are compiled already, and come back for free
             break
     return list(proposals.values())

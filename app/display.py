@@ -100,7 +100,7 @@ class Board:
         options, cost = self._options, spent(self._events)
         parts = [
             used(f"{time.monotonic() - self._started:.0f}", options.max_time) + " s",
-            used(f"{cost.gpu_s:.1f}", options.max_gpu_time) + " s on the device",
+            used(f"{cost.search_gpu_s:.1f}", options.max_gpu_time) + " s on the device",
         ]
         if options.model:
             parts.append(used(str(cost.tokens), options.max_tokens) + " tokens")

@@ -19,7 +19,7 @@ from hotloop.tools.moves import Map, parse_move
 from hotloop.tools.schedules.script import Script
 
 PLAYED = ("policy", "random")  # the values of --search that mean the game
-MOST_ROUNDS = 40
+MOST_ROUNDS = {"cpu": 40, "cuda": 10}  # a GPU's kernels take seconds to compile, so several go side by side
 MOST_OFFERS = 200  # in a round: the back end refuses some positions, and others give code that was already measured
 MOST_SLOWDOWN = 16  # a move can leave a kernel with no grid, which would hold a GPU for minutes
 
@@ -77,7 +77,7 @@ def game_plans(state: State, run: Run) -> list[Plan]:
     if not any(results.values()):
         results[match.start] = 1.0  # it was too slow to time, or not accurate enough, and moves may mend either
     offers = match.player(results, random.Random(f"{run.options.seed} {len(drafts)}"))
-    width = min(-(-budget // MOST_ROUNDS), budget - len(drafts))
+    width = min(-(-budget // MOST_ROUNDS[match.target.device]), budget - len(drafts))
     plans: dict[str, Plan] = {}
     for position in filter(match.affordable, islice((each for each in offers if each not in results), MOST_OFFERS)):
         plan = match.plan(position, state.round + 1)

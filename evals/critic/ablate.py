@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.agents.critic import DRAFTS_PER_MEASUREMENT
 from hotloop.agents.forecast import bins, scores, storage, training
 from hotloop.agents.forecast.learned import Learned
 from hotloop.agents.forecast.panel import Panel
@@ -63,14 +62,14 @@ def _examine(task: replay.Task, learned: Learned, base_rates: bins.Array, seeds:
     new = Panel(hardware, learned)
     # The same forecaster, but told that the kind of op is familiar, so that it acts from the first draft on.
     familiar = Panel(hardware, learned.model_copy(update={"families": {family(task[0]): len(task)}}))
-    few = max(1, sum(each.drawn != "seed" for each in task) // DRAFTS_PER_MEASUREMENT)
+    few = max(1, sum(each.drawn != "seed" for each in task) // 4)
     searches = {
         "seeds only": (None, 0, None),
         "measure everything": (None, None, None),
         "drop sure losers; defer at first, as on a new kind of op": (new, None, None),
         "drop sure losers": (familiar, None, None),
         "draft a quarter, and measure them": (None, few, None),
-        "draft everything, and let the critic pick a quarter": (familiar, DRAFTS_PER_MEASUREMENT * few, few),
+        "draft everything, and let the critic pick a quarter": (familiar, 4 * few, few),
     }
     for seed in range(seeds):
         entries = training.shadow(new, task, seed)

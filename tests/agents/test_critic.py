@@ -63,15 +63,15 @@ def drafted_us(world):
     return [float(text.removeprefix("us=")) for text in set(world.compiled)]
 
 
-def test_a_trusted_critic_drafts_four_times_as_many_and_measures_the_best_first(tunable):
+def test_a_trusted_critic_drafts_five_times_as_many_and_measures_the_best_first(tunable):
     trust(tunable)
     result = tunable.search(effort="normal")
 
     audits = decisions(tunable, "audit")
-    assert len(drafted_us(tunable)) == 1 + 16
+    assert len(drafted_us(tunable)) == 1 + 20
     assert result.time_us == min(drafted_us(tunable))
     assert result.measurements <= 1 + 4 + len(audits)
-    assert result.measurements + len(decisions(tunable, "drop")) == 17
+    assert result.measurements + len(decisions(tunable, "drop")) == 21
     scored = scores.logged_forecasts(read_events(tunable.folder / "events.jsonl"))
     assert len(scored) == result.measurements - 1
     assert [each.weight for each in scored].count(10) == len(audits)

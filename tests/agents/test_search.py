@@ -157,6 +157,17 @@ def test_gpu_seconds_add_up_over_resumes(world):
     assert world.search(max_gpu_time=60).speedup == 4.0
 
 
+def test_the_baselines_are_outside_the_gpu_budget(world):
+    def open_slowly(*args, **kwargs):
+        world.gpu_seconds += 30.0
+        return opened(*args, **kwargs)
+
+    opened, world.open = world.open, open_slowly
+    world.offer(a=["us=50", "us=40", "us=25"])
+    result = world.search(max_gpu_time=2)
+    assert (result.measurements, result.gpu_s) == (2, 33.0)
+
+
 def test_a_spent_clock_keeps_the_baseline(world):
     world.offer(a=["us=50"])
     result = world.search(max_time=1e-6)
@@ -178,6 +189,17 @@ def test_tuning_beats_the_seed_and_never_repeats_a_setting(world):
     assert len(measured) == len(set(measured)) > 8
     assert world.judged("verify") == [measured[0]]
     assert world.events("candidate_dropped") == []
+
+
+def test_tuning_finds_a_narrow_peak_beside_the_seed(world):
+    def behaviour(knobs):
+        steps = sum(abs(value - 3) for value in knobs.values())
+        return f"us={[50, 40][steps] if steps < 2 else 90} {sorted(knobs.items())}"
+
+    names = [f"knob{number}" for number in range(10)]
+    world.strategies = [Strategy("rows", "", dict.fromkeys(names, tuple(range(7))), (dict.fromkeys(names, 3),))]
+    world.behaviour = behaviour
+    assert world.search(effort="normal").time_us == 40
 
 
 def test_a_strategy_that_fails_the_full_cases_is_not_tuned(world):
