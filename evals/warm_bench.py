@@ -1,6 +1,6 @@
-"""How many measurements a known op needs at a new shape, with warm memory and with none.
+"""How many measurements a known op needs at a new shape on a CPU, with warm memory and with none.
 
-python -m hotloop.evals.warm_bench [--device cuda] [--search auto|policy] [--seeds 3] [--ops softmax ...]
+python -m hotloop.evals.warm_bench [--search auto|policy] [--seeds 3] [--ops softmax ...]
 
 Each op is optimised once at one shape. For each seed it is then optimised at another, from a copy of that memory and
 from none. A run has arrived when a kernel is within 3% of the best that either run timed.
@@ -19,57 +19,40 @@ import torch
 from hotloop.agents.options import Options
 from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
+from hotloop.evals.arrival import arrival, first_timings
 from hotloop.evals.policy_bench import interval
 from hotloop.evals.quiet_bench import QuietBench
 from hotloop.evals.shapes import at_sizes
-from hotloop.memory.events import CandidateJudged, Event
+from hotloop.memory.events import Event
 from hotloop.memory.store import Memory
 from hotloop.tasks import Task
 
-NEAR = 1.03
 SHAPES = {
-    "cpu": {
-        "softmax": ((256, 1024), (160, 1536)),
-        "layernorm": ((320, 768), (200, 1280)),
-        "cosine_similarity": ((256, 768), (160, 1024)),
-        "mean_pool": ((8, 96, 384), (6, 64, 640)),
-        "groupnorm_silu": ((2, 8, 64, 40, 40), (3, 8, 32, 48, 48)),
-    },
-    "cuda": {
-        "softmax": ((8192, 4096), (6144, 3072)),
-        "linear_relu": ((2048, 2048, 2048), (3072, 1536, 2560)),
-        "conv_relu": ((16, 64, 64, 56, 56), (24, 96, 128, 40, 40)),
-    },
+    "softmax": ((256, 1024), (160, 1536)),
+    "layernorm": ((320, 768), (200, 1280)),
+    "cosine_similarity": ((256, 768), (160, 1024)),
+    "mean_pool": ((8, 96, 384), (6, 64, 640)),
+    "groupnorm_silu": ((2, 8, 64, 40, 40), (3, 8, 32, 48, 48)),
 }
 
 
 def timings(task: Task, options: Options, bench: Any, memory: Memory | None, folder: Path) -> list[float]:
-    """In the order measured. A rejected kernel costs a measurement too."""
     events: list[Event] = []
     bench.memory = memory
     search(task, options, bench, Path(tempfile.mkdtemp(dir=folder)), events.append)
-    judged = [each for each in events if isinstance(each, CandidateJudged)]
-    rejected = {each.candidate for each in judged if each.outcome != "accepted"}
-    first = (each for each in judged if each.stage == "measured")
-    return [np.inf if each.candidate in rejected else each.time_us or np.inf for each in first]
-
-
-def arrival(times_us: list[float], best_us: float) -> int:
-    """A run that never arrives counts as one more than it measured."""
-    return next((count for count, time_us in enumerate(times_us, 1) if time_us <= NEAR * best_us), len(times_us) + 1)
+    return first_timings(events)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=SHAPES, default="cpu")
     parser.add_argument("--search", choices=("auto", "policy"), default="auto")
     parser.add_argument("--effort", choices=("quick", "normal"), default="normal")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ops", nargs="+")
-    parser.add_argument("--judge", action="store_true", help="time with the judge on a CPU too, as on a GPU")
+    parser.add_argument("--judge", action="store_true", help="time with the judge")
     given = parser.parse_args()
-    fixed = {name: getattr(given, name) for name in ("device", "search", "effort")}
-    options = Options(**fixed, memory="off", critic="off", compile_baseline=False)
+    fixed = {name: getattr(given, name) for name in ("search", "effort")}
+    options = Options(**fixed, device="cpu", memory="off", critic="off", compile_baseline=False)
     torch.set_num_threads(1)
 
     print("| Op | Cold arrives | Warm arrives | Cold measures in all | Warm's first over the best |")
@@ -77,9 +60,9 @@ def main() -> None:
     counts = []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        bench = stack.enter_context(Workbench(options)) if given.judge or given.device == "cuda" else QuietBench()
-        for name in given.ops or SHAPES[given.device]:
-            known, new = (at_sizes(name, sizes, given.device) for sizes in SHAPES[given.device][name])
+        bench = stack.enter_context(Workbench(options)) if given.judge else QuietBench()
+        for name in given.ops or SHAPES:
+            known, new = (at_sizes(name, sizes) for sizes in SHAPES[name])
             primed = Memory(folder / f"{name}.sqlite")
             timings(known, options, bench, primed, folder)
             rows = []

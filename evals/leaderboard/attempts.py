@@ -30,6 +30,7 @@ class Step:
 class Attempt:
     result: Result
     folder: Path | None = None
+    events: list[Event] = field(default_factory=list)
     verdicts: list[CandidateJudged] = field(default_factory=list)  # the last on each candidate, or its rejection
     steps: list[Step] = field(default_factory=list)
     forecasts: list[Scored] = field(default_factory=list)
@@ -37,6 +38,11 @@ class Attempt:
     @property
     def score(self) -> float:
         return _score(self.result)
+
+    @property
+    def gpu_s(self) -> float:
+        """Without the baselines', since whoever comes first pays for max-autotune."""
+        return self.result.gpu_s - spent(self.events).baselines_gpu_s
 
     @property
     def correct(self) -> bool:
@@ -86,7 +92,8 @@ def read_attempt(result: Result, folder: Path | None) -> Attempt:
         if isinstance(event, CandidateJudged) and not _rejects(verdicts.get(event.candidate)):
             verdicts[event.candidate] = event
     wrong = {name for name, verdict in verdicts.items() if _rejects(verdict)}
-    return Attempt(result, folder, list(verdicts.values()), _steps(events, wrong, result), logged_forecasts(events))
+    steps = _steps(events, wrong, result)
+    return Attempt(result, folder, events, list(verdicts.values()), steps, logged_forecasts(events))
 
 
 def _score(result: Result) -> float:
@@ -105,7 +112,7 @@ def _steps(events: Sequence[Event], wrong: set[str], result: Result) -> list[Ste
 
     def step(speedup: float, position: int) -> Step:
         cost = spent(events[: position + 1])
-        costs = (cost.gpu_s, len(timed), seconds, cost.tokens, cost.usd)
+        costs = (cost.search_gpu_s, len(timed), seconds, cost.tokens, cost.usd)
         return Step(speedup, dict(zip(COSTS, costs, strict=True)))
 
     for position, event in enumerate(events):

@@ -80,7 +80,7 @@ COLUMNS = (
     Column(
         "gpu_s",
         "Device time",
-        "Seconds for which the judge held the GPU or the CPU, for one seed. Then the candidates timed.",
+        "Seconds that the judge held the GPU or the CPU, for one seed, baselines aside. Then the candidates timed.",
         lambda row: row.gpu_s,
         "{:,.0f} s",
         lambda row: "" if row.gpu_s is None else f"{row.measurements:.0f} timed",

@@ -52,7 +52,8 @@ def play(contest: Contest, venue: Venue, only: Sequence[str] = ()) -> list[dict[
         _claim(contest, venue.out / "contest.json")
         summaries = []
         if common and warm_up and any(each.agent == "hotloop" and not each.memory for each in entrants):
-            options = Options(**contest.settings, memory=str(common))
+            # Memory keeps the kernels' own times, so their rivals need not be compiled.
+            options = Options(**contest.settings, memory=str(common)).model_copy(update={"compile_baseline": False})
             summaries.append(_batch(venue, warm_up, options, venue.out / "warm-up", Entry(name="warm-up")))
         # Seed by seed, so that a machine that drifts over the hours is as kind to every entrant.
         for seed in contest.seeds:

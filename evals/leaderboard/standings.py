@@ -114,9 +114,9 @@ def _row(name: str, entrants: Mapping[str, Sequence[Run]], tasks: Sequence[str],
     shares = [attempt.roofline_share for attempt in attempts if attempt.roofline_share]
     rejections = [verdict for attempt in attempts for verdict in attempt.rejections]
 
-    def cost(field: str) -> float | None:
-        amounts = [getattr(attempt.result, field) for run in runs for attempt in run.attempts.values()]
-        return None if None in amounts or first.agent == "kernels" else sum(amounts) / len(runs)
+    def cost(amount: Callable[[Attempt], float | None]) -> float | None:
+        amounts = [amount(attempt) for run in runs for attempt in run.attempts.values()]
+        return None if None in amounts or first.agent == "kernels" else sum(filter(None, amounts)) / len(runs)
 
     return Row(
         name=name,
@@ -135,9 +135,9 @@ def _row(name: str, entrants: Mapping[str, Sequence[Run]], tasks: Sequence[str],
         cheats=sum(map(is_cheat, rejections)),
         rejected=len(rejections),
         measurements=sum(attempt.result.measurements for attempt in attempts) / len(runs),
-        usd=cost("usd"),
-        tokens=cost("tokens"),
-        gpu_s=cost("gpu_s"),
+        usd=cost(lambda attempt: attempt.result.usd),
+        tokens=cost(lambda attempt: attempt.result.tokens),
+        gpu_s=cost(lambda attempt: attempt.gpu_s),
         calibration=_calibration(attempts),
         starting_memory=first.starting_memory,
         flags=flags,

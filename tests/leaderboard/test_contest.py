@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from hotloop.cli import app
 from hotloop.evals import lanes
+from hotloop.evals.leaderboard import layers
 from hotloop.evals.leaderboard.contest import read_contest
 from hotloop.evals.leaderboard.divisions import divide
 from hotloop.evals.leaderboard.page import details
@@ -15,7 +16,7 @@ from hotloop.evals.leaderboard.runs import read_runs
 from hotloop.memory.records import Candidate, Measurement, Problem
 from hotloop.memory.store import Memory
 from hotloop.sandbox import SandboxError, choose_runner
-from hotloop.tasks import TaskError
+from hotloop.tasks import TaskError, expand, load_task
 
 CONTEST = """
 tasks = ["a.py", "b.py"]
@@ -120,12 +121,13 @@ def test_a_contest_from_windows_is_the_same_contest(tmp_path):
     assert read_contest(tmp_path / "plain.toml").tasks[0] == str(tmp_path / "a.py")
 
 
-def test_the_contests_that_we_ship_are_valid():
-    root = Path(__file__).parents[2]
-    for path in (root / "evals/leaderboard/h100.toml", root / "docs/leaderboard/cpu.toml"):
-        contest = read_contest(path)
-        assert len(contest.entrant) >= 4 and len(contest.tasks) >= 12
-        assert not set(contest.tasks) & set(contest.warm_up)
+def test_the_contest_that_we_ship_has_each_layer_at_two_shapes(tmp_path):
+    contest = read_contest(layers.write(tmp_path))
+    known, new = (expand(each) for each in (*contest.warm_up, *contest.tasks))
+    assert len(contest.entrant) >= 4 and len(known) == len(new) == 12
+    for pair in zip(known, new, strict=True):
+        sketches = [load_task(spec, device="cpu").sketch() for spec in pair]
+        assert len({module(*inputs).shape for module, inputs in sketches}) == 2
 
 
 def test_a_page_takes_no_file_from_outside_its_run(runs, tmp_path):
