@@ -30,7 +30,9 @@ def certificate_path(folder: Path, certificate: Certificate) -> Path:
     return folder / "certificates" / f"{point_name(certificate.task.dims)}.json"
 
 
-def _served(bucket: Dims, strategy: str | None, certificates: Sequence[Certificate], folder: Path | None) -> Bucket:
+def _raced(
+    bucket: Dims, strategy: str | None, reason: str, certificates: Sequence[Certificate], folder: Path | None
+) -> Bucket:
     judged = [
         JudgedSize(
             sizes={dim.name: dim.size for dim in each.task.dims},
@@ -43,10 +45,12 @@ def _served(bucket: Dims, strategy: str | None, certificates: Sequence[Certifica
         for each in certificates
         if (timing := each.verdict.timing) and timing.interval
     ]
-    return Bucket(ranges=ranges_of(bucket), strategy=strategy, judged=judged, **_means(judged))
+    return Bucket(
+        ranges=ranges_of(bucket), strategy=None if reason else strategy, reason=reason, judged=judged, **_means(judged)
+    )
 
 
-def _unserved(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
+def _unraced(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
     """Eager code runs here, and counts as what it is against the other baselines."""
     times = searched.baselines_us if searched else {}
     ratios: dict[str, Any] = dict.fromkeys(_RATIOS, 1.0) | {"speedup_compile": None}
@@ -82,9 +86,9 @@ def summary(
 
     def rows(exported: bool) -> list[Bucket]:
         return [
-            _served(bucket, found[bucket].strategy, judged[bucket], folder if exported else None)
+            _raced(bucket, found[bucket].strategy, reason, judged[bucket], folder if exported else None)
             if bucket in judged
-            else _unserved(bucket, reason, found.get(bucket))
+            else _unraced(bucket, reason, found.get(bucket))
             for bucket, reason in reasons.items()
         ]
 
@@ -98,7 +102,9 @@ def summary(
             "speedup_interval": (low, high),
             "kernel": str(folder / "kernel.py"),
             "certificate": str(folder / "certificate.json"),
-            "origin": "memory" if all(found[bucket].origin == "memory" for bucket in judged) else "compiler",
+            "origin": "memory"
+            if all(found[each].origin == "memory" for each in judged if not reasons[each])
+            else "compiler",
             **{name: getattr(joined, name) for name in ("algebraic", "fallback_ops", "library_ops")},
             **means,
         }

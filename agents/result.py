@@ -41,7 +41,7 @@ class Bucket(BaseModel):
     ranges: dict[str, tuple[int, int]]  # both ends included
     strategy: str | None  # None: the original code runs here
     reason: str = ""  # why it does
-    speedup: float | None  # the geometric mean over `judged`; for the original code, its ratio at the upper end
+    speedup: float | None  # the geometric mean over `judged`; with none, eager's ratio at the upper end
     speedup_eager: float | None
     speedup_compile: float | None
     judged: list[JudgedSize] = []

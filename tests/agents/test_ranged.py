@@ -27,7 +27,8 @@ BASELINES = Baselines(
 
 
 class Bench:
-    """`times_us` gives the kernel's time at a size, or None where it is wrong. It is 25 elsewhere."""
+    """`times_us` gives the kernel's time at a size, or None where it is wrong. It is 25 elsewhere, and the
+    original code takes 250 behind the checks of the exported file."""
 
     target, memory, gpu_seconds, baselines = Target("cpu", "Test CPU", "x86_64", 2), None, 0.0, BASELINES
 
@@ -54,7 +55,9 @@ class Bench:
         yield self
 
     def measure(self, source, trusted):
-        time_us = self.times_us.get(self.task.dims[0].size, 25.0)
+        return self.verdict(self.times_us.get(self.task.dims[0].size, 25.0))
+
+    def verdict(self, time_us):
         if time_us is None:
             return Verdict(outcome="wrong", reason="row 3 is off by 7")
         ratio = 100 / time_us
@@ -65,7 +68,9 @@ class Bench:
     verify = measure
 
     def certify(self, path, trusted):
-        found = {"verdict": self.measure("", trusted), "kernel": str(path), "kernel_hash": text_hash(path.read_text())}
+        gap = "NO_GAIN = (((3, 16),),)" in path.read_text() and self.task.dims[0].size <= 16
+        verdict = self.verdict(250.0) if gap else self.measure("", trusted)
+        found = {"verdict": verdict, "kernel": str(path), "kernel_hash": text_hash(path.read_text())}
         return Certificate.model_construct(task=self.task, baselines=BASELINES, **found)
 
 
@@ -96,12 +101,13 @@ def test_every_edge_and_an_odd_size_is_certified_for_the_exported_file(optimize,
 
 
 @pytest.mark.parametrize(("times_us", "cause"), [({7: None}, "rejected at rows-7"), ({3: 9000.0, 7: 900.0}, "x eager")])
-def test_a_bucket_that_is_wrong_or_slow_somewhere_keeps_the_original_and_counts_as_eager(optimize, times_us, cause):
+def test_a_bucket_that_is_wrong_or_slow_somewhere_keeps_the_original_and_is_raced_as_that(optimize, times_us, cause):
     result = optimize(Bench(times_us))
 
     assert cause in result.buckets[0].reason
-    assert (result.buckets[0].strategy, result.buckets[0].speedup) == (None, 0.5)
-    assert result.speedup == pytest.approx(2**0.5)
+    assert (result.buckets[0].strategy, result.buckets[0].speedup) == (None, pytest.approx(0.4))
+    assert [size.time_us for size in result.buckets[0].judged] == [250] * 3
+    assert result.speedup == pytest.approx(1.6**0.5)
     source = Path(result.kernel).read_text()
     assert "NO_GAIN = (((3, 16),),)" in source
     assert json.loads(Path(result.certificate).read_text())["kernel_hash"] == text_hash(source)

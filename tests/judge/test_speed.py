@@ -10,8 +10,7 @@ import torch
 from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
-from hotloop.tools.judge import driver, race, roofline, speed
-from hotloop.tools.judge.clock import sustained
+from hotloop.tools.judge import clock, driver, race, roofline, speed
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.worker import _describe
 
@@ -143,9 +142,15 @@ def test_two_processes_take_turns(tmp_path, monkeypatch):
 
 
 def test_a_time_is_never_under_the_hosts_quickest_launch():
-    assert sustained([5.0, 80.0, 6.0], launch_us=40.0) == (40.0, 80.0, 40.0)
+    assert clock.sustained([5.0, 80.0, 6.0], launch_us=40.0) == (40.0, 80.0, 40.0)
 
 
 def test_an_allocation_that_fails_inside_nvml_is_not_the_kernels_fault():
     error = RuntimeError("NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED")
     assert _describe(error, "cpu").failed == "memory"
+
+
+def test_the_hosts_time_is_that_of_a_warm_loop(monkeypatch):
+    now, costs = [0.0], iter([300e-6, 200e-6, *[90e-6] * 100])
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
+    assert clock.warm_launch_us(lambda: now.append(now.pop() + next(costs))) == pytest.approx(90)

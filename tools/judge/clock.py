@@ -14,6 +14,7 @@ from hotloop.tools.judge import driver
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPU_FLUSH_BYTES_PER_THREAD = 4 << 20
 _HEAD_START_CYCLES = 3_000_000  # about 1.5 ms
+_WARM_CALLS = 24
 
 
 class Timed(NamedTuple):
@@ -82,6 +83,16 @@ def time_call(call: Callable[[], Any], device: str, drain: bool, head_starts: in
     driver.synchronize()
     late_us = (time.perf_counter() - finished) * 1e6
     return Timed(result, start.elapsed_time(end) * 1e3, late_us, launch_us if hidden else 0.0)
+
+
+def warm_launch_us(call: Callable[[], Any]) -> float:
+    """The least of calls that follow each other, as in a model. A host that has just waited is up to thrice slower."""
+    times = []
+    for _ in range(_WARM_CALLS):
+        began = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - began) * 1e6)
+    return min(times)
 
 
 def sustained(us: Sequence[float], launch_us: float) -> tuple[float, ...]:

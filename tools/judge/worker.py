@@ -33,6 +33,7 @@ _SLOW_US = 20_000  # more than a busy machine adds to a call
 _OUT_OF_MEMORY = ("can't allocate memory", "nvmlInit", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 _RESERVE_SLACK_BYTES = 64 << 20
 _UNDISTURBED = 1.1
+_NEARLY_HOST_BOUND = 0.8  # of the device's time
 _REPEATS = {"cuda": (3, 15, 0.015), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
 
@@ -174,7 +175,10 @@ class Session:
             kernel_us = clock.time_triton_kernels(call) if profile and self.device == "cuda" else {}
             if self.device == "cuda":  # a GPU's times hardly vary, unless another process is starting on it
                 times = [us for us in times if us <= _UNDISTURBED * min(times)]
-            return Repeated(us=clock.sustained(times, min(launches)), kernel_us=kernel_us, launch_us=min(launches))
+            launch_us = min(launches)
+            if launch_us > _NEARLY_HOST_BOUND * min(times):
+                launch_us = min(launch_us, clock.warm_launch_us(call))
+            return Repeated(us=clock.sustained(times, launch_us), kernel_us=kernel_us, launch_us=launch_us)
 
         return under(variant, job).model_dump()
 
