@@ -137,7 +137,7 @@ def race(experiments: Sequence[Experiment], device: str, turns: int, tell: Calla
 
 def report(results: dict[str, Figures]) -> str:
     times = ["| Program | Unmodified | torch.compile | Replayed | Less time | Results |", "|---" * 6 + "|"]
-    spots = ["| Program | Spot | Share | Launch | + compiler | + source | In the program | Judging | Rerun / judging |"]
+    spots = ["| Program | Spot | Call | Launch | + compiler | + source | In the program | Judging | Rerun / judging |"]
     spots.append("|---" * 9 + "|")
     for name, known in results.items():
         if not known.get("race", {}).get("seconds", {}).get("unmodified"):
@@ -156,9 +156,8 @@ def report(results: dict[str, Figures]) -> str:
             fate = "kept" if kept else "dropped" if spot["winner"] else "no winner"
             trial_s = spot["trial_s"]
             judging = [f"{trial_s:.2f} s", f"{before / trial_s:.0f}x"] if trial_s else ["", ""]
-            spots.append(
-                f"| {' | '.join([name, spot['name'], format(spot['share'], '.0%'), *levels, fate, *judging])} |"
-            )
+            call = f"{spot['original_us'] / 1e3:.2f} ms" if spot["original_us"] else ""
+            spots.append(f"| {' | '.join([name, spot['name'], call, *levels, fate, *judging])} |")
     return "\n".join([*times, "", *spots])
 
 

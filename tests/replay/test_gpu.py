@@ -11,7 +11,7 @@ def test_record_remix_and_replay_on_a_gpu(tmp_path, hotloop):
     text = Path(__file__).with_name("recorded_program.py").read_text()
     text = text.replace('os.environ["TRITON_INTERPRET"] = "1"', "").replace("rand(500, ", "rand(50000, ")
     for call in ("torch.rand(50000, 512)", "torch.rand(50000, 520)", "torch.rand(2, 101)"):
-        text = text.replace(call, f"{call}.cuda()")
+        text = text.replace(call, call.replace(")", ", device='cuda')"))
     (program := tmp_path / "app.py").write_text(text.replace("101", "10_000_001"))
     folder, command = tmp_path / "rec", ("--", sys.executable, program)
 
@@ -19,6 +19,7 @@ def test_record_remix_and_replay_on_a_gpu(tmp_path, hotloop):
     assert recorded.returncode == 0, recorded.stderr
     remixed = hotloop("remix", folder, "--effort", "quick", "--json")
     outcomes = {each["name"]: each for each in json.loads(remixed.stdout)["outcomes"]}
+    assert outcomes["accumulate"]["status"] == "improved", outcomes
     assert outcomes["accumulate"]["speedup"] > 1.5 and not outcomes["accumulate"]["provisional"]
     replayed = hotloop("replay", folder, "--runs", 0, "--json", *command)
     assert outcomes["accumulate"]["key"] in json.loads(replayed.stdout)["used"]

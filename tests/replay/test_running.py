@@ -125,6 +125,8 @@ def test_what_a_gpu_waited_for_once_is_not_counted():
     calls = [(302, 300), (2, 1), (2, 1), (90, 88), (2, 1)]  # between the events, and on the host
     assert [steady.seconds("matmul", *call) for call in calls] == [2] * 5
     assert steady.seconds("another shape", 50, 1) == 49
+    disturbed = [(400, 1), (200, 1), *[(10, 1)] * 6]
+    assert sum(steady.seconds("beside another program", *call) for call in disturbed) == 80
 
 
 def test_a_race_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):

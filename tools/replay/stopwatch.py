@@ -21,15 +21,25 @@ class Steady:
 
     def __init__(self) -> None:
         self._recent: dict[Hashable, deque[float]] = {}
+        self._early: dict[Hashable, float] = {}  # what the first calls have been counted as, while it may be revised
 
     def seconds(self, work: Hashable, between_events: float, on_host: float) -> float:
+        """What to add for this call. It is negative if the first calls turn out to have been disturbed."""
         if work not in self._recent:  # the host may have loaded a library, or waited for earlier kernels
             if len(self._recent) >= MOST_KINDS:
                 self._recent.clear()
+                self._early.clear()
             self._recent[work] = deque(maxlen=RECENT_CALLS)
-            return max(0.0, between_events - on_host)
-        self._recent[work].append(between_events)
-        return median_low(self._recent[work])
+            self._early[work] = max(0.0, between_events - on_host)
+            return self._early[work]
+        recent = self._recent[work]
+        recent.append(between_events)
+        if work not in self._early:
+            return median_low(recent)
+        counted, total = self._early.pop(work), (len(recent) + 1) * median_low(recent)
+        if len(recent) < RECENT_CALLS:
+            self._early[work] = total
+        return total - counted
 
 
 class Stopwatch:
