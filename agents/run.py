@@ -53,6 +53,7 @@ class Run:
         if options.critic == "on" and options.critic_model and not options.critic_model.startswith(LOCAL):
             self.critic_model = connect(options.critic_model, options.api_base, self.budget, self.log, self.folder)
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
+        self.exported: dict[str, str] = {}  # each candidate's id by its generated code, which many knobs leave as it is
         self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
 
     @functools.cached_property

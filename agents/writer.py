@@ -118,8 +118,10 @@ def _from_moves(run: Run, library: bool, origin: Origin, strategy: str, knobs: K
 
 
 def candidate_from(run: Run, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
+    if built.source not in run.exported:
+        run.exported[built.source] = run.keep(kernel_source(run.task, built))
     return Candidate(
-        id=run.keep(kernel_source(run.task, built)),
+        id=run.exported[built.source],
         origin=origin,
         strategy=strategy,
         knobs=dict(knobs),
