@@ -88,13 +88,13 @@ def _tuple(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
-def _python(size: int | Expr) -> str:
+def in_python(size: int | Expr) -> str:
     return show_expr(rewrite(lift(size), lambda node: Var(node.name) if isinstance(node, Size) else None))
 
 
 def _allocation(buffer: Buffer) -> str:
     kind = f"dtype=torch.{TORCH_DTYPES[buffer.dtype]}, device=device"
-    shape, strides = (_tuple([*map(_python, part)]) for part in (buffer.actual_shape, buffer.actual_strides))
+    shape, strides = (_tuple([*map(in_python, part)]) for part in (buffer.actual_shape, buffer.actual_strides))
     return f"torch.empty({shape}, {kind})" if buffer.contiguous else f"torch.empty_strided({shape}, {strides}, {kind})"
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from hotloop.tools.codegen.host import Merged, kernel_names, parameters, run_function
+from hotloop.tools.codegen.host import Merged, in_python, kernel_names, parameters, run_function
+from hotloop.tools.codegen.triton import grid
 from hotloop.tools.codegen.triton.kernel import Kernel
 from hotloop.tools.codegen.triton.prelude import helpers_for
 from hotloop.tools.ir.program import Nest, Program
@@ -12,11 +13,12 @@ _IMPORTS = "import torch\nimport triton\nimport triton.language as tl\n"
 
 def generate(program: Program, merged: Sequence[Merged] = ()) -> str:
     """Raises Illegal for a nest that is not in the form Triton needs."""
-    kernels = [Kernel(program, nest).source(name) for name, nest in kernel_names(program, merged)]
+    written = {name: Kernel(program, nest) for name, nest in kernel_names(program, merged)}
+    kernels = [kernel.source(name) for name, kernel in written.items()]
     kernels += [each.source for each in merged]
 
     def launch(name: str, nest: Nest) -> str:
-        programs = nest.volume(loop.name for loop in nest.loops if loop.kind == "grid")
+        programs = in_python(grid.programs(nest, written[name].needed))
         options = f"num_warps={nest.warps}, enable_fp_fusion=True"
         arguments = [*parameters(program, nest), *(size.name for size in program.sizes), options]
         return f"{name}[({programs},)]({', '.join(arguments)})"

@@ -53,6 +53,7 @@ class Kernel:
         self.tiles = Tiles(program, nest, widths, self.pointers)
         self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
         self.totals: dict[str, list[Value]] = {}  # the running state of each reduction whose loop is open
+        self.needed: list[Expr] = []  # what must hold for a program to have work, once the source is written
 
     def source(self, name: str) -> str:
         statements = self.statements()
@@ -90,6 +91,7 @@ class Kernel:
         needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid]
         if (wanted := skipping.needed(self.program, nest, nest.stmts, grid)) != TRUE:
             needed.append(wanted)
+        self.needed = needed
         if needed:
             tiles.line(f"if not {tiles.value(tiles.condition(needed)).atom}:\n{INDENT}return")
             tiles.assumed.update(needed)
