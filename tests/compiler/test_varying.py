@@ -1,5 +1,7 @@
 """One kernel, built for a bound, must be right at every size below it."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,3 +116,12 @@ def test_offsets_past_two_billion_are_widened_and_compile():
 def test_code_that_branches_on_the_size_is_refused():
     with pytest.raises(compiler.Untraceable, match="same path for every n"):
         traced(Function(lambda x: x.sin() if x.shape[0] > 20 else x.cos()), [("n", 3)])
+
+
+@pytest.mark.parametrize("width", [512, 1000, 2048, 6144])
+def test_a_launch_starts_only_the_programs_that_have_rows(width):
+    dims = [Dim(name="n", low=2, high=4096, size=4096, axes=((0, 0),))]
+    trace = compiler.trace(Function(torch.sigmoid), [torch.empty(4096, width, device="meta")], dims)
+    source = compiler.build(trace, H100, {"tile": 2048, "per_thread": 16, "reread": 0}).source
+    (grid,) = re.findall(r"_kernel\[\((.*),\)\]", source)
+    assert [eval(grid, {"n": n}) for n in (2, 513, 4096)] == [-(-n * width // 2048) for n in (2, 513, 4096)]

@@ -27,8 +27,6 @@ from hotloop.tools.compiler import Built
 from hotloop.tools.export.original import merge_imports, trimmed
 
 _RULE = "# " + "-" * 20 + " {} " + "-" * 20
-ENTRIES = ("run", "results_like")
-_LAUNCH = re.compile(r"^ +(\w+)\[\(.*,\)\]\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     """The full text of a file that defines ModelNew, and needs nothing of hotloop. The original serves the `gaps`."""
     generated, original = Script(built.source), trimmed(task.source, task.constructor)
     generated.body = [statement for statement in generated.body if not is_docstring(statement)]
-    launched = _LAUNCH.findall(built.source) if built.ir and task.device == "cuda" else []
-    entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined()}
+    entries: dict[str, str] = {name: name for name in ("run", "results_like") if name in generated.defined()}
     draft = Script(_wrapper(task, built, gaps, task.constructor, entries))
     ours = draft.defined() | dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *draft.defined()})
     builtins = dict.fromkeys(original.mentioned() - original.defined().keys())
@@ -120,7 +117,6 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         inherits=isinstance(getattr(task.namespace(), task.constructor), type),
         run=entries["run"],
         results_like=entries.get("results_like"),
-        launched=[entries[name] for name in entries if name not in ENTRIES],
         ours=bool(built.ir),
         op=_op(task, built) if "results_like" in entries else None,
         ranges=ranges_of(task.dims),
