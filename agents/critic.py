@@ -42,7 +42,7 @@ def screen(state: State, run: Run) -> list[str]:
             dropped.append((candidate.id, f"spills heavily ({_spills(candidate):.0f})"))
         else:
             queue.append(candidate.id)
-    for opinion in _opinions(queue, state, run) if run.options.critic == "on" else map(Opinion, queue):
+    for opinion in _opinions(queue, state, run) if run.options.critic != "off" else map(Opinion, queue):
         _announce(opinion, "queue", "", state, run)
     for name, reason in dropped:
         run.log.append(CandidateDropped(candidate=name, reason=reason))
@@ -67,9 +67,9 @@ def choose(state: State, run: Run) -> dict[str, Any]:
 
 
 def drafts_per_measurement(state: State, run: Run) -> int:
-    """More than one only if the critic can be relied on to pick among them."""
+    """More than one only on request, since each must be compiled, and if the critic can be relied on to pick."""
     names = [LEARNED, *filter(None, [run.options.critic_model])]
-    if run.options.critic == "off" or run.panel.doubt(names, _measured(state, run), _record(state, run)):
+    if run.options.critic != "wide" or run.panel.doubt(names, _measured(state, run), _record(state, run)):
         return 1
     return DRAFTS_PER_MEASUREMENT
 

@@ -175,7 +175,7 @@ def _fan_out(otherwise: str) -> Callable[[State], list[Send] | str]:
 
 
 def _more_to_judge(state: State, runtime: Runtime[Run]) -> str:
-    if state.queue and not state.auditing and runtime.context.options.critic == "on":
+    if state.queue and not state.auditing and runtime.context.options.critic != "off":
         return "critic"
     return "verifier" if state.queue or verifier.next_to_prove(state, runtime.context) else "memory"
 

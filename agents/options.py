@@ -84,7 +84,7 @@ class Options(BaseModel):
     frozen_weights: bool = False
     sandbox: Literal["auto", "docker", "bwrap", "none"] = "auto"
     search: Literal["auto", "schedules", "policy", "random"] = "auto"  # where the planner's keyless plans come from
-    critic: Literal["on", "off"] = "on"  # off measures every candidate that compiles, in the planner's order
+    critic: Literal["on", "wide", "off"] = "on"  # wide also drafts more to choose from; off measures all that compiles
     model: str | None = None
     api_base: str | None = None
     planner_model: str | None = None  # None: `model` plans as well as writes

@@ -50,7 +50,7 @@ class Run:
         connected = {model: connect(*model, self.budget, self.log, self.folder) for model in options.roles().values()}
         self.models = {role: connected[model] for role, model in options.roles().items()}
         self.critic_model: Model | None = None  # apart from `models`, since it alone does not make the planner ask
-        if options.critic == "on" and options.critic_model and not options.critic_model.startswith(LOCAL):
+        if options.critic != "off" and options.critic_model and not options.critic_model.startswith(LOCAL):
             self.critic_model = connect(options.critic_model, options.api_base, self.budget, self.log, self.folder)
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
         self.exported: dict[str, str] = {}  # each candidate's id by its generated code, which many knobs leave as it is

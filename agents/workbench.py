@@ -31,7 +31,7 @@ class Workbench:
             stack.callback(self.compilers.close)
             for name, api_base in options.roles().values():
                 models.check(name, api_base)
-            if options.critic == "on" and options.critic_model:
+            if options.critic != "off" and options.critic_model:
                 reading.check(options.critic_model, options.api_base)
             if options.model:
                 choose_runner(options.sandbox, device)  # find out before paying for code that could not be run

@@ -19,7 +19,7 @@ Sandbox = Annotated[
 Model = Annotated[str | None, Option(metavar="NAME", help="A litellm model, files, or replay:LOG. Default: none.")]
 PlannerModel = Annotated[str | None, Option(metavar="NAME", help="Plans for the writers. Default: --model.")]
 CriticModel = Annotated[str | None, Option(metavar="NAME", help="Forecasts speed from source. Default: none.")]
-Critic = Annotated[str | None, Option(metavar="on|off", help="Off measures every candidate. Default: on.")]
+Critic = Annotated[str | None, Option(metavar="on|wide|off", help="Wide drafts more; off measures all. Default: on.")]
 Search = Annotated[
     str | None, Option(metavar="auto|schedules|policy|random", help="Where keyless plans come from. Default: auto.")
 ]

@@ -24,11 +24,9 @@ Pairs = dict[str, list[tuple[Attempt, Attempt]]]  # by task: without the part, a
 
 
 def differs_in_critic(without: Run, with_: Run) -> bool:
-    same = (without.settings_but("critic"), without.starting_memory) == (
-        with_.settings_but("critic"),
-        with_.starting_memory,
-    )
-    return same and (without.settings["critic"], with_.settings["critic"]) == ("off", "on")
+    same = without.settings_but("critic") == with_.settings_but("critic")
+    alike = same and without.starting_memory == with_.starting_memory
+    return alike and without.settings["critic"] == "off" != with_.settings["critic"]
 
 
 def differs_in_memory(without: Run, with_: Run) -> bool:

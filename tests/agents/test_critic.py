@@ -63,9 +63,9 @@ def drafted_us(world):
     return [float(text.removeprefix("us=")) for text in set(world.compiled)]
 
 
-def test_a_trusted_critic_drafts_five_times_as_many_and_measures_the_best_first(tunable):
+def test_a_wide_critic_drafts_five_times_as_many_and_measures_the_best_first(tunable):
     trust(tunable)
-    result = tunable.search(effort="normal")
+    result = tunable.search(effort="normal", critic="wide")
 
     audits = decisions(tunable, "audit")
     assert len(drafted_us(tunable)) == 1 + 20
@@ -79,9 +79,16 @@ def test_a_trusted_critic_drafts_five_times_as_many_and_measures_the_best_first(
     assert [(each.outcome, each.weight) for each in kept] == [(each.outcome, each.weight) for each in scored]
 
 
+def test_by_default_a_trusted_critic_drafts_no_more_and_drops_sure_losers(tunable):
+    trust(tunable)
+    result = tunable.search(effort="normal")
+    assert (len(drafted_us(tunable)), result.time_us) == (1 + 4, min(drafted_us(tunable)))
+    assert result.measurements == 5 - len(decisions(tunable, "drop")) < 5
+
+
 @pytest.mark.parametrize(
     ("critic", "changes", "doubt"),
-    [("on", {"hardware": "Another CPU"}, "on this hardware"), ("on", {"families": {}}, "is new"), ("off", {}, None)],
+    [("wide", {"hardware": "Another CPU"}, "on this hardware"), ("on", {"families": {}}, "is new"), ("off", {}, None)],
 )
 def test_a_critic_that_is_unsure_or_off_measures_all_in_the_planners_order(tunable, critic, changes, doubt):
     trust(tunable, **changes)

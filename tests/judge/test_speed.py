@@ -12,7 +12,7 @@ from judge.corpus.tasks import Kernel, Op
 
 from hotloop.tools.judge import clock, driver, race, roofline, speed
 from hotloop.tools.judge.lock import DeviceLock
-from hotloop.tools.judge.worker import _describe
+from hotloop.tools.judge.worker import Session, _describe
 
 SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
 
@@ -154,3 +154,21 @@ def test_the_hosts_time_is_that_of_a_warm_loop(monkeypatch):
     now, costs = [0.0], iter([300e-6, 200e-6, *[90e-6] * 100])
     monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
     assert clock.warm_launch_us(lambda: now.append(now.pop() + next(costs))) == pytest.approx(90)
+
+
+@pytest.mark.parametrize(
+    ("calls", "time_us"),
+    [
+        ([(40_000, 10), *[(600, 10)] * 14], 600),  # one stall
+        ([(40_000, 10)] * 2, 40_000),
+        ([(900_000, 10)], 900_000),
+        ([(100, 400)] * 15, 150),  # bound by a host that is quicker once it is warm
+    ],
+)
+def test_a_first_timing_is_neither_one_stall_nor_a_cold_host(monkeypatch, calls, time_us):
+    timings = (clock.Timed(None, us, 0.0, launch_us) for us, launch_us in calls)
+    monkeypatch.setattr(clock, "time_call", lambda *args, **kwargs: next(timings))
+    monkeypatch.setattr(clock, "warm_launch_us", lambda call: 150.0)
+    session = Session()
+    session.device, session._inputs, session._call = "cuda", list, lambda variant, inputs: None
+    assert set(session.repeat("kernel", give_up_us=1000.0, profile=False)["us"]) == {time_us}

@@ -28,7 +28,7 @@ from hotloop.tools.judge.watch import Watch
 Reply = dict[str, Any]
 
 _REASON_CHARACTERS = 4000
-_SLOW_US = 20_000  # more than a busy machine adds to a call
+_SLOW_US, _STALL_US = 20_000, 500_000  # more than a busy machine adds to each of two calls, and to one
 # torch asks NVML for details while it reports a failed allocation, and raises that error instead where NVML is absent.
 _OUT_OF_MEMORY = ("can't allocate memory", "nvmlInit", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 _RESERVE_SLACK_BYTES = 64 << 20
@@ -169,7 +169,8 @@ class Session:
                 us, _, launch_us = clock.time_call(call, self.device, drain=False)[1:]
                 times.append(us)
                 launches.append(launch_us)
-                sure = len(times) >= least - 1 or min(times) > max(4 * (give_up_us or 0), _SLOW_US)
+                hopeless_us = max(4 * (give_up_us or 0), _SLOW_US if len(times) > 1 else _STALL_US)
+                sure = len(times) >= least - 1 or min(times) > hopeless_us
                 if give_up_us and min(times) > give_up_us and sure:
                     return Repeated(us=(min(times),), kernel_us={})
             kernel_us = clock.time_triton_kernels(call) if profile and self.device == "cuda" else {}
