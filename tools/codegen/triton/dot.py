@@ -59,9 +59,9 @@ class Dot:
         """Names for its high part and any low part, and for the unit that they are scaled by."""
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
         split = is_pair(operand) and self.format == "f16x3"
-        loads = [part for part in (operand.children if split else [operand]) if isinstance(part, Load)]
-        stored = [load for load in loads if load.name not in tiles.nest.writers]
-        if stored and all(tiles.program.buffers[load.name].dtype == native for load in stored):
+        parts = operand.children if split else [operand]
+        stored = [part for part in parts if isinstance(part, Load) and part.name not in tiles.nest.writers]
+        if len(stored) == len(parts) and all(tiles.program.buffers[load.name].dtype == native for load in stored):
             rest = tiles.condition(c for c in conditions if c not in tiles.safety(stored[0]))
             values = [tiles.assign(load.name, tiles.load(load, frame)) for load in stored]
             kept = (tiles.value(where(rest, tiles.bind(value), 0), frame) for value in values)
