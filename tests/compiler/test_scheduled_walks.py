@@ -54,6 +54,15 @@ def test_a_packed_operand_keeps_both_halves_when_one_is_inlined(half, interprete
     assert error(interpreter, triton.generate(inlined), inputs, truth) < 1e-6
 
 
+def test_a_dot_whose_loop_is_no_longer_summed_is_refused():
+    program, _, _ = scheduled(*CASES["convolution"])
+    (depth,) = [loop.name for nest in program.nests for loop in nest.loops if loop.kind == "dot"]
+    apart = Script(program).then(parse_move("Fission('conv_dot')"))
+    split = apart.then(parse_move(f"SplitReduction('conv_dot_scaled', ('{depth}',))"))
+    with pytest.raises(Illegal, match=f"to sum over {depth}"):
+        triton.generate(split.program)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_random_moves_after_a_schedule_keep_float32_accuracy(name, interpreter):
     program, inputs, truth = scheduled(*CASES[name])

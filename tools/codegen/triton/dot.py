@@ -16,8 +16,11 @@ class Dot:
     """The operand that owns the first lane goes on the left, where Hopper can take it from registers."""
 
     def __init__(self, nest: Nest, loop: Loop) -> None:
-        self.stmt: Stmt = next(stmt for stmt in nest.stmts if loop.name in stmt.loops)
+        under = [stmt for stmt in nest.stmts if loop.name in stmt.loops]
+        self.stmt: Stmt = under[0]
         parts = contraction(nest, self.stmt)
+        if len(under) > 1 or loop.name not in parts.depth:  # a move since Tensorize may have changed the nest
+            raise Illegal(f"a dot needs {self.stmt.name} to sum over {loop.name}, in both operands and alone")
         lanes = [each.name for each in nest.loops if each.kind == "lane" and each.name in self.stmt.loops]
         sides = [tuple(lane for lane in lanes if lane in side) for side in (parts.rows, parts.columns)]
         if not all(sides) or sum(map(len, sides)) != len(lanes):
