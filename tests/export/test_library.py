@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from hotloop.evals.coverage import first_choice
 from hotloop.tasks import from_live, load_task
@@ -119,6 +120,7 @@ def test_a_training_loop_has_the_originals_losses_and_gradients(pair, compiled):
 NETWORK = """
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 class Model(nn.Sequential):
     def __init__(self, slope=0.2):
@@ -163,3 +165,12 @@ def test_it_replays_in_a_cuda_graph(tmp_path, import_file):
     x.normal_()
     graph.replay()
     torch.testing.assert_close(result, original(x)[0])
+
+
+@torch.no_grad()
+def test_a_symbolic_trace_of_a_range_records_the_original(pair):
+    fast, original = pair
+    fast.strict, x = False, torch.randn(30, 12)
+    with pytest.warns(RuntimeWarning, match="not a plain tensor"):
+        traced = make_fx(fast, tracing_mode="symbolic", _allow_non_fake_inputs=True)(x)
+    torch.testing.assert_close(traced(x)[0], original(x)[0])
