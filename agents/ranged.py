@@ -65,7 +65,7 @@ def search_range(
                     reasons[bucket] = reason
                     del kernels[bucket]
         judged = {bucket: judged[bucket] for bucket in kernels}
-        if judged:  # the file's checks cost time where the original code runs too
+        if judged:  # the file costs time where the original code runs too
             gaps = (bucket for bucket in found if bucket not in kernels)
             raced = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in gaps}
             judged |= {bucket: each for bucket, each in raced.items() if each[-1].verdict.accepted}

@@ -64,6 +64,8 @@ def test_one_file_serves_the_range_and_only_the_range(pair):
             result = fast(x)
         torch.testing.assert_close((result, fast.seen), (original(x), original.seen))
         assert ("aten::sigmoid" in {event.name for event in profile.events()}) == (2 <= rows <= 8)
+    strided = torch.randn(12, 5).T  # the original needs no checks
+    torch.testing.assert_close(fast(strided), original(strided))
     for x, words in [(torch.randn(71, 12), "rows is not from 1 to 70"), (torch.randn(12, 9).T, "has strides")]:
         with pytest.raises(RuntimeError, match=words):
             fast(x)
