@@ -68,11 +68,11 @@ def search_range(
         if judged:  # the file costs time where the original code runs too
             gaps = (bucket for bucket in found if bucket not in kernels)
             raced = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in gaps}
-            judged |= {bucket: each for bucket, each in raced.items() if each[-1].verdict.accepted}
+            judged = {bucket: each for bucket, each in raced.items() if each[-1].verdict.accepted} | judged
 
         result = summary(task, options, found, reasons, judged, joined, folder)
         if result.kernel:
-            _export(draft, judged, list(kernels)[-1], folder)
+            _export(draft, judged, folder)
         result = result.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
         write_whole(folder / "result.json", result.model_dump_json(indent=2))
         log.append(RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
@@ -138,9 +138,11 @@ def _flaw(certificates: Sequence[Certificate]) -> str:
     return "" if gain and gain > 1 else f"its kernel ran at {gain or 0:.2f}x eager"
 
 
-def _export(draft: Path, judged: Judged, largest: Dims, folder: Path) -> None:
+def _export(draft: Path, judged: Judged, folder: Path) -> None:
+    """The largest bucket with a kernel comes last, and its last certificate stands for the op."""
     kernel = draft.replace(folder / "kernel.py")
-    places = [(each, certificate_path(folder, each)) for found in judged.values() for each in found]
+    certificates = [each.model_copy(update={"kernel": str(kernel)}) for found in judged.values() for each in found]
     (folder / "certificates").mkdir(exist_ok=True)
-    for each, path in [*places, (judged[largest][-1], folder / "certificate.json")]:
-        each.model_copy(update={"kernel": str(kernel)}).save(path)
+    for each in certificates:
+        each.save(certificate_path(folder, each))
+    certificates[-1].save(folder / "certificate.json")

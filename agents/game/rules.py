@@ -8,7 +8,6 @@ from functools import cached_property
 from hotloop.agents.game.features import Words, describe
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.text import show
-from hotloop.tools.megakernel.plan import tiles_of
 from hotloop.tools.moves import Map, Move
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.target import Device
@@ -73,7 +72,7 @@ def steps_in_turn(program: Program, cores: int) -> int:
 
     def steps(nest: Nest) -> int:
         serial = {loop.name for loop in nest.loops if loop.kind in ("serial", "pipeline", "unroll")}
-        return -(-tiles_of(nest) // cores) * max(nest.volume(serial & stmt.loops) for stmt in nest.stmts)
+        return -(-nest.tiles // cores) * max(nest.volume(serial & stmt.loops) for stmt in nest.stmts)
 
     return sum(map(steps, program.nests))
 

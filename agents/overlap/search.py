@@ -120,17 +120,21 @@ class Search:
                 break
 
     def _recut(self) -> None:
-        """Regular blocks of every height for each leader. The best then moves a share at a time, while that helps."""
+        """Regular blocks of every height for each leader."""
         space, tuned = self.space, self.ranked(baselines=False)
         uncut = dict.fromkeys(each._replace(chunks=2, taper=EVEN, cuts="") for each in tuned)
         sweeps = (space.recut(each, cuts.regular(space.shares)) for each in list(uncut)[:RECUT])
         found = [best for sweep in sweeps if (best := self.measure(sweep, "tuning cuts"))]
-        leader = self.measure([*tuned[:1], *found], "the leaders of all cuts")
-        for _ in range(CUT_STEPS[self._effort] if leader else 0):
-            assert leader
+        if leader := self.measure([*tuned[:1], *found], "the leaders of all cuts"):
+            self._move_cuts(leader)
+
+    def _move_cuts(self, leader: Strategy) -> None:
+        """A share at a time, while that helps."""
+        space = self.space
+        for _ in range(CUT_STEPS[self._effort]):
             near = space.recut(leader, cuts.neighbours(space.heights(leader))) + space.sweep(leader, "reserved_sms")
             best = self.measure([leader, *(each for each in near if each not in self.times_us)], "moving cuts")
-            if best in (leader, None):
+            if best is None or best == leader:
                 break
             leader = best
 

@@ -11,7 +11,7 @@ from hotloop.tools.compiler import Illegal, Knobs
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.megakernel.body import Form
-from hotloop.tools.megakernel.plan import Stage, plans, tiles_of
+from hotloop.tools.megakernel.plan import Stage, plans
 from hotloop.tools.schedules import persistent
 from hotloop.tools.target import Target
 
@@ -74,10 +74,10 @@ def apart(program: Program) -> str:
 
     def launch(name: str, nest: Nest) -> str:
         kernel = Kernel(program, nest)
-        form = Form.of(program, Stage(0, nest, tiles_of(nest), (), (), {}))
+        form = Form.of(program, Stage(0, nest, nest.tiles, (), (), {}))
         shared = kernels.setdefault(form, (name, kernel.source(name)))[0]
         tensors = ", ".join(pointer.removesuffix("_ptr") for pointer in kernel.pointers)
-        return f"{shared}[({tiles_of(nest)},)]({tensors}, num_warps={nest.warps}, enable_fp_fusion=True)"
+        return f"{shared}[({nest.tiles},)]({tensors}, num_warps={nest.warps}, enable_fp_fusion=True)"
 
     run = run_function(program, launch, "cuda")
     sources = [source for _, source in kernels.values()]

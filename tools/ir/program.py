@@ -222,6 +222,11 @@ class Nest:
     def volume(self, names: Iterable[str]) -> int:
         return math.prod(self.extents[name] for name in names)
 
+    @property
+    def tiles(self) -> int:
+        """The points of its grid, at the largest run-time sizes."""
+        return self.volume(loop.name for loop in self.loops if loop.kind == "grid")
+
     def ancestors(self, names: Iterable[str]) -> frozenset[str]:
         """These names, and all that they are computed from."""
         found = frozenset(names)

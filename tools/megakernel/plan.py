@@ -82,10 +82,6 @@ class Plan:
         return range(self.stages[0].place, self.stages[-1].place + 1)
 
 
-def tiles_of(nest: Nest) -> int:
-    return nest.volume(loop.name for loop in nest.loops if loop.kind == "grid")
-
-
 def plans(program: Program) -> Iterator[Plan]:
     """One for each persistent kernel."""
     placed = enumerate(program.steps)
@@ -105,7 +101,7 @@ class _Edge:
 
 
 def _plan(program: Program, settings: Persistence, start: int, nests: Sequence[Nest]) -> Plan:
-    tiles = [tiles_of(nest) for nest in nests]
+    tiles = [nest.tiles for nest in nests]
     if sum(tiles) > MOST_TASKS:
         raise Illegal(f"a persistent kernel holds {MOST_TASKS} tasks, not {sum(tiles)}; use larger tiles, or cut it")
     if settings.sync == "barriers":

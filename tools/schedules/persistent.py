@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.index import bounds
 from hotloop.tools.ir.program import Call, Nest, Program, Step
-from hotloop.tools.megakernel.plan import MOST_TASKS, MOST_TENSORS, tiles_of
+from hotloop.tools.megakernel.plan import MOST_TASKS, MOST_TENSORS
 from hotloop.tools.moves import Absorb, Fuse, Inline, InPlace, Persist, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import gpu, streaming
@@ -242,7 +242,7 @@ def _runs(program: Program, target: Target, settings: Settings) -> Iterator[list
     most_tiles = min(settings.alone * settings.per_sm * target.cores or MOST_TASKS, MOST_TASKS)
     run: list[Nest] = []
     for step in program.steps:
-        apart = isinstance(step, Call) or tiles_of(step) > most_tiles
+        apart = isinstance(step, Call) or step.tiles > most_tiles
         if apart or len(run) == settings.span > 0 or not _fits(program, [*run, step]):
             yield run
             run = []
@@ -257,4 +257,4 @@ def _fits(program: Program, steps: list[Step]) -> bool:
     given = frozenset().union(*(nest.reads for nest in nests)) - written
     results = written.intersection((*program.inputs, *program.outputs))
     # Tensors that cross the cut are arguments too, so some room is left for them.
-    return len(given | results) <= MOST_TENSORS * 0.9 and sum(map(tiles_of, nests)) <= MOST_TASKS
+    return len(given | results) <= MOST_TENSORS * 0.9 and sum(nest.tiles for nest in nests) <= MOST_TASKS

@@ -19,7 +19,7 @@ def programs(nest: Nest, needed: Sequence[Expr]) -> int | Expr:
             steps = _steps_below(value, limit, grid[0].name)
             if steps is not None and largest(steps) <= grid[0].extent:
                 return steps * inner if inner > 1 else steps
-    return nest.volume(loop.name for loop in grid)
+    return nest.tiles
 
 
 def _conjuncts(conditions: Sequence[Expr]) -> list[Expr]:

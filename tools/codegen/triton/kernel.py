@@ -47,7 +47,7 @@ class Kernel:
             lanes = stmt.loops.intersection(widths).difference(self.dot.depth if self.dot else ())
             if math.prod(widths[lane] for lane in lanes) > MAX_TILE:
                 raise Illegal(f"the tile of {stmt.name} has over {MAX_TILE} elements; split a lane")
-        if nest.volume(loop.name for loop in self.grid) >= 2**31:
+        if nest.tiles >= 2**31:
             raise Illegal("a grid holds fewer than 2**31 programs; give each more to do")
         self.pointers = [f"{name}_ptr" for name in parameters(program, nest)]
         self.tiles = Tiles(program, nest, widths, self.pointers)

@@ -16,9 +16,7 @@ class Strategy(NamedTuple):
     tile: str = ""  # of a Triton matmul, as rows x columns x depth x stages x warps; "" keeps PyTorch's
     resident: int = 0  # the Triton matmul's shared memory is padded until an SM holds this many blocks; 0 pads nothing
     taper: int = EVEN  # each row block, in percent of the one before; of the one after, behind an all-gather
-    cuts: str = (
-        ""  # the blocks' shares of the rows, such as 8+7+7+3, in place of a taper; reversed behind an all-gather
-    )
+    cuts: str = ""  # the blocks' shares of the rows, as in 8+7+3, in place of a taper; reversed behind an all-gather
 
     def row_blocks(self, rows: int, gathered: bool = False) -> tuple[slice, ...]:
         """At most `chunks` of them. Only the last ends in a ragged tile."""
