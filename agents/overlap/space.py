@@ -50,11 +50,12 @@ class Space:
     @classmethod
     def of(cls, judge: OverlapJudge, quick: bool = False) -> Self:
         device, sms = judge.team.device, min(each.sms for each in judge.team.joined)
-        counts = (QUICK_CHUNKS if quick else CHUNKS)[device]
-        cuts = {str([Strategy(chunks=n).row_blocks(site.rows) for site in judge.sites]): n for n in reversed(counts)}
+        # Counts that give the same blocks go by the least of them at every effort, or memory would not know a winner.
+        blocks = {n: str([Strategy(chunks=n).row_blocks(site.rows) for site in judge.sites]) for n in CHUNKS[device]}
+        least = {blocks[n]: n for n in reversed(blocks)}
         gpu, triton = device == "cuda", judge.survey.suits_triton
         levers = {
-            "chunks": sorted(cuts.values()),
+            "chunks": sorted({least[blocks[n]] for n in (QUICK_CHUNKS if quick else CHUNKS)[device]}),
             "taper": TAPERS if gpu else [EVEN],
             "streams": [2, 3] if gpu else [2],
             "priority": [False, True] if gpu else [False],

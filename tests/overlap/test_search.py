@@ -208,3 +208,14 @@ def test_the_table_shows_each_lever_alone():
     assert f"1.067 times the bound (within 1.2), and at least 1.650x either baseline [{LABEL}]" in overlap_bench.report(
         [row]
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("rows", [3, 5, 300, 1100, 8192])
+def test_memory_reads_back_all_that_a_quick_search_can_choose(device, rows):
+    team = ScriptedTeam(rows=rows)
+    team.device = device
+    team.start()
+    judge = OverlapJudge(team, team.open())
+    chosen = Space.of(judge, quick=True).sweep(Strategy(), "chunks")
+    assert len(chosen) > 2 and [Space.of(judge).read(each._asdict()) for each in chosen] == chosen
