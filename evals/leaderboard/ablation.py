@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hotloop.agents.budget import spent
+from hotloop.agents.forecast.scores import score_log
 from hotloop.evals.arrival import arrival, first_timings
 from hotloop.evals.critic.ablate import table
 from hotloop.evals.leaderboard.attempts import Attempt
@@ -34,9 +35,9 @@ def differs_in_memory(without: Run, with_: Run) -> bool:
 
 
 def pairs(runs: Sequence[Run], differ: Callable[[Run, Run], bool]) -> Pairs:
-    """Only tasks for which both timed a right kernel."""
+    """Only our own search has these parts. Only tasks for which both timed a right kernel."""
     found: Pairs = defaultdict(list)
-    for without, with_ in permutations(runs, 2):
+    for without, with_ in permutations((run for run in runs if run.agent == "hotloop"), 2):
         if differ(without, with_) and without.budgets == with_.budgets:
             for task, first in without.attempts.items():
                 if (second := with_.attempts.get(task)) and first.result.time_us and second.result.time_us:
@@ -75,7 +76,11 @@ def report(part: str, found: Pairs) -> Iterator[str]:
     yield f"\nWith {part} over without it, on {len(found)} tasks:"
     yield f"- the kernel's speed: {ratio(found, lambda a, b: (a.result.time_us or 0) / (b.result.time_us or 0))}"
     yield f"- candidates weighed: {ratio(found, lambda a, b: costs(b)[0] / costs(a)[0])}"
-    yield f"- measurements to get within 3%: {ratio(found, lambda a, b: arrivals(a, b)[1] / arrivals(a, b)[0])}\n"
+    yield f"- measurements to get within 3%: {ratio(found, lambda a, b: arrivals(a, b)[1] / arrivals(a, b)[0])}"
+    if scored := score_log(event for _, with_ in flat for event in with_.events):
+        errors = f"{scored.calibration_error:.3f}, and {scored.win_calibration_error:.3f} for a win"
+        yield f"With it, {scored.count} forecasts had a calibration error of {errors}."
+    yield ""
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ def contest(runs):
     runs.add("critic", searched([80, 40], 20), about={"starting_memory": "off"}, critic="on")
     runs.add("memory", searched([51, 80], 2), about={"starting_memory": "warm"}, critic="off")
     runs.add("another search", searched([10], 1), about={"starting_memory": "off"}, search="random")
+    runs.add("a plain loop", searched([10], 0), about={"starting_memory": "off", "agent": "plain"}, critic="off")
     return runs
 
 
@@ -37,6 +38,15 @@ def test_each_part_is_set_against_the_run_that_lacks_only_it(contest):
     )
     assert "speed: 1.250\n- candidates weighed: 5.000" in critic
     assert "speed: 0.980" in memory and "within 3%: 0.250" in memory
+
+
+def test_the_forecasts_of_the_runs_with_the_critic_are_scored(runs):
+    sure_win = CandidateForecast(candidate="c1", promise=1, against_us=80, probabilities=[0] * 8 + [1])
+    (task,) = searched([80, 80], 1)
+    runs.add("off", [task], critic="off")
+    runs.add("on", [task | {"events": [sure_win, *task["events"]]}], critic="on")
+    lines = ablation.report("it", ablation.pairs(read_runs(runs.made), ablation.differs_in_critic))
+    assert "With it, 1 forecasts had a calibration error of 1.000, and 1.000 for a win." in lines
 
 
 def test_device_time_leaves_out_the_baselines(contest):
