@@ -29,10 +29,10 @@ def draw(*shapes):
     return [shape if isinstance(shape, torch.Tensor) else torch.randn(shape, generator=generator) for shape in shapes]
 
 
-def lowered(function, *shapes):
+def lowered(function, *shapes, library=False):
     """A function's program, and tensors for its inputs."""
     inputs = draw(*shapes)
-    start = compiler.trace(Function(function), inputs).lowered
+    start = compiler.trace(Function(function), inputs).start(library)
     return start.program, [inputs[argument.key] for argument in start.arguments]
 
 

@@ -35,13 +35,14 @@ PROGRAMS = {
     "scan": (lambda x: x.flip(1).cumsum(1).flip(1)[:, 1:].argmax(1), (3, 11)),
     "masked_matmul": (lambda x, w: (x @ w).tril(1).exp(), (5, 9), (9, 6)),
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
+    "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
 }
 SEEDS = range(8)
 
 
 @cache
 def start(name):
-    return lowered(*PROGRAMS[name])
+    return lowered(*PROGRAMS[name], library=name == "residual")
 
 
 @cache
@@ -53,6 +54,8 @@ def walk(name, seed):
     first = chance.choices(early, k=8) if seed % 2 else ["Fuse", "Distribute", "Factor"]
     if name == "masked_matmul":
         first = ["Fuse", "Skip"]
+    if name == "residual":
+        first = ["Accumulate", *first]
     if name == "decode":
         first = chance.choices(["Inline", "Inline", "Absorb", "Splice", "InPlace", "Fuse"], k=8)
     for kind in [*first, *chance.choices(late, k=12), "Persist"]:
@@ -143,6 +146,7 @@ REFUSALS = [
     ("matmul", "Launch('y', 32); Persist('mm_dot', 'y', per_sm=4)", "64 warps"),
     ("matmul", "InPlace('mm_dot')", "copies over an argument"),
     ("matmul", "Fuse('y'); Skip('mm_dot')", "under a mask"),
+    ("matmul", "Accumulate('y')", "a library's matrix product"),
     ("matmul", "Splice('y')", "not written in parts"),
     ("matmul", "Absorb('y', 'mm_dot')", "must be a reduction"),
     ("summed_matmul", "Absorb('sum_sum', 'linear_dot')", "one element of linear_dot"),

@@ -198,3 +198,26 @@ def test_tiles_under_a_triangular_mask_do_no_sum(function, tiles, interpreter):
     test = unmasked(nest, nest.stmts[:1], grid)
     points = ({grid[0]: Const(row), grid[1]: Const(column)} for row in range(3) for column in range(3))
     assert sum(simplify(substitute(test, point), {}) == TRUE for point in points) == tiles
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "parts"),
+    [
+        (F.linear, [(16, 4096), (128, 4096)], (4, 16, 128)),
+        (lambda x: x.sum(1), [(3, 131072)], (3, 64)),
+    ],
+)
+def test_a_program_stores_its_part_of_a_split_sum_in_one_piece(function, shapes, parts, interpreter):
+    inputs = draw(*shapes)
+    built = build(function, inputs, H100)
+    assert [each.shape for name, each in parse(built.ir).buffers.items() if name.endswith("_part")] == [parts]
+    assert triton_mismatch(interpreter, built, Function(function), inputs) is None
+
+
+def test_a_product_with_few_rows_starts_from_deep_pipelines():
+    def bytes_in_flight(rows):
+        inputs = [torch.empty(size, 4096, dtype=torch.bfloat16, device="meta") for size in (rows, 8192)]
+        seed = compiler.strategies(compiler.trace(Function(F.linear), inputs), H100, 1e-3)[0].seeds[0]
+        return seed["block_n"] * seed["block_k"] * (seed["stages"] - 1) * 2
+
+    assert bytes_in_flight(16) == bytes_in_flight(128) == 65536 > bytes_in_flight(1024)

@@ -3,15 +3,24 @@
 import importlib.util
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Step, fresh
+from hotloop.tools.ir.spending import spends
 from hotloop.tools.ir.text import show_expr
 
 INDENT = "    "
+ENTRIES = ("run", "results_like")
+# These take the host a few microseconds less than the same ops through torch.ops.
+_FUNCTIONS = {
+    "aten.linear.default": "torch.nn.functional.linear",
+    **{f"aten.{name}.default": f"torch.{name}" for name in ("mm", "bmm", "addmm")},
+    "aten.addmm_.default": "torch.Tensor.addmm_",
+    "aten.view.default": "torch.Tensor.view",
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ def run_function(
     lines, ready = list[str](), set(program.inputs)
     for step in steps:
         if isinstance(step, Call):
-            lines += _call(step)
+            lines += _call(replace(step, op="aten.addmm_.default") if spends(program, step) else step)
         elif isinstance(step, Merged):
             lines += [f"{name} = {_allocation(program.buffers[name])}" for name in sorted(step.writes - ready)]
             lines += step.launch
@@ -95,12 +104,14 @@ def in_python(size: int | Expr) -> str:
 def _allocation(buffer: Buffer) -> str:
     kind = f"dtype=torch.{TORCH_DTYPES[buffer.dtype]}, device=device"
     shape, strides = (_tuple([*map(in_python, part)]) for part in (buffer.actual_shape, buffer.actual_strides))
-    return f"torch.empty({shape}, {kind})" if buffer.contiguous else f"torch.empty_strided({shape}, {strides}, {kind})"
+    if not buffer.contiguous:
+        return f"torch.empty_strided({shape}, {strides}, {kind})"
+    return f"torch.empty({shape[1:-1].rstrip(',') or '()'}, {kind})"  # a tuple takes torch longer to read
 
 
 def _call(call: Call) -> list[str]:
     arguments = re.sub(r'\bsize\("(\w+)"\)', r"\1", call.arguments)
-    invocation = f"torch.ops.{call.op}({arguments})"
+    invocation = f"{_FUNCTIONS.get(call.op, f'torch.ops.{call.op}')}({arguments})"
     if len(call.targets) == 1:
         return [f"{call.targets[0]} = {invocation}.contiguous()"]
     kept = (f"{name} = {name}.contiguous()" for name in call.targets if name != "_")

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from hotloop.tasks.dims import Dims
 from hotloop.tasks.syntax import Script, is_import
+from hotloop.tools.codegen.host import ENTRIES
 from hotloop.tools.compiler import Argument, Built
-
-_ENTRIES = ("run", "results_like")
 
 
 def combine(kernels: Mapping[Dims, Built]) -> Built:
@@ -23,16 +22,16 @@ def combine(kernels: Mapping[Dims, Built]) -> Built:
 
     imports: dict[str, None] = {}
     definitions: dict[str, str] = {}
-    calls: dict[str, list[tuple[Dims, str]]] = {entry: [] for entry in _ENTRIES}
+    calls: dict[str, list[tuple[Dims, str]]] = {entry: [] for entry in ENTRIES}
     for bucket, built in kernels.items():
         imports |= dict.fromkeys(ast.unparse(node) for node in ast.parse(built.source).body if is_import(node))
         names = _add(definitions, built.source, "_".join(str(dim.high) for dim in bucket))
-        for entry in _ENTRIES:
+        for entry in ENTRIES:
             calls[entry].append((bucket, f"{names[entry]}({', '.join(map(parameters.__getitem__, built.arguments))})"))
 
     choosers = [
         "\n    ".join([f"def {entry}({', '.join(parameters.values())}):", *sizes, *_choice(calls[entry])])
-        for entry in _ENTRIES
+        for entry in ENTRIES
     ]
     return replace(
         last,
@@ -53,7 +52,7 @@ def _add(definitions: dict[str, str], source: str, suffix: str) -> dict[str, str
         text = _renamed("\n".join(lines[first - 1 : node.end_lineno]), names)
         (name,) = Script(text).defined()
         twins = (other for other, known in definitions.items() if known == _renamed(text, {name: other}))
-        fresh = f"{name}_to_{suffix}" if name in definitions or name in _ENTRIES else name
+        fresh = f"{name}_to_{suffix}" if name in definitions or name in ENTRIES else name
         names[name] = next((other for other in twins if other.startswith(name)), fresh)
         definitions.setdefault(names[name], _renamed(text, {name: names[name]}))
     return names

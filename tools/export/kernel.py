@@ -23,10 +23,12 @@ from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tasks.program import attribute
 from hotloop.tasks.settings import settings_of
 from hotloop.tasks.syntax import Script, is_docstring, unused_name
+from hotloop.tools.codegen.host import ENTRIES
 from hotloop.tools.compiler import Built
 from hotloop.tools.export.original import merge_imports, trimmed
 
 _RULE = "# " + "-" * 20 + " {} " + "-" * 20
+_LAUNCH = re.compile(r"^ +(\w+)\[\(.*,\)\]\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     """The full text of a file that defines ModelNew, and needs nothing of hotloop. The original serves the `gaps`."""
     generated, original = Script(built.source), trimmed(task.source, task.constructor)
     generated.body = [statement for statement in generated.body if not is_docstring(statement)]
-    entries: dict[str, str] = {name: name for name in ("run", "results_like") if name in generated.defined()}
+    launched = _LAUNCH.findall(built.source) if built.ir and task.device == "cuda" else []
+    entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined()}
     draft = Script(_wrapper(task, built, gaps, task.constructor, entries))
     ours = draft.defined() | dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *draft.defined()})
     builtins = dict.fromkeys(original.mentioned() - original.defined().keys())
@@ -117,6 +120,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         inherits=isinstance(getattr(task.namespace(), task.constructor), type),
         run=entries["run"],
         results_like=entries.get("results_like"),
+        launched=[entries[name] for name in entries if name not in ENTRIES],
         ours=bool(built.ir),
         op=_op(task, built) if "results_like" in entries else None,
         ranges=ranges_of(task.dims),

@@ -301,6 +301,15 @@ class Call:
     arguments: str
 
     @property
+    def allocates(self) -> bool:
+        """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
+        return self.op.split(".")[1] in ("mm", "bmm", "addmm", "linear", "convolution")
+
+    @property
+    def positional(self) -> list[ast.expr]:
+        return next(node.args for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Call))
+
+    @property
     def writes(self) -> frozenset[str]:
         return frozenset(self.targets) - {"_"}
 

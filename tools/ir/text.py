@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 
-from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op
+from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op, rewrite
 from hotloop.tools.ir.program import (
     LOOP_KINDS,
     TORCH_DTYPES,
@@ -147,6 +147,11 @@ def _parse_buffer(line: str) -> tuple[str, Buffer]:
         raise ValueError(f"there is no dtype {dtype}")
     buffer = Buffer.dense(dtype, (size if size.sizes else int(show_expr(size)) for size in _parse_exprs(shape[1:-1])))
     return name, replace(buffer, strides=tuple(ast.literal_eval(strides))) if strides else buffer
+
+
+def show_argument(size: int | Expr) -> str:
+    """A size as a call takes it."""
+    return show_expr(rewrite(lift(size), lambda node: Var(f'size("{node.name}")') if isinstance(node, Size) else None))
 
 
 def _parse_call(line: str) -> Call:

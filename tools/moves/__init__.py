@@ -4,6 +4,7 @@ from hotloop.tools.moves.algebra import Distribute, Factor
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.contraction import Pack, Tensorize
 from hotloop.tools.moves.fusion import Fission, Fuse, Inline, Recompute
+from hotloop.tools.moves.library import Accumulate
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Split
 from hotloop.tools.moves.masks import Skip
 from hotloop.tools.moves.persist import Persist
@@ -12,6 +13,7 @@ from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 
 __all__ = [
     "Absorb",
+    "Accumulate",
     "Distribute",
     "Factor",
     "Fission",

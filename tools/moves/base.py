@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from hotloop.tools.ir.expr import ZERO, Var
 from hotloop.tools.ir.program import Illegal, Nest, Program
 
 
@@ -59,6 +60,13 @@ def parse_move(text: str) -> Move:
         raise Illegal(f"cannot read the move {text!r}: {error.errors()[0]['msg']}") from None
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         raise Illegal(f"cannot read the move {text!r}: {error}") from None
+
+
+def is_whole(program: Program, nest: Nest) -> bool:
+    """Whether a nest is one plain assignment to every element of a tensor."""
+    stmt, shape = nest.stmts[0], program.buffers[nest.stmts[0].name].shape
+    sizes = tuple(nest.extents[at.name] if isinstance(at, Var) else int(at == ZERO) for at in stmt.index)
+    return len(nest.stmts) == 1 and not (stmt.reducer or stmt.when) and sizes == shape
 
 
 def require_fixed_sizes(program: Program, action: str) -> None:

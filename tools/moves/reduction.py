@@ -75,10 +75,11 @@ def _welford(program: Program, nest: Nest, total: Stmt, spread: Stmt, count: flo
 class SplitReduction(Move):
     """s[i] += x[i, k]  ->  part[i, k.o] += x[i, k]; and in a nest after it, s[i] += part[i, k.o]
 
-    The axes in `keep` become parallel.
+    The axes in `keep` become parallel. With `leading` it is part[k.o, i], which suits a tile that has lanes along i.
     """
 
     keep: tuple[str, ...]
+    leading: bool = False
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)
@@ -87,7 +88,7 @@ class SplitReduction(Move):
         if nest.reads.intersection(stmt.targets):
             raise Illegal(f"{self.at} is read in its own nest; fission its readers first")
         own = list(dict.fromkeys(name for position in stmt.index for name in sorted(position.variables)))
-        axes = [*own, *self.keep]
+        axes = [*self.keep, *own] if self.leading else [*own, *self.keep]
         known = all(name in nest.extents and nest.loops_of(Var(name)) <= stmt.loops for name in self.keep)
         if not (self.keep and known and self._distinct(nest, axes)):
             raise Illegal(f"keep one or more separate axes that {self.at} reduces")

@@ -8,15 +8,8 @@ from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, all_of, rewrite, su
 from hotloop.tools.ir.index import bounds, inside, linear, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
-from hotloop.tools.moves.base import Move, require_fixed_sizes, require_untiled
+from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes, require_untiled
 from hotloop.tools.moves.fusion import renamed
-
-
-def _whole(program: Program, nest: Nest) -> bool:
-    """Whether a nest is one plain assignment to every element of a tensor."""
-    stmt, shape = nest.stmts[0], program.buffers[nest.stmts[0].name].shape
-    sizes = tuple(nest.extents[at.name] if isinstance(at, Var) else int(at == ZERO) for at in stmt.index)
-    return len(nest.stmts) == 1 and not (stmt.reducer or stmt.when) and sizes == shape
 
 
 @dataclass(frozen=True)
@@ -28,8 +21,8 @@ class InPlace(Move):
         nest, stmt = program.find(self.at)
         require_untiled(nest, "work in place")
         copies = (each for each in program.nests if each.stmts[0].values == (Load(stmt.name, each.stmts[0].index),))
-        copy = next((each for each in copies if each.stmts[0].name in program.inputs and _whole(program, each)), None)
-        if not (copy and _whole(program, nest) and program.written_once(stmt.name)) or stmt.name in program.outputs:
+        copy = next((each for each in copies if each.stmts[0].name in program.inputs and is_whole(program, each)), None)
+        if not (copy and is_whole(program, nest) and program.written_once(stmt.name)) or stmt.name in program.outputs:
             raise Illegal(f"{self.at} is not a temporary that one assignment fills and another copies over an argument")
         old = copy.stmts[0].name
         new, kept = program.buffers[stmt.name], program.buffers[old]

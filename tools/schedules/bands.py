@@ -11,6 +11,7 @@ from hotloop.tools.schedules.script import Script
 
 Axes = tuple[str, ...]
 _SWIZZLE = 8
+_RUN = 8  # float32 values in a sector of memory
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,15 @@ class _Tiler:
     def split_reductions(self, keep: Callable[[frozenset[str]], list[str]]) -> None:
         nest = self.nest
         kept = {stmt.name: tuple(keep(nest.carried(stmt))) for stmt in nest.stmts if stmt.reduces}
-        self.script = self.script.then(*(SplitReduction(name, axes) for name, axes in kept.items() if axes))
+        moves = (SplitReduction(name, axes, self._stores_rows(name)) for name, axes in kept.items() if axes)
+        self.script = self.script.then(*moves)
+
+    def _stores_rows(self, tensor: str) -> bool:
+        """Whether a program holds a run of neighbouring results. Each part must then be stored in one piece."""
+        nest = self.nest
+        stmt = nest.writers[tensor]
+        along = Access(nest, stmt.store, self.script.program.buffers[tensor], True).stride
+        return any(along(name) == 1 and nest.extents[name] >= _RUN for name in self.lanes)
 
     def cut(self, band: Band, steps_kind: str) -> None:
         outer = list(band.axes)

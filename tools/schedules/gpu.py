@@ -5,7 +5,7 @@ from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import Kernel
 from hotloop.tools.ir.program import Illegal, Nest, Program
-from hotloop.tools.moves import Fission, Fuse, Recompute
+from hotloop.tools.moves import Accumulate, Fission, Fuse, Recompute
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
 from hotloop.tools.schedules.algebra import push_sums, skip_masked
@@ -33,7 +33,7 @@ class _Scheduler:
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
-        script = make_online(drop_copies(script))
+        script = make_online(self.accumulate(drop_copies(script)))
         if self.knobs.get("algebra"):
             script = skip_masked(fuse_forward(push_sums(script), self.accept))
         else:
@@ -53,6 +53,17 @@ class _Scheduler:
                     continue
                 script = tile(script, script.program.label(nest), self.plan(script.program, nest))
             position += 1
+        return script
+
+    def accumulate(self, script: Script) -> Script:
+        """A library adds a residual to its product where that saves a kernel."""
+        for at in script.labels:
+            followed = any(at in nest.reads for nest in script.program.nests)
+            if followed or not (moved := script.attempt(Accumulate(at))):
+                continue
+            copies = [nest for nest in moved.program.nests if not nest.writes <= script.program.buffers.keys()]
+            if all(self.with_follower(moved, copy) for copy in copies):
+                script = moved
         return script
 
     def pack(self, script: Script, at: str) -> Script:

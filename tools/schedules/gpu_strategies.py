@@ -39,6 +39,13 @@ _SEED_TILES = {
         (128, 64, 32, 1, 4, 0, 1),
     ],
     "short sum": [(64, 128, 256, 3, 4, 0, 8), (128, 128, 64, 3, 8, 0, 1), (128, 64, 32, 3, 4, 0, 1)],
+    # The other operand is read once, at the speed of memory, which takes many bytes in flight.
+    "thin": [
+        (128, 128, 128, 3, 8, 0, 1),
+        (128, 128, 128, 4, 4, 1, 1),
+        (64, 128, 64, 4, 4, 0, 1),
+        (128, 64, 128, 4, 4, 1, 1),
+    ],
     "f16": [
         (128, 128, 64, 3, 4, 0, 1),
         (128, 128, 64, 3, 4, 1, 1),
@@ -104,6 +111,8 @@ def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Stra
     nest = parts.nest
     length, channels = nest.volume(parts.depth), nest.extents[parts.depth[-1]]
     kind = "few channels" if parts.taps and channels <= 16 else "short sum" if length <= 128 else arithmetic
+    if kind == "f16" and len(parts.depth) == 1 and min(map(nest.volume, (parts.rows, parts.columns))) <= 128:
+        kind = "thin" if nest.volume(parts.batch) == 1 and length >= 1024 else kind
     fixed: Knobs = {"arithmetic": arithmetic, "fuse_reductions": 1, "recompute": 0, **_STREAMING_SEEDS[0]}
     seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
     if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows

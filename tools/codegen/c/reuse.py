@@ -11,7 +11,6 @@ from hotloop.tools.ir.index import inside, offset
 from hotloop.tools.ir.program import Buffer, Call, Nest, Program, Stmt, fresh
 
 MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache
-_FRESH_RESULTS = ("mm", "bmm", "addmm", "linear", "convolution")  # other calls may return a view of an argument
 
 
 def in_place(program: Program) -> Program:
@@ -20,7 +19,7 @@ def in_place(program: Program) -> Program:
         old = call.targets[0]
         readers = [step for step in program.steps if old in step.reads]
         private = old not in program.outputs and program.written_once(old)
-        if call.op.split(".")[1] not in _FRESH_RESULTS or not private or not readers:
+        if not call.allocates or not private or not readers:
             continue
         nest = readers[-1]
         if isinstance(nest, Nest) and (stmt := _heir(program, nest, old)):

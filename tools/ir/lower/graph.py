@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from hotloop.tools.ir.expr import Expr, Index, Load, Size, Var, lift, op, rewrite, where
+from hotloop.tools.ir.expr import Expr, Index, Load, Size, Var, lift, op, where
 from hotloop.tools.ir.index import flatten, is_index, linear, offset, value_at
 from hotloop.tools.ir.lower import scatters  # noqa: F401 (registers its rules)
 from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant, varies
@@ -21,7 +21,7 @@ from hotloop.tools.ir.lower.contractions import LIBRARY
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
 from hotloop.tools.ir.lower.sizes import float_of, size_of
 from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer, Call, Nest, Program
-from hotloop.tools.ir.text import show_expr
+from hotloop.tools.ir.text import show_argument
 
 LOWERED_OPS = frozenset(RULES)
 MAX_CONSTANT_ELEMENTS = 32  # of a tensor that forward builds from literals
@@ -243,8 +243,7 @@ class _Lowering:
                     raise Untraceable(
                         "a float that is computed from a varying size goes to an op that stays in PyTorch"
                     )
-                calls: dict[Expr, Expr] = {size: Var(f'size("{size.name}")') for size in self.symbols.values()}
-                return show_expr(rewrite(lift(value), calls.get))
+                return show_argument(value)
             if not (text := value.buffer or self._strided_view(value)):
                 self.values[arg] = self.b.store(value, _stem(arg))
             return text or self.values[arg].buffer

@@ -1,0 +1,99 @@
+"""An exported file asks Triton for a binary once for each kind of launch."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from hotloop.evals.coverage import first_choice
+from hotloop.tasks import from_live
+from hotloop.tasks.dims import buckets
+from hotloop.tools import compiler
+from hotloop.tools.export import combine, kernel_source
+from hotloop.tools.target import H100, detect
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(64), nn.Linear(64, 2112, False), nn.Linear(2112, 64, False)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).relu())
+
+
+class Jitted:
+    """Stands in for a Triton kernel and its binary, and notes the way that each launch takes."""
+
+    def __init__(self):
+        self.ways = []
+
+    def run(self, *args, grid, warmup):
+        self.ways.append("chosen")
+        return self
+
+    def __getitem__(self, grid):
+        return lambda *args: self.ways.append((grid, args[1]))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    task = from_live(nn.Softmax(1), [torch.randn(5, 12)], tmp_path_factory.mktemp("softmax"))
+    built = first_choice(compiler.trace(*task.sketch()), H100)
+    return kernel_source(task.model_copy(update={"device": "cuda"}), built)
+
+
+@pytest.fixture
+def exported(source, tmp_path, import_file):
+    (tmp_path / "kernel.py").write_text(source)
+    return import_file(tmp_path / "kernel.py")
+
+
+def test_each_kernel_of_the_file_remembers(exported):
+    assert "run" in vars(exported.y_kernel)
+
+
+def test_a_binary_serves_only_its_own_grid_sizes_and_alignment(exported):
+    kernel, x = Jitted(), torch.zeros(8)
+    exported.remember_launches(kernel)
+    calls = [(x, 16, 2), (x, 17, 2), (x[1:], 16, 2), (x, 16, 3)]
+    for tensor, size, programs in calls * 2:
+        kernel.run(tensor, size, grid=(programs,), warmup=False)
+    kernel.run(x, 16, grid=(2,), warmup=True)
+    assert kernel.ways == ["chosen"] * 4 + [((programs, 1, 1), size) for _, size, programs in calls] + ["chosen"]
+
+
+def test_a_tool_that_wraps_tritons_launcher_sees_every_launch(exported, monkeypatch):
+    monkeypatch.setattr(Jitted, "run", functools.singledispatch(Jitted.run))
+    kernel = Jitted()
+    exported.remember_launches(kernel)
+    for _ in range(3):
+        kernel.run(torch.zeros(8), 16, grid=(2,), warmup=False)
+    assert kernel.ways == ["chosen"] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", [0, 1])
+@torch.no_grad()
+def test_remembered_launches_are_right_at_each_size_and_on_any_stream(library, tmp_path, import_file, monkeypatch):
+    import triton
+
+    original, sizes = Block().cuda(), (70, 16, 17, 1, 2, 33)
+    inputs = [torch.randn(1, size, 64, device="cuda") for size in sizes]
+    task = from_live(original, inputs[:1], tmp_path, dims={"seq": (1, 70)}, axes=[{1: "seq"}])
+    parts = {each: task.sized(each) for each in buckets(task.dims)}
+    traces = {each: compiler.trace(*part.sketch(), part.dims) for each, part in parts.items()}
+    built = combine({each: compiler.build(traces[each], detect("cuda"), {"library": library}) for each in parts})
+    (tmp_path / "kernel.py").write_text(kernel_source(task, built))
+    fast = import_file(tmp_path / "kernel.py").ModelNew.from_module(original)
+    fast.strict = True
+    for x in inputs:
+        torch.testing.assert_close(fast(x), original(x))
+
+    monkeypatch.setattr(triton.JITFunction, "run", None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for x in inputs:
+            torch.cuda._sleep(1_000_000)
+            torch.testing.assert_close(fast(x.normal_()), original(x))
