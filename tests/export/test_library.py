@@ -93,7 +93,7 @@ def test_the_registered_op_keeps_to_its_schema_and_its_fake(pair):
     x = torch.randn(20, 12)
     (name,) = ops_of(torch.export.export(fast, (x,)))
     (node,) = [each for each in torch.export.export(fast, (x,)).graph.nodes if str(each.target) == name]
-    tensors = [torch.randn(each.meta["val"].shape) for each in node.args]
+    tensors = [[torch.randn(each.meta["val"].shape) for each in part] for part in node.args]
     torch.library.opcheck(node.target, tensors, test_utils=("test_schema", "test_faketensor"))
 
 
@@ -176,3 +176,27 @@ def test_a_symbolic_trace_of_a_range_records_the_original(pair):
     with pytest.warns(RuntimeWarning, match="not a plain tensor"):
         traced = make_fx(fast, tracing_mode="symbolic", _allow_non_fake_inputs=True)(x)
     torch.testing.assert_close(traced(x)[0], original(x)[0])
+
+
+class Many(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = (nn.ParameterList(torch.randn(12) for _ in range(35)) for _ in range(2))
+        self.gate = Gate()
+
+    def forward(self, x):
+        for first, second in zip(self.before, self.after, strict=True):
+            x = x * first.tanh() + second
+        return self.gate(x)
+
+
+@torch.no_grad()
+def test_an_op_takes_more_tensors_than_a_schema_has_room_for(tmp_path, export):
+    original, x = Many(), torch.randn(5, 12)
+    task = from_live(original, [x], tmp_path)
+    built = built_for(task)
+    assert len(built.arguments) > 64
+    fast = export(task, built).ModelNew.from_module(copy.deepcopy(original))
+    fast.strict = True
+    for call in (fast, torch.compile(fast, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close((call(x), fast.gate.seen), (original(x), original.gate.seen))

@@ -50,6 +50,12 @@ class _Op:
     results: int
     packed: str  # turns the Python for a sequence of results into what the schema returns
 
+    def lists(self, arguments: Sequence[str]) -> str:
+        """Python for the op's arguments, from that for the tensors of `run`."""
+        read = [each for place, each in enumerate(arguments) if place not in self.written]
+        written = [arguments[place] for place in self.written]
+        return ", ".join(f"[{', '.join(part)}]" for part in (read, written)[: 1 + bool(written)])
+
 
 def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     """The full text of a file that defines ModelNew, and needs nothing of hotloop. The original serves the `gaps`."""
@@ -143,13 +149,13 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
 
 
 def _op(task: Task, built: Built) -> _Op:
-    """Its name follows from its code, so two files that register one name register one kernel."""
-    digest = hashlib.sha256(f"{task.hash}{built.source}".encode()).hexdigest()[:10]
+    """Its name follows from its code, so two files that register one name register one kernel. Tensors go in lists,
+    since an op can have only 64 arguments."""
     written = [place for place, argument in enumerate(built.arguments) if argument in built.written]
-    kinds = [f"Tensor(a{place}!)" if place in written else "Tensor" for place in range(len(built.arguments))]
     results = len(set(re.findall(r"\bout\[\d+\]", built.returns)))
     returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    schema = f"({', '.join(f'{kind} t{place}' for place, kind in enumerate(kinds))}) -> {returned}"
+    schema = f"(Tensor[] read{', Tensor(a!)[] written' * bool(written)}) -> {returned}"
+    digest = hashlib.sha256(f"{task.hash}{built.source}{schema}".encode()).hexdigest()[:10]
     return _Op(f"kernel_{digest}", schema, written, results, "{}[0]" if results == 1 else "tuple({})")
 
 
