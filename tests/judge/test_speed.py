@@ -151,7 +151,7 @@ def test_an_allocation_that_fails_inside_nvml_is_not_the_kernels_fault():
 
 
 def test_the_hosts_time_is_that_of_a_warm_loop(monkeypatch):
-    now, costs = [0.0], iter([300e-6, 200e-6, *[90e-6] * 100])
+    now, costs = [0.0], iter([*[300e-6] * 50, 200e-6, *[90e-6] * 200])
     monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
     assert clock.warm_launch_us(lambda: now.append(now.pop() + next(costs))) == pytest.approx(90)
 

@@ -14,7 +14,7 @@ from hotloop.tools.judge import driver
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPU_FLUSH_BYTES_PER_THREAD = 4 << 20
 _HEAD_START_CYCLES = 3_000_000  # about 1.5 ms
-_WARM_CALLS = 24
+_WARM_CALLS, _WARM_S = 24, 0.03
 
 
 class Timed(NamedTuple):
@@ -87,8 +87,8 @@ def time_call(call: Callable[[], Any], device: str, drain: bool, head_starts: in
 
 def warm_launch_us(call: Callable[[], Any]) -> float:
     """The least of calls that follow each other, as in a model. A host that has just waited is up to thrice slower."""
-    times = []
-    for _ in range(_WARM_CALLS):
+    times, until = list[float](), time.perf_counter() + _WARM_S
+    while len(times) < _WARM_CALLS or time.perf_counter() < until:
         began = time.perf_counter()
         call()
         times.append((time.perf_counter() - began) * 1e6)
