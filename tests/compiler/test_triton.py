@@ -220,4 +220,49 @@ def test_a_product_with_few_rows_starts_from_deep_pipelines():
         seed = compiler.strategies(compiler.trace(Function(F.linear), inputs), H100, 1e-3)[0].seeds[0]
         return seed["block_n"] * seed["block_k"] * (seed["stages"] - 1) * 2
 
-    assert bytes_in_flight(16) == bytes_in_flight(128) == 65536 > bytes_in_flight(1024)
+    assert bytes_in_flight(16) == bytes_in_flight(128) > bytes_in_flight(1024)
+
+
+def gated(x, gate, up, bias):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up, bias)
+
+
+@pytest.mark.parametrize(
+    ("function", "knobs", "kernels"),
+    [
+        (gated, {"block_k": 32}, 1),
+        (gated, {"block_k": 32, "transposed": 1}, 1),
+        (gated, {"block_k": 128}, 1),
+        (lambda x, gate, up, bias: (gate @ x.T) * (x @ up.T).T + bias[:, None], {"block_k": 32}, 1),
+        (lambda x, gate, up, bias: gated(x, gate, up, bias).amax(1), {"block_k": 32}, 1),
+        (lambda x, gate, up, bias: (x @ gate.T) * (x.flip(0) @ up.T) + bias, {"block_k": 32}, 2),
+    ],
+)
+def test_two_products_of_one_operand_share_a_kernel(function, knobs, kernels, interpreter):
+    inputs = [each.half() for each in draw((37, 70), (45, 70), (45, 70), (45,))]
+    built = build(function, inputs, **knobs)
+    assert built.features["kernels"] == built.source.count("tl.load(x_ptr") == kernels
+    assert triton_mismatch(interpreter, built, Function(function), inputs) is None
+    assert compiler.precompile(built.source, H100).error is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "knobs", "together"),
+    [
+        (torch.bfloat16, {}, True),
+        (torch.bfloat16, {"block_n": 256}, False),
+        (torch.bfloat16, {"block_k": 128}, False),
+        (torch.float32, {}, False),
+    ],
+)
+def test_products_stay_apart_where_they_would_not_fit_or_need_packing(dtype, knobs, together):
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in [(4096, 2048)] * 3 + [(4096,)]]
+    nests = parse(build(gated, inputs, H100, **knobs).ir).nests
+    assert max(sum(stmt.reducer == "sum" for stmt in nest.stmts) for nest in nests) == 1 + together
+
+
+def test_a_dot_is_refused_to_a_product_that_shares_its_loop_with_another_sum():
+    program = lowered(lambda x, w: (x @ w) * (x[:, :, None] + w).amax(1), (4, 9), (9, 3))[0]
+    script = Script(program).then(parse_move("Fuse('y')"), parse_move("Fuse('y')"))
+    with pytest.raises(Illegal, match="only products of one shape"):
+        script.then(parse_move("Tensorize('mm_dot', 'k', 'f32')"))

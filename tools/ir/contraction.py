@@ -66,12 +66,31 @@ def is_pair(operand: Expr) -> bool:
     return isinstance(operand, Op) and operand.name == "pair"
 
 
+def _is_product(stmt: Stmt) -> bool:
+    term = stmt.values[0]
+    return stmt.reduces and stmt.reducer == "sum" and isinstance(term, Op) and term.name == "mul"
+
+
 def contraction(nest: Nest, stmt: Stmt) -> Contraction:
-    product = stmt.values[0]
-    if not (stmt.reduces and stmt.reducer == "sum" and isinstance(product, Op) and product.name == "mul"):
+    if not _is_product(stmt):
         raise Illegal(f"{stmt.name} is not a sum of products")
-    left, right = (nest.loops_of(operand) for operand in product.args)
+    first, second = stmt.values[0].children
+    left, right = nest.loops_of(first), nest.loops_of(second)
     summed = nest.carried(stmt)
     kept = stmt.loops - summed
     groups = (kept & left - right, kept & right - left, kept - (left ^ right), summed & left & right, summed)
-    return Contraction(nest, stmt, (product.args[0], product.args[1]), *map(nest.ordered, groups))
+    return Contraction(nest, stmt, (first, second), *map(nest.ordered, groups))
+
+
+def dotted(nest: Nest, loop: str) -> list[Contraction]:
+    """The statements under a loop that runs on tensor cores: neighbouring products that all sum over it."""
+    places = [place for place, stmt in enumerate(nest.stmts) if loop in stmt.loops]
+    under = nest.stmts[places[0] : places[-1] + 1]
+    made = {target for stmt in under for target in stmt.targets}
+    found = [contraction(nest, stmt) for stmt in under if _is_product(stmt) and stmt.reads.isdisjoint(made)]
+    alike = len({(frozenset((each.rows, each.columns)), each.stmt.loops) for each in found}) == 1
+    if len(found) < len(under) or not alike:
+        raise Illegal(f"only products of one shape, side by side, can share the dot {loop}; fission the others first")
+    if stray := next((each for each in found if loop not in each.depth), None):
+        raise Illegal(f"a dot needs {stray.stmt.name} to sum over {loop}, in both operands")
+    return found

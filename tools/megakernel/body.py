@@ -111,7 +111,7 @@ class Body(Kernel):
         memory of its own, since the compiler moves none across a reduction's barrier. The largest go first.
         """
         nest, serial = self.nest, {loop.name for loop in self.serial}
-        stmts = [stmt for stmt in nest.stmts if not (self.dot and stmt is self.dot.stmt)]
+        stmts = [stmt for stmt in nest.stmts if not (self.dot and stmt in self.dot)]
         loads = [
             load
             for load in dict.fromkeys(load for stmt in stmts for load in stmt.loads)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, is_pair
+from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, dotted, is_pair
 from hotloop.tools.ir.expr import Expr, Load, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -23,6 +23,7 @@ class Tensorize(Move):
 
     Formats: `f32` (no tensor cores), `tf32`, `f16`, `bf16`, and `f16x3`: three float16 products of high and low
     parts, about as accurate as float32. With `f16x3`, an operand that is not packed is split in registers.
+    Neighbouring products of one shape may share the loop.
     """
 
     loop: str
@@ -35,8 +36,7 @@ class Tensorize(Move):
             raise Illegal(f"the format is one of {', '.join(FORMATS)}")
         if self.loop not in contraction(nest, stmt).depth or any(loop.kind == "dot" for loop in nest.loops):
             raise Illegal(f"tensorize one loop of a nest, which {self.at} sums and both operands use")
-        if any(self.loop in other.loops for other in nest.stmts if other is not stmt):
-            raise Illegal(f"another statement runs under {self.loop}; fission it first")
+        dotted(nest, self.loop)
         loops = tuple(Loop(loop.name, loop.extent, "dot", self.format) if each is loop else each for each in nest.loops)
         return program.swap(nest, check(replace(nest, loops=loops)))
 

@@ -39,7 +39,7 @@ class _Scheduler:
         else:
             script = fuse_forward(script, self.accept)
         for at in script.labels:
-            script = self.pack(script, at)
+            script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
         script = inline_cheap(script, lambda nest: not product_of(nest) and not _has_window(nest))
@@ -65,6 +65,13 @@ class _Scheduler:
             if all(self.with_follower(moved, copy) for copy in copies):
                 script = moved
         return script
+
+    def pair(self, script: Script, at: str) -> Script:
+        """Two products of one operand that meet in an epilogue take one kernel, and neither result is stored."""
+        fused = script.attempt(Fuse(at)) if product_of(script.nest(at)) else None
+        parts = fused and product_of(fused.nest(at))
+        paired = fused and parts and len(tensor_core.twins(fused.program, parts)) == 2
+        return fused if fused and paired and self.runs_well(fused, at) else script
 
     def pack(self, script: Script, at: str) -> Script:
         parts = product_of(script.nest(at))
@@ -100,7 +107,7 @@ class _Scheduler:
         return None
 
     def accept(self, before: Script, after: Script, at: str) -> bool:
-        """A fusion stands if the nest that it gives can be tiled well, and written as Triton."""
+        """Whether a nest does well to join the one before it."""
         consumer, nest = before.nest(at), after.nest(at)
         if product_of(consumer) or any(condition.loads for stmt in nest.stmts for condition in stmt.when):
             return False
@@ -110,6 +117,11 @@ class _Scheduler:
             and any(stmt.reducer for stmt in consumer.stmts)
         ):
             return False
+        return self.runs_well(after, at)
+
+    def runs_well(self, after: Script, at: str) -> bool:
+        """Whether a nest can be tiled well, and written as Triton."""
+        nest = after.nest(at)
         try:
             tiling = self.plan(after.program, nest)
             if tiling.efficient:

@@ -41,10 +41,10 @@ _SEED_TILES = {
     "short sum": [(64, 128, 256, 3, 4, 0, 8), (128, 128, 64, 3, 8, 0, 1), (128, 64, 32, 3, 4, 0, 1)],
     # The other operand is read once, at the speed of memory, which takes many bytes in flight.
     "thin": [
-        (128, 128, 128, 3, 8, 0, 1),
-        (128, 128, 128, 4, 4, 1, 1),
         (64, 128, 64, 4, 4, 0, 1),
         (128, 64, 128, 4, 4, 1, 1),
+        (128, 128, 64, 4, 8, 0, 1),
+        (128, 128, 128, 3, 8, 0, 1),
     ],
     "f16": [
         (128, 128, 64, 3, 4, 0, 1),
@@ -107,12 +107,17 @@ def _is_matrix_vector(nest: Nest) -> bool:
     return few < 4 and many >= 8 and bool(parts.depth) and not parts.taps
 
 
+def _is_thin(parts: Contraction) -> bool:
+    rows, columns, batch, depth = map(parts.nest.volume, (parts.rows, parts.columns, parts.batch, parts.depth))
+    return len(parts.depth) == batch == 1 and not parts.taps and min(rows, columns) <= 128 and depth >= 1024
+
+
 def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Strategy:
     nest = parts.nest
     length, channels = nest.volume(parts.depth), nest.extents[parts.depth[-1]]
     kind = "few channels" if parts.taps and channels <= 16 else "short sum" if length <= 128 else arithmetic
-    if kind == "f16" and len(parts.depth) == 1 and min(map(nest.volume, (parts.rows, parts.columns))) <= 128:
-        kind = "thin" if nest.volume(parts.batch) == 1 and length >= 1024 else kind
+    if kind == "f16" and _is_thin(parts):
+        kind = "thin"
     fixed: Knobs = {"arithmetic": arithmetic, "fuse_reductions": 1, "recompute": 0, **_STREAMING_SEEDS[0]}
     seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
     if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows

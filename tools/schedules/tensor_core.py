@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.contraction import Contraction, contraction, is_pair
+from hotloop.tools.ir.contraction import Contraction, contraction, dotted, is_pair
 from hotloop.tools.ir.expr import Expr, Load
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import Pack
@@ -13,6 +13,7 @@ from hotloop.tools.target import Target
 
 _WIDEST = 256  # columns of one tile
 _LOOPED = 256  # points of an epilogue's window that one program walks
+_TOTALS = 1 << 15  # running sums that fit the registers of one program
 _REUSE = 256  # an operand whose elements are used no more often than this is not worth a pass to pack it
 
 
@@ -37,6 +38,18 @@ def product_of(nest: Nest) -> Contraction | None:
     sides = sorted((nest.volume(parts.rows), nest.volume(parts.columns)))
     plain = parts.depth == parts.summed and all(operand.loads for operand in parts.operands)
     return parts if plain and sides[0] >= 4 and sides[1] >= 8 and nest.volume(parts.depth) >= 4 else None
+
+
+def twins(program: Program, parts: Contraction) -> list[Contraction]:
+    """The products that open the nest, as a gated layer's do, if they share an operand and none needs packing."""
+    try:
+        found = dotted(parts.nest, parts.depth[0])
+    except Illegal:
+        return [parts]
+    operands = {operand for each in found for operand in each.operands}
+    plain = len(parts.depth) == 1 and not parts.taps and all(_dtype(program, each) != "f32" for each in operands)
+    alike = len({_dtype(program, each) for each in operands}) == 1 and len(operands) == len(found) + 1
+    return found if plain and alike else [parts]
 
 
 def _dtype(program: Program, operand: Expr) -> str:
@@ -67,7 +80,8 @@ def splits_depth(parts: Contraction, target: Target) -> int:
 
 
 def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> Tiling:
-    nest, epilogue = parts.nest, parts.nest.stmts[1:]
+    nest, products = parts.nest, twins(program, parts)
+    epilogue = nest.stmts[len(products) :]
     kept = {*parts.rows, *parts.columns, *parts.batch}
     if any(stmt.along or not stmt.loops <= kept for stmt in epilogue):
         raise Illegal("an epilogue may only map and reduce the contraction's own axes")
@@ -97,15 +111,20 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     depth = Band(parts.depth, "pipeline", block_k, dot=max(formats, key=len))
     if (pieces := splits_depth(parts, target)) > 1 and not epilogue:
         depth = replace(depth, outer="grid", steps=-(-depth.count(nest) // pieces))
-    stage_bytes = (height + width) * block_k * (2 if depth.dot in ("f16", "bf16") and all(packed) else 4)
+    loaded = {operand for each in products for operand in each.operands}
+    lines = sum(width if nest.loops_of(operand).isdisjoint(parts.rows) else height for operand in loaded)
+    stage_bytes = lines * block_k * (2 if depth.dot in ("f16", "bf16") and all(packed) else 4)
     stages = max(min(knobs.stages, (target.shared_bytes - 2048) // stage_bytes), 1)
 
-    if all(math.prod(band.count(nest) for band in side if band.lanes > 1) > 4 for side in (rows, columns)):
+    down, across = (math.prod(band.count(nest) for band in side if band.lanes > 1) for side in (rows, columns))
+    if down > 1 and across > 4:
         rows = [replace(band, swizzle=band.outer == "grid" and band.lanes > 1) for band in rows]
     transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed
-    warps = max(min(knobs.warps, height * width // 1024), 4) if height * width <= 1 << 14 else 8
+    totals = height * width * len(products)
+    warps = max(min(knobs.warps, totals // 1024), 4) if totals <= 1 << 14 else 8
     tiling = Tiling((*batch, *rows, *columns, depth), warps, stages, parts.columns if transposed else ())
-    return replace(tiling, efficient=_worthwhile(parts, tiling, spread, height * width, target))
+    fits = len(products) == 1 or (totals <= _TOTALS and stages >= min(knobs.stages, 3))
+    return replace(tiling, efficient=fits and _worthwhile(parts, tiling, spread, height * width, target))
 
 
 def _resident(band: Band, steps: int) -> Band:
@@ -182,4 +201,4 @@ def _worthwhile(parts: Contraction, tiling: Tiling, spread: list[Stmt], area: in
             return False
     alone = nest.volume((*parts.batch, *parts.rows, *parts.columns)) // area
     crowded = tiling.programs(nest) * max(band.steps for band in lanes) >= min(4 * target.cores, alone // 2)
-    return crowded and looped <= _LOOPED and area <= 1 << 15 and splits_depth(parts, target) == 1
+    return crowded and looped <= _LOOPED and area <= _TOTALS and splits_depth(parts, target) == 1

@@ -1,10 +1,11 @@
-"""A sum of products on tensor cores."""
+"""Sums of products on tensor cores."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
-from hotloop.tools.ir.contraction import contraction, is_pair
+from hotloop.tools.ir.contraction import dotted, is_pair
 from hotloop.tools.ir.expr import Expr, Load, where
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
 
@@ -16,34 +17,35 @@ class Dot:
     """The operand that owns the first lane goes on the left, where Hopper can take it from registers."""
 
     def __init__(self, nest: Nest, loop: Loop) -> None:
-        under = [stmt for stmt in nest.stmts if loop.name in stmt.loops]
-        self.stmt: Stmt = under[0]
-        parts = contraction(nest, self.stmt)
-        if len(under) > 1 or loop.name not in parts.depth:  # a move since Tensorize may have changed the nest
-            raise Illegal(f"a dot needs {self.stmt.name} to sum over {loop.name}, in both operands and alone")
-        lanes = [each.name for each in nest.loops if each.kind == "lane" and each.name in self.stmt.loops]
+        products = dotted(nest, loop.name)  # a move since Tensorize may have changed the nest
+        parts = products[0]
+        lanes = [each.name for each in nest.loops if each.kind == "lane" and each.name in parts.stmt.loops]
         sides = [tuple(lane for lane in lanes if lane in side) for side in (parts.rows, parts.columns)]
         if not all(sides) or sum(map(len, sides)) != len(lanes):
-            raise Illegal(f"a dot needs lanes for the rows and for the columns of {self.stmt.name}, and no others")
-        swapped = lanes[0] in sides[1]
-        self.rows, self.columns = sides[::-1] if swapped else sides
-        self.operands = parts.operands[::-1] if swapped else parts.operands
+            raise Illegal(f"a dot needs lanes for the rows and for the columns of {parts.stmt.name}, and no others")
+        self.rows, self.columns = sides if lanes[0] in sides[0] else sides[::-1]
+        self.operands = {each.stmt: each.operands[:: 1 if lanes[0] in each.rows else -1] for each in products}
         self.depth, self.format = (loop.name,), str(loop.option)
         self.dims: Frame = (self.rows, self.columns)
+        self._ready: dict[tuple[Expr, ...], tuple[list[str], str]] = {}  # an operand that products share is loaded once
+
+    def __contains__(self, stmt: Stmt) -> bool:
+        return stmt in self.operands
 
     def widen(self, widths: dict[str, int]) -> None:
         for dim in (self.rows, self.columns, self.depth):
             widths[dim[0]] *= max(_SMALLEST // math.prod(widths[lane] for lane in dim), 1)
 
-    def product(self, tiles: Tiles, conditions: list[Expr], total: str | None) -> str:
+    def product(self, tiles: Tiles, stmt: Stmt, conditions: list[Expr], total: str | None) -> str:
         """Code for one step's product, added to `total` if there is one."""
         frames = ((self.rows, self.depth), (self.depth, self.columns))
         fits = [[c for c in conditions if tiles.nest.loops_of(c).isdisjoint(side)] for side in self.dims[::-1]]
         if not set(conditions) <= {*fits[0], *fits[1]}:
-            raise Illegal(f"a condition on {self.stmt.name} ties its rows to its columns")
-        (a, a_unit), (b, b_unit) = (
-            self._operand(tiles, *each) for each in zip(self.operands, frames, fits, strict=True)
-        )
+            raise Illegal(f"a condition on {stmt.name} ties its rows to its columns")
+        keys = [(operand, *fit) for operand, fit in zip(self.operands[stmt], fits, strict=True)]
+        for key, frame in zip(keys, frames, strict=True):
+            self._ready[key] = self._ready.get(key) or self._operand(tiles, key[0], frame, key[1:])
+        (a, a_unit), (b, b_unit) = (self._ready[key] for key in keys)
         units = "".join(f" * {unit}" for unit in (a_unit, b_unit) if unit)
         if self.format != "f16x3" and not units:
             precision = {"f32": ', input_precision="ieee"', "tf32": ', input_precision="tf32"'}.get(self.format, "")
@@ -58,7 +60,7 @@ class Dot:
             tiles.line("# Tensor cores truncate as they add, so each step is summed apart from the total.")
         return f"{total} + " * bool(total) + f"tl.dot({a[0]}, {b[0]}{small}){units}"
 
-    def _operand(self, tiles: Tiles, operand: Expr, frame: Frame, conditions: list[Expr]) -> tuple[list[str], str]:
+    def _operand(self, tiles: Tiles, operand: Expr, frame: Frame, conditions: Sequence[Expr]) -> tuple[list[str], str]:
         """Names for its high part and any low part, and for the unit that they are scaled by."""
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
         split = is_pair(operand) and self.format == "f16x3"

@@ -102,8 +102,8 @@ class Kernel:
                 self._loop(item)
             elif item.along:
                 self._scan(item)
-            elif self.dot and item is self.dot.stmt:
-                self._dot(self.dot)
+            elif self.dot and item in self.dot:
+                self._dot(self.dot, item)
             elif item.reducer:
                 self._reduce(item)
             else:
@@ -126,8 +126,8 @@ class Kernel:
             tiles.line(f"for {counter} in {steps}:\n{body}")
         for stmt in begun:
             state = [replace(total, depth=len(tiles.scopes) - 1) for total in self.totals.pop(stmt.name)]
-            if self.dot and stmt is self.dot.stmt:
-                self._finish_dot(self.dot, state[0])
+            if self.dot and stmt in self.dot:
+                self._finish_dot(self.dot, stmt, state[0])
             elif stmt.reduces:
                 self._finish(stmt, tuple(map(tiles.bind, state)), folded=stmt.reducer in _FOLDED_EACH_STEP)
 
@@ -144,7 +144,7 @@ class Kernel:
             if inner.name in stmt.loops - carried:
                 raise Illegal(f"{stmt.name} accumulates over {loop.name} outside {inner.name}; interchange them")
         dims = tiles.dims_of(stmt.loops - carried if stmt.along or stmt.reducer in _FOLDED_EACH_STEP else stmt.loops)
-        if self.dot and stmt is self.dot.stmt:
+        if self.dot and stmt in self.dot:
             dims = self.dot.dims
         self.totals[stmt.name] = []
         for place, (target, start) in enumerate(zip(stmt.targets, self._identity(stmt), strict=True)):
@@ -232,21 +232,21 @@ class Kernel:
         if stmt.name in self.totals:
             self._advance(stmt, self._fold(stmt, (tiles.bind(term),)))
 
-    def _dot(self, dot: Dot) -> None:
-        summed = self.nest.carried(dot.stmt)
-        conditions = [c for c in self._doubts(dot.stmt) if self.nest.loops_of(c) & summed]
-        total = self.totals[dot.stmt.name][0].code if dot.stmt.name in self.totals else None
-        code = dot.product(self.tiles, conditions, total)
+    def _dot(self, dot: Dot, stmt: Stmt) -> None:
+        summed = self.nest.carried(stmt)
+        conditions = [c for c in self._doubts(stmt) if self.nest.loops_of(c) & summed]
+        total = self.totals[stmt.name][0].code if stmt.name in self.totals else None
+        code = dot.product(self.tiles, stmt, conditions, total)
         if total:
             self.tiles.line(f"{total} = {code}")
         else:
-            self._finish_dot(dot, Value(code, dot.dims, len(self.tiles.scopes) - 1, level=0))
+            self._finish_dot(dot, stmt, Value(code, dot.dims, len(self.tiles.scopes) - 1, level=0))
 
-    def _finish_dot(self, dot: Dot, total: Value) -> None:
-        tiles, summed = self.tiles, self.nest.carried(dot.stmt)
-        keep = tiles.condition(c for c in self._doubts(dot.stmt) if not self.nest.loops_of(c) & summed)
-        result = tiles.bind(tiles.assign(dot.stmt.name, dot.result(tiles, total)))
-        self._write(dot.stmt, [tiles.value(where(keep, result, 0.0))])
+    def _finish_dot(self, dot: Dot, stmt: Stmt, total: Value) -> None:
+        tiles, summed = self.tiles, self.nest.carried(stmt)
+        keep = tiles.condition(c for c in self._doubts(stmt) if not self.nest.loops_of(c) & summed)
+        result = tiles.bind(tiles.assign(stmt.name, dot.result(tiles, total)))
+        self._write(stmt, [tiles.value(where(keep, result, 0.0))])
 
     def _write(self, stmt: Stmt, values: Sequence[Value]) -> None:
         tiles, scope = self.tiles, self.tiles.scopes[-1]
