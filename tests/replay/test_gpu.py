@@ -3,6 +3,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from hotloop import backend
 
 pytestmark = pytest.mark.gpu
 
@@ -25,3 +28,18 @@ def test_record_remix_and_replay_on_a_gpu(tmp_path, hotloop):
     assert outcomes["accumulate"]["key"] in json.loads(replayed.stdout)["used"]
     numbers = [[float(word) for word in text.split()[-3:]] for text in (replayed.stderr, recorded.stdout)]
     assert numbers[0] == pytest.approx(numbers[1], rel=1e-4)
+
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@torch.no_grad()
+def test_the_backend_finds_a_kernel_on_a_gpu(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    layer, x = Layer(4096, 4096).cuda(), torch.randn(1024, 4096, device="cuda")
+    compiled = torch.compile(layer, backend=backend.backend, options={"search": True, "effort": "quick"})
+    with caplog.at_level("INFO", "hotloop"):
+        torch.testing.assert_close(compiled(x), layer(x), atol=2e-5, rtol=0)
+    assert "1 kernels stand in for 2 of the graph's 2 nodes" in caplog.text
