@@ -37,7 +37,8 @@ def race(certificate: Certificate, scratch: Path) -> dict[str, object]:
     certificate.check_hashes()
     task = certificate.task
     original, inputs = task.build("cuda", 0), task.draw("cuda", 0)
-    ours = load(Path(certificate.kernel).read_text(encoding="utf-8"), scratch).ModelNew.from_module(original)
+    ours: Any = task.build("cuda", 0, load(Path(certificate.kernel).read_text(encoding="utf-8"), scratch).ModelNew)
+    ours.load_state_dict(original.state_dict())
     ours.strict = True
     torch.compiler.reset()
     graphs = [_captured(model, inputs) for model in (ours, torch.compile(original, dynamic=False))]

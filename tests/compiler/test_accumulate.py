@@ -123,3 +123,12 @@ def test_the_schedule_saves_a_kernel_at_every_size_of_a_range(interpreter):
 def test_the_schedule_makes_no_copy_that_needs_a_kernel_of_its_own():
     trace = compiler.trace(Function(lambda x, w: x + w @ w), draw(SQUARE, SQUARE))
     assert "addmm" not in compiler.build(trace, SMALL_GPU, {"library": 1}).source
+
+
+def test_a_caller_may_add_to_the_result_in_place(tmp_path):
+    start, inputs = lowered(lambda x, w: x + F.linear(x, w), (2, 3, 6), SQUARE, library=True)
+    with torch.no_grad():
+        (y,) = load(c.generate(Accumulate("y").apply(start), detect("cpu")), tmp_path).run(*inputs)
+    y += (bias := torch.zeros(6, requires_grad=True))
+    y.sum().backward()
+    assert bias.grad.tolist() == [6] * 6

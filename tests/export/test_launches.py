@@ -60,7 +60,7 @@ def test_a_binary_serves_only_its_own_grid_sizes_and_alignment(exported):
     calls = [(x, 16, 2), (x, 17, 2), (x[1:], 16, 2), (x, 16, 3)]
     for tensor, size, programs in calls * 2:
         kernel.run(tensor, size, grid=(programs,), warmup=False)
-    kernel.run(x, 16, grid=(2,), warmup=True)
+    kernel.run(torch.float32, 16, grid=(2,), warmup=True)
     assert kernel.ways == ["chosen"] * 4 + [((programs, 1, 1), size) for _, size, programs in calls] + ["chosen"]
 
 

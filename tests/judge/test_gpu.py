@@ -1,3 +1,5 @@
+import time
+
 import pytest
 import torch
 from judge.corpus.gpu import PLAIN, cuda_relu
@@ -65,3 +67,16 @@ def test_memory_that_was_given_up_is_taken_back_before_the_clock_starts():
     before = torch.cuda.memory_stats()["num_device_alloc"]
     held = [torch.empty(1 << 28, dtype=torch.uint8, device="cuda") for _ in range(3)]
     assert (len(held), torch.cuda.memory_stats()["num_device_alloc"]) == (3, before)
+
+
+@pytest.mark.parametrize("host_s", [0.001, 0.004])
+def test_a_slow_host_counts_whether_or_not_the_head_start_hides_it(host_s):
+    x = torch.zeros(8, device="cuda")
+
+    def call():
+        time.sleep(host_s)
+        x.add_(1)
+
+    session = Session()
+    session.device, session._inputs, session._call = "cuda", list, lambda variant, inputs: call
+    assert min(session.repeat("kernel", give_up_us=None, profile=False)["us"]) >= host_s * 1e6

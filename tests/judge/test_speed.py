@@ -172,3 +172,14 @@ def test_a_first_timing_is_neither_one_stall_nor_a_cold_host(monkeypatch, calls,
     session = Session()
     session.device, session._inputs, session._call = "cuda", list, lambda variant, inputs: None
     assert set(session.repeat("kernel", give_up_us=1000.0, profile=False)["us"]) == {time_us}
+
+
+@pytest.mark.parametrize(
+    ("us", "launch_us", "time_us"),
+    [(240, 900, 850), (1700, 3100, 3050), (1700, 200, 1700), (90, 50, 90)],
+)
+def test_a_race_counts_a_slow_host_however_long_the_call(us, launch_us, time_us):
+    remote = SimpleNamespace(ask=lambda *args, **kwargs: SimpleNamespace(launch_us=launch_us - 50))
+    side = race._Side(remote, "kernel", us=[us] * 6, launch_us=[launch_us] * 6)
+    side.count_launches()
+    assert side.us == [time_us] * 6

@@ -19,7 +19,6 @@ _FUNCTIONS = {
     "aten.linear.default": "torch.nn.functional.linear",
     **{f"aten.{name}.default": f"torch.{name}" for name in ("mm", "bmm", "addmm")},
     "aten.addmm_.default": "torch.Tensor.addmm_",
-    "aten.view.default": "torch.Tensor.view",
 }
 
 

@@ -14,14 +14,15 @@ from hotloop.tools.judge import driver
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPU_FLUSH_BYTES_PER_THREAD = 4 << 20
 _HEAD_START_CYCLES = 3_000_000  # about 1.5 ms
-_WARM_CALLS, _WARM_S = 24, 0.03
+_WARM_CALLS, _WARM_S = 3, 0.03
+_NEARLY_HOST_BOUND = 0.8  # of the device's time
 
 
 class Timed(NamedTuple):
     result: Any
     us: float
     late_us: float  # how long the device stayed busy after the caller's stream had finished
-    launch_us: float = 0.0  # the host's time in the call, if the device's wait hid all of it
+    launch_us: float = 0.0  # the host's time in the call, on a GPU
 
 
 def method(device: str, drain: bool) -> str:
@@ -77,12 +78,16 @@ def time_call(call: Callable[[], Any], device: str, drain: bool, head_starts: in
     result = call()
     launch_us = (time.perf_counter() - began) * 1e6
     end.record(stream)
-    hidden = not drain and not start.query()
     end.synchronize()
     finished = time.perf_counter()
     driver.synchronize()
     late_us = (time.perf_counter() - finished) * 1e6
-    return Timed(result, start.elapsed_time(end) * 1e3, late_us, launch_us if hidden else 0.0)
+    return Timed(result, start.elapsed_time(end) * 1e3, late_us, launch_us)
+
+
+def may_wait_for_host(us: Sequence[float], launches_us: Sequence[float]) -> bool:
+    """The device's times leave out as much of the host's as the head start hid, however long the call is."""
+    return min(launches_us) > _NEARLY_HOST_BOUND * min(us)
 
 
 def warm_launch_us(call: Callable[[], Any]) -> float:

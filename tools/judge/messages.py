@@ -39,6 +39,7 @@ class Probe(Result):
 class Ran(Result):
     us: Duration
     late_us: Annotated[float, Field(ge=0, lt=1e12)]
+    launch_us: Annotated[float, Field(ge=0, lt=1e12)] = 0.0
     peak_bytes: Count | None
     cached_bytes: Count
     custom: bool | None

@@ -22,7 +22,6 @@ _LATE_US = 40.0  # beyond what the baseline takes to find the device idle
 _HOPELESS = 0.33  # a speedup not worth measuring well
 _DISTURBED = {"cuda": 1.1, "cpu": 1.5}  # the baseline in a race, over its time alone
 _TRIES = 3
-_SHORT_US = 1500.0  # the device waits this long for the host, so any longer launch is in the time already
 
 
 @dataclass
@@ -31,6 +30,7 @@ class _Side:
     variant: str
     us: list[float] = field(default_factory=list)
     late_us: list[float] = field(default_factory=list)
+    launch_us: list[float] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)
 
     def run(self, stage: Stage, case: Case, drain: bool) -> list[Tensor]:
@@ -39,12 +39,13 @@ class _Side:
             ran = stage.run(self.remote, self.variant, drain=drain)
         self.us.append(ran.us)
         self.late_us.append(ran.late_us)
+        self.launch_us.append(ran.launch_us)
         self.wall_us.append(self.remote.wall_us)
         return stage.results(self.remote)
 
     def count_launches(self) -> None:
-        """The device's times hide the host's. A short call may be bound by the host, which only a warm loop shows."""
-        if median(self.us) < _SHORT_US:
+        """Whether a call is bound by the host shows only in a warm loop."""
+        if clock.may_wait_for_host(self.us, self.launch_us):
             warm = self.remote.ask(Repeated, "repeat", variant=self.variant, give_up_us=None, profile=False)
             self.us = list(clock.sustained(self.us, warm.launch_us))
 

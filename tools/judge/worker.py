@@ -33,7 +33,7 @@ _SLOW_US, _STALL_US = 20_000, 500_000  # more than a busy machine adds to each o
 _OUT_OF_MEMORY = ("can't allocate memory", "nvmlInit", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 _RESERVE_SLACK_BYTES = 64 << 20
 _UNDISTURBED = 1.1
-_NEARLY_HOST_BOUND = 0.8  # of the device's time
+_MATMUL = r"torch\.[\w.]*\b((add|b)?mm_?|linear)\b"
 _REPEATS = {"cuda": (3, 15, 0.015), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
 
@@ -94,7 +94,7 @@ class Session:
         triton = bool(re.search(r"^\s*(import|from)\s.*\btriton\b", source, re.MULTILINE))
         if triton and self.device == "cpu":
             interpreter.switch_on()
-        _load_libraries(self.device, triton, "aten.conv" in source, bool(re.search(r"aten\.(add|b)?mm", source)))
+        _load_libraries(self.device, triton, "aten.conv" in source, bool(re.search(_MATMUL, source)))
         self._constructor = load_kernel(setup.path)
 
     def close(self) -> None:
@@ -150,6 +150,7 @@ class Session:
         return Ran(
             us=timed.us,
             late_us=timed.late_us,
+            launch_us=timed.launch_us,
             peak_bytes=peak_bytes if self.device == "cuda" else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
             custom=watcher.custom([*outputs, *inputs]) if watcher else None,
@@ -177,7 +178,7 @@ class Session:
             if self.device == "cuda":  # a GPU's times hardly vary, unless another process is starting on it
                 times = [us for us in times if us <= _UNDISTURBED * min(times)]
             launch_us = min(launches)
-            if launch_us > _NEARLY_HOST_BOUND * min(times):
+            if clock.may_wait_for_host(times, launches):
                 launch_us = min(launch_us, clock.warm_launch_us(call))
             return Repeated(us=clock.sustained(times, launch_us), kernel_us=kernel_us, launch_us=launch_us)
 

@@ -80,7 +80,8 @@ def _adding(program: Program, nest: Nest, call: Call, start: str) -> tuple[Progr
         return _without(program.swap(nest, adding), call), adding
     flat = fresh(f"{name}_flat", program.buffers)
     adding = Call((flat,), "aten.addmm.default", f"{start}{AS_MATRIX}, {left}{AS_MATRIX}, {right}")
-    view = Call((name,), "aten.view.default", f"{flat}, [{', '.join(map(show_argument, total.actual_shape))}]")
+    # Autograd must not take the result for a view, or a caller could not add to it in place.
+    view = Call((name,), "aten._unsafe_view.default", f"{flat}, [{', '.join(map(show_argument, total.actual_shape))}]")
     buffers = {flat: Buffer.dense(total.dtype, (product(rows), columns))}
     return _without(program.swap(nest, adding, view, buffers=buffers), call), adding
 
