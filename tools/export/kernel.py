@@ -143,9 +143,15 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         nesting=tuple(pytree.tree_map(lambda _: 0, call.inputs)) if nested else None,
         same=[(first[id(leaf)], index) for index, leaf in enumerate(leaves) if first.get(id(leaf), index) != index],
         written=[key for key in task.mutates if isinstance(key, int)],
+        versioned=[place for place, argument in enumerate(built.arguments) if _is_versioned(task, argument.key)],
         settings=_wrapped([repr(fact) for fact in task.settings]),
         settings_of=inspect.getsource(settings_of).strip(),
     )
+
+
+def _is_versioned(task: Task, key: object) -> bool:
+    """Whether autograd must hear of a write. A norm saves its running statistics, and may update them all the same."""
+    return key in task.mutates and str(key).rpartition(".")[2] not in ("running_mean", "running_var")
 
 
 def _op(task: Task, built: Built) -> _Op:
