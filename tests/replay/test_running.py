@@ -1,6 +1,7 @@
 """Starting a program, choosing among winners, and sharing the budget. Nothing here needs a kernel."""
 
 import inspect
+import os
 import runpy
 import signal
 import subprocess
@@ -76,6 +77,41 @@ def test_an_interrupt_reaches_the_program(tmp_path):
         process.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in process.stderr.read()
     assert process.returncode == load(tmp_path).status == 130
+
+
+COUNTS_SIGNALS = """
+import os, signal, sys, time
+heard = []
+signal.signal(int(sys.argv[1]), lambda *_: heard.append(1))
+if sys.argv[2] == "True":
+    os.setpgid(0, 0)
+for turn in (1, 2):
+    print("ready", flush=True)
+    deadline = time.monotonic() + 20
+    while len(heard) < turn and time.monotonic() < deadline:
+        pass
+    time.sleep(0.5)
+sys.exit(len(heard))
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "leaves_the_group"),
+    [
+        (signal.SIGINT, os.killpg, False),
+        (signal.SIGTERM, os.killpg, False),
+        (signal.SIGHUP, os.kill, False),
+        (signal.SIGINT, os.killpg, True),
+    ],
+)
+def test_the_program_hears_each_signal_once(tmp_path, number, send, leaves_the_group):
+    ours = [sys.executable, "-c", "from hotloop.cli import main; main()", "record", "--out", tmp_path, "--"]
+    program = [sys.executable, "-c", COUNTS_SIGNALS, str(int(number)), str(leaves_the_group)]
+    with subprocess.Popen([*ours, *program], start_new_session=True, stdout=subprocess.PIPE, text=True) as process:
+        for _ in range(2):
+            assert process.stdout.readline() == "ready\n"
+            send(process.pid, number)
+    assert process.returncode == 2
 
 
 def test_a_live_function_keeps_its_identity_and_closure():

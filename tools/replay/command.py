@@ -5,22 +5,19 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import IO, Any, Self
 
 from hotloop.tasks import TaskError
+from hotloop.tools.replay import signals
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 _OPTION = re.compile(r"-([^-cmWX]*)([cmWX]?)(.*)", re.DOTALL)  # plain flags, then one that takes a value
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -71,26 +68,16 @@ class Command:
     def run(self, job: dict[str, Any] | None, **streams: IO[bytes] | int | None) -> Ended:
         """Without a job, nothing of hotloop enters the program's process."""
         inside = [] if job is None else [str(Path(__file__).with_name("boot.py")), json.dumps(job)]
-        heard: list[int] = []
         started = time.perf_counter()
         try:
             process = subprocess.Popen([*self.python, *inside, *self.program], **streams)  # type: ignore[call-overload]
         except OSError as error:
             raise TaskError(f"cannot run {self.python[0]}: {error.strerror}") from None
 
-        def pass_on(number: int, frame: FrameType | None) -> None:
-            heard.append(number)
-            if number != signal.SIGINT or not _in_foreground():  # a terminal's Ctrl-C has reached the program too
-                process.send_signal(number)
-
-        hears = threading.current_thread() is threading.main_thread()
-        handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON if hears}
-        try:
+        with signals.passed_to(process) as heard:
             status = process.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        return Ended(status if status >= 0 else 128 - status, time.perf_counter() - started, bool(heard))
+            seconds = time.perf_counter() - started
+        return Ended(status if status >= 0 else 128 - status, seconds, bool(heard))
 
 
 def _interpreter_of(script: str) -> tuple[str, ...]:
@@ -101,9 +88,3 @@ def _interpreter_of(script: str) -> tuple[str, ...]:
         if any(_PYTHON.fullmatch(Path(word).name) for word in words):
             return tuple(words)
     raise TaskError(f"{script} is not Python. Give the Python command that it runs: python app.py, or python -m app")
-
-
-def _in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
