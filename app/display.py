@@ -173,7 +173,7 @@ def _baseline_note(result: Result) -> str:
 
 def _ratios(result: Result) -> str:
     if not result.speedup_interval:
-        return ""
+        return "timed later than the rows above"  # a noisy machine may have run at another pace
     return "{:.2f}x ({:.2f} to {:.2f})".format(result.speedup or 0.0, *result.speedup_interval)
 
 

@@ -25,10 +25,8 @@ def show_recording(screen: Console, recording: Recording, folder: str) -> None:
     screen.print(table)
     covered = sum(recording.share(spot) for spot in recording.spots if spot.instances)
     size = f"{sum(recording.stored_bytes.values()) / 2**20:.1f} MiB"
-    summary = (
-        f"{len(recording.spots)} spots hold {covered:.0%} of the {_time(recording.seconds)} in kernels. {size} kept."
-    )
-    screen.print(summary, soft_wrap=True)
+    spots = "1 spot holds" if len(recording.spots) == 1 else f"{len(recording.spots)} spots hold"
+    screen.print(f"{spots} {covered:.0%} of the {_time(recording.seconds)} in kernels. {size} kept.", soft_wrap=True)
     if recording.status:
         screen.print(f"The program ended with status {recording.status}. What it did until then is kept.")
     if covered:

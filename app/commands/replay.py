@@ -37,7 +37,7 @@ def replay(
 
     def trial(keys: Sequence[str]) -> Any:
         run = whole.quiet_run(command, recording, keys)
-        _say(f"a trial run with {len(keys)} winners took {run.ended.seconds:.2f} s")
+        _say(f"a trial run with {_winners(len(keys))} took {run.ended.seconds:.2f} s")
         return run
 
     try:
@@ -70,8 +70,12 @@ def replay(
     else:
         if runs != 0:
             show_replay(terminal.console(stderr=True), choice, remix)
-        _say(f"this run used {len(used)} winners, and took {ended.seconds:.2f} s")
+        _say(f"this run used {_winners(len(used))}, and took {ended.seconds:.2f} s")
     raise typer.Exit(ended.status)
+
+
+def _winners(count: int) -> str:
+    return f"{count} winner{'s' * (count != 1)}"
 
 
 def _say(text: str) -> None:

@@ -73,6 +73,7 @@ def _edit(path, **fields):
     [
         (lambda rec: os.truncate(rec / "recording.json", 500), "cut off"),
         (lambda rec: os.truncate(next((rec / "tensors").iterdir()), 50), "cut off: .* has 50 of its"),
+        (lambda rec: os.truncate(next((rec / "tensors").iterdir()), 1 << 30), "damaged: .* has 1073741824 bytes, not"),
         (lambda rec: next((rec / "tensors").iterdir()).unlink(), "cut off: .* is missing"),
         (lambda rec: (rec / "recording.json").unlink(), "not a recording"),
         (lambda rec: (rec / "recording.json").write_text("[1]"), "not written by hotloop"),

@@ -224,9 +224,12 @@ def load(folder: Path) -> Recording:
         raise TaskError(f"{folder} is not a recording: {cause}. Make one with `hotloop record`")
     for digest, size in recording.stored_bytes.items():
         path = storage_path(folder, digest)
-        if not path.is_file() or path.stat().st_size != size:
-            found = f"has {path.stat().st_size} of its {size} bytes" if path.is_file() else "is missing"
-            raise TaskError(f"{folder} is cut off: {path} {found}")
+        if not path.is_file():
+            raise TaskError(f"{folder} is cut off: {path} is missing")
+        if (found := path.stat().st_size) < size:
+            raise TaskError(f"{folder} is cut off: {path} has {found} of its {size} bytes")
+        if found > size:
+            raise TaskError(f"{folder} is damaged: {path} has {found} bytes, not {size}")
     for source, digest in recording.sources.items():
         if (now := source_hash(source)) != digest:
             change = "has changed" if now else "cannot be read any more"
