@@ -79,8 +79,9 @@ def from_live(
     task = task.model_copy(update=options | {"dtype": None, "mode": "train" if module.training else "eval"})
     task = rehearse(task.sized(varying))
     facts |= {"reads_mode": reads_mode(module, inputs), "dropout": facts["dropout"] or task.dropout}
-    statistics = [key for key in _written_statistics(exported) if key not in task.mutates]
-    return task.model_copy(update=facts | {"mutates": (*task.mutates, *statistics)})
+    statistics = tuple(_written_statistics(exported))
+    mutates = (*task.mutates, *(key for key in statistics if key not in task.mutates))
+    return task.model_copy(update=facts | {"mutates": mutates, "statistics": statistics})
 
 
 class _Function(nn.Module):

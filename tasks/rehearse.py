@@ -50,9 +50,10 @@ def _observe(task: Task, device: str) -> Task:
 
     after: dict[Any, torch.Tensor] = {**watched, **dict(module.named_buffers())}
     changed = {key for key in tensors if after.get(key) is not tensors[key] or tensors[key]._version != versions[key]}
-    changed |= _running_statistics(module)
+    statistics = _running_statistics(module)
     facts = {
-        "mutates": tuple(key for key in tensors if key in changed),
+        "mutates": tuple(key for key in tensors if key in changed | statistics),
+        "statistics": tuple(key for key in tensors if key in statistics),
         "dropout": dropout.has_dropout(untouched) or dropout.has_dropout_calls(task.source),
         "reads_mode": "cpp_extension" in task.source or reads_mode(module, inputs),
         "training": training_layers(module),

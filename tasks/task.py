@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 Mode = Literal["train", "eval"]
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 
-_NOT_IDENTITY = {"name", "device", "path", "tensors", "mutates", "dropout", "reads_mode", "training", "settings"}
+_OBSERVED = {"mutates", "statistics", "dropout", "reads_mode", "training", "settings"}
+_NOT_IDENTITY = {"name", "device", "path", "tensors", *_OBSERVED}
 
 
 class Task(BaseModel):
@@ -38,6 +39,7 @@ class Task(BaseModel):
     tensors: str | None = None  # a safetensors file with a live module's state and example inputs
     data_hash: str = ""  # of the tensors that the task reads from files
     mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of buffers
+    statistics: tuple[str, ...] = ()  # those of the buffers that a norm writes without telling autograd
     dropout: bool = False  # the original has dropout, which is switched off here
     reads_mode: bool = True  # False when no code of the module looks at `training`
     training: tuple[str, ...] = ()  # the layers that are in train mode; "" is the module itself

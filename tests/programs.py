@@ -5,14 +5,18 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from hotloop.evals.coverage import mismatch
+from hotloop.evals.coverage import first_choice, mismatch
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse
-from hotloop.tools.target import H100
+from hotloop.tools.target import H100, detect
 
 # With one multiprocessor to fill, a small program gets the fusions that a large one would.
 SMALL_GPU = replace(H100, cores=1)
+
+
+def built_for(task):
+    return first_choice(compiler.trace(*task.sketch(), task.dims), detect(task.device))
 
 
 class Function(nn.Module):

@@ -4,12 +4,10 @@ import copy
 
 import pytest
 import torch
+from programs import built_for
 from torch import nn
 
-from hotloop.evals.coverage import first_choice
 from hotloop.tasks import from_live
-from hotloop.tools import compiler
-from hotloop.tools.target import detect
 
 
 class Scale(nn.Module):
@@ -32,9 +30,8 @@ class AddInPlace(Scale):
 def fast(tmp_path, export):
     def fast(module, count=2):
         task = from_live(module, [torch.randn(4, 8) for _ in range(count)], tmp_path)
-        built = first_choice(compiler.trace(*task.sketch(), task.dims), detect(task.device))
         torch.compiler.reset()
-        return export(task, built).ModelNew.from_module(copy.deepcopy(module))
+        return export(task, built_for(task)).ModelNew.from_module(copy.deepcopy(module))
 
     return fast
 
@@ -71,6 +68,26 @@ def test_running_statistics_may_change_before_a_backward_as_in_the_original(fast
         loss.backward()
     norms = original[0], module._live_module[0]
     torch.testing.assert_close(*[(norm.weight.grad, norm.running_var) for norm in norms])
+
+
+class OwnNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("centre", "spread", "running_mean"):
+            self.register_buffer(name, torch.ones(8))
+
+    def forward(self, x):
+        self.running_mean += x.mean(0)
+        return nn.functional.batch_norm(x, self.centre, self.spread, training=True)
+
+
+@torch.no_grad()
+def test_what_writes_a_buffer_decides_whether_autograd_hears_and_not_its_name(fast):
+    original = OwnNames()
+    for module in (original, fast(original, 1)):
+        module.strict, before = True, [buffer._version for buffer in module.buffers()]
+        module(torch.randn(4, 8))
+        assert [each._version > old for each, old in zip(module.buffers(), before, strict=True)] == [False, False, True]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -5,15 +5,13 @@ import warnings
 
 import pytest
 import torch
+from programs import built_for
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from hotloop.evals.coverage import first_choice
 from hotloop.tasks import from_live, load_task
 from hotloop.tasks.dims import buckets
-from hotloop.tools import compiler
 from hotloop.tools.export import combine, kernel_source
-from hotloop.tools.target import detect
 
 
 class Gate(nn.Module):
@@ -26,10 +24,6 @@ class Gate(nn.Module):
         self.seen += x.detach().sum(0)
         y = torch.sigmoid(x * self.weight) * x
         return y, y.mean(0)
-
-
-def built_for(task):
-    return first_choice(compiler.trace(*task.sketch(), task.dims), detect(task.device))
 
 
 @pytest.fixture(scope="module")

@@ -120,6 +120,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
     values = [*leaves, *(attrgetter(name)(call.module) for name in state)]
     first = {id(leaf): index for index, leaf in reversed(list(enumerate(leaves))) if isinstance(leaf, torch.Tensor)}
     nested = any(not pytree.tree_is_leaf(value) for value in call.inputs)
+    announced = set(task.mutates) - set(task.statistics)  # a norm's statistics may change before its backward
     return _template().render(
         task=task,
         constructor=constructor,
@@ -143,15 +144,10 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         nesting=tuple(pytree.tree_map(lambda _: 0, call.inputs)) if nested else None,
         same=[(first[id(leaf)], index) for index, leaf in enumerate(leaves) if first.get(id(leaf), index) != index],
         written=[key for key in task.mutates if isinstance(key, int)],
-        versioned=[place for place, argument in enumerate(built.arguments) if _is_versioned(task, argument.key)],
+        versioned=[place for place, argument in enumerate(built.arguments) if argument.key in announced],
         settings=_wrapped([repr(fact) for fact in task.settings]),
         settings_of=inspect.getsource(settings_of).strip(),
     )
-
-
-def _is_versioned(task: Task, key: object) -> bool:
-    """Whether autograd must hear of a write. A norm saves its running statistics, and may update them all the same."""
-    return key in task.mutates and str(key).rpartition(".")[2] not in ("running_mean", "running_var")
 
 
 def _op(task: Task, built: Built) -> _Op:
