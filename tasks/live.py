@@ -20,7 +20,7 @@ from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import place, place_module
 from hotloop.tasks.load import checked_options
 from hotloop.tasks.program import Writer
-from hotloop.tasks.rehearse import baked_settings, reads_mode, rehearse, training_layers
+from hotloop.tasks.rehearse import assumptions, rehearse
 from hotloop.tasks.task import Task
 
 
@@ -55,8 +55,7 @@ def from_live(
     if dtype:
         place_module(module, str(tensors[0].device), options["dtype"])
         inputs = place(inputs, str(tensors[0].device), options["dtype"])
-    facts: dict[str, Any] = {"settings": baked_settings(module), "dropout": dropout.has_dropout(module)}
-    facts["training"] = training_layers(module)
+    facts = assumptions(target, module, inputs)
     dropout.switch_off(module)
     with blame(f"{name}: torch.export"), torch.no_grad():
         # Export merges arguments that are one tensor, and a later call may pass two.
@@ -78,7 +77,7 @@ def from_live(
     task = Task(name=name, source=source, get_init_inputs=None, get_inputs=None, tensors=str(path), data_hash=digest)
     task = task.model_copy(update=options | {"dtype": None, "mode": "train" if module.training else "eval"})
     task = rehearse(task.sized(varying))
-    facts |= {"reads_mode": reads_mode(module, inputs), "dropout": facts["dropout"] or task.dropout}
+    facts["dropout"] |= task.dropout
     statistics = tuple(_written_statistics(exported))
     mutates = (*task.mutates, *(key for key in statistics if key not in task.mutates))
     return task.model_copy(update=facts | {"mutates": mutates, "statistics": statistics})

@@ -1,7 +1,7 @@
 """Runs a new task once, to fail early and to learn what it changes and depends on."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
@@ -60,6 +60,16 @@ def _observe(task: Task, device: str) -> Task:
         "settings": baked_settings(untouched),
     }
     return task.model_copy(update=facts)
+
+
+def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Sequence[Any]) -> dict[str, Any]:
+    """The fields of a Task that say what a live module's trace depends on. `stand_in` is the copy that is traced."""
+    return {
+        "settings": baked_settings(stand_in),
+        "dropout": dropout.has_dropout(stand_in),
+        "training": training_layers(stand_in),
+        "reads_mode": reads_mode(stand_in, inputs),
+    }
 
 
 def _running_statistics(module: nn.Module) -> set[str]:
