@@ -33,9 +33,22 @@ class _Observer(TorchDispatchMode):
         if not func.is_view:
             dense = (x for x in tree_leaves(args) if isinstance(x, Tensor) and x.layout == torch.strided)
             self.read.update(x.data_ptr() for x in dense)
-        if formula := flop_registry.get(func.overloadpacket):
-            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        self.flops += _flops(func, args, kwargs or {}, result)
         return result
+
+
+def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Only the roofline needs the count, so an op whose formula fails counts for nothing."""
+    name = func.overloadpacket.__name__
+    try:
+        # torch has no formula for attention on the CPU, and before 2.13 its formula refuses grouped heads.
+        if name.startswith("_scaled_dot_product") and "backward" not in name:
+            query, key, value = args[:3]
+            return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+        formula = flop_registry.get(func.overloadpacket)
+        return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+    except Exception:  # anyone may register a formula
+        return 0
 
 
 def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], device: str) -> Probe:
