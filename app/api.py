@@ -17,7 +17,8 @@ from hotloop.agents.ranged import search_any
 from hotloop.agents.result import Result
 from hotloop.agents.workbench import Workbench
 from hotloop.settings import load_settings
-from hotloop.tasks import Task, from_live
+from hotloop.tasks import Task, from_live, lazy
+from hotloop.tasks.errors import blame
 from hotloop.tools.judge.certificate import read_text
 
 
@@ -49,6 +50,9 @@ def optimize(
     settings = load_settings(lambda name: f"the argument {name}", **options)
     own_kernel = read_text(Path(start_from)) if start_from else None
     folder = Path(out) if out else None
+    if isinstance(module_or_fn, torch.nn.Module) and lazy.waiting(module_or_fn):
+        with blame("the first call of a lazy layer"):
+            lazy.initialise(module_or_fn, [inputs] if isinstance(inputs, torch.Tensor) else inputs)
     # The certificate refers to the tensors, so they stay with the results.
     placed = {key: options.get(key) for key in ("device", "dtype", "mode")}
     task = from_live(module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)

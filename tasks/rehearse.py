@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hotloop.tasks import dropout
+from hotloop.tasks import dropout, lazy
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import place, seeded
 from hotloop.tasks.settings import settings_of
@@ -40,17 +40,20 @@ def _observe(task: Task, device: str) -> Task:
     with blame(f"{task.name}: building {task.constructor}"), seeded(device, 0):
         untouched = getattr(task.namespace(), task.constructor)(*arguments)
     module, inputs = task.build(device), task.draw(device)
+    if lazy.waiting(untouched):
+        untouched = module
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
-    tensors: dict[Any, torch.Tensor] = {**watched, **dict(module.named_buffers())}
+    tensors: dict[Any, torch.Tensor] = {**watched, **_state(module)}
     versions = {key: tensor._version for key, tensor in tensors.items()}
     with blame(f"{task.name}: the reference"), torch.no_grad(), redirect_stdout(sys.stderr):
         output = module(*inputs)
-    if not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(output)):
-        raise TaskError(f"{task.name}: the reference returns no tensor, but a {type(output).__name__}")
 
-    after: dict[Any, torch.Tensor] = {**watched, **dict(module.named_buffers())}
+    after: dict[Any, torch.Tensor] = {**watched, **_state(module)}
     changed = {key for key in tensors if after.get(key) is not tensors[key] or tensors[key]._version != versions[key]}
     statistics = _running_statistics(module)
+    if not changed and not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(output)):
+        kind = type(output).__name__
+        raise TaskError(f"{task.name}: the reference returns no tensor, but a {kind}, and updates none in place")
     facts = {
         "mutates": tuple(key for key in tensors if key in changed | statistics),
         "statistics": tuple(key for key in tensors if key in statistics),
@@ -70,6 +73,10 @@ def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Seque
         "training": training_layers(stand_in),
         "reads_mode": reads_mode(stand_in, inputs),
     }
+
+
+def _state(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def _running_statistics(module: nn.Module) -> set[str]:

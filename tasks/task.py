@@ -38,7 +38,7 @@ class Task(BaseModel):
     dtype: Dtype | None = None  # None: every tensor keeps the dtype that the source gives it
     tensors: str | None = None  # a safetensors file with a live module's state and example inputs
     data_hash: str = ""  # of the tensors that the task reads from files
-    mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of buffers
+    mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of the state
     statistics: tuple[str, ...] = ()  # those of the buffers that a norm writes without telling autograd
     dropout: bool = False  # the original has dropout, which is switched off here
     reads_mode: bool = True  # False when no code of the module looks at `training`
@@ -86,7 +86,7 @@ class Task(BaseModel):
         if constructor is not None:
             with seeded(device, seed):
                 module = constructor(*arguments)
-            return self.prepare(module, device)
+            return self._initialised(self.prepare(module, device), device, seed)
         reference = getattr(self.namespace(), self.constructor)
         with blame(f"{self.name}: building {self.constructor}"):
             with seeded(device, seed):
@@ -95,7 +95,7 @@ class Task(BaseModel):
                 raise TaskError(f"{self.name}: {self.constructor} gave a {type(module).__name__}, not an nn.Module")
             if self.tensors and device != "meta":
                 recorded.load_state(self.tensors, module)
-            return self.prepare(module, device)
+            return self._initialised(self.prepare(module, device), device, seed)
 
     def prepare(self, module: nn.Module, device: str) -> nn.Module:
         """Give a module the task's device, dtype and mode, and switch its dropout off, in place."""
@@ -129,6 +129,16 @@ class Task(BaseModel):
             return self.build("meta"), self.draw("meta")
         except TaskError:
             return self.build(self.device), self.draw(self.device)
+
+    def _initialised(self, module: nn.Module, device: str, seed: int) -> nn.Module:
+        from hotloop.tasks import lazy
+        from hotloop.tasks.execute import seeded
+
+        if lazy.waiting(module):
+            inputs = self.draw(device)
+            with seeded(device, seed):
+                lazy.initialise(module, inputs)
+        return module
 
     def _call_for_list(self, function: str) -> list[Any]:
         with blame(f"{self.name}: {function}()"):

@@ -135,6 +135,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         measured=[dim.axes[0] for dim in task.dims],
         arguments=arguments,
         returns=built.returns,
+        lazy="Lazy" in task.source,
         names=call.names,
         expected=[
             (name, _expected(value, {axis: dim.name for dim in task.dims for at, axis in dim.axes if at == place}))
@@ -154,11 +155,13 @@ def _op(task: Task, built: Built) -> _Op:
     """Its name follows from its code, so two files that register one name register one kernel. Tensors go in lists,
     since an op can have only 64 arguments."""
     written = [place for place, argument in enumerate(built.arguments) if argument in built.written]
-    results = len(set(re.findall(r"\bout\[\d+\]", built.returns)))
+    items = (ast.unparse(node) for node in ast.walk(ast.parse(built.returns)) if isinstance(node, ast.Subscript))
+    results = max((int(found[1]) + 1 for item in items if (found := re.fullmatch(r"out\[(\d+)\]", item))), default=0)
     returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     schema = f"(Tensor[] read{', Tensor(a!)[] written' * bool(written)}) -> {returned}"
     digest = hashlib.sha256(f"{task.hash}{built.source}{schema}".encode()).hexdigest()[:10]
-    return _Op(f"kernel_{digest}", schema, written, results, "{}[0]" if results == 1 else "tuple({})")
+    packed = {0: "None", 1: "{}[0]"}.get(results, f"tuple({{}}[:{results}])")
+    return _Op(f"kernel_{digest}", schema, written, results, packed)
 
 
 @lru_cache(maxsize=4)
