@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hotloop.tasks import dropout, lazy
+from hotloop.tasks import dropout, lazy, results
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import place, seeded
 from hotloop.tasks.settings import settings_of
@@ -51,7 +51,7 @@ def _observe(task: Task, device: str) -> Task:
     after: dict[Any, torch.Tensor] = {**watched, **_state(module)}
     changed = {key for key in tensors if after.get(key) is not tensors[key] or tensors[key]._version != versions[key]}
     statistics = _running_statistics(module)
-    if not changed and not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(output)):
+    if not changed and not any(isinstance(leaf, torch.Tensor) for leaf in results.leaves(output)):
         kind = type(output).__name__
         raise TaskError(f"{task.name}: the reference returns no tensor, but a {kind}, and updates none in place")
     facts = {

@@ -1,12 +1,13 @@
 """Ordinary code whose call is not just tensors in and new tensors out."""
 
+from collections import namedtuple
 from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
-from hotloop.tasks import TaskError, from_live, lazy, load_task
+from hotloop.tasks import TaskError, from_live, lazy, load_task, results
 from hotloop.tools.compiler import Argument
 
 FORMS = {
@@ -86,3 +87,17 @@ def test_a_lazy_layer_that_is_never_called_is_named():
     module.spare = nn.LazyLinear(2)
     with pytest.raises(TaskError, match=r"spare\.weight has no shape"):
         lazy.initialise(module, [torch.ones(2)])
+
+
+@torch.no_grad()
+def test_a_result_keeps_its_type(export, built, tmp_path):
+    pair, x = namedtuple("Pair", "low high"), torch.ones(2)
+
+    def bounds(x):
+        return pair(x - 1, x + 1)
+
+    places = iter(range(2))
+    returns = results.spell(bounds(x), lambda _: f"out[{next(places)}]")
+    kernel = built("def run(x):\n    return x + 99, x + 101", 0, returns=returns)
+    result = export(from_live(bounds, [x], tmp_path), kernel).ModelNew.from_module(bounds)(x)
+    assert (type(result), result.high.tolist()) == (pair, [102, 102])

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from hotloop.tasks import Task, TaskError
+from hotloop.tasks import Task, TaskError, results
 from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tasks.program import attribute
 from hotloop.tasks.settings import settings_of
@@ -135,6 +135,7 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         measured=[dim.axes[0] for dim in task.dims],
         arguments=arguments,
         returns=built.returns,
+        helpers=results.helpers(built.returns),
         lazy="Lazy" in task.source,
         names=call.names,
         expected=[
@@ -156,12 +157,12 @@ def _op(task: Task, built: Built) -> _Op:
     since an op can have only 64 arguments."""
     written = [place for place, argument in enumerate(built.arguments) if argument in built.written]
     items = (ast.unparse(node) for node in ast.walk(ast.parse(built.returns)) if isinstance(node, ast.Subscript))
-    results = max((int(found[1]) + 1 for item in items if (found := re.fullmatch(r"out\[(\d+)\]", item))), default=0)
-    returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    count = max((int(found[1]) + 1 for item in items if (found := re.fullmatch(r"out\[(\d+)\]", item))), default=0)
+    returned = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
     schema = f"(Tensor[] read{', Tensor(a!)[] written' * bool(written)}) -> {returned}"
     digest = hashlib.sha256(f"{task.hash}{built.source}{schema}".encode()).hexdigest()[:10]
-    packed = {0: "None", 1: "{}[0]"}.get(results, f"tuple({{}}[:{results}])")
-    return _Op(f"kernel_{digest}", schema, written, results, packed)
+    packed = {0: "None", 1: "{}[0]"}.get(count, f"tuple({{}}[:{count}])")
+    return _Op(f"kernel_{digest}", schema, written, count, packed)
 
 
 @lru_cache(maxsize=4)
