@@ -27,7 +27,9 @@ _recent: dict[str, ModuleType] = {}
 def execute(source: str, path: str | None) -> ModuleType:
     digest = hashlib.sha256(f"{path}\n{source}".encode()).hexdigest()[:16]
     with _lock:
-        module = _recent.pop(digest, None) or _run(source, path, digest)
+        module = _recent.pop(digest, None)
+        if module is None or getattr(vars(module).get("op_copies"), "is_replaced", False):  # by another task's op
+            module = _run(source, path, digest)
         _recent[digest] = module
         if len(_recent) > KEPT_MODULES:
             oldest = next(iter(_recent))

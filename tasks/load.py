@@ -12,6 +12,7 @@ from hotloop.tasks.dims import parse_dims
 from hotloop.tasks.errors import TaskError
 from hotloop.tasks.files import read_bytes
 from hotloop.tasks.inputs import float_dtype, parse_inputs
+from hotloop.tasks.registrations import registering_copies
 from hotloop.tasks.suite import suite_names, suite_source
 from hotloop.tasks.task import Task
 
@@ -106,7 +107,8 @@ def _python_task(file: Path, name: str | None, inputs: dict[str, str], program: 
         close = difflib.get_close_matches(file.name, suite_names()) or suite_names()
         raise TaskError(f"{file}: no such file, and no op of ours; did you mean {', '.join(close)}?")
     label = file.stem if name is None else f"{file.stem}.{name}"
-    task = Task(name=label, source=read_program(file) if program is None else program, path=str(file.absolute()))
+    source = registering_copies(read_program(file) if program is None else program)
+    task = Task(name=label, source=source, path=str(file.absolute()))
     if name is not None or inputs:
         from hotloop.tasks.named import adapt
 

@@ -3,25 +3,37 @@
 import keyword
 import math
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
+from hotloop.tasks import results
 from hotloop.tasks.errors import TaskError
 
 MAX_CONSTANT_ELEMENTS = 4096
-_ON_SIZES: dict[Any, str] = {
-    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.pow: "**"},
-    **{operator.floordiv: "//", operator.truediv: "/", operator.mod: "%"},
+RESERVED = {"self", "torch", "math", "float", "complex", "getattr", "abs", "round"}  # what forward's body may name
+_INFIX: dict[Any, str] = {
+    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.pow: "**", operator.mod: "%"},
+    **{operator.floordiv: "//", operator.truediv: "/", operator.lshift: "<<", operator.rshift: ">>"},
+    **{operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="},
+    **{operator.and_: "&", operator.or_: "|", operator.xor: "^"},
+}
+_ON_NUMBERS: dict[Any, str] = {
+    **{operator.neg: "-", operator.pos: "+", operator.abs: "abs", round: "round"},
+    **{getattr(math, name): f"math.{name}" for name in ("floor", "ceil", "trunc")},
+    **{each: f"torch.{name}" for name, each in vars(torch).items() if name.startswith(("sym_", "_sym_"))},
 }
 
 _PROGRAM = '''"""The operations that {name} runs on inputs like its examples."""
 
-import torch
+{head}
 
 
 class Model(torch.nn.Module):
@@ -42,8 +54,13 @@ class Writer:
     def __init__(self, exported: ExportedProgram, state: dict[str, torch.Tensor], parameters: list[str]) -> None:
         self._exported, self._state, self._parameters = exported, state, parameters
         self._lines: list[str] = []
+        self._margin = ""
+        self._autocasts = False
+        self._imports = {"import torch"}
+        self._devices: dict[torch.device, _Code] = {}  # a task moves with its tensors; any other device stays
 
-    def program(self, name: str) -> str:
+    def program(self, name: str, result: Any, definitions: str = "") -> str:
+        """`result` is what forward returned while it was traced. The graph gives its `traced_leaves`."""
         signature = self._exported.graph_signature
         nesting = self._exported.call_spec.in_spec
         nests, _ = pytree.tree_unflatten(range(nesting.num_leaves), nesting)
@@ -54,16 +71,29 @@ class Writer:
         ]
         given = [spec for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
         inputs = {spec.arg.name: leaf for spec, leaf in zip(given, leaves, strict=True)}
-        first = next(spec for spec in given if isinstance(spec.arg, TensorArgument))
-        self._device = _Code(f"{inputs[first.arg.name]}.device")
+        examples = {node.name: node.meta.get("val") for node in self._exported.graph.find_nodes(op="placeholder")}
+        for key, leaf in inputs.items():
+            if isinstance(example := examples[key], torch.Tensor):
+                self._devices.setdefault(example.device, _Code(f"{leaf}.device"))
+        for key, tensor in self._state.items():
+            self._devices.setdefault(tensor.device, _Code(f"{attribute(key.split('.'))}.device"))
+
         values = [inputs.get(spec.arg.name) or self._read_state(spec) for spec in signature.input_specs]
-        results = self._write_graph(self._exported.graph_module, [_Code(value) for value in values])
+        written = self._write_graph(self._exported.graph_module, [_Code(value) for value in values])
         kinds = [spec.kind for spec in signature.output_specs]
-        outputs = [result for result, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
-        self._lines.append(f"return {self._spell(pytree.tree_unflatten(outputs, self._exported.call_spec.out_spec))}")
-        fields = {"state": _indent(["super().__init__()", *self._declare_state()]), "body": _indent(self._lines)}
-        label = name if name.isidentifier() else "a module"
-        return _PROGRAM.format(name=label, parameters=", ".join(self._parameters), **fields)
+        outputs = [output for output, kind in zip(written, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
+        texts = {id(leaf): self._spell(output) for leaf, output in zip(traced_leaves(result), outputs, strict=True)}
+        returned = results.spell(result, lambda tensor: texts[id(tensor)], lambda symbol: texts[id(symbol)])
+        self._write(f"return {returned}")
+
+        head = ["\n".join(sorted(self._imports)), results.helpers(returned), definitions]
+        return _PROGRAM.format(
+            name=name if name.isidentifier() else "a module",
+            head="\n\n".join(filter(None, head)).strip(),
+            state=_indent(["super().__init__()", *self._declare_state()]),
+            parameters=", ".join(self._parameters),
+            body=_indent(self._lines),
+        )
 
     def _declare_state(self) -> list[str]:
         lines, made, seen = [], {""}, dict[int, str]()
@@ -89,9 +119,10 @@ class Writer:
             return attribute(spec.target.split("."))
         constant = self._exported.constants.get(spec.target or "")
         if not isinstance(constant, torch.Tensor) or constant.numel() > MAX_CONSTANT_ELEMENTS or constant.requires_grad:
-            raise TaskError("forward uses a tensor from outside; pass it as an input, or make it part of the module")
-        value = f"torch.tensor({self._spell(constant.tolist())}, dtype={constant.dtype}, device={self._device})"
-        return self._assign("constant", value)
+            which = f"that needs a gradient or has over {MAX_CONSTANT_ELEMENTS} elements"
+            advice = "pass it as an input, or make it part of the module"
+            raise TaskError(f"forward uses a tensor from outside, or from a list, {which}; {advice}")
+        return self._assign("constant", tensor_literal(constant, self._spell(constant.device)))
 
     def _write_graph(self, module: fx.GraphModule, arguments: list[Any]) -> Any:
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -110,37 +141,122 @@ class Writer:
             return _Code(f"{args[0]}[{args[1]}]") if isinstance(args[0], _Code) else args[0][args[1]]
         if name == "wrap_with_set_grad_enabled":
             return self._write_graph(args[1], list(args[2:]))
-        if name == "wrap_with_autocast" and not args[2]:  # a block that switches autocast off
-            return self._write_graph(args[4], list(args[5:]))
+        if name == "wrap_with_autocast":
+            return self._write_autocast(*args)
+        if name == "cond":
+            return self._write_cond(*args)
         if name.startswith("aten._assert_tensor_metadata"):  # it would refuse the float64 run
             return None
-        if node.target is torch.sym_float:
-            return _Code(f"torch.sym_float({args[0]})")
-        if node.target in _ON_SIZES:
-            return _Code(f"({args[0]} {_ON_SIZES[node.target]} {args[1]})")
-        if not isinstance(node.target, torch._ops.OpOverload):
-            raise TaskError(f"a live module cannot use {name}; put it in a file and name it as file.py:name")
+        if node.target in _ON_NUMBERS:
+            self._imports |= {"import math"} if _ON_NUMBERS[node.target].startswith("math.") else set()
+            call = f"{_ON_NUMBERS[node.target]}({', '.join(map(self._spell, args))})"
+            return _Code(call if call[0].isalpha() else f"({call})")
+        if node.target in _INFIX:
+            left, right = map(self._spell, args)
+            return _Code(f"({f'({left})' if left.startswith('-') else left} {_INFIX[node.target]} {right})")
+        if not isinstance(node.target, OpOverload):
+            what = getattr(node.target, "__name__", name)
+            raise TaskError(f"a live module cannot use {what}; put it in a file and name it as file.py:name")
+        if _takes_another_default_dtype(node):
+            name, args, kwargs = self._with_default_dtype(node, node.target, args, kwargs)
         arguments = [*map(self._spell, args), *(f"{key}={self._spell(value)}" for key, value in kwargs.items())]
         call = f"torch.ops.{name.removesuffix('.default')}({', '.join(arguments)})"
         return self._assign(name.split(".")[1].strip("_"), call)
 
-    def _assign(self, hint: str, expression: str) -> _Code:
+    def _with_default_dtype(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any) -> tuple[str, Any, Any]:
+        """The same call with the dtype spelled out, for processes that have the usual default."""
+        dtype = torch.get_default_dtype()
+        if any(each.name == "dtype" for each in op._schema.arguments[len(args) :]):
+            return str(op), args, {**kwargs, "dtype": dtype}
+        are_tensors = [isinstance(each, fx.Node) and torch.is_tensor(each.meta.get("val")) for each in node.args]
+        if op.overloadpacket is not torch.ops.aten.where:
+            return (
+                str(op),
+                [_Code(f"{x}.to({dtype})") if cast else x for x, cast in zip(args, are_tensors, strict=True)],
+                kwargs,
+            )
+        filled = [_Code(f"{args[0]}.new_full((), {self._spell(each)}, dtype={dtype})") for each in args]
+        return (
+            "aten.where.self",
+            [x if kept else full for x, kept, full in zip(args, are_tensors, filled, strict=True)],
+            kwargs,
+        )
+
+    def _write_autocast(self, device: str, dtype: Any, enabled: bool, _: Any, body: fx.GraphModule, *args: Any) -> Any:
+        if not enabled and not self._autocasts:  # no kernel runs under a caller's autocast
+            return self._write_graph(body, list(args))
+        outer, self._autocasts = self._autocasts, True
+        with self._block(f"with torch.autocast({device!r}, {dtype}, {enabled}):"):
+            outputs = self._write_graph(body, list(args))
+        self._autocasts = outer
+        return outputs
+
+    def _write_cond(self, condition: Any, first: fx.GraphModule, second: fx.GraphModule, operands: Any) -> _Code:
+        """Outside a trace it is a plain choice, since torch.cond would compile its branches."""
+        names = []
+        for branch in (first, second):
+            names.append(self._fresh("branch"))
+            parameters = [_Code(self._fresh(f"operand{place}")) for place in range(len(operands))]
+            with self._block(f"def {names[-1]}({', '.join(parameters)}):"):
+                self._write(f"return {self._spell(tuple(self._write_graph(branch, parameters)))}")
+        given = self._spell(tuple(operands))
+        traced = f"torch.cond({condition}, {names[0]}, {names[1]}, {given})"
+        plain = f"({names[0]} if {condition} else {names[1]})(*{given})"
+        return self._assign("cond", f"{traced} if torch.compiler.is_compiling() else {plain}")
+
+    @contextmanager
+    def _block(self, heading: str) -> Iterator[None]:
+        self._write(heading)
+        outer, self._margin, length = self._margin, f"{self._margin}    ", len(self._lines)
+        yield
+        if len(self._lines) == length:
+            self._write("...")
+        self._margin = outer
+
+    def _write(self, line: str) -> None:
+        self._lines.append(self._margin + line)
+
+    def _fresh(self, hint: str) -> str:
         name = f"{hint}_{len(self._lines)}"
-        name += "_" * (name in self._parameters)
-        self._lines.append(f"{name} = {expression}")
+        return name + "_" * (name in self._parameters)
+
+    def _assign(self, hint: str, expression: str) -> _Code:
+        name = self._fresh(hint)
+        self._write(f"{name} = {expression}")
         return _Code(name)
 
     def _spell(self, value: Any) -> str:
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{key!r}: {self._spell(item)}" for key, item in value.items()) + "}"
         if isinstance(value, list | tuple):
             items = [_Code(self._spell(item)) for item in value]
             return repr(items if isinstance(value, list) else tuple(items))
         if isinstance(value, torch.device):
-            return self._device
-        if isinstance(value, float) and not math.isfinite(value):
-            return f'float("{value}")'
-        return repr(value)
+            same = (text for device, text in self._devices.items() if value in (device, torch.device(device.type)))
+            return next(same, f"torch.device({str(value)!r})")
+        return results.constant(value)
+
+
+def _takes_another_default_dtype(node: fx.Node) -> bool:
+    """Whether an op makes floats out of none, as `ones` and a division of integers do, and they are not float32."""
+    dtype = torch.get_default_dtype()
+    given = fx.node.map_arg((node.args, node.kwargs), lambda each: getattr(each.meta.get("val"), "dtype", None))
+    is_given = any(each is dtype for each in pytree.tree_leaves(given))
+    return dtype != torch.float32 and getattr(node.meta.get("val"), "dtype", None) == dtype and not is_given
+
+
+def traced_leaves(result: Any) -> list[Any]:
+    """Those of a result's leaves that a graph computes."""
+    return [leaf for leaf in results.leaves(result) if not isinstance(leaf, int | float | complex)]
+
+
+def tensor_literal(tensor: torch.Tensor, device: str) -> str:
+    values = results.spell(tensor.tolist(), str)
+    made = f"torch.tensor({values}, dtype={tensor.dtype}, device={device})"
+    if 0 in tensor.shape[:-1]:
+        return f"{made}.reshape({tuple(tensor.shape)})"
+    if tensor.is_contiguous():
+        return made
+    order = tensor.dim_order()
+    return f"{made}.permute({order}).contiguous().permute({tuple(map(order.index, range(len(order))))})"
 
 
 def attribute(path: list[str]) -> str:

@@ -66,8 +66,9 @@ vars(look_for_class)["_dynamo_marked_constant"] = True  # as assume_constant_res
 
 
 def is_installed_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name.partition(".")[0] in sys.stdlib_module_names or (name != "__main__" and "-packages" in file)
+    package = name.partition(".")[0]
+    files = [getattr(sys.modules.get(each), "__file__", None) for each in (name, package)]
+    return package in sys.stdlib_module_names or (name != "__main__" and "-packages" in str(files))
 
 
 def plain_class_name(name: str) -> str:
