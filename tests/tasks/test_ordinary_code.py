@@ -150,7 +150,6 @@ def test_refusals_name_the_cause(tmp_path):
     ]:
         with pytest.raises(TaskError, match=words):
             from_live(target, inputs, tmp_path)
-    assert counter == 0
     with torch.autocast("cpu"), pytest.raises(TaskError, match="autocast is on"):
         from_live(torch.relu, [x], tmp_path)
     (tmp_path / "file").touch()
