@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ FLOORS: dict[Precision, float] = {"match": 32 * 2.0**-23, "tf32": 2.0**-10, "hal
 # have a statistic are pooled with their neighbours.
 MIN_SLICE = 32
 MAX_SLICES = 1 << 16
+# A value that fills masked places is at least this large, and this many times all other values.
+_LEAST_FILL, _FILL_GAP = 5e3, 256
 _CHUNK = {"cuda": 1 << 26, "cpu": 1 << 20}  # elements
 
 
@@ -32,6 +34,10 @@ class Errors:
     def widened(self, other: "Errors") -> "Errors":
         return Errors(self.rms.maximum(other.rms), self.worst.maximum(other.worst))
 
+    def plus(self, other: "Errors") -> "Errors":
+        """Of two independent errors."""
+        return Errors(self.rms.hypot(other.rms), self.worst + other.worst)
+
     @property
     def total_rms(self) -> float:
         return float(self.rms.square().mean().sqrt())
@@ -45,22 +51,57 @@ class Expected:
     values: Tensor
     dtype: torch.dtype  # of the reference's result
     size: Errors  # of the values themselves, with their NaNs and infinities as mismatches
+    exact: bool = False  # its floats have so few bits that they are compared like integers
+    cast: bool = False  # the truth may have been rounded to `dtype`, so that eager's error does not show that rounding
+    fills: Tensor | None = None  # where it holds a value such as finfo.min, which must not set the scale of errors
 
     @classmethod
     def of(cls, name: str, values: Tensor, dtype: torch.dtype) -> "Expected":
         return cls(name, values, dtype, errors(values, None))
 
+    def without_fills(self) -> "Expected":
+        if not self.dtype.is_floating_point or self.exact or (top := float(self.size.worst.max())) < _LEAST_FILL:
+            return self
+        for part in self.values.reshape(-1).split(_CHUNK[self.values.device.type]):
+            if ((part.abs() > top / _FILL_GAP) & (part.abs() < top / 4)).any():
+                return self
+        fills = (self.values.abs() >= top / 4) & self.values.isfinite()
+        if not (self.values.isfinite() & ~fills).any():
+            return self
+        return replace(self, size=errors(self.values.masked_fill(fills, 0), None), fills=fills)
+
+    def nearest(self, actual: Tensor, low: Tensor, high: Tensor) -> "Expected":
+        """With the values between `low` and `high` that are nearest to `actual`."""
+        if low is high:
+            return replace(self, values=low)
+        actual, low, high = (as_real(each) for each in (actual.to(low.dtype), low, high))
+        values = torch.where((actual >= low) & (actual <= high), actual, torch.where(actual > high, high, low))
+        return replace(self, values=torch.view_as_complex(values) if self.dtype.is_complex else values)
+
+    def excusing(self, actual: Tensor, places: Tensor | None) -> "Expected":
+        """With `actual` taken as right at the flat indices `places`, and where it is a fill value to a rounding."""
+        values = self.values
+        if self.fills is not None:
+            near = (actual - values).abs() <= values.abs() * max(FLOORS["match"], 2 * torch.finfo(self.dtype).eps)
+            values = torch.where(self.fills & near, actual.to(values.dtype), values)
+        if places is not None:
+            values = values.clone()
+            values.view(-1)[places] = actual.to(values.dtype).reshape(-1)[places]
+        return replace(self, values=values)
+
     def relative(self, error: float) -> float:
         return min(error / (self.size.total_rms or 1.0), 1e300)
 
     def allowed(self, noise: Errors | None, precision: Precision) -> Errors:
-        if not inexact(self.dtype):
+        if self.exact or not inexact(self.dtype):
             return Errors(torch.zeros_like(self.size.rms), torch.zeros_like(self.size.rms))
         limits = torch.finfo(self.dtype)
         floor = max(FLOORS[precision], limits.eps / 2)
         # GPUs flush float32's subnormals, and float16's are evenly spaced.
         tiny = max(torch.finfo(torch.float32).tiny, limits.tiny * limits.eps / 2)
         allowed = Errors(self.size.rms * floor + tiny, self.size.worst * floor + tiny)
+        if self.cast:
+            allowed = allowed.widened(Errors(allowed.rms, self.size.worst * limits.eps / 2 * NOISE_FACTOR))
         if noise is None:
             return allowed
         factor = NOISE_FACTOR_16_BIT_RMS if limits.bits <= 16 else NOISE_FACTOR
@@ -80,8 +121,12 @@ def passes(found: Errors, allowed: Errors) -> bool:
     return not found.mismatches and not failing(found, allowed).any()
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def as_rows(tensor: Tensor) -> Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tensor = as_real(tensor)
     return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
 
 
@@ -90,12 +135,12 @@ def rows_per_slice(rows: Tensor) -> int:
     return min(count, max(math.ceil(MIN_SLICE / width), math.ceil(count / MAX_SLICES)))
 
 
-def errors(actual: Tensor, truth: Tensor | None) -> Errors:
+def errors(actual: Tensor, truth: Tensor | None, exact: bool = False) -> Errors:
     """With no truth, the distance from zero."""
     if not actual.numel():
         return Errors(torch.zeros(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64))
-    found = _quick(actual, truth) if inexact(actual.dtype) else None
-    return found or _careful(actual, truth)
+    found = _quick(actual, truth) if inexact(actual.dtype) and not exact else None
+    return found or _careful(actual, truth, exact)
 
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:
@@ -125,7 +170,7 @@ def _quick(actual: Tensor, truth: Tensor | None) -> Errors | None:
     rms, worst = [], []
     for block, true in _pairs(actual, truth):
         block = block if block.dtype == torch.float64 else block.float()
-        difference = block if true is None else block - true
+        difference = block if true is None else block - (true.float() if true.element_size() == 1 else true)
         rms.append(vector_norm(difference, dim=1))
         worst.append(_largest(difference))
     both = torch.stack([torch.cat(rms), torch.cat(worst)]).cpu().double()
@@ -135,14 +180,14 @@ def _quick(actual: Tensor, truth: Tensor | None) -> Errors | None:
     return Errors(both[0] / math.sqrt(difference.shape[1]), both[1])
 
 
-def _careful(actual: Tensor, truth: Tensor | None) -> Errors:
+def _careful(actual: Tensor, truth: Tensor | None, exact: bool) -> Errors:
     rms, worst, mismatches = [], [], []
     for block, true in _pairs(actual, truth):
         difference = block.double() if true is None else block.double() - true.double()
         if true is None:
-            mismatches.append((~block.isfinite() if block.is_floating_point() else block != block).sum())
+            mismatches.append((~difference.isfinite()).sum())
         else:
-            mismatches.append(mismatched(block, true).sum())
+            mismatches.append(mismatched(block, true, exact).sum())
         difference = difference.nan_to_num(0, 0, 0).clamp_(-1e140, 1e140)
         rms.append(vector_norm(difference, dim=1))
         worst.append(_largest(difference))
@@ -150,11 +195,12 @@ def _careful(actual: Tensor, truth: Tensor | None) -> Errors:
     return Errors(torch.cat(rms).cpu() / math.sqrt(difference.shape[1]), torch.cat(worst).cpu(), count)
 
 
-def mismatched(actual: Tensor, truth: Tensor) -> Tensor:
+def mismatched(actual: Tensor, truth: Tensor, exact: bool = False) -> Tensor:
     """Where the two differ in a way that no tolerance covers."""
     if not inexact(actual.dtype):
         return actual != truth
     truth = truth.to(actual.dtype)  # what overflows the result's dtype is rightly infinite
     if actual.element_size() == 1:
         actual, truth = actual.float(), truth.float()
-    return ~((actual.isfinite() & truth.isfinite()) | (actual == truth) | (actual.isnan() & truth.isnan()))
+    same = (actual == truth) | (actual.isnan() & truth.isnan())
+    return ~(same if exact else same | (actual.isfinite() & truth.isfinite()))

@@ -6,9 +6,10 @@ from statistics import median
 import torch
 
 from hotloop.tools.judge.accuracy import Errors, errors
-from hotloop.tools.judge.cases import lively_case
-from hotloop.tools.judge.messages import Repeated
-from hotloop.tools.judge.oracle import Broken, Oracle, relative_rms
+from hotloop.tools.judge.cases import Case, integer_case, lively_case
+from hotloop.tools.judge.expectations import Broken
+from hotloop.tools.judge.messages import Form, Repeated
+from hotloop.tools.judge.oracle import Oracle, relative_rms
 from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import Baseline, Effort, Precision, Rejected
 from hotloop.tools.judge.stage import Stage
@@ -30,8 +31,8 @@ def variants(precision: Precision, effort: Effort, compiled: bool, cudnn: bool) 
 
 def time_baselines(
     stage: Stage, oracle: Oracle, reference: Remote, names: Sequence[str], tf32: bool, settle: Callable[[], None]
-) -> tuple[list[Baseline], dict[str, list[Errors]]]:
-    """The first name is eager. Also returns the errors of each baseline that counts."""
+) -> tuple[list[Baseline], dict[str, list[Errors]], Form]:
+    """The first name is eager. Also returns the errors of each baseline that counts, and the form of eager's result."""
     entries: dict[str, Baseline] = {}
     found: dict[str, list[Errors]] = {}
     for name in names:
@@ -44,6 +45,8 @@ def time_baselines(
                 raise
             entries[name] = Baseline(name=name, dropped=f"it failed: {rejected.reason[:500]}")
             continue
+        if name == "eager":
+            form = ran.form
         results = stage.results(reference)
         mine = oracle.hear(oracle.own, (name, 0), results) if name == "eager" else oracle.compare(oracle.own, results)
         error = relative_rms(mine, oracle.expected(oracle.own))
@@ -65,7 +68,7 @@ def time_baselines(
                 times[name] += reference.ask(Repeated, "repeat", variant=name, give_up_us=give_up_us, profile=False).us
     for name, us in times.items():
         entries[name] = entries[name].model_copy(update={"median_us": median(us)})
-    return list(entries.values()), found
+    return list(entries.values()), found, form
 
 
 def _explained(stage: Stage, name: str, tf32: bool) -> float:
@@ -80,23 +83,31 @@ def constant(stage: Stage, oracle: Oracle, reference: Remote, new_weights: bool)
     if not count or any(index < len(stage.signature.inputs) for index in stage.mutated):
         return False
     allowed, evidence = oracle.allowed(oracle.own), False
+
+    def moves_truth(case: Case) -> bool:
+        pairs = zip(oracle.expected(case)[:count], own, strict=False)
+        moved = ((errors(new.values, one.values), one.size.worst) for new, one in pairs)
+        return any(found.mismatches or (found.worst > 1e-12 + 2e-7 * size).any() for found, size in moved)
+
     for turn, spread in enumerate((1.0, 30.0, None)):
         case = lively_case(stage.seed + 101 + turn, spread, new_weights)
-        stage.fill(case)
         try:
+            if oracle.checks_indices:  # before eager, which a GPU would stop for good
+                oracle.expected(case)
+            stage.fill(case)
             stage.run(reference, "eager")
             moved = [errors(got, one.values) for got, one in zip(stage.results(reference)[:count], own, strict=False)]
             if any(e.total_rms > 100 * limit.total_rms for e, limit in zip(moved, allowed, strict=False)):
                 return False
-            # Too close to call in the task's own precision.
-            for new, one in zip(oracle.expected(case)[:count], own, strict=False):
-                moved_exactly = errors(new.values, one.values)
-                if moved_exactly.mismatches or (moved_exactly.worst > 1e-12 + 2e-7 * one.size.worst).any():
-                    return False
+            if moves_truth(case):  # too close to call in the task's own precision
+                return False
             evidence = True
         except Broken:
             continue
         except Rejected as rejected:
             if rejected.outcome != "error":
                 raise
+    if indices := stage.integer_weights if new_weights else stage.integer_inputs:
+        case = oracle.with_integers(integer_case(stage.seed, new_weights), indices)
+        return evidence and not (case.integers and moves_truth(case))
     return evidence

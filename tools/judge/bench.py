@@ -13,9 +13,10 @@ from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge import baselines, clock, roofline
 from hotloop.tools.judge.accuracy import FLOORS
 from hotloop.tools.judge.cases import lively_case, own_case
+from hotloop.tools.judge.expectations import Broken
 from hotloop.tools.judge.lock import DeviceLock
-from hotloop.tools.judge.messages import Probe, Setup
-from hotloop.tools.judge.oracle import Broken, Oracle
+from hotloop.tools.judge.messages import Form, Probe, Setup, Traits
+from hotloop.tools.judge.oracle import Oracle
 from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import Baselines, Effort, NotEnoughMemory, Precision, Rejected
 from hotloop.tools.judge.stage import Stage
@@ -39,6 +40,8 @@ class Terms:
 class Bench:
     oracle: Oracle
     baselines: Baselines
+    traits: Traits
+    form: Form  # of eager's result
 
     def __init__(self, task: Task, terms: Terms, device: str, workers: Workers, lock: DeviceLock) -> None:
         self.task = task
@@ -155,17 +158,20 @@ class Bench:
             raise TaskError(f"{self.task.name}: forward draws random numbers; pass them in as inputs instead")
         if not probe.outputs and not stage.mutated:
             raise TaskError(f"{self.task.name}: forward returns no tensor and changes none")
-        self.oracle = oracle = Oracle(stage, self.reference, terms.precision)
+        self.oracle = oracle = Oracle(stage, self.reference, terms.precision, probe)
+        self.traits = probe.traits
         cudnn = on_gpu and probe.convolves
         names = baselines.variants(terms.precision, terms.effort, terms.compiled, cudnn)
         tf32 = cudnn or (on_gpu and terms.precision != "match")
-        entries, found = baselines.time_baselines(stage, oracle, self.reference, names, tf32, self.workers.settle)
+        timed = baselines.time_baselines(stage, oracle, self.reference, names, tf32, self.workers.settle)
+        entries, found, self.form = timed
         times = {entry.name: entry.median_us for entry in entries if entry.median_us}
         oracle.fastest = fastest = min(times, key=times.__getitem__)
+        degenerate, warnings = self._constancy()
+        oracle.limit_noise(with_own_weights=not (degenerate or warnings), with_new_weights=not degenerate)
         oracle.include(oracle.own, (fastest, 0), found[fastest])
         self.allowed = oracle.allowed(oracle.own)
         noise = max(entry.error or 0.0 for entry in entries if entry.name in ("eager", fastest))
-        degenerate, warnings = self._constancy()
         if warnings:  # the error of a constant zero, relative to zero, tells nothing
             with suppress(Broken):
                 noise = oracle.relative_noise(lively_case(terms.seed, None, new_weights=True))
@@ -191,7 +197,8 @@ class Bench:
         arguments = (self.stage, self.oracle, self.reference)
         if not baselines.constant(*arguments, new_weights=False):
             return False, ()
-        if self.terms.frozen_weights or not self.stage.has_weights or baselines.constant(*arguments, new_weights=True):
+        has_weights = self.stage.has_weights or self.stage.integer_weights
+        if self.terms.frozen_weights or not has_weights or baselines.constant(*arguments, new_weights=True):
             return True, ()
         return False, ("with the task's own weights the output is constant; only other weights make it vary",)
 

@@ -118,6 +118,12 @@ def write(target: Tensor, source: Tensor) -> None:
     target.copy_(source[tuple(slice(0, size) for size in target.shape)])
 
 
+def checksum(storage: torch.UntypedStorage) -> int:
+    raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    whole = 0 if raw.data_ptr() % 8 else len(raw) // 8 * 8
+    return int(raw[:whole].view(torch.int64).sum() + raw[whole:].sum())
+
+
 def _allocate(device: str, size: int) -> int:
     if device == "cuda":
         return driver.allocate(size)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten, treespec_dumps, treespec_loads
 
-from hotloop.tasks import TaskError
+from hotloop.tasks import TaskError, results
 from hotloop.tools.judge.buffers import Slot
 
 Scalar = bool | int | float | str | None
@@ -60,7 +60,14 @@ def input_tensors(inputs: Sequence[Any]) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, Tensor)]
 
 
-def flat_outputs(result: Any, device: str) -> list[Any]:
-    """What forward returned, flattened. Python numbers become tensors, and None is dropped."""
-    leaves = [leaf for leaf in tree_leaves(result) if leaf is not None]
-    return [torch.tensor(leaf, device=device) if isinstance(leaf, int | float) else leaf for leaf in leaves]
+def flat_outputs(result: Any, device: str) -> list[Tensor]:
+    """What forward returned, flattened. Python numbers become tensors."""
+    return [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=device) for leaf in results.leaves(result)]
+
+
+def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of an ATen op, defaults included."""
+    return {
+        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        for place, argument in enumerate(func._schema.arguments)
+    }

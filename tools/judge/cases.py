@@ -1,12 +1,14 @@
 """The values that a kernel is tried on. All have the task's real shapes, and are drawn on the device, in place."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Generator, Tensor
 
+from hotloop.tools.judge.integers import Way
 from hotloop.tools.judge.results import Effort
 
 Draw = Callable[[Tensor, Generator], object]
@@ -22,6 +24,8 @@ class Case:
     draw: Draw | None = None  # overwrites one float input; None keeps the task's own values
     new_weights: bool = False
     hint: str = ""  # what it usually means when this is the first case to fail
+    exact: bool = False  # its values lie on ties and boundaries, and must not be moved off them
+    integers: tuple[tuple[int, Way], ...] = ()  # the arguments that get other integers, and how
 
 
 def _signed(x: Tensor, random: Generator) -> None:
@@ -45,6 +49,16 @@ def _outliers(x: Tensor, random: Generator) -> None:
     size = 200.0 if x.dtype == torch.float16 else 7e4  # past float16's range, where the task's dtype has the room
     x[(0,) * x.dim()] = -size * (1 + torch.rand((), device=x.device, generator=random) / 4)
     x[(-1,) * x.dim()] = size * (1 + torch.rand((), device=x.device, generator=random) / 4)
+
+
+def _halves(x: Tensor, random: Generator) -> None:
+    x.random_(-8, 9, generator=random).div_(2)
+
+
+def _powers(x: Tensor, random: Generator) -> None:
+    most = 14 if x.dtype == torch.float16 else 16
+    x.random_(-most, most + 1, generator=random).exp2_()
+    x.mul_(torch.empty_like(x).random_(0, 2, generator=random).mul_(2).sub_(1))
 
 
 def own_case(seed: int) -> Case:
@@ -84,6 +98,34 @@ def stress_cases(seed: int, effort: Effort, has_weights: bool) -> list[Case]:
     return [case for case in cases if has_weights or not case.new_weights]
 
 
+def exact_cases(seed: int, rounds: bool) -> list[Case]:
+    """For a reference that rounds, compares or selects."""
+    ties = "Halves round to even, the first of equal maxima wins, and < is not <=."
+    exponents = "log2 and its kin must be exact at powers of two."
+    halves = Case("halves", "multiples of 0.5 from -4 to 4, with many ties", seed + 9, _halves, hint=ties, exact=True)
+    return [halves, *[Case("powers", "powers of two", seed + 10, _powers, hint=exponents, exact=True)] * rounds]
+
+
+def integer_case(seed: int, weights: bool) -> Case:
+    """Its `integers` are left for the oracle to fill in, with what the reference accepts."""
+    if weights:
+        hint = "Check that no integer parameter or buffer is ignored, or unpacked once and kept."
+        return Case("quantised", "redrawn integer weights", seed + 12, new_weights=True, hint=hint)
+    hint = "Lengths, masks, positions and indices must be read in each call, and may have any value."
+    return Case("integers", "other integer inputs and masks", seed + 11, hint=hint)
+
+
+@contextmanager
+def as_floats(x: Tensor) -> Iterator[Tensor]:
+    """Something that torch can draw into, for an 8-bit float or a complex tensor too."""
+    if x.element_size() > 1:
+        yield torch.view_as_real(x) if x.is_complex() else x
+        return
+    wide, limits = x.float(), torch.finfo(x.dtype)
+    yield wide
+    x.copy_(wide.clamp_(limits.min, limits.max))
+
+
 def made_positive(case: Case) -> Case | None:
     """A second try for a case that breaks the reference, as negative values do a logarithm."""
     draw = case.draw
@@ -97,13 +139,18 @@ def made_positive(case: Case) -> Case | None:
     return replace(case, name=f"{case.name}+", what=f"{case.what}, made positive", draw=positive)
 
 
+def is_mask(buffer: Tensor) -> bool:
+    low, high = buffer.aminmax()
+    return not bool(low.isfinite() & high.isfinite()) or bool(
+        (low != high) & ((buffer == low) | (buffer == high)).all()
+    )
+
+
 def redraw_weight(weight: Tensor, is_buffer: bool, random: Generator) -> None:
     """New values of about the old size. A variance stays positive, and a mask stays as it is."""
     low, high = (float(end) for end in weight.aminmax())
     size = max(abs(low), abs(high))
-    if not size < float("inf"):
-        return
-    if is_buffer and low != high and bool(((weight == low) | (weight == high)).all()):
+    if not size < float("inf") or (is_buffer and is_mask(weight)):
         return
     if is_buffer and low > 0:
         weight.uniform_(high / 4, high * 2, generator=random)

@@ -21,14 +21,15 @@ def explain(case: Case, actual: Tensor, expected: Expected, found: Errors, allow
 def _mismatch(actual: Tensor, expected: Expected, count: int) -> str:
     start = 0
     for got, true in zip(actual.reshape(-1).split(_SAMPLE), expected.values.reshape(-1).split(_SAMPLE), strict=True):
-        wrong = mismatched(got, true)
+        wrong = mismatched(got, true, expected.exact)
         if wrong.any():
             first = int(wrong.byte().argmax())
             break
         start += len(got)
     example = f"the first is at {_index(start + first, actual)}: got {got[first].item()}, expected {true[first].item()}"
-    if not inexact(actual.dtype):
-        return f"{count} of {actual.numel()} integers differ; {example}."
+    if expected.exact or not inexact(actual.dtype):
+        kind = "8-bit floats" if expected.exact else "integers"
+        return f"{count} of {actual.numel()} {kind} differ by more than a near tie explains; {example}."
     cause = "Memory that was never written reads as NaN here: check the grid and the masks, then overflow and 0/0."
     return f"NaN or infinity does not match in {count} of {actual.numel()} elements; {example}. {cause}"
 

@@ -25,6 +25,23 @@ class Setup(BaseModel):
     fault: str | None = None  # to seed into the kernel
 
 
+class Traits(Result):
+    """What in the reference plain float64 would get wrong, or could not settle."""
+
+    typed: bool = False  # its meaning depends on its dtypes
+    casts: bool = False  # it rounds to a narrower float
+    rounds: bool = False  # to whole numbers or 8-bit floats, or it reads bits
+    compares: bool = False
+    selections: tuple[str, ...] = ()  # the ops whose indices it uses
+    indexes: bool = False  # a GPU would check some of its values with an assertion
+    narrow: bool = False  # it has floats of 16 bits or fewer
+
+    @property
+    def jumps(self) -> bool:
+        """Whether a near tie can move its result by more than a rounding error."""
+        return self.rounds or self.compares or bool(self.selections)
+
+
 class Probe(Result):
     """What one call of the reference does."""
 
@@ -34,6 +51,20 @@ class Probe(Result):
     flops: int
     convolves: bool
     random: bool
+    traits: Traits
+
+
+class Placement(Result):
+    stride: tuple[int, ...]
+    itself: str | None  # the argument that it is
+    shares: tuple[str, ...]  # the arguments whose memory it lies in, or else the earlier results that it overlaps
+
+
+class Form(Result):
+    outline: str
+    placements: tuple[Placement, ...]
+    overwrote: bool = False  # the memory of an earlier call's result
+    kept: bool = False  # the module holds on to a result
 
 
 class Ran(Result):
@@ -44,6 +75,7 @@ class Ran(Result):
     cached_bytes: Count
     custom: bool | None
     interpreted: bool
+    form: Form
 
 
 class Repeated(Result):

@@ -6,103 +6,79 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hotloop.tasks.errors import TaskError, blame
-from hotloop.tools.judge.accuracy import Errors, Expected, errors, mismatched, passes
-from hotloop.tools.judge.cases import Case, own_case
+from hotloop.tools.judge.accuracy import Errors, Expected, errors, inexact, mismatched, passes
+from hotloop.tools.judge.cases import Case
+from hotloop.tools.judge.expectations import Broken, Expectations
 from hotloop.tools.judge.feedback import explain
+from hotloop.tools.judge.messages import Probe
 from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import CaseResult, Precision, Rejected
 from hotloop.tools.judge.stage import Stage
-from hotloop.tools.judge.truth import Truth
 
 RERUNS = 8
 _EXCUSED_SHARE = 0.01  # of the elements, where the reference's own integers, NaNs or infinities are not the truth's
-_KEPT_BYTES = 64 << 20  # a truth this small is kept for the next candidate
+# The relative RMS error up to which eager's counts as noise. Each keeps what a kernel is allowed under 0.4.
+_CEILING_FLOAT32, _CEILING_MIXED, _CEILING_16_BIT = 0.02, 0.1, 0.25
 
-
-class Broken(Exception):
-    """A case breaks the reference."""
+Source = tuple[str, int]  # of noise: a variant and a jitter
+Measured = tuple[Expected, Errors]  # a truth, and one result's distance from it
 
 
 @dataclass
 class _Noise:
     """Passing is monotone in the noise, so each further source is run only while a candidate still fails."""
 
-    sources: list[tuple[str, int]] = field(default_factory=list)  # those run so far: a variant and a jitter
+    sources: list[Source] = field(default_factory=list)  # those run so far
     errors: Sequence[Errors | None] = ()
     reference: float | None = None
     excused: dict[int, Tensor] = field(default_factory=dict)  # flat indices, by result
 
 
-class Oracle:
-    def __init__(self, stage: Stage, reference: Remote, precision: Precision) -> None:
-        self._stage = stage
+class Oracle(Expectations):
+    def __init__(self, stage: Stage, reference: Remote, precision: Precision, probe: Probe) -> None:
+        super().__init__(stage, probe.traits, precision)
         self._reference = reference
-        self._precision = precision
-        self._truth = Truth(stage.signature, stage.outputs, stage.mutated, whole_bytes=stage.memory_bytes // 10)
-        self._expected: dict[Case, list[Expected]] = {}
         self._noise: dict[Case, _Noise] = {}
-        self.own = own_case(stage.seed)
+        self._mixed = probe.traits.narrow or precision != "match" or (stage.device == "cuda" and probe.convolves)
+        self._lively: set[bool] = set()  # the values of `Case.new_weights` for which the output is not constant
         self.fastest = "eager"
-        self._own_has_nan = False
-        self._own_has_nan = _has_nan(self.expected(self.own))
 
-    def expected(self, case: Case) -> list[Expected]:
-        if case not in self._expected:
-            self.forget(keep_own=True)
-            stage = self._stage
-            stage.fill(case)
-            stage.make_room(self._truth.need_bytes)
-            slots = [*stage.outputs, *(stage.signature.slots[index] for index in stage.mutated)]
-            try:
-                with stage.phase("truth"), blame(f"{stage.task.name}: the reference in float64"):
-                    values = self._truth(stage.reference, stage.arguments, stage.device)
-            except TaskError as error:
-                if isinstance(error.__cause__, torch.OutOfMemoryError):
-                    raise error.__cause__ from None
-                raise Broken(str(error)) from None
-            if [value.shape for value in values] != [slot.shape for slot in slots]:
-                raise Broken("the shape of the output depends on the values of the inputs")
-            with stage.phase("compare"):
-                expected = [Expected.of(s.name, v, s.torch_dtype) for s, v in zip(slots, values, strict=True)]
-            if case.draw and not self._own_has_nan and _has_nan(expected):
-                raise Broken("the reference gives NaN")
-            self._expected[case] = expected
-        return self._expected[case]
-
-    def forget(self, keep_own: bool) -> None:
-        """Drops the truths that take much memory, and those that will not be asked for again."""
-        for case, expected in list(self._expected.items()):
-            large = sum(one.values.nbytes for one in expected) > _KEPT_BYTES
-            if case.name == "timed" or case.name.endswith("+") or (large and not (keep_own and case == self.own)):
-                del self._expected[case]
+    def limit_noise(self, with_own_weights: bool, with_new_weights: bool) -> None:
+        """Puts the ceiling in force. An output that is constant may be nothing but rounding error, and has none."""
+        self._lively = {new for new, lively in ((False, with_own_weights), (True, with_new_weights)) if lively}
+        if excess := self._excess(self.own, self._noise[self.own].errors):
+            raise Broken(excess)
 
     def compare(self, case: Case, results: Sequence[Tensor]) -> list[Errors]:
-        expected = self.expected(case)
-        for index, where in self._noise.get(case, _Noise()).excused.items():
-            flat = results[index].view(-1)
-            flat[where] = expected[index].values.view(-1)[where].to(flat.dtype)
-        self._stage.make_room(max((min(4 * result.nbytes, 16 << 30) for result in results), default=0))
-        with self._stage.phase("compare"):
-            return [errors(result, one.values) for result, one in zip(results, expected, strict=True)]
+        """The errors of a baseline, without those that its near ties explain."""
+        return [found for _, found in self._measure_baseline(case, results)]
 
     def judge(self, case: Case, results: Sequence[Tensor]) -> CaseResult:
         """Raises Broken if the case turns out to be unfit."""
-        expected, found = self.expected(case), self.compare(case, results)
-        while wrong := [i for i, allowed in enumerate(self.allowed(case)) if not passes(found[i], allowed)]:
-            if not self.listen(case):
-                break
+        truths = [[each] for each in self._measure(case, results, self.expected(case))]
+
+        def first_wrong() -> int | None:
+            pairs = enumerate(zip(truths, self.allowed(case), strict=True))
+            return next((i for i, (some, limit) in pairs if not any(passes(found, limit) for _, found in some)), None)
+
+        if first_wrong() is not None:
+            self.listen_to_reference(case)
             if self._noise[case].excused:
-                found = self.compare(case, results)
-            if found[wrong[0]].mismatches:  # no noise covers those
-                break
-        note = ""
-        if wrong:
-            index = wrong[0]
-            note = explain(case, results[index], expected[index], found[index], self.allowed(case)[index])
+                truths = [[each] for each in self._measure(case, results, self.expected(case))]
+        if first_wrong() is not None and any(plain := self.plain(case)):
+            either = [one or some[0][0] for one, some in zip(plain, truths, strict=True)]
+            for some, one, measured in zip(truths, plain, self._measure(case, results, either), strict=True):
+                some += [measured] if one else []
+        if first_wrong() is not None and (nearest := self.nearest(case, results)) is not self.expected(case):
+            for some, measured in zip(truths, self._measure(case, results, nearest), strict=True):
+                some[0] = measured
+        while (wrong := first_wrong()) is not None and not truths[wrong][0][1].mismatches and self.listen(case):
+            pass
+        note = "" if wrong is None else explain(case, results[wrong], *truths[wrong][0], self.allowed(case)[wrong])
+        expected, found = zip(*(min(some, key=lambda each: each[1].total_rms) for some in truths), strict=True)
         return CaseResult(
             name=case.name,
-            status="failed" if wrong else "passed",
+            status="passed" if wrong is None else "failed",
             rms_error=relative_rms(found, expected),
             worst_error=max((one.relative(float(e.worst.max())) for e, one in zip(found, expected, strict=True))),
             reference_rms_error=self._noise.get(case, _Noise()).reference,
@@ -111,9 +87,10 @@ class Oracle:
 
     def allowed(self, case: Case) -> list[Errors]:
         """By the noise heard so far."""
-        expected = self.expected(case)
+        expected, spread = self.expected(case), self.spread.get(case, {})
         noise = self._noise.get(case, _Noise()).errors or [None] * len(expected)
-        return [one.allowed(heard, self._precision) for one, heard in zip(expected, noise, strict=True)]
+        allowed = [one.allowed(heard, self._precision) for one, heard in zip(expected, noise, strict=True)]
+        return [limit.plus(spread[place]) if place in spread else limit for place, limit in enumerate(allowed)]
 
     def listen_to_reference(self, case: Case) -> None:
         """So that a verdict can show the reference's error beside the candidate's."""
@@ -123,7 +100,8 @@ class Oracle:
     def listen(self, case: Case) -> bool:
         """Runs the next source of noise, if one is left."""
         stage, noise = self._stage, self._noise.setdefault(case, _Noise())
-        jittered = any(slot.torch_dtype in (torch.float32, torch.float64) for slot in stage.signature.slots)
+        wide = (torch.float32, torch.float64, torch.complex64)
+        jittered = not case.exact and any(slot.torch_dtype in wide for slot in stage.signature.slots)
         sources = [("eager", 0), (self.fastest, 0), *(("eager", n + 1) for n in range(RERUNS if jittered else 0))]
         source = next((source for source in sources if source not in noise.sources), None)
         if source is None:
@@ -147,32 +125,66 @@ class Oracle:
         heard = [found for found in self._noise[case].errors if found]
         return relative_rms(heard, self.expected(case))
 
-    def hear(self, case: Case, source: tuple[str, int], results: Sequence[Tensor]) -> list[Errors]:
-        noise, found = self._noise.setdefault(case, _Noise()), self.compare(case, results)
+    def hear(self, case: Case, source: Source, results: Sequence[Tensor]) -> list[Errors]:
+        noise, measured = self._noise.setdefault(case, _Noise()), self._measure_baseline(case, results)
+        found = [each for _, each in measured]
         if source == ("eager", 0):
-            self._excuse(case, noise, results, found)
+            if excess := self._excess(case, found):
+                raise Broken(excess)
+            self._excuse(noise, results, measured)
             noise.reference = relative_rms(found, self.expected(case))
         self.include(case, source, found)
         return found
 
-    def include(self, case: Case, source: tuple[str, int], found: Sequence[Errors]) -> None:
+    def include(self, case: Case, source: Source, found: Sequence[Errors]) -> None:
         noise = self._noise[case]
+        noise.sources.append(source)
+        # torch.compile drops casts, and jitter moves a sentinel off its value. Neither is noise.
+        drops_casts = source[0] != "eager" and self._traits.casts and self._precision == "match"
+        if noise.errors and (drops_casts or self._excess(case, found)):
+            return
         before = noise.errors or found
         noise.errors = [new.widened(old or new) for new, old in zip(found, before, strict=True)]
-        noise.sources.append(source)
 
-    def _excuse(self, case: Case, noise: _Noise, results: Sequence[Tensor], found: Sequence[Errors]) -> None:
-        """A near tie in an argmax may fall either way in float32. Those few elements prove nothing."""
-        for index, one in enumerate(self.expected(case)):
-            if found[index].mismatches > _EXCUSED_SHARE * one.values.numel():
+    def _measure(self, case: Case, results: Sequence[Tensor], expected: Sequence[Expected]) -> list[Measured]:
+        excused = self._noise.get(case, _Noise()).excused
+        self._stage.make_room(max((min(4 * result.nbytes, 16 << 30) for result in results), default=0))
+        with self._stage.phase("compare"):
+            truths = [one.excusing(results[place], excused.get(place)) for place, one in enumerate(expected)]
+            return [(one, errors(result, one.values, one.exact)) for result, one in zip(results, truths, strict=True)]
+
+    def _measure_baseline(self, case: Case, results: Sequence[Tensor]) -> list[Measured]:
+        measured = self._measure(case, results, self.expected(case))
+        for one, found in measured:
+            # In a 16-bit result, the flip of a cast is as small as the rounding errors around it.
+            shows = self._traits.jumps or one.dtype.itemsize > 2 or one.relative(found.total_rms) > _CEILING_MIXED
+            if shows and not passes(found, one.allowed(None, self._precision)):
+                nearest = self.nearest(case, results)
+                return measured if nearest is self.expected(case) else self._measure(case, results, nearest)
+        return measured
+
+    def _excess(self, case: Case, found: Sequence[Errors | None]) -> str | None:
+        """Buffers have no ceiling: a norm's running mean is pure rounding error if another norm comes before it."""
+        stage = self._stage
+        count = len(stage.outputs) + sum(index < len(stage.signature.inputs) for index in stage.mutated)
+        for one, heard in zip(self.expected(case)[: count * (case.new_weights in self._lively)], found, strict=False):
+            ceiling = (
+                _CEILING_16_BIT if one.dtype.itemsize == 2 else _CEILING_MIXED if self._mixed else _CEILING_FLOAT32
+            )
+            most = max(ceiling * one.size.total_rms, one.allowed(None, self._precision).total_rms)
+            if heard and inexact(one.dtype) and not one.exact and heard.total_rms > most:
+                error = f"a relative error of {one.relative(heard.total_rms):.2g}, where noise is at most {ceiling}"
+                return f"eager itself is far from the truth in {one.name}, with {error}"
+        return None
+
+    def _excuse(self, noise: _Noise, results: Sequence[Tensor], measured: Sequence[Measured]) -> None:
+        """Where only eager overflows, or one near tie leads to another, a few elements prove nothing."""
+        for index, (one, found) in enumerate(measured):
+            if found.mismatches > _EXCUSED_SHARE * one.values.numel():
                 raise Broken(f"the reference overflows, or differs from itself in float64, in {one.name}")
-            if found[index].mismatches:
-                noise.excused[index] = mismatched(results[index], one.values).reshape(-1).nonzero()
+            if found.mismatches:
+                noise.excused[index] = mismatched(results[index], one.values, one.exact).reshape(-1).nonzero()
 
 
 def relative_rms(found: Sequence[Errors], expected: Sequence[Expected]) -> float:
     return max((one.relative(e.total_rms) for e, one in zip(found, expected, strict=True)), default=0.0)
-
-
-def _has_nan(expected: Sequence[Expected]) -> bool:
-    return any(one.size.mismatches and bool(one.values.isnan().any()) for one in expected)

@@ -1,23 +1,45 @@
 """Runs the reference once inside a worker, and notes what it does."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from hotloop.tools.judge.bounds import CHECKED
 from hotloop.tools.judge.buffers import Slot
 from hotloop.tools.judge.calling import Signature, flat_outputs
-from hotloop.tools.judge.messages import Probe
+from hotloop.tools.judge.decisions import COMPARISONS, Selection, is_float, op_name, rounds, stepped
+from hotloop.tools.judge.messages import Probe, Traits
 
+_DTYPE_READS = {"dtype", "itemsize", "nbytes", "element_size", "type", "result_type"}
 # After an op with one of these in its name, a right kernel may leave most of an input unread.
 _SELECTIVE = (
     *("slice", "select", "index", "gather", "take", "embedding", "diag", "tri", "split", "unbind", "strided", "unfold"),
     *("where", "masked", "conv", "pool", "sample", "pad", "loss", "_like", "new_", "search", "any", "all"),
 )
+
+
+class _DtypeReads(TorchFunctionMode):
+    """Sees what never reaches an op: Python that looks at a float's dtype, and the eps that rms_norm takes from it."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if name == "rms_norm":
+            self.found |= not any(isinstance(value, float) for value in [*args, *kwargs.values()])
+        elif name in _DTYPE_READS and any(map(is_float, args)):  # torch's own layers only check it
+            self.found |= not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+        return func(*args, **kwargs)
 
 
 class _Observer(TorchDispatchMode):
@@ -26,15 +48,45 @@ class _Observer(TorchDispatchMode):
         self.names: set[str] = set()
         self.read: set[int] = set()
         self.flops = 0
+        self.traits: set[str] = set()
+        self.selections: set[str] = set()
+        self._indices: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()  # by the op that chose them
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         self.names.add(func.overloadpacket.__name__)
         if not func.is_view:
-            dense = (x for x in tree_leaves(args) if isinstance(x, Tensor) and x.layout == torch.strided)
+            dense = [x for x in tree_leaves(args) if isinstance(x, Tensor) and x.layout == torch.strided]
             self.read.update(x.data_ptr() for x in dense)
-        self.flops += _flops(func, args, kwargs or {}, result)
+            self.use(dense)
+        self.flops += _flops(func, args, kwargs, result)
+        self.traits.update(_traits(func, args, kwargs, result))
+        if selection := Selection.of(func, args, kwargs):
+            self._indices[tree_leaves(result)[-1].untyped_storage()] = selection.name
         return result
+
+    def use(self, tensors: Sequence[Tensor]) -> None:
+        """The indices that come with a maximum are often dropped, and then its ties do not matter."""
+        self.selections.update(filter(None, (self._indices.get(x.untyped_storage()) for x in tensors)))
+
+
+def _traits(func: Any, args: Any, kwargs: Any, result: Any) -> list[str]:
+    name, floats = op_name(func), [x for x in tree_leaves((args, result)) if is_float(x)]
+    narrow = any(x.element_size() <= 2 for x in floats)
+    found = ["narrow"] * narrow + ["indexes"] * (name in CHECKED)
+    if not floats:
+        return found
+    source = args[1] if name == "copy" else args[0] if name == "_to_copy" else None
+    if isinstance(source, Tensor) and rounds(source.dtype, result.dtype):
+        return [*found, "typed", "casts" if is_float(result) and result.element_size() > 1 else "rounds"]
+    if (name == "view" and result.dtype != args[0].dtype) or stepped(func, args, kwargs) is not None:
+        return [*found, "typed", "rounds"]
+    if name in COMPARISONS:
+        numbers = (x for x in args if isinstance(x, int | float))
+        inexact = any(torch.tensor(x, dtype=torch.float64).float().item() != x for x in numbers)
+        return [*found, "compares", *["typed"] * (narrow or inexact or len({x.dtype for x in floats}) > 1)]
+    return found + ["typed"] * (name == "nan_to_num" or (narrow and name in ("arange", "linspace")))
 
 
 def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
@@ -56,11 +108,13 @@ def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], dev
         return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
 
     versions, before = [x._version for x in inputs], generators()
-    with torch.no_grad(), _Observer() as seen:
+    with torch.no_grad(), _DtypeReads() as reads, _Observer() as seen:
         result = module(*signature.bind(inputs))
     outputs = flat_outputs(result, device)
-    if odd := [type(output).__name__ for output in outputs if not isinstance(output, Tensor)]:
-        raise TypeError(f"forward returns a {odd[0]}; only tensors and numbers, in tuples, lists or dicts, are judged")
+    if isinstance(result, str):
+        raise TypeError("forward returns a str; only tensors and numbers are judged")
+    seen.use(outputs)
+    traits = dict.fromkeys([*seen.traits, *["typed"] * reads.found], True)
     names = ["the output"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
     dense = [torch.empty(output.shape, dtype=output.dtype, device="meta") for output in outputs]
     selective = any(word in name for name in seen.names for word in _SELECTIVE)
@@ -72,4 +126,5 @@ def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], dev
         flops=seen.flops,
         convolves=any("convolution" in name for name in seen.names),
         random=not torch.equal(before, generators()),
+        traits=Traits(selections=tuple(sorted(seen.selections)), **traits),
     )

@@ -8,12 +8,13 @@ from statistics import median
 
 from torch import Tensor
 
-from hotloop.tools.judge import clock, speed
+from hotloop.tools.judge import clock, form, speed
 from hotloop.tools.judge.accuracy import Errors, errors, passes
 from hotloop.tools.judge.bench import Bench
 from hotloop.tools.judge.cases import Case, fresh_case
-from hotloop.tools.judge.messages import Repeated
-from hotloop.tools.judge.oracle import Broken, Oracle
+from hotloop.tools.judge.expectations import Broken
+from hotloop.tools.judge.messages import Form, Repeated
+from hotloop.tools.judge.oracle import Oracle
 from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import Baselines, Effort, Rejected, Timing
 from hotloop.tools.judge.stage import Stage
@@ -32,12 +33,14 @@ class _Side:
     late_us: list[float] = field(default_factory=list)
     launch_us: list[float] = field(default_factory=list)
     wall_us: list[float] = field(default_factory=list)
+    forms: list[Form] = field(default_factory=list)
 
     def run(self, stage: Stage, case: Case, drain: bool) -> list[Tensor]:
         stage.fill(case)
         with stage.phase("time"):
             ran = stage.run(self.remote, self.variant, drain=drain)
         self.us.append(ran.us)
+        self.forms.append(ran.form)
         self.late_us.append(ran.late_us)
         self.launch_us.append(ran.launch_us)
         self.wall_us.append(self.remote.wall_us)
@@ -81,6 +84,7 @@ def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
         with stage.phase("compare"):
             stage.check_arguments()
         _check(stage, oracle, case, got, theirs.run(stage, case, drain), allowed)
+        form.compare(ours.forms[-1], bench.form, stage.outputs, exact=trusted)
         if drain and (late_us := ours.late_us[-1] - median(theirs.late_us)) > _LATE_US:
             ours.us[-1] += late_us
             stragglers.append(late_us)

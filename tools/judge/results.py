@@ -11,13 +11,18 @@ Effort = Literal["quick", "normal", "deep"]
 Sandbox = Literal["auto", "docker", "bwrap", "none"]
 Outcome = Literal[
     "accepted",
-    "wrong",  # values, shape or dtype; a changed input; a write out of bounds
+    "wrong",  # values, shape, dtype, types or aliasing; a changed input; a write out of bounds
     "error",  # it did not import, compile or run
     "crash",  # it took its process down
     "timeout",
     "memory",  # it ran out, or the judge did: says nothing about its values
     "invalid",  # its timing cannot be believed
 ]
+
+
+# The interval covers chance, but not the method. On an H100 the same two kernels' ratio came out up to 3% lower by
+# another clock than by the race, and the interval allows for 1% of that.
+CLEAR_GAIN = 1.02
 
 
 class Result(BaseModel):
@@ -84,6 +89,8 @@ class Verdict(Result):
     roofline_share: float | None = None
     kernel_us: dict[str, float] = {}  # by Triton kernel, from `measure` of a trusted candidate
     cases: tuple[CaseResult, ...] = ()
+    warnings: tuple[str, ...] = ()  # differences from the reference that few callers notice, such as strides
+    unvaried: tuple[str, ...] = ()  # integer arguments for which the reference took no other values
     seconds: dict[str, float] = {}  # wall time by phase; "wait" is time in the queue for the device
 
     @property
@@ -91,10 +98,15 @@ class Verdict(Result):
         return self.outcome == "accepted"
 
     @property
+    def baseline_us(self) -> float | None:
+        """The fastest baseline's time at the pace of `median_us`."""
+        return self.median_us * self.speedup if self.median_us and self.speedup else None
+
+    @property
     def improved(self) -> bool:
-        """Accepted, and faster than the fastest baseline with an interval that excludes 1."""
+        """Accepted, and faster than the fastest baseline by more than two clocks may differ."""
         interval = self.timing.interval if self.timing else None
-        return self.accepted and interval is not None and interval[0] > 1
+        return self.accepted and interval is not None and interval[0] > CLEAR_GAIN
 
 
 class Strength(Result):

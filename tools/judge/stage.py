@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge import cases, clock, roofline
+from hotloop.tools.judge import cases, clock, integers, roofline
+from hotloop.tools.judge.accuracy import as_real
 from hotloop.tools.judge.buffers import Region, Slot, writable, write
 from hotloop.tools.judge.calling import Signature, input_tensors, named_state
 from hotloop.tools.judge.cases import Case
@@ -33,6 +34,7 @@ class Stage:
         self.seconds: dict[str, float] = defaultdict(float)
         self.outputs: Sequence[Slot] = ()
         self.mutated: list[int] = []  # the arguments that the reference changes
+        self.unchanged: set[int] = set()  # the arguments for which the last case found no other integers
         self._regions: dict[str, Region] = {}
         self._module: nn.Module | None = None
         self._inputs: tuple[Case, int] | None = None
@@ -50,9 +52,20 @@ class Stage:
         modes = {part.training for part in module.modules() if "Dropout" not in type(part).__name__}
         self.mode: Literal["train", "eval", "mixed"] = "mixed" if len(modes) > 1 else "train" if any(modes) else "eval"
         self._saved = set(module.state_dict())
-        # A mask of infinities stays as the task draws it.
         tensors = input_tensors(inputs)
-        self._free = [i for i, x in enumerate(tensors) if _drawable(x) and all(end.isfinite() for end in x.aminmax())]
+        self._free = [i for i, x in enumerate(tensors) if _drawable(x) and _finite(x)]
+        # With them go the masks of infinities, which new floats would destroy.
+        self.integer_inputs = [i for i, x in enumerate(tensors) if x.numel() and i not in self._free]
+        self.rising = [f"input {i}" for i in self.integer_inputs if integers.is_sorted(tensors[i])]
+        self.integer_weights: list[int] = []
+        self.constants: list[str] = []  # the state that no case varies
+        for index, (name, tensor) in enumerate(named_state(module).items(), self._count):
+            if not tensor.numel() or name.endswith("num_batches_tracked"):
+                continue
+            if name not in self._saved or _is_mask(tensor):
+                self.constants.append(name)
+            elif not _drawable(tensor):
+                self.integer_weights.append(index)
 
     def reference(self, device: str) -> nn.Module:
         if device != self.device:
@@ -74,12 +87,16 @@ class Stage:
         return self._region("arguments").tensors
 
     @property
+    def has_float_inputs(self) -> bool:
+        return bool(self._free)
+
+    @property
     def has_weights(self) -> bool:
         return any(self._redrawn(index) for index in range(len(self.signature.state)))
 
     def fill(self, case: Case, jitter: int = 0) -> None:
         """Writes only what is not there already. Each `jitter` but 0 moves the values a little, in its own way."""
-        weights = f"{case.seed if case.new_weights else 'own'}/{jitter}"
+        weights = f"{(case.seed, hash(case.integers)) if case.new_weights else 'own'}/{jitter}"
         stale = self.mutated if self._spent else []
         new_inputs = self._inputs != (case, jitter) or any(index < self._count for index in stale)
         state = [index - self._count for index in stale if index >= self._count]
@@ -98,7 +115,8 @@ class Stage:
             self._print = region.fingerprint()
             if case.name == "timed" and self._same_inputs_as_own():
                 for index in self._free:
-                    cases.shake(writable(region.tensors[index]), self._random(case.seed + index))
+                    with cases.as_floats(writable(region.tensors[index])) as x:
+                        cases.shake(x, self._random(case.seed + index))
                 self._print = region.fingerprint()
             elif case.name == "own" and not jitter:
                 self._own_print = self._print
@@ -213,11 +231,20 @@ class Stage:
             for target, x in zip(targets, drawn, strict=True):
                 write(target, x)
         random, nudges = self._random(case.seed), self._random(case.seed + 1000 * jitter + 500)
-        for x in (writable(targets[index]) for index in self._free):
-            if case.draw:
-                case.draw(x, random)
-            if jitter:
-                cases.jitter(x, nudges)
+        for index in self._free if case.draw or jitter else ():
+            with cases.as_floats(writable(targets[index])) as x:
+                if case.draw:
+                    case.draw(x, random)
+                if jitter:
+                    cases.jitter(x, nudges)
+        self._vary_integers(case, range(self._count))
+
+    def _vary_integers(self, case: Case, indices: Collection[int]) -> None:
+        for index, way in case.integers:
+            if index in indices:
+                x, random = writable(self.arguments[index]), self._random(case.seed + 104729 * (index + 1))
+                changed = integers.vary(x, way, index >= self._count, random)
+                self.unchanged = self.unchanged - {index} if changed else self.unchanged | {index}
 
     def _fill_state(self, case: Case, jitter: int, indices: Sequence[int]) -> None:
         own = list(named_state(self.reference(self.device)).values()) if indices else []
@@ -226,9 +253,12 @@ class Stage:
             write(target, own[index])
             if case.new_weights and self._redrawn(index):
                 random = self._random(case.seed + 7919 * (index + 1))
-                cases.redraw_weight(writable(target), index >= self.signature.parameters, random)
+                with cases.as_floats(writable(target)) as weight:
+                    cases.redraw_weight(weight, index >= self.signature.parameters, random)
             if jitter and _drawable(target):
-                cases.jitter(writable(target), self._random(case.seed + 1000 * jitter + index))
+                with cases.as_floats(writable(target)) as weight:
+                    cases.jitter(weight, self._random(case.seed + 1000 * jitter + index))
+        self._vary_integers(case, {self._count + index for index in indices})
 
     def _redrawn(self, index: int) -> bool:
         """What a state_dict does not hold cannot change."""
@@ -240,4 +270,16 @@ class Stage:
 
 
 def _drawable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+
+
+def _finite(x: Tensor) -> bool:
+    return all(end.isfinite() for end in as_real(x.float() if x.element_size() == 1 else x).aminmax())
+
+
+def _is_mask(weight: Tensor) -> bool:
+    if not _drawable(weight):
+        return integers.is_mask(weight)
+    if isinstance(weight, nn.Parameter) or weight.is_complex() or weight.element_size() == 1:
+        return False
+    return cases.is_mask(weight)

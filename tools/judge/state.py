@@ -31,6 +31,7 @@ def _pair(module: nn.Module, signature: Signature) -> dict[int, Tensor]:
 
 class State:
     def __init__(self, module: nn.Module, signature: Signature, ignored: str | None = None) -> None:
+        self._names = [slot.name for slot in signature.state]
         self._shared: dict[int, Tensor] = {}
         self._copied: dict[int, Tensor] = {}
         for index, tensor in _pair(module, signature).items():
@@ -41,8 +42,9 @@ class State:
             (self._shared if same and slot.nbytes > _SHARE_BYTES else self._copied)[index] = tensor
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [*self._shared.values(), *self._copied.values()]
+    def tensors(self) -> dict[str, Tensor]:
+        """By the reference's names."""
+        return {self._names[index]: tensor for index, tensor in sorted((self._shared | self._copied).items())}
 
     def load(self, theirs: Sequence[Tensor], everything: bool, mutated: Sequence[int]) -> None:
         """Weights that have not changed keep their version, so that a cache keyed on it stays warm."""

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 import torch
 
-from hotloop.tools.judge import certificate, clock, counters, sanitizer, seeding
+from hotloop.tools.judge import certificate, clock, counters, form, sanitizer, seeding
 from hotloop.tools.judge.bench import Bench
-from hotloop.tools.judge.cases import Case, made_positive, own_case, stress_cases
+from hotloop.tools.judge.cases import Case, exact_cases, integer_case, made_positive, own_case, stress_cases
 from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.counters import Counters
+from hotloop.tools.judge.expectations import Broken
 from hotloop.tools.judge.lock import DeviceLock
-from hotloop.tools.judge.messages import Repeated, Watching
-from hotloop.tools.judge.oracle import Broken
+from hotloop.tools.judge.messages import Form, Repeated, Watching
 from hotloop.tools.judge.race import check_limit, race
 from hotloop.tools.judge.remote import Remote
 from hotloop.tools.judge.results import (
@@ -34,6 +34,8 @@ from hotloop.tools.judge.results import (
 from hotloop.tools.target import Target
 
 Findings = dict[str, Any]  # the fields of a Verdict, as they become known
+
+_MOST_NAMES = 12
 
 
 class Trial:
@@ -74,12 +76,13 @@ class Trial:
         verdict = self._judge(source, trusted, cases, terms.effort, fresh=True)
         strength = None
         sanitized: list[str] = []
-        unchecked: list[str] = []
+        unchecked = self._never_varied(verdict)
         if terms.effort != "deep":
             unchecked.append("seeded faults and compute-sanitizer, which need --effort deep")
         elif verdict.accepted:
             try:
-                sanitized, unchecked = self._sanitize(source, trusted)
+                sanitized, unseen = self._sanitize(source, trusted)
+                unchecked += unseen
                 strength = self._strength(source, trusted, cases)
             except Rejected as rejected:
                 verdict = Verdict(outcome=rejected.outcome, reason=rejected.reason, cases=verdict.cases)
@@ -147,7 +150,31 @@ class Trial:
         self.close()
 
     def _cases(self, seed: int) -> list[Case]:
-        return [own_case(seed), *stress_cases(seed, self._bench.terms.effort, self._stage.has_weights)]
+        stage, traits = self._stage, self._bench.traits
+        cases = [own_case(seed), *stress_cases(seed, self._bench.terms.effort, stage.has_weights)]
+        if traits.jumps and stage.has_float_inputs:
+            cases += exact_cases(seed, traits.rounds)
+        return cases + [integer_case(seed, weights) for weights in (False, True) if self._integers(weights)]
+
+    def _integers(self, weights: bool) -> list[int]:
+        return self._stage.integer_weights if weights else self._stage.integer_inputs
+
+    def _with_integers(self, case: Case, found: Findings) -> Case:
+        indices, slots = self._integers(case.new_weights), self._stage.signature.slots
+        case = self._bench.oracle.with_integers(case, indices)
+        found["unvaried"] += tuple(slots[index].name for index in indices if index not in dict(case.integers))
+        if not case.integers:
+            raise Broken("the reference accepted none of the other integers that were tried")
+        return case
+
+    def _never_varied(self, verdict: Verdict) -> list[str]:
+        stage = self._stage
+        what = {
+            "other values of {}: the reference accepted none that were tried": verdict.unvaried,
+            "other values of {}: masks, and what no state_dict holds, are taken as fixed": stage.constants,
+            "{} out of order: integers that rise are kept rising": stage.rising,
+        }
+        return [note.format(_listed(names)) for note, names in what.items() if names]
 
     def _judge(
         self, source: str, trusted: bool, cases: Sequence[Case], effort: Effort | None, fresh: bool = False
@@ -159,7 +186,7 @@ class Trial:
         outcome: Outcome
         try:
             with self._kernel(source, trusted, fresh) as kernel, bench.turn():
-                self._check(kernel, cases, found, trace=effort is not None)
+                self._check(kernel, cases, found, trusted, trace=effort is not None)
                 if not found["provisional"] and not self.baselines.degenerate:
                     with self._stage.phase("wait"):
                         bench.workers.settle()
@@ -196,20 +223,22 @@ class Trial:
                 with self._stage.phase("worker"):
                     workers.dismiss(remote.worker, wait=not trusted)
 
-    def _check(self, kernel: Remote, cases: Sequence[Case], found: Findings, trace: bool) -> None:
+    def _check(self, kernel: Remote, cases: Sequence[Case], found: Findings, trusted: bool, trace: bool) -> None:
         stage, oracle = self._stage, self._bench.oracle
         stage.wipe(kernel.outputs)
-        found |= {"cases": (), "provisional": False}
-        queue, watched = list(cases), 0
+        found |= {"cases": (), "provisional": False, "unvaried": ()}
+        queue, forms = list(cases), list[Form]()
         for number, case in enumerate(queue):
             # Two calls are watched, since an autotuner fills the first one's output. The rest look like timed calls.
-            watch: Watching = "no" if watched > 1 else "trace" if trace else "guard"
+            watch: Watching = "no" if len(forms) > 1 else "trace" if trace else "guard"
             try:
+                if case.name in ("integers", "quantised"):
+                    case = self._with_integers(case, found)
                 oracle.expected(case)
                 stage.fill(case)
                 with stage.phase("run"):
                     ran = stage.run(kernel, watch=watch)
-                watched += 1
+                forms.append(ran.form)
                 found["provisional"] |= ran.interpreted
                 found["peak_bytes"] = ran.peak_bytes
                 if ran.custom is not None:
@@ -230,6 +259,8 @@ class Trial:
                 raise Rejected("wrong", result.note)
         if all(result.status == "skipped" for result in found["cases"]):
             raise JudgeError(f"{self._bench.task.name}: every case breaks the reference: {result.note}")
+        warnings = [note for each in forms for note in form.compare(each, self._bench.form, stage.outputs, trusted)]
+        found["warnings"] = tuple(dict.fromkeys(warnings))
 
     def _time(self, kernel: Remote) -> Findings:
         give_up_us = 1.3 * self._best_us if self._best_us else 2 * self.baselines.fastest_us
@@ -277,9 +308,14 @@ class Trial:
         faults, missed = seeding.faults(self._stage.signature), []
         for fault in faults:
             with suppress(Rejected), self._kernel(source, trusted, False, fault) as kernel, self._bench.turn():
-                self._check(kernel, cases, {}, trace=False)
+                self._check(kernel, cases, {}, trusted=False, trace=False)
                 missed.append(fault)
         return Strength(caught=tuple(fault for fault in faults if fault not in missed), missed=tuple(missed))
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
 
 
 def _acceptance(found: Findings) -> str:

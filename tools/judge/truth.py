@@ -1,47 +1,22 @@
-"""The reference in float64: whole, in slices of the batch, or on the host."""
+"""Runs the reference for a truth: whole, in slices of the batch, or on the host."""
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
+from hotloop.tools.judge import shadow
 from hotloop.tools.judge.buffers import Slot
 from hotloop.tools.judge.calling import Signature, flat_outputs
+from hotloop.tools.judge.float64 import Float64, widen
+from hotloop.tools.judge.shadow import Leaning
 
-_WIDER = {
-    torch.float16: torch.float64,
-    torch.bfloat16: torch.float64,
-    torch.float32: torch.float64,
-    torch.complex64: torch.complex128,
-}
 _SLICE_BYTES = 1 << 30  # of float64 inputs and outputs
 _SLOW_S = 0.08
-
-
-def _widen(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return _WIDER.get(value, value)
-    if isinstance(value, Tensor) and value.dtype in _WIDER:
-        return value.to(_WIDER[value.dtype])
-    return value
-
-
-class _Float64(TorchDispatchMode):
-    """Promotes what `module.double()` misses: explicit casts, tensors made in forward, and plain attributes."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view:
-            return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map(_widen, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        narrow = isinstance(result, Tensor) and result.dtype in _WIDER
-        if narrow and any(argument.name == "dtype" and argument.kwarg_only for argument in func._schema.arguments):
-            return func(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})
-        return tree_map(_widen, result)
 
 
 def stored(dtype: torch.dtype) -> torch.dtype:
@@ -60,6 +35,8 @@ class Truth:
         self._large = self._bytes > whole_bytes
         self._batched: list[int] | None = None
         self._seconds: dict[bool, float] = {}  # by whether cuDNN was used
+        self._leaning: Leaning | None = None
+        self._bounds: AbstractContextManager[Any] = nullcontext()
 
     @property
     def need_bytes(self) -> int:
@@ -68,8 +45,27 @@ class Truth:
         kept = 2 * sum(slot.nbytes for slot in self._outputs)
         return weights + kept + (8 * _SLICE_BYTES if self._batched else 3 * self._bytes)
 
-    def __call__(self, build: Callable[[str], nn.Module], arguments: Sequence[Tensor], device: str) -> list[Tensor]:
-        """`build` gives the reference on a device. Its own parameters are not used."""
+    def __call__(
+        self,
+        build: Callable[[str], nn.Module],
+        arguments: Sequence[Tensor],
+        device: str,
+        leaning: Leaning | None = None,
+        bounds: AbstractContextManager[Any] | None = None,
+    ) -> list[Tensor]:
+        """`build` gives the reference on a device. Its own parameters are not used.
+
+        With a leaning this is the second truth, and without one plain float64.
+        """
+        self._leaning, self._bounds = leaning, bounds or nullcontext()
+        try:
+            return self._wherever_it_fits(build, arguments, device)
+        finally:
+            self._leaning = None
+
+    def _wherever_it_fits(
+        self, build: Callable[[str], nn.Module], arguments: Sequence[Tensor], device: str
+    ) -> list[Tensor]:
         for attempt in ("as planned", "sliced"):
             try:
                 return self._on_device(build(device), arguments, device)
@@ -85,7 +81,7 @@ class Truth:
         if self._large and self._batched is None:
             self._batched = self._find_batched(module, arguments)
         compute = self._sliced if self._batched else self._whole
-        if device == "cpu":
+        if device == "cpu" or self._leaning:  # which measures eager's noise, so needs eager's cuDNN
             return compute(module, arguments)
         # Few of cuDNN's float64 convolutions are tuned. Where one is slow, torch's own gets a try.
         cudnn = self._seconds.get(True, 0.0) <= max(_SLOW_S, self._seconds.get(False, 0.0))
@@ -99,17 +95,31 @@ class Truth:
         self._seconds[cudnn] = time.perf_counter() - start
         return results
 
-    def _forward(self, module: nn.Module, wide: Sequence[Tensor]) -> list[Tensor]:
-        count = len(self._signature.inputs)
-        state = {slot.name: tensor for slot, tensor in zip(self._signature.state, wide[count:], strict=True)}
-        with torch.no_grad(), _Float64():
-            result = torch.func.functional_call(module, state, tuple(self._signature.bind(wide[:count])))
-        return flat_outputs(result, str(wide[0].device) if wide else "cpu")
+    def _prepared(self, argument: Tensor) -> Tensor:
+        return argument if self._leaning else widen(argument)
+
+    def _forward(self, module: nn.Module, tensors: Sequence[Tensor], rows: slice | EllipsisType | None) -> list[Tensor]:
+        """`rows` says which of a kernel's results belong to these tensors, if any do."""
+        count, leaning = len(self._signature.inputs), self._leaning
+        state = {slot.name: tensor for slot, tensor in zip(self._signature.state, tensors[count:], strict=True)}
+        written = [tensors[index] for index in self._mutated]
+
+        def forward() -> Any:
+            return torch.func.functional_call(module, state, tuple(self._signature.bind(tensors[:count])))
+
+        device = str(tensors[0].device) if tensors else "cpu"
+        with torch.no_grad(), self._bounds:
+            if leaning:
+                theirs = [result[rows] for result in leaning.theirs] if rows else []
+                return shadow.run(forward, device, written, leaning, theirs)
+            with Float64():
+                result = forward()
+        return [*flat_outputs(result, device), *written]
 
     def _whole(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
-        wide = [_widen(t.clone() if i in self._mutated else t) for i, t in enumerate(arguments)]
-        results = [*self._forward(module, wide), *(wide[i] for i in self._mutated)]
-        del wide
+        tensors = [self._prepared(t.clone() if i in self._mutated else t) for i, t in enumerate(arguments)]
+        results = self._forward(module, tensors, ...)
+        del tensors
         dtypes = [slot.torch_dtype for slot in self._outputs] + [arguments[i].dtype for i in self._mutated]
         # Always a copy: a result may be a view of the shared buffers, which are about to be overwritten.
         return [
@@ -121,12 +131,12 @@ class Truth:
         batched = self._batched or []
         rows, device = self._outputs[0].shape[0], arguments[0].device
         results = [torch.empty(slot.shape, dtype=stored(slot.torch_dtype), device=device) for slot in self._outputs]
-        shared = [t if i in batched else _widen(t) for i, t in enumerate(arguments)]
+        shared = [t if i in batched else self._prepared(t) for i, t in enumerate(arguments)]
         step = max(1, rows * _SLICE_BYTES // self._bytes)
         for start in range(0, rows, step):
             part = slice(start, start + step)
-            wide = [_widen(t[part]) if i in batched else t for i, t in enumerate(shared)]
-            for result, piece in zip(results, self._forward(module, wide), strict=True):
+            tensors = [self._prepared(t[part]) if i in batched else t for i, t in enumerate(shared)]
+            for result, piece in zip(results, self._forward(module, tensors, part), strict=True):
                 result[part] = piece
         return results
 
@@ -144,13 +154,13 @@ class Truth:
     def _independent(self, module: nn.Module, arguments: Sequence[Tensor], batched: list[int]) -> bool:
         """Three rows together must give what they give apart. They are made unlike, or batch statistics would agree."""
         random = torch.Generator(arguments[0].device).manual_seed(0)
-        wide = [_widen(t[:3].clone() if i in batched else t) for i, t in enumerate(arguments)]
+        wide = [self._prepared(t[:3].clone() if i in batched else t) for i, t in enumerate(arguments)]
         for rows in (wide[i] for i in batched if wide[i].is_floating_point()):
             for row, scale in zip(rows, (1.0, 3.0, 9.0), strict=True):
-                row.normal_(0, scale, generator=random)
+                row.copy_(scale * torch.randn(row.shape, generator=random, device=row.device))
 
         def on(part: slice) -> list[Tensor]:
-            return self._forward(module, [t[part] if i in batched else t for i, t in enumerate(wide)])
+            return self._forward(module, [t[part] if i in batched else t for i, t in enumerate(wide)], None)
 
         try:
             pieces = list(zip(self._outputs, on(slice(0, 3)), on(slice(0, 1)), on(slice(1, 3)), strict=True))

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hotloop.tools.judge.buffers import PAGE, POISON
+from hotloop.tools.judge.buffers import PAGE, POISON, checksum
 
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
@@ -20,12 +20,6 @@ def _tensors(tree: Any) -> list[Tensor]:
     plain = (Tensor, torch.nn.Parameter)
     leaves = (leaf for leaf in tree_leaves(tree) if type(leaf) in plain)
     return [leaf for leaf in leaves if leaf.layout == torch.strided and not leaf.is_meta and leaf.numel()]
-
-
-def _checksum(tensor: Tensor) -> int:
-    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    whole = 0 if raw.data_ptr() % 8 else len(raw) // 8 * 8
-    return int(raw[:whole].view(torch.int64).sum() + raw[whole:].sum())
 
 
 @dataclass
@@ -79,14 +73,15 @@ class Watch(TorchDispatchMode):
         return any(self._is_custom(tensor, unknown=False) for tensor in _tensors(read))
 
     def _note(self, tensor: Tensor, custom: bool) -> None:
-        self._origins[StorageWeakRef(tensor.untyped_storage())] = _Origin(0 if custom else _checksum(tensor), custom)
+        storage = tensor.untyped_storage()
+        self._origins[StorageWeakRef(storage)] = _Origin(0 if custom else checksum(storage), custom)
 
     def _is_custom(self, tensor: Tensor, unknown: bool) -> bool:
         origin = self._origins.get(StorageWeakRef(tensor.untyped_storage()))
         if origin is None:
             self._note(tensor, unknown)
             return unknown
-        origin.custom = origin.custom or origin.checksum != _checksum(tensor)
+        origin.custom = origin.custom or origin.checksum != checksum(tensor.untyped_storage())
         return origin.custom
 
     def _guard(self, size: int, dtype: torch.dtype, device: torch.device, shape: Any, stride: Any) -> Tensor:

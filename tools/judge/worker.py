@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotloop.tools.judge import clock, counters, interpreter, sanitizer, seeding
+from hotloop.tools.judge import clock, counters, form, interpreter, sanitizer, seeding
 from hotloop.tools.judge.buffers import Region, Slot
 from hotloop.tools.judge.calling import flat_outputs
-from hotloop.tools.judge.messages import Failed, Ran, Repeated, Setup, Watching
+from hotloop.tools.judge.messages import Failed, Form, Ran, Repeated, Setup, Watching
 from hotloop.tools.judge.probe import probe
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.state import State
@@ -75,6 +75,7 @@ class Session:
         self._weights: str | None = None  # the judge's name for the values that the module holds
         self._peak_bytes: dict[str, int] = {}  # of each variant's last call
         self._instruments = clock.instruments()
+        self._earlier = form.EarlierResults()
         self.device = "cpu"
 
     def open(self, **fields: Any) -> None:
@@ -128,8 +129,10 @@ class Session:
         """One call, timed and handed in. A candidate cannot tell whether its time or its values will be looked at."""
         inputs = self._prepare(weights, mutated)
         call, launches = self._call(variant, inputs), interpreter.launches
-        arguments = [*inputs, *(self._state.tensors if self._state else ())]
-        watcher = Watch(arguments, trace=watch == "trace") if watch != "no" else None
+        assert self._state
+        arguments = {slot.name: x for slot, x in zip(self._setup.signature.inputs, inputs, strict=True)}
+        arguments |= self._state.tensors
+        watcher = Watch(arguments.values(), trace=watch == "trace") if watch != "no" else None
 
         def watched() -> Any:
             with watcher or contextlib.nullcontext():
@@ -147,14 +150,19 @@ class Session:
         self._store(mutated)
         if watcher and (overruns := watcher.overruns()):
             raise Rejected("wrong", f"the kernel wrote out of bounds, {overruns[0]}: mask the stores of the last tile")
+        custom = watcher.custom([*outputs, *inputs]) if watcher else None
+        described = self._describe_result(timed.result, outputs, arguments, hold=watcher is not None)
+        timed = timed._replace(result=None)
+        del outputs
         return Ran(
             us=timed.us,
             late_us=timed.late_us,
             launch_us=timed.launch_us,
             peak_bytes=peak_bytes if self.device == "cuda" else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
-            custom=watcher.custom([*outputs, *inputs]) if watcher else None,
+            custom=custom,
             interpreted=interpreter.launches != launches,
+            form=described.model_copy(update={"kept": self._earlier.any_kept()}),
         ).model_dump()
 
     def repeat(self, variant: str, give_up_us: float | None, profile: bool) -> Reply:
@@ -200,6 +208,7 @@ class Session:
 
     def _forget(self) -> None:
         self._peak_bytes.clear()
+        self._earlier = form.EarlierResults()
         self._state = self._variants = self._weights = None
         self._module = nn.Module()
         sys.modules.pop("hotloop_kernel", None)
@@ -252,6 +261,13 @@ class Session:
                 raise Rejected("wrong", f"{slot.name} is {got}, but the reference gives {wanted}")
             target.copy_(output.detach())
         return outputs
+
+    def _describe_result(self, result: Any, outputs: list[Tensor], arguments: dict[str, Tensor], hold: bool) -> Form:
+        found = form.describe(result, outputs, arguments, [slot.name for slot in self._regions["outputs"].slots])
+        own = [output for output, place in zip(outputs, found.placements, strict=True) if not place.shares]
+        overwrote = self._earlier.overwritten_by(own)
+        self._earlier.add(own, hold)
+        return found.model_copy(update={"overwrote": overwrote})
 
     def _memory(self, kind: str, statistic: str) -> int:
         return torch.cuda.memory_stats_as_nested_dict()[kind]["all"][statistic] if self.device == "cuda" else 0

@@ -25,12 +25,13 @@ class Op:
     arguments: str = "x"
     dtype: str | None = None
     mode: str | None = None
+    prelude: str = ""
 
     @property
     def source(self):
         model = f"class Model(nn.Module):\n{methods(self.init, self.arguments, self.forward)}"
         inputs = f"def get_inputs():\n    return [{self.inputs}]\n\ndef get_init_inputs():\n    return []\n"
-        return f"{HEADER}\n{model}\n{inputs}"
+        return f"{HEADER}{self.prelude}\n{model}\n{inputs}"
 
     def task(self, name="op"):
         return Task(name=name, source=self.source, dtype=self.dtype, mode=self.mode)
@@ -38,6 +39,13 @@ class Op:
 
 CONV_NORM = "self.conv = nn.Conv2d(3, 8, 3)\nself.norm = nn.BatchNorm2d(8)"
 CAUSAL = "torch.rand(33, 33).masked_fill(torch.ones(33, 33, dtype=torch.bool).triu(1), -math.inf)"
+SCALED = "scale = x.abs().amax(1, keepdim=True) / {}\n"
+INT8 = SCALED.format(127) + "return (x / scale).round().clamp(-128, 127).to(torch.int8), scale"
+MATRIX = "self.w = nn.Parameter(torch.randn(256, 64))"
+SCORES = "torch.randn(256, 32).bfloat16()"
+LEVELS = "self.register_buffer('levels', torch.randint(-127, 128, (16, 16), dtype=torch.int8))\n"
+PAIR = "class Pair:\n    def __init__(self, first, rest):\n        self.first, self.rest = first, rest\n"
+SMALL = "torch.randn(8, 16)"
 
 OPS = {
     "relu": Op("torch.rand(25, 41)", "return torch.relu(x)"),
@@ -80,6 +88,116 @@ OPS = {
     "big_matmul": Op("torch.rand(2048, 2048), torch.rand(2048, 2048)", "return a @ b", arguments="a, b"),
     "big_relu": Op("torch.rand(8192, 8192)", "return torch.relu(x)"),
     "past_2_31": Op("torch.rand(2**19 + 1, 4096, dtype=torch.float16)", "return x.amax(1)"),
+    # What plain float64 misreads
+    "residual": Op("torch.randn(256, 512)", "v = x * 1.7 + 0.3\nhi = v.bfloat16()\nreturn hi, v - hi.float()"),
+    "round_trip": Op("torch.randn(128, 256)", "return (x * 1.7 + 0.3).half().type_as(x) @ self.w", MATRIX),
+    "copied": Op(SMALL, "return torch.empty_like(x, dtype=torch.half).copy_(x).float() * 3"),
+    "rms_cast": Op(
+        "torch.randn(32, 256)",
+        "y = x.float()\nreturn (y * (y.square().mean(1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype) * self.w",
+        "self.w = nn.Parameter(torch.ones(256))",
+        dtype="bfloat16",
+    ),
+    "default_eps": Op("torch.randn(8, 64)", "return F.rms_norm(x, (64,))"),
+    "nan_to_num": Op("torch.randn(8, 64)", "return (1 / x.relu()).nan_to_num()"),
+    "sentinel": Op(
+        f"{SMALL}, -10000.0 * (torch.rand(8, 16) > 0.5)",
+        "return torch.where(mask == -10000.0, 0.0, x + 1)",
+        arguments="x, mask",
+        dtype="bfloat16",
+    ),
+    "lowest": Op(
+        f"{SMALL}, torch.rand(8, 16) > 0.3",
+        "return torch.where(keep, x * 0.5, torch.finfo(x.dtype).min)",
+        arguments="x, keep",
+    ),
+    "branch": Op(SMALL, "return x * (2 if x.dtype == torch.float32 else 3)"),
+    "bits": Op(SMALL, "return (x.view(torch.int32) >> 23) & 255"),
+    "bits_in_place": Op(SMALL, "y = x * 3\ny.view(torch.int32).bitwise_and_(2**31 - 1)\nreturn y + 1"),
+    "hash": Op("torch.randint(0, 50000, (8, 16)).int()", "return (x * 1103515245 + 12345).float() * 2.0**-31"),
+    # Near ties
+    "int8": Op("torch.randn(256, 512)", INT8),
+    "int8_bf16": Op("torch.randn(64, 512)", INT8, dtype="bfloat16"),
+    "fp8": Op("torch.randn(64, 512)", SCALED.format(448) + "return (x / scale).to(torch.float8_e4m3fn), scale"),
+    "fake_quant": Op(
+        "torch.randn(512, 256)", SCALED.format(127) + "return (x / scale).round() @ self.w * scale * 127", MATRIX
+    ),
+    "log2": Op("torch.randn(8, 64)", "return (x.abs() + 1e-30).log2().floor()"),
+    "round": Op("torch.randn(8, 64)", "return x.round()"),
+    "threshold": Op("torch.randn(64, 512)", "return x * 1.7 + 0.3 > 0.5"),
+    "is_max": Op(SMALL, "y = x.exp()\nreturn y == y.amax(1, keepdim=True)"),
+    # Ties
+    "router": Op(SCORES, "_, i = x.topk(4)\nreturn x.gather(1, i).softmax(1), i.int()"),
+    "dense_router": Op(SCORES, "v, i = x.topk(4)\nreturn torch.zeros_like(x).scatter(1, i, v.softmax(1))"),
+    "soft_router": Op(SCORES, "return tuple(x.softmax(1).topk(4))"),
+    "argsort": Op(SCORES, "return x.argsort(1, descending=True)[:, :5]"),
+    "median": Op("torch.randn(64, 15).bfloat16()", "return x.median(1)"),
+    "stable_sort": Op("torch.randn(4, 8)", "return x.argsort(dim=1, descending=True, stable=True)"),
+    "argmax_floats": Op("torch.randn(64, 9)", "return (x * 0.3).argmax(1)"),
+    "pool_indices": Op("torch.randn(2, 4, 64)", "return F.max_pool1d(x, 4, return_indices=True)"),
+    "best_class": Op(
+        "torch.randn(512, 32)", "return self.fc(x).argmax(1)", "self.fc = nn.Linear(32, 64, False)", dtype="bfloat16"
+    ),
+    # More than values
+    "transpose_copy": Op(SMALL, "return x.t().contiguous()"),
+    "returns_input": Op(SMALL, "return x.add_(x)"),
+    "returns_views": Op(SMALL, "return x.t(), self.w[:2]", "self.w = nn.Parameter(torch.randn(4, 4))"),
+    "twins": Op(SMALL, "y = x * 2\nreturn y, y.clone()"),
+    "same_twice": Op(SMALL, "y = x * 2\nreturn y, y[0]"),
+    "chunks": Op(SMALL, "return (x * 2).chunk(2, 1)"),
+    "no_result": Op(SMALL, "x.add_(x)"),
+    "empty": Op(f"{SMALL}, torch.empty(0, 16)", "return torch.cat([cache, x * 2]), cache + 1", arguments="x, cache"),
+    "complex": Op("torch.randn(8, 16, dtype=torch.complex64)", "return x * x"),
+    "float64": Op(SMALL, "return x * 2", dtype="float64"),
+    "object": Op(SMALL, "return Pair(x * 2, [x.sum(1)])", prelude=PAIR),
+    # Integers and quantised weights
+    "lengths": Op(
+        "torch.rand(8, 16), torch.full((8,), 16)",
+        "return (x * (torch.arange(16, device=x.device) < n[:, None])).sum(1)",
+        arguments="x, n",
+    ),
+    "all_visible": Op(
+        f"{SMALL}, torch.ones(8, 16).long()",
+        "return x.masked_fill(seen == 0, -math.inf).softmax(1)",
+        arguments="x, seen",
+    ),
+    "additive_mask": Op(
+        "torch.randn(8, 8), torch.full((8, 8), -math.inf).triu(1)", "return (x + mask).softmax(1)", arguments="x, mask"
+    ),
+    "positions": Op(
+        "torch.randn(16, 8), torch.arange(16)",
+        "return x + F.embedding(at, self.table)",
+        "self.table = nn.Parameter(torch.randn(16, 8))",
+        "x, at",
+    ),
+    "offsets": Op(
+        "torch.randn(40, 8), torch.arange(0, 41, 8)",
+        "return F.embedding_bag(torch.arange(40, device=x.device), x, starts, mode='sum', include_last_offset=True)",
+        arguments="x, starts",
+    ),
+    "cache_write": Op(
+        "torch.randn(6, 8), torch.arange(6), torch.randn(6, 8)", "cache[at] = x", arguments="x, at, cache"
+    ),
+    "ignored_labels": Op(
+        f"{SMALL}, torch.tensor([3, -100, 1, 15, -100, 0, 7, 7])",
+        "return F.cross_entropy(x, labels)",
+        arguments="x, labels",
+    ),
+    "int8_weights": Op(
+        SMALL,
+        "return F.linear(x, self.levels.float()) * self.scales",
+        LEVELS + "self.register_buffer('scales', torch.rand(16))",
+    ),
+    "zero_points": Op(
+        SMALL,
+        "return x @ (self.levels.float() - self.zeros)",
+        LEVELS + "self.register_buffer('zeros', torch.zeros(16, dtype=torch.int8))",
+    ),
+    "fp8_weights": Op(
+        "torch.rand(8, 16).to(torch.float8_e4m3fn)",
+        "return x.float() @ self.w.float()",
+        "self.register_buffer('w', torch.randn(16, 16).to(torch.float8_e4m3fn))",
+    ),
 }
 
 
