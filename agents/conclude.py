@@ -10,7 +10,7 @@ from hotloop.agents import verifier
 from hotloop.agents.budget import spent
 from hotloop.agents.contribution import merit, model_added
 from hotloop.agents.models import FileExchange
-from hotloop.agents.result import Result, Status
+from hotloop.agents.result import Result, Status, at_pace
 from hotloop.agents.run import Run
 from hotloop.agents.state import State
 from hotloop.memory.events import RunEnded, phase_seconds
@@ -41,14 +41,15 @@ def conclude(state: State, run: Run, stop_reason: str) -> Result:
     best, certificate = finalists[0] if finalists else (None, None)
     if best and certificate and certificate.verdict.improved:
         winner = state.candidates[best.candidate]
-        return _result(state, run, "improved", stop_reason, **_describe(winner), **_export(winner, certificate, run))
+        fields = _describe(winner) | _export(winner, certificate, run)
+        return _result(state, run, "improved", stop_reason, best, **fields)
     if standings := state.standings():
         best = best or standings[0]
         reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}"
         if certificate and (timing := certificate.verdict.timing) and timing.interval:
             reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
         fields = _describe(state.candidates[best.candidate]) | {"origin": None, "time_us": best.time_us}
-        return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason, **fields)
+        return _result(state, run, "kept_baseline", stop_reason, best, speedup=1.0, reason=reason, **fields)
     if stop_reason != "finished":
         reason = "the search was stopped before it found a right kernel"
         return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason)
@@ -128,7 +129,9 @@ def _describe(candidate: Candidate) -> dict[str, Any]:
     )
 
 
-def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: Any) -> Result:
+def _result(
+    state: State, run: Run, status: Status, stop_reason: str, best: Measurement | None = None, **fields: Any
+) -> Result:
     baselines, cost = run.trial.baselines, spent(run.log.events)
     exchanges = [model for model in (*run.models.values(), run.critic_model) if isinstance(model, FileExchange)]
     result = Result(
@@ -136,7 +139,8 @@ def _result(state: State, run: Run, status: Status, stop_reason: str, **fields: 
         status=status,
         stop_reason=stop_reason,
         baseline=baselines.fastest,
-        baselines_us=run.baselines_us,
+        baselines_us=at_pace(run.baselines_us, baselines.fastest, (best and best.baseline_us) or baselines.fastest_us),
+        baselines_alone_us=run.baselines_us,
         floor_us=baselines.floor_us,
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),

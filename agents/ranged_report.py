@@ -11,6 +11,7 @@ from hotloop.tasks import Task
 from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tools.compiler import Built
 from hotloop.tools.judge import Certificate
+from hotloop.tools.judge.results import CLEAR_GAIN
 
 Judged = dict[Dims, list[Certificate]]
 
@@ -96,7 +97,7 @@ def summary(
     means, (low, high) = _means(figures), _interval(figures)
     statuses, last = {each.status for each in searches}, searches[-1]
     fields: dict[str, Any]
-    if judged and joined and low > 1:
+    if judged and joined and low > CLEAR_GAIN:
         fields = {
             "status": "improved",
             "speedup_interval": (low, high),

@@ -9,6 +9,11 @@ from hotloop.memory.records import Origin
 Status = Literal["improved", "kept_baseline", "degenerate", "failed"]
 
 
+def at_pace(times_us: dict[str, float], baseline: str, raced_us: float) -> dict[str, float]:
+    """A machine's speed drifts, and only the fastest baseline runs beside the kernel. The others are scaled like it."""
+    return {name: time_us * (raced_us / times_us[baseline]) for name, time_us in times_us.items()}
+
+
 class ModelAdded(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -60,7 +65,8 @@ class Result(BaseModel):
     speedup_eager: float | None = None
     speedup_compile: float | None = None  # over default torch.compile
     baseline: str | None = None  # the fastest one
-    baselines_us: dict[str, float] = {}
+    baselines_us: dict[str, float] = {}  # at the pace at which `time_us` was measured, so that they divide to speedups
+    baselines_alone_us: dict[str, float] = {}  # as they were timed before the search
     floor_us: float | None = None  # the roofline
     time_us: float | None = None  # of the fastest right kernel, even if the baseline beat it
     roofline_share: float | None = None

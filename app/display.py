@@ -13,7 +13,7 @@ from rich.text import Text
 
 from hotloop.agents.budget import spent
 from hotloop.agents.options import Options
-from hotloop.agents.result import Bucket, JudgedSize, Result
+from hotloop.agents.result import Bucket, JudgedSize, Result, at_pace
 from hotloop.memory import events
 from hotloop.memory.events import Event, Listener
 from hotloop.tasks.dims import ranges_name
@@ -91,6 +91,8 @@ class Board:
 
     def _describe(self, event: events.CandidateJudged) -> str:
         speed = f"{duration(event.time_us)}, {event.speedup:.2f}x" if event.time_us and event.speedup else "not timed"
+        if event.time_us and event.speedup and event.stage != "measured":  # a race times the baseline again
+            speed += f" against {duration(event.time_us * event.speedup)}"
         return f"{self._names.get(event.candidate, event.candidate)}: {speed}"
 
     def _budget(self) -> str:
@@ -132,8 +134,8 @@ def show_result(result: Result) -> None:
 
 def result_view(result: Result) -> Group:
     times = Table.grid(Column(), Column(justify="right"), Column(), padding=(0, 2))
-    for name, time_us in result.baselines_us.items():
-        times.add_row(name, duration(time_us), _baseline_note(result) if name == result.baseline else "")
+    for name, time_us in _baseline_times(result).items():
+        times.add_row(name, duration(time_us), "fastest baseline" if name == result.baseline else "")
     if result.time_us:
         times.add_row(f"hotloop ({result.strategy})", duration(result.time_us), _ratios(result), style="bold")
 
@@ -162,19 +164,18 @@ def _bucket_table(result: Result) -> Table:
     return table
 
 
-def _baseline_note(result: Result) -> str:
-    """The speedup comes from a later race, in which a noisy machine may have run both sides at another pace."""
+def _baseline_times(result: Result) -> dict[str, float]:
+    """A stored result may still have them as they were timed alone."""
     if result.status == "improved" and result.time_us and result.speedup and result.baseline in result.baselines_us:
-        raced_us = result.time_us * result.speedup
-        if abs(raced_us / result.baselines_us[result.baseline] - 1) > 0.1:
-            return f"fastest baseline; {duration(raced_us)} in the race"
-    return "fastest baseline"
+        return at_pace(result.baselines_us, result.baseline, result.time_us * result.speedup)
+    return result.baselines_us
 
 
 def _ratios(result: Result) -> str:
-    if not result.speedup_interval:
-        return "timed later than the rows above"  # a noisy machine may have run at another pace
-    return "{:.2f}x ({:.2f} to {:.2f})".format(result.speedup or 0.0, *result.speedup_interval)
+    if result.speedup_interval:
+        return "{:.2f}x ({:.2f} to {:.2f})".format(result.speedup or 0.0, *result.speedup_interval)
+    baseline_us = result.baselines_us.get(result.baseline or "")
+    return f"{baseline_us / result.time_us:.2f}x" if baseline_us and result.time_us else ""
 
 
 def _remarks(result: Result) -> Iterator[str]:
@@ -186,6 +187,11 @@ def _remarks(result: Result) -> Iterator[str]:
         facts.append(f"peak memory {result.peak_bytes / 2**20:.1f} MiB")
     if facts and not result.buckets:
         yield ", ".join(facts)
+    name = result.baseline or ""
+    alone_us, raced_us = (result.baselines_alone_us or result.baselines_us).get(name), _baseline_times(result).get(name)
+    if alone_us and raced_us and abs(raced_us / alone_us - 1) > 0.1:
+        paces = f"{name} took {duration(alone_us)} at first and {duration(raced_us)} in the race"
+        yield f"The machine's pace changed: {paces}. All times above are at the race's pace."
     for reason in dict.fromkeys(bucket.reason for bucket in result.buckets if bucket.reason != result.reason):
         if reason:
             yield f"Where the original code runs: {reason}"

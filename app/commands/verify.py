@@ -96,6 +96,7 @@ def _fields(new: "Certificate", old: "Certificate | None") -> dict[str, Any]:
         "improved": verdict.improved,
         **verdict.model_dump(mode="json"),
         "baseline": new.baselines.fastest,
+        "baseline_us": verdict.baseline_us,
         "degenerate": new.baselines.degenerate,
         **new.model_dump(mode="json", include={"hardware", "sandbox", "baselines", "strength", "not_checked"}),
     }
@@ -110,7 +111,8 @@ def _lines(new: "Certificate", old: "Certificate | None") -> list[str]:
     elif verdict.speedup and verdict.timing:
         interval = " ({:.2f} to {:.2f})".format(*verdict.timing.interval) if verdict.timing.interval else ""
         word = "improved" if verdict.improved else "not improved"
-        lines.append(f"{word}: {verdict.median_us:.1f} us, {verdict.speedup:.2f}x {baselines.fastest}{interval}")
+        times = f"{verdict.median_us:.2f} us against {verdict.baseline_us:.2f} us"
+        lines.append(f"{word}: {times}, {verdict.speedup:.2f}x {baselines.fastest}{interval}")
         others = {"eager": verdict.speedup_eager, "torch.compile": verdict.speedup_compile}
         ratios = [f"{ratio:.2f}x {name}" for name, ratio in others.items() if ratio]
         lines.append(f"  {', '.join(ratios)}; {verdict.roofline_share:.0%} of the roofline")
@@ -122,7 +124,7 @@ def _lines(new: "Certificate", old: "Certificate | None") -> list[str]:
         caught, missed = new.strength.caught, new.strength.missed
         lines.append(f"seeded faults caught: {len(caught)} of {len(caught) + len(missed)}")
         lines += [f"  missed: {fault}" for fault in missed]
-    lines += [f"warning: {warning}" for warning in baselines.warnings]
+    lines += [f"warning: {warning}" for warning in (*verdict.warnings, *baselines.warnings)]
     lines += ["not checked:", *(f"  {note}" for note in new.not_checked)]
     if old:
         claim = f", at {old.verdict.speedup:.2f}x" if old.verdict.speedup else ""
