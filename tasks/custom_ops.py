@@ -54,6 +54,8 @@ def _registration(op: OpOverload, kernels: dict[str, FunctionType], fake: Any, e
     name, schema = op.name(), "(" + str(op._schema).partition("(")[2]
     tags = ", ".join(f"torch.Tag.{tag.name}" for tag in op.tags)
     lines = [f"op_copies.define({name!r}, {schema!r}, tags=[{tags}])"]
+    if len(set(kernels.values())) == 1:  # it also serves an op that takes no tensor
+        kernels = dict.fromkeys(["default"], *set(kernels.values()))
     for device, kernel in kernels.items():
         copied = extract.function(kernel)
         if name in torch._library.triton.triton_ops_to_kernels:  # as triton_op does, so that a launch is direct

@@ -178,3 +178,50 @@ def test_an_op_that_cannot_be_copied_is_refused_with_the_cause(tmp_path):
     lookup.register_fake(lambda x: torch.empty_like(x))
     with pytest.raises(TaskError, match="refused::lookup, but its code uses table, a Tanh"):
         from_live(lambda x: lookup(x), [torch.ones(2)], tmp_path)
+
+
+TRITON = """
+import subprocess, sys
+import torch, triton, triton.language as tl
+from torch.library import triton_op, wrap_triton
+from hotloop.tasks import from_live
+
+SHIFT = tl.constexpr(3.0)
+
+
+@triton.jit
+def shifted(x):
+    return x + SHIFT
+
+
+@triton.jit
+def kernel(source, target, count, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + places, shifted(tl.load(source + places, places < count)), places < count)
+
+
+@triton_op("mine::shift", mutates_args=())
+def shift(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    wrap_triton(kernel)[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel(), BLOCK=16)
+    return out
+
+
+task = from_live(lambda x: shift(x) * 2, [torch.arange(40.0, device="cuda")], sys.argv[1])
+check = '''
+import sys, torch
+from hotloop.tasks import Task
+task = Task.model_validate_json(sys.stdin.read())
+(x,), copy = task.draw("cuda"), task.build("cuda")
+assert torch.equal(copy(x), (x + 3) * 2) and torch.equal(copy(x.double()), (x.double() + 3) * 2)
+assert torch.equal(torch.compile(copy, fullgraph=True, backend="aot_eager")(x), (x + 3) * 2)
+'''
+subprocess.run([sys.executable, "-c", check], input=task.model_dump_json(), text=True, check=True)
+"""
+
+
+@pytest.mark.gpu
+def test_a_triton_op_of_the_main_script_is_copied_with_its_kernels(tmp_path):
+    (tmp_path / "script.py").write_text(TRITON)
+    done = subprocess.run([sys.executable, tmp_path / "script.py", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
