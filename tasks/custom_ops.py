@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 
 from hotloop.tasks import results
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.extract import Extract
+from hotloop.tasks.extract import Extract, closure_of
 from hotloop.tasks.program import RESERVED
 from hotloop.tasks.rebuild import is_installed_module
 from hotloop.tasks.registrations import copies_source
@@ -74,7 +74,7 @@ def _torchs_fake(op: OpOverload) -> Any:
         return made._abstract_fn
     kernel: Any = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
     is_checked = kernel and getattr(kernel.func, "__module__", "") == "torch.library"
-    return inspect.getclosurevars(kernel.func).nonlocals["func"] if is_checked else kernel and kernel.func
+    return closure_of(kernel.func)["func"] if is_checked else kernel and kernel.func
 
 
 def _named_in(source: str) -> list[OpOverload]:
@@ -153,10 +153,9 @@ def _is_plain_call(function: FunctionType, values: dict[str, Any], count: int, k
     """Whether a frame with these values is a call of this very closure, with nothing but the op's arguments."""
     if is_installed_module(function.__globals__["__name__"]):
         return True
-    closure = inspect.getclosurevars(function).nonlocals
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
     further = [each for each in parameters[count:] if each.name not in keywords and "VAR_" not in each.kind.name]
-    expected = closure | {each.name: each.default for each in further}
+    expected = closure_of(function) | {each.name: each.default for each in further}
     return all(values.get(name) is value for name, value in expected.items())
 
 

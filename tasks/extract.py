@@ -33,7 +33,7 @@ class _Scope:
 
     @classmethod
     def of(cls, function: FunctionType) -> "_Scope":
-        return cls(function.__code__.co_filename, function.__globals__ | inspect.getclosurevars(function).nonlocals)
+        return cls(function.__code__.co_filename, function.__globals__ | closure_of(function))
 
     @classmethod
     def of_module(cls, module: Any) -> "_Scope":
@@ -44,6 +44,14 @@ class _Scope:
             return _nodes(sys.orig_argv[sys.orig_argv.index("-c") + 1])
         linecache.checkcache(self.file)
         return _nodes("".join(linecache.getlines(self.file)))
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            values[name] = cell.cell_contents
+    return values
 
 
 class Extract:
@@ -84,7 +92,7 @@ class Extract:
             return self._resolved(self._bare(value), _Scope.of(value), kept=self._defaults(value))
         if isinstance(value, type) and _is_users(home := sys.modules.get(value.__module__)):
             scope = _Scope.of_module(home)
-            return self._resolved(_only(scope, ast.ClassDef, value.__name__), scope)
+            return self._resolved(_class(scope, value.__name__), scope)
         if (inner := _wrapped(value)) and not is_installed_module(inner.__globals__["__name__"]):
             return self._resolved(_definition(inner), _Scope.of(inner))  # with its decorators, such as triton.jit
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
@@ -121,7 +129,7 @@ class Extract:
             if isinstance(each, ast.arg):
                 each.annotation = None
             elif isinstance(each, ast.Nonlocal) and set(each.names) <= set(function.__code__.co_freevars):
-                each.__class__ = ast.Global
+                each.__class__ = ast.Global  # type: ignore[assignment]
         return node
 
     def _defaults(self, function: FunctionType) -> list[str]:
@@ -216,8 +224,8 @@ def _bound(node: ast.AST) -> list[str]:
     return []
 
 
-def _only(scope: _Scope, kind: type, name: str) -> Any:
-    found = [node for node in scope.nodes() if type(node) is kind and node.name == name]
+def _class(scope: _Scope, name: str) -> ast.ClassDef:
+    found = [node for node in scope.nodes() if isinstance(node, ast.ClassDef) and node.name == name]
     if len(found) != 1:
         raise TaskError(f"{scope.file} does not define {name} exactly once")
     return copy.deepcopy(found[0])
@@ -233,7 +241,8 @@ def _definition(function: FunctionType) -> Any:
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        return (node.name, [*node.decorator_list, node][0].lineno) == (code.co_name, code.co_firstlineno)
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        return (node.name, first) == (code.co_name, code.co_firstlineno)
     if not isinstance(node, ast.Lambda) or (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
         return False
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)

@@ -6,7 +6,7 @@ one, or another copy, is defined later.
 
 import functools
 import inspect
-import typing
+from typing import Any
 
 import torch
 
@@ -17,13 +17,13 @@ class OpTable:
     """
 
     def __init__(self) -> None:
-        self.copies: dict[str, tuple[typing.Any, torch.library.Library]] = {}  # by op: the OpCopies, and its kernels
-        self.schemas: dict[str, tuple[typing.Any, torch.library.Library] | None] = {}
+        self.copies: dict[str, tuple[Any, torch.library.Library]] = {}  # by op: the OpCopies, and its kernels
+        self.schemas: dict[str, tuple[Any, torch.library.Library] | None] = {}
         self._retired: list[torch.library.Library] = []  # collecting one would unlist the op that replaced it
         self._define = torch.library.Library.define
         setattr(torch.library.Library, "define", lambda *args, **kwargs: self.define(*args, **kwargs))  # noqa: B010
 
-    def define(self, library: typing.Any, schema: str, alias_analysis: str = "", *, tags: typing.Any = ()) -> str:
+    def define(self, library: Any, schema: str, alias_analysis: str = "", *, tags: Any = ()) -> str:
         short = schema.partition("(")[0].rpartition("::")[2].strip()
         name = f"{library.ns}::{short}"
         if name not in self.schemas:
@@ -52,11 +52,11 @@ class OpCopies:
 
     def __init__(self) -> None:
         self.is_replaced = False
-        self._libraries: dict[str, typing.Any] = {}  # by op; None where the user's own is registered
+        self._libraries: dict[str, Any] = {}  # by op; None where the user's own is registered
 
-    def define(self, qualname: typing.Any, schema: str, *older: str, lib: typing.Any = None, **options: typing.Any):
+    def define(self, qualname: Any, schema: str, *older: str, lib: Any = None, **options: Any) -> Any:
         if isinstance(qualname, OpCopiesLibrary):
-            return lambda function: qualname.impl(qualname.define(schema, *older), function) or function
+            return functools.partial(qualname.impl, qualname.define(schema, *older))
         if self._claim(qualname):
             library = torch.library.Library(qualname.partition("::")[0], "FRAGMENT")
             library.define(qualname.partition("::")[2] + schema, *older, **options)
@@ -66,7 +66,7 @@ class OpCopies:
                 library.impl(qualname, announce, "ADInplaceOrView", with_keyset=True)
         return None
 
-    def custom_op(self, name: str, fn: typing.Any = None, /, *, maker: str = "custom_op", **options: typing.Any):
+    def custom_op(self, name: str, fn: Any = None, /, *, maker: str = "custom_op", **options: Any) -> Any:
         if fn is None:
             return lambda function: self.custom_op(name, function, maker=maker, **options)
         made = getattr(torch.library, maker)(name, fn, **options) if self._claim(name) else None
@@ -74,7 +74,7 @@ class OpCopies:
             self._hold(name, made._lib)
         namespace, _, short = name.partition("::")
 
-        def call(*args: typing.Any, **kwargs: typing.Any) -> typing.Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             return getattr(getattr(torch.ops, namespace), short).default(*args, **kwargs)
 
         for method in dir(torch.library.CustomOpDef):
@@ -83,20 +83,20 @@ class OpCopies:
         vars(call).update(_qualname=name, _opoverload=find_op(name), __signature__=inspect.signature(fn))
         return call
 
-    def triton_op(self, name: str, fn: typing.Any = None, /, **options: typing.Any):
+    def triton_op(self, name: str, fn: Any = None, /, **options: Any) -> Any:
         return self.custom_op(name, fn, maker="triton_op", **options)
 
     def Library(self, ns: str, kind: str, dispatch_key: str = "") -> "OpCopiesLibrary":
         return OpCopiesLibrary(self, ns, dispatch_key)
 
-    def __getattr__(self, function: str) -> typing.Any:
+    def __getattr__(self, function: str) -> Any:
         """impl, register_fake and the like."""
         if not function.startswith(("impl", "register_")):
             raise AttributeError(function)
 
-        def register(op: typing.Any, *args: typing.Any, **options: typing.Any) -> typing.Any:
+        def register(op: Any, *args: Any, **options: Any) -> Any:
             if isinstance(op, OpCopiesLibrary):
-                return lambda kernel: op.impl(args[0], kernel, *args[1:], **options) or kernel
+                return lambda kernel: op.impl(args[0], kernel, *args[1:], **options)
             name = op_name(op)
             if library := self.library_of(name):
                 return getattr(torch.library, function)(name, *args, **options | {"lib": library})
@@ -104,7 +104,7 @@ class OpCopies:
 
         return register
 
-    def library_of(self, name: str) -> typing.Any:
+    def library_of(self, name: str) -> Any:
         """Where an op's kernels go. They may also be for an op that another library defines."""
         if name not in self._libraries:
             self._libraries[name] = torch.library.Library(name.partition("::")[0], "IMPL")
@@ -129,38 +129,39 @@ class OpCopiesLibrary:
     def __init__(self, copies: OpCopies, ns: str, dispatch_key: str) -> None:
         self.copies, self.ns, self.dispatch_key = copies, ns, dispatch_key
 
-    def define(self, schema: str, alias_analysis: str = "", **options: typing.Any) -> str:
+    def define(self, schema: str, alias_analysis: str = "", **options: Any) -> str:
         name, _, rest = schema.partition("(")
         self.copies.define(self._full(name.strip()), f"({rest}", alias_analysis, **options)
         return name.strip()
 
-    def impl(self, op_name: typing.Any, fn: typing.Any, dispatch_key: str = "", **options: typing.Any) -> None:
+    def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> Any:
         if library := self.copies.library_of(self._full(op_name)):
             library.impl(self._full(op_name), fn, dispatch_key or self.dispatch_key, **options)
+        return fn
 
-    def _register_fake(self, op_name: str, fn: typing.Any, **_: typing.Any) -> None:
+    def _register_fake(self, op_name: str, fn: Any, **_: Any) -> None:
         self.copies.register_fake(self._full(op_name), fn)
 
-    def _full(self, op: typing.Any) -> str:
+    def _full(self, op: Any) -> str:
         return f"{self.ns}::{op_name(op).rpartition('::')[2]}"
 
 
-def op_name(op: typing.Any) -> str:
+def op_name(op: Any) -> str:
     return op if isinstance(op, str) else getattr(op, "_qualname", None) or op.name()
 
 
-def find_op(name: str) -> typing.Any:
+def find_op(name: str) -> Any:
     namespace, _, short = name.partition("::")
     packet, _, overload = short.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
 
 
-def register_nothing(*args: typing.Any, **_: typing.Any) -> typing.Any:
+def register_nothing(*args: Any, **_: Any) -> Any:
     """Gives back the function, whether it is given now or, as to a decorator, next."""
     return next((each for each in args if callable(each)), lambda function: function)
 
 
-def announce_writes(op: typing.Any, keys: typing.Any, *args: typing.Any, **kwargs: typing.Any) -> typing.Any:
+def announce_writes(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Tells autograd, as custom_op does: an update in place is seen by the tensor's version."""
     given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]

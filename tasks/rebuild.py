@@ -112,12 +112,17 @@ def class_by_name(key: ClassKey) -> typing.Any:
         found = getattr(found, name, None)
     if class_fits(found, key):
         return found
-    kinds, seen = [enum.Enum if key[2] == "Enum" else RESULT_BASES[key[2]]], set()
+    kinds, seen = [enum.Enum if key[2] == "Enum" else RESULT_BASES[key[2]]], set[int]()
     for kind in kinds:
         fresh = [each for each in type.__subclasses__(kind) if id(each) not in seen]
         seen.update(map(id, fresh))
         kinds += fresh
-    return next((kind for kind in reversed(kinds) if class_fits(kind, key) and kind.__module__ == key[0]), None)
+    return next((kind for kind in reversed(kinds) if class_fits(kind, key) and class_home(kind) == key[0]), None)
+
+
+def class_home(kind: type) -> str:
+    """A task's module is named after its path, on which no kernel may depend."""
+    return "" if str(kind.__module__).startswith("hotloop_task_") else kind.__module__
 
 
 def stand_in_class(key: ClassKey) -> typing.Any:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.rebuild import result_class
+from hotloop.tasks.nesting import is_named_tuple, named_tuple
 from hotloop.tasks.results import MAX_DEPTH, class_key
 
 FORMAT = "hotloop-tensors-1"
@@ -67,7 +67,7 @@ def _describe(value: Any, keys: dict[int, tuple[str, torch.Tensor]], depth: int)
         return {"tensor": key, "shape": value.shape, "stride": value.stride()}
     if type(value) in (list, tuple):
         return {type(value).__name__: [_describe(item, keys, depth + 1) for item in value]}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if is_named_tuple(value):
         return {"class": class_key(type(value)), "fields": [_describe(item, keys, depth + 1) for item in value]}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {"dict": {key: _describe(item, keys, depth + 1) for key, item in value.items()}}
@@ -112,9 +112,8 @@ def load_inputs(path: str, device: str, vary: bool) -> list[Any]:
                     return [restore(item) for item in items]
                 case {"tuple": items}:
                     return tuple(restore(item) for item in items)
-                case {"class": [module, name, _, fields, _], "fields": items}:  # a file never causes an import
-                    kind = result_class((module, name, "tuple", tuple(fields), False))
-                    return tuple.__new__(kind, map(restore, items))
+                case {"class": key, "fields": items}:
+                    return named_tuple(key, [restore(item) for item in items])
                 case {"dict": items}:
                     return {key: restore(item) for key, item in items.items()}
             return entry["value"]

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from hotloop.tasks import rebuild
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.rebuild import RESULT_BASES, ClassKey, is_installed_module, plain_class_name
+from hotloop.tasks.rebuild import RESULT_BASES, ClassKey, class_home, is_installed_module, plain_class_name
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -267,10 +267,10 @@ def _class(kind: type) -> str:
 def class_key(kind: Any) -> ClassKey:
     if "stands_in" in vars(kind):
         return kind.stands_in
+    fields: tuple[str, ...] | None
     if issubclass(kind, enum.Enum):
         base, fields = "Enum", tuple(kind.__members__)
     else:
         base, fields = str(_base_of(kind)), getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
-    # A task's module is named after its path, on which no kernel may depend.
-    module = "" if kind.__module__.startswith("hotloop_task_") else kind.__module__
+    module = class_home(kind)
     return module, plain_class_name(kind.__qualname__), base, fields, is_installed_module(module)

@@ -8,8 +8,9 @@ import typing
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
-from hotloop.tasks import TaskError, results
+from hotloop.tasks import TaskError, nesting, results
 
 
 class Pair(typing.NamedTuple):
@@ -111,3 +112,9 @@ def test_what_cannot_be_made_again_is_refused():
     for result, words in [*odd, *((each, f"a {type(each).__name__}, which") for each in hidden)]:
         with pytest.raises(TaskError, match=words):
             results.leaves(result)
+
+
+def test_the_nesting_of_arguments_crosses_as_text_with_its_named_tuples():
+    named, plain = (pytree.tree_structure([kind(1, {"a": kind([2], 3)}), 4]) for kind in (Pair, lambda *items: items))
+    assert nesting.loads(nesting.dumps(named)) == named != plain
+    assert nesting.dumps(plain) == pytree.treespec_dumps(plain)
