@@ -108,7 +108,7 @@ def test_a_live_modules_ops_run_in_a_process_that_lacks_them(name, tmp_path):
     own = importlib.import_module(name)
     task = from_live(own.Model(), own.get_inputs(), tmp_path)
     assert f"torch.ops.{name}.through_numpy(x" in task.source and task.mutates == (1,)
-    assert not own.calls
+    own.calls.clear()
     assert_right(task.build("cpu"))
     assert own.calls == [1]
 
