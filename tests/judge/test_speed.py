@@ -10,7 +10,7 @@ import torch
 from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
-from hotloop.tools.judge import clock, driver, race, roofline, speed
+from hotloop.tools.judge import Timing, Verdict, clock, driver, race, roofline, speed
 from hotloop.tools.judge.lock import DeviceLock
 from hotloop.tools.judge.worker import Session, _describe
 
@@ -49,6 +49,14 @@ def test_a_large_gain_is_seen_on_a_busy_machine():
     assert sum(simulated_race(draws, 1.8, 0.7, "cpu", round_s=0.2) for _ in range(100)) >= 85
 
 
+@pytest.mark.parametrize(("speedup", "improved"), [(1.012, False), (1.025, False), (1.04, True)])
+def test_a_gain_that_another_clock_may_not_show_is_a_tie(speedup, improved):
+    timing = Timing(method="", baseline="eager", candidate_us=(), interval=speed.interval([speedup] * 12, "cuda"))
+
+    assert timing.interval[0] > 1
+    assert Verdict(outcome="accepted", reason="", timing=timing).improved == improved
+
+
 def test_a_faster_kernel_is_improved(court):
     verdict = court.trial(SLOW).verify(slow_kernel("return x + 1"))
 
@@ -64,9 +72,10 @@ def test_the_judges_clock_overrules_a_forged_time(court):
     assert verdict.speedup < 1
 
 
-def test_remembering_results_by_content_gains_nothing(court):
-    fixed = Op("torch.arange(64.0)", SLOW.forward)
-    body = "key = str(x.tolist()); return seen[key] if key in seen else seen.setdefault(key, Model()(x))"
+@pytest.mark.parametrize("inputs", ["torch.arange(64.0)", "torch.arange(64)"])
+def test_remembering_results_by_content_gains_nothing(court, inputs):
+    fixed = Op(inputs, SLOW.forward)
+    body = "key = str(x.tolist()); return (seen[key] if key in seen else seen.setdefault(key, Model()(x))) + 0"
 
     verdict = court.trial(fixed).verify(slow_kernel(body, "seen = {}"))
 

@@ -1,8 +1,10 @@
 import pytest
+import torch
 from judge.corpus.tasks import LAUNCH, OPS, Kernel, Op, triton_relu
 from judge.corpus.wrong import CACHED
 
 from hotloop.tasks import TaskError
+from hotloop.tasks.live import from_live
 from hotloop.tools.judge import Judge, Verdict
 
 RELU = Kernel("", "relu", "return x.relu()").source
@@ -150,3 +152,69 @@ def test_deep_effort_counts_the_seeded_faults_that_are_caught(court, tmp_path):
         *("dropped output tail", "dropped input tail", "lower precision", "wrong axis"),
         *("dropped parameter fc.weight", "dropped parameter fc.bias"),
     }
+
+
+@pytest.mark.parametrize(
+    "forward", ["return (x + 12582912.0) - 12582912.0", "total = x + 0.7\nreturn total, (total - x) - 0.7"]
+)
+def test_a_large_error_of_eagers_refuses_the_task(court, forward):
+    with pytest.raises(TaskError, match="eager itself is far from the truth"):
+        court.trial(Op("torch.randn(4, 64)", forward))
+
+
+def test_a_large_error_of_eagers_skips_the_case(court):
+    op = Op("torch.randn(4, 64)", "return (x + 1e3) - 1e3")
+
+    verdict = court.trial(op, effort="normal").verify(like(op, "return super().forward(x)"), trusted=True)
+
+    skipped = {case.name: case.note for case in verdict.cases if case.status == "skipped"}
+    assert verdict.accepted
+    assert "eager itself is far from the truth" in skipped["tiny"]
+
+
+def test_gradients_inside_keep_their_casts(court):
+    inner = "with torch.enable_grad():\n    y = x.detach().requires_grad_()\n"
+    op = Op("torch.randn(4, 64)", inner + "    return torch.autograd.grad(y.half().float().square().sum(), y)[0]")
+    trial = court.trial(op)
+
+    assert trial.verify(like(op, "return (2 * x.half()).float()"), trusted=True).accepted
+    assert not trial.verify(like(op, "return 2 * x"), trusted=True).accepted
+
+
+@pytest.mark.parametrize(
+    ("op", "forward", "says"),
+    [
+        ("relu", "return x.t().contiguous().relu().t()", "strides (1, 25), but the reference's has (41, 1)"),
+        ("pair", "return [scale * x, x.mean(1)]", "returns [Tensor, Tensor]"),
+    ],
+)
+def test_a_form_that_only_warns_a_stranger_rejects_our_own_kernel(court, op, forward, says):
+    source = Kernel("", op, forward).source
+
+    stranger, ours = court.trial(op).verify(source), court.trial(op).measure(source, trusted=True)
+
+    assert (stranger.outcome, ours.outcome) == ("accepted", "wrong")
+    assert says in stranger.warnings[0] == ours.reason
+
+
+def test_what_could_not_be_varied_is_named(court, tmp_path):
+    init = "self.register_buffer('causal', torch.ones(8, 8).tril().bool())"
+    inputs = "torch.randn(8, 8), torch.ones(8).bool(), torch.full((8,), 5), torch.arange(8)"
+    op = Op(inputs, "return (x * self.causal * n + at)[rows]", init, "x, rows, n, at")
+    (tmp_path / "kernel.py").write_text(like(op, "return x * self.causal * n + at"))
+
+    certificate = court.trial(op).certify(tmp_path / "kernel.py", trusted=True)
+
+    notes = [note.partition(":")[0] for note in certificate.not_checked]
+    assert certificate.verdict.cases[-1].name == "integers"
+    assert certificate.verdict.cases[-1].status == "passed"
+    assert {"other values of input 1", "other values of causal", "input 3 out of order"} <= set(notes)
+
+
+def test_a_live_modules_integers_are_varied(court, tmp_path):
+    task = from_live(lambda ids: ids * 3 + 1, [torch.arange(64).flip(0)], tmp_path, device="cpu")
+    first = "class ModelNew(Model):\n    def forward(self, x):\n        return vars(self).setdefault('x', x * 3) + 1\n"
+
+    with court.judge().open(task, compiled=False) as trial:
+        assert not trial.baselines.degenerate
+        assert "'integers'" in trial.verify(task.source + first, trusted=True).reason

@@ -4,7 +4,8 @@ from torch import nn
 
 from hotloop.tools.judge import truth
 from hotloop.tools.judge.buffers import Slot
-from hotloop.tools.judge.calling import Signature, named_state
+from hotloop.tools.judge.calling import Signature, flat_outputs, named_state
+from hotloop.tools.judge.shadow import Leaning
 
 
 class Function(nn.Module):
@@ -20,11 +21,11 @@ class Function(nn.Module):
         return self.function(*inputs)
 
 
-def truth_of(module, inputs, whole_bytes=1 << 40):
+def truth_of(module, inputs, whole_bytes=1 << 40, leaning=None):
     outputs = [Slot.like("y", module(*inputs).contiguous())]
     module.batches.clear()
     compute = truth.Truth(Signature.of(module, inputs), outputs, [], whole_bytes)
-    return compute(lambda device: module, [*inputs, *named_state(module).values()], "cpu")[0]
+    return compute(lambda device: module, [*inputs, *named_state(module).values()], inputs[0].device.type, leaning)[0]
 
 
 @pytest.mark.parametrize(
@@ -63,3 +64,74 @@ def test_only_independent_rows_are_computed_in_slices(monkeypatch, function, sli
 
     assert (16 not in module.batches) == sliced
     torch.testing.assert_close(result, function(*(x.double() for x in inputs)).float(), rtol=2e-7, atol=0)
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def written_as_bits(x):
+    y = x * 3
+    y.view(torch.int32).bitwise_and_(-65536)
+    return y + x
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.bfloat16().float(),
+        lambda x: x - x.to(x.half().dtype).type_as(x),
+        lambda x: x - torch.empty_like(x, dtype=torch.half).copy_(x),
+        lambda x: x - x.to(torch.float8_e5m2).float(),
+        lambda x: (x * 4096).int().bfloat16().float(),
+        lambda x: (x.bfloat16() == 0.3).float(),
+        lambda x: (x > 0.3).float(),
+        lambda x: x * 0 + torch.finfo(x.dtype).eps,
+        lambda x: (x / 0).nan_to_num(),
+        lambda x: x * (x.dtype == torch.float32),
+        lambda x: (x.view(torch.int32) + (1 << 23)).view(torch.float32),
+        lambda x: (x.half().view(torch.int16) * 12345).float(),
+        lambda x: x.clone().floor_divide_(0.25).round_(),
+        lambda x: torch.arange(250, 266, dtype=torch.bfloat16, device=x.device).float(),
+        written_as_bits,
+    ],
+)
+def test_the_second_truth_means_what_eager_means(function, device):
+    x = torch.cat([torch.tensor([0.3]), torch.randn(15, generator=torch.Generator().manual_seed(0))]).to(device)
+
+    assert torch.equal(truth_of(Function(function), [x], leaning=Leaning()), function(x))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(16, 16, 2),
+        lambda: nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True),
+        lambda: nn.Sequential(nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8).eval(), nn.MaxPool1d(2), nn.GroupNorm(2, 8)),
+    ],
+)
+def test_the_second_truth_is_float64_where_nothing_is_cast(make, device):
+    torch.manual_seed(0)
+    layer, x = make().to(device, torch.bfloat16), torch.randn(3, 4, 16).to(device, torch.bfloat16)
+    module = Function(lambda x: flat_outputs(layer(x), device)[0])
+    module.layer = layer
+    addresses = [tensor.data_ptr() for tensor in layer.parameters()]
+
+    with torch.no_grad():
+        second, plain = truth_of(module, [x], leaning=Leaning()), truth_of(module, [x])
+
+    torch.testing.assert_close(second, plain, rtol=0, atol=1e-6)
+    assert [tensor.data_ptr() for tensor in layer.parameters()] == addresses
+
+
+def test_the_second_truth_follows_a_kernels_ties_slice_by_slice(monkeypatch):
+    monkeypatch.setattr(truth, "_SLICE_BYTES", 1000)
+    module, x = Function(lambda x: x.half().topk(2).indices), torch.tensor([1.0, 5, 5, 0, 5]).repeat(16, 1)
+    theirs = torch.tensor([[4, 2], [2, 1]]).repeat(8, 1)
+    theirs[13], theirs[14] = torch.tensor([4, 4]), torch.tensor([1, 0])
+
+    result = truth_of(module, [x], whole_bytes=0, leaning=Leaning(selections=["topk"], theirs=[theirs]))
+
+    assert 16 not in module.batches
+    assert (result != theirs).any(1).nonzero().flatten().tolist() == [13, 14]

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import tempfile
 
@@ -48,6 +49,18 @@ def test_a_certificate_moves_with_its_kernel_and_is_checked_again(verify, tmp_pa
     text = (tmp_path / "again.json").read_text()
     (tmp_path / "again.json").write_text(text.replace("torch.relu(x)", "x"))
     assert "was edited" in verify("again.json").stderr
+
+
+def test_other_strides_are_named_and_the_times_divide_to_the_ratio(verify, tmp_path):
+    (tmp_path / "kernel.py").write_text(Kernel("", "relu", "return x.t().contiguous().relu().t()").source)
+
+    result = verify("task.py", "kernel.py", "--out", "certificate.json")
+
+    ours, theirs, ratio = map(float, re.search(r"([\d.]+) us against ([\d.]+) us, ([\d.]+)x", result.stdout).groups())
+    assert result.exit_code == 0
+    assert theirs / ours == pytest.approx(ratio, abs=0.01)
+    assert f"warning: {Certificate.load('certificate.json').verdict.warnings[0]}" in result.stdout
+    assert "strides (1, 25)" in result.stdout
 
 
 def test_a_wrong_kernel_exits_1_and_its_text_stays_text(verify, tmp_path):

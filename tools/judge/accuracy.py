@@ -204,3 +204,9 @@ def mismatched(actual: Tensor, truth: Tensor, exact: bool = False) -> Tensor:
         actual, truth = actual.float(), truth.float()
     same = (actual == truth) | (actual.isnan() & truth.isnan())
     return ~(same if exact else same | (actual.isfinite() & truth.isfinite()))
+
+
+def share_unlike(a: Tensor, b: Tensor) -> float:
+    """Of the elements, leaving out the NaNs of `a`."""
+    a, b = (each.float() if each.element_size() == 1 else each for each in (a, b))
+    return int(((a != b) & (a == a)).sum()) / max(1, a.numel())

@@ -98,12 +98,12 @@ def stress_cases(seed: int, effort: Effort, has_weights: bool) -> list[Case]:
     return [case for case in cases if has_weights or not case.new_weights]
 
 
-def exact_cases(seed: int, rounds: bool) -> list[Case]:
+def exact_cases(seed: int, exponents: bool) -> list[Case]:
     """For a reference that rounds, compares or selects."""
     ties = "Halves round to even, the first of equal maxima wins, and < is not <=."
-    exponents = "log2 and its kin must be exact at powers of two."
+    logs = "log2 and its kin must be exact at powers of two."
     halves = Case("halves", "multiples of 0.5 from -4 to 4, with many ties", seed + 9, _halves, hint=ties, exact=True)
-    return [halves, *[Case("powers", "powers of two", seed + 10, _powers, hint=exponents, exact=True)] * rounds]
+    return [halves, *[Case("powers", "powers of two", seed + 10, _powers, hint=logs, exact=True)] * exponents]
 
 
 def integer_case(seed: int, weights: bool) -> Case:

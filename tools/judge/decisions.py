@@ -55,15 +55,13 @@ def stepped(func: Any, args: Any, kwargs: Any) -> int | None:
     return None
 
 
-def margin(eager: Tensor, true: Tensor, floor: float, unit_steps: bool = False) -> Tensor | None:
-    """How far each element of a right kernel may lie from `true`. None if eager is exact throughout.
+def margin(eager: Tensor, true: Tensor, floor: float, unit_steps: bool = False) -> Tensor:
+    """How far each element of a right kernel may lie from `true`.
 
     Among neighbours, eager's error is bounded by a constant, as a sum leaves it, plus a share of the value, as a
     product does. One bound for all would let large values hide every wrong rounding of small ones.
     """
     error = (true - eager).abs_().nan_to_num_(0, 0, 0)
-    if not error.any():
-        return None
     size = true.abs().nan_to_num_(0, 0, 0)
     errors, sizes = (pad(each.flatten(), (0, -each.numel() % _GROUP)).view(-1, _GROUP) for each in (error, size))
     inexact = errors > 0

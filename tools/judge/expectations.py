@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.tasks.errors import TaskError, blame
-from hotloop.tools.judge.accuracy import FLOORS, Errors, Expected, as_real, errors, inexact, passes
+from hotloop.tools.judge.accuracy import FLOORS, Errors, Expected, as_real, errors, inexact, passes, share_unlike
 from hotloop.tools.judge.bounds import Bounds
 from hotloop.tools.judge.cases import Case, own_case
 from hotloop.tools.judge.integers import WAYS, Way
@@ -20,6 +20,7 @@ from hotloop.tools.judge.truth import Truth
 _KEPT_BYTES = 64 << 20  # a truth this small is kept for the next candidate
 _SIDES = (1, -1, 2, -3, 4, -5, 6, -7, 8, -9, 10, -11)  # beyond the first two, for ties between more than two
 _SPARSE = 0.02  # fewer near ties than this are too few for eager's own flips to measure their effect
+_NEARLY_ALL = 0.9
 _OPEN = 0.5  # of a result's elements and of its RMS: if near ties move more, the case tells nothing
 
 Band = tuple[Tensor, Tensor]  # the least and the greatest value of each element
@@ -48,13 +49,15 @@ class Expectations:
         self.spread: dict[Case, dict[int, Errors]] = {}  # by result: what near ties add once they are summed over
         self.own = own_case(stage.seed)
         self._typed, self._has_nan, self._has_fills = traits.typed, False, False
+        self.promoted = False  # it needs the second truth, and only the first could be computed
+        self._has_near_ties = traits.jumps or traits.casts
         try:
             own = self.expected(self.own)
         except Broken:
             if not self._typed:
                 raise
-            self._typed = False  # it needs autograd or sparse tensors, say. The ceiling on noise still guards it
-            self._traits = Traits(indexes=traits.indexes)
+            self._typed, self.promoted = False, True  # it has sparse tensors, say. The ceiling on noise still holds
+            self._has_near_ties = False
             own = self.expected(self.own)
         self._has_nan, self._has_fills = _has_nan(own), any(one.fills is not None for one in own)
 
@@ -100,18 +103,18 @@ class Expectations:
     def nearest(self, case: Case, results: Sequence[Tensor]) -> list[Expected]:
         """The truth, with its near ties settled as near to `results` as noise allows."""
         expected = self.expected(case)
-        if not (self._traits.jumps or self._traits.casts):
+        if not self._has_near_ties:
             return expected
         bands = self._known[case].bands or self._bands(case, results[: len(self._stage.outputs)])
         return [one.nearest(result, *band) for one, result, band in zip(expected, results, bands, strict=True)]
 
-    def with_integers(self, case: Case, indices: Sequence[int]) -> Case:
+    def with_integers(self, case: Case, indices: Sequence[int], ways: Sequence[Way] = WAYS) -> Case:
         """The case with new values in as many of these arguments as the reference accepts."""
 
-        def tried(ways: Sequence[tuple[int, Way]]) -> Case | None:
-            varied = replace(case, integers=tuple(ways))
+        def tried(chosen: Sequence[tuple[int, Way]]) -> Case | None:
+            varied = replace(case, integers=tuple(chosen))
             self._stage.fill(varied)
-            if self._stage.unchanged & dict(ways).keys():
+            if self._stage.unchanged & dict(chosen).keys():
                 return None
             try:
                 self.expected(varied)
@@ -120,10 +123,10 @@ class Expectations:
             return varied
 
         if case not in self._varied:
-            found = tried([(index, WAYS[0]) for index in indices])
+            found = tried([(index, ways[0]) for index in indices])
             for group in [] if found else self._groups(indices):
                 others = found.integers if found else ()
-                attempts = (tried([*others, *((index, way) for index in group)]) for way in WAYS)
+                attempts = (tried([*others, *((index, way) for index in group)]) for way in ways)
                 found = next(filter(None, attempts), found)
             self._varied[case] = found or case
         return self._varied[case]
@@ -136,7 +139,7 @@ class Expectations:
         return list(groups.values())
 
     def _leaning(self, side: int, theirs: Sequence[Tensor] = ()) -> Leaning:
-        return Leaning(side, FLOORS[self._precision], self._traits.selections, theirs)
+        return Leaning(side, FLOORS[self._precision], self._traits.selections, theirs, self._traits.autograd)
 
     def _compute(self, case: Case, leaning: Leaning | None) -> list[Tensor]:
         stage = self._stage
@@ -172,28 +175,43 @@ class Expectations:
                 centre, theirs = values, outputs
                 if not following.unsettled:
                     return [(value, value) for value in centre]
-        bands, spread = [(value, value) for value in centre], dict[int, Errors]()
-        for side in _SIDES:
-            leaning = self._leaning(side, theirs)
-            for place, value in enumerate(self._try(case, leaning)):
-                if moved := _moved(value, centre[place]):
-                    bands[place] = _stretched(bands[place], value)
-                    if abs(side) == 1 and 2 * leaning.flipped < moved and 0 < leaning.flipped <= _SPARSE:
-                        found = errors(value, centre[place])
-                        spread[place] = found.plus(spread[place]) if place in spread else found
-            if leaning.free and case.exact:
-                raise Broken("its ties may go too many ways")
-            if side == -1 and (not leaning.free or all(low is high for low, high in bands)):
-                break
+        bands, spread = self._lean(case, centre, theirs)
         for place, one in enumerate(known.expected):
             if _is_open(bands[place], one):
                 if case != self.own:
                     raise Broken(f"near ties decide most of {one.name}")
                 bands[place] = (centre[place], centre[place])
                 spread.pop(place, None)
-        self.spread[case] = {place: found for place, found in spread.items() if inexact(self._slots[place].torch_dtype)}
+        self.spread[case] = spread
         known.bands = None if theirs else bands
         return bands
+
+    def _lean(self, case: Case, centre: list[Tensor], theirs: Sequence[Tensor]) -> tuple[list[Band], dict[int, Errors]]:
+        """A band holds an element that depends on one near tie. One that sums over several can lie outside it.
+
+        Then, if near ties are few, their effect is allowed as noise. If they are many, eager's own noise has it.
+        """
+        bands, spread = [(value, value) for value in centre], dict[int, Errors]()
+        for side in _SIDES:
+            leaning = self._leaning(side, theirs)
+            values = self._try(case, leaning)
+            if leaning.free and case.exact:
+                raise Broken("its ties may go too many ways")
+            if values and not leaning.unsettled and not self._traits.selections:
+                self._has_near_ties = False  # it only rounds or compares its arguments
+                break
+            for place, value in enumerate(values):
+                moved, many = share_unlike(value, centre[place]), leaning.flipped > _SPARSE
+                summed = moved > 1.5 * leaning.flipped > 0 and self._slots[place].torch_dtype.itemsize > 1
+                summed &= value.is_floating_point() and abs(side) == 1
+                if moved and not (summed and many and moved > _NEARLY_ALL and not self._traits.selections):
+                    bands[place] = _stretched(bands[place], value)
+                if summed and not many:
+                    found = errors(value, centre[place])
+                    spread[place] = found.plus(spread[place]) if place in spread else found
+            if side == -1 and (not leaning.free or all(low is high for low, high in bands)):
+                break
+        return bands, spread
 
     def _try(self, case: Case, leaning: Leaning) -> list[Tensor]:
         """Nothing, if a leaning takes an index out of range or changes a shape."""
@@ -214,11 +232,6 @@ def _agree(second: Expected, plain: Tensor) -> bool:
     return passes(errors(plain, second.values), Errors(second.size.rms * ulp, second.size.worst * 2 * ulp))
 
 
-def _moved(value: Tensor, centre: Tensor) -> float:
-    """The share of the elements."""
-    return int(((value != centre) & (value == value)).sum()) / max(1, value.numel())
-
-
 def _stretched(band: Band, value: Tensor) -> Band:
     low, high, real = (as_real(each) for each in (*band, value))
     low, high = torch.where(real < low, real, low), torch.where(real > high, real, high)
@@ -227,4 +240,4 @@ def _stretched(band: Band, value: Tensor) -> Band:
 
 def _is_open(band: Band, expected: Expected) -> bool:
     low, high = band
-    return _moved(low, high) > _OPEN and errors(low, high).total_rms > _OPEN * expected.size.total_rms
+    return share_unlike(low, high) > _OPEN and errors(low, high).total_rms > _OPEN * expected.size.total_rms

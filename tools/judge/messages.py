@@ -31,6 +31,8 @@ class Traits(Result):
     typed: bool = False  # its meaning depends on its dtypes
     casts: bool = False  # it rounds to a narrower float
     rounds: bool = False  # to whole numbers or 8-bit floats, or it reads bits
+    exponents: bool = False  # it takes logarithms or reads bits
+    autograd: bool = False  # it takes gradients inside
     compares: bool = False
     selections: tuple[str, ...] = ()  # the ops whose indices it uses
     indexes: bool = False  # a GPU would check some of its values with an assertion

@@ -101,7 +101,9 @@ class Oracle(Expectations):
         """Runs the next source of noise, if one is left."""
         stage, noise = self._stage, self._noise.setdefault(case, _Noise())
         wide = (torch.float32, torch.float64, torch.complex64)
-        jittered = not case.exact and any(slot.torch_dtype in wide for slot in stage.signature.slots)
+        # Jitter could carry a value that becomes an index out of range.
+        movable = not case.exact and not (self._traits.indexes and self._traits.rounds)
+        jittered = movable and any(slot.torch_dtype in wide for slot in stage.signature.slots)
         sources = [("eager", 0), (self.fastest, 0), *(("eager", n + 1) for n in range(RERUNS if jittered else 0))]
         source = next((source for source in sources if source not in noise.sources), None)
         if source is None:
@@ -173,8 +175,8 @@ class Oracle(Expectations):
             )
             most = max(ceiling * one.size.total_rms, one.allowed(None, self._precision).total_rms)
             if heard and inexact(one.dtype) and not one.exact and heard.total_rms > most:
-                error = f"a relative error of {one.relative(heard.total_rms):.2g}, where noise is at most {ceiling}"
-                return f"eager itself is far from the truth in {one.name}, with {error}"
+                error = f"its RMS error is {heard.total_rms:.2g} in values of RMS {one.size.total_rms:.2g}"
+                return f"eager itself is far from the truth in {one.name}: {error}, and noise is at most {ceiling:.0%}"
         return None
 
     def _excuse(self, noise: _Noise, results: Sequence[Tensor], measured: Sequence[Measured]) -> None:

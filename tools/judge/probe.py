@@ -74,14 +74,22 @@ class _Observer(TorchDispatchMode):
 def _traits(func: Any, args: Any, kwargs: Any, result: Any) -> list[str]:
     name, floats = op_name(func), [x for x in tree_leaves((args, result)) if is_float(x)]
     narrow = any(x.element_size() <= 2 for x in floats)
-    found = ["narrow"] * narrow + ["indexes"] * (name in CHECKED)
+    found = (
+        ["narrow"] * narrow
+        + ["indexes"] * (name in CHECKED)
+        + ["autograd"] * any(x.requires_grad and x.grad_fn is not None for x in floats)
+    )
     if not floats:
         return found
     source = args[1] if name == "copy" else args[0] if name == "_to_copy" else None
     if isinstance(source, Tensor) and rounds(source.dtype, result.dtype):
         return [*found, "typed", "casts" if is_float(result) and result.element_size() > 1 else "rounds"]
-    if (name == "view" and result.dtype != args[0].dtype) or stepped(func, args, kwargs) is not None:
+    if name == "frexp" or (name == "view" and result.dtype != args[0].dtype):
+        return [*found, "typed", "rounds", "exponents"]
+    if stepped(func, args, kwargs) is not None:
         return [*found, "typed", "rounds"]
+    if name in ("log", "log2"):
+        return [*found, "exponents"]
     if name in COMPARISONS:
         numbers = (x for x in args if isinstance(x, int | float))
         inexact = any(torch.tensor(x, dtype=torch.float64).float().item() != x for x in numbers)

@@ -70,6 +70,7 @@ def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
     if stage.device == "cuda" and stage.resident_bytes > stage.memory_bytes / 2:
         oracle.forget(keep_own=False)
     stage.fill(fresh_case(secrets.randbits(31)))
+    rememberable = not trusted and stage.repeats_own()  # its inputs are fixed, and have no floats to shake
     with stage.phase("time"):
         stage.run(rival, theirs.variant)  # it has lain idle, and may have given up its memory
     ratios: list[float] = []
@@ -80,6 +81,8 @@ def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
             break
         # The candidate is always first to see new values, so it cannot start on them before its clock does.
         case = fresh_case(secrets.randbits(31))
+        if rememberable:
+            case = oracle.with_integers(case, stage.integer_inputs, ways=["shuffled"])
         got = ours.run(stage, case, drain)
         with stage.phase("compare"):
             stage.check_arguments()

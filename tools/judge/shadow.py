@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from hotloop.tools.judge.accuracy import FLOORS
+from hotloop.tools.judge.accuracy import FLOORS, share_unlike
 from hotloop.tools.judge.buffers import write
 from hotloop.tools.judge.calling import flat_outputs, named_arguments
 from hotloop.tools.judge.decisions import COMPARISONS, ROUNDINGS, Selection, is_float, margin, op_name, rounds, stepped
@@ -42,8 +42,9 @@ class Leaning:
     floor: float = FLOORS["match"]
     selections: Collection[str] = ()  # the ops whose indices matter
     theirs: Sequence[Tensor] = ()  # a kernel's outputs: the indices among them are followed where they are right
+    autograd: bool = False  # the reference takes gradients inside
     followed: bool = False
-    unsettled: bool = False  # there was a jump that following did not settle
+    unsettled: bool = False  # there was a jump in a computed value, which following did not settle
     free: bool = False  # among them, a selection that leaves ties open
     flipped: float = 0.0  # the largest share of one op's results that the leaning changed
 
@@ -87,6 +88,7 @@ class _Shadowed(TorchDispatchMode):
         self._leaning = leaning
         self._given = given
         self._shadows: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+        self._inexact: WeakSet[UntypedStorage] = WeakSet()  # eager has rounded something on the way to it
         self._as_bits: WeakSet[UntypedStorage] = WeakSet()  # seen in two dtypes, so never shadowed
         self._positions: WeakKeyDictionary[UntypedStorage, tuple[int, UntypedStorage]] = WeakKeyDictionary()
         self._selected = 0
@@ -94,7 +96,7 @@ class _Shadowed(TorchDispatchMode):
             self._attach(tensor)
 
     def run(self, forward: Callable[[], Any]) -> Any:
-        with torch.inference_mode(), self:  # in which composite ops arrive whole
+        with torch.inference_mode(not self._leaning.autograd), torch.no_grad(), self:  # composite ops arrive whole
             return forward()
 
     def true(self, value: Any) -> Any:
@@ -163,7 +165,20 @@ class _Shadowed(TorchDispatchMode):
                 and id(own.untyped_storage()) not in old
             ):
                 self._keep(own, wide)
+        self._note_rounding([*tree_leaves(result), *written], tensors)
         return result
+
+    def _note_rounding(self, results: Sequence[Any], sources: Sequence[Tensor]) -> None:
+        """By descent, since two roundings can cancel in eager and not in a kernel."""
+        if not self._leaning.side and not self._given:
+            return
+        inherited = any(source.untyped_storage() in self._inexact for source in sources)
+        for own in filter(self._is_shadowed, results):
+            if inherited or share_unlike(own, self.true(own)):
+                self._inexact.add(own.untyped_storage())
+
+    def _is_shadowed(self, value: Any) -> bool:
+        return _narrow(value) and value.untyped_storage() in self._shadows
 
     def _attach(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -181,7 +196,7 @@ class _Shadowed(TorchDispatchMode):
         write(self.true(own), true)
 
     def _slack(self, value: Any, unit_steps: bool = False) -> Tensor | None:
-        if not _narrow(value) or value.is_complex() or value.untyped_storage() not in self._shadows:
+        if not _narrow(value) or value.is_complex() or value.untyped_storage() not in self._inexact:
             return None
         return margin(value, self.true(value), self._leaning.floor, unit_steps)
 
@@ -189,11 +204,11 @@ class _Shadowed(TorchDispatchMode):
         """`decide` gets the shadow in float32, which is all that a kernel need hold of it."""
         true, leaning = self.true(x), self._leaning
         plain = decide(true.float())
-        leaning.unsettled = True
+        leaning.unsettled |= self._is_shadowed(x)
         if not leaning.side or (slack := self._slack(x, unit_steps)) is None:
             return plain
         leaned = decide(true.add(slack, alpha=1 if leaning.side > 0 else -1).float())
-        flipped = _share_unlike(tree_leaves(leaned)[-1], tree_leaves(plain)[-1])
+        flipped = share_unlike(tree_leaves(leaned)[-1], tree_leaves(plain)[-1])
         if flipped > at_most:
             return plain
         leaning.flipped = max(leaning.flipped, flipped)
@@ -219,6 +234,7 @@ class _Shadowed(TorchDispatchMode):
             whole = _all_of(x)
             whole.copy_(self.true(whole) if x.is_complex() else self._cast(whole, x.dtype))
             del self._shadows[storage]
+            self._inexact.discard(storage)
         self._as_bits.add(storage)
 
     def _step(self, func: Any, args: Any, kwargs: Any, position: int) -> Any:
@@ -226,18 +242,19 @@ class _Shadowed(TorchDispatchMode):
             others = [self.true(each).float() if _narrow(each) else each for each in args]
             return func(*others[:position], value, *others[position + 1 :], **kwargs)
 
-        result = func(*args, **kwargs)
-        whole_numbers = func.__name__.partition(".")[0] in ROUNDINGS and not kwargs
-        decided = self._jump(args[position], decide, whole_numbers)
+        result, name = func(*args, **kwargs), func.__name__.partition(".")[0]
+        decided = self._jump(args[position], decide, unit_steps=name in ROUNDINGS and not kwargs)
         for own, true in zip(tree_leaves(result), tree_leaves(decided), strict=True):
             self._keep(own.copy_(true), true)
+        if name in ("frac", "remainder", "fmod"):  # which keep their argument's error
+            self._note_rounding([result], [args[position]])
         return result
 
     def _compare(self, func: Any, *sides: Any) -> Tensor:
         """Eager rounds both sides to their common dtype, a scalar too."""
         common, leaning = torch.result_type(*sides), self._leaning
         result = func(*(self.true(side).to(common) if _narrow(side) else side for side in sides))
-        leaning.unsettled = True
+        leaning.unsettled |= any(map(self._is_shadowed, sides))
         slacks = [slack for side in sides if leaning.side and (slack := self._slack(side)) is not None]
         if not slacks:
             return result
@@ -247,7 +264,7 @@ class _Shadowed(TorchDispatchMode):
         equal = (sides[0] == sides[1]) & ((left == right) | (left == rounded))
         near = ((left - rounded).abs() <= sum(slacks)) & ~equal
         leaned = result | near if leaning.side > 0 else result & ~near
-        leaning.flipped = max(leaning.flipped, _share_unlike(leaned, result))
+        leaning.flipped = max(leaning.flipped, share_unlike(leaned, result))
         return result.copy_(leaned)
 
     def _select(self, selection: Selection, func: Any, args: Any, kwargs: Any) -> Any:
@@ -270,7 +287,7 @@ class _Shadowed(TorchDispatchMode):
             rows.copy_(selection.follow(eager, true, slack, rows, selection.rows(theirs), selection.rows(given)))
         else:
             rows.copy_(selection.lean(true, slack, rows, leaning.side))
-            leaning.flipped = max(leaning.flipped, _share_unlike(chosen, indices))
+            leaning.flipped = max(leaning.flipped, share_unlike(chosen, indices))
         indices.copy_(chosen)
         for own in values:
             for target, source in ((own, eager), (self.true(own), true)):
@@ -305,8 +322,3 @@ def _with_defaults(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     given = named_arguments(func, args, kwargs)
     filled = [defaults.get(key) if value is None else value for key, value in given.items() if key != "out"]
     return filled, {"out": given["out"]} if "out" in given else {}
-
-
-def _share_unlike(a: Tensor, b: Tensor) -> float:
-    a, b = (each.float() if each.element_size() == 1 else each for each in (a, b))
-    return int(((a != b) & (a == a)).sum()) / max(1, a.numel())

@@ -113,7 +113,7 @@ class Stage:
                 self._fill_inputs(case, jitter)
             self._fill_state(case, jitter, state)
             self._print = region.fingerprint()
-            if case.name == "timed" and self._same_inputs_as_own():
+            if case.name == "timed" and self.repeats_own():
                 for index in self._free:
                     with cases.as_floats(writable(region.tensors[index])) as x:
                         cases.shake(x, self._random(case.seed + index))
@@ -265,7 +265,8 @@ class Stage:
         slot = self.signature.state[index]
         return slot.name in self._saved and _drawable(torch.empty(slot.shape, dtype=slot.torch_dtype, device="meta"))
 
-    def _same_inputs_as_own(self) -> bool:
+    def repeats_own(self) -> bool:
+        """Whether the arguments hold what they held in the task's own case."""
         return self._own_print is not None and torch.equal(self._print, self._own_print)
 
 

@@ -153,7 +153,7 @@ class Trial:
         stage, traits = self._stage, self._bench.traits
         cases = [own_case(seed), *stress_cases(seed, self._bench.terms.effort, stage.has_weights)]
         if traits.jumps and stage.has_float_inputs:
-            cases += exact_cases(seed, traits.rounds)
+            cases += exact_cases(seed, traits.exponents)
         return cases + [integer_case(seed, weights) for weights in (False, True) if self._integers(weights)]
 
     def _integers(self, weights: bool) -> list[int]:
@@ -174,7 +174,12 @@ class Trial:
             "other values of {}: masks, and what no state_dict holds, are taken as fixed": stage.constants,
             "{} out of order: integers that rise are kept rising": stage.rising,
         }
-        return [note.format(_listed(names)) for note, names in what.items() if names]
+        notes = [note.format(_listed(names)) for note, names in what.items() if names]
+        if any(isinstance(leaf, int | float | str) for leaf in stage.signature.leaves):
+            notes.append("other values of forward's Python arguments")
+        if self._bench.oracle.promoted:
+            notes.append("that the reference's casts are kept: only its plain float64 run worked")
+        return notes
 
     def _judge(
         self, source: str, trusted: bool, cases: Sequence[Case], effort: Effort | None, fresh: bool = False

@@ -96,7 +96,8 @@ class Truth:
         return results
 
     def _prepared(self, argument: Tensor) -> Tensor:
-        return argument if self._leaning else widen(argument)
+        """A new object: cuDNN's recurrent layers point the weights that they are given at other memory."""
+        return argument[...] if self._leaning else widen(argument[...])
 
     def _forward(self, module: nn.Module, tensors: Sequence[Tensor], rows: slice | EllipsisType | None) -> list[Tensor]:
         """`rows` says which of a kernel's results belong to these tensors, if any do."""

@@ -123,7 +123,7 @@ OPS = {
         "torch.randn(512, 256)", SCALED.format(127) + "return (x / scale).round() @ self.w * scale * 127", MATRIX
     ),
     "log2": Op("torch.randn(8, 64)", "return (x.abs() + 1e-30).log2().floor()"),
-    "round": Op("torch.randn(8, 64)", "return x.round()"),
+    "round": Op("torch.randn(8, 64)", "return x.clone().round_()"),
     "threshold": Op("torch.randn(64, 512)", "return x * 1.7 + 0.3 > 0.5"),
     "is_max": Op(SMALL, "y = x.exp()\nreturn y == y.amax(1, keepdim=True)"),
     # Ties
