@@ -1,6 +1,7 @@
 """hotloop.optimize, for Python."""
 
 import importlib.util
+import linecache
 import os
 import sys
 import time
@@ -17,8 +18,7 @@ from hotloop.agents.ranged import search_any
 from hotloop.agents.result import Result
 from hotloop.agents.workbench import Workbench
 from hotloop.settings import load_settings
-from hotloop.tasks import Task, from_live, lazy
-from hotloop.tasks.errors import blame
+from hotloop.tasks import Task, from_live
 from hotloop.tools.judge.certificate import read_text
 
 
@@ -50,9 +50,6 @@ def optimize(
     settings = load_settings(lambda name: f"the argument {name}", **options)
     own_kernel = read_text(Path(start_from)) if start_from else None
     folder = Path(out) if out else None
-    if isinstance(module_or_fn, torch.nn.Module) and lazy.waiting(module_or_fn):
-        with blame("the first call of a lazy layer"):
-            lazy.initialise(module_or_fn, [inputs] if isinstance(inputs, torch.Tensor) else inputs)
     # The certificate refers to the tensors, so they stay with the results.
     placed = {key: options.get(key) for key in ("device", "dtype", "mode")}
     task = from_live(module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)
@@ -70,6 +67,8 @@ def _adopt(kernel: Path, source: bytes, task: Task, original: Callable[..., Any]
     spec = importlib.util.spec_from_file_location(f"hotloop_kernel_{time.monotonic_ns()}", kernel)
     assert spec and spec.loader
     namespace = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    text = source.decode()  # Triton and torch.save read it back, and the file may be a later run's by now
+    linecache.cache[str(kernel)] = (len(text), None, text.splitlines(keepends=True), str(kernel))
     exec(compile(source, kernel, "exec"), vars(namespace))  # a .pyc could be an earlier kernel's
     if hasattr(namespace.ModelNew, "from_module"):
         return namespace.ModelNew.from_module(original)

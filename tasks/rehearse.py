@@ -1,5 +1,6 @@
 """Runs a new task once, to fail early and to learn what it changes and depends on."""
 
+import linecache
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
@@ -10,10 +11,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hotloop.tasks import dropout, lazy, results
+from hotloop.tasks import dropout, results
 from hotloop.tasks.errors import TaskError, blame
-from hotloop.tasks.execute import place, seeded
-from hotloop.tasks.settings import settings_of
+from hotloop.tasks.execute import seeded
+from hotloop.tasks.reads.observe import UNREADABLE, Undo, observe
 from hotloop.tasks.task import Task
 
 
@@ -36,12 +37,8 @@ class _NoPointers(TorchFunctionMode):
 
 
 def _observe(task: Task, device: str) -> Task:
-    arguments = task.init_inputs()
-    with blame(f"{task.name}: building {task.constructor}"), seeded(device, 0):
-        untouched = getattr(task.namespace(), task.constructor)(*arguments)
+    task = task.model_copy(update=_assumed_in_file(task, device))
     module, inputs = task.build(device), task.draw(device)
-    if lazy.waiting(untouched):
-        untouched = module
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
     tensors: dict[Any, torch.Tensor] = {**watched, **_state(module)}
     versions = {key: tensor._version for key, tensor in tensors.items()}
@@ -57,22 +54,56 @@ def _observe(task: Task, device: str) -> Task:
     facts = {
         "mutates": tuple(key for key in tensors if key in changed | statistics),
         "statistics": tuple(key for key in tensors if key in statistics),
-        "dropout": dropout.has_dropout(untouched) or dropout.has_dropout_calls(task.source),
-        "reads_mode": "cpp_extension" in task.source or reads_mode(module, inputs),
-        "training": training_layers(module),
-        "settings": baked_settings(untouched),
     }
     return task.model_copy(update=facts)
 
 
+def _assumed_in_file(task: Task, device: str) -> dict[str, Any]:
+    """A live module's program is only looked at for its dropout, since the facts are those of the module itself."""
+    has_calls = dropout.has_dropout_calls(task.source)
+    if task.tensors:
+        return {"dropout": has_calls}
+    arguments = task.init_inputs()
+    with blame(f"{task.name}: building {task.constructor}"), seeded(device, 0):
+        module = (_as_written(task) if has_calls else vars(task.namespace()))[task.constructor](*arguments)
+        if not isinstance(module, nn.Module):
+            raise TaskError(f"{task.name}: {task.constructor} gave a {type(module).__name__}, not an nn.Module")
+        has_layers = dropout.has_dropout(module)
+        task.prepare(module, device)
+    inputs = task.draw(device)
+    with blame(f"{task.name}: the reference"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr):
+        fields = observe(module, module, inputs, task.device)
+    if device == "meta" and fields["assumes"].refusal.startswith(UNREADABLE):
+        raise TaskError("its constants have no values on the meta device")
+    return fields | {"dropout": has_layers or has_calls}
+
+
+def _as_written(task: Task) -> dict[str, Any]:
+    """The task's own namespace has zero in the place of each dropout rate, and so reads less than the user's code."""
+    namespace = {"__name__": task.namespace().__name__, "__file__": task.namespace().__file__}
+    filename = f"<task {task.hash[:16]} as written>.py"
+    linecache.cache[filename] = (len(task.source), None, task.source.splitlines(keepends=True), filename)
+    with seeded("cpu", 0):
+        exec(compile(task.source, filename, "exec", dont_inherit=True), namespace)
+    return namespace
+
+
 def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The fields of a Task that say what a live module's trace depends on. `stand_in` is the copy that is traced."""
-    return {
-        "settings": baked_settings(stand_in),
-        "dropout": dropout.has_dropout(stand_in),
-        "training": training_layers(stand_in),
-        "reads_mode": reads_mode(stand_in, inputs),
-    }
+    """The fields of a Task that say what a live module's trace depends on. `stand_in` is the copy that is traced: it
+    is left with its dropout off and its caches filled."""
+    has_dropout = dropout.has_dropout(stand_in)
+    dropout.switch_off(stand_in)
+    root = stand_in if isinstance(original, nn.Module) else original
+    name = getattr(original, "__name__", type(original).__name__)
+    with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), Undo():
+        fields = observe(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu")
+    if refusal := fields["assumes"].refusal:
+        raise TaskError(f"{name}: {refusal}")
+    return fields | {"dropout": has_dropout}
+
+
+def _gpus(inputs: Sequence[Any]) -> list[torch.device]:
+    return list({leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_cuda})
 
 
 def _state(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -87,31 +118,3 @@ def _running_statistics(module: nn.Module) -> set[str]:
         if isinstance(part, nn.modules.batchnorm._NormBase) and part.training
         for name in ("running_mean", "running_var")
     }
-
-
-def training_layers(module: nn.Module) -> tuple[str, ...]:
-    return tuple(path for path, part in module.named_modules() if part.training)
-
-
-def baked_settings(module: nn.Module) -> tuple[str, ...]:
-    rates = {f"{name}.{attribute}".removeprefix(".") for name, attribute in dropout.rates(module)}
-    return tuple(fact for fact in settings_of(module) if fact.partition("=")[0] not in rates)
-
-
-def reads_mode(module: nn.Module, inputs: Sequence[Any]) -> bool:
-    """False if forward runs on meta tensors with `training` taken away from every layer but dropout."""
-    parts = [part for part in module.modules() if not isinstance(part, nn.modules.dropout._DropoutNd)]
-    state = place(dict(module.named_parameters()) | dict(module.named_buffers()), "meta", None)
-    attributes = [dict(vars(part)) for part in parts]
-    try:
-        for part in parts:
-            del vars(part)["training"]
-        with torch.no_grad(), redirect_stdout(sys.stderr), _NoPointers():
-            torch.func.functional_call(module, state, tuple(place(list(inputs), "meta", None)))
-    except Exception:
-        return True
-    finally:
-        for part, saved in zip(parts, attributes, strict=True):  # forward may also have cached meta tensors
-            vars(part).clear()
-            vars(part).update(saved)
-    return False

@@ -19,8 +19,24 @@ if TYPE_CHECKING:
 Mode = Literal["train", "eval"]
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 
-_OBSERVED = {"mutates", "statistics", "dropout", "reads_mode", "training", "settings"}
+_OBSERVED = {"mutates", "statistics", "dropout", "reads_mode", "training", "settings", "assumes"}
 _NOT_IDENTITY = {"name", "device", "path", "tensors", *_OBSERVED}
+
+
+class Assumptions(BaseModel):
+    """What must hold, beside the layouts of the tensors, for a kernel to stand in for a call."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    facts: tuple[str, ...] = ()  # what forward reads, as the nodes of tasks/reads/check.py
+    refusal: str = ""  # why no kernel can stand in for it
+    settles: bool = False  # its first call sets it up, as with a lazy layer or a cache
+    drops: bool = False  # it calls one of torch's functions to apply dropout
+    switches: tuple[tuple[str, bool], ...] = ()  # torch's functions that forward asks about autograd, and the answers
+    default_dtype: str = "torch.float32"
+    positional: tuple[str, ...] = ()  # forward's parameters
+    keywords: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, str], ...] = ()  # those that are literals
 
 
 class Task(BaseModel):
@@ -43,7 +59,8 @@ class Task(BaseModel):
     dropout: bool = False  # the original has dropout, which is switched off here
     reads_mode: bool = True  # False when no code of the module looks at `training`
     training: tuple[str, ...] = ()  # the layers that are in train mode; "" is the module itself
-    settings: tuple[str, ...] = ()  # the module's layers and plain attributes, which a kernel bakes in
+    settings: tuple[str, ...] = ()  # in older certificates, where `assumes` is now
+    assumes: Assumptions | None = None  # None until the task is rehearsed
     dims: tuple[Dim, ...] = ()  # sizes that vary from call to call
     world_size: int = 1
     oracle: Literal["float64", "original"] = "float64"
@@ -86,6 +103,9 @@ class Task(BaseModel):
         if constructor is not None:
             with seeded(device, seed):
                 module = constructor(*arguments)
+            if hasattr(module, "being_judged"):  # one of our exported kernels
+                module.being_judged = True  # type: ignore[assignment]
+                self.prepare(module._live_module, device)  # type: ignore[arg-type]
             return self._initialised(self.prepare(module, device), device, seed)
         reference = getattr(self.namespace(), self.constructor)
         with blame(f"{self.name}: building {self.constructor}"):
@@ -134,7 +154,7 @@ class Task(BaseModel):
         from hotloop.tasks import lazy
         from hotloop.tasks.execute import seeded
 
-        if lazy.waiting(module):
+        if lazy.waiting(module) or (self.assumes and self.assumes.settles and not self.tensors):
             inputs = self.draw(device)
             with seeded(device, seed):
                 lazy.initialise(module, inputs)

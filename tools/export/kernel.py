@@ -3,41 +3,39 @@
 import ast
 import hashlib
 import inspect
-import math
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import torch
-from torch import nn
-from torch.utils import _pytree as pytree
 
-from hotloop.tasks import Task, TaskError, results
+from hotloop.tasks import Task, results
 from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tasks.program import attribute
-from hotloop.tasks.settings import settings_of
-from hotloop.tasks.syntax import Script, is_docstring, unused_name
+from hotloop.tasks.reads import check
+from hotloop.tasks.syntax import Script, is_docstring, is_import, unused_name
 from hotloop.tools.codegen.host import ENTRIES
 from hotloop.tools.compiler import Built
-from hotloop.tools.export.original import merge_imports, trimmed
+from hotloop.tools.export.call import layout, literal, verified_call
+from hotloop.tools.export.original import BANNED_WORDS, merge_imports, trimmed
+from hotloop.tools.export.runtime import drop_in, guard, saving
 
 _RULE = "# " + "-" * 20 + " {} " + "-" * 20
 _LAUNCH = re.compile(r"^ +(\w+)\[\(.*,\)\]\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class _Call:
-    """The one call that a kernel is verified for."""
+class _Runtime:
+    """The code that is the same in every file."""
 
-    module: nn.Module
-    inputs: list[Any]
-    names: tuple[str, ...]
+    imports: str
+    body: str
+    names: dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -58,24 +56,46 @@ class _Op:
 
 
 def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
-    """The full text of a file that defines ModelNew, and needs nothing of hotloop. The original serves the `gaps`."""
+    """The full text of a file that defines ModelNew, and needs nothing of hotloop. The original serves the `gaps`.
+
+    Raises TaskError if no kernel can stand in for the task.
+    """
+    call, runtime = verified_call(task), _runtime()
     generated, original = Script(built.source), trimmed(task.source, task.constructor)
     generated.body = [statement for statement in generated.body if not is_docstring(statement)]
     launched = _LAUNCH.findall(built.source) if built.ir and task.device == "cuda" else []
     entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined()}
-    draft = Script(_wrapper(task, built, gaps, task.constructor, entries))
-    ours = draft.defined() | dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *draft.defined()})
+    draft = Script(_wrapper(task, built, gaps, entries, {}, facts=()))
+    ours = runtime.names | draft.defined()
+    ours |= dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *ours})
     builtins = dict.fromkeys(original.mentioned() - original.defined().keys())
 
     renamed = make_way(generated, builtins | ours, "kernel")
     ours = dict.fromkeys(generated.mentioned()) | ours | generated.defined()
-    constructor = make_way(original, ours, "original").get(task.constructor, task.constructor)
-    wrapper = Script(_wrapper(task, built, gaps, constructor, {name: renamed.get(name, name) for name in entries}))
+    entries = {name: renamed.get(name, name) for name in entries}
+    wrapper = Script(_wrapper(task, built, gaps, entries, make_way(original, ours, "original"), call.assumes.facts))
 
-    imports = merge_imports([generated, original, wrapper])
-    sections = {"The original": original, "The kernel": generated, "The drop-in module": wrapper}
-    texts = [f"{_RULE.format(title)}\n\n{script.render()}" for title, script in sections.items()]
+    imports = merge_imports([generated, original, Script(runtime.imports), wrapper])
+    sections = {
+        "The original": original.render(),  # first, which the wrapper's COPIES counts on
+        "The kernel": generated.render(),
+        "What every drop-in needs": runtime.body,
+        "The drop-in module": wrapper.render(),
+    }
+    texts = [f"{_RULE.format(title)}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join([f"{_header(task, built)}\n\n{imports}\n", *texts])
+
+
+@cache
+def _runtime() -> _Runtime:
+    imports, bodies = [], []
+    for script in (Script(inspect.getsource(module)) for module in (check, guard, saving, drop_in)):
+        lines = (ast.unparse(statement) for statement in script.body if is_import(statement))
+        imports += [line for line in lines if not line.startswith("from hotloop")]
+        script.body = [each for each in script.body if not is_import(each) and not is_docstring(each)]
+        bodies.append(script.render())
+    whole = Script("\n".join([*imports, *bodies]))
+    return _Runtime("\n".join(imports), "\n\n".join(bodies), dict.fromkeys(whole.mentioned()) | whole.defined())
 
 
 def make_way(script: Script, taken: dict[str, str | None], prefix: str) -> dict[str, str]:
@@ -97,34 +117,37 @@ def _header(task: Task, built: Built) -> str:
         "torch.compile. Any other call runs the original code and warns once, or raises if ModelNew.strict is set.",
     ]
     if task.dropout:
-        notes.append("The kernel has no dropout.")
+        notes.append("The kernel has no dropout, so a call that applies dropout runs the original code.")
     if built.fallback_ops:
         notes.append(f"Left to PyTorch: {', '.join(built.fallback_ops)}.")
     paragraphs = "\n\n".join(textwrap.fill(note, 110) for note in notes)
     return f'"""A kernel for {name}, generated by hotloop.\n\n{paragraphs}\n"""'
 
 
-def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, entries: Mapping[str, str]) -> str:
-    call = _verified_call(task)
-    leaves = pytree.tree_leaves(call.inputs)
+def _wrapper(
+    task: Task,
+    built: Built,
+    gaps: Sequence[Dims],
+    entries: Mapping[str, str],
+    renamed: Mapping[str, str],
+    facts: Sequence[str],
+) -> str:
+    call, reference = verified_call(task), getattr(task.namespace(), task.constructor)
     state = list(dict.fromkeys(str(argument.key) for argument in built.arguments if argument.kind == "state"))
     arguments = [
-        f"values[{argument.key if argument.kind == 'input' else len(leaves) + state.index(str(argument.key))}]"
+        f"values[{argument.key}]" if argument.kind == "input" else f"state[{state.index(str(argument.key))}]"
         for argument in built.arguments
     ]
-    paths = [
-        name + pytree.keystr(path)
-        for name, nest in zip(call.names, call.inputs, strict=True)
-        for path, _ in pytree.tree_leaves_with_path(nest)
-    ]
-    values = [*leaves, *(attrgetter(name)(call.module) for name in state)]
-    first = {id(leaf): index for index, leaf in reversed(list(enumerate(leaves))) if isinstance(leaf, torch.Tensor)}
-    nested = any(not pytree.tree_is_leaf(value) for value in call.inputs)
+    tensors = {place: leaf for place, leaf in enumerate(call.leaves) if isinstance(leaf.value, torch.Tensor)}
+    first = {id(leaf.value): place for place, leaf in reversed(tensors.items())}
+    distinct = sorted(first.values())
     announced = set(task.mutates) - set(task.statistics)  # a norm's statistics may change before its backward
     return _template().render(
         task=task,
-        constructor=constructor,
-        inherits=isinstance(getattr(task.namespace(), task.constructor), type),
+        assumes=call.assumes,
+        constructor=renamed.get(task.constructor, task.constructor),
+        inherits=isinstance(reference, type),
+        overrides_call=isinstance(reference, type) and reference.__call__ is not torch.nn.Module.__call__,
         run=entries["run"],
         results_like=entries.get("results_like"),
         launched=[entries[name] for name in entries if name not in ENTRIES],
@@ -136,20 +159,43 @@ def _wrapper(task: Task, built: Built, gaps: Sequence[Dims], constructor: str, e
         arguments=arguments,
         returns=built.returns,
         helpers=results.helpers(built.returns),
-        lazy="Lazy" in task.source,
-        names=call.names,
+        names=tuple(call.names),
+        defaults=call.defaults,
+        nesting=call.nesting,
+        leaves=_tuple(leaf.expression for leaf in call.leaves),
+        tensors=_tuple(f"values[{place}]" for place in tensors),
+        scalars=[(at, leaf.name, literal(leaf.value)) for at, leaf in enumerate(call.leaves) if at not in tensors],
         expected=[
-            (name, _expected(value, {axis: dim.name for dim in task.dims for at, axis in dim.axes if at == place}))
-            for place, (name, value) in enumerate(zip([*paths, *state], values, strict=True))
+            *((leaf.name, layout(leaf.value, _varying(task, place))) for place, leaf in tensors.items()),
+            *((name, layout(attrgetter(name)(call.module), {})) for name in state),
         ],
-        state=[attribute(name.split(".")) for name in state],
-        nesting=tuple(pytree.tree_map(lambda _: 0, call.inputs)) if nested else None,
-        same=[(first[id(leaf)], index) for index, leaf in enumerate(leaves) if first.get(id(leaf), index) != index],
-        written=[key for key in task.mutates if isinstance(key, int)],
+        state=state,
+        same=[
+            (first[id(leaf.value)], place, f"{tensors[first[id(leaf.value)]].name} and {leaf.name} are not one tensor")
+            for place, leaf in tensors.items()
+            if place not in distinct
+        ],
+        written=_tuple(f"values[{place}]" for place in distinct if place in task.mutates).removeprefix("()"),
+        unwritten=_tuple(f"values[{place}]" for place in distinct if place not in task.mutates),
+        written_state=_tuple(f"state[{at}]" for at, name in enumerate(state) if name in task.mutates).removeprefix(
+            "()"
+        ),
         versioned=[place for place, argument in enumerate(built.arguments) if argument.key in announced],
-        settings=_wrapped([repr(fact) for fact in task.settings]),
-        settings_of=inspect.getsource(settings_of).strip(),
+        facts=[BANNED_WORDS.sub(lambda word: f"\\x{ord(word[0][0]):x}{word[0][1:]}", fact) for fact in facts],
+        renamed=dict(renamed),
+        digests=call.digests,
+        trace_digest=call.trace_digest,
+        function_node=call.function_node,
     )
+
+
+def _varying(task: Task, place: int) -> dict[int, str]:
+    return {axis: dim.name for dim in task.dims for at, axis in dim.axes if at == place}
+
+
+def _tuple(items: Iterable[str]) -> str:
+    items = list(items)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _op(task: Task, built: Built) -> _Op:
@@ -165,45 +211,15 @@ def _op(task: Task, built: Built) -> _Op:
     return _Op(f"kernel_{digest}", schema, written, count, packed)
 
 
-@lru_cache(maxsize=4)
-def _verified_call(task: Task) -> _Call:
-    module, inputs = task.sketch()
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"input {index}" for index in range(len(names), len(inputs))]
-    return _Call(module, inputs, tuple(names[: len(inputs)]))
-
-
-def _expected(value: Any, varying: Mapping[int, str]) -> str:
-    if varying:  # dense, with its axes in the example's order
-        sizes, order = [varying.get(axis, str(size)) for axis, size in enumerate(value.shape)], value.dim_order()
-        inner = ([sizes[each] for each in order[order.index(axis) + 1 :]] for axis in range(len(sizes)))
-        strides = [" * ".join(size for size in factors if size != "1") or "1" for factors in inner]
-        return f"Layout(({', '.join(sizes)},), ({', '.join(strides)},), {value.dtype})"
-    if isinstance(value, torch.Tensor):
-        return f"Layout({tuple(value.shape)}, {value.stride()}, {value.dtype})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    if not isinstance(value, torch.dtype):
-        try:
-            ast.literal_eval(repr(value))
-        except (ValueError, SyntaxError):
-            raise TaskError(f"an input is a {type(value).__name__}, which an exported kernel cannot check") from None
-    return repr(value)
-
-
-def _wrapped(items: list[str]) -> list[str]:
-    lines = [""]
-    for item in items:
-        if lines[-1] and len(lines[-1]) + len(item) > 110:
-            lines.append("")
-        lines[-1] += f"{item}, "
-    return [line.rstrip() for line in lines]
-
-
 @cache
 def _template() -> jinja2.Template:
-    text = Path(__file__).with_name("wrapper.py.jinja").read_text(encoding="utf-8")
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
     environment.filters["repr"] = repr
-    return environment.from_string(text)
+    environment.globals["attribute"] = attribute
+    return environment.get_template("wrapper.py.jinja")

@@ -6,7 +6,7 @@ import re
 from hotloop.tasks.syntax import Script, is_docstring, is_import, mentions
 
 # KernelBench's static checker looks for these words in the text, docstrings included.
-_BANNED_WORDS = re.compile(r"\b(pass|try|except)\b")
+BANNED_WORDS = re.compile(r"\b(pass|try|except)\b")
 
 
 def trimmed(source: str, constructor: str) -> Script:
@@ -45,11 +45,11 @@ def _only_defines(statement: ast.stmt) -> set[str]:
 
 class _Tidy(ast.NodeTransformer):
     def visit_Pass(self, node: ast.Pass) -> ast.stmt:
-        return ast.Expr(ast.Constant(...))
+        return ast.copy_location(ast.Expr(ast.copy_location(ast.Constant(...), node)), node)
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
         if isinstance(node.value, ast.Constant) and isinstance(node.value.value, str):
-            node.value.value = _BANNED_WORDS.sub(_reworded, node.value.value)
+            node.value.value = BANNED_WORDS.sub(_reworded, node.value.value)
         return node
 
 
