@@ -5,7 +5,6 @@ one, or another copy, is defined later.
 """
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -69,19 +68,15 @@ class OpCopies:
     def custom_op(self, name: str, fn: Any = None, /, *, maker: str = "custom_op", **options: Any) -> Any:
         if fn is None:
             return lambda function: self.custom_op(name, function, maker=maker, **options)
-        made = getattr(torch.library, maker)(name, fn, **options) if self._claim(name) else None
-        if made:
+        if self._claim(name):
+            made = getattr(torch.library, maker)(name, fn, **options)
             self._hold(name, made._lib)
-        namespace, _, short = name.partition("::")
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return getattr(getattr(torch.ops, namespace), short).default(*args, **kwargs)
-
-        for method in dir(torch.library.CustomOpDef):
-            if not method.startswith("_"):
-                vars(call)[method] = getattr(made, method) if made else register_nothing
-        vars(call).update(_qualname=name, _opoverload=find_op(name), __signature__=inspect.signature(fn))
-        return call
+            return made
+        made = object.__new__(torch.library.CustomOpDef)  # it calls the user's op, and registers nothing
+        vars(made).update({each: register_nothing for each in vars(type(made)) if each.startswith("register_")})
+        made._namespace, _, made._name = name.partition("::")
+        made._opoverload, made._init_fn = find_op(name), fn
+        return made
 
     def triton_op(self, name: str, fn: Any = None, /, **options: Any) -> Any:
         return self.custom_op(name, fn, maker="triton_op", **options)

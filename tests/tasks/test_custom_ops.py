@@ -144,6 +144,7 @@ def test_a_files_ops_give_way_to_the_users_own_in_either_order(name, tmp_path, o
     for module in (task.build("cpu"), repeated, imported(task.source), own.Model()):
         assert_right(module)
     assert len(own.calls) == 4
+    assert type(task.namespace().through_numpy) is type(own.through_numpy)
 
 
 def test_two_tasks_may_give_one_name_to_different_ops(name, tmp_path):
