@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from hotloop.evals.resize import shrunken
 from hotloop.tasks import Task, TaskError, expand, load_task
+from hotloop.tasks.results import helpers
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
 from hotloop.tools.codegen.triton.interpreter import Interpreter
@@ -41,6 +42,15 @@ def arguments(built: compiler.Built, module: nn.Module, inputs: Sequence[Any]) -
     return [tensor.detach() for tensor in found]
 
 
+def call(built: compiler.Built, module: nn.Module, inputs: Sequence[Any], run: Any) -> Any:
+    """What a drop-in returns, given the `run` of the generated code."""
+    if (out := run(*arguments(built, module, inputs))) is None:
+        return module(*inputs)  # the data takes another path than the trace did
+    names = {"torch": torch, "self": module, "values": pytree.tree_leaves(tuple(inputs)), "out": out}
+    exec(helpers(built.returns), names)
+    return eval(built.returns, names)
+
+
 def _results(module: nn.Module, outputs: Any) -> list[Tensor]:
     return [*pytree.tree_leaves(outputs), *module.buffers()]
 
@@ -51,7 +61,7 @@ def mismatch(built: compiler.Built, module: nn.Module, inputs: Sequence[Any], ru
     exact, eager, ours = copy.deepcopy(module).double(), copy.deepcopy(module), copy.deepcopy(module)
     wide = pytree.tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x.clone(), inputs)
     truths, references = _results(exact, exact(*wide)), _results(eager, eager(*copy.deepcopy(inputs)))
-    results = _results(ours, run(*arguments(built, ours, copy.deepcopy(inputs))))
+    results = _results(ours, call(built, ours, copy.deepcopy(inputs), run))
     for place, (truth, reference, result) in enumerate(zip(truths, references, results, strict=True)):
         if (result.shape, result.dtype) != (reference.shape, reference.dtype):
             return f"result {place} is {result.dtype}{list(result.shape)}"

@@ -50,6 +50,11 @@ class Trace:
     def with_library(self) -> Lowered:
         return lower(self.exported, library=True)
 
+    def with_strides(self, eager: Sequence[tuple[int, ...]]) -> "Trace":
+        """Given those that each leaf of the result has in eager."""
+        exported = self.exported.with_strides(eager)
+        return self if exported is self.exported else Trace(exported, lower(exported))
+
     def start(self, library: bool) -> Lowered:
         return self.with_library if library else self.lowered
 

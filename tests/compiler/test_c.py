@@ -68,6 +68,8 @@ def draw(program, seed=0):
         buffer = program.buffers[name]
         values = torch.randn(buffer.shape, generator=generator)
         values = values if buffer.floating else values > 0 if buffer.dtype == "bool" else values * 4
+        if buffer.dtype == "i64" and any(stmt.checks for nest in program.nests for stmt in nest.stmts):
+            values = values.abs() % 4  # they are indices
         dtype = getattr(torch, TORCH_DTYPES[buffer.dtype])
         yield torch.empty_strided(buffer.shape, buffer.strides, dtype=dtype).copy_(values)
 

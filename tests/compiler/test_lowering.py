@@ -132,7 +132,6 @@ def test_an_op_without_a_rule_stays_a_call_and_is_named(interpreter):
     [
         (lambda x: x[x > 0], "depends on data"),
         (lambda x: x if x.sum() > 0 else -x, "torch.export failed"),
-        (lambda x: x[:0] + 1, "empty"),
         (lambda x: {x}, "returns a set"),
     ],
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Step, fresh
+from hotloop.tools.ir.program import ANY, ASSUMPTION, TORCH_DTYPES, Buffer, Call, Nest, Program, Step, fresh
 from hotloop.tools.ir.spending import spends
 from hotloop.tools.ir.text import show_expr
 
@@ -58,13 +58,14 @@ def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
 def run_function(
     program: Program, launch: Callable[[str, Nest], str], device: str, merged: Sequence[Merged] = ()
 ) -> str:
-    """`launch` gives the line that starts a named kernel."""
+    """`launch` gives the line that starts a named kernel. Where an assumption fails, `run` returns None, having changed
+    no argument. Such a function cannot be an op in a traced graph, so it has no `results_like`."""
     names, steps = (name for name, _ in kernel_names(program, merged)), _steps(program, merged)
     last_use = {name: step for step in steps for name in step.reads | step.writes}
     lines, ready = list[str](), set(program.inputs)
     for step in steps:
         if isinstance(step, Call):
-            lines += _call(replace(step, op="aten.addmm_.default") if spends(program, step) else step)
+            lines += _call(program, replace(step, op="aten.addmm_.default") if spends(program, step) else step)
         elif isinstance(step, Merged):
             lines += [f"{name} = {_allocation(program.buffers[name])}" for name in sorted(step.writes - ready)]
             lines += step.launch
@@ -77,7 +78,7 @@ def run_function(
         if (done := sorted(name for name in touched if last_use[name] is step)) and step is not steps[-1]:
             lines.append(f"del {', '.join(done)}")
     run = _function("run", program, device, [*lines, f"return {_tuple(program.outputs)}"])
-    return f"{results_like(program, device)}\n\n{run}"
+    return run if program.assumes else f"{results_like(program, device)}\n\n{run}"
 
 
 def results_like(program: Program, device: str) -> str:
@@ -108,13 +109,24 @@ def _allocation(buffer: Buffer) -> str:
     return f"torch.empty({shape[1:-1].rstrip(',') or '()'}, {kind})"  # a tuple takes torch longer to read
 
 
-def _call(call: Call) -> list[str]:
+def _call(program: Program, call: Call) -> list[str]:
     arguments = re.sub(r'\bsize\("(\w+)"\)', r"\1", call.arguments)
+    if call.op == ASSUMPTION:
+        return [f"if not {arguments.rpartition(',')[0]}:", f"{INDENT}return None"]
     invocation = f"{_FUNCTIONS.get(call.op, f'torch.ops.{call.op}')}({arguments})"
+    if not call.writes.difference(program.inputs):
+        return [invocation]
     if len(call.targets) == 1:
-        return [f"{call.targets[0]} = {invocation}.contiguous()"]
-    kept = (f"{name} = {name}.contiguous()" for name in call.targets if name != "_")
-    return [f"{', '.join(call.targets)} = {invocation}", *kept]
+        return [f"{call.targets[0]} = {_laid_out(invocation, program.buffers[call.targets[0]])}"]
+    kept = {name: _laid_out(name, program.buffers[name]) for name in call.targets if name != "_"}
+    return [f"{', '.join(call.targets)} = {invocation}", *(f"{k} = {code}" for k, code in kept.items() if code != k)]
+
+
+def _laid_out(code: str, buffer: Buffer) -> str:
+    """Which strides a call gives is known only once it has run."""
+    if buffer.dtype == ANY:
+        return code
+    return f"{code}.contiguous()" if buffer.contiguous else f"{_allocation(buffer)}.copy_({code})"
 
 
 def load(source: str, folder: Path) -> Any:

@@ -14,17 +14,23 @@ INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
-_UNARY = "neg invert abs floor ceil sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid mish float int"
+_UNARY = "neg invert abs floor ceil sqrt rsqrt exp expm1 log log2 log1p sin cos tanh erf sigmoid mish float int"
+# By dtype, the operation that gives the value which a tensor of it would hold: the nearest float, or the low 32 bits.
+NARROWING = {"f16": "half", "bf16": "bfloat", "i32": "int32"}
 ARITY = {
     **dict.fromkeys(INFIX, 2),
     **dict.fromkeys(_UNARY.split(), 1),
     "max": 2,  # max and min propagate NaN, as torch does
     "min": 2,
     "where": 3,
-    "half": 1,  # the nearest float16
+    **dict.fromkeys(NARROWING.values(), 1),
+    "div_rn": 2,  # these two are rounded correctly, where a GPU's quick ones may be an ulp or two off
+    "sqrt_rn": 1,
+    "checked": 2,  # an index, which must be from 0 to below a size
     "binade": 1,  # the largest power of two not above |x|
     "pair": 2,  # high + low, two float16 values that a tensor core takes one at a time
 }
+UNCOUNTED = frozenset({*NARROWING.values(), "checked"})
 
 
 class Expr:
@@ -86,9 +92,15 @@ class Expr:
         return frozenset([self] if isinstance(self, Size) else []).union(*(child.sizes for child in self.children))
 
     @cached_property
+    def checks(self) -> bool:
+        return (isinstance(self, Op) and self.name == "checked") or any(child.checks for child in self.children)
+
+    @cached_property
     def size(self) -> int:
-        """Operations on values when printed as a tree. Index arithmetic is not counted."""
-        return 1 + sum(child.size for child in self.children) if isinstance(self, Op) else 0
+        """Operations on values when printed as a tree. Index arithmetic, narrowing and checks are not counted."""
+        if not isinstance(self, Op):
+            return 0
+        return (self.name not in UNCOUNTED) + sum(child.size for child in self.children)
 
     @cached_property
     def _key(self) -> tuple[object, ...]:

@@ -67,6 +67,16 @@ def bounds(expr: Expr, extents: Extents) -> tuple[float, float]:
     return 0, other_low - 1
 
 
+def magnitude(expr: Expr, extents: Extents) -> float:
+    """A bound on an integer that is made of indices, also by choosing or multiplying. Anything else counts as 0."""
+    if is_index(expr):
+        return max(map(abs, bounds(expr, extents)))
+    if not isinstance(expr, Op) or expr.name not in ("add", "sub", "mul", "neg", "abs", "max", "min", "where"):
+        return 0
+    parts = [magnitude(arg, extents) for arg in expr.args]
+    return math.prod(parts) if expr.name == "mul" else sum(parts) if expr.name in ("add", "sub") else max(parts)
+
+
 def value_at(expr: Expr, point: Mapping[str, int]) -> int:
     """An index at one point. Variables that are not given, and anything read from memory, count as 0.
 
@@ -237,6 +247,8 @@ def _fold(node: Expr, extents: Extents) -> Expr:
         return last
     elif node.name in ("mul", "floordiv") and last == Const(1) and first.sizes:
         return first
+    elif node.name == "int32" and is_index(first):
+        return first if magnitude(first, extents) < 2**31 else node
     elif node.name == "float" and isinstance(first, Const):
         return Const(float(first.value))
     return linear(node, extents).expr() if is_index(node) else node

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from hotloop.tools.ir import checks
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Size, Var, all_of, lift, where
 from hotloop.tools.ir.index import inside, value_at
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Nest, Program, Stmt
+from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Call, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
 _OPS: dict[str, Callable[..., Tensor]] = {
@@ -23,6 +24,11 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "float": Tensor.float,
     "int": Tensor.long,
     "half": lambda x: x.half().float(),
+    "bfloat": lambda x: x.bfloat16().float(),
+    "int32": lambda x: x.int().long(),
+    "div_rn": torch.div,
+    "sqrt_rn": torch.sqrt,
+    "checked": lambda index, _: index,
     "binade": lambda x: (x.contiguous().view(torch.int32) & 0x7F800000).view(torch.float32),
     "pair": torch.add,
 }
@@ -33,14 +39,14 @@ def interpret(program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Runs a program on CPU tensors. Inputs that it writes are changed in place."""
     given = dict(zip(program.inputs, inputs, strict=True))
     sizes = {f"size({size.name})": given[name].shape[axis] for size, (name, axis) in program.sizes.items()}
-    memory = {name: _poisoned(buffer, sizes) for name, buffer in program.buffers.items()} | given
+    memory = {name: _poisoned(buffer, sizes) for name, buffer in program.buffers.items() if buffer.dtype != ANY} | given
     names = {"torch": torch, "device": "cpu", "size": lambda name: sizes[f"size({name})"]}
     for step in program.steps:
         if isinstance(step, Call):
-            result = eval(f"torch.ops.{step.op}({step.arguments})", names, memory)
-            results = [result] if isinstance(result, Tensor) else result
-            named = zip(step.targets, results, strict=True)
-            memory |= {name: value.contiguous() for name, value in named if name != "_"}
+            result = eval(f"torch.ops.{step.op}({step.arguments})", names | memory)
+            for name, value in zip(step.targets, result if step.targets[1:] else [result], strict=True):
+                if name in step.writes:
+                    memory[name] = value if program.buffers[name].dtype == ANY else memory[name].copy_(value)
         else:
             for stmt in step.stmts:
                 _Statement(program, step, stmt, memory, sizes).run()
@@ -59,7 +65,7 @@ class _Statement:
     def __init__(
         self, program: Program, nest: Nest, stmt: Stmt, memory: dict[str, Tensor], sizes: Mapping[str, int]
     ) -> None:
-        self.sizes = sizes
+        self.program, self.sizes = program, sizes
         self.buffers, self.nest, self.stmt, self.memory = program.buffers, nest, stmt, memory
         loops = nest.ordered(stmt.loops)
         self.shape = [nest.extents[name] for name in loops]
@@ -71,6 +77,8 @@ class _Statement:
 
     def run(self) -> None:
         stmt, nest = self.stmt, self.nest
+        if any(self.value(fault).any() for fault in checks.faults(self.program, nest, stmt)):
+            raise IndexError(checks.MESSAGE)
         values, keep = stmt.values, all_of(nest.guards(stmt))
         if stmt.reducer:
             reducer = REDUCERS[stmt.reducer]

@@ -3,7 +3,7 @@
 import hashlib
 
 from hotloop.tools.ir.costs import costs
-from hotloop.tools.ir.expr import Op, walk
+from hotloop.tools.ir.expr import UNCOUNTED, Op, walk
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Call, Program
 
@@ -37,6 +37,7 @@ def structure(program: Program) -> str:
             parts.append(step.op)
             continue
         for stmt in step.stmts:
-            ops = [node.name for node in walk(*stmt.values) if isinstance(node, Op) and not is_index(node)]
+            names = (node.name for node in walk(*stmt.values) if isinstance(node, Op) and not is_index(node))
+            ops = [name.removesuffix("_rn") for name in names if name not in UNCOUNTED]
             parts.append(f"{program.buffers[stmt.name].dtype} {len(stmt.index)} {stmt.reducer} {stmt.reduces} {ops}")
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]

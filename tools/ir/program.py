@@ -18,8 +18,14 @@ from hotloop.tools.ir.index import inside, largest, offset, simplify, value_at
 
 TORCH_DTYPES = {
     **{"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool"},
-    **{"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "c64": "complex64"},
+    **{"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8"},
+    **{"u64": "uint64", "u32": "uint32", "u16": "uint16", "c128": "complex128", "c64": "complex64", "c32": "complex32"},
+    **{f"f8_{kind}": f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
+ANY = "any"  # in place of a dtype: what only calls make and use, such as a number, or a tensor of unknown size
+ASSUMPTION = (
+    "aten._assert_scalar.default"  # a call that stops the program if data takes another path than the trace did
+)
 FLOATS = ("f32", "f16", "bf16")
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
 
@@ -85,7 +91,7 @@ class Buffer:
 
     @property
     def itemsize(self) -> int:
-        return 1 if self.dtype == "bool" else int(self.dtype.lstrip("bcfiu")) // 8
+        return 1 if self.dtype in ("bool", ANY) else int(self.dtype.partition("_")[0].lstrip("bcfiu")) // 8
 
     @property
     def nbytes(self) -> int:
@@ -148,6 +154,10 @@ class Stmt:
         return frozenset(load.name for load in self.loads)
 
     @property
+    def checks(self) -> bool:
+        return any(expr.checks for expr in (*self.values, *self.when))
+
+    @property
     def store(self) -> Load:
         return Load(self.name, self.index)
 
@@ -202,7 +212,7 @@ class Nest:
     def writers(self) -> dict[str, Stmt]:
         return {target: stmt for stmt in self.stmts for target in stmt.targets}
 
-    @property
+    @cached_property
     def writes(self) -> frozenset[str]:
         return frozenset(self.writers)
 
@@ -294,7 +304,8 @@ def _is_digit(definition: Expr) -> bool:
 @dataclass(frozen=True)
 class Call:
     """targets = torch.ops.<op>(<arguments>). A target named _ is dropped; `device` is the program's device,
-    and `size("seq")` a run-time size."""
+    and `size("seq")` a run-time size. A call with no target is there to raise, and one whose target is an input
+    changes it in place. Names that start with _ belong to lambdas among the arguments."""
 
     targets: tuple[str, ...]
     op: str
@@ -309,14 +320,14 @@ class Call:
     def positional(self) -> list[ast.expr]:
         return next(node.args for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Call))
 
-    @property
+    @cached_property
     def writes(self) -> frozenset[str]:
         return frozenset(self.targets) - {"_"}
 
     @cached_property
     def reads(self) -> frozenset[str]:
         names = {node.id for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Name)}
-        return frozenset(names - {"_", "torch", "device", "float", "size"})
+        return frozenset(name for name in names - {"torch", "device", "float", "size"} if not name.startswith("_"))
 
 
 Step = Nest | Call
@@ -347,13 +358,29 @@ class Program:
         found = {size: (name, axis) for name, shape in shapes for axis, size in enumerate(shape)}
         return {size: found[size] for size in sorted(found, key=repr) if isinstance(size, Size)}
 
+    @property
+    def assumes(self) -> bool:
+        return any(isinstance(step, Call) and step.op == ASSUMPTION for step in self.steps)
+
+    @cached_property
+    def _writers(self) -> dict[str, list[Step]]:
+        found: dict[str, list[Step]] = {}
+        for step in self.steps:
+            for tensor in step.writes:
+                found.setdefault(tensor, []).append(step)
+        return found
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return dict(zip(map(id, reversed(self.steps)), reversed(range(len(self.steps))), strict=True))
+
     def written_once(self, tensor: str) -> bool:
-        return tensor not in self.inputs and sum(tensor in step.writes for step in self.steps) == 1
+        return tensor not in self.inputs and len(self._writers.get(tensor, ())) == 1
 
     def find(self, at: str) -> tuple[Nest, Stmt]:
         """The statement that writes a tensor. Where several do, `y:1` names the second."""
         tensor, _, number = at.partition(":")
-        found = [nest for nest in self.nests if tensor in nest.writers]
+        found = [step for step in self._writers.get(tensor, ()) if isinstance(step, Nest)]
         place = int(number) if number.isdecimal() else 0
         if place >= len(found):
             raise Illegal(f"no statement writes {at}; name the target of one")
@@ -362,11 +389,11 @@ class Program:
     def label(self, nest: Nest, stmt: Stmt | None = None) -> str:
         """What `find` takes to come back to this statement, or to the nest's first."""
         tensor = (stmt or nest.stmts[0]).name
-        place = sum(tensor in step.writes for step in self.steps[: self.position(nest)])
+        place = sum(self.position(step) < self.position(nest) for step in self._writers[tensor])
         return f"{tensor}:{place}" if place else tensor
 
     def position(self, step: Step) -> int:
-        return next(place for place, other in enumerate(self.steps) if other is step)
+        return self._positions[id(step)]
 
     def swap(self, old: Step, *new: Step, buffers: Mapping[str, Buffer] | None = None) -> Program:
         place = self.position(old)
@@ -386,7 +413,7 @@ class Program:
                         live |= stmt.reads
                 if needed:
                     steps.insert(0, step if len(needed) == len(step.stmts) else step.with_stmts(needed))
-            elif live & step.writes:
+            elif live & step.writes or not step.writes:
                 steps.insert(0, step)
                 live |= step.reads
         live = live.union(*(step.writes for step in steps))

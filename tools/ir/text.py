@@ -10,6 +10,7 @@ from dataclasses import astuple, replace
 
 from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op, rewrite
 from hotloop.tools.ir.program import (
+    ANY,
     LOOP_KINDS,
     TORCH_DTYPES,
     Buffer,
@@ -143,7 +144,7 @@ def _match(pattern: re.Pattern[str] | str, line: str) -> tuple[str, ...]:
 
 def _parse_buffer(line: str) -> tuple[str, Buffer]:
     name, dtype, shape, strides = _match(_BUFFER, line)
-    if dtype not in TORCH_DTYPES:
+    if dtype not in (*TORCH_DTYPES, ANY):
         raise ValueError(f"there is no dtype {dtype}")
     buffer = Buffer.dense(dtype, (size if size.sizes else int(show_expr(size)) for size in _parse_exprs(shape[1:-1])))
     return name, replace(buffer, strides=tuple(ast.literal_eval(strides))) if strides else buffer

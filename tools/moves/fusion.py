@@ -40,7 +40,7 @@ class Fuse(Move):
                     raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
         fused = check(align(producer, consumer))
         between = program.steps[program.position(producer) + 1 : program.position(consumer)]
-        if _independent(consumer, between):
+        if _independent(consumer, between) and all(step.writes for step in between):  # it may not pass an assertion
             return program.swap(consumer).swap(producer, fused)
         if _independent(producer, between):
             return program.swap(producer).swap(consumer, fused)

@@ -28,7 +28,8 @@ class InPlace(Move):
         new, kept = program.buffers[stmt.name], program.buffers[old]
         if (new.dtype, new.shape) != (kept.dtype, kept.shape) or sum(old in step.writes for step in program.steps) > 1:
             raise Illegal(f"{old} differs from {self.at} in type, or is written again")
-        if any(old in step.reads for step in program.steps[program.position(nest) + 1 : program.position(copy)]):
+        passed = program.steps[program.position(nest) + 1 : program.position(copy)]
+        if any(old in step.reads or not step.writes for step in passed):  # a failed assertion must find it unchanged
             raise Illegal(f"the old {old} is still read after {self.at} is made")
         value, when = _changes(stmt.values[0], Load(old, stmt.index))
         update = check(nest.swap(stmt, replace(stmt, targets=(old,), values=(value,), when=when)))

@@ -178,7 +178,7 @@ class Access:
 def accesses(program: Program, nest: Nest) -> list[Access]:
     """The largest first."""
     loads = dict.fromkeys(load for stmt in nest.stmts for load in stmt.loads if load.name not in nest.writers)
-    stores = [stmt.store for stmt in nest.stmts if stmt.name in program.stored]
+    stores = [stmt.store for stmt in nest.stmts if stmt.name in program.stored or not loads]
     found = [Access(nest, each, program.buffers[each.name], each in stores) for each in (*loads, *stores)]
     return sorted(found, key=lambda access: -access.nbytes)
 

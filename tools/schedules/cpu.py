@@ -40,6 +40,8 @@ def _depth(program: Program, call: Call) -> float:
     """About how many products a call sums for each result, if it is a contraction."""
     operands = [program.buffers[word] for word in re.findall(r"\w+", call.arguments) if word in call.reads]
     name = call.op.split(".")[1]
+    if len(operands) < 2 + (name == "addmm") or not all(each.numel for each in operands):  # some are empty
+        return math.inf
     if name == "convolution":
         return operands[1].numel / program.buffers[call.targets[0]].shape[1]
     if name in ("mm", "bmm", "addmm", "linear"):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hotloop.tools.ir.expr import FALSE, INFIX, TRUE, Const, Expr, Load, Op, Size, Var, walk
+from hotloop.tools.ir.expr import FALSE, INFIX, NARROWING, TRUE, Const, Expr, Load, Op, Size, Var, walk
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Buffer, fresh
 
@@ -17,17 +17,19 @@ C_TYPES = {
     **{"f64": "double", "f32": "float", "f16": "uint16_t", "bf16": "uint16_t", "bool": "uint8_t"},
     **{"i64": "int64_t", "i32": "int32_t", "i16": "int16_t", "i8": "int8_t", "u8": "uint8_t"},
 }
-COSTLY = frozenset({"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish", "sqrt", "rsqrt"})
+COSTLY = frozenset(
+    {"exp", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish", "sqrt", "sqrt_rn", "rsqrt"}
+)
 _KINDS = ("_Bool", "int64_t", "float", "double")  # what values compute in, narrowest first
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_BUILTINS = {"abs": "fabsf", "sqrt": "sqrtf", "floor": "floorf", "ceil": "ceilf"}
-_SYMBOLS = {**INFIX, "floordiv": "/", "pair": "+"}
+_BUILTINS = {"abs": "fabsf", "sqrt": "sqrtf", "sqrt_rn": "sqrtf", "floor": "floorf", "ceil": "ceilf"}
+_SYMBOLS = {**INFIX, "floordiv": "/", "div_rn": "/", "pair": "+"}
 _TERNARY, _BITWISE, _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = range(7)
 _BINDING = {
     **dict.fromkeys(("and", "or"), _BITWISE),
     **dict.fromkeys(_COMPARISONS, _COMPARE),
     **dict.fromkeys(("add", "sub", "pair"), _SUM),
-    **dict.fromkeys(("mul", "div", "floordiv", "mod"), _PRODUCT),
+    **dict.fromkeys(("mul", "div", "div_rn", "floordiv", "mod"), _PRODUCT),
 }
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long
 register restrict return short signed sizeof static struct switch typedef union unsigned void volatile while"""
@@ -51,7 +53,7 @@ class Writer:
         self.buffers = buffers
         self.scopes = [Scope()]
         self._names: dict[tuple[str, str], str] = {}
-        self._taken = {*_KEYWORDS.split(), "threads", "scratch"}
+        self._taken = {*_KEYWORDS.split(), "threads", "scratch", "fault"}
         self._kinds: dict[Expr, str] = {}
         self._uses: Counter[Expr] = Counter()
 
@@ -93,6 +95,7 @@ class Writer:
 
     def store(self, places: Sequence[Load], values: Sequence[Expr]) -> None:
         """All values are computed before any place changes."""
+        values = [_stored(value, self.buffers[place.name]) for place, value in zip(places, values, strict=True)]
         texts = self.values(values, named=len(values) > 1)
         for place, text, value in zip(places, texts, values, strict=True):
             dtype = self.buffers[place.name].dtype
@@ -124,7 +127,7 @@ class Writer:
             return "int64_t"
         if expr.name in _COMPARISONS:
             return "_Bool"
-        if expr.name in COSTLY or expr.name in ("float", "half", "binade"):
+        if expr.name in COSTLY or expr.name in ("float", "half", "bfloat", "binade"):
             return "float"
         kinds = [self.kind(arg) for arg in expr.args[expr.name == "where" :]]
         widest = max([*kinds, "float"] if expr.name == "div" else kinds, key=_KINDS.index)
@@ -174,6 +177,10 @@ class Writer:
         assert isinstance(expr, Op)
         name, args, kind = expr.name, expr.args, self.kind(expr)
         whole = kind in ("_Bool", "int64_t")
+        if name == "checked":
+            return self._write(args[0], depth)
+        if kind == "int64_t" and name in ("add", "sub", "mul", "neg") and expr.loads:
+            return self._call(f"hl_int_{name}", args, depth)
         if name == "where" and kind != "float":
             condition, yes, no = (self._operand(arg, depth, _BITWISE) for arg in args)
             return f"{condition} ? {yes} : {no}", _TERNARY
@@ -190,7 +197,7 @@ class Writer:
                 return self._call("hl_div_by_constant", args, depth)
         if name in _BINDING and (name not in ("floordiv", "mod") or is_index(expr)):
             return self._infix(expr, depth)
-        if whole:
+        if whole and name != "int32":
             return (
                 self._write(args[0], depth) if name in ("floor", "ceil") else self._call(f"hl_int_{name}", args, depth)
             )
@@ -220,6 +227,11 @@ class Writer:
         if dtype == "bool":
             return f"({text}) != 0" if guarded else f"{text} != 0", _COMPARE
         return text, _TERNARY if guarded else _ATOM
+
+
+def _stored(value: Expr, buffer: Buffer) -> Expr:
+    """A store narrows by itself."""
+    return value.args[0] if isinstance(value, Op) and value.name == NARROWING.get(buffer.dtype) else value
 
 
 def _literal(value: bool | int | float) -> Text:

@@ -10,7 +10,7 @@ from hotloop.tools.codegen.c.expressions import C_TYPES, Writer
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Region
-from hotloop.tools.ir import skipping
+from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
 from hotloop.tools.ir.index import is_index, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
@@ -48,9 +48,14 @@ class Kernel:
                 self.out.line(f"hl_huge_pages({self.out.name(tensor)}, {buffer.nbytes});")
         parameters += ["char *scratch", "int threads"] if self.scratch_bytes else ["int threads"]
         parameters += [f"int64_t {self.out.value(size)}" for size in program.sizes]
+        self.checks = any(stmt.checks for stmt in nest.stmts)  # it then returns whether an index was out of range
+        self._pragma_end = " reduction(|:fault)" * self.checks
         self._body(self.layout.root, Region({loop.name: loop.extent for loop in nest.loops}))
-        body = (f"    {line}" for line in self.out.scopes[0].lines)
-        self.text = "\n".join([f"void {self.symbol}({', '.join(parameters)}) {{", *body, "}"])
+        kind, lines = "void", self.out.scopes[0].lines
+        if self.checks:
+            kind, lines = "int", ["int fault = 0;", *lines, "return fault;"]
+        body = (f"    {line}" for line in lines)
+        self.text = "\n".join([f"{kind} {self.symbol}({', '.join(parameters)}) {{", *body, "}"])
 
     def _body(self, block: Block, region: Region) -> None:
         needed = self._needed(block)
@@ -111,7 +116,7 @@ class Kernel:
 
     @contextmanager
     def _over(self, loop: str, extent: int, vector: bool) -> Iterator[None]:
-        head = ["#pragma omp simd", self._for(loop, extent)] if vector else [self._for(loop, extent)]
+        head = [*[f"#pragma omp simd{self._pragma_end}"] * vector, self._for(loop, extent)]
         with self.out.scope(*(head if extent > 1 else []), counters=self._counters(loop)):
             yield
 
@@ -123,7 +128,7 @@ class Kernel:
         with self.out.scope(f"for ({self.counter} {step} = 0; {step} < {extent}; {step} += {_VECTOR})"):
             self.out.line(f"const {self.counter} {first} = {step} < {last} ? {step} : {last};")
             counters = {loop: f"({first} + {self.out.name(loop, 'loop')})"}
-            with self.out.scope("#pragma omp simd", self._for(loop, _VECTOR), counters=counters):
+            with self.out.scope(f"#pragma omp simd{self._pragma_end}", self._for(loop, _VECTOR), counters=counters):
                 yield
 
     def _grid(self, block: Block, region: Region) -> None:
@@ -132,7 +137,7 @@ class Kernel:
             blocks.append(inner)
         collapse = f" collapse({len(blocks)})" if len(blocks) > 1 else ""
         dealt = " schedule(static, 1)" * (self._needed(blocks[-1]) != TRUE)  # or the last threads would get idle steps
-        head = [f"#pragma omp parallel for{collapse}{dealt} num_threads(threads)"]
+        head = [f"#pragma omp parallel for{collapse}{dealt} num_threads(threads){self._pragma_end}"]
         head += [self._for(each.loop.name, each.loop.extent) for each in blocks]
         with self.out.scope(*head, counters=self._counters(*(each.loop.name for each in blocks))):
             self._branches(blocks, blocks[-1], region)
@@ -230,6 +235,8 @@ class Kernel:
 
     def _statement(self, stmt: Stmt, region: Region) -> None:
         counts, _, *values = self.access.parts(stmt)
+        for fault in checks.faults(self.program, self.nest, stmt):
+            self.out.line(f"fault |= {self.out.value(region.resolve(self.access.lower(fault)))};")
         if stmt.reducer:
             accumulator = self.layout.accumulators[stmt]
             state = tuple(map(cell, accumulator.arrays))

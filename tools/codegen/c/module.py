@@ -11,6 +11,7 @@ from hotloop.tools.codegen.c import runtime
 from hotloop.tools.codegen.c.kernel import Kernel
 from hotloop.tools.codegen.c.prelude import helpers_for
 from hotloop.tools.codegen.c.reuse import in_place, keep_costly, stage_scans
+from hotloop.tools.ir import checks
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.target import Target
 
@@ -29,7 +30,8 @@ def generate(program: Program, target: Target) -> str:
         scratch = [f"scratch_bytes={kernel.scratch_bytes}"] if kernel.scratch_bytes else []
         sizes = [f"sizes=({', '.join(size.name for size in program.sizes)},)"] if program.sizes else []
         arguments = [_SOURCE, f'"{kernel.symbol}"', *host.parameters(program, nest), *scratch, *sizes]
-        return f"_launch({', '.join(arguments)})"
+        call = f"_launch({', '.join(arguments)})"
+        return f'if {call}:\n{host.INDENT * 2}raise IndexError("{checks.MESSAGE}")' if kernel.checks else call
 
     run = host.run_function(program, launch, target.device)
     if not kernels:

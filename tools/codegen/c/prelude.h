@@ -31,7 +31,18 @@ HL_INLINE int64_t hl_int_max(int64_t a, int64_t b) { return a < b ? b : a; }
 
 HL_INLINE int64_t hl_int_min(int64_t a, int64_t b) { return a > b ? b : a; }
 
-HL_INLINE int64_t hl_int_abs(int64_t a) { return a < 0 ? -a : a; }
+/* Integers wrap around, as in torch. C promises that only of unsigned ones. */
+HL_INLINE int64_t hl_int_add(uint64_t a, uint64_t b) { return a + b; }
+
+HL_INLINE int64_t hl_int_sub(uint64_t a, uint64_t b) { return a - b; }
+
+HL_INLINE int64_t hl_int_mul(uint64_t a, uint64_t b) { return a * b; }
+
+HL_INLINE int64_t hl_int_neg(uint64_t a) { return -a; }
+
+HL_INLINE int64_t hl_int_abs(int64_t a) { return a < 0 ? hl_int_neg(a) : a; }
+
+HL_INLINE int64_t hl_int32(int64_t a) { return (int32_t)a; }
 
 /* Rounds down, and cannot trap. */
 HL_INLINE int64_t hl_int_floordiv(int64_t a, int64_t b) {
@@ -81,6 +92,8 @@ HL_INLINE uint16_t hl_to_f16(float x) {
 }
 
 HL_INLINE float hl_half(float x) { return hl_from_f16(hl_to_f16(x)); }
+
+HL_INLINE float hl_bfloat(float x) { return hl_from_bf16(hl_to_bf16(x)); }
 
 /* e^x = 2^n (1 + q). Returns q, and leaves n + bias in the low bits of `exponent`.
    Adding 1.5 * 2^23 rounds a float to an integer. */
@@ -146,8 +159,8 @@ HL_INLINE float hl_mish(float x) {
     return hl_where(x > 20.0f, x, x * (n / (n + 2.0f)));
 }
 
-/* x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). */
-HL_INLINE float hl_log(float x) {
+/* x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). The base is given by its logarithms of 2 and of e. */
+HL_INLINE float hl_logarithm(float x, float of_two, float of_e) {
     const uint32_t bits = hl_bits(x * hl_where(x < 0x1p-126f, 0x1p24f, 1.0f)), above = bits - 0x3f3504f3;
     const float n = (float)((int32_t)above >> 23) - hl_where(x < 0x1p-126f, 24.0f, 0.0f);
     const float f = hl_float(bits - (above & 0xff800000)) - 1.0f;
@@ -159,10 +172,14 @@ HL_INLINE float hl_log(float x) {
     p = hl_fma(f, p, -0.25001603f);
     p = hl_fma(f, p, 0.33333325f);
     p = hl_fma(f, p, -0.49999988f);
-    const float y = hl_fma(n, 0.693147181f, hl_fma(f * f, p, f));
+    const float y = hl_fma(n, of_two, of_e * hl_fma(f * f, p, f));
     const float edge = hl_where(x == 0.0f, -__builtin_inff(), hl_where(x < 0.0f, __builtin_nanf(""), x));
     return hl_where(hl_bits(x) - 1 < 0x7f7fffff, y, edge);
 }
+
+HL_INLINE float hl_log(float x) { return hl_logarithm(x, 0.693147181f, 1.0f); }
+
+HL_INLINE float hl_log2(float x) { return hl_logarithm(x, 1.0f, 1.44269504f); }
 
 /* Adds back what rounding 1 + x lost. */
 HL_INLINE float hl_log1p(float x) {

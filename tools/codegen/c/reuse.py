@@ -65,7 +65,12 @@ def _repeated(program: Program, nest: Nest) -> tuple[Op, list[Stmt]] | None:
     paths = Layout(program, nest).paths
     for place, first in enumerate(nest.stmts):
         for value in reversed([*walk(*first.values)]):
-            if isinstance(value, Op) and value.name in COSTLY and nest.loops_of(value) == first.loops:
+            if (
+                isinstance(value, Op)
+                and value.name in COSTLY
+                and not value.checks
+                and nest.loops_of(value) == first.loops
+            ):
                 users = [*_users(nest.stmts[place:], value)]
                 row = math.prod(block.loop.extent for block in paths[first] if block not in paths[users[-1]])
                 if 1 < row <= MAX_ROW:
@@ -93,7 +98,7 @@ def stage_scans(program: Program) -> Program:
             along_lanes = inner.kind in VECTOR_KINDS and inner.name in nest.carried(scan)
             if along_lanes and program.buffers[name].floating and inner.extent <= MAX_ROW:
                 value = scan.values[0]
-                if not (isinstance(value, Load) and value.index == scan.index):
+                if not (value.checks or (isinstance(value, Load) and value.index == scan.index)):
                     program = _hold(program, nest, value, f"{name}_terms", [scan])
     return program
 

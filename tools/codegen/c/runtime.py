@@ -68,9 +68,9 @@ def _load(source: str) -> ctypes.CDLL:
 
 def _launch(
     source: str, kernel: str, *tensors: torch.Tensor, scratch_bytes: int = 0, sizes: tuple[int, ...] = ()
-) -> None:
+) -> int:
     threads = torch.get_num_threads()
     if scratch_bytes:
         tensors += (torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu"),)
     pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
-    getattr(_load(source), kernel)(*pointers, threads, *map(ctypes.c_int64, sizes))
+    return getattr(_load(source), kernel)(*pointers, threads, *map(ctypes.c_int64, sizes))

@@ -20,6 +20,8 @@ def generate(program: Program, merged: Sequence[Merged] = ()) -> str:
     def launch(name: str, nest: Nest) -> str:
         programs = in_python(grid.programs(nest, written[name].needed))
         options = f"num_warps={nest.warps}, enable_fp_fusion=True"
+        if any(stmt.checks for stmt in nest.stmts):  # Triton drops assertions unless it is debugging
+            options += ", debug=True, sanitize_overflow=False"
         arguments = [*parameters(program, nest), *(size.name for size in program.sizes), options]
         return f"{name}[({programs},)]({', '.join(arguments)})"
 

@@ -60,9 +60,11 @@ def switch_on() -> None:
     from triton.runtime import interpreter
 
     builder, plain_launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
-    plain_atomic, plain_options = builder.create_atomic_rmw, builder.options
+    plain_atomic = builder.create_atomic_rmw
 
     def launch(self: Any, *tensors: Any, **options: Any) -> Any:
+        # The interpreter ignores these options, and so would drop assertions.
+        builder.options = interpreter.InterpreterOptions(debug=options.get("debug", False), sanitize_overflow=False)
         if "launch_cooperative_grid" not in options:
             return plain_launch(self, *tensors, **options)
         turns = _Turns(self.grid[0], lambda number: builder.set_grid_idx(number, 0, 0))
@@ -72,14 +74,13 @@ def switch_on() -> None:
             return plain_atomic(*arguments)
 
         builder.create_atomic_rmw = atomic
-        builder.options = interpreter.InterpreterOptions(debug=options["debug"], sanitize_overflow=False)
         builder.set_grid_dim(self.grid[0], 1, 1)
         patches = interpreter._patch_lang(self.fn)
         try:
             turns.run(partial(self.fn, *map(interpreter._implicit_cvt, tensors)))
         finally:
             patches.restore()
-            builder.create_atomic_rmw, builder.options = plain_atomic, plain_options
+            builder.create_atomic_rmw = plain_atomic
 
     def scalar(number: int, dtype: Any) -> Any:
         return tl.tensor(interpreter.TensorHandle(np.array([number], dtype.name), dtype), dtype)

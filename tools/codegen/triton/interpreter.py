@@ -24,7 +24,7 @@ class Interpreter(ProcessPoolExecutor):
 
     def run(self, source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Inputs that the program writes are changed in place, since the process shares their memory."""
-        return self.submit(_run, source, list(inputs)).result()
+        return self.submit(run_on_cpu, source, list(inputs)).result()
 
 
 def switch_on() -> None:
@@ -38,7 +38,7 @@ def switch_on() -> None:
 
 
 def _mend_interpreter() -> None:
-    """Works around three places where the interpreter is far slower than a GPU's result needs, or differs from it."""
+    """Works around the places where the interpreter is far slower than a GPU's result needs, or differs from it."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
@@ -64,9 +64,17 @@ def _mend_interpreter() -> None:
         """It would give a scalar comparison the type of what was compared."""
         return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
+    def cast(self: Any, tile: Any, kind: Any) -> Any:
+        """It would truncate to bfloat16, and take an integer for its bits."""
+        if kind.scalar != tl.bfloat16:
+            return plain_cast(self, tile, kind)
+        rounded = torch.from_numpy(np.array(plain_cast(self, tile, tl.float32).data)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
     ReduceOps.apply_impl, InterpreterBuilder.create_dot, InterpreterBuilder.create_splat = reduce, dot, splat
+    plain_cast, InterpreterBuilder.cast_impl = InterpreterBuilder.cast_impl, cast
 
 
-def _run(source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def run_on_cpu(source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     with tempfile.TemporaryDirectory() as folder:
-        return tuple(load(source.replace('torch.device("cuda")', '"cpu"'), Path(folder)).run(*inputs))
+        return load(source.replace('torch.device("cuda")', '"cpu"'), Path(folder)).run(*inputs)

@@ -11,12 +11,12 @@ from functools import partial
 from hotloop.tools.codegen.host import INDENT, parameters
 from hotloop.tools.codegen.triton.dot import Dot
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, Value
-from hotloop.tools.ir import skipping
-from hotloop.tools.ir.expr import TRUE, Expr, Load, Var, where
-from hotloop.tools.ir.index import digits, linear
+from hotloop.tools.ir import checks, skipping
+from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, op, where
+from hotloop.tools.ir.index import digits, linear, magnitude
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS, State
-from hotloop.tools.ir.text import show_expr
+from hotloop.tools.ir.text import ATOM, show_expr
 from hotloop.tools.ir.tree import Block, tree
 
 MAX_TILE = 1 << 16  # elements; a multiprocessor has this many registers
@@ -88,7 +88,7 @@ class Kernel:
         else:
             shared = set(nest.guards(nest.stmts[0])).intersection(*map(nest.guards, nest.stmts))
         grid = {loop.name for loop in self.grid}
-        needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid]
+        needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid and not c.checks]
         if (wanted := skipping.needed(self.program, nest, nest.stmts, grid)) != TRUE:
             needed.append(wanted)
         self.needed = needed
@@ -98,6 +98,8 @@ class Kernel:
 
     def _items(self, items: Sequence[Block | Stmt]) -> None:
         for item in items:
+            if isinstance(item, Stmt):
+                self._check(item)
             if isinstance(item, Block):
                 self._loop(item)
             elif item.along:
@@ -107,7 +109,17 @@ class Kernel:
             elif item.reducer:
                 self._reduce(item)
             else:
-                self._write(item, [self.tiles.value(item.values[0])])
+                value, kept = item.values[0], item.name in self.nest.reads
+                self._write(item, [self._typed(value, item.name) if kept else self.tiles.value(value)])
+
+    def _check(self, stmt: Stmt) -> None:
+        tiles = self.tiles
+        for fault in checks.faults(self.program, self.nest, stmt):
+            right = op("invert", all_of([*tiles.padding(self.nest.loops_of(fault)), fault]))
+            value = tiles.value(right)
+            lines, line = tiles.scopes[value.depth].lines, f'tl.device_assert({value.code}, "{checks.MESSAGE}")'
+            if line not in lines:
+                lines.append(line)
 
     def _loop(self, block: Block) -> None:
         tiles, loop = self.tiles, block.loop
@@ -188,14 +200,21 @@ class Kernel:
             return replace(value, code=f"{value.atom}.to(tl.int32)")
         return value
 
+    def _typed(self, expr: Expr, target: str) -> Value:
+        """A constant is a Python number, and a loop counter has 32 bits, until it is given the type of a result."""
+        value, buffer = self.tiles.value(expr), self.program.buffers[target]
+        dtype = "float32" if buffer.floating else "int1" if buffer.dtype == "bool" else "int64"
+        if isinstance(expr, Const):
+            return Value(f"tl.full([], {value.code}, tl.{dtype})")
+        if dtype == "int64" and expr.variables <= self.nest.extents.keys() and magnitude(expr, self.nest.extents):
+            return replace(value, code=f"tl.cast({value.code}, tl.int64)", level=ATOM)
+        return value
+
     def _over(self, stmt: Stmt, how: str, expr: Expr) -> Expr:
         tiles, reduced = self.tiles, self.tiles.dims_of(self.nest.carried(stmt))
         if not reduced:
             return expr
-        value = tiles.value(expr)
-        if not (expr.variables or expr.loads):
-            dtype = "float32" if self.program.buffers[stmt.name].floating else "int64"
-            value = Value(f"tl.full([], {value.code}, tl.{dtype})")
+        value = self._typed(expr, stmt.name)
         value = tiles.spread(value, tuple(dim for dim in tiles.frame if dim in (*value.dims, *reduced)))
         for dim in sorted(reduced, key=lambda dim: tiles.widths[dim[0]]):
             rest: Frame = tuple(other for other in value.dims if other != dim)
@@ -221,7 +240,9 @@ class Kernel:
         tiles, carried = self.tiles, self.nest.ordered(self.nest.carried(stmt))
         if any(name in tiles.widths for name in carried[:-1]):
             raise Illegal(f"only the innermost part of the scan {stmt.name} can be a lane")
-        term = tiles.assign("term", tiles.spread(tiles.value(self._terms(stmt)[0]), tiles.dims_of(stmt.loops)))
+        term = tiles.assign(
+            "term", tiles.spread(self._typed(self._terms(stmt)[0], stmt.name), tiles.dims_of(stmt.loops))
+        )
         result: State = (tiles.bind(term),)
         if carried[-1] in tiles.widths:
             code = f"tl.cum{stmt.reducer}({term.code}, {term.dims.index((carried[-1],))})"

@@ -10,7 +10,7 @@ from functools import cache
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
-from hotloop.tools.ir.index import Linear, at_bounds, bounds, inside, is_index, linear, value_at
+from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, value_at
 from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
@@ -27,6 +27,8 @@ _TEMPLATES = {  # those that start with a name are calls, whose arguments need n
     "float": "tl.cast({}, tl.float32)",
     "int": "tl.cast({}, tl.int64)",
     "half": "{}.to(tl.float16).to(tl.float32)",
+    "bfloat": "{}.to(tl.bfloat16).to(tl.float32)",
+    "int32": "tl.cast({}, tl.int32).to(tl.int64)",
     "pair": "({} + {})",
 }
 
@@ -184,8 +186,10 @@ class Tiles:
         return self.assign(name, Value(code + f" % {self.widths[name]}" * (name != dim[0]), (dim,)))
 
     def _operation(self, expr: Op, frame: Frame) -> Value:
-        values = [self.value(arg, frame) for arg in expr.args]
         first = expr.args[0]
+        if expr.name == "checked":
+            return self.value(first, frame)
+        values = [self.value(arg, frame) for arg in expr.args]
         if isinstance(first, Const) and not any(arg.variables or arg.loads for arg in expr.args):
             dtype = {bool: "int1", int: "int64", float: "float32"}[type(first.value)]
             values[0] = Value(f"tl.full([], {values[0].code}, tl.{dtype})")
@@ -207,13 +211,11 @@ class Tiles:
             return self.assign("ok" if expr.name in ("and", "lt", "ge") else "t", result)
         return result
 
-    def _overflows(self, expr: Expr) -> bool:
-        if not expr.variables <= self.nest.extents.keys():
+    def _overflows(self, expr: Op) -> bool:
+        """Whether arithmetic on loop counters, which have 32 bits, may need more."""
+        if expr.name not in ("add", "sub", "mul") or not expr.variables <= self.nest.extents.keys():
             return False
-        expr = at_bounds(expr)
-        if not is_index(expr):
-            return isinstance(expr, Op) and expr.name == "mul" and all(map(is_index, expr.args))
-        return max(map(abs, bounds(expr, self.nest.extents))) > _INT32
+        return magnitude(at_bounds(expr), self.nest.extents) > _INT32
 
     def _read(self, load: Load, frame: Frame) -> Value:
         for scope in self.scopes:

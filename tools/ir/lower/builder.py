@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import math
+import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Number, Var, all_of, op, where
+import torch
+from torch.fx import Node
+
+from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Number, Op, Var, all_of, op, where
 from hotloop.tools.ir.index import inside, largest
-from hotloop.tools.ir.program import FLOATS, Buffer, Loop, Nest, Step, Stmt, fresh
+from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer, Loop, Nest, Step, Stmt, fresh
 
 Shape = tuple[Any, ...]  # ints, and expressions for sizes that vary
 Element = Callable[[Index], Expr]
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 RESERVED = ("torch", "triton", "tl", "device", "float", "run", "results_like", "size", "_")
+COMPUTED = (*FLOATS, "i64", "i32", "bool")  # what kernels compute
+READ = (*COMPUTED, "i16", "i8", "u8")  # what they load and store
+DTYPES = {getattr(torch, name): short for short, name in TORCH_DTYPES.items()}
 _R = TypeVar("_R", bound=Rule)
 
 
@@ -45,15 +54,29 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def readable(self) -> bool:
+        return self.dtype in READ
+
     def dims(self, dims: int | Sequence[int] | None) -> tuple[int, ...]:
         """ATen's way to name dimensions, as sorted positions. None or none means all."""
         listed = [dims] if isinstance(dims, int) else dims or range(self.rank)
         return tuple(sorted({dim % self.rank for dim in listed})) if self.rank else ()
 
     def to(self, dtype: str) -> Value:
+        """As an op promotes its operand: nothing is rounded."""
         if dtype == self.dtype:
             return self
         return Value(dtype, self.shape, lambda index: convert(self.at(index), self.dtype, dtype))
+
+    def cast(self, dtype: str) -> Value:
+        """As the code asks for: only what the dtype can hold is left."""
+        return self.to(dtype) if self.dtype in (dtype, "bool", "i8", "u8") else self.to(dtype).narrowed()
+
+    def narrowed(self) -> Value:
+        if self.dtype not in NARROWING:
+            return self
+        return Value(self.dtype, self.shape, lambda index: narrowed(self.at(index), self.dtype))
 
     def broadcast(self, index: Index) -> Expr:
         own = index[len(index) - self.rank :]
@@ -84,10 +107,35 @@ def convert(element: Expr, source: str, dtype: str) -> Expr:
     return op("int", element) if source in (*FLOATS, "bool") else element
 
 
+def narrowed(element: Expr, dtype: str) -> Expr:
+    """The value that a tensor of this dtype would hold."""
+    if isinstance(element, Const) and dtype != "f32":
+        wide = torch.tensor(element.value, dtype=torch.float64 if dtype in FLOATS else torch.int64, device="cpu")
+        return Const(wide.to(getattr(torch, TORCH_DTYPES[dtype])).item())
+    name = NARROWING.get(dtype)
+    if name is None or (isinstance(element, Op) and element.name == name):
+        return element
+    if name == "int32" and isinstance(element, Op) and element.name in ("add", "sub", "mul"):
+        # The low bits of a sum or a product depend on low bits alone.
+        element = op(element.name, *(x.args[0] if isinstance(x, Op) and x.name == name else x for x in element.args))
+    return op(name, element)
+
+
 def constant(number: Number | Expr, dtype: str) -> Expr:
     if isinstance(number, Expr):
         return convert(number, "i64", dtype)
+    if isinstance(number, complex) or (dtype not in (*FLOATS, "bool") and not -(2**63) <= number < 2**63):
+        raise Unsupported
+    if dtype in FLOATS and math.isfinite(number) and not 2.0**-126 <= abs(number) < 2.0**127:
+        number = torch.tensor(number, dtype=torch.float32, device="cpu").item()  # Triton would take it as a float64
     return Const(float(number) if dtype in FLOATS else bool(number) if dtype == "bool" else int(number))
+
+
+def stem_of(node: Node) -> str:
+    """A short name for what a node computes."""
+    if node.target is operator.getitem:
+        return stem_of(node.all_input_nodes[0])
+    return re.sub(r"native_|_legit\w*|olution|scaled_dot_product_|linalg_|_\d+$", "", node.name).strip("_")
 
 
 def put(index: Sequence[Any], dim: int, position: Any) -> tuple[Any, ...]:
@@ -98,14 +146,16 @@ class Builder:
     """Collects buffers and steps. `name`, `dtype` and `shape` describe the result of the op being lowered."""
 
     def __init__(self, reserved: Sequence[str] = ()) -> None:
-        self.reserved = (*RESERVED, *reserved)
+        self._taken = {*RESERVED, *reserved}
         self.buffers: dict[str, Buffer] = {}
         self.steps: list[Step] = []
         self.name, self.dtype = "t", "f32"
         self.shape: Shape = ()
+        self.exact = False  # whether the result's last bit can decide something discrete
 
     def declare(self, stem: str, buffer: Buffer) -> str:
-        name = fresh(stem, {*self.buffers, *self.reserved})
+        name = fresh(stem, self._taken)
+        self._taken.add(name)
         self.buffers[name] = buffer
         return name
 

@@ -13,6 +13,7 @@ from hotloop.tools.ir.lower.reductions import exponentials
 from hotloop.tools.ir.program import FLOATS
 
 LIBRARY = ("mm", "bmm", "addmm", "linear", "convolution", "scaled_dot_product_attention")
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # always calls: cuDNN and oneDNN run all the steps in one
 _MATRIX_AXES = ("k", "mn", "bmn", "bhmn")
 
 

@@ -1,17 +1,26 @@
 """Captures a module as a functional graph of ATen ops, without touching its data."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.graph_signature import OutputKind
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
 
+from hotloop.tasks import TaskError, capture, results
 from hotloop.tasks.dims import Dim, dynamic_shapes
+from hotloop.tasks.dropout import _FUNCTION as DROPOUT
+from hotloop.tasks.program import attribute
+from hotloop.tools.ir.lower.aliases import Aliases
+from hotloop.tools.ir.lower.layouts import is_other_layout, layout_of
 
 
 class Untraceable(Exception):
@@ -32,11 +41,28 @@ class Exported:
     arguments: tuple[Argument, ...]  # one for each input of the graph that is not a constant
     returns: str
     dims: tuple[Dim, ...] = ()  # those that vary
+    leaves: tuple[int | None, ...] = ()  # for each leaf of the result, the output that it is, if it is one
+    strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # by output, where the trace is not eager's
+
+    def with_strides(self, eager: Sequence[tuple[int, ...]]) -> "Exported":
+        """Given those of each leaf. A fake tensor's strides are torch's guess, and a library may choose others."""
+        specs = zip(self.program.graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True)
+        examples = [node.meta["val"] for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+        found = {at: real for at, real in zip(self.leaves, eager, strict=False) if at is not None}
+        other = {at: real for at, real in found.items() if is_other_layout(examples[at], real)}
+        return replace(self, strides=other) if other else self
 
 
-class _Hole(int):
-    def __repr__(self) -> str:
-        return f"out[{int(self)}]"
+class _NoDropout(TorchFunctionMode):
+    """Dropout that is off gives back its very argument in eager, and a copy when it is traced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if DROPOUT.fullmatch(getattr(func, "__name__", "").removesuffix(".default")):
+            given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+            if given.get("p") == 0 or not given.get("train", given.get("training")):
+                return given["input"]
+        return func(*args, **kwargs)
 
 
 def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims: Sequence[Dim] = ()) -> Exported:
@@ -45,16 +71,23 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
     state = _state(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
-    returns = []
+    described = []
 
     class Functional(nn.Module):
         def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
             given = dict(zip(tensors, flat, strict=True))
             args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
             named = {name: given[Argument("state", name)] for name in state}
-            result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
-            outputs: list[Tensor] = []
-            returns.append(_describe(result, outputs))
+            layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
+            with _NoDropout():
+                result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
+            for argument, tensor in given.items():
+                if layout_of(tensor) != layouts[argument]:
+                    raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
+                if named.get(str(argument.key), tensor) is not tensor:
+                    raise Untraceable(f"forward assigns to {argument.key}; update it in place, as copy_ does")
+            code, outputs, places = _describe(result, given)
+            described.append((code, places))
             return tuple(outputs)
 
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -63,15 +96,18 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
     shapes = (tuple(map(varying.get, tensors)),) if varying else None
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            program = torch.export.export(Functional(), fakes, dynamic_shapes=shapes, strict=False)
+            program = capture.export(Functional(), fakes, shapes)
             program = program.run_decompositions(_decompositions(keep))
+    except (Untraceable, TaskError) as error:
+        raise Untraceable(str(error)) from error
     except Exception as error:  # tracing runs the user's code, which may raise anything
         if varying and "Constraints violated" in str(error):
             names = " or ".join(dim.name for dim in dims)
             advice = "do not branch on it, and write x.shape[0] for len(x) and n ** 0.5 for math.sqrt(n)"
             raise Untraceable(f"the code does not take the same path for every {names}: {advice}") from error
         raise Untraceable(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
-    return Exported(program, tuple(tensors), returns[-1], tuple(dim for dim in dims if dim.low < dim.high))
+    returns, places = described[-1]
+    return Exported(program, tuple(tensors), returns, tuple(dim for dim in dims if dim.low < dim.high), places)
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
@@ -87,22 +123,31 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def _describe(result: Any, outputs: list[Tensor]) -> str:
-    """Python for rebuilding a result from `out`, the tuple of the tensors that this adds to `outputs`."""
+def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[Tensor], tuple[int | None, ...]]:
+    """Python that makes the result again, the tensors that it needs as `out`, and which of them each leaf is."""
+    named = {
+        f"values[{argument.key}]" if argument.kind == "input" else attribute(str(argument.key).split(".")): tensor
+        for argument, tensor in given.items()
+    }
+    sizes = {
+        size.node.expr: sympy.Symbol(f"{code}.shape[{axis}]", integer=True, positive=True)
+        for code, tensor in named.items()
+        for axis, size in enumerate(tensor.shape)
+        if isinstance(size, torch.SymInt)
+    }
 
-    def holes(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            outputs.append(value)
-            return _Hole(len(outputs) - 1)
-        if type(value) in (tuple, list):
-            return type(value)(map(holes, value))
-        if type(value) is dict and all(isinstance(key, str | int) for key in value):
-            return {key: holes(item) for key, item in value.items()}
-        if value is None or type(value) in (bool, int, str):
-            return value
-        raise Untraceable(f"forward returns a {type(value).__name__}; return tensors in tuples, lists or dicts")
+    def number(value: Any) -> str:
+        if not hasattr(value, "node"):
+            return repr(value)
+        if isinstance(value, torch.SymInt) and value.node.expr.free_symbols <= sizes.keys():
+            return PythonPrinter().doprint(value.node.expr.xreplace(sizes))
+        dtype = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}.get(type(value), torch.bool)
+        return f"{aliases.output(torch.scalar_tensor(value, dtype=dtype))}.item()"
 
-    return repr(holes(result))
+    leaves = results.leaves(result)
+    aliases = Aliases(named, [leaf for leaf in leaves if isinstance(leaf, Tensor)], number)
+    code = results.spell(result, aliases.spell, number)
+    return code, aliases.outputs, tuple(map(aliases.place, leaves))
 
 
 @cache
@@ -111,4 +156,15 @@ def _decompositions(keep: frozenset[str]) -> dict[Any, Any]:
         name = overload.__name__
         return name in keep or name.partition(".")[0] in keep
 
-    return {overload: how for overload, how in torch.export.default_decompositions().items() if not kept(overload)}
+    def or_whole(how: Any) -> Any:
+        def decompose(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return how(*args, **kwargs)
+            except (RuntimeError, TypeError, AssertionError):  # some take fewer dtypes or arguments than their op
+                return NotImplemented
+
+        return decompose
+
+    return {
+        overload: or_whole(how) for overload, how in torch.export.default_decompositions().items() if not kept(overload)
+    }

@@ -1,34 +1,34 @@
 """Walks an exported graph and lowers each op by its rule. An op without one stays a call to PyTorch."""
 
-import math
 import operator
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from hotloop.tools.ir.expr import Expr, Index, Load, Size, Var, lift, op, where
-from hotloop.tools.ir.index import flatten, is_index, linear, offset, value_at
+from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
+from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.lower import scatters  # noqa: F401 (registers its rules)
-from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant, varies
-from hotloop.tools.ir.lower.contractions import LIBRARY
+from hotloop.tools.ir.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
+from hotloop.tools.ir.lower.calls import Calls, Opaque, literal_tensor, op_name
+from hotloop.tools.ir.lower.contractions import LIBRARY, RECURRENT
+from hotloop.tools.ir.lower.exact import exact_nodes
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
+from hotloop.tools.ir.lower.layouts import hint, is_dense
 from hotloop.tools.ir.lower.sizes import float_of, size_of
-from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer, Call, Nest, Program
-from hotloop.tools.ir.text import show_argument
+from hotloop.tools.ir.program import ASSUMPTION, Buffer, Call, Nest, Program
 
-LOWERED_OPS = frozenset(RULES)
-MAX_CONSTANT_ELEMENTS = 32  # of a tensor that forward builds from literals
+# Tracing keeps these whole. torch's decompositions of the last two round otherwise than the ops do.
+LOWERED_OPS = frozenset({*RULES, *RECURRENT, "linspace", "logspace"})
+MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
+MAX_CONSTANT_ELEMENTS = 4096
 MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
-_DTYPES = {getattr(torch, name): short for short, name in TORCH_DTYPES.items()}
-_COMPUTED = (*FLOATS, "i64", "i32", "bool")
-_READ = (*_COMPUTED, "i16", "i8", "u8")
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,10 @@ def lower(exported: Exported, library: bool = False) -> Lowered:
     return _Lowering(exported, library).run()
 
 
-def _stem(node: Node) -> str:
-    """A short name for what a node computes."""
-    if node.target is operator.getitem:
-        return _stem(node.all_input_nodes[0])
-    return re.sub(r"native_|_legit\w*|olution|scaled_dot_product_|linalg_|_\d+$", "", node.name).strip("_")
-
-
-def _is_dense(buffer: Buffer) -> bool:
-    return is_non_overlapping_and_dense_or_false(torch.empty_strided(buffer.shape, buffer.strides, device="meta"))
+def _strided(buffer: Buffer, strides: tuple[Any, ...]) -> Buffer:
+    if None in strides or torch.empty_strided(buffer.shape, strides, device="meta").is_contiguous():
+        return Buffer.dense(buffer.dtype, buffer.actual_shape)
+    return replace(buffer, strides=strides)
 
 
 class _Lowering:
@@ -67,6 +62,8 @@ class _Lowering:
         self.b = Builder([dim.name for dim in exported.dims])
         self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
+        self.calls = Calls(self.b, self.values, self._buffer)
+        self.exact = exact_nodes(exported.program.graph)
         self.inputs: dict[str, Argument] = {}
         self.fallback_ops: list[str] = []
         self.library_ops: list[str] = []
@@ -80,17 +77,20 @@ class _Lowering:
                 self.values[node] = self._argument(node, next(arguments))
             else:
                 self.values[node] = self._constant(self.exported.program.constants.get(spec.target or ""))
+        results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))
+        given = {node.name: value and value.buffer for node, value in self.values.items()}
+        changed = [(given.get(spec.target), node) for node, spec in results if spec.kind != OutputKind.USER_OUTPUT]
+        if not self.inputs.keys() >= {name for name, _ in changed}:
+            raise Untraceable("forward changes a tensor that is neither an argument nor part of the module")
+        self.calls.overwritten = {name for name, _ in changed}
         for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
+            if node.op == "call_function":
                 self.values[node] = self._node(node)
 
-        results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))
-        outputs = [self._output(node) for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
-        # New contents are all computed before any argument is overwritten.
-        by_name = {node.name: value for node, value in self.values.items()}
-        changed = [(by_name[spec.target], node) for node, spec in results if spec.kind != OutputKind.USER_OUTPUT]
-        for old, new in [(old, self.b.store(self.values[node], f"new_{old.buffer}")) for old, node in changed]:
-            self.b.write(old.buffer, new)
+        outputs: list[str] = []
+        for node in (node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT):
+            outputs.append(self._output(node, outputs))
+        self._overwrite([(name, self.values[node]) for name, node in changed if 0 not in self.b.buffers[name].shape])
 
         program = Program(self.b.buffers, tuple(self.inputs), tuple(outputs), tuple(self.b.steps)).pruned()
         touched = frozenset().union(*(step.reads | step.writes for step in program.steps))
@@ -112,14 +112,11 @@ class _Lowering:
             raise Untraceable(f"an op gives a {type(example).__name__} where a dense tensor is needed")
         shape = [size_of(size, self.symbols) for size in example.shape]
         smallest = {f"size({dim.name})": dim.low for dim in self.exported.dims}
-        if not all(value_at(lift(size), smallest) > 0 for size in shape):
-            raise Untraceable("a tensor is empty")
-        if example.dtype not in _DTYPES:
+        if any(isinstance(size, Expr) and value_at(lift(size), smallest) <= 0 for size in shape):
+            raise Untraceable("a tensor is empty at the low end of a range of sizes")
+        if example.dtype not in DTYPES:
             raise Untraceable(f"{example.dtype} is not supported")
-        dense = Buffer.dense(_DTYPES[example.dtype], shape)
-        strides = tuple(getattr(getattr(step, "node", None), "hint", step) for step in example.stride())
-        like = torch.empty_strided(dense.shape, strides, device="meta")
-        return dense if like.is_contiguous() else replace(dense, strides=strides)
+        return _strided(Buffer.dense(DTYPES[example.dtype], shape), tuple(map(hint, example.stride())))
 
     def _argument(self, node: Node, argument: Argument) -> Value | None:
         mutated = self.exported.program.graph_signature.user_inputs_to_mutate.values()
@@ -127,7 +124,7 @@ class _Lowering:
         if not node.users and node.name not in mutated and not sized:
             return None
         buffer = self._buffer(node.meta["val"])
-        if buffer.varying and not _is_dense(buffer):
+        if buffer.varying and not is_dense(node.meta["val"]):
             raise Untraceable("an input with a varying size must be dense: no gaps, and no element seen twice")
         stem = (
             f"x{argument.key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(argument.key), flags=re.A)
@@ -137,12 +134,15 @@ class _Lowering:
         return self.b.read(name)
 
     def _constant(self, tensor: Any) -> Value:
-        if not isinstance(tensor, Tensor) or tensor.numel() > MAX_CONSTANT_ELEMENTS:
+        if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.numel() > MAX_CONSTANT_ELEMENTS:
             raise Untraceable(
                 f"forward uses a tensor of over {MAX_CONSTANT_ELEMENTS} elements that is neither an argument nor part "
                 "of the module; register it as a buffer"
             )
-        buffer = self._buffer(tensor)
+        buffer = Buffer.dense(self._buffer(tensor).dtype, tensor.shape)
+        if not 0 < buffer.numel <= MAX_INLINE_ELEMENTS or buffer.dtype not in COMPUTED:
+            arguments = f"{literal_tensor(tensor)}, {list(tensor.shape)}"
+            return self.calls.emit("constant", buffer, "aten.reshape.default", arguments)
         numbers = [constant(number, buffer.dtype) for number in tensor.flatten().tolist()]
 
         def element(index: Index) -> Expr:
@@ -155,23 +155,64 @@ class _Lowering:
 
     def _node(self, node: Node) -> Any:
         example = node.meta.get("val")
-        if isinstance(example, torch.SymInt | torch.SymBool) or type(example) in (int, bool):
-            return None if isinstance(example, torch.SymBool) else size_of(example, self.symbols)
-        if isinstance(example, torch.SymFloat):
-            return float_of(example, self.symbols)
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            return self._number(node, example)
         if node.target is operator.getitem:
             value = self.values[node.all_input_nodes[0]][node.args[1]]
-        elif not isinstance(node.target, torch._ops.OpOverload):
-            raise Untraceable(f"{getattr(node.target, '__name__', node.target)} is not an ATen op")
-        elif node.target.__name__.startswith("_assert") or example is None:
-            return None
+        elif example is None:
+            return self._assertion(node)
         else:
-            value = self._op(node, node.target)
-        if isinstance(value, Value):
+            value = self._op(node)
+        if isinstance(value, Value) and 0 not in value.shape:
+            if value.dtype == "i32" or node in self.exact:
+                value = self._as_in_eager(node, value)
             size = self.b.element(value).size
             if size > MAX_EXPRESSION or (len(node.users) > 1 and (size > 2 or self._joins(value))):
-                return self.b.store(value, _stem(node))
+                return self.b.store(value, stem_of(node))
         return value
+
+    def _number(self, node: Node, example: Any) -> Any:
+        """An int or an expression, if it follows from the sizes. Otherwise the host computes it."""
+        sources = [self.values.get(source) for source in node.all_input_nodes]
+        from_data = "scalar_dense" in str(node.target) or any(getattr(each, "from_data", False) for each in sources)
+        with suppress(Untraceable):
+            # A number from data may look constant, once the trace has taken a branch on it.
+            if isinstance(example, torch.SymInt | int) and not from_data:
+                return size_of(example, self.symbols)
+            if isinstance(example, torch.SymFloat) and not from_data:
+                return float_of(example, self.symbols)
+        if node.target is operator.getitem:
+            return self.values[node.all_input_nodes[0]][node.args[1]]
+        if isinstance(node.target, torch._ops.OpOverload):
+            return self.calls.call(node)
+        return replace(self.calls.number(node), from_data=from_data)
+
+    def _assertion(self, node: Node) -> None:
+        """Those on shapes and dtypes hold for every call that the kernel takes. Those on data stay."""
+        name = op_name(node.target)
+        if name == ASSUMPTION:
+            conditions = [self.values[source] for source in node.all_input_nodes]
+            if any(isinstance(each, Opaque) and each.from_data for each in conditions):
+                self.calls.assume(conditions[0])
+        elif not name.startswith(("aten._assert_tensor_metadata", "aten.sym_constrain")):
+            self.calls.call(node)
+
+    def _as_in_eager(self, node: Node, value: Value) -> Value:
+        """Rounded correctly, and to its dtype. A view has nothing new to round, and a call has done it."""
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        copied = getattr(source.target, "is_view", False) or source.target is torch.ops.aten.clone.default
+        if copied or value.buffer in self.calls.results:
+            return value
+
+        def element(index: Index) -> Expr:
+            match found := value.at(index):
+                case Op("div" | "sqrt" as name, args):
+                    return op(f"{name}_rn", *args)
+                case Op("rsqrt", args):
+                    return op("div_rn", 1.0, op("sqrt_rn", *args))
+            return found
+
+        return (value if value.buffer else Value(value.dtype, value.shape, element)).narrowed()
 
     def _joins(self, value: Value) -> bool:
         """Whether it combines whole tensors, as a residual sum does, so that each user would read them all again."""
@@ -179,105 +220,73 @@ class _Lowering:
         whole = {load.name for load in self.b.element(value).loads if self.b.buffers[load.name].numel >= elements}
         return len(whole) > 1 and not whole <= self.inputs.keys()
 
-    def _op(self, node: Node, target: torch._ops.OpOverload) -> Any:
-        b, example = self.b, node.meta["val"]
-        first = self._buffer(
-            example if isinstance(example, Tensor) or not isinstance(example, tuple | list) else example[0]
-        )
-        b.name, b.dtype, b.shape = _stem(node), first.dtype, first.actual_shape
-        name = target.__name__.partition(".")[0]
-        if self.library and name in LIBRARY:
-            self.library_ops.append(str(target))
-            return self._call(node, target)
+    def _op(self, node: Node) -> Any:
+        b, full = self.b, op_name(node.target)
+        name = full.split(".")[1]
+        if full.startswith("aten.") and (name in RECURRENT or (self.library and name in LIBRARY)):
+            self.library_ops.append(full)
+            return self.calls.call(node)
         steps = len(b.steps)
         try:
-            return self._by_rule(node, target, RULES.get(target.__name__) or RULES.get(name))
+            return self._by_rule(node, full)
         except (Unsupported, TypeError) as refusal:
             if isinstance(refusal, TypeError) and not self.symbols:
                 raise
             del b.steps[steps:]
-            self.fallback_ops.append(str(target))
-            return self._call(node, target)
+            self.fallback_ops.append(full)
+            return self.calls.call(node)
 
-    def _by_rule(self, node: Node, target: torch._ops.OpOverload, rule: Any) -> Any:
-        operands = [self.values[source] for source in node.all_input_nodes]
-        operands = [value for value in operands if isinstance(value, Value)]
-        known = self.b.dtype in _COMPUTED and all(value.dtype in _READ for value in operands)
-        if not (rule and known and target.namespace == "aten"):
+    def _by_rule(self, node: Node, full: str) -> Any:
+        b, example = self.b, node.meta["val"]
+        namespace, _, overload = full.partition(".")
+        try:
+            first = self._buffer(example[0] if isinstance(example, tuple | list) and example else example)
+        except Untraceable:
+            raise Unsupported from None
+        b.name, b.dtype, b.shape = stem_of(node), first.dtype, first.actual_shape
+        b.exact = node in self.exact
+        operands = [self.values.get(source) for source in node.all_input_nodes]
+        tensors = [value for value in operands if isinstance(value, Value)]
+        if namespace != "aten" or any(isinstance(value, Opaque) for value in operands):
             raise Unsupported
-        declared = target._schema.arguments[len(node.args) :]
+        if 0 in b.shape and isinstance(example, Tensor):
+            return b.result(lambda _: constant(0, "bool"))
+        rule = RULES.get(overload) or RULES.get(overload.partition(".")[0])
+        empty = 0 in b.shape or (full != "aten.cat.default" and any(0 in value.shape for value in tensors))
+        if empty or not (rule and b.dtype in COMPUTED and all(value.readable for value in tensors)):
+            raise Unsupported
+        declared = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
         args = (*node.args, *(node.kwargs.get(each.name, each.default_value) for each in declared))
-        result = rule(self.b, *map_arg(args, self.values.__getitem__))
+        result = rule(b, *map_arg(args, self.values.__getitem__))
         parts = result if isinstance(result, tuple | list) else [result]
         wanted = [user.args[1] for user in node.users if user.target is operator.getitem] or [0]
         for place in wanted:
             assert isinstance(place, int)
             if place >= len(parts) or parts[place] is None:
                 raise Unsupported
-            self.b.element(parts[place])  # a rule may refuse only once it is asked for an element
+            # A rule may refuse only once it is asked for an element. And indices are taken never to wrap around.
+            if magnitude(b.element(parts[place]), Nest(b.axes(parts[place].shape)[1], ()).extents) >= 2**63:
+                raise Unsupported
         return result
 
-    def _call(self, node: Node, target: torch._ops.OpOverload) -> Any:
-        example = node.meta["val"]
-        single = isinstance(example, Tensor)
-        wanted = {0} if single else {user.args[1] for user in node.users}
-        arguments = [*map(self._python, node.args), *(f"{key}={self._python(arg)}" for key, arg in node.kwargs.items())]
-        names = []
-        for place, part in enumerate([example] if single else example):
-            buffer = self._buffer(part) if place in wanted else None
-            names.append(
-                self.b.declare(self.b.name, Buffer.dense(buffer.dtype, buffer.actual_shape)) if buffer else "_"
-            )
-        # The trailing comma of a one-item unpacking has no place in the printed form, so a list of one is not taken.
-        if len(names) == 1 and not single:
-            raise Untraceable(f"{target} gives a list of one tensor")
-        self.b.steps.append(Call(tuple(names), str(target), ", ".join(arguments)))
-        values = [None if name == "_" else self.b.read(name) for name in names]
-        return values[0] if single else values
+    def _output(self, node: Node, earlier: list[str]) -> str:
+        """New memory, with eager's strides."""
+        value, buffer = self.values[node], self._buffer(node.meta["val"])
+        if (strides := self.exported.strides.get(len(earlier))) and 0 not in buffer.shape:
+            buffer = _strided(buffer, strides)
+        if isinstance(value, Opaque):
+            return str(self.calls.emit("y", buffer, "aten.clone.default", value.code).buffer)
+        name = value.buffer
+        if name and name not in (*self.inputs, *self.calls.views, *earlier) and self.b.buffers[name] == buffer:
+            return str(name)
+        return self.calls.copy(value, "y", buffer)
 
-    def _python(self, arg: Any) -> str:
-        if isinstance(arg, Node):
-            value = self.values[arg]
-            if not isinstance(value, Value):
-                if isinstance(arg.meta["val"], torch.SymFloat):
-                    raise Untraceable(
-                        "a float that is computed from a varying size goes to an op that stays in PyTorch"
-                    )
-                return show_argument(value)
-            if not (text := value.buffer or self._strided_view(value)):
-                self.values[arg] = self.b.store(value, _stem(arg))
-            return text or self.values[arg].buffer
-        if isinstance(arg, list | tuple):
-            return f"[{', '.join(map(self._python, arg))}]"
-        if isinstance(arg, torch.device):
-            return "device"
-        return f"float('{arg}')" if isinstance(arg, float) and not math.isfinite(arg) else repr(arg)
-
-    def _strided_view(self, value: Value) -> str | None:
-        """Python for a value that is a view of a stored tensor, so that a call can take it without a copy."""
-        index, loops = self.b.axes(value.shape)
-        load, extents = value.at(index), Nest(loops, ()).extents
-        if not isinstance(load, Load) or self.b.buffers[load.name].dtype != value.dtype:
-            return None
-        if varies(value.shape) or self.b.buffers[load.name].varying:
-            return None
-        position = offset(load, self.b.buffers[load.name].strides, extents)
-        form = linear(position, extents) if is_index(position) else None
-        if form is None or not all(isinstance(atom, Var) and stride > 0 for atom, stride in form.terms.items()):
-            return None
-        strides = [form.terms.get(axis, 0) if isinstance(axis, Var) else 1 for axis in index]
-        start = f", {load.name}.storage_offset() + {form.constant}" if form.constant else ""
-        return f"{load.name}.as_strided({list(value.shape)}, {strides}{start})"
-
-    def _output(self, node: Node) -> str:
-        value, example = self.values[node], node.meta["val"]
-        buffer = self._buffer(example)
-        if not _is_dense(buffer):
-            buffer = Buffer.dense(buffer.dtype, buffer.actual_shape)
-        if value.buffer and value.buffer not in self.inputs and self.b.buffers[value.buffer] == buffer:
-            return str(value.buffer)
-        if buffer.dtype not in _READ:
-            raise Untraceable(f"kernels do not compute in {example.dtype}")
-        name = self.b.declare("y", buffer)
-        self.b.write(name, value)
-        return name
+    def _overwrite(self, changes: list[tuple[str, Value]]) -> None:
+        """New contents are all computed before any argument is overwritten."""
+        copy = self.calls.copy
+        ready = [(name, copy(new, f"new_{name}", Buffer.dense(new.dtype, new.shape))) for name, new in changes]
+        for name, new in ready:
+            if (value := self.b.read(new)).readable:
+                self.b.write(name, value)
+            else:
+                self.b.steps.append(Call((name,), "aten.copy_.default", f"{name}, {new}"))

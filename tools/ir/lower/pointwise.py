@@ -5,15 +5,35 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from hotloop.tools.ir.expr import Const, Expr, Index, Number, op, where
-from hotloop.tools.ir.lower.builder import RULES, Builder, Unsupported, Value, constant, rule
-from hotloop.tools.ir.program import FLOATS
+from hotloop.tools.ir.lower.builder import (
+    COMPUTED,
+    DTYPES,
+    RULES,
+    Builder,
+    Unsupported,
+    Value,
+    constant,
+    narrowed,
+    rule,
+)
+from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES
 
 Operand = Value | Number
 
 
 def _element(operand: Operand, index: Index, dtype: str) -> Expr:
     return operand.to(dtype).broadcast(index) if isinstance(operand, Value) else constant(operand, dtype)
+
+
+def _held(operand: Operand, dtype: str) -> Value:
+    """As a tensor of the dtype would hold it."""
+    if isinstance(operand, Value):
+        return operand.cast(dtype)
+    element = narrowed(constant(operand, dtype), dtype)
+    return Value(dtype, (), lambda _: element)
 
 
 def _elementwise(formula: Callable[..., Expr], operands: int, b: Builder, *args: Any) -> Value:
@@ -48,7 +68,7 @@ def _scaled(x: Expr, alpha: Number) -> Expr:
     return x if alpha == 1 else x * alpha
 
 
-_SAME_NAME = "neg abs sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid mish"
+_SAME_NAME = "neg abs sqrt rsqrt exp expm1 log log2 log1p sin cos tanh erf sigmoid mish"
 _FORMULAS: dict[str, tuple[int, Callable[..., Expr]]] = {
     **{name: (1, partial(op, name)) for name in _SAME_NAME.split()},
     "add": (2, lambda x, y, alpha: x + _scaled(y, alpha)),
@@ -60,8 +80,6 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "reciprocal": (1, lambda x: 1.0 / x),
     "maximum": (2, partial(op, "max")),
     "minimum": (2, partial(op, "min")),
-    "clamp": (3, _clamp),
-    "hardtanh": (3, _clamp),
     "leaky_relu": (2, lambda x, slope: where(op("gt", x, 0.0), x, x * slope)),
     "silu": (1, lambda x: x * op("sigmoid", x)),
     "hardsigmoid": (1, lambda x: _clamp(x + 3.0, 0.0, 6.0) / 6.0),
@@ -69,10 +87,21 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "gelu": (1, _gelu),
     "elu": (1, _elu),
     "softplus": (1, _softplus),
-    "log2": (1, lambda x: op("log", x) / math.log(2)),
-    "log10": (1, lambda x: op("log", x) / math.log(10)),
 }
 RULES.update({name: partial(_elementwise, formula, count) for name, (count, formula) in _FORMULAS.items()})
+
+
+@rule("clamp", "hardtanh")
+def _clamped(b: Builder, x: Value, *ends: Operand | None) -> Value:
+    """A bound is one of the results, so it is rounded as they are."""
+    return _elementwise(_clamp, 3, b, x, *(None if end is None else _held(end, b.dtype) for end in ends))
+
+
+@rule("log10")
+def _log10(b: Builder, x: Value) -> Value:
+    if b.exact:  # this is an ulp off at some powers of ten
+        raise Unsupported
+    return _elementwise(lambda element: op("log", element) / math.log(10), 1, b, x)
 
 
 @rule("relu")
@@ -100,9 +129,19 @@ def _pow(b: Builder, x: Value, exponent: float) -> Value:
 
 
 def _compare(name: str, b: Builder, x: Value, y: Operand) -> Value:
-    floating = x.dtype in FLOATS or (y.dtype in FLOATS if isinstance(y, Value) else isinstance(y, float))
-    dtype = "f32" if floating else "i64"
-    return b.result(lambda index: op(name, _element(x, index, dtype), _element(y, index, dtype)))
+    """Both sides are first cast to their common dtype, in which -10000.0 may be -9984."""
+    common = DTYPES[torch.result_type(*map(_like, (x, y)))]
+    if common not in COMPUTED and (isinstance(y, Expr) or (isinstance(y, Value) and y.dtype != x.dtype)):
+        raise Unsupported  # kernels cannot wrap to 8 or 16 bits
+    sides, dtype = [_held(side, common) for side in (x, y)], "f32" if common in FLOATS else "i64"
+    return b.result(lambda index: op(name, *(_element(side, index, dtype) for side in sides)))
+
+
+def _like(operand: Operand | Expr) -> Any:
+    """All that promotion looks at."""
+    if isinstance(operand, Value):
+        return torch.empty([1][: operand.rank], dtype=getattr(torch, TORCH_DTYPES[operand.dtype]), device="meta")
+    return 1 if isinstance(operand, Expr) else operand
 
 
 def _logical(name: str, b: Builder, *operands: Operand) -> Value:
@@ -131,17 +170,17 @@ def _isinf(b: Builder, x: Value) -> Value:
 @rule("where.self")
 def _where(b: Builder, condition: Value, yes: Value, no: Value) -> Value:
     dtype = b.dtype
-    return b.result(lambda i: where(condition.broadcast(i), _element(yes, i, dtype), _element(no, i, dtype)))
+    return b.result(lambda i: where(_element(condition, i, "bool"), _element(yes, i, dtype), _element(no, i, dtype)))
 
 
 @rule("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
 def _copy(b: Builder, x: Value, *_: Any) -> Value:
-    return x.to(b.dtype)
+    return x.cast(b.dtype)
 
 
 @rule("copy")
 def _overwrite(b: Builder, _old: Value, new: Value, *_: Any) -> Value:
-    return b.result(new.to(b.dtype).broadcast)
+    return b.result(new.cast(b.dtype).broadcast)
 
 
 @rule("native_dropout")
@@ -152,8 +191,7 @@ def _dropout(b: Builder, x: Value, *_: Any) -> tuple[Value, Value]:
 
 @rule("scalar_tensor")
 def _scalar(b: Builder, number: Number, *_: Any) -> Value:
-    element = constant(number, b.dtype)
-    return b.result(lambda _: element)
+    return b.result(_held(number, b.dtype).broadcast)
 
 
 @rule("full", "full_like")
@@ -164,7 +202,9 @@ def _full(b: Builder, _shape: Any, number: Number, *_: Any) -> Value:
 @rule("arange.start_step")
 def _arange(b: Builder, start: Number, _end: Number, step: Number, *_: Any) -> Value:
     if b.dtype in FLOATS:
-        return b.result(lambda index: op("float", index[0]) * float(step) + float(start))
+        if b.exact and not (float(start).is_integer() and float(step).is_integer()):
+            raise Unsupported  # eager works these out in double
+        return b.result(lambda index: op("float", index[0]) * float(step) + float(start)).narrowed()
     return b.result(lambda index: index[0] * int(step) + int(start))
 
 

@@ -46,7 +46,7 @@ def _finish(b: Builder, kept: Value, element: Element | None = None) -> Value:
 
 
 def _plain(reducer: str, b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
-    return _finish(b, over(b, reducer, x.to(b.dtype), dims))
+    return _finish(b, over(b, reducer, x.cast(b.dtype), dims))
 
 
 def _extreme(reducer: str, b: Builder, x: Value, dims: Dims, *_: Any) -> tuple[Value, Value]:
@@ -86,7 +86,7 @@ def _any(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
 
 @rule("mean.dim")
 def mean(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
-    total = over(b, "sum", x.to(b.dtype), dims)
+    total = over(b, "sum", x.cast(b.dtype), dims)
     return _finish(b, total, lambda index: total.at(index) / _count(x, dims))
 
 
@@ -106,7 +106,7 @@ def _norm(b: Builder, x: Value, order: float, dims: Dims, *_: Any) -> Value:
 
 
 def _scan(reducer: str, b: Builder, x: Value, dim: int, *_: Any) -> Value:
-    x = x.to(b.dtype)
+    x = x.cast(b.dtype)
     index, loops = b.axes(x.shape)
     axis = index[dim] if index else ZERO
     if not isinstance(axis, Var):
@@ -129,13 +129,13 @@ def exponentials(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value, Value]
 
 @rule("softmax", "_softmax")
 def _softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
-    x, top, total = exponentials(b, x, dim)
+    x, top, total = exponentials(b, x.cast(b.dtype), dim)
     return b.result(lambda index: op("exp", x.at(index) - top.broadcast(index)) * (1.0 / total.broadcast(index)))
 
 
 @rule("log_softmax", "_log_softmax")
 def _log_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
-    x, top, total = exponentials(b, x, dim)
+    x, top, total = exponentials(b, x.cast(b.dtype), dim)
     return b.result(lambda index: x.at(index) - top.broadcast(index) - op("log", total.broadcast(index)))
 
 
@@ -154,11 +154,15 @@ def _logsumexp(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
 
 def _moments(b: Builder, x: Value, dims: Dims, correction: float = 0.0) -> tuple[Value, Value, Value]:
     """x, its mean and its variance."""
-    x, count = b.shared(x), _count(x, dims)
-    total = over(b, "sum", x, dims)
+    x = b.shared(x)
+    return x, *_spread(b, x, dims, correction)
+
+
+def _spread(b: Builder, x: Value, dims: Dims, correction: float) -> tuple[Value, Value]:
+    count, total = _count(x, dims), over(b, "sum", x, dims)
     center = Value("f32", total.shape, lambda index: total.at(index) / count)
     spread = over(b, "sum", x, dims, lambda index: power(x.at(index) - center.broadcast(index), 2), "spread")
-    return x, center, Value("f32", total.shape, lambda index: spread.at(index) / _at_least(count - correction, 0.0))
+    return center, Value("f32", total.shape, lambda index: spread.at(index) / _at_least(count - correction, 0.0))
 
 
 @rule("var_mean.correction")
@@ -170,6 +174,26 @@ def _var_mean(b: Builder, x: Value, dims: Dims, correction: float | None, *_: An
 @rule("var.correction")
 def _var(b: Builder, *args: Any) -> Value:
     return _var_mean(b, *args)[0]
+
+
+@rule("std_mean.correction")
+def _std_mean(b: Builder, x: Value, dims: Dims, correction: float | None, *_: Any) -> tuple[Value, Value]:
+    """In units of the largest value, since squares leave float32's range long before their root does."""
+    x = b.shared(x)
+    peak = over(b, "max", x, dims, lambda index: op("abs", x.at(index)))
+
+    def unit(index: Index) -> Expr:
+        return op("min", op("max", op("binade", peak.broadcast(index)), 2.0**-126), 2.0**126)
+
+    scaled = Value("f32", x.shape, lambda index: x.at(index) * (1.0 / unit(index)))
+    center, variance = _spread(b, scaled, dims, 1 if correction is None else correction)
+    deviation = _finish(b, variance, lambda index: op("sqrt", variance.at(index)) * unit(index))
+    return deviation, _finish(b, center, lambda index: center.at(index) * unit(index))
+
+
+@rule("std.correction")
+def _std(b: Builder, *args: Any) -> Value:
+    return _std_mean(b, *args)[0]
 
 
 def _normalized(x: Value, center: Value, variance: Value, eps: float) -> Value:

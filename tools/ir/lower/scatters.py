@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, all_of, op, where
+from hotloop.tools.ir.expr import Const, Expr, Index, all_of, op, where
 from hotloop.tools.ir.lower.builder import Builder, Unsupported, Value, rule
+from hotloop.tools.ir.lower.views import from_either_end
 
 MOST_POSITIONS = 8  # each element is compared with all of them
 
@@ -27,9 +28,9 @@ def _index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Val
         result = x.at(index)
         for point in itertools.product(*(map(Const, range(size)) for size in shape)):
             picked = {dim: selector.broadcast(point) for dim, selector in used.items()}
-            wrapped = {dim: where(op("lt", at, ZERO), at + x.shape[dim], at) for dim, at in picked.items()}
+            wrapped = {dim: from_either_end(at, x.shape[dim]) for dim, at in picked.items()}
             hit = all_of(op("eq", index[dim], at) for dim, at in wrapped.items())
-            value = new.to(x.dtype).broadcast((*plain[:start], *point, *plain[start:]))
+            value = new.cast(x.dtype).broadcast((*plain[:start], *point, *plain[start:]))
             result = where(hit, result + value if accumulate else value, result)
         return result
 

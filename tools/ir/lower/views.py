@@ -8,7 +8,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Number, all_of, lift, op, product, where
 from hotloop.tools.ir.index import digits, flatten, inside, value_at
-from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, constant, put, rule, varies
+from hotloop.tools.ir.lower.builder import Builder, Shape, Unsupported, Value, constant, narrowed, put, rule, varies
 from hotloop.tools.ir.program import Buffer
 
 
@@ -129,7 +129,7 @@ def _slice_scatter(b: Builder, x: Value, new: Value, dim: int, start: int | None
     def element(index: Index) -> Expr:
         distance = index[dim] - positions.start
         hit = all_of([*inside([distance], [len(positions) * step]), op("eq", distance % step, 0)])
-        return where(hit, new.to(x.dtype).at(put(index, dim, distance // step)), x.at(index))
+        return where(hit, new.cast(x.dtype).at(put(index, dim, distance // step)), x.at(index))
 
     return b.result(element)
 
@@ -143,7 +143,7 @@ def _select_scatter(b: Builder, x: Value, new: Value, dim: int, position: int) -
 @rule("cat")
 def _cat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
     dim %= len(b.shape)
-    parts = [part.to(b.dtype) for part in parts]
+    parts = [part.cast(b.dtype) for part in parts if 0 not in part.shape]
     starts = [0, *itertools.accumulate(part.shape[dim] for part in parts[:-1])]
     computed = frozenset().union(*(step.writes for step in b.steps))
     apart = len(parts) > 2 or any(load.name in computed for part in parts for load in b.element(part).loads)
@@ -169,27 +169,38 @@ def _pad(b: Builder, x: Value, pads: Sequence[int], fill: Number) -> Value:
 
     def element(index: Index) -> Expr:
         shifted = tuple(position - pad for position, pad in zip(index, before, strict=True))
-        return where(all_of(inside(shifted, x.shape)), x.at(shifted), constant(fill, x.dtype))
+        return where(all_of(inside(shifted, x.shape)), x.at(shifted), narrowed(constant(fill, x.dtype), x.dtype))
 
     return b.result(element)
 
 
+def checked(position: Expr, size: Any) -> Expr:
+    """One that does not come from memory was in range when the reference ran."""
+    return op("checked", position, size) if position.loads else position
+
+
+def from_either_end(position: Expr, size: Any) -> Expr:
+    return checked(where(op("lt", position, ZERO), position + size, position), size)
+
+
 @rule("gather")
 def _gather(b: Builder, x: Value, dim: int, positions: Value, *_: Any) -> Value:
-    if not x.rank:
-        return x
-    return b.result(lambda index: x.at(put(index, dim % x.rank, positions.at(index))))
+    if not (x.rank and positions.rank):
+        raise Unsupported
+    return b.result(lambda index: x.at(put(index, dim % x.rank, checked(positions.at(index), x.shape[dim]))))
 
 
 @rule("embedding")
 def _embedding(b: Builder, table: Value, rows: Value, *_: Any) -> Value:
-    return b.result(lambda index: table.at((rows.at(index[:-1]), index[-1])))
+    return b.result(lambda index: table.at((checked(rows.at(index[:-1]), table.shape[0]), index[-1])))
 
 
 @rule("index_select")
 def _index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
+    if not x.rank:
+        raise Unsupported
     dim %= x.rank
-    return b.result(lambda index: x.at(put(index, dim, positions.at((index[dim],) if positions.rank else ()))))
+    return b.result(lambda index: x.at(put(index, dim, checked(positions.broadcast((index[dim],)), x.shape[dim]))))
 
 
 @rule("index.Tensor", "_unsafe_index")
@@ -203,7 +214,7 @@ def _index(b: Builder, x: Value, selectors: Sequence[Value | None]) -> Value:
     def element(index: Index) -> Expr:
         plain = iter((*index[:start], *index[start + rank :]))
         picked = {dim: selector.broadcast(index[start : start + rank]) for dim, selector in used.items()}
-        wrapped = {dim: where(op("lt", at, ZERO), at + x.shape[dim], at) for dim, at in picked.items()}
+        wrapped = {dim: from_either_end(at, x.shape[dim]) for dim, at in picked.items()}
         return x.at(tuple(wrapped[dim] if dim in used else next(plain) for dim in range(x.rank)))
 
     return b.result(element)
