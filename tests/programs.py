@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from hotloop.evals.coverage import first_choice, mismatch
+from hotloop.evals.differential.compare import Function
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse
@@ -17,15 +17,6 @@ SMALL_GPU = replace(H100, cores=1)
 
 def built_for(task):
     return first_choice(compiler.trace(*task.sketch(), task.dims), detect(task.device))
-
-
-class Function(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, *inputs):
-        return self.function(*self.layers, *inputs)
 
 
 def draw(*shapes):

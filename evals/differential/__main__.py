@@ -1,0 +1,102 @@
+"""Holds the compiler against eager PyTorch, and prints each program or op on which they differ.
+
+    python -m hotloop.evals.differential programs [--count 3000] [--first SEED]
+    python -m hotloop.evals.differential ops [NAME...]
+
+`--backend` is c, interpreter (Triton, on the CPU) or cuda. A bug that raises counts as wrong.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from hotloop.evals.differential import programs, samples
+from hotloop.evals.differential.backends import Finding, Status, check, run_here
+from hotloop.tools.codegen.triton.interpreter import run_on_cpu, switch_on
+
+_WORST_LAST: tuple[Status, ...] = get_args(Status)
+
+
+def _start(backend: str) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    if backend == "interpreter":
+        switch_on()
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _check(function: Callable[..., Any], inputs: list[Tensor], backend: str, seed: int) -> Finding:
+    run = run_on_cpu if backend == "interpreter" else run_here
+    try:
+        return check(function, inputs, "c" if backend == "c" else "triton", seed, run)
+    except Exception:
+        return Finding("wrong", traceback.format_exc(limit=-3)[-1500:])
+
+
+def _program(backend: str, seed: int) -> list[tuple[str, Finding]]:
+    drawn = programs.draw(seed, "cuda" if backend == "cuda" else "cpu")
+    try:
+        drawn.function(*copy.deepcopy(drawn.inputs))
+    except RuntimeError:  # it was drawn on the CPU, and some ops take fewer dtypes on a GPU
+        return []
+    return [(f"seed {seed}\n{drawn}", _check(drawn.function, drawn.inputs, backend, seed))]
+
+
+def _operator(backend: str, most: int, name: str) -> list[tuple[str, Finding]]:
+    found = []
+    for dtype in samples.DTYPES:
+        if calls := samples.calls(name, dtype, "cuda" if backend == "cuda" else "cpu", most):
+            findings = [_check(*samples.joined(calls), backend, 0)]
+            if findings[0].status == "untraceable":  # one sample must not hide the others
+                findings = [_check(*call, backend, 0) for call in calls]
+            found += [(f"{name} {dtype}", finding) for finding in findings]
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("programs", "ops"))
+    parser.add_argument("names", nargs="*", help="of ops or seeds; default: all")
+    parser.add_argument("--backend", choices=("c", "interpreter", "cuda"), default="c")
+    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--samples", type=int, default=6, help="of each op, in each dtype")
+    parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    options = parser.parse_args()
+    job: Callable[[Any], list[tuple[str, Finding]]] = partial(_program, options.backend)
+    items: Sequence[Any] = [*map(int, options.names)] if options.what == "programs" else options.names
+    if options.what == "ops":
+        job, items = partial(_operator, options.backend, options.samples), items or [*samples.operators()]
+    counts: Counter[str] = Counter()
+    lowered, left = set[str](), set[str]()
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), _start, (options.backend,)) as pool:
+        for findings in pool.map(job, items or range(options.first, options.first + options.count)):
+            counts[max((each.status for _, each in findings), key=_WORST_LAST.index, default="not run")] += 1
+            for label, each in dict.fromkeys(findings):
+                lowered, left = lowered | each.lowered, left | each.left
+                if each.note:
+                    print(f"{each.status}: {label}: {each.note}\n", flush=True)
+    print(f"{options.what}: {', '.join(f'{counts[status]} {status}' for status in (*_WORST_LAST, 'not run'))}")
+    both = len(lowered & left)
+    print(
+        f"ATen ops: {len(lowered) - both} always lowered, {both} for some dtypes or arguments, {len(left) - both} never"
+    )
+    sys.exit(bool(counts["wrong"]))
+
+
+if __name__ == "__main__":
+    from hotloop.evals.differential.__main__ import main as importable_main  # workers must find its functions
+
+    importable_main()
