@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 from hotloop.tasks import dropout, results
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import seeded
-from hotloop.tasks.reads.observe import UNREADABLE, Undo, observe
+from hotloop.tasks.reads.observe import Undo, observe
+from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.task import Task
 
 
@@ -37,7 +38,14 @@ class _NoPointers(TorchFunctionMode):
 
 
 def _observe(task: Task, device: str) -> Task:
-    task = task.model_copy(update=_assumed_in_file(task, device))
+    reads = Reads()
+    try:
+        return _with_writes(task.model_copy(update=_assumed_in_file(task, device, reads)), device)
+    finally:
+        reads.put_dicts_back()  # a global cache must not hand this device's tensors to a later trace
+
+
+def _with_writes(task: Task, device: str) -> Task:
     module, inputs = task.build(device), task.draw(device)
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
     tensors: dict[Any, torch.Tensor] = {**watched, **_state(module)}
@@ -58,7 +66,7 @@ def _observe(task: Task, device: str) -> Task:
     return task.model_copy(update=facts)
 
 
-def _assumed_in_file(task: Task, device: str) -> dict[str, Any]:
+def _assumed_in_file(task: Task, device: str, reads: Reads) -> dict[str, Any]:
     """A live module's program is only looked at for its dropout, since the facts are those of the module itself."""
     has_calls = dropout.has_dropout_calls(task.source)
     if task.tensors:
@@ -72,9 +80,7 @@ def _assumed_in_file(task: Task, device: str) -> dict[str, Any]:
         task.prepare(module, device)
     inputs = task.draw(device)
     with blame(f"{task.name}: the reference"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr):
-        fields = observe(module, module, inputs, task.device)
-    if device == "meta" and fields["assumes"].refusal.startswith(UNREADABLE):
-        raise TaskError("its constants have no values on the meta device")
+        fields = observe(module, module, inputs, task.device, reads)
     return fields | {"dropout": has_layers or has_calls}
 
 
@@ -96,7 +102,7 @@ def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Seque
     root = stand_in if isinstance(original, nn.Module) else original
     name = getattr(original, "__name__", type(original).__name__)
     with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), Undo():
-        fields = observe(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu")
+        fields = observe(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu", Reads())
     if refusal := fields["assumes"].refusal:
         raise TaskError(f"{name}: {refusal}")
     return fields | {"dropout": has_dropout}

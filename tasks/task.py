@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,6 +32,7 @@ class Assumptions(BaseModel):
     facts: tuple[str, ...] = ()  # what forward reads, as the nodes of tasks/reads/check.py
     refusal: str = ""  # why no kernel can stand in for it
     settles: bool = False  # its first call sets it up, as with a lazy layer or a cache
+    memoises: bool = False  # that call leaves tensors in a dict, or in a functools.cache
     drops: bool = False  # it calls one of torch's functions to apply dropout
     switches: tuple[tuple[str, bool], ...] = ()  # torch's functions that forward asks about autograd, and the answers
     default_dtype: str = "torch.float32"
@@ -145,10 +147,15 @@ class Task(BaseModel):
 
     def sketch(self) -> tuple[nn.Module, list[Any]]:
         """The reference and its inputs for their shapes alone: on the meta device, unless making them needs values."""
+        task = self
+        if self.assumes and self.assumes.memoises and not self.tensors:
+            # A kernel cannot take what a memo holds, so it computes it. A trace leaves tensors without values there,
+            # which must not reach the reference: the changed text gets globals of its own.
+            task = self.model_copy(update={"assumes": None, "source": f"{self.source}\n# {uuid.uuid4()}\n"})
         try:
-            return self.build("meta"), self.draw("meta")
+            return task.build("meta"), task.draw("meta")
         except TaskError:
-            return self.build(self.device), self.draw(self.device)
+            return task.build(self.device), task.draw(self.device)
 
     def _initialised(self, module: nn.Module, device: str, seed: int) -> nn.Module:
         from hotloop.tasks import lazy

@@ -87,6 +87,7 @@ class Reading:
         self.checked_elsewhere: set[int] = set()  # the ids of tensors whose layouts the caller checks
         self._pinned: set[tuple[object, ...]] = set()
         self._contents: dict[int, list[object]] = {}
+        self._identities: dict[int, int] = {}
         self._conditions: list[str] = []
         self._objects: dict[str, object] = {}  # that the conditions name
 
@@ -272,6 +273,15 @@ class Reading:
                 self._require("{}.get({}, ABSENT) is {}", mapping, key, value)
         return value
 
+    def _spelled_key(self, mapping: dict[object, object], text: str) -> object:
+        """For a key that has no literal, such as a device."""
+        items = zip(mapping, self.watch(mapping), strict=True)
+        return next((value for key, value in items if self.describe(key) == text), ABSENT)
+
+    def _identity(self, value: object, _: None) -> int:
+        """Tells objects apart of which nothing is read, such as sentinels."""
+        return self._identities.setdefault(id(value), len(self._identities))
+
     def _contents_of(self, container: typing.Any, _: None) -> str:
         items = [self._spell(each) if is_plain(each) else "..." for each in self.watch(container)]
         if isinstance(container, dict):
@@ -325,7 +335,7 @@ class Reading:
 
 
 def extended_path(path: str, step: str, key: typing.Any) -> str:
-    if step in ("key", "item"):
+    if step in ("key", "spelled_key", "item"):
         return f"{path}[{key!r}]"
     if step == "same_as":
         return f"{path} tied to {key}"

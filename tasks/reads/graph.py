@@ -86,6 +86,13 @@ class Graph:
     def steps(self) -> set[Step]:
         return {(step, key) for node in self._nodes for step, key, _ in node.edges}
 
+    def asks_for_device(self) -> bool:
+        return bool(self.mentioned & {"is_cuda", "is_cpu", "is_meta"}) or ("device", "type") in self._chains
+
+    def has_own_cache(self) -> bool:
+        caches = (node.value for node in self._nodes if type(node.value) is functools._lru_cache_wrapper)
+        return any(not is_installed_module(cache.__module__) for cache in caches)
+
     def unreadable(self) -> str:
         """The path of a constant tensor whose values cannot be compared, or ""."""
         edges = ((node, step, target) for node in self._nodes for step, _, target in node.edges)
@@ -120,14 +127,16 @@ class Graph:
     def _grow(self, start: int) -> None:
         while start < len(self._nodes):
             node = self._nodes[start]
-            for step, key in dict.fromkeys(self._steps(node)):
+            steps = list(dict.fromkeys(self._steps(node)))
+            is_bare = not steps and _is_instance(node.value) and not isinstance(node.value, nn.Module)
+            for step, key in [("identity", None)] if is_bare or type(node.value) is object else steps:
                 self._link(node, step, key)
             start += 1
 
     def _link(self, node: _Node, step: str, key: Any) -> _Node:
         value = self._reading.follow(node.value, step, key)
         holder = node.value.__globals__ if step == "global" else node.value
-        spied = (id(holder), key) in self._reads.spied or (step == "key" and node.by_key)
+        spied = (id(holder), key) in self._reads.spied or node.by_key
         by_key = spied and type(value) is dict and self._only_keys(value)
         identity = (id(value), by_key, key) if _is_library_module(value) else (id(value), by_key)
         if identity not in self._found:
@@ -140,7 +149,7 @@ class Graph:
 
     def _only_keys(self, mapping: dict[Any, Any]) -> bool:
         keys = self._reads.keys.get(id(mapping))
-        return bool(keys) and id(mapping) not in self._reads.whole and all(map(_is_literal, keys or ()))
+        return bool(keys) and id(mapping) not in self._reads.whole and all(map(is_plain, keys or ()))
 
     def _add_strays(self) -> None:
         """Code that no step led to, as after an import inside a function, is looked for in its file."""
@@ -178,7 +187,8 @@ class Graph:
         if is_plain(value) or str(kind.__module__).startswith(_SEALED):
             return
         if node.by_key:
-            yield from (("key", key) for key in sorted(self._reads.keys[id(value)], key=repr))
+            for key in sorted(self._reads.keys[id(value)], key=repr):
+                yield ("key", key) if _is_literal(key) else ("spelled_key", self._reading.describe(key))
         elif issubclass(kind, _CONTAINERS):
             yield "contents_of", None
             if not issubclass(kind, set | frozenset):

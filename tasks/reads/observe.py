@@ -5,6 +5,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy
@@ -14,37 +15,38 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotloop.tasks import lazy
+from hotloop.tasks.errors import TaskError
 from hotloop.tasks.reads.graph import Graph
 from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.task import Assumptions
-
-UNREADABLE = "the values of a constant cannot be read"
 
 _ASKS_IF_TRACED = {"is_compiling", "is_exporting"}
 
 
 @torch.no_grad()
-def observe(root: Callable[..., Any], module: nn.Module, inputs: Sequence[Any], device: str) -> dict[str, Any]:
+def observe(
+    root: Callable[..., Any], module: nn.Module, inputs: Sequence[Any], device: str, reads: Reads
+) -> dict[str, Any]:
     """Fields of a Task. `root` is `module`, or the function that it stands for.
 
     The first call may set things up, and shows whose classes to watch. What the second changes, every call changes.
     """
 
-    def call() -> None:
-        root(*copies.pop())
-
     def run(classes: set[type]) -> None:
-        copies.append(tree_map_only(torch.Tensor, torch.clone, list(inputs)))
-        reads.run(call, classes)
+        reads.run(partial(root, *tree_map_only(torch.Tensor, torch.clone, list(inputs))), classes)
 
-    copies: list[list[Any]] = []
     if is_lazy := bool(lazy.waiting(module)):
         lazy.initialise(module, inputs)
-    reads, cold = Reads(), _surface(module)
+    cold = _surface(module)
     run({type(part) for part in module.modules()})
-    graph, generators = Graph(root, reads), _generators()
-    settles = reads.wrote_dict or any(key not in reads.derived for key, _ in _surface(module).items() ^ cold.items())
-    lines = reads.line_count()
+    graph = Graph(root, reads)
+    on_meta = any(leaf.is_meta for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
+    if on_meta and (graph.unreadable() or graph.asks_for_device()):
+        raise TaskError("what it reads can only be seen on a real device")
+    set_up = [key for key, _ in _surface(module).items() ^ cold.items() if key not in reads.derived]
+    settles = bool(is_lazy or reads.written or set_up)
+
+    generators, lines = _generators(), reads.line_count()
     run(graph.classes())
     if not (changed := graph.changed()) and reads.line_count() > lines:  # it took another path, and touched more
         graph = Graph(root, reads)
@@ -54,11 +56,13 @@ def observe(root: Callable[..., Any], module: nn.Module, inputs: Sequence[Any], 
     if graph.mentioned & _ASKS_IF_TRACED:  # the trace may take another path, and read other things
         with suppress(Exception), _as_if_exporting():
             run(set())
+
     graph = Graph(root, reads)
     assumes = Assumptions(
         facts=graph.facts(device),
         refusal=_refusal(changed, graph.unreadable()),
-        settles=is_lazy or settles,
+        settles=settles,
+        memoises=graph.has_own_cache() or (bool(reads.written) and ("values", None) in graph.steps()),
         drops=reads.drops,
         switches=tuple(sorted(reads.switches.items())),
         default_dtype=str(torch.get_default_dtype()),
@@ -77,7 +81,7 @@ def _refusal(changed: str, unreadable: str) -> str:
     if changed:
         advice = "return the value instead, or keep it in a buffer that is updated in place"
         return f"every call changes {changed}, which a kernel would leave as it is; {advice}"
-    return unreadable and f"{UNREADABLE}: make {unreadable} an input or a buffer"
+    return unreadable and f"the values of {unreadable} cannot be compared; make it an input or a buffer"
 
 
 def _surface(module: nn.Module) -> dict[tuple[int, str], object]:

@@ -39,7 +39,7 @@ class Reads:
         self.namespaces: dict[int, dict[str, Any]] = {}  # that code's globals
         self.environment: set[str] = set()
         self.switches: dict[str, bool] = {}  # what torch was asked about autograd, and its answers
-        self.wrote_dict = False
+        self.written: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # dicts, and what they held before
         self.drops = False  # a function of torch's applied dropout
         self._alive: dict[int, object] = {}  # so that no id is used twice
         self._thread: int | None = None  # None while nothing is to be noted
@@ -76,6 +76,14 @@ class Reads:
             yield
         finally:
             self._thread = thread
+
+    def will_write(self, mapping: dict[Any, Any]) -> None:
+        self.written.setdefault(id(mapping), (mapping, dict(mapping)))
+
+    def put_dicts_back(self) -> None:
+        for mapping, before in self.written.values():
+            mapping.clear()
+            mapping.update(before)
 
     def line_count(self) -> int:
         return sum(map(len, self.lines.values()))
@@ -251,14 +259,15 @@ class _Spy(dict[Any, Any]):
         return self._by_key("get", key, default)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._reads.wrote_dict = True
+        self._reads.will_write(self.real)
         self._by_key("__setitem__", key, value)
 
 
 def _as_a_whole(method: str) -> Any:
     def forward_it(spy: _Spy, *args: Any, **kwargs: Any) -> Any:
         spy._reads.whole.add(id(spy.real))
-        spy._reads.wrote_dict |= method in ("setdefault", "update")
+        if method in ("setdefault", "update"):
+            spy._reads.will_write(spy.real)
         return getattr(spy.real, method)(*args, **kwargs)
 
     return forward_it
