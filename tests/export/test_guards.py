@@ -14,6 +14,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from programs import built_for
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -457,3 +458,67 @@ def test_a_mistral_kernel_for_one_window_does_not_run_for_another(tmp_path, expo
     for other in (model, mistral(4)):
         torch.testing.assert_close(model_new.from_module(other)(ids)[0], other(ids)[0])
     torch.testing.assert_close(fast(ids)[0], model(ids)[0])
+
+
+def test_a_sentinel_is_known_by_its_identity(tmp_path):
+    first, second, chosen = object(), object(), types.SimpleNamespace()
+    chosen.way = first
+
+    def function(x):
+        return x + 1 if chosen.way is first else x - 1
+
+    fast = imported(from_live(function, [X], tmp_path)).from_module(function)
+    assert_kernel(fast)
+    chosen.way = second
+    assert_original(fast, function)
+
+
+def test_a_compiled_graph_heeds_a_function_mode(tmp_path, export):
+    def function(x):
+        return torch.tanh(x * 2)
+
+    torch.compiler.reset()
+    fast = export(from_live(function, [X], tmp_path), KERNEL).ModelNew.from_module(function)
+    compiled = torch.compile(fast, backend="eager", fullgraph=True)
+    assert_kernel(compiled)
+    with NoTanh():
+        torch.testing.assert_close(compiled(X), X * 2)
+    with torch.device("cpu"):
+        assert_kernel(compiled)
+
+
+MEMO = """
+import functools
+import torch
+
+TABLES = {}
+
+def in_dict(x):
+    if (x.shape[1], x.device) not in TABLES:
+        TABLES[x.shape[1], x.device] = torch.arange(x.shape[1], device=x.device).sin()
+    return x + TABLES[x.shape[1], x.device]
+
+@functools.cache
+def table(size, device):
+    return torch.arange(size, device=device).sin()
+
+def in_cache(x):
+    return x + table(x.shape[1], x.device)
+"""
+
+
+@pytest.mark.parametrize("name", ["in_dict", "in_cache"])
+def test_a_table_that_is_kept_in_a_global_is_computed_by_the_kernel(load, export, name):
+    task, x = load(MEMO, f":{name}", inputs=["x=f32[2,40]"]), torch.randn(2, 40)
+    fast = export(task, built_for(task)).ModelNew()
+    fast.strict = True
+    for module in (fast, fast, task.build("cpu")):
+        torch.testing.assert_close(module(x), x + torch.arange(40).sin())
+
+
+def test_a_branch_on_the_device_is_observed_on_a_real_one(load):
+    fast = imported(load(FILE.replace("len(pass_)", "(self.rate if x.is_cpu else 1)")))()
+    fast(X)
+    assert_kernel(fast)
+    fast.rate = 2.0
+    assert_original(fast, fast._live_module)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from programs import built_for
 from torch import nn
 
 from hotloop.tasks import from_live, load_task
@@ -91,3 +92,19 @@ def test_its_state_is_the_originals_also_inside_another_module(live):
         assert outer.double()(-X[None].double()).tolist() == [[-3, -3]]
     assert outer.float()(X).tolist() == [103, 103]
     assert not outer.eval()[0]._live_module.training
+
+
+@pytest.mark.gpu
+def test_on_the_gpu_a_loaded_triton_kernel_runs(tmp_path, export):
+    module, x = nn.Sequential(nn.LayerNorm(64), nn.GELU()).cuda(), torch.randn(300, 64, device="cuda")
+    task = from_live(module, [x], tmp_path)
+    torch.save((export(task, built_for(task)).ModelNew.from_module(module), x, module(x)), tmp_path / "saved.pt")
+    code = """
+import sys, torch
+fast, x, expected = torch.load(sys.argv[1], weights_only=False)
+fast.strict = True
+with torch.no_grad():
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), expected)
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "saved.pt"], check=True)
