@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from hotloop.sandbox import cache_environment
+from hotloop.sandbox.caches import drop_damaged
 from hotloop.tasks.dims import Dim
 from hotloop.tools import megakernel
 from hotloop.tools.codegen import c
@@ -34,6 +35,7 @@ __all__ = [
     "Trace",
     "Untraceable",
     "build",
+    "export_graph",
     "precompile",
     "rebuild",
     "strategies",
@@ -101,8 +103,13 @@ def trace(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) ->
 
     Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end.
     """
-    exported = export(module, inputs, LOWERED_OPS, dims)
+    exported = export_graph(module, inputs, dims)
     return Trace(exported, lower(exported))
+
+
+def export_graph(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Exported:
+    """The part of `trace` that runs the module's code and torch's."""
+    return export(module, inputs, LOWERED_OPS, dims)
 
 
 def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]:
@@ -147,4 +154,6 @@ def precompile(source: str, target: Target) -> Compiled:
     try:
         return Compiled((c.precompile if target.device == "cpu" else triton_build.precompile)(source, target))
     except Illegal as error:
+        if target.device == "cuda" and error.__cause__ and drop_damaged(str(error)):
+            return precompile(source, target)
         return Compiled({}, str(error))

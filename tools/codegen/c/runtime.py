@@ -1,5 +1,6 @@
 """Builds C and calls it. All that follows this docstring is copied into each generated module."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -43,18 +44,26 @@ def _cache_entry(source: str, command: list[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(home)), "cache", "c", f"{key}.so")
 
 
+def _sealed(entry: Path, library: bytes) -> bytes:
+    """With a checksum at its end, which the loader ignores. Loading a damaged library could kill the process."""
+    return library + hashlib.sha256(entry.name.encode() + library).digest()
+
+
 def _build(source: str) -> Path | None:
     """The library in the cache, or None if that cannot be written. It appears whole or not at all, with no lock."""
     command = _compile_command()
     entry = _cache_entry(source, command)
-    if not os.path.exists(entry):
-        nearest = next(filter(os.path.exists, entry.parents))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            return None
+    with contextlib.suppress(OSError):
+        if (found := entry.read_bytes()) == _sealed(entry, found[:-32]):
+            return entry
+    with contextlib.suppress(OSError):
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder:
+            library = _compile(source, command, folder).read_bytes()
         with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-            _compile(source, command, folder).replace(entry)
-    return entry
+            Path(folder, entry.name).write_bytes(_sealed(entry, library))
+            return Path(folder, entry.name).replace(entry)
+    return None
 
 
 @functools.cache
