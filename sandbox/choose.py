@@ -7,6 +7,7 @@ from hotloop.sandbox.limits import SandboxError, WorkerFault
 from hotloop.sandbox.local import BubblewrapRunner, PlainRunner
 from hotloop.sandbox.pool import Pool
 from hotloop.sandbox.runner import Runner
+from hotloop.sandbox.worker import without_frames
 
 # Bubblewrap comes first: its workers fork in milliseconds, and run the very torch that timed the baselines.
 CONFINED: dict[str, Callable[[], Runner]] = {"bwrap": BubblewrapRunner, "docker": DockerRunner}
@@ -23,7 +24,7 @@ def choose_runner(kind: str, device: str) -> Runner:
         try:
             return _proven(CONFINED[name](), device)
         except (SandboxError, WorkerFault) as error:
-            problems.append(f"{name}: {_gist(str(error))}")
+            problems.append(f"{name}: {without_frames(str(error))}")
     advice = "Pass --sandbox none only for code that you trust."
     raise SandboxError("\n".join([f"no sandbox runs a kernel on {device}", *problems, advice]))
 
@@ -34,8 +35,3 @@ def _proven(runner: Runner, device: str) -> Runner:
     if reply != {"answer": 42}:
         raise SandboxError(f"a known-good kernel gave {reply}")
     return runner
-
-
-def _gist(message: str) -> str:
-    """Without the frames of a traceback."""
-    return "; ".join(line for line in message.splitlines() if line and not line.startswith((" ", "Traceback")))

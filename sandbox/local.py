@@ -9,11 +9,13 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from hotloop.sandbox import environment, mounts, wire
 from hotloop.sandbox.limits import SandboxError
 from hotloop.sandbox.runner import Ending, Job
+from hotloop.sandbox.time_limit import WAKE_S, stop_if_expired
 
 _STOP_S = 30.0  # freeing many gigabytes of device memory takes seconds
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from hotloop.sandbox.zygote import main; main()"
@@ -58,6 +60,7 @@ class Forked:
         self._output, output = os.pipe()
         self._ending: Ending | None = None
         self._kept = False
+        self._owner = job.owner
         self._stopping = threading.Lock()
         caches = environment.cache_environment() if job.share_caches else {}
         order = {**dataclasses.asdict(job), "bwrap": bwrap, "caches": caches}
@@ -65,10 +68,14 @@ class Forked:
             _zygote.submit(order, [channel.fileno(), keeper.fileno(), output])
 
     def connect(self, timeout_s: float) -> tuple[socket.socket, int]:
-        self._keeper.settimeout(timeout_s)
+        self._keeper.settimeout(WAKE_S)
+        deadline = time.monotonic() + timeout_s
         with suppress(OSError, EOFError):
-            wire.receive(self._keeper)  # the keeper says that it exists
-            self._kept = True
+            while not self._kept and time.monotonic() < deadline:
+                stop_if_expired(self._owner)
+                with suppress(TimeoutError):
+                    wire.receive(self._keeper)  # the keeper says that it exists, in one small write
+                    self._kept = True
         return self._channel, self._output
 
     def stop(self, grace_s: float = 0.0) -> Ending:

@@ -30,7 +30,8 @@ class Pool:
         share_caches: bool = True,
     ) -> None:
         self.runner = runner
-        self._job = Job(entry, device, limits or Limits(), tuple(preload), share_caches and not runner.confined)
+        shared = share_caches and not runner.confined
+        self._job = Job(entry, device, limits or Limits(), tuple(preload), shared, threading.get_ident())
         self._lock = threading.RLock()
         self._calling = threading.Lock()
         self._closed = False
@@ -77,4 +78,4 @@ class Pool:
         self.close()
 
     def _start(self) -> Worker:
-        return Worker(self.runner.start(self._job), self._job.limits)
+        return Worker(self.runner.start(self._job), self._job.limits, self._job.owner)

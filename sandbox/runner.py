@@ -15,6 +15,7 @@ class Job:
     limits: Limits
     preload: tuple[str, ...] = ()
     share_caches: bool = False
+    owner: int = 0  # the thread whose time limit ends the worker's calls, whichever thread makes them
 
 
 @dataclass(frozen=True)

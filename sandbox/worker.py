@@ -13,6 +13,7 @@ from typing import NoReturn, Self
 from hotloop.sandbox import wire
 from hotloop.sandbox.limits import FaultKind, Limits, SandboxError, WorkerFault
 from hotloop.sandbox.runner import Process
+from hotloop.sandbox.time_limit import WAKE_S, stop_if_expired
 
 LOG_TAIL_BYTES = 6000
 _CHUNK_BYTES = 1 << 16
@@ -22,9 +23,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class Worker:
     """One process that runs an entry point, a call at a time."""
 
-    def __init__(self, process: Process, limits: Limits) -> None:
+    def __init__(self, process: Process, limits: Limits, owner: int = 0) -> None:
         self._process = process
         self._limits = limits
+        self._owner = owner
         self._tail = b""
         self._busy = threading.RLock()
         self._copies = ExitStack()
@@ -49,7 +51,7 @@ class Worker:
                 os.set_blocking(self._output, False)
                 self.folder = self._await_reply(time.monotonic(), self._limits.start_s)["folder"]
             except (WorkerFault, OSError) as error:
-                raise SandboxError(f"a worker did not start: {error}") from None
+                raise SandboxError(f"a worker did not start: {without_frames(str(error))}") from None
             finally:
                 if not self.folder:
                     self.close()
@@ -101,9 +103,10 @@ class Worker:
         data, printed = bytearray(), 0
         while (reply := self._parse(data)) is None:
             left_s = started + timeout_s - time.monotonic()
-            events = dict(poller.poll(left_s * 1000)) if left_s > 0 else {}
-            if not events:
+            if left_s <= 0:
                 self._fail("timeout", f"the worker gave no answer within {timeout_s:g} s")
+            stop_if_expired(self._owner)
+            events = dict(poller.poll(min(left_s, WAKE_S) * 1000))
             if self._output in events:
                 count = self._read_output()
                 printed += count
@@ -156,3 +159,7 @@ class Worker:
     def _fail(self, kind: FaultKind, reason: str) -> NoReturn:
         self.close()
         raise WorkerFault(kind, reason, self.log)
+
+
+def without_frames(log: str) -> str:
+    return "; ".join(line for line in log.splitlines() if line and not line.startswith((" ", "Traceback")))
