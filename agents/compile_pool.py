@@ -31,6 +31,7 @@ class CompilePool:
         self._threads = ThreadPoolExecutor(workers, "compile")
         self._mine = threading.local()
         self._jobs: dict[str, Future[Compiled]] = {}
+        self._busy: set[Worker] = set()
 
     def submit(self, source: str) -> Future[Compiled]:
         """Starts compiling, unless the same source is already under way."""
@@ -42,8 +43,11 @@ class CompilePool:
         self._jobs = {source: job for source, job in self._jobs.items() if not job.cancel()}
 
     def forget(self) -> None:
+        """Also ends the compilations under way, which would disturb a timing."""
         self.cancel_waiting()
         self._jobs.clear()
+        for worker in list(self._busy):
+            worker.close()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -53,7 +57,10 @@ class CompilePool:
         worker: Worker | None = getattr(self._mine, "worker", None)
         if worker is None or not worker.alive:
             worker = self._mine.worker = self._pool.take()
+        self._busy.add(worker)
         try:
             return Compiled(**worker.call({"source": source, "target": self._target}, timeout_s=TIMEOUT_S))
         except WorkerFault as fault:
             return Compiled(stats={}, error=str(fault))
+        finally:
+            self._busy.discard(worker)

@@ -77,7 +77,8 @@ def drafts_per_measurement(state: State, run: Run) -> int:
 def keep_score(measurement: Measurement, run: Run) -> None:
     """Later runs find the record beside memory."""
     if run.bench.memory and (entry := _entry(measurement, _last_forecasts(run), run)):
-        record.append_entry(record.record_path(run.bench.memory.path), entry)
+        with run.bench.memory.saving():
+            record.append_entry(record.record_path(run.bench.memory.path), entry)
 
 
 def _dismiss(decisions: Sequence[tuple[Opinion, Decision]], state: State, run: Run) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from hotloop.memory.files import StorageError, storage_errors
 from hotloop.tasks import TaskError
 
 RUNS = Path("hotloop-runs")
@@ -25,6 +26,7 @@ def own_folder(folder: Path) -> Iterator[None]:
     except Timeout:
         raise TaskError(f"another hotloop process is working in {folder}. Wait for it, or pass another --out") from None
     except OSError as error:
-        raise TaskError(f"cannot write to {folder}: {error.strerror}") from None
-    with held:
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise StorageError(f"cannot write to {folder}: {cause}") from None
+    with held, storage_errors(folder):
         yield

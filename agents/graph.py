@@ -15,10 +15,10 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import Send
 
-from hotloop.agents import conclude, critic, model_planner, planner, tuner, verifier, writer
-from hotloop.agents.budget import Stopped
+from hotloop.agents import conclude, critic, disk, model_planner, planner, tuner, verifier, writer
+from hotloop.agents.budget import OUT_OF_TIME, Stopped
 from hotloop.agents.run import Run
-from hotloop.agents.state import Plan, State
+from hotloop.agents.state import Draft, Plan, State
 from hotloop.memory.events import CandidateDropped, CandidateWritten
 
 Update = dict[str, Any]
@@ -51,7 +51,7 @@ def write(plan: Plan, run: Run) -> Update:
     run.say(
         "writer", plan.idea or plan.strategy or {"user": "your kernel", "recall": "memory's best kernel"}[plan.kind]
     )
-    draft = writer.write(plan, run)
+    draft = writer.write(plan, run, paced=True)
     if made := draft.candidate:
         run.log.append(CandidateWritten(candidate=made.id, strategy=made.strategy, origin=made.origin))
     elif not draft.postponed:
@@ -60,7 +60,7 @@ def write(plan: Plan, run: Run) -> Update:
 
 
 def compile_(state: State, run: Run) -> Update:
-    """A model's code is left for the sandbox to compile."""
+    """A model's code is left for the sandbox to compile. When time is short, slow ones wait for a later round."""
     written = [draft.candidate for draft in state.latest_drafts() if draft.candidate]
     new = {candidate.id: candidate for candidate in reversed(written) if candidate.id not in state.candidates}
     jobs = {
@@ -71,9 +71,22 @@ def compile_(state: State, run: Run) -> Update:
     run.say("compiler", f"compiling {len(jobs)} kernels")
     while wait(jobs.values(), POLL_S).not_done:
         run.budget.check()
-    for name, job in jobs.items():
-        new[name] = new[name].model_copy(update={"stats": dict(job.result().stats), "error": job.result().error})
-    return {"candidates": state.candidates | new, "queue": [candidate.id for candidate in written]}
+        if run.budget.hurried(state.round) and any(job.done() and not job.result().error for job in jobs.values()):
+            break
+    late = {name for name, job in jobs.items() if not job.done()}
+    for name in jobs.keys() - late:
+        compiled = jobs[name].result()
+        if compiled.error:
+            disk.require_room(compiled.error)
+        new[name] = new[name].model_copy(update={"stats": dict(compiled.stats), "error": compiled.error})
+    if late:
+        run.bench.compilers.forget()
+    postponed = (draft.plan for draft in state.latest_drafts() if draft.candidate and draft.candidate.id in late)
+    return {
+        "candidates": state.candidates | {name: each for name, each in new.items() if name not in late},
+        "queue": [candidate.id for candidate in written if candidate.id not in late],
+        "drafts": [Draft(plan=plan, refusal=OUT_OF_TIME, answered=False, postponed=True) for plan in postponed],
+    }
 
 
 def screen(state: State, run: Run) -> Update:
@@ -106,6 +119,8 @@ def remember(state: State, run: Run) -> Update:
 
 def tune(state: State, run: Run) -> Update:
     """The compiler's leading strategies first, then each kernel that a model or the user wrote."""
+    if state.postponed_plans():
+        return {"plans": []}
     effort, seed, build = run.effort, run.options.seed, partial(writer.candidate_id, run)
     if state.tuning_rounds < effort.tuning_rounds:
         drafts = effort.tuning_width * critic.drafts_per_measurement(state, run)
@@ -150,7 +165,7 @@ def build_graph() -> StateGraph[State, Run]:
 
 
 def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
-    """A node that starts only within budget, and whose time is logged.
+    """A node that starts only within budget, that is cut short when the time is up, and whose time is logged.
 
     Writers run in parallel, where LangGraph does not unwind cleanly from several exceptions. The next node stops.
     """
@@ -160,7 +175,7 @@ def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
         if work is not write:
             run.budget.check()
         with run.phase(phase):
-            update = work(state, run)
+            update = work(state, run) if work is write else run.budget.bounded(partial(work, state, run))
         State(run="", **update)  # LangGraph would drop an unknown key, and checkpoint a value of the wrong type
         return update
 

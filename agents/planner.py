@@ -13,7 +13,8 @@ from hotloop.tools.compiler import Strategy
 
 def keyless_plans(state: State, run: Run) -> list[Plan]:
     """The next round that needs no model. None are left once the list is empty."""
-    plans = []
+    if plans := state.postponed_plans():
+        return plans
     if state.round == 0:
         plans = [Plan(kind="user", round=1)] * (run.own_kernel is not None) + first_plans(run, run.strategies)
         if plans:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from hotloop.agents import planner, writer
+from hotloop.agents.disk import CacheMended
 from hotloop.agents.run import Run
 from hotloop.agents.workbench import open_trial
 from hotloop.memory.events import BaselinesTimed, Notice
@@ -20,12 +21,27 @@ FLOAT32_ERROR, TF32_ERROR, HALF_ERROR = 1e-6, 3e-4, 3e-3
 
 
 @contextmanager
-def prepare(run: Run) -> Iterator[None]:
+def prepare(run: Run, whole_baselines: bool = False) -> Iterator[None]:
+    """Raises Stopped if the time runs out."""
+
+    def time_baselines() -> None:
+        terms = (run.task, run.options, run.own_kernel, cache(partial(_trace_and_start, run)))
+        try:
+            run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
+        except CacheMended:
+            run.log.append(Notice(text="a file in the compile caches was damaged, and is built again"))
+            run.bench.replace_judge()
+            run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
+
     with ExitStack() as stack:
+        if run.bench.memory:
+            stack.enter_context(run.bench.memory.warning_only(run.warn))
         run.say("verifier", "timing the baselines: eager and torch.compile")
         with run.phase("baselines"):
-            opening = open_trial(run.bench.judge, run.task, run.options, run.own_kernel, partial(_trace_and_start, run))
-            run.trial = stack.enter_context(opening)
+            if whole_baselines:
+                time_baselines()
+            else:
+                run.budget.bounded(time_baselines)
         baselines = run.trial.baselines
         flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)
         if flaw and not baselines.degenerate:

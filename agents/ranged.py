@@ -1,17 +1,16 @@
 """One op for a range of sizes: a search for each bucket, then one file, judged at every edge and at odd sizes."""
 
+import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from hotloop.agents.budget import OUT_OF_TIME
 from hotloop.agents.folders import own_folder
 from hotloop.agents.options import Options
 from hotloop.agents.ranged_report import Judged, certificate_path, mean, point_name, summary
 from hotloop.agents.result import Result
-from hotloop.agents.search import run_folder, search
+from hotloop.agents.search import read_result, run_folder, search
 from hotloop.agents.workbench import Workbench, open_trial
 from hotloop.memory.events import AgentActed, EventLog, Listener, Notice, RunEnded, RunStarted
 from hotloop.memory.files import write_whole
@@ -37,17 +36,22 @@ def search_any(
         return search(task, options, bench, folder, listener, started, own_kernel=own_kernel)
     if options.model or own_kernel is not None:
         raise TaskError("--dim joins kernels of hotloop's own compiler, so it takes neither --model nor --from")
-    return search_range(task, options, bench, folder, listener)
+    return search_range(task, options, bench, folder, listener, started)
 
 
 def search_range(
-    task: Task, options: Options, bench: Workbench, folder: Path | None = None, listener: Listener | None = None
+    task: Task,
+    options: Options,
+    bench: Workbench,
+    folder: Path | None = None,
+    listener: Listener | None = None,
+    started: float | None = None,
 ) -> Result:
     """Like `search`, for a task with `dims`. The buckets share the budgets evenly; judging comes on top."""
-    started = time.monotonic()
+    started = started or time.monotonic()
     folder = (folder or run_folder(task, options, bench)).absolute()
     with own_folder(folder):
-        found = _search_buckets(task, options, bench, folder, listener)
+        found = _search_buckets(task, options, bench, folder, listener, started)
         log = EventLog(folder / "events.jsonl", task.hash[:12], listener)
         log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=False))
         reasons = {bucket: _objection(found.get(bucket)) for bucket in buckets(task.dims)}
@@ -80,29 +84,27 @@ def search_range(
 
 
 def _search_buckets(
-    task: Task, options: Options, bench: Workbench, folder: Path, listener: Listener | None
+    task: Task, options: Options, bench: Workbench, folder: Path, listener: Listener | None, started: float
 ) -> dict[Dims, Result]:
     """A run that was stopped or killed keeps the buckets that it had finished."""
-    pieces, whole = buckets(task.dims), _read(folder)
+    pieces, whole = buckets(task.dims), read_result(folder)
     resuming = whole is None or whole.stop_reason != "finished"
-    limits = {name: getattr(options, name) for name in ("max_time", "max_gpu_time")}
-    share = options.model_copy(update={name: limit / len(pieces) for name, limit in limits.items() if limit})
-    found = {}
+    ends = started + (options.max_time or math.inf)
+    found: dict[Dims, Result] = {}
     for bucket in pieces:
+        shares = {
+            "max_time": options.max_time and max(ends - time.monotonic(), 1e-3) / (len(pieces) - len(found)),
+            "max_gpu_time": options.max_gpu_time and options.max_gpu_time / len(pieces),
+        }
         part = task.sized(bucket).model_copy(update={"name": f"{task.name}, {ranges_name(ranges_of(bucket))}"})
         place = folder / "buckets" / run_folder(part, options, bench).name
-        earlier = _read(place) if resuming else None
+        earlier = read_result(place) if resuming else None
         done = earlier if earlier and earlier.stop_reason == "finished" else None
-        found[bucket] = done or search(part, share, bench, place, listener)
-        if found[bucket].stop_reason == "interrupted":
+        found[bucket] = done or search(part, options.model_copy(update=shares), bench, place, listener)
+        stop_reason = found[bucket].stop_reason
+        if stop_reason == "interrupted" or (stop_reason == OUT_OF_TIME and time.monotonic() >= ends):
             break
     return found
-
-
-def _read(folder: Path) -> Result | None:
-    with suppress(OSError, ValidationError):
-        return Result.model_validate_json((folder / "result.json").read_bytes())
-    return None
 
 
 def _objection(result: Result | None) -> str:

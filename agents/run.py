@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from hotloop.agents.identity import problem_of
 from hotloop.agents.models import Model, connect
 from hotloop.agents.options import EFFORTS, Options
 from hotloop.agents.workbench import Workbench
-from hotloop.memory.events import AgentActed, EventLog, PhaseTimed, Steered
+from hotloop.memory.events import AgentActed, EventLog, Notice, PhaseTimed, Steered
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate, Problem, kernel_id
 from hotloop.tasks import Task
@@ -45,6 +46,7 @@ class Run:
 
     def __post_init__(self) -> None:
         options = self.options
+        self._earlier = len(self.log.events)  # those of the commands before this one
         self.effort = EFFORTS[options.effort]
         self.budget = Budget(options, self.log, self.interrupt, self.started)
         connected = {model: connect(*model, self.budget, self.log, self.folder) for model in options.roles().values()}
@@ -102,6 +104,12 @@ class Run:
 
     def say(self, agent: str, doing: str) -> None:
         self.log.append(AgentActed(agent=agent, doing=doing))
+
+    def warn(self, text: str) -> None:
+        if not any(isinstance(event, Notice) and event.text == text for event in self.log.events[self._earlier :]):
+            self.log.append(Notice(text=text))
+            if not self.log.heard:
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hotloop.agents import verifier
@@ -70,13 +70,13 @@ def solo(
 ) -> Iterator[Solo]:
     """Times the baselines. The same task and options in the same folder resume."""
     identity = json.dumps([task.hash, repr(bench.target), options.identity(), origin])
-    with own_folder(folder):
+    with own_folder(folder), ExitStack() as stack:
         log = EventLog(folder / "events.jsonl", hashlib.sha256(identity.encode()).hexdigest()[:12])
         log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=bool(log.events)))
         run = Run(task, options, bench, folder, log, started, threading.Event())
         with run.phase("baselines"):
-            opening = open_trial(bench.judge, task, options)
-        with opening as run.trial, deferred_interrupt(run.interrupt):
+            run.trial = stack.enter_context(open_trial(bench.judge, task, options))
+        with deferred_interrupt(run.interrupt):
             baselines = run.trial.baselines
             log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
             yield Solo(run, origin)

@@ -48,7 +48,7 @@ class Draft(Record):
     refusal: str | None = None
     reply: str = ""  # a model's, kept only if it gave no candidate
     answered: bool = True  # False: the model gave no reply, so there is nothing to repair
-    postponed: bool = False  # a stop, a cap, a wrong key or no reply file: a resumed run asks again
+    postponed: bool = False  # a stop, a cap, a wrong key or no reply file: a later round or run tries again
 
 
 class Forecast(Record):
@@ -86,6 +86,12 @@ class State(BaseModel):
         """The latest draft for each of the model's plans."""
         return list({draft.plan.name: draft for draft in self.drafts if draft.plan.kind == "model"}.values())
 
+    def postponed_plans(self) -> list[Plan]:
+        """Those that need no model, and that the clock has so far kept from being built, for the next round."""
+        keyless = (draft for draft in self.drafts if draft.plan.kind != "model")
+        latest = {draft.plan.model_dump_json(exclude={"round"}): draft for draft in keyless}
+        return [draft.plan.model_copy(update={"round": self.round + 1}) for draft in latest.values() if draft.postponed]
+
     def tuned_us(self, draft: Draft) -> float | None:
         """The best time of any setting of the draft's kernel."""
         family = self.candidates[draft.candidate.id].strategy if draft.candidate else None
@@ -102,7 +108,7 @@ class State(BaseModel):
     def objection_to(self, draft: Draft) -> str | None:
         """Why a draft gave no working kernel, if it did not."""
         if draft.candidate is None:
-            return draft.refusal
+            return None if draft.postponed and draft.plan.kind != "model" else draft.refusal
         name = draft.candidate.id
         rejections = (each.reason for each in self.measurements if each.candidate == name and not each.accepted)
         return self.candidates.get(name, draft.candidate).error or next(rejections, None)

@@ -1,14 +1,20 @@
 """The verifier spends the device's time: one case for each candidate, and every case only for a would-be winner."""
 
+from hotloop.agents.disk import require_room
 from hotloop.agents.run import Run
 from hotloop.agents.state import State
 from hotloop.memory.events import CandidateJudged
 from hotloop.memory.records import Candidate, Measurement, Stage
+from hotloop.sandbox.caches import drop_damaged
 from hotloop.tools.judge import Verdict
+
+BROKEN = ("error", "crash")
 
 
 def measure(candidate: Candidate, run: Run) -> Measurement:
     verdict = run.trial.measure(run.kernel(candidate.id), trusted=candidate.trusted)
+    if verdict.outcome in BROKEN and candidate.trusted and drop_damaged(verdict.reason):
+        verdict = run.trial.measure(run.kernel(candidate.id), trusted=True)
     return record(verdict, candidate, "measured", run)
 
 
@@ -44,6 +50,9 @@ def _unproven_leader(state: State, run: Run) -> Candidate | None:
 
 
 def record(verdict: Verdict, candidate: Candidate, stage: Stage, run: Run) -> Measurement:
+    """Raises StorageError, and records nothing, if the verdict may be the disk's doing."""
+    if verdict.outcome in BROKEN:
+        require_room(verdict.reason, candidate.trusted)
     raced_us = verdict.median_us * verdict.speedup if verdict.median_us and verdict.speedup else None
     measurement = Measurement(
         candidate=candidate.id,

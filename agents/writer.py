@@ -1,23 +1,27 @@
 """The writer turns one plan into one candidate: through the compiler, from memory, or from someone else's text."""
 
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hotloop.agents import model_writer, recall, written
 from hotloop.agents.briefing import uses_library
-from hotloop.agents.budget import Stopped
+from hotloop.agents.budget import OUT_OF_TIME, Stopped
 from hotloop.agents.knobs import with_knobs
 from hotloop.agents.llm import NoReply
 from hotloop.agents.replaying import adapted
 from hotloop.agents.run import Run
 from hotloop.agents.state import Draft, Plan
+from hotloop.memory.files import StorageError
 from hotloop.memory.records import Candidate, Origin
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Built, Illegal, Knobs, Recipe
 from hotloop.tools.export import kernel_source
 
 
-def write(plan: Plan, run: Run) -> Draft:
+def write(plan: Plan, run: Run, paced: bool = False) -> Draft:
+    """`paced` is for a round's writers, which must leave time to measure what they have built."""
     reply = ""
     try:
         if plan.kind == "model":
@@ -29,12 +33,17 @@ def write(plan: Plan, run: Run) -> Draft:
         return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
     try:
         with run.writing:
-            candidate = _answered(reply, plan, run) if plan.kind == "model" else _build(plan, run)
+            build = partial(_answered, reply, plan, run) if plan.kind == "model" else partial(_build, plan, run)
+            candidate = _paced(build, plan, run) if paced else build()
             if candidate.trusted:
                 run.bench.compilers.submit(run.kernel(candidate.id))
         return Draft(plan=plan, candidate=candidate)
     except Illegal as refusal:
         return Draft(plan=plan, refusal=str(refusal), reply=reply)
+    except Stopped as stop:
+        return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
+    except (StorageError, OSError):
+        raise
     except Exception:
         # A bug of ours in one schedule surfaces in the log, and does not cost the user the other schedules.
         return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}", reply=reply)
@@ -45,8 +54,20 @@ def candidate_id(run: Run, plan: Plan) -> str | None:
     return candidate.id if candidate else None
 
 
+def _paced(build: Callable[[], Candidate], plan: Plan, run: Run) -> Candidate:
+    if plan.kind != "model" and _key(plan) not in run.scheduled:
+        run.budget.check()
+        if run.budget.hurried(plan.round):
+            raise Stopped(OUT_OF_TIME)
+    return run.budget.bounded(build)
+
+
+def _key(plan: Plan) -> str:
+    return f"{plan.kind} {plan.origin} {plan.strategy} {sorted(plan.knobs.items())} {plan.library} {plan.moves}"
+
+
 def _build(plan: Plan, run: Run) -> Candidate:
-    key = f"{plan.kind} {plan.origin} {plan.strategy} {sorted(plan.knobs.items())} {plan.library} {plan.moves}"
+    key = _key(plan)
     if key not in run.scheduled:
         candidate, memory = _WRITERS[plan.kind](plan, run), run.bench.memory
         if plan.kind != "user" and memory and (failure := memory.failure(run.problem, candidate.id)):

@@ -1,10 +1,13 @@
 """The `hotloop` command."""
 
+import gc
 import os
 import sys
+import traceback
 
 import typer
 
+from hotloop import terminal
 from hotloop.commands.batch import batch
 from hotloop.commands.doctor import doctor
 from hotloop.commands.leaderboard import leaderboard
@@ -17,6 +20,9 @@ from hotloop.commands.remix import remix
 from hotloop.commands.replay import replay
 from hotloop.commands.train import train_commands
 from hotloop.commands.verify import verify
+
+# These trace a task in their own process, so they work in a fork, which a crash may take with it.
+RUN_TASKS = ("optimize", "verify", "remix")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (optimize, verify, batch, leaderboard, record, remix, replay, overlap, doctor, mcp):
@@ -42,4 +48,31 @@ def hotloop(context: typer.Context) -> None:
 
 
 def main() -> None:
-    app()
+    if sys.argv[1:2] and sys.argv[1] in RUN_TASKS:
+        from hotloop.sandbox import crash
+
+        if crash.can_fork():
+            try:
+                os._exit(int(crash.in_fork(lambda: str(_run()), leave=sys.exit)))
+            except crash.Crashed as error:
+                terminal.console(stderr=True).show_cursor()
+                terminal.complain(f"the task's process {error}")
+                sys.exit(2)
+            except KeyboardInterrupt:
+                sys.exit(130)
+    sys.exit(_run())
+
+
+def _run() -> int:
+    """The exit status."""
+    try:
+        with terminal.output_errors():
+            app()
+    except SystemExit as leaving:
+        return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    finally:
+        gc.freeze()  # collecting torch's objects, as Python exits, takes up to seconds
+    return 0

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import typer
@@ -24,8 +24,13 @@ def plain(text: str) -> str:
     return _CONTROL.sub("?", text)
 
 
+def complain(message: str) -> None:
+    with suppress(OSError):  # stderr may be on the disk that is full
+        print(f"hotloop: {plain(message)}", file=sys.stderr)
+
+
 def fail(message: str) -> NoReturn:
-    print(f"hotloop: {plain(message)}", file=sys.stderr)
+    complain(message)
     raise typer.Exit(2)
 
 
@@ -34,11 +39,27 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 @contextmanager
+def output_errors() -> Iterator[None]:
+    """Wraps a whole command, whose result may not fit where stdout leads. Its files are written by then."""
+    try:
+        try:
+            yield
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except OSError as error:
+        complain(f"cannot write {error.filename or 'standard output'}: {error.strerror or error}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        sys.exit(2)
+
+
+@contextmanager
 def working() -> Iterator[None]:
     """Wraps a command's work; print the result after it.
 
     Whatever a task, a library or a child process prints goes to stderr, and bad input exits 2 with its message.
     """
+    from hotloop.memory.files import storage_errors
     from hotloop.sandbox import SandboxError
     from hotloop.tasks import TaskError
 
@@ -46,7 +67,7 @@ def working() -> Iterator[None]:
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), storage_errors("a file"):
             yield
     except (TaskError, SandboxError) as error:
         fail(str(error))

@@ -90,6 +90,8 @@ class LocalDispatcher(Dispatcher):
                 for seat, lane in list(lanes.items()):
                     job = lane.job
                     result, alive = lane.hear(lane in readable)
+                    if lane.warning and lane.warning not in self.warnings:
+                        self.warnings.append(lane.warning)
                     if not alive:
                         del lanes[seat]
                     if job and result and not (stopping and result.stop_reason == "crash"):

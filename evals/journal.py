@@ -17,7 +17,7 @@ from hotloop.agents.models import AWAITING, reply_path
 from hotloop.agents.options import BUDGETS, Options
 from hotloop.agents.result import Result
 from hotloop.evals import snapshots
-from hotloop.memory.files import write_whole
+from hotloop.memory.files import append, write_whole
 from hotloop.tasks import TaskError, definitions, expand, suite_names
 from hotloop.tasks.bundle import read_program
 from hotloop.tasks.suite import suite_source
@@ -117,10 +117,7 @@ class Journal:
 
     def record(self, job: Job, result: Result) -> None:
         entry = _Entry(key=job.key, budgets=self._budgets, result=result)
-        with self._path.open("ab") as file:
-            file.write(entry.model_dump_json().encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        append(self._path, entry.model_dump_json().encode() + b"\n", sync=True)
         self._entries[job.key] = entry
 
     def _read(self, line: bytes, number: int) -> None:

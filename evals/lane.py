@@ -1,5 +1,6 @@
 """A long-lived process that optimises one task after another, for a driver at the other end of its stdin and stdout."""
 
+import faulthandler
 import json
 import os
 import queue
@@ -9,15 +10,18 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from hotloop.agents.loading import in_time
 from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.agents.workbench import Workbench
 from hotloop.evals.journal import Agent
+from hotloop.memory.files import StorageError, storage_errors
 from hotloop.sandbox import SandboxError
 from hotloop.tasks import Task, TaskError, load_task
 from hotloop.tasks.load import checked_options
@@ -32,6 +36,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    faulthandler.enable()  # so that the log says where a task crashed
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 
     def reply(**message: Any) -> None:
@@ -49,8 +54,13 @@ def main() -> None:
         flags = _global_flags()
         reply(ready=True)
         while True:
-            result = _optimise(orders.get(), setup["agent"], bench)
-            reply(result=result.model_dump(mode="json"), healthy=_device_works() and _global_flags() == flags)
+            try:
+                result = _optimise(orders.get(), setup["agent"], bench)
+            except StorageError as error:  # no fault of the task's, so it gets no result, and the batch ends
+                reply(error=str(error))
+                return
+            healthy = _device_works() and _global_flags() == flags
+            reply(result=result.model_dump(mode="json"), healthy=healthy, warning=bench.memory and bench.memory.unsaved)
 
 
 def _listen(pipe: IO[str], orders: queue.SimpleQueue[dict[str, Any]]) -> None:
@@ -65,14 +75,20 @@ def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
     from hotloop.agents.solo import judge_submission
 
     options, started = Options(**order["options"]), time.monotonic()
-    print(f"== {order['spec']}", file=sys.stderr, flush=True)
     try:
-        task, folder = _load(order, options, bench.target.device), Path(order["folder"])
+        with storage_errors("the batch's logs"):
+            print(f"== {order['spec']}", file=sys.stderr, flush=True)
+        load, folder = partial(_load, order, options, bench.target.device), Path(order["folder"])
+        task = in_time(load, order["spec"], options, started) if agent == "hotloop" else load()
+        if isinstance(task, Result):
+            return task
         if agent == "plain":
             return plain_loop(task, options, bench, folder, started)
         if agent == "kernels":
             return judge_submission(task, options, bench, folder, started, order["kernel"])
         return search(task, options, bench, folder, started=started)
+    except StorageError:
+        raise
     except (NotEnoughMemory, torch.OutOfMemoryError) as error:
         reason, stop_reason = str(error), "out_of_memory"
     except TaskError as error:

@@ -26,6 +26,7 @@ class Lane:
     def __init__(self, gpu: str | None, options: Options, agent: Agent, compile_workers: int, log: Path) -> None:
         self.log = log
         self.ready = False
+        self.warning = ""
         self.job: Job | None = None
         self.since = time.monotonic()
         self.deadline = self.since + START_S
@@ -69,7 +70,7 @@ class Lane:
             return None, True
         if "error" in reply:
             raise TaskError(reply["error"])
-        self.ready, self.job = True, None
+        self.ready, self.job, self.warning = True, None, reply.get("warning") or ""
         if not reply.get("healthy", True):
             self.close()
         return Result(**reply["result"]) if "result" in reply else None, reply.get("healthy", True)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hotloop.memory import rows
+from hotloop.memory.files import StorageError
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError
 
@@ -111,7 +112,7 @@ def prune(memory: Memory, selection: Selection, dry_run: bool = False) -> dict[s
         if dry_run:
             db.rollback()
     if any(counts.values()) and not dry_run:
-        with suppress(sqlite3.OperationalError), memory.connect() as db:  # busy or full: the space is reused anyway
+        with suppress(StorageError), memory.connect() as db:  # busy or full: the space is reused anyway
             db.execute("VACUUM")
     return counts
 

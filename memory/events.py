@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from hotloop.memory.files import StorageError, append
+
 
 class _Event(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
@@ -180,9 +182,15 @@ class EventLog:
     def __init__(self, path: Path, run: str, listener: Listener | None = None) -> None:
         self._path = path
         self.run = run
+        self.heard = listener is not None
         self._listener = listener or (lambda event: None)
         self._lock = threading.Lock()
-        self.events = [event for event in read_events(path) if event.run == run]
+        try:
+            self.events = [event for event in read_events(path) if event.run == run]
+        except ValidationError as error:
+            raise StorageError(
+                f"{path} has a line that is damaged, or of another version. Pass another --out"
+            ) from error
         for event in self.events:
             self._listener(event)
         self._end_torn_line()
@@ -190,8 +198,7 @@ class EventLog:
     def append(self, event: Event) -> None:
         event = event.model_copy(update={"run": self.run})
         with self._lock:
-            with self._path.open("ab") as file:
-                file.write(event.model_dump_json().encode() + b"\n")
+            append(self._path, event.model_dump_json().encode() + b"\n")
             self.events.append(event)
             self._listener(event)
 

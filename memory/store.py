@@ -6,14 +6,17 @@ Every look-up reads a bounded number of rows through an index, so its time does 
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pydantic import ValidationError
 
 from hotloop.memory import rows, schema
+from hotloop.memory.files import StorageError
 from hotloop.memory.records import Candidate, Lesson, Measurement, Overlap, Precedent, Problem
 from hotloop.memory.similarity import distance, size_distance
 from hotloop.sandbox import home
@@ -78,6 +81,8 @@ def memory_path(choice: str | None) -> Path | None:
 class Memory:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unsaved = ""  # the last warning of `warning_only`
+        self._warn: Callable[[str], None] | None = None
         lock = Path(f"{path}.lock")
         had_lock = os.path.lexists(lock)
         try:
@@ -85,17 +90,39 @@ class Memory:
             # SQLite does not wait for a busy database when it changes journal mode, so first openers take turns.
             with FileLock(lock), self.connect() as db:
                 schema.upgrade(db)
-        except (OSError, sqlite3.DatabaseError) as error:
+        except (OSError, StorageError) as error:
             if not had_lock:
                 with suppress(OSError):
                     lock.unlink()
-            raise TaskError(f"cannot use {path} as memory: {error}. Pass another --memory, or --memory off") from error
+            if isinstance(error, OSError):
+                raise self._unusable(str(error)) from error
+            raise
+
+    @contextmanager
+    def warning_only(self, warn: Callable[[str], None]) -> Iterator[None]:
+        """Meanwhile what cannot be saved goes to `warn`: a search's result is worth more than the record of it."""
+        self._warn = warn
+        try:
+            yield
+        finally:
+            self._warn = None
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Wraps a write to the store, or to a file beside it."""
+        try:
+            yield
+        except StorageError as error:
+            if self._warn is None:
+                raise
+            self.unsaved = f"kernels were not remembered: {error}"
+            self._warn(self.unsaved)
 
     def remember(
         self, problem: Problem, run: str, kernels: Iterable[tuple[Candidate, str]], measurements: Iterable[Measurement]
     ) -> None:
         """Stores candidates with their source, and one run's measurements of them. Repeating a call changes nothing."""
-        with self.connect() as db:
+        with self.saving(), self.connect() as db:
             key = rows.put_problem(db, problem)
             for candidate, source in kernels:
                 rows.put_candidate(db, key, candidate, source)
@@ -111,13 +138,13 @@ class Memory:
             found = db.execute(rows.FIND_PROBLEM, rows.parameters(problem)).fetchone()
             row = found and db.execute(_WINNERS, {"problem": found["id"], "imported": claimed, "most": 1}).fetchone()
             stored = row and db.execute(_SOURCE, (row["problem"], row["candidate"])).fetchone()
-        return (rows.candidate_of(stored), stored["source"]) if stored else None
+            return (rows.candidate_of(stored), stored["source"]) if stored else None
 
     def failure(self, problem: Problem, candidate: str) -> Measurement | None:
         """The verdict that makes this kernel not worth another try on this problem, if there is one."""
         with self.connect() as db:
             row = db.execute(_RULED_OUT, rows.parameters(problem) | {"candidate": candidate}).fetchone()
-        return rows.measurement_of(row) if row else None
+            return rows.measurement_of(row) if row else None
 
     def similar(self, problem: Problem, most: int = 4, without_run: str | None = None) -> list[Precedent]:
         """The nearest problems on which anything was judged, nearest first. This very problem may be one of them."""
@@ -169,7 +196,7 @@ class Memory:
 
     def remember_overlaps(self, overlaps: Iterable[Overlap]) -> None:
         """The latest result of a strategy with the same knobs and sizes replaces the one before."""
-        with self.connect() as db:
+        with self.saving(), self.connect() as db:
             for overlap in overlaps:
                 rows.put_overlap(db, overlap, time.time())
 
@@ -179,13 +206,14 @@ class Memory:
         """The nearest sizes first. Within one size, the fastest first and the failures last."""
         query = "SELECT record FROM overlaps WHERE pattern = ? AND hardware = ? AND world_size = ? AND dtype = ?"
         with self.connect() as db:
-            records = db.execute(query, (pattern, hardware, world_size, dtype)).fetchall()
+            records = db.execute(query, (pattern, hardware, world_size, dtype))
+            found = [Overlap.model_validate_json(record) for (record,) in records]
 
         def rank(overlap: Overlap) -> tuple[float, bool, bool, float]:
             apart = size_distance([overlap.sizes.get(name, 1) for name in sizes], list(sizes.values()))
             return apart, overlap.time_us is None, overlap.imported, overlap.time_us or 0.0
 
-        return sorted((Overlap.model_validate_json(record) for (record,) in records), key=rank)
+        return sorted(found, key=rank)
 
     def copy_to(self, path: Path) -> None:
         """A consistent copy in one new file, taken while others write: what a worker on another machine starts from."""
@@ -216,8 +244,16 @@ class Memory:
 
     @contextmanager
     def connect(self) -> Iterator[sqlite3.Connection]:
-        """One transaction on a connection of its own, which any thread may open."""
-        with closing(sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE")) as db, db:
-            db.row_factory = sqlite3.Row
-            db.execute("PRAGMA foreign_keys = ON")
-            yield db
+        """One transaction on a connection of its own, which any thread may open. Rows are to be parsed inside it."""
+        try:
+            with closing(sqlite3.connect(self.path, timeout=60, isolation_level="IMMEDIATE")) as db, db:
+                db.row_factory = sqlite3.Row
+                db.execute("PRAGMA foreign_keys = ON")
+                yield db
+        except sqlite3.Error as error:
+            raise self._unusable(str(error)[:200]) from error
+        except (ValidationError, JSONDecodeError, UnicodeDecodeError) as error:
+            raise self._unusable("a row is damaged") from error
+
+    def _unusable(self, cause: str) -> StorageError:
+        return StorageError(f"cannot use {self.path} as memory: {cause}. Pass another --memory, or --memory off")

@@ -13,6 +13,7 @@ from pydantic import Field, ValidationError
 
 from hotloop.agents.forecast import bins, scores
 from hotloop.agents.forecast.bins import Array
+from hotloop.memory.files import append
 from hotloop.memory.records import Record
 
 LEARNED = "learned"
@@ -144,8 +145,7 @@ def record_path(memory: Path) -> Path:
 
 def append_entry(path: Path, entry: Entry) -> None:
     """One write, so that many processes can share the file. The first newline ends a line that a kill cut short."""
-    with path.open("ab", buffering=0) as file:
-        file.write(f"\n{entry.model_dump_json()}".encode())
+    append(path, f"\n{entry.model_dump_json()}".encode())
 
 
 def read_entries(path: Path, hardware: str) -> list[Entry]:

@@ -64,6 +64,7 @@ def game_plans(state: State, run: Run) -> list[Plan]:
     effort, name = run.effort, run.options.search
     budget = effort.seeds + effort.tuning_rounds * effort.tuning_width
     drafts = [draft for draft in state.drafts if (draft.plan.strategy, draft.plan.origin) == (name, "compiler")]
+    drafts = [draft for draft in drafts if not draft.postponed]
     if run.trace is None or len(drafts) >= budget:
         return []
     match = _matches[run.log] = _matches.get(run.log) or _Match(run)

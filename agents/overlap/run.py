@@ -83,7 +83,8 @@ class _Run:
 
         if self._memory and stop_reason == "finished":
             raced = {strategy: times.median_us for strategy, times in final.times.items()}
-            remember(self._memory, judge, {**search.problems, **raced})
+            with self._memory.warning_only(lambda text: log.append(events.Notice(text=text))):
+                remember(self._memory, judge, {**search.problems, **raced})
         write_whole(self._folder / "kernel.py", final.sources[final.winner])
         return OverlapResult(
             task=judge.survey.name,

@@ -15,6 +15,7 @@ from hotloop.agents.result import Result
 from hotloop.agents.search import search
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import CandidateJudged, Listener, read_events
+from hotloop.memory.files import StorageError
 from hotloop.tasks import Task, TaskError, recorded
 from hotloop.tools.judge import speed
 from hotloop.tools.judge.accuracy import errors
@@ -47,11 +48,13 @@ def remix_region(
     options = options.model_copy(update={"device": spot.device})
     try:
         task = region_task(spot.key, spot.source, inputs[0], run_folder)
-        result = search(task, options, bench, run_folder, listener, started)
+        result = search(task, options, bench, run_folder, listener, started, whole_baselines=True)  # Inductor may win
         events = list(read_events(run_folder / "events.jsonl"))
         judged = [event for event in events if isinstance(event, CandidateJudged) and event.run == events[-1].run]
         raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
         winner, reason = _winner(task, result, raced, inputs[1:], options, bench)
+    except StorageError:
+        raise
     except TaskError as error:
         raise Unfit(str(error)) from None
     eager_us = result.baselines_us["eager"]

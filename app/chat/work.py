@@ -3,14 +3,16 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from hotloop.agents.control import Control
+from hotloop.agents.loading import in_time, load_guarded
 from hotloop.agents.options import Options
 from hotloop.agents.result import Result
 from hotloop.chat.reading import Request, code_in
 from hotloop.memory.events import Listener
-from hotloop.tasks import TaskError, load_task
+from hotloop.tasks import TaskError
 
 Turns = list[dict[str, str]]
 
@@ -22,7 +24,10 @@ def optimize(
     from hotloop.agents.machine import choose_device
 
     device = choose_device(options.device)
-    task = load_task(request.spec, device=device, inputs=request.inputs, dtype=options.dtype, mode=options.mode)
+    how = {"device": device, "inputs": request.inputs, "dtype": options.dtype, "mode": options.mode}
+    task = in_time(partial(load_guarded, request.spec, **how), request.spec, options, started)
+    if isinstance(task, Result):
+        raise TaskError(task.reason)
     if control.stopped.is_set():
         raise TaskError("stopped before the run began")
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sqlite3
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -171,8 +170,6 @@ def _opened(choice: str | None, create: bool = False) -> Iterator["Memory"]:
             terminal.fail("memory is off" if path is None else f"there is no memory at {path}")
         try:
             yield Memory(path)
-        except sqlite3.DatabaseError as error:
-            terminal.fail(f"cannot use {path} as memory: {error}")
         except UnicodeEncodeError:
             terminal.fail("an argument is not valid text")
 
@@ -187,9 +184,9 @@ def _writing(out: Path, store: "Memory") -> Iterator[None]:
         terminal.fail(f"{out} exists, and only a .jsonl file is overwritten: name another")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        yield
     except OSError as error:
         terminal.fail(f"cannot write {out}: {error.strerror}")
+    yield
 
 
 def _say(text: str) -> None:

@@ -1,8 +1,9 @@
 """hotloop optimize"""
 
 import time
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -50,7 +51,9 @@ def optimize(
 
         options = settings_among(given)
 
+        from hotloop.agents.loading import in_time
         from hotloop.agents.machine import choose_device
+        from hotloop.agents.result import Result
         from hotloop.display import show_result, watching
         from hotloop.tasks import load_task
         from hotloop.tools.judge.certificate import read_text
@@ -58,16 +61,22 @@ def optimize(
         own_kernel = read_text(start_from) if start_from else None
         with watching(options) as listener:
             device = choose_device(options.device)
-            loaded = load_task(
-                task, device=device, inputs=inputs or (), dims=dims or (), dtype=options.dtype, mode=options.mode
-            )
+            how: dict[str, Any] = {
+                "inputs": inputs or (),
+                "dims": dims or (),
+                "dtype": options.dtype,
+                "mode": options.mode,
+            }
+            loaded = in_time(partial(load_task, task, device=device, **how), task, options, started)
+            if isinstance(loaded, Result):
+                result = loaded
+            else:
+                from hotloop.agents.workbench import Workbench
 
-            from hotloop.agents.workbench import Workbench
+                with Workbench(options) as bench:
+                    from hotloop.agents.ranged import search_any  # takes seconds, while the judge's workers start
 
-            with Workbench(options) as bench:
-                from hotloop.agents.ranged import search_any  # takes seconds, while the judge's workers start
-
-                result = search_any(loaded, options, bench, out, listener, started, own_kernel)
+                    result = search_any(loaded, options, bench, out, listener, started, own_kernel)
     if json:
         terminal.print_json(result.model_dump(mode="json"))
     else:

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Literal
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
+from hotloop.agents.folders import RUNS
 from hotloop.agents.options import Options
+from hotloop.memory.files import storage_errors
 from hotloop.sandbox import SandboxError
 from hotloop.tasks import TaskError
 
@@ -29,7 +31,8 @@ Improve on it with apply_moves, or write your own and submit_kernel. Finish with
 
 class Tools:
     def __init__(self, options: Options) -> None:
-        self._options = options.model_copy(update={"model": None})  # the agent is the model, so nothing is spent here
+        # The agent is the model and keeps the time, so nothing is spent or cut short here.
+        self._options = options.model_copy(update={"model": None, "max_time": None})
         self._thread = ThreadPoolExecutor(1, "tools")  # the judge and its locks belong to one thread
         self._stack = ExitStack()
         self._bench: Workbench | None = None
@@ -108,14 +111,14 @@ class Tools:
 
     def _load(self, spec: str, inputs: Sequence[str], dtype: str | None, mode: str | None) -> str:
         # These take seconds to import, and a client waits only so long for a server to start.
+        from hotloop.agents.loading import load_guarded
         from hotloop.agents.machine import choose_device
         from hotloop.agents.workbench import Workbench
         from hotloop.mcp_server.session import Session
-        from hotloop.tasks import load_task
 
         options = self._options
         device = choose_device(options.device)
-        task = load_task(spec, device=device, inputs=inputs, dtype=dtype or options.dtype, mode=mode or options.mode)
+        task = load_guarded(spec, device=device, inputs=inputs, dtype=dtype or options.dtype, mode=mode or options.mode)
         if self._bench is None:
             self._bench = self._stack.enter_context(Workbench(options))
             self._stack.callback(self._unload)
@@ -135,7 +138,7 @@ class Tools:
 
     async def _call(self, work: Callable[[], str]) -> str:
         def quietly() -> str:
-            with redirect_stdout(sys.stderr):
+            with redirect_stdout(sys.stderr), storage_errors(RUNS.absolute()):
                 return work()
 
         try:
