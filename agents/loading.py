@@ -43,16 +43,27 @@ def out_of_time(name: str, doing: str, options: Options, started: float, **field
 
 def load_guarded(spec: str, **arguments: Any) -> Task:
     """`load_task`, once a worker has lived through loading and tracing it."""
-    _try_in_worker(spec, {"spec": spec, "arguments": arguments})
+    with _workers() as pool:
+        _try_in_worker(pool, spec, {"spec": spec, "arguments": arguments})
     return load_task(spec, **arguments)
 
 
-def capture_guarded(capture: Callable[[], Task], name: str) -> Task:
-    """The same for a live module, which only a fork can see. Where forking is unsafe, it is captured here."""
-    task = _capture_in_fork(capture, name) if crash.can_fork() else None
-    task = task or capture()
-    _try_in_worker(name, {"task": task.model_dump(mode="json")})
+def capture_guarded(capture: Callable[[], Task], target: object) -> Task:
+    """The same for `from_live` on `target`, which only a fork can see. Where forking is unsafe, it is captured here."""
+    from torch import nn
+
+    from hotloop.tasks import lazy
+
+    with _workers() as pool:
+        task = _capture_in_fork(capture, name_of(target)) if crash.can_fork() else None
+        if task is None or (isinstance(target, nn.Module) and lazy.waiting(target)):  # it must get its weights here
+            task = capture()
+        _try_in_worker(pool, task.name, {"task": task.model_dump(mode="json")})
     return task
+
+
+def name_of(target: object) -> str:
+    return getattr(target, "__name__", type(target).__name__).strip("<>")
 
 
 def serve(message: dict[str, Any], fds: list[int]) -> dict[str, Any]:
@@ -67,9 +78,13 @@ def serve(message: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     return {}
 
 
-def _try_in_worker(name: str, message: dict[str, Any]) -> None:
-    pool = Pool(choose_runner("none", "cpu"), f"{__name__}:serve", "cpu", warm=0, preload=_PRELOAD)
-    with pool, open(os.memfd_create("dump"), errors="replace") as dump:
+def _workers() -> Pool:
+    """They start from the imports that the judge needs next, so waiting for one costs little."""
+    return Pool(choose_runner("none", "cpu"), f"{__name__}:serve", "cpu", preload=_PRELOAD)
+
+
+def _try_in_worker(pool: Pool, name: str, message: dict[str, Any]) -> None:
+    with open(os.memfd_create("dump"), errors="replace") as dump:
         try:
             pool.call(message | {"folder": os.getcwd()}, [dump.fileno()], TIMEOUT_S)
         except WorkerFault as fault:
