@@ -17,6 +17,7 @@ RETRY_S = 0.005  # until the thread is at a place where it can be interrupted
 AGAIN_S = 2.0  # after an interrupt, in case the work swallowed it
 # Interrupting these would leave a module half imported, or a mode of torch's half switched.
 _WHOLE = frozenset({"_find_and_load", "__exit__", "__del__"})
+_CALLBACKS = frozenset({"weakref", "_weakrefset", "torch.utils.weak"})  # Python would print the interrupt, and go on
 
 _expired: set[int | None] = set()  # the threads that have been interrupted, and have not yet left `within`
 
@@ -83,8 +84,9 @@ def _interruptible(thread: threading.Thread, base: FrameType) -> bool:
     frame, in_library = sys._current_frames().get(thread.ident or 0), True
     while frame and frame is not base:
         # Our own context managers wait for the device and for workers as they are entered, and are safe to interrupt.
-        in_library &= not str(frame.f_globals.get("__name__")).startswith("hotloop")
-        if frame.f_code.co_name in _WHOLE or (in_library and frame.f_code.co_name == "__enter__"):
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        in_library &= not module.startswith("hotloop")
+        if function in _WHOLE or module in _CALLBACKS or (in_library and function == "__enter__"):
             return False
         frame = frame.f_back
     return frame is base
