@@ -1,6 +1,5 @@
 """The `hotloop` command."""
 
-import gc
 import os
 import sys
 import traceback
@@ -73,6 +72,4 @@ def _run() -> int:
     except Exception:
         traceback.print_exc()
         return 1
-    finally:
-        gc.freeze()  # collecting torch's objects, as Python exits, takes up to seconds
     return 0
