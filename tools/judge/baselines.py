@@ -109,5 +109,6 @@ def constant(stage: Stage, oracle: Oracle, reference: Remote, new_weights: bool)
                 raise
     if indices := stage.integer_weights if new_weights else stage.integer_inputs:
         case = oracle.with_integers(integer_case(stage.seed, new_weights), indices)
-        return evidence and not (case.integers and moves_truth(case))
+        all_varied = len(case.integers) == len(indices)
+        return evidence and all_varied and not moves_truth(case)
     return evidence

@@ -21,7 +21,7 @@ _LOSSES = {"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"}
 _DIVISIONS = {"floor_divide", "remainder", "fmod", "div"}
 CHECKED = {
     *(*_ALONG_DIM, *_BY_AXIS, *_BAGS, *_LOSSES, "embedding", "embedding_renorm", "take", "put", "repeat_interleave"),
-    *("masked_scatter", "binary_cross_entropy", "_assert_async"),
+    *("masked_scatter", "binary_cross_entropy", "_assert_async", "_grouped_mm"),
 }
 # In the name of an argument, these mean that its values become addresses.
 _ADDRESSES = ("index", "indices", "target", "offs", "length", "seq", "sizes", "sorter", "pivots")
@@ -84,6 +84,11 @@ def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int
         yield torch.broadcast_tensors(given["mask"], x)[0].sum(), 0, given["source"].numel()
     elif name == "binary_cross_entropy":
         yield from ((values, 0, 1) for values in (x, given["target"]))
+    elif name == "_grouped_mm":
+        if (ends := given["offs"]) is not None:
+            other = given["mat2"]
+            size = other.shape[-1] if x.dim() == 3 else x.shape[0] if other.dim() == 3 else x.shape[1]
+            yield from ((ends, 0, size), (ends.diff(), 0, size))
     elif name == "_assert_async":
         yield (x != 0).long(), 1, 1
     else:

@@ -1,7 +1,7 @@
 """What a kernel may give in each case: the truth that describes the op, and what near ties leave open."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Broken(Exception):
 class _Known:
     expected: list[Expected]
     plain: list[Expected | None] | None = None
-    bands: list[Band] | None = None
+    bands: dict[bool, list[Band]] = field(default_factory=dict)  # by thoroughness
 
 
 class Expectations:
@@ -54,10 +54,9 @@ class Expectations:
         try:
             own = self.expected(self.own)
         except Broken:
-            if not self._typed:
-                raise
-            self._typed, self.promoted = False, True  # it has sparse tensors, say. The ceiling on noise still holds
-            self._has_near_ties = False
+            # Only the first takes sparse tensors, and only the second an op that has no float64.
+            self._typed, self.promoted = not self._typed, self._typed
+            self._has_near_ties &= self._typed
             own = self.expected(self.own)
         self._has_nan, self._has_fills = _has_nan(own), any(one.fills is not None for one in own)
 
@@ -83,7 +82,7 @@ class Expectations:
             if case.name == "timed" or case.name.endswith("+") or (large and not (keep_own and case == self.own)):
                 del self._known[case]
             elif large:
-                known.plain = known.bands = None
+                known.plain, known.bands = None, {}
 
     def plain(self, case: Case) -> list[Expected | None]:
         """Plain float64, for each result in which it lies within one rounding of the second truth."""
@@ -100,12 +99,17 @@ class Expectations:
             ]
         return known.plain
 
-    def nearest(self, case: Case, results: Sequence[Tensor]) -> list[Expected]:
-        """The truth, with its near ties settled as near to `results` as noise allows."""
+    def nearest(self, case: Case, results: Sequence[Tensor], thorough: bool = False) -> list[Expected]:
+        """The truth, with its near ties settled as near to `results` as noise allows.
+
+        `thorough` also tries ties between more than two, which takes many more runs.
+        """
         expected = self.expected(case)
-        if not self._has_near_ties:
+        if not self._has_near_ties or (thorough and not self._traits.selections):
             return expected
-        bands = self._known[case].bands or self._bands(case, results[: len(self._stage.outputs)])
+        bands = self._known[case].bands.get(thorough) or self._bands(
+            case, results[: len(self._stage.outputs)], thorough
+        )
         return [one.nearest(result, *band) for one, result, band in zip(expected, results, bands, strict=True)]
 
     def with_integers(self, case: Case, indices: Sequence[int], ways: Sequence[Way] = WAYS) -> Case:
@@ -164,7 +168,7 @@ class Expectations:
         expected = replace(Expected.of(slot.name, values, dtype), exact=exact, cast=self._typed)
         return expected.without_fills() if self._has_fills or case.draw is None else expected
 
-    def _bands(self, case: Case, outputs: Sequence[Tensor]) -> list[Band]:
+    def _bands(self, case: Case, outputs: Sequence[Tensor], thorough: bool) -> list[Band]:
         """Indices that are returned are checked and then followed. Any other jump is leaned on from both sides."""
         known = self._known[case]
         centre, theirs = [one.values for one in known.expected], outputs[:0]
@@ -175,7 +179,7 @@ class Expectations:
                 centre, theirs = values, outputs
                 if not following.unsettled:
                     return [(value, value) for value in centre]
-        bands, spread = self._lean(case, centre, theirs)
+        bands, spread = self._lean(case, centre, theirs, _SIDES if thorough else _SIDES[:2])
         for place, one in enumerate(known.expected):
             if _is_open(bands[place], one):
                 if case != self.own:
@@ -183,16 +187,19 @@ class Expectations:
                 bands[place] = (centre[place], centre[place])
                 spread.pop(place, None)
         self.spread[case] = spread
-        known.bands = None if theirs else bands
+        if not theirs:
+            known.bands[thorough] = bands
         return bands
 
-    def _lean(self, case: Case, centre: list[Tensor], theirs: Sequence[Tensor]) -> tuple[list[Band], dict[int, Errors]]:
+    def _lean(
+        self, case: Case, centre: list[Tensor], theirs: Sequence[Tensor], sides: Sequence[int]
+    ) -> tuple[list[Band], dict[int, Errors]]:
         """A band holds an element that depends on one near tie. One that sums over several can lie outside it.
 
         Then, if near ties are few, their effect is allowed as noise. If they are many, eager's own noise has it.
         """
         bands, spread = [(value, value) for value in centre], dict[int, Errors]()
-        for side in _SIDES:
+        for side in sides:
             leaning = self._leaning(side, theirs)
             values = self._try(case, leaning)
             if leaning.free and case.exact:

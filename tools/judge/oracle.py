@@ -69,9 +69,10 @@ class Oracle(Expectations):
             either = [one or some[0][0] for one, some in zip(plain, truths, strict=True)]
             for some, one, measured in zip(truths, plain, self._measure(case, results, either), strict=True):
                 some += [measured] if one else []
-        if first_wrong() is not None and (nearest := self.nearest(case, results)) is not self.expected(case):
-            for some, measured in zip(truths, self._measure(case, results, nearest), strict=True):
-                some[0] = measured
+        for thorough in (False, True):
+            if first_wrong() is not None and (near := self.nearest(case, results, thorough)) is not self.expected(case):
+                for some, measured in zip(truths, self._measure(case, results, near), strict=True):
+                    some[0] = measured
         while (wrong := first_wrong()) is not None and not truths[wrong][0][1].mismatches and self.listen(case):
             pass
         note = "" if wrong is None else explain(case, results[wrong], *truths[wrong][0], self.allowed(case)[wrong])

@@ -15,7 +15,8 @@ _MOST_PARAMETERS = 8
 
 def _without_tail(x: Tensor) -> Tensor:
     x = x.clone()
-    x[(-1,) * x.dim()] = 0
+    if x.numel():
+        x[(-1,) * x.dim()] = 0
     return x
 
 

@@ -147,10 +147,10 @@ class _Shadowed(TorchDispatchMode):
         if not any(map(_narrow, [*tensors, *tree_leaves(result)])) or (not tensors and result.element_size() == 2):
             return result  # integers wrap as they are, and a 16-bit constant is the value that it was rounded to
         try:
-            true = call_in_float64(func, true_args, true_kwargs)
+            true = _as_wide_as_it_goes(func, true_args, true_kwargs)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # it has no float64, like a product of 8-bit floats: eager's result is all there is
+        except Exception:  # a registered op may refuse in any way, and eager's result is then all there is
             for tensor in written:
                 self._keep(tensor, tensor)
             return result
@@ -301,6 +301,22 @@ class _Shadowed(TorchDispatchMode):
         storage = torch.empty(len(_all_of(indices)), dtype=torch.int64, device=indices.device).untyped_storage()
         _over(storage, indices, torch.int64).copy_(positions)
         self._positions[indices.untyped_storage()] = (number, storage)
+
+
+def _as_wide_as_it_goes(func: Any, args: Any, kwargs: Any) -> Any:
+    """Some ops have no float64, such as grouped products and those of 8-bit floats."""
+
+    def single(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return torch.float32 if value in (torch.float16, torch.bfloat16) else value
+        return value.float() if is_float(value) and value.dtype == torch.float64 else value
+
+    try:
+        return call_in_float64(func, args, kwargs)
+    except Exception as error:
+        if func._schema.is_mutable or isinstance(error, torch.OutOfMemoryError):
+            raise
+    return tree_map(widen, func(*tree_map(single, args), **tree_map(single, kwargs)))
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:

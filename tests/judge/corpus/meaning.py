@@ -31,6 +31,7 @@ if not hasattr(self, "wide"):
     self.wide = self.levels.float()
 return x @ self.wide.t() * self.scales
 """
+GROUPED = "group = (torch.arange(8, device=x.device)[:, None] >= ends).sum(1)\n"
 SEGMENTS = "at = torch.arange(40, device=x.device)\ninside = (at >= starts[:-1, None]) & (at < starts[1:, None])\n"
 
 RIGHT_MEANINGS = [
@@ -47,6 +48,7 @@ RIGHT_MEANINGS = [
     Kernel("exponent by frexp", "bits", "return torch.where(x == 0, 0, torch.frexp(x).exponent + 126)"),
     Kernel("sign bit cleared", "bits_in_place", "return (x * 3).abs() + 1"),
     Kernel("wraps", "hash", "return (x.long() * 1103515245 + 12345).int().float() * 2.0**-31"),
+    Kernel("a product for each row", "no_float64", GROUPED + "return (x[:, None] @ self.w[group])[:, 0]"),
     Kernel("float32 for bfloat16", "int8_bf16", QUANTISE.format("y.round()", BF16_SCALE)),
     Kernel("its own code", "int8_bf16", OWN.format("x")),
     Kernel("reciprocal", "int8", QUANTISE.format("y.round()", "top / 127")),
@@ -101,6 +103,7 @@ WRONG_MEANINGS = [
     Kernel("float64's branch", "branch", "return x * 3", "'own'"),
     Kernel("wrong shift", "bits", "return (x.view(torch.int32) >> 22) & 255", "integers differ"),
     Kernel("sign bit kept", "bits_in_place", "return x * 3 + 1", "'own'"),
+    Kernel("one group", "no_float64", "return x @ self.w[0]", "'own'"),
     Kernel("does not wrap", "hash", "return (x.long() * 1103515245 + 12345).float() * 2.0**-31", "'own'"),
     Kernel("truncates", "int8_bf16", QUANTISE.format("y", BF16_SCALE), "integers differ"),
     Kernel("off by one far from ties", "int8_bf16", QUANTISE.format(ONE_OFF, BF16_SCALE), "integers differ"),

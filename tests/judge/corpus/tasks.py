@@ -115,6 +115,13 @@ OPS = {
     "bits": Op(SMALL, "return (x.view(torch.int32) >> 23) & 255"),
     "bits_in_place": Op(SMALL, "y = x * 3\ny.view(torch.int32).bitwise_and_(2**31 - 1)\nreturn y + 1"),
     "hash": Op("torch.randint(0, 50000, (8, 16)).int()", "return (x * 1103515245 + 12345).float() * 2.0**-31"),
+    "no_float64": Op(
+        "torch.randn(8, 32), torch.tensor([4, 6, 8]).int()",
+        "return torch._grouped_mm(x, self.w, ends)",
+        "self.w = nn.Parameter(torch.randn(3, 32, 16))",
+        "x, ends",
+        dtype="bfloat16",
+    ),
     # Near ties
     "int8": Op("torch.randn(256, 512)", INT8),
     "int8_bf16": Op("torch.randn(64, 512)", INT8, dtype="bfloat16"),
