@@ -90,7 +90,9 @@ class Expected:
         return replace(self, values=values)
 
     def relative(self, error: float) -> float:
-        return min(error / (self.size.total_rms or 1.0), 1e300)
+        """Values too small for the dtype may be flushed, which is no large error."""
+        least = torch.finfo(self.dtype).tiny if inexact(self.dtype) else 0.0
+        return min(error / max(self.size.total_rms or 1.0, least), 1e300)
 
     def allowed(self, noise: Errors | None, precision: Precision) -> Errors:
         if self.exact or not inexact(self.dtype):

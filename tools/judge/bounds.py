@@ -64,7 +64,7 @@ def _axes(given: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
 
 def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
     """Values with the least and the most that they may be."""
-    x = given.get("self", given.get("weight"))
+    x: Any = given.get("self", given.get("weight"))
     if name in _BY_AXIS:
         yield from ((index, -size, size - 1) for index, size in _axes(given))
     elif name in _ALONG_DIM:
@@ -105,7 +105,7 @@ def _objection(name: str, given: dict[str, Any]) -> str | None:
         whole = not torch.result_type(given["self"], divisor).is_floating_point
         return "divides by zero" if whole and not bool(divisor.all()) else None
     if name in ("searchsorted", "bucketize"):
-        edges = given.get("sorted_sequence", given.get("boundaries"))
+        edges: Any = given.get("sorted_sequence", given.get("boundaries"))
         return None if given.get("sorter") is None and bool((edges.diff() >= 0).all()) else "needs sorted boundaries"
     for argument, value in given.items():
         if (not name or any(word in argument for word in _ADDRESSES)) and any(map(_is_index, tree_leaves(value))):

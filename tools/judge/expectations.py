@@ -19,8 +19,7 @@ from hotloop.tools.judge.truth import Truth
 
 _KEPT_BYTES = 64 << 20  # a truth this small is kept for the next candidate
 _SIDES = (1, -1, 2, -3, 4, -5, 6, -7, 8, -9, 10, -11)  # beyond the first two, for ties between more than two
-_SPARSE = 0.02  # fewer near ties than this are too few for eager's own flips to measure their effect
-_NEARLY_ALL = 0.9
+_FLIPPED = 0.02  # the share of an op's results whose flips count as noise. More would admit a dropped cast
 _OPEN = 0.5  # of a result's elements and of its RMS: if near ties move more, the case tells nothing
 
 Band = tuple[Tensor, Tensor]  # the least and the greatest value of each element
@@ -194,10 +193,8 @@ class Expectations:
     def _lean(
         self, case: Case, centre: list[Tensor], theirs: Sequence[Tensor], sides: Sequence[int]
     ) -> tuple[list[Band], dict[int, Errors]]:
-        """A band holds an element that depends on one near tie. One that sums over several can lie outside it.
-
-        Then, if near ties are few, their effect is allowed as noise. If they are many, eager's own noise has it.
-        """
+        """A band holds an element that depends on one near tie. One that sums over several can lie outside it, so
+        their effect is allowed as noise too."""
         bands, spread = [(value, value) for value in centre], dict[int, Errors]()
         for side in sides:
             leaning = self._leaning(side, theirs)
@@ -208,13 +205,13 @@ class Expectations:
                 self._has_near_ties = False  # it only rounds or compares its arguments
                 break
             for place, value in enumerate(values):
-                moved, many = share_unlike(value, centre[place]), leaning.flipped > _SPARSE
-                summed = moved > 1.5 * leaning.flipped > 0 and self._slots[place].torch_dtype.itemsize > 1
-                summed &= value.is_floating_point() and abs(side) == 1
-                if moved and not (summed and many and moved > _NEARLY_ALL and not self._traits.selections):
-                    bands[place] = _stretched(bands[place], value)
-                if summed and not many:
-                    found = errors(value, centre[place])
+                if not (moved := share_unlike(value, centre[place])):
+                    continue
+                bands[place] = _stretched(bands[place], value)
+                summed = abs(side) == 1 and moved > 1.5 * leaning.flipped > 0
+                if summed and value.is_floating_point() and self._slots[place].torch_dtype.itemsize > 1:
+                    found, scale = errors(value, centre[place]), min(1.0, _FLIPPED / leaning.flipped) ** 0.5
+                    found = Errors(found.rms * scale, found.worst * scale)
                     spread[place] = found.plus(spread[place]) if place in spread else found
             if side == -1 and (not leaning.free or all(low is high for low, high in bands)):
                 break

@@ -232,7 +232,7 @@ class _Shadowed(TorchDispatchMode):
         storage = x.untyped_storage()
         if storage in self._shadows:
             whole = _all_of(x)
-            whole.copy_(self.true(whole) if x.is_complex() else self._cast(whole, x.dtype))
+            whole.copy_(self.true(whole) if x.is_complex() else self._jump(whole, lambda value: value, False))
             del self._shadows[storage]
             self._inexact.discard(storage)
         self._as_bits.add(storage)

@@ -37,6 +37,7 @@ SEGMENTS = "at = torch.arange(40, device=x.device)\ninside = (at >= starts[:-1, 
 RIGHT_MEANINGS = [
     Kernel("with an FMA", "residual", FUSED + "return v.bfloat16(), v - v.bfloat16().float()"),
     Kernel("round trip kept", "round_trip", FUSED + "return v.half().float() @ self.w"),
+    Kernel("K reversed", "cast_between", "return (x.flip(1) @ self.w.flip(0)).half().float() @ self.w.t()"),
     Kernel("cast by copying", "copied", "return x.half().float() * 3"),
     Kernel("cast kept", "rms_cast", RMS.format(1e-6) + "return (y.bfloat16().float() * self.w.float()).bfloat16()"),
     Kernel("cast dropped", "rms_cast", RMS.format(1e-6) + "return (y * self.w.float()).bfloat16()"),
@@ -92,6 +93,7 @@ RIGHT_MEANINGS = [
 WRONG_MEANINGS = [
     Kernel("zeros for what is left", "residual", FUSED + "return v.bfloat16(), torch.zeros_like(v)", "output 1"),
     Kernel("round trip dropped", "round_trip", FUSED + "return v @ self.w", "'own'"),
+    Kernel("cast dropped", "cast_between", "return x @ self.w @ self.w.t()", "'own'"),
     Kernel("cast dropped", "copied", "return x * 3", "'own'"),
     Kernel("weight ignored", "rms_cast", RMS.format(1e-6) + "return y.bfloat16()", "'weights'"),
     Kernel("float64's eps", "default_eps", RMS.format(2.0**-52) + "return y", "'rows'"),

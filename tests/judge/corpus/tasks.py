@@ -91,6 +91,7 @@ OPS = {
     # What plain float64 misreads
     "residual": Op("torch.randn(256, 512)", "v = x * 1.7 + 0.3\nhi = v.bfloat16()\nreturn hi, v - hi.float()"),
     "round_trip": Op("torch.randn(128, 256)", "return (x * 1.7 + 0.3).half().type_as(x) @ self.w", MATRIX),
+    "cast_between": Op("torch.randn(512, 256)", "return (x @ self.w).half().float() @ self.w.t()", MATRIX),
     "copied": Op(SMALL, "return torch.empty_like(x, dtype=torch.half).copy_(x).float() * 3"),
     "rms_cast": Op(
         "torch.randn(32, 256)",
