@@ -1,14 +1,16 @@
 """Traces a live module with torch.export, and says why when that cannot be done."""
 
 import io
+import logging
 import traceback
-from collections.abc import Sequence
-from contextlib import redirect_stderr, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._functorch import config as functorch_config
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -17,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from hotloop.tasks.axes import resized
 from hotloop.tasks.dims import Dim, dynamic_shapes
+from hotloop.tasks.dropout import DROPOUT
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.program import traced_leaves
 
@@ -44,16 +47,68 @@ def capture(name: str, module: nn.Module, inputs: Sequence[Any], dims: Sequence[
     hooks = module.register_forward_pre_hook(before, prepend=True), module.register_forward_hook(after)
     with blame(f"{name}: torch.export"), torch.no_grad(), hooks[0], hooks[1]:
         try:
-            with redirect_stderr(io.StringIO()):  # export prints all of the graph so far when it fails
-                exported = export(module, examples, shapes if dims else None)
-        except GuardOnDataDependentSymNode as error:
-            cause = f"the code branches on a tensor's values, or needs a size that depends on them{_where(error)}"
-            advice = "use torch.where or torch.cond, or put it in a file and name it as file.py:name"
-            raise TaskError(f"{name}: torch.export raised, since {cause}; {advice}") from error
+            exported = export(module, examples, shapes if dims else None, examples)
+        except NeedsValues as error:
+            raise TaskError(f"{name}: {error}") from error
     return exported, returned[0]
 
 
-def export(module: nn.Module, examples: tuple[Any, ...], shapes: Any) -> ExportedProgram:
+class NeedsValues(Exception):
+    """The code branches on its tensors' values, and cannot be traced without them."""
+
+
+def export(
+    module: nn.Module, examples: tuple[Any, ...], shapes: Any, real: tuple[Any, ...] | None = None
+) -> ExportedProgram:
+    """Code that branches on values is traced along the path that the `real` examples take, with an assertion at each
+    branch. They are left as they are."""
+    with _quiet(), _AsInEager():
+        try:
+            return _export(module, examples, shapes)
+        except GuardOnDataDependentSymNode as error:
+            cause = f"the code branches on a tensor's values, or needs a size that depends on them{_where(error)}"
+            refusal = NeedsValues(f"{cause}; use torch.where or torch.cond")
+            if real is None or shapes is not None:
+                raise refusal from error
+        try:
+            with functorch_config.patch(fake_tensor_propagate_real_tensors=True):
+                return _export(module, real, None)
+        except (RuntimeError, AssertionError) as error:  # not every version of torch follows every branch
+            raise refusal from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed trace prints its graph and logs its causes, and one that follows values logs each branch."""
+    loggers = [
+        logging.getLogger(f"torch.{name}") for name in ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes")
+    ]
+    before = [logger.disabled for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.disabled = True
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        for logger, disabled in zip(loggers, before, strict=True):
+            logger.disabled = disabled
+
+
+class _AsInEager(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").removesuffix(".default")
+        if DROPOUT.fullmatch(name):  # when it is off it gives its very argument in eager, and a copy in a trace
+            given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+            if given.get("p") == 0 or not given.get("train", given.get("training")):
+                return given["input"]
+        if name == "allclose":  # these two cannot be traced, and what they stand for can
+            return torch.isclose(*args, **kwargs).all().item()
+        if name == "equal" and len(args) == 2:
+            return args[0].shape == args[1].shape and (args[0] == args[1]).all().item()
+        return func(*args, **kwargs)
+
+
+def _export(module: nn.Module, examples: tuple[Any, ...], shapes: Any) -> ExportedProgram:
     """torch.export, also for a forward that calls torch.autograd.grad. Such a module loses its forward and its hooks.
 
     Export records ops above autograd, where the tensors that they save are unknown, and torch may crash on those.

@@ -5,7 +5,7 @@ import re
 
 from torch import nn
 
-_FUNCTION = re.compile(r"(feature_)?(alpha_)?dropout([123]d)?_?")
+DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout([123]d)?_?")
 
 
 def rates(module: nn.Module) -> list[tuple[str, str]]:
@@ -42,7 +42,7 @@ def without_dropout_calls(tree: ast.Module) -> ast.Module:
         if root not in from_torch:
             continue
         function = attributes[-1] if attributes else from_torch[root]
-        if _FUNCTION.fullmatch(function):
+        if DROPOUT.fullmatch(function):
             _set_zero(call, 1, "p", add=True)
         elif function == "scaled_dot_product_attention":
             _set_zero(call, 4, "dropout_p", add=False)

@@ -18,18 +18,15 @@ from hotloop.tasks import results
 from hotloop.tasks.errors import TaskError
 
 MAX_CONSTANT_ELEMENTS = 4096
-RESERVED = {"self", "torch", "math", "float", "complex", "getattr", "abs", "round"}  # what forward's body may name
+RESERVED = {"self", "torch", "float", "complex", "getattr"}  # what forward's body may name
 _INFIX: dict[Any, str] = {
     **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.pow: "**", operator.mod: "%"},
     **{operator.floordiv: "//", operator.truediv: "/", operator.lshift: "<<", operator.rshift: ">>"},
     **{operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="},
     **{operator.and_: "&", operator.or_: "|", operator.xor: "^"},
 }
-_ON_NUMBERS: dict[Any, str] = {
-    **{operator.neg: "-", operator.pos: "+", operator.abs: "abs", round: "round"},
-    **{getattr(math, name): f"math.{name}" for name in ("floor", "ceil", "trunc")},
-    **{each: f"torch.{name}" for name, each in vars(torch).items() if name.startswith(("sym_", "_sym_"))},
-}
+_METHODS = (operator.neg, operator.pos, operator.abs, round, math.floor, math.ceil, math.trunc)
+_SYMBOLIC = {each: name for name, each in vars(torch).items() if name.startswith(("sym_", "_sym_"))}
 
 _PROGRAM = '''"""The operations that {name} runs on inputs like its examples."""
 
@@ -56,7 +53,6 @@ class Writer:
         self._lines: list[str] = []
         self._margin = ""
         self._autocasts = False
-        self._imports = {"import torch"}
         self._devices: dict[torch.device, _Code] = {}  # a task moves with its tensors; any other device stays
 
     def program(self, name: str, result: Any, definitions: str = "") -> str:
@@ -86,7 +82,7 @@ class Writer:
         returned = results.spell(result, lambda tensor: texts[id(tensor)], lambda symbol: texts[id(symbol)])
         self._write(f"return {returned}")
 
-        head = ["\n".join(sorted(self._imports)), results.helpers(returned), definitions]
+        head = ["import torch", results.helpers(returned), definitions]
         return _PROGRAM.format(
             name=name if name.isidentifier() else "a module",
             head="\n\n".join(filter(None, head)).strip(),
@@ -147,14 +143,9 @@ class Writer:
             return self._write_cond(*args)
         if name.startswith("aten._assert_tensor_metadata"):  # it would refuse the float64 run
             return None
-        if node.target in _ON_NUMBERS:
-            self._imports |= {"import math"} if _ON_NUMBERS[node.target].startswith("math.") else set()
-            call = f"{_ON_NUMBERS[node.target]}({', '.join(map(self._spell, args))})"
-            return _Code(call if call[0].isalpha() else f"({call})")
-        if node.target in _INFIX:
-            left, right = map(self._spell, args)
-            return _Code(f"({f'({left})' if left.startswith('-') else left} {_INFIX[node.target]} {right})")
         if not isinstance(node.target, OpOverload):
+            if code := arithmetic(node.target, [*map(self._spell, args)]):
+                return _Code(code)
             what = getattr(node.target, "__name__", name)
             raise TaskError(f"a live module cannot use {what}; put it in a file and name it as file.py:name")
         if _takes_another_default_dtype(node):
@@ -241,6 +232,18 @@ def _takes_another_default_dtype(node: fx.Node) -> bool:
     given = fx.node.map_arg((node.args, node.kwargs), lambda each: getattr(each.meta.get("val"), "dtype", None))
     is_given = any(each is dtype for each in pytree.tree_leaves(given))
     return dtype != torch.float32 and getattr(node.meta.get("val"), "dtype", None) == dtype and not is_given
+
+
+def arithmetic(function: Any, arguments: list[str]) -> str | None:
+    """Python for a graph's call on plain numbers, if it is one. It names nothing but torch."""
+    if function in _SYMBOLIC:
+        return f"torch.{_SYMBOLIC[function]}({', '.join(arguments)})"
+    if function in _METHODS:
+        return f"({arguments[0]}).__{function.__name__}__({', '.join(arguments[1:])})"
+    if function not in _INFIX:
+        return None
+    left, right = arguments
+    return f"({f'({left})' if left.startswith('-') else left} {_INFIX[function]} {right})"
 
 
 def traced_leaves(result: Any) -> list[Any]:

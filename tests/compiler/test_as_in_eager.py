@@ -243,8 +243,30 @@ def test_an_index_out_of_range_fails(name, interpreter):
             rows = ROWS.index_fill(0, torch.tensor(0 if name == "index_put" else random.Random(bad).randrange(5)), bad)
             with pytest.raises((IndexError, RuntimeError)):
                 module(X, rows)
-            with pytest.raises(Exception, match=r"index out of range|class"):
+            with pytest.raises(Exception, match=r"index out of range|Class values"):
                 call(built, module, [X, rows], lambda *tensors, built=built, run=run: run(built.source, tensors))
+
+
+def branching(x, steps):
+    assert (x > -100).all()
+    y = x.add_(1) * 2
+    if x.isnan().any() or torch.equal(x, y):
+        y = y.nan_to_num()
+    for _ in range(int(steps.sum())):
+        y = y.tanh()
+    return y
+
+
+def test_a_branch_on_values_is_followed_and_another_path_is_declined_with_nothing_changed(back_end):
+    target, device, run = back_end
+    x, steps = X.to(device, copy=True), torch.tensor([1, 1], device=device)
+    built = first_choice(compiler.trace(Function(branching), [x, steps]), target)
+    assert torch.equal(x.cpu(), X)
+    (y,) = run(built.source, [x, steps])
+    assert torch.allclose(y.cpu(), ((X + 1) * 2).tanh().tanh(), atol=1e-6) and torch.equal(x.cpu(), X + 1)
+    for other, count in ((x.clone(), steps + 1), (x - 500, steps), (x * 0 - 1, steps)):
+        before = other.clone()
+        assert run(built.source, [other, count]) is None and torch.equal(other, before)
 
 
 def test_an_assertion_on_data_stays():

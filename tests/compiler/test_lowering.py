@@ -131,13 +131,14 @@ def test_an_op_without_a_rule_stays_a_call_and_is_named(interpreter):
     ("function", "cause"),
     [
         (lambda x: x[x > 0], "depends on data"),
-        (lambda x: x if x.sum() > 0 else -x, "torch.export failed"),
+        (lambda x: x if x.sum() > 0 else -x, "branches on a tensor's values"),
+        (lambda x: x.unsqueeze_(0), "changes the shape"),
         (lambda x: {x}, "returns a set"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_with_the_cause(function, cause):
     with pytest.raises(compiler.Untraceable, match=cause):
-        compiler.trace(Function(function), draw((5,)))
+        compiler.trace(Function(function), [torch.empty(5, device="meta")])
 
 
 def test_structure_ignores_sizes_but_not_ops():

@@ -79,7 +79,6 @@ def test_what_cannot_be_captured_is_refused_with_its_cause(tmp_path):
         (torch.relu, {"x": x}, "list of arguments"),
         (torch.relu, [], "no tensor"),
         (lambda x: x @ torch.ones(4), [x], "raised"),
-        (lambda x: x if x.sum() > 0 else -x, [x], "torch.export raised"),
         (lambda x: x.sum() * outside, [x], "pass it as an input"),
     ]:
         with pytest.raises(TaskError, match=words):

@@ -132,6 +132,19 @@ def test_a_tensor_that_is_made_on_the_cpu_stays_there(tmp_path):
     assert [each.device.type for each in task.build("cuda")(x)] == ["cuda", "cpu", "cuda"]
 
 
+def test_a_branch_on_values_is_followed_unless_sizes_vary(tmp_path):
+    def flip(x):
+        return x * 2 if x.sum() > 0 else -x
+
+    x = torch.rand(4)
+    program = from_live(flip, [x], tmp_path).build("cpu")
+    assert torch.equal(program(x + 1), (x + 1) * 2)
+    with pytest.raises(RuntimeError, match="assertion"):
+        program(-x)
+    with pytest.raises(TaskError, match=r"branches on a tensor's values.*test_ordinary_code.py, line \d+"):
+        from_live(flip, [x], tmp_path, dims={"n": (2, 9)}, axes=[{0: "n"}])
+
+
 def test_refusals_name_the_cause(tmp_path):
     x, counter = torch.ones(3), torch.zeros(1)
 
@@ -140,7 +153,6 @@ def test_refusals_name_the_cause(tmp_path):
             x.detach().requires_grad_().sum().backward()
 
     for target, inputs, words in [
-        (lambda x: x if x.sum() > 0 else -x, [x], r"branches on a tensor's values.*test_ordinary_code.py, line \d+"),
         (lambda x: x + counter[0].add_(1), [x], "writes to a tensor from outside|changes counter"),
         (lambda batch: batch.update(y=batch["x"] + 1), [{"x": x}], "changes a list or dict"),
         (lambda x: (x, lambda: x), [x], "returns a function"),

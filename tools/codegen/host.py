@@ -117,16 +117,19 @@ def _call(program: Program, call: Call) -> list[str]:
     if not call.writes.difference(program.inputs):
         return [invocation]
     if len(call.targets) == 1:
-        return [f"{call.targets[0]} = {_laid_out(invocation, program.buffers[call.targets[0]])}"]
-    kept = {name: _laid_out(name, program.buffers[name]) for name in call.targets if name != "_"}
+        return [f"{call.targets[0]} = {_laid_out(call, invocation, program.buffers[call.targets[0]])}"]
+    kept = {name: _laid_out(call, name, program.buffers[name]) for name in call.targets if name != "_"}
     return [f"{', '.join(call.targets)} = {invocation}", *(f"{k} = {code}" for k, code in kept.items() if code != k)]
 
 
-def _laid_out(code: str, buffer: Buffer) -> str:
-    """Which strides a call gives is known only once it has run."""
+def _laid_out(call: Call, code: str, buffer: Buffer) -> str:
+    """A kernel takes a bare pointer, and a trace is not sure of a call's strides, nor for every op of its dtype."""
     if buffer.dtype == ANY:
         return code
-    return f"{code}.contiguous()" if buffer.contiguous else f"{_allocation(buffer)}.copy_({code})"
+    if not buffer.contiguous:
+        return f"{_allocation(buffer)}.copy_({code})"
+    sure = call.allocates or call.op in (*_FUNCTIONS, "aten._unsafe_view.default")
+    return code + f".to(torch.{TORCH_DTYPES[buffer.dtype]})" * (not sure) + ".contiguous()"
 
 
 def load(source: str, folder: Path) -> Any:

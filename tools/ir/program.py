@@ -327,7 +327,9 @@ class Call:
     @cached_property
     def reads(self) -> frozenset[str]:
         names = {node.id for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Name)}
-        return frozenset(name for name in names - {"torch", "device", "float", "size"} if not name.startswith("_"))
+        return frozenset(
+            name for name in names - {"torch", "device", "float", "complex", "size"} if not name.startswith("_")
+        )
 
 
 Step = Nest | Call

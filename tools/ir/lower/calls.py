@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from hotloop.tasks.program import arithmetic
 from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index, linear, offset
 from hotloop.tools.ir.lower.aliases import storage_of
@@ -21,21 +22,14 @@ from hotloop.tools.ir.lower.layouts import is_dense, is_fixed, overlaps
 from hotloop.tools.ir.program import ANY, ASSUMPTION, TORCH_DTYPES, Buffer, Call, Nest
 from hotloop.tools.ir.text import show_argument
 
-_OPERATORS: dict[Any, str] = {
-    **{operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}", operator.pow: "({}) ** {}"},
-    **{operator.truediv: "{} / {}", operator.floordiv: "{} // {}", operator.mod: "{} % {}", operator.neg: "-{}"},
-    **{operator.lt: "{} < {}", operator.le: "{} <= {}", operator.gt: "{} > {}", operator.ge: "{} >= {}"},
-    **{operator.eq: "{} == {}", operator.ne: "{} != {}", operator.and_: "{} & {}", operator.or_: "{} | {}"},
-    **{operator.abs: "({}).__abs__()", operator.getitem: "{}[{}]", torch.sym_not: "not {}"},
-    **{torch.sym_ite: "{1} if {0} else {2}"},
-    **{each: f"({{}}).__{each.__name__}__()" for each in (math.floor, math.ceil, math.trunc)},
-    **{torch.sym_float: "float({})", torch.sym_int: "torch.sym_int({})", torch._sym_sqrt: "({}) ** 0.5"},  # type: ignore[attr-defined]
-    **{torch.sym_max: "torch.sym_max({}, {})", torch.sym_min: "torch.sym_min({}, {})"},
-}
 # What these give depends on how their argument lies in memory. So may what an op from outside ATen gives.
 _READ_LAYOUT = ("aten.as_strided", "aten.view.dtype", "aten.view_copy.dtype", "aten.view_as_complex")
 _OFFSET_PLACE = {"as_strided": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
-_SAME_VALUES = {"aten.view.default": "aten.reshape.default", "aten._unsafe_view.default": "aten.reshape.default"}
+# The same values from any layout, and in memory: a kernel would not see the flag that conjugates or negates a view.
+_SAME_VALUES = {
+    **dict.fromkeys(("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default"),
+    **{"aten._conj.default": "aten.conj_physical.default", "aten._neg_view.default": "aten.neg.default"},
+}
 
 
 @dataclass(frozen=True)
@@ -149,7 +143,7 @@ class Calls:
         for node in module.graph.nodes:
             if node.op == "call_function" and not getattr(node.target, "__name__", "").startswith("_assert_tensor"):
                 arguments = self._arguments(node, names.__getitem__)
-                known = node.target not in _OPERATORS
+                known = isinstance(node.target, torch._ops.OperatorBase)
                 code = f"torch.ops.{op_name(node.target)}({', '.join(arguments)})" if known else None
                 steps.append(f"{names[node]} := {code or _arithmetic(node, arguments)}")
         (results,) = module.graph.output_node().args
@@ -218,19 +212,15 @@ def op_name(target: Any) -> str:
     return str(target)
 
 
-def literal_tensor(tensor: Tensor) -> str:
-    return f"torch.tensor({_literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
-
-
 def _arithmetic(node: Node, arguments: list[str]) -> str:
-    if node.target not in _OPERATORS:
+    if node.target is operator.getitem:
+        return "{}[{}]".format(*arguments)
+    if not (code := arithmetic(node.target, arguments)):
         raise Untraceable(f"a number is computed by {getattr(node.target, '__name__', node.target)}")
-    return f"({_OPERATORS[node.target].format(*arguments)})"
+    return code
 
 
 def _literal(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, torch.device):
         return "device"
     if isinstance(value, torch._ops.OperatorBase):

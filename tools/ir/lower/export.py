@@ -1,4 +1,4 @@
-"""Captures a module as a functional graph of ATen ops, without touching its data."""
+"""Captures a module as a functional graph of ATen ops."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,14 +10,13 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import OutputKind
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 from hotloop.tasks import TaskError, capture, results
 from hotloop.tasks.dims import Dim, dynamic_shapes
-from hotloop.tasks.dropout import _FUNCTION as DROPOUT
 from hotloop.tasks.program import attribute
 from hotloop.tools.ir.lower.aliases import Aliases
 from hotloop.tools.ir.lower.layouts import is_other_layout, layout_of
@@ -25,6 +24,10 @@ from hotloop.tools.ir.lower.layouts import is_other_layout, layout_of
 
 class Untraceable(Exception):
     """The compiler cannot take this module. The message says why."""
+
+
+class WithoutValues(Untraceable):
+    """It branches on values, and was given meta tensors. With real ones it may be traced."""
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,6 @@ class Exported:
         return replace(self, strides=other) if other else self
 
 
-class _NoDropout(TorchFunctionMode):
-    """Dropout that is off gives back its very argument in eager, and a copy when it is traced."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if DROPOUT.fullmatch(getattr(func, "__name__", "").removesuffix(".default")):
-            given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
-            if given.get("p") == 0 or not given.get("train", given.get("training")):
-                return given["input"]
-        return func(*args, **kwargs)
-
-
 def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims: Sequence[Dim] = ()) -> Exported:
     """Decomposes all ops but those named in `keep`."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
@@ -79,8 +70,7 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
             args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
             named = {name: given[Argument("state", name)] for name in state}
             layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
-            with _NoDropout():
-                result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
+            result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
             for argument, tensor in given.items():
                 if layout_of(tensor) != layouts[argument]:
                     raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
@@ -94,10 +84,13 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
     varying = {Argument("input", place): symbols for place, symbols in dynamic_shapes(dims).items()}
     shapes = (tuple(map(varying.get, tensors)),) if varying else None
+    real = None if any(x.is_meta for x in tensors.values()) else tuple(x.detach() for x in tensors.values())
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            program = capture.export(Functional(), fakes, shapes)
-            program = program.run_decompositions(_decompositions(keep))
+            program = capture.export(Functional(), fakes, shapes, real)
+            program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
+    except capture.NeedsValues as error:
+        raise (Untraceable if real or varying else WithoutValues)(str(error)) from error
     except (Untraceable, TaskError) as error:
         raise Untraceable(str(error)) from error
     except Exception as error:  # tracing runs the user's code, which may raise anything

@@ -12,11 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from hotloop.tasks.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.lower import scatters  # noqa: F401 (registers its rules)
 from hotloop.tools.ir.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
-from hotloop.tools.ir.lower.calls import Calls, Opaque, literal_tensor, op_name
+from hotloop.tools.ir.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.ir.lower.contractions import LIBRARY, RECURRENT
 from hotloop.tools.ir.lower.exact import exact_nodes
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
@@ -27,7 +28,6 @@ from hotloop.tools.ir.program import ASSUMPTION, Buffer, Call, Nest, Program
 # Tracing keeps these whole. torch's decompositions of the last two round otherwise than the ops do.
 LOWERED_OPS = frozenset({*RULES, *RECURRENT, "linspace", "logspace"})
 MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
-MAX_CONSTANT_ELEMENTS = 4096
 MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
 
 
@@ -141,8 +141,7 @@ class _Lowering:
             )
         buffer = Buffer.dense(self._buffer(tensor).dtype, tensor.shape)
         if not 0 < buffer.numel <= MAX_INLINE_ELEMENTS or buffer.dtype not in COMPUTED:
-            arguments = f"{literal_tensor(tensor)}, {list(tensor.shape)}"
-            return self.calls.emit("constant", buffer, "aten.reshape.default", arguments)
+            return self.calls.emit("constant", buffer, "aten.alias.default", tensor_literal(tensor, "device"))
         numbers = [constant(number, buffer.dtype) for number in tensor.flatten().tolist()]
 
         def element(index: Index) -> Expr:
