@@ -1,20 +1,16 @@
 """Tells a full disk or a damaged cache from a kernel's or a baseline's own failure. Workers report both alike."""
 
-import errno
 import os
 import shutil
 import signal
-import tempfile
 from pathlib import Path
 
-from hotloop.memory.files import StorageError
+from hotloop.memory.files import FULL, StorageError, lack_of_room
 from hotloop.sandbox import home
 from hotloop.sandbox.caches import drop_damaged
 
-LEAST_FREE_BYTES = 1 << 20
 WORKERS_FOLDERS = Path("/tmp")  # whatever TMPDIR says, since workers do not inherit it
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_SIGNS = (*map(os.strerror, _FULL), str(signal.strsignal(signal.SIGXFSZ)))
+_SIGNS = (*map(os.strerror, FULL), str(signal.strsignal(signal.SIGXFSZ)))
 
 
 class CacheMended(StorageError):
@@ -25,12 +21,8 @@ def require_room(failure: str, trusted: bool = True) -> None:
     """Raises StorageError if the disk may be the cause. What a stranger's kernel says of it is not believed."""
     places = [next(filter(os.path.isdir, (path, *path.parents))) for path in (home() / "cache", WORKERS_FOLDERS)]
     for place in places:
-        try:
-            with tempfile.TemporaryFile(dir=place) as file:
-                os.posix_fallocate(file.fileno(), 0, LEAST_FREE_BYTES)
-        except OSError as error:
-            if error.errno in _FULL:
-                raise StorageError(f"cannot compile in {place}: {error.strerror}") from None
+        if cause := lack_of_room(place):
+            raise StorageError(f"cannot compile in {place}: {cause}")
     # A compiler removes what it could not finish, which leaves some room.
     if trusted and (sign := next((sign for sign in _SIGNS if sign in failure), None)):
         raise StorageError(f"cannot compile in {min(places, key=lambda place: shutil.disk_usage(place).free)}: {sign}")

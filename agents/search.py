@@ -30,7 +30,7 @@ from hotloop.agents.run import Run
 from hotloop.agents.state import CHECKPOINTED, STATE_VERSION, State
 from hotloop.agents.workbench import Workbench
 from hotloop.memory.events import EventLog, Listener, RunEnded, RunStarted, phase_seconds
-from hotloop.memory.files import StorageError, write_whole
+from hotloop.memory.files import StorageError, sqlite_cause, write_whole
 from hotloop.tasks import Task
 
 MOST_STEPS = 2000  # several times what the deepest effort can take
@@ -129,7 +129,7 @@ def _checkpoint_errors(path: Path, kind: type[Exception]) -> Iterator[None]:
         yield
     except kind as error:
         if isinstance(error, sqlite3.OperationalError):
-            raise StorageError(f"cannot write {path}: {error}") from error
+            raise StorageError(f"cannot write {path}: {sqlite_cause(error, path)}") from error
         cause = str(error).partition("\n")[0]
         raise StorageError(f"cannot read {path}: {cause}. Delete it to start the run again") from error
 

@@ -1,11 +1,17 @@
 """Files that are whole or absent, whenever the process is killed, and the error for storage that fails."""
 
+import errno
 import os
+import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hotloop.tasks import TaskError
+
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+LEAST_FREE_BYTES = 1 << 20
 
 
 class StorageError(TaskError):
@@ -20,6 +26,22 @@ def storage_errors(place: Path | str) -> Iterator[None]:
     except OSError as error:
         where = f"cannot use {error.filename}" if error.filename else f"cannot write to {place}"
         raise StorageError(f"{where}: {error.strerror or error}") from error
+
+
+def lack_of_room(folder: Path) -> str:
+    """The system's words for why little more fits there, or nothing. For failures that do not give their cause."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, LEAST_FREE_BYTES)
+    except OSError as error:
+        return str(error.strerror) if error.errno in FULL else ""
+    return ""
+
+
+def sqlite_cause(error: sqlite3.Error, path: Path) -> str:
+    """SQLite calls many a full disk an I/O error."""
+    full = isinstance(error, sqlite3.OperationalError) and lack_of_room(path.parent)
+    return str(error)[:200] + (f" ({full})" if full else "")
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -16,7 +16,7 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from hotloop.memory import rows, schema
-from hotloop.memory.files import StorageError
+from hotloop.memory.files import StorageError, sqlite_cause
 from hotloop.memory.records import Candidate, Lesson, Measurement, Overlap, Precedent, Problem
 from hotloop.memory.similarity import distance, size_distance
 from hotloop.sandbox import home
@@ -251,7 +251,7 @@ class Memory:
                 db.execute("PRAGMA foreign_keys = ON")
                 yield db
         except sqlite3.Error as error:
-            raise self._unusable(str(error)[:200]) from error
+            raise self._unusable(sqlite_cause(error, self.path)) from error
         except (ValidationError, JSONDecodeError, UnicodeDecodeError) as error:
             raise self._unusable("a row is damaged") from error
 

@@ -38,7 +38,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_wherever_the_disk_fills_the_file_is_named_and_the_same_command_goes_on(world, size):
     world.offer(a=["us=50", "us=40", "us=25"])
     world.memory = None
-    with pytest.raises(StorageError, match=re.escape(str(world.folder))), files_up_to(size):
+    with pytest.raises(StorageError, match=f"{re.escape(str(world.folder))}.*File too large"), files_up_to(size):
         world.search()
     result = world.search()
     assert (result.speedup, result.measurements, world.events("candidate_dropped")) == (4.0, 3, [])
