@@ -42,11 +42,12 @@ def print_json(result: Mapping[str, Any]) -> None:
 def output_errors() -> Iterator[None]:
     """Wraps a whole command, whose result may not fit where stdout leads. Its files are written by then."""
     try:
+        if sys.stdout is None:
+            raise OSError("it is closed")
         try:
             yield
         finally:
-            if sys.stdout:
-                sys.stdout.flush()
+            sys.stdout.flush()
     except OSError as error:
         complain(f"cannot write {error.filename or 'standard output'}: {error.strerror or error}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits

@@ -80,7 +80,7 @@ def test_the_chat_and_the_mcp_server_outlive_it():
     assert str(raised.value) == f"loaded.py: the task's process {ABORT}"
 
 
-def test_a_full_standard_output_is_named():
-    with open("/dev/full", "w") as full:
-        run = subprocess.run([*HOTLOOP, "--help"], stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (run.returncode, run.stderr) == (2, "hotloop: cannot write standard output: No space left on device\n")
+@pytest.mark.parametrize(("output", "cause"), [(">/dev/full", "No space left on device"), (">&-", "it is closed")])
+def test_a_standard_output_that_cannot_be_written_is_named(output, cause):
+    run = subprocess.run(["sh", "-c", f'"$@" {output}', "sh", *HOTLOOP, "--help"], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (2, f"hotloop: cannot write standard output: {cause}\n")
