@@ -25,7 +25,11 @@ def truth_of(module, inputs, whole_bytes=1 << 40, leaning=None):
     outputs = [Slot.like("y", module(*inputs).contiguous())]
     module.batches.clear()
     compute = truth.Truth(Signature.of(module, inputs), outputs, [], whole_bytes)
-    return compute(lambda device: module, [*inputs, *named_state(module).values()], inputs[0].device.type, leaning)[0]
+    arguments = [*inputs, *named_state(module).values()]
+    addresses = [argument.data_ptr() for argument in arguments]
+    result = compute(lambda device: module, arguments, inputs[0].device.type, leaning)[0]
+    assert [argument.data_ptr() for argument in arguments] == addresses
+    return result
 
 
 @pytest.mark.parametrize(
@@ -116,13 +120,11 @@ def test_the_second_truth_is_float64_where_nothing_is_cast(make, device):
     layer, x = make().to(device, torch.bfloat16), torch.randn(3, 4, 16).to(device, torch.bfloat16)
     module = Function(lambda x: flat_outputs(layer(x), device)[0])
     module.layer = layer
-    addresses = [tensor.data_ptr() for tensor in layer.parameters()]
 
     with torch.no_grad():
         second, plain = truth_of(module, [x], leaning=Leaning()), truth_of(module, [x])
 
     torch.testing.assert_close(second, plain, rtol=0, atol=1e-6)
-    assert [tensor.data_ptr() for tensor in layer.parameters()] == addresses
 
 
 def test_the_second_truth_follows_a_kernels_ties_slice_by_slice(monkeypatch):

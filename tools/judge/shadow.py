@@ -29,6 +29,7 @@ _KEPT_WHOLE = {
     *("scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu", "softmax", "log_softmax"),
     *("batch_norm", "instance_norm", "rms_norm"),
 }
+_FLOAT64_ERROR = 2.0**-48  # relative. Float64 functions such as log2 need not be exact either
 _NOISY_CAST = 0.25  # a cast between wide floats at which this share of the values could flip is noise like any other
 
 Given = dict[int, list[tuple[Tensor, Tensor]]]  # by selection, in order of running: flat positions, and indices there
@@ -174,7 +175,7 @@ class _Shadowed(TorchDispatchMode):
             return
         inherited = any(source.untyped_storage() in self._inexact for source in sources)
         for own in filter(self._is_shadowed, results):
-            if inherited or share_unlike(own, self.true(own)):
+            if inherited or bool(((own - self.true(own)).abs() > _FLOAT64_ERROR * self.true(own).abs()).any()):
                 self._inexact.add(own.untyped_storage())
 
     def _is_shadowed(self, value: Any) -> bool:
