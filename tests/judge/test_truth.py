@@ -97,6 +97,8 @@ def written_as_bits(x):
         lambda x: (x.half().view(torch.int16) * 12345).float(),
         lambda x: x.clone().floor_divide_(0.25).round_(),
         lambda x: torch.arange(250, 266, dtype=torch.bfloat16, device=x.device).float(),
+        lambda x: x.double().add_(x.half()).float(),
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.125, 0, -8, 7),
         written_as_bits,
     ],
 )

@@ -49,7 +49,7 @@ def rounds(source: torch.dtype, target: torch.dtype) -> bool:
 def stepped(func: Any, args: Any, kwargs: Any) -> int | None:
     """The position of the float argument that the result is a step function of, if there is one."""
     name = op_name(func)
-    if name in _STEPS or name in _SEARCHES or (name == "div" and kwargs.get("rounding_mode")):
+    if name in _STEPS | _SEARCHES or "fake_quantize" in name or (name == "div" and kwargs.get("rounding_mode")):
         position = int(name == "searchsorted")
         return position if is_float(args[position]) and "out" not in kwargs else None
     return None

@@ -70,6 +70,10 @@ def _narrow(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in WIDER
 
 
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
 def _over(storage: UntypedStorage, like: Tensor, dtype: torch.dtype) -> Tensor:
     blank = torch.empty(0, dtype=dtype, device=like.device)
     view = blank.set_(storage, like.storage_offset(), like.shape, like.stride())
@@ -139,35 +143,33 @@ class _Shadowed(TorchDispatchMode):
         return self._mirror(func, *_with_defaults(func, args, kwargs))
 
     def _mirror(self, func: Any, args: Any, kwargs: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        written = _written(func, args, kwargs)
+        tensors, written = _tensors((args, kwargs)), _written(func, args, kwargs)
+        if written and not any(map(_narrow, tensors)):
+            return func(*args, **kwargs)
         for tensor in written:
             self._attach(tensor)
-        true_args, true_kwargs = tree_map(self.true, (args, kwargs))
+        copies = {id(tensor): widen(tensor.clone()) for tensor in written if not self._is_shadowed(tensor)}
+        true_args, true_kwargs = tree_map(lambda x: copies[id(x)] if id(x) in copies else self.true(x), (args, kwargs))
         result = func(*args, **kwargs)
-        if not any(map(_narrow, [*tensors, *tree_leaves(result)])) or (not tensors and result.element_size() == 2):
+        if not any(map(_narrow, [*tensors, *_tensors(result)])) or (not tensors and result.element_size() == 2):
             return result  # integers wrap as they are, and a 16-bit constant is the value that it was rounded to
         try:
             true = _as_wide_as_it_goes(func, true_args, true_kwargs)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a registered op may refuse in any way, and eager's result is then all there is
-            for tensor in written:
-                self._keep(tensor, tensor)
+            for tensor in filter(self._is_shadowed, written):
+                write(self.true(tensor), tensor)
             return result
-        if not any(map(torch.is_tensor, tree_leaves(result))):
-            return true
+        for tensor in written:
+            if id(tensor) in copies:
+                write(tensor, copies[id(tensor)])
         old = {id(tensor.untyped_storage()) for tensor in tensors}
-        for own, wide in zip(tree_leaves(result), tree_leaves(true), strict=True):
-            if (
-                torch.is_tensor(own)
-                and torch.is_tensor(wide)
-                and own.shape == wide.shape
-                and id(own.untyped_storage()) not in old
-            ):
+        for own, wide in zip(_tensors(result), _tensors(true), strict=True):
+            if own.shape == wide.shape and id(own.untyped_storage()) not in old:
                 self._keep(own, wide)
-        self._note_rounding([*tree_leaves(result), *written], tensors)
-        return result
+        self._note_rounding([*_tensors(result), *written], tensors)
+        return result if _tensors(result) else true
 
     def _note_rounding(self, results: Sequence[Any], sources: Sequence[Tensor]) -> None:
         """By descent, since two roundings can cancel in eager and not in a kernel."""
@@ -209,7 +211,7 @@ class _Shadowed(TorchDispatchMode):
         if not leaning.side or (slack := self._slack(x, unit_steps)) is None:
             return plain
         leaned = decide(true.add(slack, alpha=1 if leaning.side > 0 else -1).float())
-        flipped = share_unlike(tree_leaves(leaned)[-1], tree_leaves(plain)[-1])
+        flipped = share_unlike(_tensors(leaned)[0], _tensors(plain)[0])
         if flipped > at_most:
             return plain
         leaning.flipped = max(leaning.flipped, flipped)
@@ -325,7 +327,7 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
         return []
     given = named_arguments(func, args, kwargs)
     names = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return [leaf for leaf in tree_leaves([given[name] for name in names]) if _narrow(leaf)]
+    return _tensors([given[name] for name in names])
 
 
 def _with_defaults(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
