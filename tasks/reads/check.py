@@ -3,6 +3,7 @@
 The facts are a graph. A node describes an object, and each of its edges names a step that leads to another object.
 """
 
+import builtins
 import collections
 import ctypes
 import dis
@@ -36,18 +37,34 @@ def short_digest(data: typing.Any) -> str:
     return hashlib.sha256(data if isinstance(data, bytes) else repr(data).encode()).hexdigest()[:12]
 
 
+def nested_code(code: types.CodeType) -> typing.Iterator[types.CodeType]:
+    yield code
+    for inner in code.co_consts:
+        yield from nested_code(inner) if isinstance(inner, types.CodeType) else ()
+
+
 @functools.lru_cache(maxsize=4096)
-def code_digest(code: types.CodeType) -> str:
-    """Leaves out lines and docstrings, and what differs between a file and a notebook's cell."""
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    """In the order of the source. Facts go by place here, since a task and a kernel's file rename some globals."""
+    uses = [each for inner in nested_code(code) for each in dis.get_instructions(inner) if "_GLOBAL" in each.opname]
+    uses.sort(key=lambda each: [part or 0 for part in (each.positions or (0, 0, 0))[::2]])
+    return tuple(dict.fromkeys(each.argval for each in uses))
+
+
+@functools.lru_cache(maxsize=4096)
+def code_digest(code: types.CodeType, outer: types.CodeType | None = None) -> str:
+    """Leaves out lines, docstrings, the names of globals, and what differs between a file and a notebook's cell."""
     idle = ("NOP", "PUSH_NULL", "EXTENDED_ARG")
     kept = [each for each in dis.get_instructions(code) if each.opname not in idle]
 
     def operand(instruction: dis.Instruction) -> object:
         if instruction.opcode in dis.hasjrel:
             return sum(each.offset < instruction.argval for each in kept)
+        if "_GLOBAL" in instruction.opname and not hasattr(builtins, instruction.argval):
+            return global_names(outer or code).index(instruction.argval)
         value = code.co_consts[instruction.arg or 0] if instruction.opcode in dis.hasconst else instruction.argval
         if isinstance(value, types.CodeType):
-            return code_digest(value)
+            return code_digest(value, outer or code)
         return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
     starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
@@ -57,11 +74,10 @@ def code_digest(code: types.CodeType) -> str:
 
 def functions_in(code: types.CodeType) -> typing.Iterator[types.CodeType]:
     """In the order of the source, and the same under any version of Python."""
-    for inner in (each for each in code.co_consts if isinstance(each, types.CodeType)):
+    for inner in nested_code(code):
         named = inner.co_name == "<lambda>" or (inner.co_name.isidentifier() and inner.co_name != "__annotate__")
         if named and inner.co_flags & inspect.CO_OPTIMIZED:
             yield inner
-        yield from functions_in(inner)
 
 
 @functools.lru_cache(maxsize=64)
@@ -79,11 +95,9 @@ def is_plain(value: object) -> bool:
 class Reading:
     """Follows steps and remembers each place that it looked in."""
 
-    def __init__(
-        self, root: object, renamed: dict[str, str] | None = None, copies: dict[str, str] | None = None
-    ) -> None:
-        """A kernel's file has a copy of the original's code: `renamed` gives its globals, and `copies` its digests."""
-        self.root, self._renamed, self._copies = root, renamed or {}, copies or {}
+    def __init__(self, root: object, copies: dict[str, str] | None = None) -> None:
+        """A kernel's file has a copy of the original's code. `copies` maps its digests to the original's."""
+        self.root, self._copies = root, copies or {}
         self.checked_elsewhere: set[int] = set()  # the ids of tensors whose layouts the caller checks
         self._pinned: set[tuple[object, ...]] = set()
         self._contents: dict[int, list[object]] = {}
@@ -186,9 +200,9 @@ class Reading:
         return "nothing" if value is ABSENT else repr(value)
 
     def _class_name(self, kind: type) -> str:
-        name = next((old for old, new in self._renamed.items() if new == kind.__name__), kind.__name__)
-        is_foreign = in_library(kind.__module__) and kind.__module__.startswith("torch")
-        return f"{name} of torch" if is_foreign else name
+        """Without the prefix that it may have got in a task or a kernel's file."""
+        name = re.sub(r"^(original_|[a-z]\w*_(?=[A-Z]))", "", kind.__name__).rstrip("_")
+        return f"{name} of torch" if str(kind.__module__).partition(".")[0] == "torch" else name
 
     def _class_of(self, value: object) -> typing.Any:
         if isinstance(value, torch.nn.Module) or not in_library(type(value).__module__):
@@ -244,9 +258,9 @@ class Reading:
         self.watch(self._getattr(owner, "__dict__"))
         return getattr(owner, name, ABSENT)
 
-    def _global(self, function: types.FunctionType, name: str) -> object:
-        is_copy = function.__globals__ is globals()
-        return self._key(function.__globals__, self._renamed.get(name, name) if is_copy else name)
+    def _global(self, function: types.FunctionType, key: tuple[str, int]) -> object:
+        name = key[0] if in_library(function.__globals__.get("__name__")) else global_names(function.__code__)[key[1]]
+        return self._key(function.__globals__, name)
 
     def _cell(self, function: types.FunctionType, name: str) -> object:
         cell = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get(name)
@@ -339,7 +353,7 @@ def extended_path(path: str, step: str, key: typing.Any) -> str:
         return f"{path}[{key!r}]"
     if step == "same_as":
         return f"{path} tied to {key}"
-    name = key[0] if step == "inherited" else step if key is None or step == "dropout" else key
+    name = key[0] if step in ("inherited", "global") else step if key is None or step == "dropout" else key
     return path if step == "contents_of" else f"{path}.{name}".removeprefix(".")
 
 

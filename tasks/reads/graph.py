@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.reads.check import ABSENT, Reading, extended_path, in_library, is_plain
+from hotloop.tasks.reads.check import ABSENT, Reading, extended_path, global_names, in_library, is_plain, nested_code
 from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.rebuild import is_installed_module
 
@@ -135,8 +135,8 @@ class Graph:
 
     def _link(self, node: _Node, step: str, key: Any) -> _Node:
         value = self._reading.follow(node.value, step, key)
-        holder = node.value.__globals__ if step == "global" else node.value
-        spied = (id(holder), key) in self._reads.spied or node.by_key
+        place = (id(node.value.__globals__), key[0]) if step == "global" else (id(node.value), key)
+        spied = place in self._reads.spied or node.by_key
         by_key = spied and type(value) is dict and self._only_keys(value)
         identity = (id(value), by_key, key) if _is_library_module(value) else (id(value), by_key)
         if identity not in self._found:
@@ -184,7 +184,10 @@ class Graph:
 
     def _steps(self, node: _Node) -> Iterator[Step]:
         value, kind = node.value, type(node.value)
-        if is_plain(value) or str(kind.__module__).startswith(_SEALED):
+        if is_plain(value):
+            return
+        if str(kind.__module__).startswith(_SEALED):  # an op of the user's goes by its name, and Triton's by its code
+            yield from (("getattr", name) for name in ("_qualname", "fn") if hasattr(value, name))
             return
         if node.by_key:
             for key in sorted(self._reads.keys[id(value)], key=repr):
@@ -218,14 +221,15 @@ class Graph:
 
     def _function_steps(self, function: types.FunctionType) -> Iterator[Step]:
         code, namespace = function.__code__, function.__globals__
-        ran = [self._names[id(each)] for each in _nested(code) if id(each) in self._names]
-        self._reached.update(map(id, _nested(code)))
+        ran = [self._names[id(each)] for each in nested_code(code) if id(each) in self._names]
+        self._reached.update(map(id, nested_code(code)))
         read = sorted({name for names in ran for name in names.globals} & namespace.keys())
         if in_library(namespace.get("__name__")):
-            yield from (("global", name) for name in read if name in ("F", "torch"))
+            yield from (("global", (name, 0)) for name in read if name in ("F", "torch"))
             yield from [("getattr", "__wrapped__")] * (not in_library(function.__module__))
         elif ran:
-            yield from (("global", name) for name in read if not self._is_registry(namespace, name))
+            guarded = (name for name in read if not self._is_registry(namespace, name))
+            yield from (("global", (name, global_names(code).index(name))) for name in guarded)
             cells = {name for names in ran for name in names.cells} - {"__class__"}
             yield from (("cell", name) for name in code.co_freevars if name in cells)
             yield from (("getattr", name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))
@@ -303,12 +307,6 @@ def _names_in(code: types.CodeType, lines: set[int]) -> _Names:
             names.chains.add((previous, each.argval))
         previous = each.argval if isinstance(each.argval, str) else ""
     return names
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for inner in code.co_consts:
-        yield from _nested(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _code_of(member: Any) -> types.CodeType | None:

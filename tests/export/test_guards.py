@@ -522,3 +522,18 @@ def test_a_branch_on_the_device_is_observed_on_a_real_one(load):
     assert_kernel(fast)
     fast.rate = 2.0
     assert_original(fast, fast._live_module)
+
+
+def test_the_users_own_instance_of_a_task_in_several_files_gets_the_kernel(load, import_file, tmp_path, monkeypatch):
+    blocks = "import torch\nLOW, HIGH = 0, 1\ndef squash(x):\n    return x.clamp(LOW, HIGH)\n"
+    blocks += "class Block(torch.nn.Module):\n    def forward(self, x):\n        return squash(x)\n"
+    (tmp_path / "guarded_blocks.py").write_text(blocks)
+    source = "import torch\nfrom guarded_blocks import Block, squash\nclass Model(torch.nn.Sequential):\n"
+    source += "    def __init__(self):\n        super().__init__(Block())\n"
+    model_new = imported(load(source, ":Model", inputs=["input=f32[2,4]"]))
+    monkeypatch.syspath_prepend(tmp_path)
+    file = import_file(tmp_path / "task.py")
+    fast = model_new.from_module(model := file.Model())
+    assert_kernel(fast)
+    file.squash.__code__ = compile("lambda x: x.clamp(HIGH, LOW)", "", "eval").co_consts[0]
+    assert_original(fast, model)

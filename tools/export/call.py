@@ -99,7 +99,7 @@ def _function_node(tree: ast.Module, constructor: str, assumes: Assumptions) -> 
         case _:
             return 0
     node = 0
-    for wanted in (("attribute", "forward"), ("global", name)):
+    for wanted in (("attribute", "forward"), ("global", (name, 0))):
         edges = ast.literal_eval(assumes.facts[node])[1]
         if not (node := next((target for *step, target in edges if tuple(step) == wanted), 0)):
             break

@@ -65,7 +65,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     generated.body = [statement for statement in generated.body if not is_docstring(statement)]
     launched = _LAUNCH.findall(built.source) if built.ir and task.device == "cuda" else []
     entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined()}
-    draft = Script(_wrapper(task, built, gaps, entries, {}, facts=()))
+    draft = Script(_wrapper(task, built, gaps, entries, task.constructor, facts=()))
     ours = runtime.names | draft.defined()
     ours |= dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *ours})
     builtins = dict.fromkeys(original.mentioned() - original.defined().keys())
@@ -73,7 +73,8 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     renamed = make_way(generated, builtins | ours, "kernel")
     ours = dict.fromkeys(generated.mentioned()) | ours | generated.defined()
     entries = {name: renamed.get(name, name) for name in entries}
-    wrapper = Script(_wrapper(task, built, gaps, entries, make_way(original, ours, "original"), call.assumes.facts))
+    constructor = make_way(original, ours, "original").get(task.constructor, task.constructor)
+    wrapper = Script(_wrapper(task, built, gaps, entries, constructor, call.assumes.facts))
 
     imports = merge_imports([generated, original, Script(runtime.imports), wrapper])
     sections = {
@@ -129,7 +130,7 @@ def _wrapper(
     built: Built,
     gaps: Sequence[Dims],
     entries: Mapping[str, str],
-    renamed: Mapping[str, str],
+    constructor: str,
     facts: Sequence[str],
 ) -> str:
     call, reference = verified_call(task), getattr(task.namespace(), task.constructor)
@@ -145,7 +146,7 @@ def _wrapper(
     return _template().render(
         task=task,
         assumes=call.assumes,
-        constructor=renamed.get(task.constructor, task.constructor),
+        constructor=constructor,
         inherits=isinstance(reference, type),
         overrides_call=isinstance(reference, type) and reference.__call__ is not torch.nn.Module.__call__,
         run=entries["run"],
@@ -182,7 +183,6 @@ def _wrapper(
         ),
         versioned=[place for place, argument in enumerate(built.arguments) if argument.key in announced],
         facts=[BANNED_WORDS.sub(lambda word: f"\\x{ord(word[0][0]):x}{word[0][1:]}", fact) for fact in facts],
-        renamed=dict(renamed),
         digests=call.digests,
         trace_digest=call.trace_digest,
         function_node=call.function_node,
