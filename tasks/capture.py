@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._functorch import config as functorch_config
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from hotloop.tasks import branches
 from hotloop.tasks.axes import resized
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.dropout import DROPOUT
@@ -50,7 +50,7 @@ def capture(name: str, module: nn.Module, inputs: Sequence[Any], dims: Sequence[
             exported = export(module, examples, shapes if dims else None, examples)
         except NeedsValues as error:
             raise TaskError(f"{name}: {error}") from error
-    return exported, returned[0]
+    return exported, returned[-1]
 
 
 class NeedsValues(Exception):
@@ -62,24 +62,39 @@ def export(
 ) -> ExportedProgram:
     """Code that branches on values is traced along the path that the `real` examples take, with an assertion at each
     branch. They are left as they are."""
-    with _quiet(), _AsInEager():
+    with _quiet():
         try:
-            return _export(module, examples, shapes)
+            with _AsInEager():
+                return _export(module, examples, shapes)
         except GuardOnDataDependentSymNode as error:
-            cause = f"the code branches on a tensor's values, or needs a size that depends on them{_where(error)}"
-            refusal = NeedsValues(f"{cause}; use torch.where or torch.cond")
             if real is None or shapes is not None:
-                raise refusal from error
+                raise _refusal(error) from error
         try:
-            with functorch_config.patch(fake_tensor_propagate_real_tensors=True):
-                return _export(module, real, None)
-        except (RuntimeError, AssertionError) as error:  # not every version of torch follows every branch
-            raise refusal from error
+            inputs, buffers = pytree.tree_map_only(torch.Tensor, _spare, (real, dict(module.named_buffers())))
+            with branches.Path() as path:
+                torch.func.functional_call(module, buffers, inputs)
+            with _AsInEager(), path.replay():
+                return _export(module, examples, None)
+        except (GuardOnDataDependentSymNode, branches.TooManyReads) as error:
+            raise _refusal(error) from error
+
+
+def _spare(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
+
+
+def _refusal(error: Exception) -> NeedsValues:
+    if isinstance(error, branches.TooManyReads):
+        return NeedsValues(
+            f"Python reads over {branches.MAX_READS} values from tensors{_where(error)}; use ops on tensors"
+        )
+    cause = f"the code branches on a tensor's values, or needs a size that depends on them{_where(error)}"
+    return NeedsValues(f"{cause}; use torch.where or torch.cond")
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """A failed trace prints its graph and logs its causes, and one that follows values logs each branch."""
+    """A failed trace prints its graph and logs its causes."""
     loggers = [
         logging.getLogger(f"torch.{name}") for name in ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes")
     ]
@@ -101,10 +116,9 @@ class _AsInEager(TorchFunctionMode):
             given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
             if given.get("p") == 0 or not given.get("train", given.get("training")):
                 return given["input"]
-        if name == "allclose":  # these two cannot be traced, and what they stand for can
-            return torch.isclose(*args, **kwargs).all().item()
-        if name == "equal" and len(args) == 2:
-            return args[0].shape == args[1].shape and (args[0] == args[1]).all().item()
+        if name in ("equal", "allclose"):
+            same = branches.sameness(name, *args, **kwargs)
+            return same is not False and same.item()
         return func(*args, **kwargs)
 
 
@@ -170,4 +184,10 @@ def _storage(node: Any) -> int | None:
 def _where(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(torch.__file__).parent)]
-    return "".join([f" ({each.filename}, line {each.lineno})" for each in outside if each.filename != __file__][-1:])
+    return "".join(
+        [
+            f" ({each.filename}, line {each.lineno})"
+            for each in outside
+            if each.filename not in (__file__, branches.__file__)
+        ][-1:]
+    )

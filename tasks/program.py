@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
 from hotloop.tasks import results
+from hotloop.tasks.branches import OTHER_PATH
 from hotloop.tasks.errors import TaskError
 
 MAX_CONSTANT_ELEMENTS = 4096
@@ -143,6 +144,8 @@ class Writer:
             return self._write_cond(*args)
         if name.startswith("aten._assert_tensor_metadata"):  # it would refuse the float64 run
             return None
+        if args[-1:] == (OTHER_PATH,):  # on a GPU, a failed assertion would end the process's use of it
+            return self._write(f"if not {args[0]}: raise RuntimeError({OTHER_PATH!r})")
         if not isinstance(node.target, OpOverload):
             if code := arithmetic(node.target, [*map(self._spell, args)]):
                 return _Code(code)

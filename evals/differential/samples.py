@@ -22,7 +22,12 @@ def operators() -> dict[str, Any]:
 
     def repeatable(info: Any) -> bool:
         seeded = "wrapper_set_seed" in getattr(getattr(info.op, "__code__", None), "co_names", ())
-        return not (seeded or info.has_nondeterministic_output or "empty" in info.name or "jiterator" in info.name)
+        return not (
+            seeded
+            or getattr(info, "has_nondeterministic_output", False)
+            or "empty" in info.name
+            or "jiterator" in info.name
+        )
 
     return {info.full_name: info for info in op_db if repeatable(info)}
 

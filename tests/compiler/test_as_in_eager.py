@@ -158,6 +158,8 @@ def test_the_kernel_is_the_op(name, back_end):
     (function, *inputs), (target, device, run) = CASES[name], back_end
     if "as_in_eager" in "".join(trace_of(name).lowered.fallback_ops) or name == "an_op_that_writes":
         target, run = (detect("cpu"), run_here) if device == "cpu" else (target, run)  # ops are known in this process
+    if name == "extreme_deviations" and device == "cuda":
+        pytest.skip("eager itself overflows on a GPU")
     with torch.device(device):
         inputs = [x.to(device) for x in inputs]
         built = first_choice(trace_of(name) if device == "cpu" else compiler.trace(Function(function), inputs), target)
@@ -267,6 +269,27 @@ def test_a_branch_on_values_is_followed_and_another_path_is_declined_with_nothin
     for other, count in ((x.clone(), steps + 1), (x - 500, steps), (x * 0 - 1, steps)):
         before = other.clone()
         assert run(built.source, [other, count]) is None and torch.equal(other, before)
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda x: x.max() > 30,
+        lambda x: (x > 30).any().item(),
+        lambda x: x.max().item() > 30,
+        lambda x: (x > 30).sum().item(),
+        lambda x: 0 < (x > 30).sum().item() < 500,
+        lambda x: (x[0, :2] > 30).tolist()[1],
+        lambda x: not torch.allclose(x, x.clamp(max=30)),
+        lambda x: {0: False}.get(int(x.amax() // 30), True),
+        lambda x: x.min().item() >= x[0, 0].clamp(min=30, max=31).item(),
+    ],
+)
+def test_every_way_to_ask_a_tensor_is_asserted(asks):
+    trace = compiler.trace(Function(lambda x: -x if asks(x) else x * 2), [X])
+    source = first_choice(trace, detect("cpu")).source
+    assert torch.equal(run_here(source, [Y])[0], Y * 2)
+    assert run_here(source, [Y + 50]) is None
 
 
 def test_an_assertion_on_data_stays():

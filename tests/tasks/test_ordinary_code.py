@@ -139,7 +139,7 @@ def test_a_branch_on_values_is_followed_unless_sizes_vary(tmp_path):
     x = torch.rand(4)
     program = from_live(flip, [x], tmp_path).build("cpu")
     assert torch.equal(program(x + 1), (x + 1) * 2)
-    with pytest.raises(RuntimeError, match="assertion"):
+    with pytest.raises(RuntimeError, match="another path"):
         program(-x)
     with pytest.raises(TaskError, match=r"branches on a tensor's values.*test_ordinary_code.py, line \d+"):
         from_live(flip, [x], tmp_path, dims={"n": (2, 9)}, axes=[{0: "n"}])

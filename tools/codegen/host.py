@@ -112,7 +112,7 @@ def _allocation(buffer: Buffer) -> str:
 def _call(program: Program, call: Call) -> list[str]:
     arguments = re.sub(r'\bsize\("(\w+)"\)', r"\1", call.arguments)
     if call.op == ASSUMPTION:
-        return [f"if not {arguments.rpartition(',')[0]}:", f"{INDENT}return None"]
+        return [f"if not {arguments}:", f"{INDENT}return None"]
     invocation = f"{_FUNCTIONS.get(call.op, f'torch.ops.{call.op}')}({arguments})"
     if not call.writes.difference(program.inputs):
         return [invocation]

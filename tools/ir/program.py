@@ -23,9 +23,7 @@ TORCH_DTYPES = {
     **{f"f8_{kind}": f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
 ANY = "any"  # in place of a dtype: what only calls make and use, such as a number, or a tensor of unknown size
-ASSUMPTION = (
-    "aten._assert_scalar.default"  # a call that stops the program if data takes another path than the trace did
-)
+ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
 FLOATS = ("f32", "f16", "bf16")
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
 

@@ -82,9 +82,8 @@ class Calls:
         """Arithmetic on the host."""
         return Opaque(_arithmetic(node, [self._python(arg, self._anyhow) for arg in node.args]))
 
-    def assume(self, condition: Opaque) -> None:
-        if (step := Call(("_",), ASSUMPTION, f"{condition.code}, ''")) not in self.b.steps:
-            self.b.steps.append(step)
+    def assume(self, condition: Node) -> None:
+        self.b.steps.append(Call(("_",), ASSUMPTION, self._python(condition, self._anyhow)))
 
     def emit(self, stem: str, buffer: Buffer, op: str, arguments: str) -> Value:
         name = self.b.declare(stem, buffer)

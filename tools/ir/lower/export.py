@@ -84,7 +84,7 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
     varying = {Argument("input", place): symbols for place, symbols in dynamic_shapes(dims).items()}
     shapes = (tuple(map(varying.get, tensors)),) if varying else None
-    real = None if any(x.is_meta for x in tensors.values()) else tuple(x.detach() for x in tensors.values())
+    real = None if any(x.is_meta for x in tensors.values()) else tuple(tensors.values())
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = capture.export(Functional(), fakes, shapes, real)

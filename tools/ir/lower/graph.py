@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from hotloop.tasks.branches import OTHER_PATH
 from hotloop.tasks.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
@@ -23,10 +24,11 @@ from hotloop.tools.ir.lower.exact import exact_nodes
 from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
 from hotloop.tools.ir.lower.layouts import hint, is_dense
 from hotloop.tools.ir.lower.sizes import float_of, size_of
-from hotloop.tools.ir.program import ASSUMPTION, Buffer, Call, Nest, Program
+from hotloop.tools.ir.program import Buffer, Call, Nest, Program
 
-# Tracing keeps these whole. torch's decompositions of the last two round otherwise than the ops do.
-LOWERED_OPS = frozenset({*RULES, *RECURRENT, "linspace", "logspace"})
+_BADLY_DECOMPOSED = ("linspace", "logspace", "index_fill")  # torch's forms round otherwise, or do not trace
+_RAISING = ("inverse", "linalg_inv", "linalg_cholesky", "linalg_solve", "linalg_lu_factor")  # 2.11 drops their checks
+LOWERED_OPS = frozenset({*RULES, *RECURRENT, *_BADLY_DECOMPOSED, *_RAISING})  # tracing keeps these whole
 MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
 MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
 
@@ -175,7 +177,7 @@ class _Lowering:
         sources = [self.values.get(source) for source in node.all_input_nodes]
         from_data = "scalar_dense" in str(node.target) or any(getattr(each, "from_data", False) for each in sources)
         with suppress(Untraceable):
-            # A number from data may look constant, once the trace has taken a branch on it.
+            # A number from data may look constant, once an assertion has fixed it.
             if isinstance(example, torch.SymInt | int) and not from_data:
                 return size_of(example, self.symbols)
             if isinstance(example, torch.SymFloat) and not from_data:
@@ -189,11 +191,12 @@ class _Lowering:
     def _assertion(self, node: Node) -> None:
         """Those on shapes and dtypes hold for every call that the kernel takes. Those on data stay."""
         name = op_name(node.target)
-        if name == ASSUMPTION:
-            conditions = [self.values[source] for source in node.all_input_nodes]
-            if any(isinstance(each, Opaque) and each.from_data for each in conditions):
-                self.calls.assume(conditions[0])
-        elif not name.startswith(("aten._assert_tensor_metadata", "aten.sym_constrain")):
+        from_data = any(getattr(self.values[source], "from_data", False) for source in node.all_input_nodes)
+        if node.args[-1:] == (OTHER_PATH,):
+            self.calls.assume(node.all_input_nodes[0])
+        elif not name.startswith(("aten._assert_tensor_metadata", "aten.sym_")) and (
+            from_data or "_scalar" not in name
+        ):
             self.calls.call(node)
 
     def _as_in_eager(self, node: Node, value: Value) -> Value:
