@@ -7,14 +7,14 @@ from typing import Any, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten, treespec_dumps, treespec_loads
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from hotloop.tasks import TaskError, results
+from hotloop.tasks import TaskError, nesting, results
 from hotloop.tools.judge.buffers import Slot
 
 Scalar = bool | int | float | str | None
 
-_tree = functools.lru_cache(treespec_loads)
+_tree = functools.lru_cache(nesting.loads)
 
 
 class Signature(BaseModel):
@@ -33,7 +33,7 @@ class Signature(BaseModel):
                 raise TaskError(f"an input is a {type(leaf).__name__}: only dense tensors, numbers and text are judged")
         return cls(
             leaves=tuple(Slot.like(f"input {i}", x) if isinstance(x, Tensor) else x for i, x in enumerate(leaves)),
-            tree=treespec_dumps(tree),
+            tree=nesting.dumps(tree),
             state=tuple(Slot.like(name, tensor) for name, tensor in named_state(module).items()),
             parameters=len(list(module.parameters())),
         )

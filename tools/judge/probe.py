@@ -81,6 +81,8 @@ def _traits(func: Any, args: Any, kwargs: Any, result: Any) -> list[str]:
     )
     if not floats:
         return found
+    if not name:  # the user's own op may refuse float64, and then only the second truth can run it
+        return [*found, "typed"]
     source = args[1] if name == "copy" else args[0] if name == "_to_copy" else None
     if isinstance(source, Tensor) and rounds(source.dtype, result.dtype):
         return [*found, "typed", "casts" if is_float(result) and result.element_size() > 1 else "rounds"]

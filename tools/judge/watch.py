@@ -36,6 +36,8 @@ class Watch(TorchDispatchMode):
     away, therefore gets no credit.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, arguments: Iterable[Tensor], trace: bool) -> None:
         super().__init__()
         self._trace = trace
@@ -48,6 +50,13 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):  # such as cond; it is not watched inside
+            read = _tensors([args, kwargs]) if self._trace else []
+            custom = any([self._is_custom(tensor, unknown=False) for tensor in read])
+            result = func(*args, **kwargs)
+            for tensor in _tensors(result) if self._trace else []:
+                self._note(tensor, custom)
+            return result
         name = func.overloadpacket.__name__
         if func.is_view or name == "set_":
             return func(*args, **kwargs)
