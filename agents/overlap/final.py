@@ -6,7 +6,7 @@ from statistics import median
 from hotloop.agents.overlap.search import Search
 from hotloop.agents.overlap.space import is_baseline
 from hotloop.tools.judge import speed
-from hotloop.tools.judge.results import CaseResult, Effort
+from hotloop.tools.judge.results import CLEAR_GAIN, CaseResult, Effort
 from hotloop.tools.overlap.judge import OverlapJudge, Times
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 
@@ -40,7 +40,7 @@ class Final:
 
     def _beats(self, ours: Strategy, theirs: Strategy) -> bool:
         interval = self.interval(ours, theirs)
-        return interval is not None and interval[0] > 1
+        return interval is not None and interval[0] > CLEAR_GAIN
 
 
 def decide(judge: OverlapJudge, search: Search, effort: Effort) -> Final:

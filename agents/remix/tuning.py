@@ -10,7 +10,7 @@ from hotloop.agents.budget import Budget
 from hotloop.agents.positions import distributions_of, ordered
 from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, PhaseTimed
 from hotloop.memory.records import Stage
-from hotloop.tools.judge.results import Rejected
+from hotloop.tools.judge.results import CLEAR_GAIN, Rejected
 from hotloop.tools.replay import variants
 from hotloop.tools.replay.recording import Knobs, Spot, Unfit, Winner, digest_of
 from hotloop.tools.replay.stand import Stand
@@ -130,7 +130,7 @@ class Tuner:
         for trial in sorted(faster, key=lambda trial: trial.time_us)[:MOST_PROOFS]:
             speedup, low = self.prove(trial)
             if not trial.reason:
-                if low > 1 and speedup > self.speedup:
+                if low > CLEAR_GAIN and speedup > self.speedup:
                     self.winner, self.speedup, self._leader = trial.variant, speedup, trial
                 return
 

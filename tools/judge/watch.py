@@ -52,7 +52,7 @@ class Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):  # such as cond; it is not watched inside
             read = _tensors([args, kwargs]) if self._trace else []
-            custom = any([self._is_custom(tensor, unknown=False) for tensor in read])
+            custom = any(self._is_custom(tensor, unknown=False) for tensor in read)
             result = func(*args, **kwargs)
             for tensor in _tensors(result) if self._trace else []:
                 self._note(tensor, custom)
