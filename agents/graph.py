@@ -175,7 +175,9 @@ def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
         if work is not write:
             run.budget.check()
         with run.phase(phase):
-            update = work(state, run) if work is write else run.budget.bounded(partial(work, state, run))
+            # A writer bounds its own build. An interrupt could end the user's kernel, which certifying must race.
+            whole = work is write or (work is judge and run.trial.baselines.fastest == "user")
+            update = work(state, run) if whole else run.budget.bounded(partial(work, state, run))
         State(run="", **update)  # LangGraph would drop an unknown key, and checkpoint a value of the wrong type
         return update
 

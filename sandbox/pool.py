@@ -44,6 +44,8 @@ class Pool:
         with self._lock:
             if self._closed:
                 raise SandboxError("the pool is closed")
+            # A spare is closed if the wait for it is interrupted.
+            self._spares = deque(worker if worker.alive else self._start() for worker in self._spares)
             self._spares.append(self._start())
             worker = self._spares.popleft()
             self._taken = [other for other in self._taken if other.alive] + [worker]
@@ -61,7 +63,8 @@ class Pool:
         """Wait until no spare worker is still starting, since that would disturb a timing."""
         with self._lock:
             for worker in self._spares:
-                worker.wait_until_ready()
+                if worker.alive:
+                    worker.wait_until_ready()
 
     def close(self) -> None:
         with self._lock:

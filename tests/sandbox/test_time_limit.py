@@ -105,3 +105,12 @@ def test_a_worker_that_a_helper_thread_waits_for_is_ended(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     seconds, alive = on_thread(search)
     assert seconds < 10 and not alive
+
+
+def test_a_pool_outlives_an_interrupted_wait_for_its_spare(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("import time\ntime.sleep(1)\ndef run(message, fds):\n    return message")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Pool(choose_runner("none", "cpu"), "late:run") as pool:
+        cut_after(0.1, pool.settle)
+        pool.settle()
+        assert pool.call({"answer": 42}) == {"answer": 42}
