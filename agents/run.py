@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ class Run:
             self.critic_model = connect(options.critic_model, options.api_base, self.budget, self.log, self.folder)
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
         self.exported: dict[str, str] = {}  # each candidate's id by its generated code, which many knobs leave as it is
+        self.building_s: defaultdict[tuple[int, str], float] = defaultdict(float)  # by round and strategy
         self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """The writer turns one plan into one candidate: through the compiler, from memory, or from someone else's text."""
 
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -15,9 +16,13 @@ from hotloop.agents.run import Run
 from hotloop.agents.state import Draft, Plan
 from hotloop.memory.files import StorageError
 from hotloop.memory.records import Candidate, Origin
+from hotloop.sandbox.time_limit import OutOfTime, within
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Built, Illegal, Knobs, Recipe
 from hotloop.tools.export import kernel_source
+
+BUILD_S = 120.0  # to schedule one candidate and generate its code
+ROUND_S = 60.0  # after so much of that in one round, a strategy starts no other
 
 
 def write(plan: Plan, run: Run, paced: bool = False) -> Draft:
@@ -69,11 +74,24 @@ def _key(plan: Plan) -> str:
 def _build(plan: Plan, run: Run) -> Candidate:
     key = _key(plan)
     if key not in run.scheduled:
-        candidate, memory = _WRITERS[plan.kind](plan, run), run.bench.memory
+        candidate, memory = _in_limits(plan, run), run.bench.memory
         if plan.kind != "user" and memory and (failure := memory.failure(run.problem, candidate.id)):
             raise Illegal(f"this kernel failed before, so it is not tried again ({failure.outcome}: {failure.reason})")
         run.scheduled[key] = candidate
     return run.scheduled[key]
+
+
+def _in_limits(plan: Plan, run: Run) -> Candidate:
+    """So that a huge program gets an answer with no budget too."""
+    turn, started = (plan.round, plan.strategy), time.monotonic()
+    if run.building_s[turn] > ROUND_S:
+        raise Illegal(f"building this strategy's other kernels took over {ROUND_S:g} s in this round")
+    try:
+        return within(started + BUILD_S, partial(_WRITERS[plan.kind], plan, run))
+    except OutOfTime:
+        raise Illegal(f"building it took over {BUILD_S:g} s: optimise a part of the program instead") from None
+    finally:
+        run.building_s[turn] += time.monotonic() - started
 
 
 def _schedule(plan: Plan, run: Run) -> Candidate:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hotloop.agents import budget, loading
+from hotloop.agents import budget, loading, writer
 from hotloop.agents.options import Options
 from hotloop.sandbox import time_limit
 from hotloop.tools import compiler
@@ -35,6 +35,7 @@ def clock(monkeypatch):
     clock.spend, clock.hang = spend, hang
     monkeypatch.setattr(budget, "time", fake)
     monkeypatch.setattr(time_limit, "time", fake)
+    monkeypatch.setattr(writer, "BUILD_S", 100 * BUDGET_S)
     return clock
 
 
@@ -129,3 +130,13 @@ def test_time_is_kept_back_for_certifying(world, clock, monkeypatch):
     world.offer(a=[f"us={time_us}" for time_us in range(50, 58)])
     result = search(world, clock)
     assert (result.status, result.measurements) == ("improved", 4)
+
+
+def test_with_no_budget_an_endless_build_costs_only_its_strategy(world, clock, monkeypatch):
+    monkeypatch.setattr(writer, "time", budget.time)
+    monkeypatch.setattr(writer, "BUILD_S", BUDGET_S)
+    world.offer(a=["endless", "endless too"], b=["us=50"])
+    world.behaviour = lambda knobs: clock.hang() if "endless" in knobs["text"] else knobs["text"]
+    result = world.search()
+    assert (result.speedup, result.stop_reason, clock.ahead_s) == (2.0, "finished", 2 * BUDGET_S)
+    assert ["took over" in event.reason for event in world.events("candidate_dropped")] == [True, True]
