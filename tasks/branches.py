@@ -108,11 +108,11 @@ class _Known:
         return self != 0
 
 
-class _KnownFloat(_Known, torch.SymFloat):  # type: ignore[misc]
+class _KnownFloat(_Known, torch.SymFloat):
     pass
 
 
-class _KnownInt(_Known, torch.SymInt):  # type: ignore[misc]
+class _KnownInt(_Known, torch.SymInt):
     def __int__(self) -> int:
         _assumed(self.tensor == self.value, True)
         return self.value

@@ -122,10 +122,11 @@ def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[
         f"values[{argument.key}]" if argument.kind == "input" else attribute(str(argument.key).split(".")): tensor
         for argument, tensor in given.items()
     }
+    shapes: dict[str, Any] = {code: tensor.shape for code, tensor in named.items()}
     sizes = {
         size.node.expr: sympy.Symbol(f"{code}.shape[{axis}]", integer=True, positive=True)
-        for code, tensor in named.items()
-        for axis, size in enumerate(tensor.shape)
+        for code, shape in shapes.items()
+        for axis, size in enumerate(shape)
         if isinstance(size, torch.SymInt)
     }
 

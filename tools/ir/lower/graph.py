@@ -80,8 +80,8 @@ class _Lowering:
             else:
                 self.values[node] = self._constant(self.exported.program.constants.get(spec.target or ""))
         results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))
-        given = {node.name: value and value.buffer for node, value in self.values.items()}
-        changed = [(given.get(spec.target), node) for node, spec in results if spec.kind != OutputKind.USER_OUTPUT]
+        given = {node.name: value.buffer for node, value in self.values.items() if value}
+        changed = [(given.get(spec.target, ""), node) for node, spec in results if spec.kind != OutputKind.USER_OUTPUT]
         if not self.inputs.keys() >= {name for name, _ in changed}:
             raise Untraceable("forward changes a tensor that is neither an argument nor part of the module")
         self.calls.overwritten = {name for name, _ in changed}
