@@ -18,22 +18,26 @@ from hotloop.tasks.reads.observe import Undo, observe
 from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.task import Task
 
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
 
 def rehearse(task: Task) -> Task:
     """Meta tensors cost nothing. Only code that needs values, or that is at fault, runs on a real device."""
     task.namespace()
     if "cpp_extension" not in task.source:  # compiled code would follow a meta tensor's null pointer
-        with suppress(TaskError), _NoPointers():
+        with suppress(TaskError), _OnMeta():
             return _observe(task, "meta")
     return _observe(task, task.device if task.device == "cuda" and torch.cuda.is_available() else "cpu")
 
 
-class _NoPointers(TorchFunctionMode):
-    """Triton or ctypes would take a meta tensor's null pointer, and the fault would end the process."""
-
+class _OnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.data_ptr and args[0].is_meta:
+        if func is torch.Tensor.data_ptr and args[0].is_meta:  # Triton or ctypes would follow it, and end the process
             raise RuntimeError("a meta tensor has no memory")
+        if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool) and args[0].is_meta:
+            axis = int(args[8])  # each step takes milliseconds in Python, and one shows all shapes
+            output, *states = func(args[0].narrow(axis, 0, 1), *args[1:])
+            return output.new_empty((*args[0].shape[:2], output.shape[2])), *states
         return func(*args, **(kwargs or {}))
 
 

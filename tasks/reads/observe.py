@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ import numpy
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_structure
 
 from hotloop.tasks import lazy
 from hotloop.tasks.errors import TaskError
@@ -32,13 +33,17 @@ def observe(
     The first call may set things up, and shows whose classes to watch. What the second changes, every call changes.
     """
 
-    def run(classes: set[type]) -> None:
-        reads.run(partial(root, *tree_map_only(torch.Tensor, torch.clone, list(inputs))), classes)
+    def run(classes: set[type]) -> bool:
+        """Whether the call left the lists and dicts among its arguments alone."""
+        arguments = tree_map_only(torch.Tensor, torch.clone, list(inputs))
+        leaves, nesting = tree_flatten(arguments)
+        reads.run(partial(root, *arguments), classes)
+        return tree_structure(arguments) == nesting and all(map(operator.is_, tree_leaves(arguments), leaves))
 
     if is_lazy := bool(lazy.waiting(module)):
         lazy.initialise(module, inputs)
     cold = _surface(module)
-    run({type(part) for part in module.modules()})
+    keeps_arguments = run({type(part) for part in module.modules()})
     graph = Graph(root, reads)
     on_meta = any(leaf.is_meta for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
     if on_meta and (graph.unreadable() or graph.asks_for_device()):
@@ -52,7 +57,10 @@ def observe(
         graph = Graph(root, reads)
         run(graph.classes())
         changed = graph.changed()
-    changed = changed or ("the state of a random generator" if _generators() != generators else "")
+    if _generators() != generators:
+        changed = "the state of a random generator"
+    if not keeps_arguments:
+        changed = "a list or a dict among its arguments"
     if graph.mentioned & _ASKS_IF_TRACED:  # the trace may take another path, and read other things
         with suppress(Exception), _as_if_exporting():
             run(set())

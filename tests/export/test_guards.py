@@ -348,6 +348,11 @@ def test_python_state_that_every_call_changes_is_refused(tmp_path, effect, words
     assert (model.calls, model.last, model.log, model.weight.tolist()) == (0, None, {}, [1] * 4)
 
 
+def test_a_list_that_is_handed_in_and_filled_is_refused(tmp_path):
+    with pytest.raises(TaskError, match="a list or a dict among its arguments"):
+        from_live(lambda x, seen: seen.append(x) or x * 2, [X, []], tmp_path)
+
+
 FILE = """
 import torch
 import torch.nn.functional as F

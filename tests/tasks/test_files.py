@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -224,6 +225,14 @@ def test_attention_dropout_is_switched_off(write):
     )
     module, inputs = task.build("cpu"), task.draw("cpu")
     assert torch.equal(module(*inputs), module(*inputs))
+
+
+def test_a_long_recurrence_is_rehearsed_in_one_step(write):
+    init = "self.rnn = nn.LSTM(5, 3, 2, batch_first=True, bidirectional=True)"
+    forward = "self.rnn(x)[0].view(2, 100_000, 6) + self.rnn(x)[1][1].view(4, 2, 3).sum()"
+    started = time.process_time()
+    load_task(write("t.py", task_with(forward, init, "torch.rand(2, 100_000, 5)")), device="cpu")
+    assert time.process_time() - started < 20
 
 
 def test_a_reference_that_needs_values_still_loads(write):
