@@ -167,7 +167,7 @@ class Reading:
         if id(container) not in self._contents:
             is_dict = isinstance(container, dict)
             ordered = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
-            views = [ordered.keys(container), ordered.values(container)] if is_dict else [container]
+            views: list[typing.Any] = [ordered.keys(container), ordered.values(container)] if is_dict else [container]
             self._contents[id(container)] = list(views[-1])
             if not isinstance(container, tuple | frozenset):
                 self._require("len({}) == {}", views[0], len(views[0]))
