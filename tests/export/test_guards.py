@@ -398,6 +398,12 @@ def test_a_cache_is_filled_by_the_originals_first_call(load, export, built, impo
         fast.strict, original = True, users()
         torch.testing.assert_close(fast(X * 3), original(X * 3))
         torch.testing.assert_close(fast(X), original(X) + 100)
+    warm = model_new.from_module(fast._live_module)
+    warm.strict = True
+    warm(X)
+    warm.first = None
+    with pytest.raises(RuntimeError, match="first"):
+        warm(X)
     judged, reference = task.build("cpu", 1, model_new), task.build("cpu", 1)
     judged.strict = True
     with NoAtenTanh():

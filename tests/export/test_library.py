@@ -18,7 +18,7 @@ class Gate(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(12))
-        self.register_buffer("seen", torch.zeros(12))
+        self.seen = nn.Buffer(torch.zeros(12))
 
     def forward(self, x):
         self.seen += x.detach().sum(0)

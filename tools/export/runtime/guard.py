@@ -27,7 +27,8 @@ def same_value(value: typing.Any, expected: typing.Any) -> bool:
 
 def tensor_difference(value: typing.Any, expected: Layout, device: object) -> str:
     tracing = torch.compiler.is_compiling()
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) or (tracing and type(value).__name__ == "FakeTensor")
+    kinds = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)  # only torch.compile gives a tensor the last
+    plain = type(value) in kinds or (tracing and type(value).__name__ == "FakeTensor")
     if not plain or value.layout != torch.strided or value.is_nested:
         return "is not a plain tensor"
     if value.shape != expected.shape:
