@@ -53,7 +53,8 @@ def observe(
 
     generators, lines = _generators(), reads.line_count()
     run(graph.classes())
-    if not (changed := graph.changed()) and reads.line_count() > lines:  # it took another path, and touched more
+    changed, took_new_path = graph.changed(), reads.line_count() > lines
+    if (took_new_path and not changed) or _has_ranks():  # ranks may communicate, so all must call equally often
         graph = Graph(root, reads)
         run(graph.classes())
         changed = graph.changed()
@@ -81,6 +82,10 @@ def observe(
         "reads_mode": any(key == "training" for _, key in graph.steps()),
         "training": tuple(path for path, part in module.named_modules() if part.training),
     }
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _refusal(changed: str, unreadable: str) -> str:

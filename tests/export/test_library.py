@@ -18,7 +18,7 @@ class Gate(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(12))
-        self.seen = nn.Buffer(torch.zeros(12))
+        self.register_buffer("seen", torch.zeros(12))
 
     def forward(self, x):
         self.seen += x.detach().sum(0)
@@ -176,12 +176,12 @@ class Many(nn.Module):
     def __init__(self):
         super().__init__()
         self.before, self.after = (nn.ParameterList(torch.randn(12) for _ in range(35)) for _ in range(2))
-        self.gate = Gate()
+        self.gate, self.shift = Gate(), nn.Buffer(torch.randn(12))
 
     def forward(self, x):
         for first, second in zip(self.before, self.after, strict=True):
             x = x * first.tanh() + second
-        return self.gate(x)
+        return self.gate(x + self.shift)
 
 
 @torch.no_grad()
