@@ -22,7 +22,7 @@ import ctypes, os, time, torch
 
 class Model(torch.nn.Module):
     def forward(self, x):
-        if torch.compiler.is_exporting():
+        if isinstance(x, torch._subclasses.FakeTensor):
             {traced}
         return 2 * x
 
