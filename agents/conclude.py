@@ -142,6 +142,7 @@ def _result(
         baselines_us=at_pace(run.baselines_us, baselines.fastest, (best and best.baseline_us) or baselines.fastest_us),
         baselines_alone_us=run.baselines_us,
         floor_us=baselines.floor_us,
+        strides=run.trial.strides,
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
         model_added=model_added(state, run.bench.target.device) if run.models else None,

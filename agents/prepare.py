@@ -23,6 +23,8 @@ FLOAT32_ERROR, TF32_ERROR, HALF_ERROR = 1e-6, 3e-4, 3e-3
 @contextmanager
 def prepare(run: Run, whole_baselines: bool = False) -> Iterator[None]:
     """Raises Stopped if the time runs out."""
+    if run.task.assumes and run.task.assumes.refusal:
+        raise TaskError(f"{run.task.name}: {run.task.assumes.refusal}")
 
     def time_baselines() -> None:
         terms = (run.task, run.options, run.own_kernel, cache(partial(_trace_and_start, run)))
@@ -42,6 +44,9 @@ def prepare(run: Run, whole_baselines: bool = False) -> Iterator[None]:
                 time_baselines()
             else:
                 run.budget.bounded(time_baselines)
+        if run.trace and (trace := run.trace.with_strides(run.trial.strides)) is not run.trace:
+            run.trace = trace
+            run.scheduled.clear()
         baselines = run.trial.baselines
         flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)
         if flaw and not baselines.degenerate:
@@ -59,7 +64,7 @@ def _trace_and_start(run: Run) -> None:
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
         run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
         try:
-            run.trace = compiler.trace(module, inputs, run.task.dims)
+            run.trace = compiler.trace_task(run.task, (module, inputs))
         except Untraceable as error:
             run.untraceable = f"the compiler cannot trace the reference: {error}"
             run.log.append(Notice(text=run.untraceable))

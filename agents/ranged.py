@@ -114,7 +114,7 @@ def _objection(result: Result | None) -> str:
 
 
 def _rebuild(task: Task, result: Result, bench: Workbench) -> Built:
-    trace = compiler.trace(*task.sketch(), task.dims)
+    trace = compiler.trace_task(task).with_strides(result.strides)
     return compiler.rebuild(trace, bench.target, Recipe(tuple(result.moves or ()), result.library))
 
 

@@ -71,6 +71,7 @@ class Result(BaseModel):
     time_us: float | None = None  # of the fastest right kernel, even if the baseline beat it
     roofline_share: float | None = None
     peak_bytes: int | None = None
+    strides: list[tuple[int, ...]] = []  # of each of the reference's results, and so of the kernel's
     kernel: str | None = None
     certificate: str | None = None
     diff: str | None = None  # from the user's kernel to `kernel`

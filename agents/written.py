@@ -54,7 +54,9 @@ def from_code(run: Run, text: str, **fields: Any) -> Candidate:
         arguments, returns = signature(run)
         source = _c_support(script, code) + code
         built = Built(Recipe(()), "", source, tuple(arguments), returns, (), (), False, {})
-        if run.trace and "results_like" not in script.mentioned():  # with it, the kernel registers as an op
+        if (
+            run.trace and not run.trace.lowered.program.assumes and "results_like" not in script.mentioned()
+        ):  # with it, the kernel registers as an op
             blanks = results_like(run.trace.lowered.program, run.task.device)
             built = replace(built, source=f"{source}\n\nimport torch\n\n\n{blanks}", written=run.trace.lowered.written)
         try:

@@ -10,12 +10,13 @@ from torch import nn
 
 from hotloop.sandbox import cache_environment
 from hotloop.sandbox.caches import drop_damaged
+from hotloop.tasks import Task
 from hotloop.tasks.dims import Dim
 from hotloop.tools import megakernel
 from hotloop.tools.codegen import c
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
-from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable, export
+from hotloop.tools.ir.lower.export import Argument, Exported, NeedsTensors, Untraceable, export
 from hotloop.tools.ir.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
@@ -40,6 +41,7 @@ __all__ = [
     "rebuild",
     "strategies",
     "trace",
+    "trace_task",
 ]
 
 
@@ -99,12 +101,20 @@ class Compiled:
 
 
 def trace(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Trace:
-    """Reads shapes, strides and dtypes, never data, so meta tensors will do. Raises Untraceable.
+    """Meta tensors will do, unless the code depends on values or on its device. Raises Untraceable.
 
     Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end.
     """
     exported = export_graph(module, inputs, dims)
     return Trace(exported, lower(exported))
+
+
+def trace_task(task: Task, sketch: tuple[nn.Module, Sequence[Any]] | None = None) -> Trace:
+    """From shapes alone if it can be, and otherwise from the task's real tensors on its device."""
+    try:
+        return trace(*(sketch or task.sketch()), task.dims)
+    except NeedsTensors:
+        return trace(task.build(task.device), task.draw(task.device), task.dims)
 
 
 def export_graph(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Exported:

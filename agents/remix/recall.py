@@ -88,10 +88,10 @@ class Librarian:
         assert self._memory
         options, folder = self._options, self._folder(piece)
         task = region_task(piece.key, piece.source, inputs, folder)
-        trace = compiler.trace(*task.sketch())
-        built = compiler.build(trace, self._target, row["knobs"])
-        (path := folder / "kernel.py").write_text(source := kernel_source(task, built), encoding="utf-8")
         with self._bench.judge.open(task, options.precision, compiled=options.compile_baseline) as trial:
+            trace = compiler.trace_task(task).with_strides(trial.strides)
+            built = compiler.build(trace, self._target, row["knobs"])
+            (path := folder / "kernel.py").write_text(source := kernel_source(task, built), encoding="utf-8")
             verdict = trial.certify(path, trusted=True).verdict
         known = {name: row[name] for name in ("strategy", "knobs", "features")}
         recipe = {"moves": list(built.recipe.moves), "library": built.recipe.library}

@@ -97,6 +97,7 @@ class World:
     def open(self, task, meanwhile, **rules):
         if meanwhile:
             meanwhile()
+        self.strides = []
         self.baselines = Baselines(
             entries=(Baseline(name="eager", median_us=200.0), Baseline(name="compile", median_us=BASELINE_US)),
             **{"fastest": "compile", "fastest_us": BASELINE_US, "eager_us": 200.0, "compile_us": BASELINE_US},

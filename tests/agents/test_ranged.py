@@ -31,6 +31,7 @@ class Bench:
     original code takes 250 behind the checks of the exported file."""
 
     target, memory, gpu_seconds, baselines = Target("cpu", "Test CPU", "x86_64", 2), None, 0.0, BASELINES
+    strides = ()
 
     def __init__(self, times_us):
         self.judge = self.compilers = self

@@ -68,6 +68,35 @@ def test_optimize_prints_one_object_and_leaves_its_measurements_in_memory():
     assert rows[-1]["time_us"] == result["time_us"]
 
 
+def checked_chain(x, limits):
+    assert (limits > 0).all()
+    y = x
+    for _ in range(8):
+        y = torch.relu(y * 0.5 + x) - 0.25 * x
+    return -y if limits.max() > 1e9 else y
+
+
+def test_code_that_branches_on_values_gets_a_kernel_and_other_paths_run_the_original():
+    x, limits = torch.randn(2048, 256), torch.ones(4)
+    result = hotloop.optimize(checked_chain, [x, limits], effort="quick", memory="off")
+    assert result.status == "improved", result.reason
+    with torch.no_grad():
+        for each in (limits, limits * 1e10):
+            torch.testing.assert_close(result.module(x, each), checked_chain(x, each))
+        with pytest.raises(AssertionError):
+            result.module(x, -limits)
+
+
+def test_a_kernel_gets_the_strides_of_a_real_call_where_the_trace_guesses_others():
+    def both(column, table):
+        return torch.logical_and(column, table)
+
+    inputs = [torch.ones(16, 1, dtype=torch.int32), torch.ones(2, 16, dtype=torch.int8).t()]
+    inputs[1][::3] = 0
+    result = hotloop.optimize(both, inputs, effort="quick", memory="off")
+    assert result.strides == [(1, 16)] and result.time_us, result.reason
+
+
 def test_the_python_api_returns_a_module_on_the_same_parameters():
     Path("chain.py").write_text(TASK)
     spec = importlib.util.spec_from_file_location("chain", Path("chain.py").absolute())

@@ -54,6 +54,11 @@ class Trial:
         return self._bench.baselines
 
     @property
+    def strides(self) -> list[tuple[int, ...]]:
+        """Of each leaf of eager's result."""
+        return [each.stride for each in self._bench.form.placements]
+
+    @property
     def gpu_seconds(self) -> float:
         """How long this trial has held the device."""
         return self._lock.held_s - self._held_before_s

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import OutputKind
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -26,8 +28,17 @@ class Untraceable(Exception):
     """The compiler cannot take this module. The message says why."""
 
 
-class WithoutValues(Untraceable):
-    """It branches on values, and was given meta tensors. With real ones it may be traced."""
+class NeedsTensors(Untraceable):
+    """It was given meta tensors, and with real ones it may be traced."""
+
+
+class _NoGpuAutocast(TorchFunctionMode):
+    """Meta tensors are traced as the CPU's, on which a GPU's autocast would do nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cuda"):
+            raise NeedsTensors("forward switches autocast on")
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,8 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
             args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
             named = {name: given[Argument("state", name)] for name in state}
             layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
-            result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
+            with _NoGpuAutocast() if real is None else nullcontext():
+                result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
             for argument, tensor in given.items():
                 if layout_of(tensor) != layouts[argument]:
                     raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
@@ -90,15 +102,20 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
             program = capture.export(Functional(), fakes, shapes, real)
             program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
     except capture.NeedsValues as error:
-        raise (Untraceable if real or varying else WithoutValues)(str(error)) from error
-    except (Untraceable, TaskError) as error:
+        raise (Untraceable if real or varying else NeedsTensors)(str(error)) from error
+    except Untraceable:
+        raise
+    except TaskError as error:
         raise Untraceable(str(error)) from error
     except Exception as error:  # tracing runs the user's code, which may raise anything
         if varying and "Constraints violated" in str(error):
             names = " or ".join(dim.name for dim in dims)
             advice = "do not branch on it, and write x.shape[0] for len(x) and n ** 0.5 for math.sqrt(n)"
             raise Untraceable(f"the code does not take the same path for every {names}: {advice}") from error
-        raise Untraceable(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
+        kind = (
+            NeedsTensors if real is None and "device" in str(error) else Untraceable
+        )  # a table that was built as meta
+        raise kind(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
     returns, places = described[-1]
     return Exported(program, tuple(tensors), returns, tuple(dim for dim in dims if dim.low < dim.high), places)
 

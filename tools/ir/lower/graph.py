@@ -21,7 +21,7 @@ from hotloop.tools.ir.lower.builder import COMPUTED, DTYPES, RULES, Builder, Uns
 from hotloop.tools.ir.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.ir.lower.contractions import LIBRARY, RECURRENT
 from hotloop.tools.ir.lower.exact import exact_nodes
-from hotloop.tools.ir.lower.export import Argument, Exported, Untraceable
+from hotloop.tools.ir.lower.export import Argument, Exported, NeedsTensors, Untraceable
 from hotloop.tools.ir.lower.layouts import hint, is_dense
 from hotloop.tools.ir.lower.sizes import float_of, size_of
 from hotloop.tools.ir.program import Buffer, Call, Nest, Program
@@ -136,7 +136,9 @@ class _Lowering:
         return self.b.read(name)
 
     def _constant(self, tensor: Any) -> Value:
-        if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.numel() > MAX_CONSTANT_ELEMENTS:
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise NeedsTensors("forward uses a tensor that is neither an argument nor part of the module")
+        if not isinstance(tensor, Tensor) or tensor.numel() > MAX_CONSTANT_ELEMENTS:
             raise Untraceable(
                 f"forward uses a tensor of over {MAX_CONSTANT_ELEMENTS} elements that is neither an argument nor part "
                 "of the module; register it as a buffer"
