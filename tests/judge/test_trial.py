@@ -77,6 +77,7 @@ def test_tolerance_is_not_taken_from_an_output_of_pure_rounding_error(court):
         ("return x + torch.randn_like(x)", "random numbers"),
         ("return 'text'", "returns a str"),
         ("x + 1", "returns no tensor"),
+        pytest.param("return x.to('cpu' if x.is_cuda else 'cuda')", "task is for the", marks=pytest.mark.gpu),
     ],
 )
 def test_a_bad_reference_is_the_tasks_fault(court, forward, says):

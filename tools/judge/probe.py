@@ -123,6 +123,8 @@ def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], dev
     outputs = flat_outputs(result, device)
     if isinstance(result, str):
         raise TypeError("forward returns a str; only tensors and numbers are judged")
+    if elsewhere := {output.device.type for output in outputs} - {device}:
+        raise TypeError(f"forward returns a tensor on the {min(elsewhere)}, and the task is for the {device}")
     seen.use(outputs)
     traits = dict.fromkeys([*seen.traits, *["typed"] * reads.found], True)
     names = ["the output"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]

@@ -156,7 +156,10 @@ def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[
         return f"{aliases.output(torch.scalar_tensor(value, dtype=dtype))}.item()"
 
     leaves = results.leaves(result)
-    aliases = Aliases(named, [leaf for leaf in leaves if isinstance(leaf, Tensor)], number)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if given and {x.device.type for x in tensors} - {x.device.type for x in given.values()}:
+        raise Untraceable("forward returns a tensor on another device than its arguments")
+    aliases = Aliases(named, tensors, number)
     code = results.spell(result, aliases.spell, number)
     return code, aliases.outputs, tuple(map(aliases.place, leaves))
 
