@@ -14,9 +14,11 @@ import torch
 from pydantic import Field
 
 from hotloop.agents.folders import RUNS
+from hotloop.agents.loading import capture_guarded, in_time, name_of
 from hotloop.agents.ranged import search_any
 from hotloop.agents.result import Result
 from hotloop.agents.workbench import Workbench
+from hotloop.memory.files import storage_errors
 from hotloop.settings import load_settings
 from hotloop.tasks import Task, from_live
 from hotloop.tools.judge.certificate import read_text
@@ -52,10 +54,14 @@ def optimize(
     folder = Path(out) if out else None
     # The certificate refers to the tensors, so they stay with the results.
     placed = {key: options.get(key) for key in ("device", "dtype", "mode")}
-    task = from_live(module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)
-    settings = settings.model_copy(update={"device": task.device})
-    with Workbench(settings) as bench:
-        result = search_any(task, settings, bench, folder, None, started, own_kernel)
+    capture = partial(from_live, module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)
+    with storage_errors(folder or RUNS):
+        task = in_time(partial(capture_guarded, capture, module_or_fn), name_of(module_or_fn), settings, started)
+        if isinstance(task, Result):
+            return Optimized(**dict(task), load=lambda: module_or_fn)
+        settings = settings.model_copy(update={"device": task.device})
+        with Workbench(settings) as bench:
+            result = search_any(task, settings, bench, folder, None, started, own_kernel)
     if result.kernel is None:
         return Optimized(**dict(result), load=lambda: module_or_fn)
     kernel = Path(result.kernel)

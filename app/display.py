@@ -219,6 +219,7 @@ def _next_step(result: Result) -> Iterator[str]:
     if not result.kernel or not result.certificate:
         keep = {"eager": "Keep eager PyTorch", "compile": "Keep torch.compile", "user": "Keep your own kernel"}
         advice = keep.get(result.baseline or "") or f"Keep the baseline ({result.baseline})"
+        advice = advice if result.baseline else "Keep what you have"
         yield f"{advice}: {result.reason}." if result.status == "kept_baseline" else result.reason
         return
     kernel = _short(result.kernel)

@@ -63,6 +63,7 @@ def verify(
 
 def _certify(spec: str, kernel: Path, inputs: list[str] | None, options: "Options") -> "Certificate":
     from hotloop.agents.machine import choose_device
+    from hotloop.agents.workbench import open_trial
     from hotloop.tasks import load_task
     from hotloop.tools.judge import Judge
     from hotloop.tools.judge.certificate import read_text
@@ -70,8 +71,7 @@ def _certify(spec: str, kernel: Path, inputs: list[str] | None, options: "Option
     read_text(kernel)  # refuses an unreadable file before the baselines are paid for
     device = choose_device(options.device)
     task = load_task(spec, device=device, inputs=inputs or (), dtype=options.dtype, mode=options.mode)
-    terms = (options.precision, options.effort, options.seed, options.frozen_weights)
-    with Judge(device, options.sandbox) as judge, judge.open(task, *terms, compiled=options.compile_baseline) as trial:
+    with Judge(device, options.sandbox) as judge, open_trial(judge, task, options) as trial:
         return trial.certify(kernel)
 
 
