@@ -92,6 +92,10 @@ class Expr:
         return frozenset([self] if isinstance(self, Size) else []).union(*(child.sizes for child in self.children))
 
     @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children), default=0)
+
+    @cached_property
     def checks(self) -> bool:
         return (isinstance(self, Op) and self.name == "checked") or any(child.checks for child in self.children)
 

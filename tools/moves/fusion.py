@@ -10,6 +10,8 @@ from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align
 from hotloop.tools.moves.base import Move, require_untiled
 
+MAX_DEPTH = 100  # expressions are walked by recursion, here and in Python's and Triton's parsers
+
 
 def producer_of(program: Program, consumer: Nest) -> Step | None:
     """The last step before a nest that writes something which it reads."""
@@ -83,6 +85,8 @@ class Inline(Move):
             if not isinstance(reader, Nest):
                 raise Illegal(f"{reader.op} needs {self.at} in memory")
             stmts = tuple(other.map(_Inliner(program, stmt, reader)) for other in reader.stmts)
+            if max(value.depth for other in stmts for value in other.values) > MAX_DEPTH:
+                raise Illegal(f"with {self.at} inlined, an expression would be over {MAX_DEPTH} deep")
             program = program.swap(reader, check(replace(reader, stmts=stmts)))
         return program.pruned()
 

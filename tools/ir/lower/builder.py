@@ -151,6 +151,7 @@ class Builder:
         self.steps: list[Step] = []
         self.name, self.dtype = "t", "f32"
         self.shape: Shape = ()
+        self.spare = False  # whether the op may overwrite its first argument
         self.exact = False  # whether the result's last bit can decide something discrete
 
     def declare(self, stem: str, buffer: Buffer) -> str:

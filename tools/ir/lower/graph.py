@@ -30,6 +30,8 @@ _BADLY_DECOMPOSED = ("linspace", "logspace", "index_fill")  # torch's forms roun
 _RAISING = ("inverse", "linalg_inv", "linalg_cholesky", "linalg_solve", "linalg_lu_factor")  # 2.11 drops their checks
 LOWERED_OPS = frozenset({*RULES, *RECURRENT, *_BADLY_DECOMPOSED, *_RAISING})  # tracing keeps these whole
 MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
+MAX_CHOICES = 8  # writes to parts of a tensor that are one expression; later ones are done in place
+_PART_WRITES = (torch.ops.aten.slice_scatter.default, torch.ops.aten.select_scatter.default)
 MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
 
 
@@ -66,6 +68,7 @@ class _Lowering:
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
         self.exact = exact_nodes(exported.program.graph)
+        self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
         self.inputs: dict[str, Argument] = {}
         self.fallback_ops: list[str] = []
         self.library_ops: list[str] = []
@@ -248,7 +251,7 @@ class _Lowering:
         except Untraceable:
             raise Unsupported from None
         b.name, b.dtype, b.shape = stem_of(node), first.dtype, first.actual_shape
-        b.exact = node in self.exact
+        b.exact, b.spare = node in self.exact, self._fills_further(node)
         operands = [self.values.get(source) for source in node.all_input_nodes]
         tensors = [value for value in operands if isinstance(value, Value)]
         if namespace != "aten" or any(isinstance(value, Opaque) for value in operands):
@@ -272,6 +275,23 @@ class _Lowering:
             if magnitude(b.element(parts[place]), Nest(b.axes(parts[place].shape)[1], ()).extents) >= 2**63:
                 raise Unsupported
         return result
+
+    def _fills_further(self, node: Node) -> bool:
+        """Whether it goes on with a long run of writes to parts of one tensor, as `out[:, t] = h` in a loop does."""
+        if node.target not in _PART_WRITES:
+            return False
+        whole: Any = node.args[0]
+        # A write in place is traced as a view, a copy that only takes that view's shape, and this op.
+        views = [user for user in whole.users if user is not node]
+        unread = all(
+            each.target is torch.ops.aten.copy.default and each.args[1] is not view
+            for view in views
+            for each in view.users
+        )
+        alone = unread and node.args[1] is not whole and all(getattr(view.target, "is_view", False) for view in views)
+        stored = whole in self.runs and self.values[whole].buffer not in self.calls.results
+        self.runs[node] = self.runs[whole] + 1 if alone and stored else 0
+        return self.runs[node] >= MAX_CHOICES
 
     def _output(self, node: Node, earlier: list[str]) -> str:
         """New memory, with eager's strides."""

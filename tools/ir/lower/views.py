@@ -125,6 +125,10 @@ def _roll(b: Builder, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> V
 def _slice_scatter(b: Builder, x: Value, new: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
     dim %= x.rank
     positions = range(x.shape[dim])[start:end:step]
+    if b.spare and 0 not in new.shape:
+        whole = x if x.buffer else b.store(x)
+        b.write(str(whole.buffer), new.cast(x.dtype), lambda i: put(i, dim, i[dim] * step + positions.start))
+        return whole
 
     def element(index: Index) -> Expr:
         distance = index[dim] - positions.start
