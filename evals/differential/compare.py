@@ -25,6 +25,7 @@ Run = Callable[
 _RERUNS = 64  # at most: each can only widen the tolerance, so they stop once it is wide enough
 _EPSILON = 2.0**-23
 _BASIC = {"add", "sub", "mul", "div", "neg", "abs", "where", "clamp", "maximum", "minimum", "floor", "ceil", "round"}
+_SUMS = {"sum", "mean", "prod", "cumsum", "cumprod"}  # given a dtype, they cast first and then round as they go
 _CASTS = {"_to_copy", "copy", "fill", "masked_fill", "scalar_tensor", "full", "full_like", "new_full", "index_put"}
 
 
@@ -150,6 +151,8 @@ class _Rounding(TorchDispatchMode):
         truths, scale = None, max(map(_largest, operands), default=0.0)
         with suppress(RuntimeError, TypeError):  # not every op takes float64
             wide_args, wide_kwargs = tree_map_only(Tensor, _wide, (args, kwargs))
+            if name in _SUMS and (dtype := kwargs.get("dtype")) and dtype.is_floating_point:
+                wide_args, wide_kwargs = (_wide(args[0].to(dtype)), *args[1:]), kwargs | {"dtype": None}
             truths = tree_leaves(func(*wide_args, **wide_kwargs))
         result = func(*args, **kwargs)
         for place, value in enumerate(tree_leaves(result)):

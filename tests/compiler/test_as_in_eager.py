@@ -71,7 +71,18 @@ def other_dtypes(x, wide):
     return (x * 100).clamp(-448, 448).to(torch.float8_e4m3fn), wide.t() * 2, torch.fft.rfft(x).conj().imag * 2
 
 
+def filled_in_a_loop(x):
+    out, kept = x.new_zeros(6, 40), []
+    for step in range(30):
+        out[:, step] = x[:, step].tanh() + (out[:, 3] if step == 20 else step)
+        kept += [out * 1] if step == 12 else []
+    out[1:, 30::3] = x[1:, :4]
+    return out, *kept
+
+
 CASES = {
+    "filled_in_a_loop": (filled_in_a_loop, X),
+    "rolled_then_gathered": (lambda x, at: x.roll(2, 1)[:, at], X, torch.tensor([0, 1, 2, -1])),
     "casts": (residual, X),
     "sentinels": (
         lambda x, m: (torch.where(m == -10000.0, 0.0, x), m.clamp(min=-0.1).float(), m.masked_fill(x > 0, 0.1).float()),
@@ -200,6 +211,18 @@ def test_an_update_returns_the_very_input_and_a_clone_shares_nothing():
     assert again is first and torch.allclose(clone, F.silu(X) * Y, atol=1e-6)
 
 
+def test_a_loop_that_fills_a_tensor_writes_only_its_parts():
+    def fill(x):
+        out = torch.empty_like(x)
+        for step in range(40):
+            out[:, step] = x[:, step] + step
+        return out
+
+    trace = compiler.trace(Function(fill), [X])
+    assert sum(nest.volume(nest.extents) for nest in trace.lowered.program.nests) < 12 * X.numel()
+    assert torch.equal(run_here(first_choice(trace, detect("cpu")).source, [X])[0], X + torch.arange(40))
+
+
 def test_eager_s_own_strides_replace_those_of_the_trace():
     trace = compiler.trace(Function(lambda x: x * 2), [X]).with_strides([(1, 6)])
     (y,) = run_here(first_choice(trace, detect("cpu")).source, [X])
@@ -300,3 +323,10 @@ def test_an_assertion_on_data_stays():
     assert torch.allclose(run_here(source, [X])[0], invert(X), atol=1e-4)
     with pytest.raises(torch.linalg.LinAlgError):
         run_here(source, [torch.zeros_like(X)])
+
+
+def test_a_small_sum_down_columns_keeps_its_small_terms(interpreter):
+    x = torch.full((128, 128), 5e-8)
+    x[0] = 1
+    (y,) = interpreter.run(first_choice(compiler.trace(Function(lambda x: x.sum(0)), [x]), H100).source, [x])
+    assert (y.double() - x.double().sum(0)).abs().max() < 1e-6

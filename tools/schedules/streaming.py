@@ -68,7 +68,12 @@ def _is_window(nest: Nest, group: Axes, parallel: Axes, dense: Sequence[str]) ->
     scanned = any(stmt.along in group for stmt in nest.stmts)
     wide = any(axis in dense and nest.extents[axis] >= 8 for axis in group)
     small = nest.volume(group) <= _WINDOW and nest.volume(parallel) >= nest.volume(group)
-    return small and not (scanned or wide or revisited(nest, group))
+    return small and not (scanned or wide or revisited(nest, group) or _wants_tree(nest, group))
+
+
+def _wants_tree(nest: Nest, group: Axes) -> bool:
+    """A long running sum drops small terms, and in a small nest there are too few threads to hide its latency."""
+    return nest.volume(group) > _UNROLLED and nest.volume(nest.extents) <= 4 * _ALONE
 
 
 def _window_bands(nest: Nest, windows: Sequence[Axes]) -> list[Band]:
@@ -94,6 +99,7 @@ def _share(nest: Nest, groups: Sequence[Axes], parallel: Axes, dense: Sequence[s
     reduced = [group for group in groups if group[0] not in parallel]
     lanes = {group: min(full[group], 32) if group in contiguous else 1 for group in groups}
     lanes |= {group: full[group] for group in contiguous if full[group] == 64}  # whole rows of a packed copy
+    lanes |= {group: 16 for group in reduced if group not in contiguous and _wants_tree(nest, group)}
     held = lanes | {group: full[group] for group in reduced if revisited(nest, group)}
     if math.prod(held.values()) <= _ON_CHIP:
         lanes = held

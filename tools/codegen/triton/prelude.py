@@ -15,6 +15,15 @@ def minimum(a, b):
 def multiply(a, b):
     return a * b
 """,
+    "floor_mod": """
+def floor_mod(a, b):
+    # Triton's own % and // round towards zero.
+    return (a % b + b) % b
+""",
+    "floor_div": """
+def floor_div(a, b):
+    return (a - floor_mod(a, b)) // b
+""",
     "sigmoid": """
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))

@@ -19,6 +19,7 @@ Frame = tuple[Dim, ...]
 
 _INT32 = 2**31 - 2**24  # leaves room for the lanes past a ragged edge
 _LONG_CODE = 64
+_FLOORED = {"mod": "floor_mod", "floordiv": "floor_div"}
 _TEMPLATES = {  # those that start with a name are calls, whose arguments need no brackets
     "neg": "-{}",
     "invert": "({} == 0)",
@@ -198,7 +199,9 @@ class Tiles:
             code = f"tl.cast({values[place].code}, tl.int64)"
             values[place] = replace(values[place], code=code, level=ATOM, wide=True)
         args, result = self.join(values, frame)
-        if expr.name in INFIX:
+        if expr.name in _FLOORED and not is_index(expr) and _may_be_negative(first):
+            code, level = f"{_FLOORED[expr.name]}({args[0].code}, {args[1].code})", ATOM
+        elif expr.name in INFIX:
             code, level = infix(expr.name, *((arg.code, arg.level) for arg in args))
         elif template := _TEMPLATES.get(expr.name):
             code = template.format(*(arg.code if template[0].isalpha() else arg.atom for arg in args))
@@ -278,3 +281,12 @@ class Tiles:
             groups[dims] = groups.get(dims, Linear({})) + Linear({atom: factor})
         ordered = sorted(groups, key=lambda dims: [frame.index(dim) for dim in dims])
         return [groups[dims].expr() for dims in ordered if groups[dims] != Linear({})]
+
+
+def _may_be_negative(expr: Expr) -> bool:
+    match expr:
+        case Op("add" | "mul" | "floordiv", args):
+            return any(map(_may_be_negative, args))
+        case Op("checked" | "mod") | Var() | Size():
+            return False
+    return not (isinstance(expr, Const) and expr.value >= 0)
