@@ -40,7 +40,7 @@ def capture(name: str, module: nn.Module, inputs: Sequence[Any], dims: Sequence[
     def after(_: nn.Module, __: Any, result: Any) -> tuple[Any, ...]:
         leaves, nesting = pytree.tree_flatten(given[0])
         if nesting != given[2] or list(map(id, leaves)) != list(map(id, given[1])):
-            raise TaskError(f"{name} changes a list or dict that it is given, which a kernel cannot do; return it")
+            raise TaskError(f"{name} changes a list or a dict that it is given, which a kernel cannot do")
         returned.append(result)
         return tuple(traced_leaves(result))
 

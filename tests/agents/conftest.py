@@ -138,6 +138,7 @@ def world(tmp_path, monkeypatch):
     trace = SimpleNamespace(
         structure="map", ir="y[i] = 2 * x[i]", lowered=lowered, with_library=lowered, exported=exported
     )
+    trace.with_strides = lambda strides: trace
     monkeypatch.setattr(compiler, "trace", lambda module, inputs, dims: trace)
     monkeypatch.setattr(briefing, "show", lambda program: trace.ir)
     monkeypatch.setattr(compiler, "strategies", lambda *arguments: world.strategies)

@@ -154,7 +154,7 @@ def test_refusals_name_the_cause(tmp_path):
 
     for target, inputs, words in [
         (lambda x: x + counter[0].add_(1), [x], "writes to a tensor from outside|changes counter"),
-        (lambda batch: batch.update(y=batch["x"] + 1), [{"x": x}], "changes a list or dict"),
+        (lambda batch: batch.update(y=batch["x"] + 1), [{"x": x}], "changes a list or a dict"),
         (lambda x: (x, lambda: x), [x], "returns a function"),
         (backward, [x], "calls backward"),
         (torch.relu, [x.to_sparse()], "sparse"),

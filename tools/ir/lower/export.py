@@ -73,7 +73,7 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
     state = _state(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
-    described = []
+    described: list[Any] = []
 
     class Functional(nn.Module):
         def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
