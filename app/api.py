@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from hotloop.agents.folders import RUNS
-from hotloop.agents.loading import capture_guarded, in_time, name_of
-from hotloop.agents.ranged import search_any
-from hotloop.agents.result import Result
-from hotloop.agents.workbench import Workbench
+from hotloop.agents.search.folders import RUNS
+from hotloop.agents.search.loading import capture_guarded, in_time, name_of
+from hotloop.agents.search.result import Result
+from hotloop.agents.search.size_range import search_any
+from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.files import storage_errors
 from hotloop.settings import load_settings
 from hotloop.tasks import Task, from_live

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotloop.agents.options import Options
-from hotloop.agents.remix.recall import Librarian
+from hotloop.agents.models.recall import Librarian
+from hotloop.agents.search.options import Options
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
-from hotloop.tools.replay import graphs, pieces
-from hotloop.tools.replay.graphs import Piece
+from hotloop.tools.partition import graphs, pieces
+from hotloop.tools.partition.graphs import Piece
 from hotloop.tools.replay.hooks import import_text
 
 MOST_NODES = 64  # of a piece to search for. A larger one is taken apart by its submodules

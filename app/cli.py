@@ -6,7 +6,6 @@ import traceback
 
 import typer
 
-from hotloop import terminal
 from hotloop.commands.batch import batch
 from hotloop.commands.doctor import doctor
 from hotloop.commands.leaderboard import leaderboard
@@ -19,6 +18,7 @@ from hotloop.commands.remix import remix
 from hotloop.commands.replay import replay
 from hotloop.commands.train import train_commands
 from hotloop.commands.verify import verify
+from hotloop.display import terminal
 
 # These trace a task in their own process, so they work in a fork, which a crash may take with it.
 RUN_TASKS = ("optimize", "verify", "remix")

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
-from hotloop.agents.options import Options
+from hotloop.agents.search.options import Options
 from hotloop.tasks import TaskError
 
 FILE = Path("hotloop.toml")

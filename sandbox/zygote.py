@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 
 from hotloop.sandbox import environment, wire
-from hotloop.sandbox.keeper import keep
+from hotloop.sandbox.monitor import keep
 
 
 def main() -> None:

@@ -8,14 +8,14 @@ from hotloop.tasks.suite import suite_names
 from hotloop.tasks.task import Task
 
 if TYPE_CHECKING:
-    from hotloop.tasks.live import from_live
+    from hotloop.tasks.capture.live import from_live
 
 __all__ = ["Task", "TaskError", "expand", "from_live", "load_task", "suite_names"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "from_live":
-        from hotloop.tasks.live import from_live
+        from hotloop.tasks.capture.live import from_live
 
         return from_live
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from hotloop.tasks import definitions
-from hotloop.tasks.bundle import read_program
+from hotloop.tasks.capture.registrations import registering_copies
 from hotloop.tasks.dims import parse_dims
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.files import read_bytes
-from hotloop.tasks.inputs import float_dtype, parse_inputs
-from hotloop.tasks.registrations import registering_copies
+from hotloop.tasks.formats import definitions
+from hotloop.tasks.formats.bundle import read_program
+from hotloop.tasks.formats.files import read_bytes
+from hotloop.tasks.formats.inputs import float_dtype, parse_inputs
 from hotloop.tasks.suite import suite_names, suite_source
 from hotloop.tasks.task import Task
 
@@ -110,7 +110,7 @@ def _python_task(file: Path, name: str | None, inputs: dict[str, str], program: 
     source = registering_copies(read_program(file) if program is None else program)
     task = Task(name=label, source=source, path=str(file.absolute()))
     if name is not None or inputs:
-        from hotloop.tasks.named import adapt
+        from hotloop.tasks.formats.named import adapt
 
         return adapt(task, "Model" if name is None else name, inputs)
     namespace = vars(task.namespace())

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotloop.tasks import rebuild
+from hotloop.tasks.capture import rebuild
+from hotloop.tasks.capture.rebuild import RESULT_BASES, ClassKey, class_home, is_installed_module, plain_class_name
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.rebuild import RESULT_BASES, ClassKey, class_home, is_installed_module, plain_class_name
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000

@@ -98,7 +98,7 @@ class Task(BaseModel):
         """
         from torch import nn
 
-        from hotloop.tasks import recorded
+        from hotloop.tasks.capture import recorded
         from hotloop.tasks.execute import seeded
 
         arguments = self.init_inputs()
@@ -132,7 +132,8 @@ class Task(BaseModel):
 
     def draw(self, device: str, seed: int = 0) -> list[Any]:
         """Arguments for forward, made on the device."""
-        from hotloop.tasks import axes, recorded
+        from hotloop.tasks import axes
+        from hotloop.tasks.capture import recorded
         from hotloop.tasks.execute import place, seeded, with_globals
 
         with seeded(device, seed):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from hotloop.evals.coverage import first_choice, mismatch
+from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.evals.differential.compare import Function
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret

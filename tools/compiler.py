@@ -16,10 +16,10 @@ from hotloop.tools import megakernel
 from hotloop.tools.codegen import c
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
-from hotloop.tools.ir.lower.export import Argument, Exported, NeedsTensors, Untraceable, export
-from hotloop.tools.ir.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
+from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable, export
+from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
 from hotloop.tools.schedules import cpu, gpu_strategies
 from hotloop.tools.schedules.script import Knobs, Script, Strategy

@@ -5,8 +5,8 @@ from statistics import median
 
 from hotloop.agents.overlap.search import Search
 from hotloop.agents.overlap.space import is_baseline
-from hotloop.tools.judge import speed
 from hotloop.tools.judge.results import CLEAR_GAIN, CaseResult, Effort
+from hotloop.tools.judge.timing import speed
 from hotloop.tools.overlap.judge import OverlapJudge, Times
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 

@@ -1,6 +1,6 @@
 """How a run of `hotloop overlap` ended."""
 
-from hotloop.agents.result import Result
+from hotloop.agents.search.result import Result
 from hotloop.tools.judge.results import CaseResult
 from hotloop.tools.overlap.messages import Occupancy
 

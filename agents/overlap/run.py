@@ -7,15 +7,15 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from hotloop.agents.budget import Budget, Stopped, spent
-from hotloop.agents.folders import RUNS, folder_name, own_folder
-from hotloop.agents.interrupt import deferred_interrupt
-from hotloop.agents.options import Options
 from hotloop.agents.overlap.final import Final, decide
 from hotloop.agents.overlap.recall import recall, remember
 from hotloop.agents.overlap.result import OverlapResult
 from hotloop.agents.overlap.search import Search
 from hotloop.agents.overlap.space import is_baseline
+from hotloop.agents.search.budget import Budget, Stopped, spent
+from hotloop.agents.search.folders import RUNS, folder_name, own_folder
+from hotloop.agents.search.interrupt import deferred_interrupt
+from hotloop.agents.search.options import Options
 from hotloop.memory import events
 from hotloop.memory.events import EventLog, Listener
 from hotloop.memory.files import write_whole

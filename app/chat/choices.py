@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from hotloop.agents.options import Options
+from hotloop.agents.search.options import Options
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
 

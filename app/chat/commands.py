@@ -11,8 +11,8 @@ from rich.text import Text
 
 from hotloop.chat import kernels, reading
 from hotloop.chat.conversation import Attempt, Conversation
+from hotloop.display.terminal import plain
 from hotloop.tasks import TaskError, suite_names
-from hotloop.terminal import plain
 
 KEYS = "PgUp, PgDn scroll. Up recalls. Tab completes. Ctrl-J adds a line. Ctrl-C stops."
 

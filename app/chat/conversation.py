@@ -15,21 +15,21 @@ from typing import Any, Protocol
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from hotloop.agents.budget import Spent, spent
-from hotloop.agents.control import Control
-from hotloop.agents.folders import RUNS
-from hotloop.agents.options import Options
-from hotloop.agents.result import Result
+from hotloop.agents.search.budget import Spent, spent
+from hotloop.agents.search.control import Control
+from hotloop.agents.search.folders import RUNS
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
 from hotloop.chat import kernels, reading, work
 from hotloop.chat.choices import Choices
 from hotloop.chat.progress import Progress
 from hotloop.chat.reading import Request
-from hotloop.display import result_view
+from hotloop.display.run import result_view
+from hotloop.display.terminal import plain
 from hotloop.memory.events import Event, ModelAsked, ModelReplied, read_events
 from hotloop.memory.files import write_whole
 from hotloop.sandbox import SandboxError
 from hotloop.tasks import TaskError
-from hotloop.terminal import plain
 
 
 class Screen(Protocol):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rich.syntax import Syntax
 
-from hotloop.agents.result import Result
-from hotloop.display import duration
+from hotloop.agents.search.result import Result
+from hotloop.display.run import duration
+from hotloop.display.terminal import plain
 from hotloop.tasks import TaskError
-from hotloop.terminal import plain
 
 # In the compiler's files: from the first kernel, with its comments, to the end of the C text or of the section.
 _CORE = re.compile(

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hotloop import terminal
 from hotloop.chat.choices import Choices
 from hotloop.chat.screen import Chat
-from hotloop.display import show_result
+from hotloop.display import terminal
+from hotloop.display.run import show_result
 
 
 def chat() -> int:

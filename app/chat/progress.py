@@ -8,12 +8,12 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from hotloop.agents.options import Options
-from hotloop.display import AGENTS, Board, duration, gist
+from hotloop.agents.search.options import Options
+from hotloop.display.run import AGENTS, Board, duration, gist
+from hotloop.display.terminal import plain
 from hotloop.memory import events
 from hotloop.memory.events import Event
 from hotloop.tasks import TaskError
-from hotloop.terminal import plain
 
 BARS = "▁▂▃▄▅▆▇█"
 PLOT_WIDTH = 32

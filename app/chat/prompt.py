@@ -8,8 +8,8 @@ from textual.message import Message
 from textual.widgets import TextArea
 
 from hotloop.chat.commands import COMMANDS
+from hotloop.display.terminal import plain
 from hotloop.tasks import suite_names
-from hotloop.terminal import plain
 
 
 class Prompt(TextArea):

@@ -18,7 +18,7 @@ from hotloop.chat.commands import respond
 from hotloop.chat.conversation import Conversation
 from hotloop.chat.prompt import Prompt
 from hotloop.chat.transcript import Transcript
-from hotloop.terminal import plain
+from hotloop.display.terminal import plain
 
 GREETING = "Name a PyTorch file, paste its code, or try a built-in op: bias_gelu"
 REDRAW_S = 0.5

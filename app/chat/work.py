@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from hotloop.agents.control import Control
-from hotloop.agents.loading import in_time, load_guarded
-from hotloop.agents.options import Options
-from hotloop.agents.result import Result
+from hotloop.agents.search.control import Control
+from hotloop.agents.search.loading import in_time, load_guarded
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
 from hotloop.chat.reading import Request, code_in
 from hotloop.memory.events import Listener
 from hotloop.tasks import TaskError
@@ -21,7 +21,7 @@ def optimize(
     request: Request, options: Options, control: Control, listener: Listener, on_folder: Callable[[Path], None]
 ) -> Result:
     started = time.monotonic()
-    from hotloop.agents.machine import choose_device
+    from hotloop.agents.search.machine import choose_device
 
     device = choose_device(options.device)
     how = {"device": device, "inputs": request.inputs, "dtype": options.dtype, "mode": options.mode}
@@ -31,10 +31,10 @@ def optimize(
     if control.stopped.is_set():
         raise TaskError("stopped before the run began")
 
-    from hotloop.agents.workbench import Workbench
+    from hotloop.agents.search.workbench import Workbench
 
     with Workbench(options) as bench:
-        from hotloop.agents.search import run_folder, search
+        from hotloop.agents.search.optimize import run_folder, search
 
         folder = run_folder(task, options, bench)
         on_folder(folder)
@@ -42,15 +42,15 @@ def optimize(
 
 
 def answer(folder: Path, question: str, options: Options, stop: threading.Event) -> str:
-    from hotloop.agents.questions import ask_about
+    from hotloop.agents.llm.questions import ask_about
 
     return ask_about(folder, question, options, stop)
 
 
 def draft(folder: Path, turns: Turns, options: Options, stop: threading.Event) -> str:
     """A reference for the op that the turns describe. Nothing here runs it."""
-    from hotloop.agents.prompting import render
-    from hotloop.agents.questions import ask
+    from hotloop.agents.llm.prompting import render
+    from hotloop.agents.llm.questions import ask
 
     reply = ask(folder, [{"role": "system", "content": render("draft")}, *turns], options, stop)
     if code := code_in(reply):

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 if TYPE_CHECKING:
-    from hotloop.agents.options import Options
+    from hotloop.agents.search.options import Options
 
 Gpus = Annotated[str | None, Option(metavar="0,1", help="Default: all.")]
 Ray = Annotated[str | None, Option(metavar="auto|ADDRESS", help="Use the nodes of a running Ray cluster.")]
@@ -56,10 +57,10 @@ def batch(
     if kernels and (plain or model):
         terminal.fail("--kernels only judges what is there: leave out --plain and --model")
     with terminal.working():
-        from hotloop.batch_display import following, show_summary
-        from hotloop.evals.batch import Entry, run_batch
-        from hotloop.evals.journal import list_jobs
-        from hotloop.evals.submissions import with_kernels
+        from hotloop.display.batch import following, show_summary
+        from hotloop.evals.batch.driver import Entry, run_batch
+        from hotloop.evals.batch.journal import list_jobs
+        from hotloop.evals.batch.submissions import with_kernels
         from hotloop.settings import settings_among
 
         options = settings_among(given)
@@ -86,7 +87,7 @@ def batch(
 
 
 def _command(given: dict[str, Any], options: "Options") -> str:
-    from hotloop.evals.command_line import command_line
+    from hotloop.evals.batch.command_line import command_line
 
     flags = {name: given[name] for name in ("only", "skip", "shard", "task_timeout", "plain", "kernels")}
     return command_line(["batch", *given["suites"]], flags | options.model_dump(exclude_defaults=True))
@@ -102,7 +103,7 @@ def gpu_numbers(text: str | None) -> list[int]:
 def _timeout_s(text: str | None) -> float | None:
     from pydantic import TypeAdapter, ValidationError
 
-    from hotloop.agents.options import Seconds
+    from hotloop.agents.search.options import Seconds
 
     try:
         return None if text is None else TypeAdapter(Seconds).validate_python(text)

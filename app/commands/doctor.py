@@ -8,7 +8,8 @@ from importlib import metadata
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _settings() -> str:
 def _c_compiler() -> str:
     import subprocess
 
-    from hotloop.agents.machine import require_c_compiler
+    from hotloop.agents.search.machine import require_c_compiler
 
     program = require_c_compiler()
     source = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }"
@@ -97,7 +98,7 @@ def _gpu() -> str:
 
 
 def _nsight_compute() -> str:
-    from hotloop.tools.judge import counters
+    from hotloop.tools.judge.nvidia import counters
 
     program = counters.find()
     if program is None:
@@ -106,7 +107,7 @@ def _nsight_compute() -> str:
 
 
 def _sandbox() -> str:
-    from hotloop.agents.machine import choose_device
+    from hotloop.agents.search.machine import choose_device
     from hotloop.sandbox import choose_runner
     from hotloop.settings import load_settings
 

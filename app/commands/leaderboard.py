@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from hotloop import flags, terminal
+from hotloop import flags
 from hotloop.commands.batch import Gpus, Ray, gpu_numbers
+from hotloop.display import terminal
 
 
 def leaderboard(
@@ -29,11 +30,11 @@ def leaderboard(
     if not is_contest and (only or gpus or ray or sandbox):
         terminal.fail("--only, --gpus, --ray and --sandbox are for a contest: finished runs are only read")
     with terminal.working():
-        from hotloop.batch_display import following, show_waiting
+        from hotloop.display.batch import following, show_waiting
+        from hotloop.display.leaderboard import show_leaderboard
         from hotloop.evals.leaderboard.contest import read_contest
         from hotloop.evals.leaderboard.play import Venue, play, played
         from hotloop.evals.leaderboard.publish import publish
-        from hotloop.leaderboard_display import show_leaderboard
         from hotloop.settings import load_settings
 
         summaries = []

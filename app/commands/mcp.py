@@ -2,7 +2,8 @@
 
 from importlib.util import find_spec
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 
 def mcp(
@@ -19,7 +20,7 @@ def mcp(
     if find_spec("mcp") is None:
         terminal.fail("the MCP server needs one more package: pip install 'mcp>=2.4,<3'")
     with terminal.working():
-        from hotloop.mcp_server.server import serve
+        from hotloop.mcp.server import serve
         from hotloop.settings import settings_among
 
         options = settings_among(given)

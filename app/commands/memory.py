@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 if TYPE_CHECKING:
     from hotloop.memory.store import Memory

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 
 def optimize(
@@ -51,10 +52,10 @@ def optimize(
 
         options = settings_among(given)
 
-        from hotloop.agents.loading import in_time
-        from hotloop.agents.machine import choose_device
-        from hotloop.agents.result import Result
-        from hotloop.display import show_result, watching
+        from hotloop.agents.search.loading import in_time
+        from hotloop.agents.search.machine import choose_device
+        from hotloop.agents.search.result import Result
+        from hotloop.display.run import show_result, watching
         from hotloop.tasks import load_task
         from hotloop.tools.judge.certificate import read_text
 
@@ -71,10 +72,12 @@ def optimize(
             if isinstance(loaded, Result):
                 result = loaded
             else:
-                from hotloop.agents.workbench import Workbench
+                from hotloop.agents.search.workbench import Workbench
 
                 with Workbench(options) as bench:
-                    from hotloop.agents.ranged import search_any  # takes seconds, while the judge's workers start
+                    from hotloop.agents.search.size_range import (
+                        search_any,  # takes seconds, while the judge's workers start
+                    )
 
                     result = search_any(loaded, options, bench, out, listener, started, own_kernel)
     if json:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 if TYPE_CHECKING:
     from hotloop.agents.overlap.result import OverlapResult
@@ -65,7 +66,7 @@ def overlap(
 
         import torch
 
-        from hotloop.agents.machine import choose_device
+        from hotloop.agents.search.machine import choose_device
         from hotloop.tasks import TaskError
         from hotloop.tools.overlap.load import check_setup
         from hotloop.tools.overlap.messages import Setup
@@ -95,7 +96,7 @@ def overlap(
             return follow(torchrun, chosen, setup, timeout)
 
         from hotloop.agents.overlap.run import overlap as run_overlap
-        from hotloop.display import watching
+        from hotloop.display.run import watching
 
         with watching(options) as listener, Team(chosen, world_size, setup, timeout, torchrun) as team:
             result = run_overlap(team, options, out, listener)
@@ -114,7 +115,7 @@ def _sizes(text: str) -> tuple[int, int, int]:
 
 
 def _report(result: "OverlapResult") -> list[str]:
-    from hotloop.display import duration
+    from hotloop.display.run import duration
 
     def ratio(speedup: float | None, interval: tuple[float, float] | None, over: str | None) -> list[str]:
         return [f"{speedup:.2f}x {over} ({interval[0]:.2f} to {interval[1]:.2f})"] if interval else []

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 Program = Annotated[list[str] | None, typer.Argument(metavar="-- python app.py", show_default=False)]
 
@@ -22,7 +23,7 @@ def record(
 
     The program's output and exit status pass through. With --json, its output goes to stderr.
     """
-    from hotloop.program_display import show_recording
+    from hotloop.display.program import show_recording
     from hotloop.tasks import TaskError
     from hotloop.tools.replay import session
     from hotloop.tools.replay.command import Command

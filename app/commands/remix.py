@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 
 def remix(
@@ -39,9 +40,9 @@ def remix(
         options = settings_among(given)
         load(recording)  # before the seconds that importing torch takes
 
-        from hotloop.agents.remix import program
-        from hotloop.display import watching
-        from hotloop.program_display import show_remix
+        from hotloop.agents.models import program
+        from hotloop.display.program import show_remix
+        from hotloop.display.run import watching
 
         def watch(spot: Any, allowed: Any) -> Any:
             line = f"{spot.name} on {spot.inputs[:100]}: up to {allowed.max_time:.0f} s"

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
 from hotloop.commands.record import Program
+from hotloop.display import terminal
 
 DEFAULT_RUNS = 3
 
@@ -28,7 +29,7 @@ def replay(
     The first time, the program is also run several times unseen, with and without them, and those that do not help it
     are dropped. The last run's output and exit status pass through. With --json, its output goes to stderr.
     """
-    from hotloop.program_display import show_replay
+    from hotloop.display.program import show_replay
     from hotloop.tasks import TaskError
     from hotloop.tools.replay import recording as files
     from hotloop.tools.replay import whole

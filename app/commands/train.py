@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
 from hotloop.commands.train_policy import train_policy
+from hotloop.display import terminal
 
 if TYPE_CHECKING:
-    from hotloop.agents.forecast.scores import Scores
-    from hotloop.agents.forecast.training import Tasks
+    from hotloop.agents.critic.scores import Scores
+    from hotloop.agents.critic.training import Tasks
 
 train_commands = typer.Typer(help="Train the critic or the policy.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -47,7 +48,7 @@ def critic(
     if not 0 < adapted <= 1:
         terminal.fail(f"--adapted is {adapted}: give a share above 0 and at most 1")
     with terminal.working():
-        from hotloop.agents.forecast import storage
+        from hotloop.agents.critic import storage
         from hotloop.memory.store import memory_path
         from hotloop.settings import load_settings
 
@@ -73,7 +74,7 @@ def critic(
 
 
 def _fit(tasks: "Tasks", seed: int, out: Path | None, store: Path | None) -> tuple[dict[str, Any], dict[str, "Scores"]]:
-    from hotloop.agents.forecast import scores, storage, training
+    from hotloop.agents.critic import scores, storage, training
 
     out = out or (store and storage.trained_path(store, tasks[0][0].hardware))
     if out is None:
@@ -94,9 +95,9 @@ def _coach(
 
     import json
 
-    from hotloop.agents.forecast.coaching import coach
-    from hotloop.agents.forecast.grpo import Course
-    from hotloop.agents.machine import choose_device
+    from hotloop.agents.critic.coaching import coach
+    from hotloop.agents.critic.grpo import Course
+    from hotloop.agents.search.machine import choose_device
     from hotloop.memory.files import write_whole
 
     def progress(line: str) -> None:

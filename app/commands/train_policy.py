@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 REPORT_STEPS = 100
 
@@ -30,11 +31,11 @@ def train_policy(
         terminal.fail(f"--objective is max or sum, not {objective!r}")
     started = time.monotonic()
     with terminal.working():
-        from hotloop.agents.game.agent import Agent
-        from hotloop.agents.game.drills import games_for
-        from hotloop.agents.game.network import own_policy_path, save_network
-        from hotloop.agents.game.states import embedder
-        from hotloop.agents.game.training import train
+        from hotloop.agents.policy.agent import Agent
+        from hotloop.agents.policy.drills import games_for
+        from hotloop.agents.policy.network import own_policy_path, save_network
+        from hotloop.agents.policy.states import embedder
+        from hotloop.agents.policy.training import train
         from hotloop.tools.target import detect
 
         out = out or own_policy_path()

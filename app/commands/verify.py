@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotloop import flags, terminal
+from hotloop import flags
+from hotloop.display import terminal
 
 if TYPE_CHECKING:
-    from hotloop.agents.options import Options
+    from hotloop.agents.search.options import Options
     from hotloop.tools.judge import Certificate
 
 
@@ -62,8 +63,8 @@ def verify(
 
 
 def _certify(spec: str, kernel: Path, inputs: list[str] | None, options: "Options") -> "Certificate":
-    from hotloop.agents.machine import choose_device
-    from hotloop.agents.workbench import open_trial
+    from hotloop.agents.search.machine import choose_device
+    from hotloop.agents.search.workbench import open_trial
     from hotloop.tasks import load_task
     from hotloop.tools.judge import Judge
     from hotloop.tools.judge.certificate import read_text

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hotloop.evals import coverage
+from hotloop.evals.benchmarks import coverage
 from hotloop.tasks import results
 from hotloop.tools.compiler import Built
 

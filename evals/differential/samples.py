@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from hotloop.tools.ir.lower.layouts import overlaps
+from hotloop.tools.lower.layouts import overlaps
 
 DTYPES = ("float32", "bfloat16", "int32", "bool")
 Call = tuple[Callable[..., Any], list[Tensor]]

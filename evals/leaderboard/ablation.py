@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hotloop.agents.budget import spent
-from hotloop.agents.forecast.scores import score_log
-from hotloop.evals.arrival import arrival, first_timings
-from hotloop.evals.critic.ablate import table
+from hotloop.agents.critic.scores import score_log
+from hotloop.agents.search.budget import spent
+from hotloop.evals.benchmarks.arrival import arrival, first_timings
+from hotloop.evals.benchmarks.critic.ablate import table
 from hotloop.evals.leaderboard.attempts import Attempt
 from hotloop.evals.leaderboard.intervals import geometric_mean
 from hotloop.evals.leaderboard.runs import Run, read_runs

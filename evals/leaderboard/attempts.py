@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from hotloop.agents.budget import spent
-from hotloop.agents.forecast.scores import Scored, logged_forecasts
-from hotloop.agents.result import Result
+from hotloop.agents.critic.scores import Scored, logged_forecasts
+from hotloop.agents.search.budget import spent
+from hotloop.agents.search.result import Result
 from hotloop.memory.events import CandidateJudged, Event, PhaseTimed, RunEnded, RunStarted, read_events
 from hotloop.tasks import TaskError
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
-from hotloop.agents.folders import folder_name
-from hotloop.agents.models import REPLAY
-from hotloop.agents.options import BUDGETS, Options
-from hotloop.evals.journal import Agent
+from hotloop.agents.llm.sources import REPLAY
+from hotloop.agents.search.folders import folder_name
+from hotloop.agents.search.options import BUDGETS, Options
+from hotloop.evals.batch.journal import Agent
 from hotloop.evals.leaderboard.divisions import RULES
 from hotloop.tasks import TaskError, suite_names
-from hotloop.tasks.files import read_bytes
+from hotloop.tasks.formats.files import read_bytes
 from hotloop.tasks.load import SUITE
 
 MOST_ENTRANTS = 64

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotloop.agents import models
-from hotloop.agents.folders import own_folder
-from hotloop.agents.options import BUDGETS, Options
-from hotloop.evals import snapshots
-from hotloop.evals.batch import Entry, Progress, options_for, run_batch
-from hotloop.evals.command_line import command_line
-from hotloop.evals.journal import Job, list_jobs
+from hotloop.agents.llm import sources
+from hotloop.agents.search.folders import own_folder
+from hotloop.agents.search.options import BUDGETS, Options
+from hotloop.evals.batch.command_line import command_line
+from hotloop.evals.batch.driver import Entry, Progress, options_for, run_batch
+from hotloop.evals.batch.journal import Job, list_jobs
+from hotloop.evals.batch.submissions import with_kernels
+from hotloop.evals.leaderboard import snapshots
 from hotloop.evals.leaderboard.contest import Contest, Entrant
-from hotloop.evals.submissions import with_kernels
 from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError
 
@@ -44,7 +44,7 @@ def play(contest: Contest, venue: Venue, only: Sequence[str] = ()) -> list[dict[
     lists = {each.name: with_kernels(jobs, Path(each.kernels)) if each.kernels else jobs for each in entrants}
     for entrant in entrants:
         for model in options_for(entrant.agent, contest.options(entrant)).roles().values():
-            models.check(*model)
+            sources.check(*model)
 
     with own_folder(venue.out):
         starts = {each.name: _frozen(each.memory, venue.out / "starts" / f"{each.folder}.sqlite") for each in entrants}

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hotloop.evals.batch.reports import as_csv
 from hotloop.evals.leaderboard import page
 from hotloop.evals.leaderboard.columns import COLUMNS
 from hotloop.evals.leaderboard.divisions import divide
 from hotloop.evals.leaderboard.runs import read_runs
 from hotloop.evals.leaderboard.standings import Leaderboard, Row, Table, rank
-from hotloop.evals.reports import as_csv
 from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError
 

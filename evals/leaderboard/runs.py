@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from hotloop.agents.options import BUDGETS, Options
-from hotloop.agents.result import Result
-from hotloop.evals.command_line import command_line
-from hotloop.evals.journal import Agent
+from hotloop.agents.search.options import BUDGETS, Options
+from hotloop.agents.search.result import Result
+from hotloop.evals.batch.command_line import command_line
+from hotloop.evals.batch.journal import Agent
 from hotloop.evals.leaderboard.attempts import Attempt, read_attempt
 from hotloop.tasks import TaskError, suite_names
-from hotloop.tasks.files import read_bytes
+from hotloop.tasks.formats.files import read_bytes
 
 Stored = TypeVar("Stored", bound=BaseModel)
 

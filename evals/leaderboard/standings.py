@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from hotloop.agents.forecast import scores as forecast_scores
-from hotloop.evals.journal import Agent
+from hotloop.agents.critic import scores as forecast_scores
+from hotloop.evals.batch.journal import Agent
 from hotloop.evals.leaderboard.attempts import Attempt, is_cheat
 from hotloop.evals.leaderboard.curves import Curves, curves
 from hotloop.evals.leaderboard.divisions import Division, caveats

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from hotloop.agents.machine import usable_cores
+from hotloop.agents.search.machine import usable_cores
 from hotloop.evals.megakernel import chain, llama, variants
 from hotloop.evals.megakernel.bench import Bench
 from hotloop.evals.megakernel.variants import Variant
@@ -30,8 +30,8 @@ from hotloop.tools import compiler
 from hotloop.tools.codegen.triton import interpreter
 from hotloop.tools.compiler import Knobs
 from hotloop.tools.ir.text import parse
-from hotloop.tools.judge import clock, roofline
-from hotloop.tools.judge.lock import lock_for
+from hotloop.tools.judge.timing import clock, roofline
+from hotloop.tools.judge.timing.lock import lock_for
 from hotloop.tools.megakernel import timeline
 from hotloop.tools.megakernel.plan import plans
 from hotloop.tools.schedules import persistent

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
-from hotloop.tools.judge import clock
+from hotloop.tools.judge.timing import clock
 
 Call = Callable[[], object]
 

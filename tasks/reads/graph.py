@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotloop.tasks.capture.rebuild import is_installed_module
 from hotloop.tasks.errors import TaskError
 from hotloop.tasks.reads.check import ABSENT, Reading, extended_path, global_names, in_library, is_plain, nested_code
 from hotloop.tasks.reads.record import Reads
-from hotloop.tasks.rebuild import is_installed_module
 
 MAX_OBJECTS = 200_000
 

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from hotloop.agents import briefing, llm, writer
-from hotloop.agents.options import Options
-from hotloop.agents.search import search
+from hotloop.agents.llm import briefing, client
+from hotloop.agents.search import writer
+from hotloop.agents.search.optimize import search
+from hotloop.agents.search.options import Options
 from hotloop.memory.events import read_events
 from hotloop.memory.store import Memory
 from hotloop.tasks import Task
@@ -202,7 +203,7 @@ def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", ModelServer.key)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(llm, "BACKOFF_S", 0.001)
+    monkeypatch.setattr(client, "BACKOFF_S", 0.001)
     with ModelServer() as server:
         server.handle_error = lambda request, address: None  # a client that gave up
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

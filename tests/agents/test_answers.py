@@ -1,7 +1,7 @@
 import pytest
 
-from hotloop.agents.answers import Answer, answer_in, plans_in
-from hotloop.agents.knobs import family, with_knobs
+from hotloop.agents.llm.answers import Answer, answer_in, plans_in
+from hotloop.agents.search.knobs import family, with_knobs
 from hotloop.tools.compiler import Illegal
 
 

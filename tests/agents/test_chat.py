@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from textual.events import Key, Paste
 
-from hotloop.agents.llm import load_litellm
+from hotloop.agents.llm.client import load_litellm
 from hotloop.chat.choices import SUGGESTIONS, Choices
 from hotloop.chat.screen import Chat
 
@@ -74,7 +74,7 @@ def user(world, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOTLOOP_EFFORT", "quick")
     monkeypatch.setenv("HOTLOOP_DEVICE", "cpu")
-    monkeypatch.setattr("hotloop.agents.workbench.Workbench", lambda options: nullcontext(world))
+    monkeypatch.setattr("hotloop.agents.search.workbench.Workbench", lambda options: nullcontext(world))
     Path("double.py").write_text(CODE)
     world.offer(tiled=["us=80", "us=40"], naive=["wrong"])
     return User.__new__(User)

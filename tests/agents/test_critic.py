@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hotloop.agents import options, planner
-from hotloop.agents.forecast import bins, local, reading, record, scores, storage
-from hotloop.agents.forecast.learned import Spreads
-from hotloop.agents.models import reply_path
-from hotloop.agents.state import Plan
+from hotloop.agents.critic import bins, local, reading, record, scores, storage
+from hotloop.agents.critic.learned import Spreads
+from hotloop.agents.llm.sources import reply_path
+from hotloop.agents.search import options, planner
+from hotloop.agents.search.state import Plan
 from hotloop.memory.events import read_events
 from hotloop.tasks import TaskError
 from hotloop.tools import compiler

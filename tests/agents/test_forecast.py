@@ -8,15 +8,15 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from hotloop.agents.forecast import bins, grpo, record, scores, selection, storage, training
-from hotloop.agents.forecast.panel import Panel
-from hotloop.agents.forecast.reading import forecast_in
-from hotloop.agents.forecast.record import LEARNED, Entry, Tally, fit_blend
-from hotloop.agents.forecast.samples import Sample, by_task, family, read_samples
-from hotloop.agents.forecast.scores import Scored
-from hotloop.agents.forecast.selection import Opinion
+from hotloop.agents.critic import bins, grpo, record, scores, selection, storage, training
+from hotloop.agents.critic.panel import Panel
+from hotloop.agents.critic.reading import forecast_in
+from hotloop.agents.critic.record import LEARNED, Entry, Tally, fit_blend
+from hotloop.agents.critic.samples import Sample, by_task, family, read_samples
+from hotloop.agents.critic.scores import Scored
+from hotloop.agents.critic.selection import Opinion
 from hotloop.commands.train import train_commands
-from hotloop.evals.critic import replay
+from hotloop.evals.benchmarks.critic import replay
 from hotloop.tasks import load_task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Recipe
@@ -223,7 +223,7 @@ def test_grpo_improves_a_tiny_model_on_held_out_ops_and_its_adapter_loads(small_
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    from hotloop.agents.forecast.local import loaded
+    from hotloop.agents.critic.local import loaded
 
     words = ["?", *"0123456789ABCDEFGHI+-", "Map", "Split", "Fuse", "lane"]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "?"))

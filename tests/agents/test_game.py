@@ -8,17 +8,17 @@ from safetensors.torch import save_file
 from typer import Typer
 from typer.testing import CliRunner
 
-from hotloop.agents.game import network, training
-from hotloop.agents.game.agent import GAMMA, Agent, Transition
-from hotloop.agents.game.env import KernelGame, Observation
-from hotloop.agents.game.players import Learned, greedy, wander
-from hotloop.agents.game.rules import Position, steps_in_turn, threading_moves
-from hotloop.agents.game.states import embedder
-from hotloop.agents.game.stopwatch import Stopwatch
-from hotloop.agents.options import Options
-from hotloop.agents.search import search
+from hotloop.agents.policy import network, training
+from hotloop.agents.policy.agent import GAMMA, Agent, Transition
+from hotloop.agents.policy.env import KernelGame, Observation
+from hotloop.agents.policy.players import Learned, greedy, wander
+from hotloop.agents.policy.rules import Position, steps_in_turn, threading_moves
+from hotloop.agents.policy.states import embedder
+from hotloop.agents.policy.stopwatch import Stopwatch
+from hotloop.agents.search.optimize import search
+from hotloop.agents.search.options import Options
 from hotloop.commands.train_policy import train_policy
-from hotloop.evals.shapes import at_sizes
+from hotloop.evals.benchmarks.shapes import at_sizes
 from hotloop.tasks import TaskError
 from hotloop.tools.ir.text import parse
 from hotloop.tools.judge.results import Verdict

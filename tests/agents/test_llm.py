@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from hotloop.agents import llm
-from hotloop.agents.budget import Budget, Stopped, spent
-from hotloop.agents.llm import Client, NoReply, PromptTooLong, check_model
-from hotloop.agents.options import Options
+from hotloop.agents.llm import client as llm
+from hotloop.agents.llm.client import Client, NoReply, PromptTooLong, check_model
+from hotloop.agents.search.budget import Budget, Stopped, spent
+from hotloop.agents.search.options import Options
 from hotloop.memory.events import EventLog
 from hotloop.tasks import TaskError
 

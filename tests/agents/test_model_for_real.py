@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from hotloop.agents.options import EFFORTS, Options
-from hotloop.agents.search import search
-from hotloop.agents.workbench import Workbench
+from hotloop.agents.search.optimize import search
+from hotloop.agents.search.options import EFFORTS, Options
+from hotloop.agents.search.workbench import Workbench
 from hotloop.tasks import TaskError, load_task
 
 TASK = """

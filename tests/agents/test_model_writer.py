@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents import llm, written
-from hotloop.agents.control import Control
-from hotloop.agents.options import Options
-from hotloop.agents.questions import ask_about
+from hotloop.agents.llm import client
+from hotloop.agents.llm.questions import ask_about
+from hotloop.agents.search import external_code
+from hotloop.agents.search.control import Control
+from hotloop.agents.search.options import Options
 from hotloop.tasks import TaskError
-from hotloop.tools.judge.counters import Counters
+from hotloop.tools.judge.nvidia.counters import Counters
 from hotloop.tools.target import Target
 
 PLANS = "Memory-bound.\n## Plan 1\nUse wider loads.\n## Plan 2\nSkip the zeros."
@@ -68,7 +69,7 @@ def test_plans_reach_the_writers_whose_code_is_guarded_and_never_trusted(world, 
 
 def test_parallel_writers_take_turns_to_parse_code(writers, search, monkeypatch):
     """Python 3.11.5 to 3.11.7 raise SystemError when two threads parse at once."""
-    code_of, inside, alone = written.code_of, threading.Lock(), []
+    code_of, inside, alone = external_code.code_of, threading.Lock(), []
 
     def slowly(candidate, run):
         alone.append(first := inside.acquire(blocking=False))
@@ -77,7 +78,7 @@ def test_parallel_writers_take_turns_to_parse_code(writers, search, monkeypatch)
             inside.release()
         return code_of(candidate, run)
 
-    monkeypatch.setattr(written, "code_of", slowly)
+    monkeypatch.setattr(external_code, "code_of", slowly)
     writers(lambda prompt: answer("us=10"))
     assert search().speedup == 10.0
     assert len(alone) >= 4 and all(alone)
@@ -147,7 +148,7 @@ def test_a_flattering_first_timing_does_not_displace_the_keyless_kernel(world, w
 
 @pytest.mark.parametrize("fault", ["wrong", "rate limit", "stall", "empty", "cut off", "not json", "prose"])
 def test_no_fault_of_the_model_ends_the_run_or_costs_speed(server, search, monkeypatch, fault):
-    monkeypatch.setattr(llm, "TIMEOUT_S", 0.1 if fault == "stall" else 60)
+    monkeypatch.setattr(client, "TIMEOUT_S", 0.1 if fault == "stall" else 60)
     reply = {
         "wrong": server.says(answer("us=1 wrong")),
         "rate limit": server.fails(429, "slow down"),
@@ -160,7 +161,7 @@ def test_no_fault_of_the_model_ends_the_run_or_costs_speed(server, search, monke
     result = search()
     assert (result.origin, result.speedup, result.stop_reason) == ("compiler", 2.0, "finished")
     assert result.model_added.right == 0
-    assert len(server.requests) <= 5 * (1 if fault in ("wrong", "prose") else llm.ATTEMPTS)
+    assert len(server.requests) <= 5 * (1 if fault in ("wrong", "prose") else client.ATTEMPTS)
 
 
 @pytest.mark.parametrize(("status", "text", "fix"), [(401, "bad key", "key"), (429, "insufficient_quota", "billing")])
@@ -249,7 +250,7 @@ def test_a_log_is_replayed_as_a_model(world, server, writers, search):
 
 
 def test_replies_can_come_as_files(world, monkeypatch):
-    monkeypatch.setattr(llm, "load_litellm", None)
+    monkeypatch.setattr(client, "load_litellm", None)
     world.offer(a=["us=50"])
 
     def reply(prompt, text, encoding="utf-8"):

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents.models import reply_path
-from hotloop.agents.options import Options
-from hotloop.agents.plain_loop import plain_loop
-from hotloop.agents.solo import judge_submission
+from hotloop.agents.llm.sources import reply_path
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.plain_loop import plain_loop
+from hotloop.agents.search.submission import judge_submission
 from hotloop.tasks import Task
 
 TASK = Task(name="double", source="class Model: ...")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents.options import EFFORTS
-from hotloop.tools.judge.counters import Counters, Launch
+from hotloop.agents.search.options import EFFORTS
+from hotloop.tools.judge.nvidia.counters import Counters, Launch
 from hotloop.tools.target import Target
 
 SHARES = {"dram_percent": 55.2, "sm_percent": 6.1, "tensor_percent": 0, "l2_hit_percent": 36.1, "occupancy_percent": 70}

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents import ranged
-from hotloop.agents.options import Options
-from hotloop.agents.ranged import search_any
-from hotloop.display import show_result
+from hotloop.agents.search import size_range
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.size_range import search_any
+from hotloop.display.run import show_result
 from hotloop.tasks import TaskError, load_task
 from hotloop.tools.compiler import Compiled
 from hotloop.tools.judge import Certificate
@@ -115,12 +115,12 @@ def test_a_bucket_that_is_wrong_or_slow_somewhere_keeps_the_original_and_is_race
 
 
 def test_the_result_names_the_torch_calls_of_exported_buckets_only(optimize, monkeypatch):
-    rebuild = ranged._rebuild
+    rebuild = size_range._rebuild
 
     def with_a_call(task, *rest):
         return replace(rebuild(task, *rest), fallback_ops=(f"op{task.dims[0].size}",))
 
-    monkeypatch.setattr(ranged, "_rebuild", with_a_call)
+    monkeypatch.setattr(size_range, "_rebuild", with_a_call)
     assert optimize(Bench({7: None})).fallback_ops == ["op128"]
 
 

@@ -2,10 +2,10 @@ import hashlib
 
 import pytest
 
-from hotloop.agents import recall
-from hotloop.agents.options import Options
-from hotloop.agents.replaying import adapted
-from hotloop.agents.search import search
+from hotloop.agents.search import recall
+from hotloop.agents.search.adapt_moves import adapted
+from hotloop.agents.search.optimize import search
+from hotloop.agents.search.options import Options
 from hotloop.memory.exchange import Kernel, import_entries
 from hotloop.memory.outline import outline
 from hotloop.memory.records import Problem

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents.folders import own_folder
-from hotloop.agents.interrupt import deferred_interrupt
+from hotloop.agents.search.folders import own_folder
+from hotloop.agents.search.interrupt import deferred_interrupt
 from hotloop.tasks import TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Untraceable
@@ -132,11 +132,11 @@ def test_ctrl_c_keeps_the_best_so_far_and_the_same_command_goes_on(world):
 def test_one_ctrl_c_may_arrive_twice_but_a_later_one_exits(monkeypatch):
     pressed = threading.Event()
     with deferred_interrupt(pressed):
-        monkeypatch.setattr("hotloop.agents.interrupt.ECHO_S", 60)
+        monkeypatch.setattr("hotloop.agents.search.interrupt.ECHO_S", 60)
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         assert pressed.is_set()
-        monkeypatch.setattr("hotloop.agents.interrupt.ECHO_S", 0)
+        monkeypatch.setattr("hotloop.agents.search.interrupt.ECHO_S", 0)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
 
@@ -212,7 +212,7 @@ def test_a_strategy_that_fails_the_full_cases_is_not_tuned(world):
 
 
 def test_two_runs_never_share_a_folder(world, monkeypatch):
-    monkeypatch.setattr("hotloop.agents.folders.WAIT_S", 0)
+    monkeypatch.setattr("hotloop.agents.search.folders.WAIT_S", 0)
     with own_folder(world.folder), pytest.raises(TaskError, match="another hotloop process"):
         world.search()
 

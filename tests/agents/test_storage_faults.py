@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from hotloop.agents.forecast.record import record_path
+from hotloop.agents.critic.record import record_path
 from hotloop.memory import rows
 from hotloop.memory.files import StorageError, write_whole
 from hotloop.sandbox import home

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hotloop.display import show_result
+from hotloop.display.run import show_result
 
 
 @pytest.mark.parametrize(("kernel", "status", "ratio"), [("us=25", "improved", 4.0), ("us=101", "kept_baseline", 0.99)])

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hotloop.agents import budget, loading, writer
-from hotloop.agents.options import Options
+from hotloop.agents.search import budget, loading, writer
+from hotloop.agents.search.options import Options
 from hotloop.sandbox import time_limit
 from hotloop.tools import compiler
 

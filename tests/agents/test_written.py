@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hotloop.agents import briefing, writer, written
-from hotloop.agents.options import Options
-from hotloop.agents.run import Run
-from hotloop.agents.state import Elite, Plan
+from hotloop.agents.llm import briefing
+from hotloop.agents.search import external_code, writer
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.run import Run
+from hotloop.agents.search.state import Elite, Plan
 from hotloop.memory.events import EventLog
 from hotloop.memory.records import Measurement
 from hotloop.tasks import load_task
@@ -34,12 +35,12 @@ def compiled(traced, target, folder):
 
 def test_the_c_that_a_model_reads_builds_again_and_runs_behind_the_guards(traced, tmp_path):
     run, parent = compiled(traced, detect("cpu"), tmp_path)
-    code = written.code_of(parent, run)
+    code = external_code.code_of(parent, run)
     assert "C_HELPERS + " in code
     assert not any(support in code for support in ("HL_INLINE", "subprocess"))
 
     namespace = {}
-    exec(run.kernel(written.from_code(run, **written.identify(code, "model")).id), namespace)
+    exec(run.kernel(external_code.from_code(run, **external_code.identify(code, "model")).id), namespace)
     reference, (x,) = run.task.build("cpu"), run.task.draw("cpu")
     fast = namespace["ModelNew"].from_module(reference)
     fast.strict = True

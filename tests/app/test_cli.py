@@ -7,13 +7,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from hotloop.agents.options import Options
-from hotloop.agents.result import Result
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
 from hotloop.cli import app
 from hotloop.commands.doctor import CHECKS
-from hotloop.display import Board, show_result
+from hotloop.display.run import Board, show_result
+from hotloop.display.terminal import console
 from hotloop.memory import events
-from hotloop.terminal import console
 
 TASK = """
 import torch

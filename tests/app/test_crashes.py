@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents.control import Control
-from hotloop.agents.options import Options
+from hotloop.agents.search.control import Control
+from hotloop.agents.search.options import Options
 from hotloop.chat import work
 from hotloop.chat.reading import Request
 from hotloop.tasks import TaskError
@@ -67,7 +67,7 @@ def test_the_chat_and_the_mcp_server_outlive_it():
     pytest.importorskip("mcp")
     from mcp.server.mcpserver.exceptions import ToolError
 
-    from hotloop.mcp_server.server import Tools
+    from hotloop.mcp.server import Tools
 
     with pytest.raises(TaskError) as raised:
         work.optimize(Request("traced.py"), Options(device="cpu"), Control(), print, print)

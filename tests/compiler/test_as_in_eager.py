@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw
 from torch import nn
 
-from hotloop.evals.coverage import call, first_choice
+from hotloop.evals.benchmarks.coverage import call, first_choice
 from hotloop.evals.differential.backends import run_here
 from hotloop.evals.differential.compare import difference
 from hotloop.tools import compiler

@@ -3,7 +3,7 @@
 import pytest
 from programs import Function, draw
 
-from hotloop.evals.coverage import first_choice
+from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.evals.differential import programs, samples
 from hotloop.evals.differential.backends import check, run_here
 from hotloop.evals.differential.compare import difference

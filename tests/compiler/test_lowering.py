@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw, lowering_mismatch, triton_mismatch
 from torch import nn
 
-from hotloop.evals.coverage import first_choice
+from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tools import compiler
 
 ROWS = torch.tensor([4, 0, -1, 2])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw, triton_mismatch
 
-from hotloop.evals.coverage import first_choice, mismatch
+from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
 from hotloop.tools.target import detect

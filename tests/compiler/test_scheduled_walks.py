@@ -7,7 +7,7 @@ import pytest
 import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw
 
-from hotloop.agents.game.rules import Position
+from hotloop.agents.policy.rules import Position
 from hotloop.tools import compiler
 from hotloop.tools.codegen import triton
 from hotloop.tools.ir.program import Illegal

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw, lowered, triton_mismatch
 from torch import nn
 
-from hotloop.evals.coverage import first_choice
+from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tasks import load_task, suite_names
 from hotloop.tools import compiler
 from hotloop.tools.codegen import triton
@@ -48,7 +48,7 @@ def full_size(name):
     return compiler.trace(*load_task(name, device="cpu", size="cuda").sketch())
 
 
-# ptxas is slow, so the H100 gets one op of each kind. `hotloop.evals.coverage --check compile` takes any number.
+# ptxas is slow, so the H100 gets one op of each kind. `benchmarks.coverage --check compile` takes any number.
 KINDS = "bias_gelu add_rmsnorm batchnorm_relu masked_softmax cross_entropy max_pool cumsum rope depthwise_conv"
 FOR_H100 = [*KINDS.split(), "linear_gelu_residual", "conv_relu_pool", "causal_attention"]
 

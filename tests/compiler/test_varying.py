@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw
 from torch import nn
 
-from hotloop.evals.coverage import arguments, first_choice, mismatch
+from hotloop.evals.benchmarks.coverage import arguments, first_choice, mismatch
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load

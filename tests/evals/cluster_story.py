@@ -6,12 +6,12 @@ import threading
 import time
 from pathlib import Path
 
-from hotloop.agents.options import Options
-from hotloop.evals.batch import run_batch
-from hotloop.evals.cluster import ClusterDispatcher
-from hotloop.evals.journal import list_jobs
-from hotloop.evals.loopback import loopback_cluster
-from hotloop.evals.remote_lane import RemoteLane
+from hotloop.agents.search.options import Options
+from hotloop.evals.batch.driver import run_batch
+from hotloop.evals.batch.journal import list_jobs
+from hotloop.evals.cluster.loopback import loopback_cluster
+from hotloop.evals.cluster.ray_lanes import ClusterDispatcher
+from hotloop.evals.cluster.remote_lane import RemoteLane
 
 notes, driver = Path(sys.argv[1]), Path(sys.argv[2])
 command = (sys.executable, str(Path(__file__).with_name("cluster_lane.py")), str(notes))
@@ -22,7 +22,7 @@ class ScriptedLane(RemoteLane):
     def start(self, version):
         import ray
 
-        from hotloop.evals import lanes
+        from hotloop.evals.batch import lanes
 
         lanes.COMMAND = (*command, ray.get_runtime_context().get_node_id())
         super().start(version)

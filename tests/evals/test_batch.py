@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.agents.options import Options
-from hotloop.evals import batch, lanes
-from hotloop.evals.batch import run_batch
-from hotloop.evals.journal import list_jobs
+from hotloop.agents.search.options import Options
+from hotloop.evals.batch import driver, lanes
+from hotloop.evals.batch.driver import run_batch
+from hotloop.evals.batch.journal import list_jobs
 from hotloop.tasks import TaskError
 
 
@@ -37,7 +37,7 @@ def suite(tmp_path, monkeypatch):
 
 @pytest.fixture
 def four_gpus(monkeypatch):
-    monkeypatch.setattr(batch, "choose_device", lambda wanted: "cuda")
+    monkeypatch.setattr(driver, "choose_device", lambda wanted: "cuda")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
 

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from hotloop.agents.options import Options
-from hotloop.evals.batch import run_batch
-from hotloop.evals.journal import list_jobs
-from hotloop.evals.loopback import isolated
-from hotloop.evals.parcels import order_for
+from hotloop.agents.search.options import Options
+from hotloop.evals.batch.driver import run_batch
+from hotloop.evals.batch.journal import list_jobs
+from hotloop.evals.cluster.loopback import isolated
+from hotloop.evals.cluster.transfer import order_for
 from hotloop.memory.records import Candidate, Measurement, Problem
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError, load_task

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hotloop
-from hotloop.evals import graph_race
+from hotloop.evals.benchmarks import graph_race
 from hotloop.tools.judge import Certificate
 
 

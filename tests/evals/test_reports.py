@@ -3,11 +3,11 @@ import json
 
 import pytest
 
-from hotloop.agents.options import Options
-from hotloop.agents.result import Result
-from hotloop.evals import reports
-from hotloop.evals.journal import Job
-from hotloop.evals.scores import score
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
+from hotloop.evals.batch import reports
+from hotloop.evals.batch.journal import Job
+from hotloop.evals.batch.scores import score
 
 
 def result(status, task="t", **fields):

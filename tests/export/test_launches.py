@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from hotloop.evals.coverage import first_choice
+from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tasks import from_live
 from hotloop.tasks.dims import buckets
 from hotloop.tools import compiler

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotloop.tools.judge.accuracy import Errors, Expected, errors, passes
-from hotloop.tools.judge.buffers import Region, Slot
+from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
+from hotloop.tools.judge.buffers.shared import Region, Slot
 
 ULP = 2.0**-23
 

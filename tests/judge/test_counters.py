@@ -9,10 +9,10 @@ import torch
 from judge.corpus.tasks import LAUNCH, OPS, Kernel, triton_relu
 from pydantic import ValidationError
 
-from hotloop.tools.judge import counters
-from hotloop.tools.judge.calling import Signature
-from hotloop.tools.judge.messages import Setup
+from hotloop.tools.judge.nvidia import counters
 from hotloop.tools.judge.results import Rejected
+from hotloop.tools.judge.worker.calling import Signature
+from hotloop.tools.judge.worker.messages import Setup
 
 REPORT = f"""==PROF== Connected to process 7 (/usr/bin/python3)
 "a kernel's own print

@@ -5,8 +5,8 @@ import torch
 from judge.corpus.gpu import PLAIN, cuda_relu
 from judge.corpus.tasks import LAUNCH, Kernel, triton_relu
 
-from hotloop.tools.judge import sanitizer
-from hotloop.tools.judge.worker import Session
+from hotloop.tools.judge.nvidia import sanitizer
+from hotloop.tools.judge.worker.entry import Session
 
 pytestmark = pytest.mark.gpu
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hotloop.tools.judge.bounds import Bounds
-from hotloop.tools.judge.integers import vary
+from hotloop.tools.judge.accuracy.bounds import Bounds
+from hotloop.tools.judge.accuracy.integers import vary
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

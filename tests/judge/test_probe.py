@@ -5,8 +5,8 @@ from judge.test_truth import Function
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
-from hotloop.tools.judge.calling import Signature
-from hotloop.tools.judge.probe import probe
+from hotloop.tools.judge.worker.calling import Signature
+from hotloop.tools.judge.worker.probe import probe
 
 
 def probed(function, *inputs):

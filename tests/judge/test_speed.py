@@ -10,9 +10,11 @@ import torch
 from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
-from hotloop.tools.judge import Timing, Verdict, clock, driver, race, roofline, speed
-from hotloop.tools.judge.lock import DeviceLock
-from hotloop.tools.judge.worker import Session, _describe
+from hotloop.tools.judge import Timing, Verdict
+from hotloop.tools.judge.nvidia import driver
+from hotloop.tools.judge.timing import clock, race, roofline, speed
+from hotloop.tools.judge.timing.lock import DeviceLock
+from hotloop.tools.judge.worker.entry import Session, _describe
 
 SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
 

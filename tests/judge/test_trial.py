@@ -4,7 +4,7 @@ from judge.corpus.tasks import LAUNCH, OPS, Kernel, Op, triton_relu
 from judge.corpus.wrong import CACHED
 
 from hotloop.tasks import TaskError
-from hotloop.tasks.live import from_live
+from hotloop.tasks.capture.live import from_live
 from hotloop.tools.judge import Judge, Verdict
 
 RELU = Kernel("", "relu", "return x.relu()").source

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from hotloop.tools.judge import truth
-from hotloop.tools.judge.buffers import Slot
-from hotloop.tools.judge.calling import Signature, flat_outputs, named_state
-from hotloop.tools.judge.shadow import Leaning
+from hotloop.tools.judge.accuracy import truth
+from hotloop.tools.judge.accuracy.shadow import Leaning
+from hotloop.tools.judge.buffers.shared import Slot
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs, named_state
 
 
 class Function(nn.Module):

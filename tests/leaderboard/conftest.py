@@ -1,9 +1,9 @@
 import pytest
 
-from hotloop.agents.options import Options
-from hotloop.agents.result import Result
-from hotloop.evals import reports
-from hotloop.evals.journal import Job
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
+from hotloop.evals.batch import reports
+from hotloop.evals.batch.journal import Job
 from hotloop.evals.leaderboard.publish import publish
 from hotloop.memory.events import EventLog
 

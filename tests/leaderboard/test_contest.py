@@ -7,7 +7,7 @@ from judge.corpus.tasks import LAUNCH, OPS, Kernel, c_relu
 from typer.testing import CliRunner
 
 from hotloop.cli import app
-from hotloop.evals import lanes
+from hotloop.evals.batch import lanes
 from hotloop.evals.leaderboard import layers
 from hotloop.evals.leaderboard.contest import read_contest
 from hotloop.evals.leaderboard.divisions import divide

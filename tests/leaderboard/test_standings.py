@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from hotloop.agents.result import Bucket, ModelAdded, Result
+from hotloop.agents.search.result import Bucket, ModelAdded, Result
 from hotloop.evals.leaderboard import intervals
 from hotloop.evals.leaderboard.publish import publish
 from hotloop.memory.events import CandidateForecast, CandidateJudged, PhaseTimed, RunStarted

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hotloop.evals.lookup_bench import fill, look_up
+from hotloop.evals.benchmarks.lookup_bench import fill, look_up
 from hotloop.memory import schema
 from hotloop.memory.records import Candidate, Measurement, Outline, Overlap, Problem
 from hotloop.memory.store import Memory

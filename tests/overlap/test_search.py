@@ -5,12 +5,12 @@ from itertools import count
 
 import pytest
 
-from hotloop.agents.options import Options
 from hotloop.agents.overlap import cuts
 from hotloop.agents.overlap.run import overlap
 from hotloop.agents.overlap.space import SMALL_TILE, Space
+from hotloop.agents.search.options import Options
 from hotloop.commands.overlap import _report
-from hotloop.evals import overlap_bench
+from hotloop.evals.benchmarks import overlap_bench
 from hotloop.memory.events import BaselinesTimed, CandidateWritten
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import Joined, Setup, Site, Survey

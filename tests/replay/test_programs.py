@@ -13,18 +13,18 @@ import pytest
 import torch
 
 from hotloop import backend
-from hotloop.agents.budget import Budget
-from hotloop.agents.options import EFFORTS, Options
-from hotloop.agents.remix import program, regions
-from hotloop.agents.remix.evolution import evolve
-from hotloop.agents.remix.tuning import Tuner
-from hotloop.agents.result import Result
+from hotloop.agents.models import program, regions
+from hotloop.agents.models.evolution import evolve
+from hotloop.agents.models.tuning import Tuner
+from hotloop.agents.search.budget import Budget
+from hotloop.agents.search.options import EFFORTS, Options
+from hotloop.agents.search.result import Result
 from hotloop.memory.events import EventLog
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.replay import recording, storages, variants
+from hotloop.tools.replay.launch_judge import Stand
 from hotloop.tools.replay.recording import Remix, Unfit
-from hotloop.tools.replay.stand import Stand
 from hotloop.tools.target import H100
 
 

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hotloop.agents.options import Options
-from hotloop.agents.remix.program import allowance
-from hotloop.evals.programs import bench
+from hotloop.agents.models.program import allowance
+from hotloop.agents.search.options import Options
+from hotloop.evals.benchmarks.programs import bench
 from hotloop.tasks import TaskError
 from hotloop.tools.replay import hooks, session, whole
 from hotloop.tools.replay.command import Command, Ended
-from hotloop.tools.replay.keeper import TOO_LARGE, Keeper
 from hotloop.tools.replay.recording import Outcome, Recording, Site, Spot, load
+from hotloop.tools.replay.recording_writer import TOO_LARGE, Keeper
 from hotloop.tools.replay.stopwatch import Steady
 
 INTROSPECT = "import sys; print(__name__, sys.argv, sys.path[0], sys.flags.optimize, input()); sys.exit(7)"

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from hotloop.tasks import TaskError, nesting, results
+from hotloop.tasks import TaskError, results
+from hotloop.tasks.capture import nesting
 
 
 class Pair(typing.NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hotloop.tasks.dims import Dims
-from hotloop.tasks.syntax import Script, is_import
+from hotloop.tasks.formats.syntax import Script, is_import
 from hotloop.tools.codegen.host import ENTRIES
 from hotloop.tools.compiler import Argument, Built
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from hotloop.tasks import Task, TaskError
+from hotloop.tasks.capture.rebuild import plain_class_name
 from hotloop.tasks.reads.check import code_digest, functions_in, is_plain
-from hotloop.tasks.rebuild import plain_class_name
 from hotloop.tasks.rehearse import rehearse
 from hotloop.tasks.task import Assumptions
 from hotloop.tools.export.original import trimmed

@@ -15,10 +15,10 @@ import jinja2
 import torch
 
 from hotloop.tasks import Task, results
+from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dims, ranges_of
-from hotloop.tasks.program import attribute
+from hotloop.tasks.formats.syntax import Script, is_docstring, is_import, unused_name
 from hotloop.tasks.reads import check
-from hotloop.tasks.syntax import Script, is_docstring, is_import, unused_name
 from hotloop.tools.codegen.host import ENTRIES
 from hotloop.tools.compiler import Built
 from hotloop.tools.export.call import layout, literal, verified_call

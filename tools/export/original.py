@@ -3,7 +3,7 @@
 import ast
 import re
 
-from hotloop.tasks.syntax import Script, is_docstring, is_import, mentions
+from hotloop.tasks.formats.syntax import Script, is_docstring, is_import, mentions
 
 # KernelBench's static checker looks for these words in the text, docstrings included.
 BANNED_WORDS = re.compile(r"\b(pass|try|except)\b")

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 import torch
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge import baselines, clock, roofline
-from hotloop.tools.judge.accuracy import FLOORS
-from hotloop.tools.judge.cases import lively_case, own_case
-from hotloop.tools.judge.expectations import Broken
-from hotloop.tools.judge.lock import DeviceLock
-from hotloop.tools.judge.messages import Form, Probe, Setup, Traits
-from hotloop.tools.judge.oracle import Oracle
-from hotloop.tools.judge.remote import Remote
+from hotloop.tools.judge.accuracy.cases import lively_case, own_case
+from hotloop.tools.judge.accuracy.expectations import Broken
+from hotloop.tools.judge.accuracy.oracle import Oracle
+from hotloop.tools.judge.accuracy.rule import FLOORS
+from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Baselines, Effort, NotEnoughMemory, Precision, Rejected
-from hotloop.tools.judge.stage import Stage
-from hotloop.tools.judge.variants import AUTOCAST
-from hotloop.tools.judge.workers import Workers
+from hotloop.tools.judge.timing import baselines, clock, roofline
+from hotloop.tools.judge.timing.lock import DeviceLock
+from hotloop.tools.judge.worker.messages import Form, Probe, Setup, Traits
+from hotloop.tools.judge.worker.pools import Workers
+from hotloop.tools.judge.worker.remote import Remote
+from hotloop.tools.judge.worker.variants import AUTOCAST
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device

@@ -13,7 +13,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError
 
 from hotloop.tasks import Task
-from hotloop.tools.judge.buffers import Slot
+from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.results import Baselines, Effort, JudgeError, Precision, Result, Strength, Verdict
 from hotloop.tools.target import Device
 

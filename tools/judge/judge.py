@@ -10,10 +10,10 @@ import torch
 from hotloop.tasks import Task
 from hotloop.tools.judge.bench import Bench, Terms
 from hotloop.tools.judge.certificate import Certificate
-from hotloop.tools.judge.lock import lock_for
 from hotloop.tools.judge.results import Effort, JudgeError, Precision, Sandbox
+from hotloop.tools.judge.timing.lock import lock_for
 from hotloop.tools.judge.trial import Trial
-from hotloop.tools.judge.workers import Workers
+from hotloop.tools.judge.worker.pools import Workers
 from hotloop.tools.target import Device, Target, detect
 
 

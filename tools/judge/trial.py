@@ -9,16 +9,14 @@ from typing import Any, Self
 
 import torch
 
-from hotloop.tools.judge import certificate, clock, counters, form, sanitizer, seeding
+from hotloop.tools.judge import certificate
+from hotloop.tools.judge.accuracy import form, seeded_faults
+from hotloop.tools.judge.accuracy.cases import Case, exact_cases, integer_case, made_positive, own_case, stress_cases
+from hotloop.tools.judge.accuracy.expectations import Broken
 from hotloop.tools.judge.bench import Bench
-from hotloop.tools.judge.cases import Case, exact_cases, integer_case, made_positive, own_case, stress_cases
 from hotloop.tools.judge.certificate import Certificate
-from hotloop.tools.judge.counters import Counters
-from hotloop.tools.judge.expectations import Broken
-from hotloop.tools.judge.lock import DeviceLock
-from hotloop.tools.judge.messages import Form, Repeated, Watching
-from hotloop.tools.judge.race import check_limit, race
-from hotloop.tools.judge.remote import Remote
+from hotloop.tools.judge.nvidia import counters, sanitizer
+from hotloop.tools.judge.nvidia.counters import Counters
 from hotloop.tools.judge.results import (
     Baseline,
     Baselines,
@@ -31,6 +29,11 @@ from hotloop.tools.judge.results import (
     Timing,
     Verdict,
 )
+from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.timing.lock import DeviceLock
+from hotloop.tools.judge.timing.race import check_limit, race
+from hotloop.tools.judge.worker.messages import Form, Repeated, Watching
+from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.target import Target
 
 Findings = dict[str, Any]  # the fields of a Verdict, as they become known
@@ -315,7 +318,7 @@ class Trial:
         return clean, unchecked
 
     def _strength(self, source: str, trusted: bool, cases: Sequence[Case]) -> Strength:
-        faults, missed = seeding.faults(self._stage.signature), []
+        faults, missed = seeded_faults.faults(self._stage.signature), []
         for fault in faults:
             with suppress(Rejected), self._kernel(source, trusted, False, fault) as kernel, self._bench.turn():
                 self._check(kernel, cases, {}, trusted=False, trace=False)

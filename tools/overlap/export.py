@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from hotloop.tasks import Task
-from hotloop.tasks.syntax import Script, is_docstring
+from hotloop.tasks.formats.syntax import Script, is_docstring
 from hotloop.tools.export.kernel import make_way as make_way
 from hotloop.tools.export.original import merge_imports, trimmed
 from hotloop.tools.overlap.messages import Export

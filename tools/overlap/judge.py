@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import combinations, count
 from statistics import median
 
-from hotloop.tools.judge import clock, speed
 from hotloop.tools.judge.results import CaseResult, Effort
+from hotloop.tools.judge.timing import clock, speed
 from hotloop.tools.overlap.messages import Export, Occupancy, Parts, Prepared, RankError, Site, Survey, Timed
 from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 from hotloop.tools.overlap.team import Team

@@ -19,8 +19,9 @@ from pydantic import BaseModel, validate_call
 from hotloop.tasks import TaskError
 from hotloop.tasks.errors import blame
 from hotloop.tools.codegen.host import load as import_text
-from hotloop.tools.judge import cases, clock
+from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.results import CaseResult, Effort
+from hotloop.tools.judge.timing import clock
 from hotloop.tools.overlap.export import module_source
 from hotloop.tools.overlap.load import load
 from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, Seat, Setup, Survey, Timed

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge import cases
-from hotloop.tools.judge.accuracy import Errors, Expected, errors, passes
-from hotloop.tools.judge.buffers import Slot, writable
-from hotloop.tools.judge.calling import Signature, flat_outputs, input_tensors, named_state
-from hotloop.tools.judge.cases import Case
-from hotloop.tools.judge.feedback import explain
-from hotloop.tools.judge.oracle import RERUNS, relative_rms
+from hotloop.tools.judge.accuracy import cases
+from hotloop.tools.judge.accuracy.cases import Case
+from hotloop.tools.judge.accuracy.feedback import explain
+from hotloop.tools.judge.accuracy.oracle import RERUNS, relative_rms
+from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
+from hotloop.tools.judge.accuracy.truth import Truth
+from hotloop.tools.judge.buffers.shared import Slot, writable
 from hotloop.tools.judge.results import CaseResult
-from hotloop.tools.judge.truth import Truth
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs, input_tensors, named_state
 
 _RANK_STRIDE = 1_000_003  # between the seeds of two ranks
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from pydantic_core import to_jsonable_python
 
 from hotloop.sandbox import Pool, SandboxError, Worker, WorkerFault, choose_runner
-from hotloop.tools.judge.lock import DeviceLock
+from hotloop.tools.judge.timing.lock import DeviceLock
 from hotloop.tools.overlap.messages import Joined, RankError, Seat, Setup, Survey
 from hotloop.tools.target import Device
 

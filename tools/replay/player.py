@@ -27,7 +27,7 @@ class Player:
         self._replacements: set[Any] = set()
 
     def region(self, graph: fx.GraphModule) -> Function:
-        from hotloop.tools.replay.graphs import in_place_of, piece_of
+        from hotloop.tools.partition.graphs import in_place_of, piece_of
 
         with suppress(Unfit):
             piece = piece_of(graph)
@@ -41,8 +41,8 @@ class Player:
         launches.intercept(self._launch)
 
     def _load_region(self, key: str, source: str, examples: Sequence[Tensor]) -> Function:
-        from hotloop.tools.replay.effects import Effects
-        from hotloop.tools.replay.graphs import forward_of
+        from hotloop.tools.partition.effects import Effects
+        from hotloop.tools.partition.graphs import forward_of
 
         forward, winner = forward_of(source), self._winners[key]
         effects = Effects.of(forward, examples)

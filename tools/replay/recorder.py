@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from hotloop.tools.partition.effects import Effects
+from hotloop.tools.partition.graphs import forward_of, in_place_of, operations, piece_of
 from hotloop.tools.replay import hooks, launches
 from hotloop.tools.replay.bundle import bundle
 from hotloop.tools.replay.capture import captured
-from hotloop.tools.replay.effects import Effects
-from hotloop.tools.replay.graphs import forward_of, in_place_of, operations, piece_of
 from hotloop.tools.replay.hooks import Function
-from hotloop.tools.replay.keeper import Keeper
 from hotloop.tools.replay.launches import Call
 from hotloop.tools.replay.recording import Recording, Rest, Site, Spot, Unfit
-from hotloop.tools.replay.scout import TWO_FACED, Scout
+from hotloop.tools.replay.recording_writer import Keeper
+from hotloop.tools.replay.region_finder import TWO_FACED, Scout
 from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
 from hotloop.tools.replay.storages import Storages, in_words
 

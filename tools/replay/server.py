@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
-from hotloop.tools.judge import clock, interpreter
-from hotloop.tools.judge.buffers import Region, Slot
+from hotloop.tools.judge.buffers.shared import Region, Slot
+from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.worker import interpreter
 from hotloop.tools.replay.hooks import import_text
 from hotloop.tools.replay.launches import decode
 from hotloop.tools.replay.recording import Constant, Launch, View, Winner

@@ -10,7 +10,7 @@ from typing import Any
 from hotloop.evals.leaderboard.attempts import Attempt, is_cheat
 from hotloop.evals.leaderboard.divisions import Division
 from hotloop.tasks import TaskError
-from hotloop.tasks.files import read_bytes
+from hotloop.tasks.formats.files import read_bytes
 
 MOST_REJECTIONS = 20
 MOST_REASON_CHARACTERS = 1500

@@ -1,0 +1,65 @@
+"""The forecasters together. A live search and the offline replay of a pool both ask this for its opinions."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from hotloop.agents.critic.bins import Array
+from hotloop.agents.critic.learned import Learned
+from hotloop.agents.critic.record import LEARNED, WINDOW, Blend, Entry, Tally, fit_blend
+from hotloop.agents.critic.samples import Sample, by_task, family
+from hotloop.agents.critic.selection import Opinion
+
+FAMILIAR = 12  # measurements on this hardware, after which a kind of op is no longer new
+
+
+class Panel:
+    def __init__(
+        self, hardware: str, learned: Learned, remembered: Sequence[Sample] = (), record: Sequence[Entry] = ()
+    ) -> None:
+        """`remembered` and `record` are from earlier runs on this hardware."""
+        self.hardware = hardware
+        self._learned = learned.updated(remembered) if remembered else learned
+        self._record = list(record)
+        at_home = learned.hardware == hardware
+        self._credit = learned.credit if at_home else Tally()
+        self._known = Counter(learned.families if at_home else {})
+        for task in by_task(remembered):
+            self._known[family(task[0])] += len(task)
+
+    def opinions(
+        self,
+        waiting: Sequence[Sample],
+        measured: Sequence[Sample],
+        against_us: float | None,
+        record: Sequence[Entry] = (),
+        readings: Mapping[str, Mapping[str, Array]] | None = None,
+    ) -> list[Opinion]:
+        """`measured` and `record` are this run's. `readings` are language models' forecasts, by candidate and name."""
+        if against_us is None:
+            return [Opinion(each.candidate, doubt="there is no kernel to compare with yet") for each in waiting]
+        described = [each for each in waiting if each.described]
+        learned = self._learned.forecasts(described, measured, against_us)
+        said = {each.candidate: {LEARNED: forecast} for each, forecast in zip(described, learned, strict=False)}
+        entries = [*self._record, *record][-WINDOW:]
+        terms: dict[tuple[str, ...], tuple[Blend, str]] = {}
+        opinions = []
+        for each in waiting:
+            forecasts = said.get(each.candidate, {}) | dict((readings or {}).get(each.candidate, {}))
+            if not (names := tuple(forecasts)):
+                opinions.append(Opinion(each.candidate, doubt="no forecaster can read it"))
+                continue
+            if names not in terms:
+                terms[names] = fit_blend(names, entries), self.doubt(names, measured, record)
+            blend, doubt = terms[names]
+            opinions.append(Opinion(each.candidate, blend(forecasts), forecasts, doubt))
+        return opinions
+
+    def doubt(self, names: Sequence[str], measured: Sequence[Sample], record: Sequence[Entry]) -> str:
+        """Why these forecasters together may not yet overrule the planner. Empty if they may."""
+        tally = Tally.of(each for each in [*self._record, *record][-WINDOW:] if each.forecasters.keys() == set(names))
+        if not (tally + self._credit if tuple(names) == (LEARNED,) else tally).trustworthy:
+            return "the forecasts have not yet earned trust on this hardware"
+        kind = next((family(each) for each in measured if each.described), "")
+        if self._known[kind] + len(measured) < FAMILIAR:
+            return "this kind of op is new"
+        return ""

@@ -1,0 +1,153 @@
+"""A region of torch ops is a task like any other: the one graph searches, and the one judge decides."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop.agents.search.optimize import search
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
+from hotloop.agents.search.workbench import Workbench
+from hotloop.memory.events import CandidateJudged, Listener, read_events
+from hotloop.memory.files import StorageError
+from hotloop.tasks import Task, TaskError
+from hotloop.tasks.capture import recorded
+from hotloop.tools.judge.accuracy.rule import errors
+from hotloop.tools.judge.timing import speed
+from hotloop.tools.partition.graphs import forward_of
+from hotloop.tools.partition.task import region_task
+from hotloop.tools.replay import storages
+from hotloop.tools.replay.recording import Instance, Spot, Unfit, View, Winner
+
+REPEATS_WITHIN = 0.02  # relative RMS: wide enough for TF32 and another count of threads. The judge does the fine work
+
+INDUCTOR = '''"""Inductor's kernel was the fastest."""
+
+import torch
+
+
+class ModelNew:
+    @staticmethod
+    def from_module(function):
+        function.__code__ = function.__code__.replace()  # Dynamo counts its graphs by code object
+        return torch.compile(function, dynamic=False)
+'''
+
+
+def remix_region(
+    folder: Path, spot: Spot, options: Options, bench: Workbench, listener: Listener | None
+) -> dict[str, Any]:
+    """The fields of the spot's outcome. Raises Unfit."""
+    started, run_folder = time.monotonic(), folder / "runs" / spot.key
+    inputs = [_faithful_inputs(folder, spot, instance) for instance in spot.instances]
+    options = options.model_copy(update={"device": spot.device})
+    try:
+        task = region_task(spot.key, spot.source, inputs[0], run_folder)
+        result = search(task, options, bench, run_folder, listener, started, whole_baselines=True)  # Inductor may win
+        events = list(read_events(run_folder / "events.jsonl"))
+        judged = [event for event in events if isinstance(event, CandidateJudged) and event.run == events[-1].run]
+        raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
+        winner, reason = _winner(task, result, raced, inputs[1:], options, bench)
+    except StorageError:
+        raise
+    except TaskError as error:
+        raise Unfit(str(error)) from None
+    eager_us = result.baselines_us["eager"]
+    levels = {"compiler": eager_us / result.baselines_us["compile"]} if "compile" in result.baselines_us else {}
+    if ours := result.speedup_eager or _over_eager(result, raced):
+        levels["source"] = ours
+    trials = [
+        sum(event.seconds.values()) - event.seconds.get("wait", 0) for event in judged if event.stage == "measured"
+    ]
+    return {
+        "status": "improved" if winner else "kept_original",
+        "reason": reason,
+        "winner": winner,
+        "speedup": winner and levels["compiler" if winner.origin == "inductor" else "source"],
+        "original_us": eager_us,
+        "levels": levels,
+        "trials": len(trials),
+        "trial_s": median(trials) if trials else None,
+        "instances": len(inputs) if winner else 0,
+        "usd": result.usd or 0.0,
+        **result.model_dump(include={"stop_reason", "prompts", "tokens", "gpu_s"}),
+    }
+
+
+def _faithful_inputs(folder: Path, spot: Spot, instance: Instance) -> list[Tensor]:
+    """The instance's inputs, once the region's text has given the recorded results on them."""
+    views = [view for view in instance.arguments.values() if isinstance(view, View)]
+    digests = list(dict.fromkeys([*instance.before, *instance.after]))
+    loaded = dict(zip(digests, storages.load(folder, digests, spot.device), strict=True))
+    before, scratch = ([loaded[digest].clone() for digest in instance.before] for _ in range(2))
+    after = [loaded[digest] for digest in instance.after]
+    inputs = [storages.over(view, scratch) for view in views]
+    with torch.no_grad():
+        found = [*forward_of(spot.source)(*inputs), *inputs]
+    for tensor, view in zip(found, [*instance.results, *views], strict=True):
+        truth = storages.over(view, after)
+        same_kind = (tensor.shape, tensor.dtype) == (truth.shape, truth.dtype)
+        if not same_kind or errors(tensor, truth).total_rms > REPEATS_WITHIN * errors(truth, None).total_rms:
+            raise Unfit(f"alone, it does not give what call {instance.call} gave in the program")
+    return [storages.over(view, before) for view in views]
+
+
+def _over_eager(result: Result, raced: CandidateJudged | None) -> float:
+    """Of a kernel that was raced against the fastest baseline, and did not clearly beat it."""
+    speedup = (raced.speedup if raced else None) or 0.0
+    return speedup * result.baselines_us["eager"] / min(result.baselines_us.values())
+
+
+def _winner(
+    task: Task,
+    result: Result,
+    raced: CandidateJudged | None,
+    others: Sequence[list[Tensor]],
+    options: Options,
+    bench: Workbench,
+) -> tuple[Winner | None, str]:
+    """Our kernel if it beat every baseline. Otherwise Inductor's, if that beat what the program runs.
+
+    In a tie with Inductor ours is taken, since it spares the program Inductor's seconds of start-up.
+    """
+    times_us, bias = result.baselines_us, speed.PROCESS_BIAS[task.device]
+    reason, kernel, margin = result.reason, result.kernel, bias**2
+    tied = raced and (raced.speedup or 0.0) * bias >= 1 and _over_eager(result, raced) > margin
+    if not kernel and raced and tied and result.moves is not None and not options.model:
+        kernel = f"{result.folder}/candidates/{raced.candidate}.py"
+    if kernel:
+        source = Path(kernel).read_text(encoding="utf-8")
+        reason = _objection(task, source, result.moves is not None, others, options, bench)
+        if not reason:
+            origin = "model" if result.moves is None else result.origin or "compiler"
+            return Winner(origin=origin, kernel=source, settings={"strategy": result.strategy or ""}), ""
+    if times_us.get("compile", times_us["eager"]) * margin < times_us["eager"] and result.status != "degenerate":
+        if objection := _objection(task, None, True, others, options, bench):
+            return None, objection
+        return Winner(origin="inductor", kernel=INDUCTOR), reason
+    return None, reason
+
+
+def _objection(
+    task: Task, source: str | None, trusted: bool, others: Sequence[list[Tensor]], options: Options, bench: Workbench
+) -> str:
+    """Why a kernel, or with None Inductor's, is wrong on another instance. Seed 0 gives a task's values as they are."""
+    for inputs in others:
+        with tempfile.TemporaryDirectory() as folder:
+            recorded.save(path := Path(folder, "tensors.safetensors"), {}, inputs)
+            other = task.model_copy(update={"tensors": str(path)})
+            with bench.judge.open(other, options.precision, seed=0, compiled=source is None) as trial:
+                if source is None:
+                    flaw = next(entry.dropped for entry in trial.baselines.entries if entry.name == "compile")
+                else:
+                    verdict = trial.measure(source, trusted=trusted)
+                    flaw = None if verdict.accepted else verdict.reason
+        if flaw:
+            return f"the fastest kernel fails on another instance: {flaw}"
+    return ""

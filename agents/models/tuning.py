@@ -1,0 +1,159 @@
+"""Bayesian optimisation over the variants of a recorded launch, each judged by replay."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from hotloop.agents.search.budget import Budget
+from hotloop.agents.search.positions import distributions_of, ordered
+from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, PhaseTimed
+from hotloop.memory.records import Stage
+from hotloop.tools.judge.results import CLEAR_GAIN, Rejected
+from hotloop.tools.replay import variants
+from hotloop.tools.replay.launch_judge import Stand
+from hotloop.tools.replay.recording import Knobs, Spot, Unfit, Winner, digest_of
+from hotloop.tools.replay.variants import Level
+
+DRAWS_PER_TRIAL = 8  # how often to ask Optuna before concluding that a space has no new point
+MOST_PROOFS = 4
+
+
+@dataclass
+class Trial:
+    source: str
+    changes: Knobs
+    variant: Winner | None = None
+    time_us: float = math.inf  # of a right variant
+    reason: str = ""  # why it is not one
+    seconds: float = 0.0  # to judge it, without compiling
+    wrong: bool = False
+    proven: bool = False
+
+    @property
+    def id(self) -> str:
+        return digest_of(self.source, sorted(self.changes.items()))[:12]
+
+
+class Tuner:
+    def __init__(self, spot: Spot, stand: Stand, budget: Budget, log: EventLog, seed: int) -> None:
+        self.spot, self.stand, self.budget = spot, stand, budget
+        self._log, self._seed = log, seed
+        self.original = Trial(spot.source, {}, stand.original, stand.original_us, proven=True)
+        self.trials: list[Trial] = []
+        self.winner: Winner | None = None
+        self.speedup = 1.0
+        self._leader = self.original
+
+    @property
+    def trial_s(self) -> float | None:
+        seconds = [trial.seconds for trial in self.trials if not trial.reason]
+        return median(seconds) if seconds else None
+
+    @property
+    def why_none(self) -> str:
+        right = sum(not trial.reason for trial in self.trials)
+        return f"of {len(self.trials)} variants {right} were right, and none was clearly faster"
+
+    def tune(self, source: str, levels: Sequence[Level], count: int, until: float = math.inf) -> None:
+        """Up to `count` new variants of one text, if the last level has anything to add. Raises Stopped."""
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        spaces = variants.space(self.spot, source)
+        if not spaces[levels[-1]] and source == self.spot.source:
+            return
+        own = {knob: values[0] for level in levels for knob, values in spaces[level].items()}
+        choices = {knob: ordered(values) for level in levels for knob, values in spaces[level].items()}
+        distributions = distributions_of(choices)
+        sampler = optuna.samplers.TPESampler(seed=self._seed + len(self.trials), n_startup_trials=4)
+        study, seen = optuna.create_study(sampler=sampler), set()
+        for trial in (trial for trial in (self.original, *self.trials) if trial.source == source):
+            params = {knob: values.index((own | trial.changes)[knob]) for knob, values in choices.items()}
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=trial.time_us))
+            seen.add(trial.id)
+
+        goal, random = len(self.trials) + count, optuna.create_study(sampler=optuna.samplers.RandomSampler(self._seed))
+        stuck = False
+        for _ in range(count * DRAWS_PER_TRIAL):
+            if len(self.trials) == goal or time.monotonic() > until:
+                break
+            params = (random if stuck else study).ask(distributions).params
+            changes = {knob: choices[knob][at] for knob, at in params.items() if choices[knob][at] != own[knob]}
+            changes = self._without_wrong_sizes(source, changes, own)
+            params = {knob: values.index((own | changes)[knob]) for knob, values in choices.items()}
+            stuck = Trial(source, changes).id in seen  # in a small space, TPE comes back to its best point
+            if not stuck:
+                trial = self.measure(source, changes)
+                study.add_trial(
+                    optuna.trial.create_trial(params=params, distributions=distributions, value=trial.time_us)
+                )
+                seen.add(trial.id)
+
+    def _without_wrong_sizes(self, source: str, changes: Knobs, own: Knobs) -> Knobs:
+        """Where a block must hold a whole row, one that was too small rules out all smaller ones. So for larger."""
+        blocks = self.spot.launch.blocks if self.spot.launch else {}
+        for trial in (trial for trial in self.trials if trial.wrong and trial.source == source):
+            blamed = {knob: int(size) for knob, size in trial.changes.items() if knob in blocks}
+            sizes = [(int(own[knob]), bad, int((own | changes)[knob])) for knob, bad in blamed.items()]
+            if all(asked <= bad < good or good < bad <= asked for good, bad, asked in sizes):
+                changes = {knob: value for knob, value in changes.items() if knob not in blamed}
+        return changes
+
+    def measure(self, source: str, changes: Knobs) -> Trial:
+        self.budget.check()
+        trial, started, gpu_s = Trial(source, changes), time.monotonic(), self.stand.gpu_seconds
+        self.trials.append(trial)
+        words = " ".join(f"{knob}={value}" for knob, value in changes.items()) or "as written"
+        origin = "compiler" if source == self.spot.source else "model"
+        self._log.append(CandidateWritten(candidate=trial.id, strategy=words, origin=origin))
+        outcome = "accepted"
+        try:
+            trial.variant = variants.variant(self.spot, source, changes)
+            self.stand.compile(trial.variant)
+            compiled = time.monotonic()
+            trial.time_us = self.stand.measure(trial.variant)
+            trial.seconds = time.monotonic() - compiled
+        except (Unfit, Rejected) as error:
+            trial.reason, outcome = str(error), getattr(error, "outcome", "error")
+        trial.wrong = outcome == "wrong"
+        self._record(trial, "measured", outcome, self.stand.original_us / trial.time_us)
+        self._log.append(
+            PhaseTimed(phase="measure", seconds=time.monotonic() - started, gpu_s=self.stand.gpu_seconds - gpu_s)
+        )
+        return trial
+
+    def crown(self) -> None:
+        """The fastest variant becomes the winner if it holds on every instance, and wins its race clearly."""
+        faster = [trial for trial in self.trials if trial.time_us < self._leader.time_us and not trial.proven]
+        for trial in sorted(faster, key=lambda trial: trial.time_us)[:MOST_PROOFS]:
+            speedup, low = self.prove(trial)
+            if not trial.reason:
+                if low > CLEAR_GAIN and speedup > self.speedup:
+                    self.winner, self.speedup, self._leader = trial.variant, speedup, trial
+                return
+
+    def prove(self, trial: Trial) -> tuple[float, float]:
+        """The speedup and the lower end of its interval."""
+        assert trial.variant
+        try:
+            speedup, (low, _) = self.stand.prove(trial.variant)
+        except Rejected as rejected:
+            trial.time_us, trial.reason = math.inf, rejected.reason
+            self._record(trial, "verified", rejected.outcome, 0.0)
+            return 0.0, 0.0
+        trial.proven = True
+        self._record(trial, "verified", "accepted", speedup)
+        return speedup, low
+
+    def _record(self, trial: Trial, stage: Stage, outcome: str, speedup: float) -> None:
+        judged = CandidateJudged(
+            candidate=trial.id,
+            stage=stage,
+            outcome=outcome,
+            reason=trial.reason,
+            time_us=None if trial.reason else trial.time_us,
+            speedup=None if trial.reason else speedup,
+        )
+        self._log.append(judged)

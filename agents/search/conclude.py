@@ -1,0 +1,164 @@
+"""The end of a run: certify the fastest candidate, export it if it beats the baseline, and state the result."""
+
+import difflib
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from hotloop.agents.llm.contribution import merit, model_added
+from hotloop.agents.llm.sources import FileExchange
+from hotloop.agents.search import verifier
+from hotloop.agents.search.budget import spent
+from hotloop.agents.search.result import Result, Status, at_pace
+from hotloop.agents.search.run import Run
+from hotloop.agents.search.state import State
+from hotloop.memory.events import RunEnded, phase_seconds
+from hotloop.memory.files import write_whole
+from hotloop.memory.records import Candidate, Measurement
+from hotloop.tools.judge import Certificate
+
+MOST_CERTIFICATIONS = 4
+# A first timing this near the baseline's may still win the interleaved race. On a busy CPU it can be tenfold off.
+WORTH_A_RACE = {"cuda": 0.95, "cpu": 0.0}
+
+
+def conclude(state: State, run: Run, stop_reason: str) -> Result:
+    run.bench.compilers.forget()
+    if run.trial.baselines.degenerate:
+        return _result(
+            state, run, "degenerate", stop_reason, reason="the output is the same for all inputs and weights"
+        )
+    # A first timing can flatter a model's kernel, so the best one without the model is certified beside it.
+    finalists: list[tuple[Measurement, Certificate]] = []
+    with run.phase("certify"):
+        for by_model in (False, True):
+            state, passed = _certify_leaders(state, run, by_model)
+            finalists += [(state.measurements[-1], passed)] if passed else []
+    remember(state, run)
+
+    finalists.sort(key=lambda each: (each[1].verdict.improved, merit(each[0], run.bench.target.device)), reverse=True)
+    best, certificate = finalists[0] if finalists else (None, None)
+    if best and certificate and certificate.verdict.improved:
+        winner = state.candidates[best.candidate]
+        fields = _describe(winner) | _export(winner, certificate, run)
+        return _result(state, run, "improved", stop_reason, best, **fields)
+    if standings := state.standings():
+        best = best or standings[0]
+        reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}"
+        if certificate and (timing := certificate.verdict.timing) and timing.interval:
+            reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
+        fields = _describe(state.candidates[best.candidate]) | {"origin": None, "time_us": best.time_us}
+        return _result(state, run, "kept_baseline", stop_reason, best, speedup=1.0, reason=reason, **fields)
+    if stop_reason != "finished":
+        reason = "the search was stopped before it found a right kernel"
+        return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason)
+    objections = filter(None, map(state.objection_to, state.drafts))
+    reason = run.untraceable or f"no candidate was right. The first: {next(objections, 'there was none to try')}"
+    return _result(state, run, "failed", stop_reason, reason=reason)
+
+
+def remember(state: State, run: Run) -> None:
+    if run.bench.memory:
+        kernels = [(candidate, run.kernel(candidate.id)) for candidate in state.candidates.values()]
+        run.bench.memory.remember(run.problem, state.run, kernels, state.measurements)
+
+
+def _certify_leaders(state: State, run: Run, by_model: bool) -> tuple[State, Certificate | None]:
+    """Goes down the standings until a candidate passes. Its verdict is then the state's last measurement."""
+    for _ in range(MOST_CERTIFICATIONS):
+        candidate = _next_contender(state, run, by_model)
+        if candidate is None:
+            break
+        run.say("verifier", f"certifying {candidate.strategy} in a fresh process")
+        certificate = run.trial.certify(run.kernel_path(candidate.id), trusted=candidate.trusted)
+        measurement = verifier.record(certificate.verdict, candidate, "certified", run)
+        state = state.model_copy(update={"measurements": [*state.measurements, measurement]})
+        if measurement.accepted:
+            return state, certificate
+    return state, None
+
+
+def _next_contender(state: State, run: Run, by_model: bool) -> Candidate | None:
+    """Tilings of one strategy tend to be wrong together, so after a rejection another strategy goes first."""
+
+    def strategy(measurement: Measurement) -> str:
+        return state.candidates[measurement.candidate].strategy
+
+    def contends(measurement: Measurement) -> bool:
+        candidate = state.candidates[measurement.candidate]
+        if (candidate.origin == "model") != by_model or (run.own_kernel and run.kernel(candidate.id) == run.own_kernel):
+            return False
+        # With a model, both sides are raced however slow, to say what it added.
+        return bool(run.models) or (measurement.speedup or 0.0) >= WORTH_A_RACE[run.bench.target.device]
+
+    strikes = Counter(strategy(each) for each in state.measurements if each.stage == "certified" and not each.accepted)
+    first = min(filter(contends, state.standings()), key=lambda each: strikes[strategy(each)], default=None)
+    return state.candidates[first.candidate] if first else None
+
+
+def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, Any]:
+    kernel_path, certificate_path = run.folder / "kernel.py", run.folder / "certificate.json"
+    write_whole(kernel_path, run.kernel(winner.id))
+    certificate.model_copy(update={"kernel": str(kernel_path)}).save(certificate_path)
+    verdict = certificate.verdict
+    return {
+        "kernel": str(kernel_path),
+        "certificate": str(certificate_path),
+        "diff": _write_diff(run.own_kernel, run.kernel(winner.id), run.folder) if run.own_kernel else None,
+        "speedup": verdict.speedup,
+        "speedup_interval": verdict.timing.interval if verdict.timing else None,
+        "speedup_eager": verdict.speedup_eager,
+        "speedup_compile": verdict.speedup_compile,
+        "time_us": verdict.median_us,
+        "roofline_share": verdict.roofline_share,
+        "peak_bytes": verdict.peak_bytes,
+    }
+
+
+def _write_diff(old: str, new: str, folder: Path) -> str:
+    lines = difflib.unified_diff(old.splitlines(True), new.splitlines(True), "a/kernel.py", "b/kernel.py")
+    marked = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    write_whole(folder / "kernel.diff", "".join(marked))
+    return str(folder / "kernel.diff")
+
+
+def _describe(candidate: Candidate) -> dict[str, Any]:
+    return candidate.model_dump(
+        include={"origin", "strategy", "moves", "library", "algebraic", "fallback_ops", "library_ops"}
+    )
+
+
+def _result(
+    state: State, run: Run, status: Status, stop_reason: str, best: Measurement | None = None, **fields: Any
+) -> Result:
+    baselines, cost = run.trial.baselines, spent(run.log.events)
+    exchanges = [model for model in (*run.models.values(), run.critic_model) if isinstance(model, FileExchange)]
+    result = Result(
+        task=run.task.name,
+        status=status,
+        stop_reason=stop_reason,
+        baseline=baselines.fastest,
+        baselines_us=at_pace(run.baselines_us, baselines.fastest, (best and best.baseline_us) or baselines.fastest_us),
+        baselines_alone_us=run.baselines_us,
+        floor_us=baselines.floor_us,
+        strides=run.trial.strides,
+        measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
+        out_of_memory=any(each.outcome == "memory" for each in state.measurements),
+        model_added=model_added(state, run.bench.target.device) if run.models else None,
+        prompts=sorted({str(path) for model in exchanges for path in model.waiting}),
+        usd=cost.usd if cost.priced else None,
+        tokens=cost.tokens,
+        gpu_s=round(cost.gpu_s, 3),
+        seconds=round(time.monotonic() - run.started, 3),
+        phases=phase_seconds(run.log.events),
+        task_hash=run.task.hash,
+        hardware=run.problem.hardware,
+        precision=run.options.precision,
+        folder=str(run.folder),
+        settings=run.options.stated(),
+        **fields,
+    )
+    write_whole(run.folder / "result.json", result.model_dump_json(indent=2))
+    run.log.append(RunEnded(status=status, speedup=result.speedup, stop_reason=stop_reason))
+    return result

@@ -1,0 +1,96 @@
+"""Plans from memory: the best kernel for this very task, then what won on the tasks most like it."""
+
+from collections.abc import Iterator, Sequence
+
+from hotloop.agents.search.adapt_moves import adapted
+from hotloop.agents.search.run import Run
+from hotloop.agents.search.state import Plan
+from hotloop.memory.records import Candidate, Precedent
+from hotloop.sandbox import SandboxError, choose_runner
+from hotloop.tools.compiler import Knobs, Strategy
+
+CLAIMED = "imported"  # the strategy of a plan to judge the best kernel of someone's file
+PRECEDENTS = 4
+PLACE_DISTANCE = 1.0  # a precedent's runner-up counts as much as the winner at twice a size
+
+
+def opening(run: Run, strategies: Sequence[Strategy]) -> tuple[list[Plan], set[str]]:
+    """The plans, and the strategies that only gave wrong answers on the nearest task of this structure."""
+    memory = run.bench.memory
+    if memory is None:
+        return [], set()
+    ours, theirs = memory.best(run.problem), memory.best(run.problem, claimed=True)
+    plans = [Plan(kind="recall", round=1)] * bool(ours) + [Plan(kind="recall", round=1, strategy=CLAIMED)] * bool(
+        theirs
+    )
+    precedents = memory.similar(run.problem, PRECEDENTS)
+    suspects = next((_suspects(each) for each in precedents if _same_program(each, run)), set())
+    if not (ours and ours[0].trusted):
+        plans += transfers(run, strategies, precedents, suspects, max(2, run.effort.seeds // 4))
+    return plans, suspects
+
+
+def transfers(
+    run: Run, strategies: Sequence[Strategy], precedents: Sequence[Precedent], suspects: set[str], most: int
+) -> list[Plan]:
+    """A schedule is built anew from its settings. Other moves are replayed, as far as they fit the new sizes."""
+    ranked = sorted(_ranked(precedents), key=lambda each: each[0])
+    by_name = {strategy.name: strategy for strategy in strategies}
+    plans: list[Plan] = []
+    for _, precedent, winner in ranked:
+        if len(plans) == most:
+            break
+        plan = Plan(kind="schedule", round=1, strategy=winner.strategy, origin="memory")
+        if winner.strategy in suspects or winner.moves is None:
+            continue
+        if winner.strategy in by_name:
+            plan = plan.model_copy(update={"knobs": _fitted(winner.knobs, by_name[winner.strategy])})
+        elif run.trace and precedent.problem.structure == run.problem.structure:
+            moves = adapted(run.trace.start(winner.library).program, winner.moves)
+            if not moves:
+                continue
+            plan = plan.model_copy(update={"kind": "moves", "moves": moves, "library": winner.library})
+        else:
+            continue
+        plans += [plan] * (plan not in plans)
+    return plans
+
+
+def objection_to_code(candidate: Candidate, run: Run) -> str | None:
+    """Why a stored kernel that our compiler cannot rebuild must not be tried in this run."""
+    if run.task.dims:
+        return "memory's best kernel is code for fixed sizes"
+    if not candidate.imported:
+        return None
+    if run.task.tensors:
+        return "imported code is not used for a live module, whose process would load it"
+    if run.options.sandbox == "none":
+        return "imported code runs only in a sandbox, and --sandbox is none"
+    try:
+        choose_runner(run.options.sandbox, run.bench.target.device)
+    except SandboxError:
+        return "imported code runs only in a sandbox, and none works here: see `hotloop doctor`"
+    return None
+
+
+def _ranked(precedents: Sequence[Precedent]) -> Iterator[tuple[float, Precedent, Candidate]]:
+    for precedent in precedents:
+        for place, lesson in enumerate(precedent.winners):
+            yield precedent.distance + PLACE_DISTANCE * place, precedent, lesson.candidate
+
+
+def _same_program(precedent: Precedent, run: Run) -> bool:
+    facts = {"structure", "hardware", "precision"}
+    return precedent.problem.model_dump(include=facts) == run.problem.model_dump(include=facts)
+
+
+def _suspects(precedent: Precedent) -> set[str]:
+    proven = {each.candidate.strategy for each in precedent.winners if each.evidence.stage != "measured"}
+    return {each.candidate.strategy for each in precedent.failures if each.evidence.outcome == "wrong"} - proven
+
+
+def _fitted(knobs: Knobs, strategy: Strategy) -> dict[str, int | str]:
+    """Only values that the strategy itself offers for this task. Any other gives way to the first seed's."""
+    offered = {(knob, value) for seed in strategy.seeds for knob, value in seed.items()}
+    offered |= {(knob, value) for knob, values in strategy.space.items() for value in values}
+    return dict(strategy.seeds[0] if strategy.seeds else {}) | dict(pair for pair in knobs.items() if pair in offered)

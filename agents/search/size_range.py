@@ -1,0 +1,150 @@
+"""One op for a range of sizes: a search for each bucket, then one file, judged at every edge and at odd sizes."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from hotloop.agents.search.budget import OUT_OF_TIME
+from hotloop.agents.search.folders import own_folder
+from hotloop.agents.search.optimize import read_result, run_folder, search
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
+from hotloop.agents.search.size_range_report import Judged, certificate_path, mean, point_name, summary
+from hotloop.agents.search.workbench import Workbench, open_trial
+from hotloop.memory.events import AgentActed, EventLog, Listener, Notice, RunEnded, RunStarted
+from hotloop.memory.files import write_whole
+from hotloop.tasks import Task, TaskError
+from hotloop.tasks.dims import Dims, buckets, probes, ranges_name, ranges_of
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Built, Recipe
+from hotloop.tools.export import combine, kernel_source
+from hotloop.tools.judge import Certificate
+
+
+def search_any(
+    task: Task,
+    options: Options,
+    bench: Workbench,
+    folder: Path | None,
+    listener: Listener | None,
+    started: float,
+    own_kernel: str | None,
+) -> Result:
+    """For a task of one shape or of a range."""
+    if not task.dims:
+        return search(task, options, bench, folder, listener, started, own_kernel=own_kernel)
+    if options.model or own_kernel is not None:
+        raise TaskError("--dim joins kernels of hotloop's own compiler, so it takes neither --model nor --from")
+    return search_range(task, options, bench, folder, listener, started)
+
+
+def search_range(
+    task: Task,
+    options: Options,
+    bench: Workbench,
+    folder: Path | None = None,
+    listener: Listener | None = None,
+    started: float | None = None,
+) -> Result:
+    """Like `search`, for a task with `dims`. The buckets share the budgets evenly; judging comes on top."""
+    started = started or time.monotonic()
+    folder = (folder or run_folder(task, options, bench)).absolute()
+    with own_folder(folder):
+        found = _search_buckets(task, options, bench, folder, listener, started)
+        log = EventLog(folder / "events.jsonl", task.hash[:12], listener)
+        log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=False))
+        reasons = {bucket: _objection(found.get(bucket)) for bucket in buckets(task.dims)}
+        kernels = {each: _rebuild(task.sized(each), found[each], bench) for each in reasons if not reasons[each]}
+
+        # A certificate is for one file, so a bucket that drops out means judging the others again.
+        draft, judged, joined = folder / "candidate.py", Judged(), None
+        while kernels and judged.keys() != kernels.keys():
+            joined = combine(kernels)
+            write_whole(draft, kernel_source(task, joined, [each for each in reasons if reasons[each]]))
+            judged = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in kernels}
+            for bucket, certificates in judged.items():
+                if reason := _flaw(certificates):
+                    log.append(Notice(text=f"{ranges_name(ranges_of(bucket))} keeps the original code: {reason}"))
+                    reasons[bucket] = reason
+                    del kernels[bucket]
+        judged = {bucket: judged[bucket] for bucket in kernels}
+        if judged:  # the file costs time where the original code runs too
+            gaps = (bucket for bucket in found if bucket not in kernels)
+            raced = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in gaps}
+            judged = {bucket: each for bucket, each in raced.items() if each[-1].verdict.accepted} | judged
+
+        result = summary(task, options, found, reasons, judged, joined, folder)
+        if result.kernel:
+            _export(draft, judged, folder)
+        result = result.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
+        write_whole(folder / "result.json", result.model_dump_json(indent=2))
+        log.append(RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
+        return result
+
+
+def _search_buckets(
+    task: Task, options: Options, bench: Workbench, folder: Path, listener: Listener | None, started: float
+) -> dict[Dims, Result]:
+    """A run that was stopped or killed keeps the buckets that it had finished."""
+    pieces, whole = buckets(task.dims), read_result(folder)
+    resuming = whole is None or whole.stop_reason != "finished"
+    ends = started + (options.max_time or math.inf)
+    found: dict[Dims, Result] = {}
+    for bucket in pieces:
+        shares = {
+            "max_time": options.max_time and max(ends - time.monotonic(), 1e-3) / (len(pieces) - len(found)),
+            "max_gpu_time": options.max_gpu_time and options.max_gpu_time / len(pieces),
+        }
+        part = task.sized(bucket).model_copy(update={"name": f"{task.name}, {ranges_name(ranges_of(bucket))}"})
+        place = folder / "buckets" / run_folder(part, options, bench).name
+        earlier = read_result(place) if resuming else None
+        done = earlier if earlier and earlier.stop_reason == "finished" else None
+        found[bucket] = done or search(part, options.model_copy(update=shares), bench, place, listener)
+        stop_reason = found[bucket].stop_reason
+        if stop_reason == "interrupted" or (stop_reason == OUT_OF_TIME and time.monotonic() >= ends):
+            break
+    return found
+
+
+def _objection(result: Result | None) -> str:
+    if result is None:
+        return "the run was stopped before it came to these sizes"
+    return "" if result.moves is not None else result.reason
+
+
+def _rebuild(task: Task, result: Result, bench: Workbench) -> Built:
+    trace = compiler.trace_task(task).with_strides(result.strides)
+    return compiler.rebuild(trace, bench.target, Recipe(tuple(result.moves or ()), result.library))
+
+
+def _certify(
+    task: Task, bucket: Dims, kernel: Path, options: Options, bench: Workbench, log: EventLog
+) -> list[Certificate]:
+    certificates = []
+    for point in probes(bucket):
+        log.append(AgentActed(agent="verifier", doing=f"certifying the whole op at {point_name(point)}"))
+        with open_trial(bench.judge, task.sized(point), options) as trial:
+            certificates.append(trial.certify(kernel, trusted=True))
+        if not certificates[-1].verdict.accepted:
+            break
+    return certificates
+
+
+def _flaw(certificates: Sequence[Certificate]) -> str:
+    """What takes a kernel's place is eager code, so a kernel stays if it beats that, and the report has the rest."""
+    last = certificates[-1]
+    if not last.verdict.accepted:
+        return f"its kernel was rejected at {point_name(last.task.dims)}: {last.verdict.reason}"
+    gain = mean([each.verdict.speedup_eager for each in certificates])
+    return "" if gain and gain > 1 else f"its kernel ran at {gain or 0:.2f}x eager"
+
+
+def _export(draft: Path, judged: Judged, folder: Path) -> None:
+    """The largest bucket with a kernel comes last, and its last certificate stands for the op."""
+    kernel = draft.replace(folder / "kernel.py")
+    certificates = [each.model_copy(update={"kernel": str(kernel)}) for found in judged.values() for each in found]
+    (folder / "certificates").mkdir(exist_ok=True)
+    for each in certificates:
+        each.save(certificate_path(folder, each))
+    certificates[-1].save(folder / "certificate.json")

@@ -1,0 +1,87 @@
+"""What outlives a task: the judge, the compile workers and memory. A batch opens it once in each process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Self
+
+from hotloop.agents.critic import reading
+from hotloop.agents.llm import sources
+from hotloop.agents.search.compile_pool import CompilePool
+from hotloop.agents.search.disk import require_sound_caches
+from hotloop.agents.search.machine import choose_device, require_c_compiler, usable_cores
+from hotloop.agents.search.options import Options
+from hotloop.memory.files import StorageError
+from hotloop.memory.store import Memory, memory_path
+from hotloop.sandbox import SandboxError, choose_runner
+from hotloop.tasks import Task, TaskError
+from hotloop.tools.judge import Judge, Trial
+from hotloop.tools.target import detect
+
+MOST_COMPILE_WORKERS = 16
+
+
+class Workbench:
+    def __init__(self, options: Options, compile_workers: int | None = None) -> None:
+        device = choose_device(options.device)
+        require_c_compiler()
+        self.target = detect(device)
+        path = memory_path(options.memory)
+        self.memory = Memory(path) if path else None
+        with ExitStack() as stack:
+            self._new_judge = partial(Judge, device, sandbox=options.sandbox)
+            self.judge = self._new_judge()
+            stack.callback(lambda: self.judge.close())
+            self.compilers = CompilePool(self.target, compile_workers or min(usable_cores(), MOST_COMPILE_WORKERS))
+            stack.callback(self.compilers.close)
+            for name, api_base in options.roles().values():
+                sources.check(name, api_base)
+            if options.critic != "off" and options.critic_model:
+                reading.check(options.critic_model, options.api_base)
+            if options.model:
+                choose_runner(options.sandbox, device)  # find out before paying for code that could not be run
+            self._stack = stack.pop_all()
+
+    def replace_judge(self) -> None:
+        self.judge.close()
+        self.judge = self._new_judge()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+
+@contextmanager
+def open_trial(
+    judge: Judge,
+    task: Task,
+    options: Options,
+    own_kernel: str | None = None,
+    meanwhile: Callable[[], object] | None = None,
+) -> Iterator[Trial]:
+    """Times the baselines, on the terms that the options set.
+
+    Raises StorageError if the disk made one fail, since a speedup over the others would flatter.
+    """
+    try:
+        opening = judge.open(
+            task,
+            precision=options.precision,
+            effort=options.effort,
+            seed=options.seed,
+            frozen_weights=options.frozen_weights,
+            compiled=options.compile_baseline,
+            own_kernel=own_kernel,
+            meanwhile=meanwhile,
+        )
+    except (TaskError, SandboxError) as error:
+        if not isinstance(error, StorageError):
+            require_sound_caches(str(error))
+        raise
+    with opening as trial:
+        failed = [entry for entry in trial.baselines.entries if entry.error is None and entry.name != "user"]
+        if failure := "\n".join(entry.dropped for entry in failed if entry.dropped):
+            require_sound_caches(failure)
+        yield trial

@@ -1,0 +1,177 @@
+"""The writer turns one plan into one candidate: through the compiler, from memory, or from someone else's text."""
+
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hotloop.agents.llm import model_writer
+from hotloop.agents.llm.briefing import uses_library
+from hotloop.agents.llm.client import NoReply
+from hotloop.agents.search import external_code, recall
+from hotloop.agents.search.adapt_moves import adapted
+from hotloop.agents.search.budget import OUT_OF_TIME, Stopped
+from hotloop.agents.search.knobs import with_knobs
+from hotloop.agents.search.run import Run
+from hotloop.agents.search.state import Draft, Plan
+from hotloop.memory.files import StorageError
+from hotloop.memory.records import Candidate, Origin
+from hotloop.sandbox.time_limit import OutOfTime, within
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Built, Illegal, Knobs, Recipe
+from hotloop.tools.export import kernel_source
+
+BUILD_S = 120.0  # to schedule one candidate and generate its code
+ROUND_S = 60.0  # after so much of that in one round, a strategy starts no other
+
+
+def write(plan: Plan, run: Run, paced: bool = False) -> Draft:
+    """`paced` is for a round's writers, which must leave time to measure what they have built."""
+    reply = ""
+    try:
+        if plan.kind == "model":
+            reply = model_writer.ask(plan, run)
+    except NoReply as silence:
+        refusal = f"the model gave no answer: {silence}"
+        return Draft(plan=plan, refusal=refusal, answered=False, postponed=run.models["writer"].stop_reason is not None)
+    except Stopped as stop:
+        return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
+    try:
+        with run.writing:
+            build = partial(_answered, reply, plan, run) if plan.kind == "model" else partial(_build, plan, run)
+            candidate = _paced(build, plan, run) if paced else build()
+            if candidate.trusted:
+                run.bench.compilers.submit(run.kernel(candidate.id))
+        return Draft(plan=plan, candidate=candidate)
+    except Illegal as refusal:
+        return Draft(plan=plan, refusal=str(refusal), reply=reply)
+    except Stopped as stop:
+        return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
+    except (StorageError, OSError):
+        raise
+    except Exception:
+        # A bug of ours in one schedule surfaces in the log, and does not cost the user the other schedules.
+        return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}", reply=reply)
+
+
+def candidate_id(run: Run, plan: Plan) -> str | None:
+    candidate = write(plan, run).candidate
+    return candidate.id if candidate else None
+
+
+def _paced(build: Callable[[], Candidate], plan: Plan, run: Run) -> Candidate:
+    if plan.kind != "model" and _key(plan) not in run.scheduled:
+        run.budget.check()
+        if run.budget.hurried(plan.round):
+            raise Stopped(OUT_OF_TIME)
+    return run.budget.bounded(build)
+
+
+def _key(plan: Plan) -> str:
+    return f"{plan.kind} {plan.origin} {plan.strategy} {sorted(plan.knobs.items())} {plan.library} {plan.moves}"
+
+
+def _build(plan: Plan, run: Run) -> Candidate:
+    key = _key(plan)
+    if key not in run.scheduled:
+        candidate, memory = _in_limits(plan, run), run.bench.memory
+        if plan.kind != "user" and memory and (failure := memory.failure(run.problem, candidate.id)):
+            raise Illegal(f"this kernel failed before, so it is not tried again ({failure.outcome}: {failure.reason})")
+        run.scheduled[key] = candidate
+    return run.scheduled[key]
+
+
+def _in_limits(plan: Plan, run: Run) -> Candidate:
+    """So that a huge program gets an answer with no budget too."""
+    turn, started = (plan.round, plan.strategy), time.monotonic()
+    if run.building_s[turn] > ROUND_S:
+        raise Illegal(f"building this strategy's other kernels took over {ROUND_S:g} s in this round")
+    try:
+        return within(started + BUILD_S, partial(_WRITERS[plan.kind], plan, run))
+    except OutOfTime:
+        raise Illegal(f"building it took over {BUILD_S:g} s: optimise a part of the program instead") from None
+    finally:
+        run.building_s[turn] += time.monotonic() - started
+
+
+def _schedule(plan: Plan, run: Run) -> Candidate:
+    assert run.trace is not None
+    built = compiler.build(run.trace, run.bench.target, plan.knobs)
+    return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
+
+
+def _moves(plan: Plan, run: Run) -> Candidate:
+    assert run.trace is not None
+    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(plan.moves), plan.library))
+    return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
+
+
+def _recall(plan: Plan, run: Run) -> Candidate:
+    """Stored moves are replayed, so trusted code is always what this compiler made. Stored text stays untrusted."""
+    found = run.bench.memory.best(run.problem, plan.strategy == recall.CLAIMED) if run.bench.memory else None
+    if found is None:
+        raise Illegal("memory no longer holds a kernel for this task")
+    stored, source = found
+    if stored.moves is None:
+        if objection := recall.objection_to_code(stored, run):
+            raise Illegal(objection)
+        return stored.model_copy(update={"id": run.keep(source), "origin": "memory"})
+    if run.trace is None:
+        raise Illegal(run.untraceable)
+    moves = adapted(run.trace.start(stored.library).program, stored.moves) if stored.imported else stored.moves
+    if stored.moves and not moves:
+        raise Illegal("the imported moves do not fit this program")
+    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(moves), stored.library))
+    return candidate_from(run, built, "memory", stored.strategy, stored.knobs)
+
+
+def _own(plan: Plan, run: Run) -> Candidate:
+    assert run.own_kernel is not None
+    return external_code.from_code(run, **external_code.identify(run.own_kernel, "user"))
+
+
+def _answered(reply: str, plan: Plan, run: Run) -> Candidate:
+    answer, parent = model_writer.read(reply, plan, run), plan.parent
+    fields = external_code.identify(answer.text, "model")
+    fields.update(idea=plan.idea, parent_us=parent.timing.time_us if parent else None)
+    if answer.is_moves:
+        return _from_moves(run, uses_library(parent.candidate if parent else None, run), **fields)
+    return external_code.from_code(run, **fields)
+
+
+def _variant(plan: Plan, run: Run) -> Candidate:
+    assert plan.sibling is not None
+    fields = plan.sibling.model_dump(include={"origin", "strategy", "text", "idea", "parent_us"})
+    if plan.sibling.trusted:
+        return _from_moves(run, plan.sibling.library, knobs=plan.knobs, **fields)
+    return external_code.from_code(run, knobs=plan.knobs, **fields)
+
+
+def _from_moves(run: Run, library: bool, origin: Origin, strategy: str, knobs: Knobs, **fields: Any) -> Candidate:
+    """A model's moves are data that the compiler checks, so the code is the compiler's own."""
+    if run.trace is None:
+        raise Illegal(f"moves need an IR, and {run.untraceable}")
+    lines = (line.partition("#")[0].strip() for line in with_knobs(fields["text"], knobs).splitlines())
+    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(filter(None, lines)), library))
+    return candidate_from(run, built, origin, strategy, knobs).model_copy(update=fields)
+
+
+def candidate_from(run: Run, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
+    if built.source not in run.exported:
+        run.exported[built.source] = run.keep(kernel_source(run.task, built))
+    return Candidate(
+        id=run.exported[built.source],
+        origin=origin,
+        strategy=strategy,
+        knobs=dict(knobs),
+        moves=list(built.recipe.moves),
+        library=built.recipe.library,
+        algebraic=built.algebraic,
+        fallback_ops=list(built.fallback_ops),
+        library_ops=list(built.library_ops),
+        features=dict(built.features),
+    )
+
+
+_WRITERS = {"schedule": _schedule, "moves": _moves, "recall": _recall, "user": _own, "variant": _variant}

@@ -1,0 +1,1 @@
+"""Optimises a suite in lanes of worker processes, and reports on it."""

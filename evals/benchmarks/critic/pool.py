@@ -1,0 +1,150 @@
+"""Measures a dense pool: many candidates for each task, all through the judge.
+
+python -m hotloop.evals.benchmarks.critic.pool suite --device cuda --out h100-pool.jsonl
+
+Rows are those of `hotloop memory measurements`, with `drawn` and `repeats_us`. A task is written whole, and the same
+command goes on with the tasks that the file lacks.
+"""
+
+import argparse
+import json
+import random
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotloop.agents.critic.samples import read_samples
+from hotloop.agents.search.identity import hardware_of
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.workbench import Workbench
+from hotloop.evals.benchmarks.critic.variants import variants
+from hotloop.memory.files import write_whole
+from hotloop.memory.records import kernel_id
+from hotloop.tasks import Task, TaskError, expand, load_task
+from hotloop.tasks.execute import execute
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Untraceable
+from hotloop.tools.export import kernel_source
+from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.timing.lock import lock_for
+
+FEWEST_CANDIDATES = 8
+ROUNDS, SLOW_ROUNDS = 14, 2
+CONTENDER = 1.6  # a candidate that is further than this behind the fastest leaves the race after SLOW_ROUNDS
+
+
+def race(task: Task, sources: Sequence[str], seed: int) -> dict[str, list[float]]:
+    """One call of each kernel in turn, many times over, to tell which really is the fastest.
+
+    A shared CPU's speed drifts by far more than 3% between one candidate's timing and the next one's. A GPU's does not.
+    """
+    reference, inputs = task.build("cpu", seed), task.draw("cpu", seed)
+    calls = {source: partial(execute(source, None).ModelNew.from_module(reference), *inputs) for source in sources}
+    times_us: dict[str, list[float]] = {source: [] for source in sources}
+    running, draw = list(sources), random.Random(seed)
+    now = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # leaves out other processes' turns
+    clock.keep_freed_memory()
+    with torch.no_grad(), closing(lock_for("cpu")) as lock, lock.hold():
+        for call in calls.values():
+            call()
+        for turn in range(1, ROUNDS + 1):
+            for source in draw.sample(running, len(running)):
+                clock.flush("cpu")
+                began = now()
+                calls[source]()
+                times_us[source].append(round(1e6 * (now() - began), 1))
+            if turn == SLOW_ROUNDS:
+                fastest_us = min(map(min, times_us.values()), default=0.0)
+                running = [source for source in running if min(times_us[source]) <= CONTENDER * fastest_us]
+    return times_us
+
+
+def measure_task(task: Task, bench: Workbench, count: int, seed: int) -> list[dict[str, Any]]:
+    target, trace = bench.target, compiler.trace(*task.sketch())
+    with bench.judge.open(task, seed=seed, compiled=False) as trial:
+        strategies = compiler.strategies(trace, target, trial.baselines.tolerance)
+        drafts = {kernel_source(task, each.built): each for each in variants(trace, target, strategies, count, seed)}
+        jobs = {source: bench.compilers.submit(source) for source in drafts}
+        sources = [source for source, job in jobs.items() if job.result().error is None]
+        if len(sources) < FEWEST_CANDIDATES or trial.baselines.degenerate:
+            return []
+        shuffle = random.Random(seed).sample  # so that a drift in the machine's speed favours no kind of candidate
+        with bench.judge.alone():
+            verdicts = {source: trial.measure(source, trusted=True) for source in shuffle(sources, len(sources))}
+        baseline_us = trial.baselines.fastest_us
+    right = [source for source in sources if verdicts[source].accepted]
+    repeats_us = race(task, right, seed) if target.device == "cpu" else {}
+    return [
+        {
+            "version": 1,
+            "task": task.name,
+            "task_hash": task.hash,
+            "hardware": hardware_of(target),
+            "stage": "measured",
+            "outcome": verdicts[source].outcome,
+            "time_us": round(verdicts[source].median_us or 0.0, 2) if source in right else None,
+            "repeats_us": repeats_us.get(source, []),
+            "baseline_us": round(baseline_us, 2),
+            "candidate": kernel_id(source),
+            "drawn": drafts[source].drawn,
+            "strategy": drafts[source].strategy,
+            "knobs": dict(drafts[source].knobs),
+            "moves": drafts[source].built.recipe.moves,
+            "library": drafts[source].built.recipe.library,
+            "features": dict(drafts[source].built.features),
+            "stats": jobs[source].result().stats,
+        }
+        for source in sources
+        if verdicts[source].outcome != "memory"
+    ]
+
+
+def grow(path: Path, specs: Sequence[str], bench: Workbench, size: str | None, count: int, seed: int) -> Iterator[str]:
+    """Adds the tasks that the file lacks, and says what came of each."""
+    done = {each.task_hash for each in read_samples(path)} if path.exists() else set()
+    for spec in specs:
+        try:
+            task = load_task(spec, device=bench.target.device, size=size)
+            if task.hash in done:
+                continue
+            rows = measure_task(task, bench, count, seed)
+        except (TaskError, Untraceable) as error:
+            yield f"{spec}: skipped: {error}"
+            continue
+        bench.compilers.forget()
+        lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+        lines += [json.dumps(row, separators=(",", ":")) for row in rows]
+        write_whole(path, "".join(f"{line}\n" for line in lines))
+        yield f"{spec}: {len(rows)} candidates"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="+", help="task files, folders, names of our ops, or suite")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--device", choices=("cpu", "cuda"))
+    parser.add_argument("--size", help="of our own ops: tiny, cpu or cuda")
+    parser.add_argument("--candidates", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--max-seconds", type=float, default=float("inf"), help="start no task after this")
+    given, started = parser.parse_args(), time.monotonic()
+    try:
+        given.out.parent.mkdir(parents=True, exist_ok=True)
+        specs = [spec for each in given.tasks for spec in expand(each)]
+        with Workbench(Options(device=given.device, memory="off")) as bench:
+            for line in grow(given.out, specs, bench, given.size, given.candidates, given.seed):
+                print(line, file=sys.stderr)
+                if time.monotonic() - started > given.max_seconds:
+                    break
+    except (TaskError, OSError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

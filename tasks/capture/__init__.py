@@ -1,0 +1,1 @@
+"""Turns a live module or function into a task."""

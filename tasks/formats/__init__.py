@@ -1,0 +1,1 @@
+"""Reads the files and specs that describe a task."""

@@ -1,0 +1,61 @@
+"""Faults to seed into an accepted kernel, to learn whether a task's cases would catch their like."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from hotloop.tools.judge.worker.calling import Signature
+
+_DROPPED = "dropped parameter "
+_MOST_PARAMETERS = 8
+
+
+def _without_tail(x: Tensor) -> Tensor:
+    x = x.clone()
+    if x.numel():
+        x[(-1,) * x.dim()] = 0
+    return x
+
+
+def _coarse(x: Tensor) -> Tensor:
+    """Keeps bfloat16's 8 bits of a wide float, and 5 of a 16-bit one."""
+    mantissa, exponent = torch.frexp(x.float())
+    steps = 2.0 ** (8 if x.element_size() > 2 else 5)
+    return torch.empty_like(x).copy_(torch.ldexp((mantissa * steps).round() / steps, exponent))
+
+
+def _other_axis(x: Tensor) -> Tensor:
+    return torch.empty_like(x).copy_(x.transpose(0, -1).reshape(x.shape)) if x.dim() > 1 else x
+
+
+_ON_INPUTS = {"dropped input tail": _without_tail, "lower precision": _coarse, "wrong axis": _other_axis}
+
+
+def faults(signature: Signature) -> list[str]:
+    floats = [slot for slot in signature.inputs if slot.torch_dtype.is_floating_point and slot.nbytes]
+    names = ["dropped output tail"]
+    if floats:
+        names += ["dropped input tail", "lower precision"]
+    if any(sum(size > 1 for size in slot.shape) > 1 for slot in floats):
+        names.append("wrong axis")
+    return names + [f"{_DROPPED}{slot.name}" for slot in signature.state[: min(signature.parameters, _MOST_PARAMETERS)]]
+
+
+def dropped_parameter(fault: str | None) -> str | None:
+    """Such a parameter keeps its first value, whatever the judge loads."""
+    return fault.removeprefix(_DROPPED) if fault and fault.startswith(_DROPPED) else None
+
+
+def seeded(module: nn.Module, fault: str | None) -> Callable[..., Any]:
+    if fault == "dropped output tail":
+        return lambda *inputs: tree_map_only(Tensor, _without_tail, module(*inputs))
+    if fault not in _ON_INPUTS:
+        return module
+
+    def spoil(x: Tensor) -> Tensor:
+        return _ON_INPUTS[fault](x) if x.is_floating_point() and x.numel() else x
+
+    return lambda *inputs: module(*tree_map_only(Tensor, spoil, inputs))

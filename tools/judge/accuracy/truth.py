@@ -1,0 +1,179 @@
+"""Runs the reference for a truth: whole, in slices of the batch, or on the host."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotloop.tools.judge.accuracy import shadow
+from hotloop.tools.judge.accuracy.float64 import Float64, widen
+from hotloop.tools.judge.accuracy.shadow import Leaning
+from hotloop.tools.judge.buffers.shared import Slot
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs
+
+_SLICE_BYTES = 1 << 30  # of float64 inputs and outputs
+_SLOW_S = 0.08
+
+
+def stored(dtype: torch.dtype) -> torch.dtype:
+    """Truth is kept in float32 unless the result is wider. That costs half an ulp, against a floor of 32."""
+    return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+
+class Truth:
+    """Gives the outputs, followed by the arguments that the reference changes."""
+
+    def __init__(self, signature: Signature, outputs: Sequence[Slot], mutated: Sequence[int], whole_bytes: int) -> None:
+        self._signature = signature
+        self._outputs = outputs
+        self._mutated = mutated
+        self._bytes = 2 * sum(slot.nbytes for slot in [*signature.inputs, *outputs])
+        self._large = self._bytes > whole_bytes
+        self._batched: list[int] | None = None
+        self._seconds: dict[bool, float] = {}  # by whether cuDNN was used
+        self._leaning: Leaning | None = None
+        self._bounds: AbstractContextManager[Any] = nullcontext()
+
+    @property
+    def need_bytes(self) -> int:
+        """A guess at the device memory that one call takes."""
+        weights = 2 * sum(slot.nbytes for slot in self._signature.state)
+        kept = 2 * sum(slot.nbytes for slot in self._outputs)
+        return weights + kept + (8 * _SLICE_BYTES if self._batched else 3 * self._bytes)
+
+    def __call__(
+        self,
+        build: Callable[[str], nn.Module],
+        arguments: Sequence[Tensor],
+        device: str,
+        leaning: Leaning | None = None,
+        bounds: AbstractContextManager[Any] | None = None,
+    ) -> list[Tensor]:
+        """`build` gives the reference on a device. Its own parameters are not used.
+
+        With a leaning this is the second truth, and without one plain float64.
+        """
+        self._leaning, self._bounds = leaning, bounds or nullcontext()
+        try:
+            return self._wherever_it_fits(build, arguments, device)
+        finally:
+            self._leaning = None
+
+    def _wherever_it_fits(
+        self, build: Callable[[str], nn.Module], arguments: Sequence[Tensor], device: str
+    ) -> list[Tensor]:
+        for attempt in ("as planned", "sliced"):
+            try:
+                return self._on_device(build(device), arguments, device)
+            except torch.OutOfMemoryError:
+                if attempt == "sliced" or self._large:
+                    break
+                self._large = True
+        torch.cuda.empty_cache()
+        results = self._whole(build("cpu"), [argument.cpu() for argument in arguments])
+        return [result.to(device) for result in results]
+
+    def _on_device(self, module: nn.Module, arguments: Sequence[Tensor], device: str) -> list[Tensor]:
+        if self._large and self._batched is None:
+            self._batched = self._find_batched(module, arguments)
+        compute = self._sliced if self._batched else self._whole
+        if device == "cpu" or self._leaning:  # which measures eager's noise, so needs eager's cuDNN
+            return compute(module, arguments)
+        # Few of cuDNN's float64 convolutions are tuned. Where one is slow, torch's own gets a try.
+        cudnn = self._seconds.get(True, 0.0) <= max(_SLOW_S, self._seconds.get(False, 0.0))
+        before, start = torch.backends.cudnn.enabled, time.perf_counter()
+        torch.backends.cudnn.enabled = cudnn
+        try:
+            results = compute(module, arguments)
+            torch.cuda.synchronize()
+        finally:
+            torch.backends.cudnn.enabled = before
+        self._seconds[cudnn] = time.perf_counter() - start
+        return results
+
+    def _prepared(self, argument: Tensor) -> Tensor:
+        """A new object: cuDNN's recurrent layers point the weights that they are given at other memory."""
+        return argument[...] if self._leaning else widen(argument[...])
+
+    def _forward(self, module: nn.Module, tensors: Sequence[Tensor], rows: slice | EllipsisType | None) -> list[Tensor]:
+        """`rows` says which of a kernel's results belong to these tensors, if any do."""
+        count, leaning = len(self._signature.inputs), self._leaning
+        state = {slot.name: tensor for slot, tensor in zip(self._signature.state, tensors[count:], strict=True)}
+        written = [tensors[index] for index in self._mutated]
+
+        def forward() -> Any:
+            return torch.func.functional_call(module, state, tuple(self._signature.bind(tensors[:count])))
+
+        device = str(tensors[0].device) if tensors else "cpu"
+        with torch.no_grad(), self._bounds:
+            if leaning:
+                theirs = [result[rows] for result in leaning.theirs] if rows else []
+                return shadow.run(forward, device, written, leaning, theirs)
+            with Float64():
+                result = forward()
+        return [*flat_outputs(result, device), *written]
+
+    def _whole(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
+        tensors = [self._prepared(t.clone() if i in self._mutated else t) for i, t in enumerate(arguments)]
+        results = self._forward(module, tensors, ...)
+        del tensors
+        dtypes = [slot.torch_dtype for slot in self._outputs] + [arguments[i].dtype for i in self._mutated]
+        # Always a copy: a result may be a view of the shared buffers, which are about to be overwritten.
+        return [
+            result.to(stored(dtype), memory_format=torch.contiguous_format, copy=True)
+            for result, dtype in zip(results, dtypes, strict=True)
+        ]
+
+    def _sliced(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
+        batched = self._batched or []
+        rows, device = self._outputs[0].shape[0], arguments[0].device
+        results = [torch.empty(slot.shape, dtype=stored(slot.torch_dtype), device=device) for slot in self._outputs]
+        shared = [t if i in batched else self._prepared(t) for i, t in enumerate(arguments)]
+        step = max(1, rows * _SLICE_BYTES // self._bytes)
+        for start in range(0, rows, step):
+            part = slice(start, start + step)
+            tensors = [self._prepared(t[part]) if i in batched else t for i, t in enumerate(shared)]
+            for result, piece in zip(results, self._forward(module, tensors, part), strict=True):
+                result[part] = piece
+        return results
+
+    def _find_batched(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[int]:
+        """The inputs whose rows give the outputs' rows independently, if any do."""
+        lengths = {slot.shape[0] if slot.shape else 0 for slot in self._outputs}
+        if self._mutated or len(lengths) != 1 or min(lengths) < 4:
+            return []
+        matching = [i for i, slot in enumerate(self._signature.inputs) if slot.shape[:1] == (min(lengths),)]
+        for batched in (matching, matching[:1]):
+            if batched and self._independent(module, arguments, batched):
+                return batched
+        return []
+
+    def _independent(self, module: nn.Module, arguments: Sequence[Tensor], batched: list[int]) -> bool:
+        """Three rows together must give what they give apart. They are made unlike, or batch statistics would agree."""
+        random = torch.Generator(arguments[0].device).manual_seed(0)
+        wide = [self._prepared(t[:3].clone() if i in batched else t) for i, t in enumerate(arguments)]
+        for rows in (wide[i] for i in batched if wide[i].is_floating_point()):
+            for row, scale in zip(rows, (1.0, 3.0, 9.0), strict=True):
+                row.copy_(scale * torch.randn(row.shape, generator=random, device=row.device))
+
+        def on(part: slice) -> list[Tensor]:
+            return self._forward(module, [t[part] if i in batched else t for i, t in enumerate(wide)], None)
+
+        try:
+            pieces = list(zip(self._outputs, on(slice(0, 3)), on(slice(0, 1)), on(slice(1, 3)), strict=True))
+            return all(
+                together.shape == (3, *slot.shape[1:]) and _same(together, torch.cat([first, rest]))
+                for slot, together, first, rest in pieces
+            )
+        except Exception:  # the reference is the user's code, and may refuse another batch size in any way
+            return False
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """Constant or NaN rows are no evidence."""
+    a, b = a.double(), b.double()
+    return a.shape == b.shape and bool(a.std() > 0) and bool((a - b).abs().max() <= 1e-11 * a.abs().max())

@@ -1,0 +1,1 @@
+"""The tensors that the judge owns and its workers map."""

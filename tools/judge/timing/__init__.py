@@ -1,0 +1,1 @@
+"""Whether a kernel is faster: the baselines, the clock and the race."""

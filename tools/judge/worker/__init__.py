@@ -1,0 +1,1 @@
+"""The processes in which references and candidates run, and the judge's end of them."""

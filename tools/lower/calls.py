@@ -1,0 +1,251 @@
+"""Writes an op that stays with PyTorch as a call, and gives it its arguments in memory."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from hotloop.tasks.capture.program import arithmetic
+from hotloop.tools.ir.expr import Load, Var
+from hotloop.tools.ir.index import is_index, linear, offset
+from hotloop.tools.ir.program import ANY, ASSUMPTION, TORCH_DTYPES, Buffer, Call, Nest
+from hotloop.tools.ir.text import show_argument
+from hotloop.tools.lower.aliases import storage_of
+from hotloop.tools.lower.builder import Builder, Value, stem_of, varies
+from hotloop.tools.lower.export import Untraceable
+from hotloop.tools.lower.layouts import is_dense, is_fixed, overlaps
+
+# What these give depends on how their argument lies in memory. So may what an op from outside ATen gives.
+_READ_LAYOUT = ("aten.as_strided", "aten.view.dtype", "aten.view_copy.dtype", "aten.view_as_complex")
+_OFFSET_PLACE = {"as_strided": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
+# The same values from any layout, and in memory: a kernel would not see the flag that conjugates or negates a view.
+_SAME_VALUES = {
+    **dict.fromkeys(("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default"),
+    **{"aten._conj.default": "aten.conj_physical.default", "aten._neg_view.default": "aten.neg.default"},
+}
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Python for what no kernel can take: a number that is computed on the host, or a tensor of unknown size."""
+
+    code: str
+    from_data: bool = True  # or from sizes alone
+
+
+class Calls:
+    def __init__(self, b: Builder, values: dict[Node, Any], buffer_of: Callable[[Any], Buffer]) -> None:
+        """`buffer_of` raises Untraceable for an example that no buffer describes."""
+        self.b, self.values, self._buffer_of = b, values, buffer_of
+        self.results: set[str] = set()
+        self.views: set[str] = set()  # those that may share memory with an argument
+        self.overwritten: set[str] = set()  # the inputs that the program changes at its end
+        self._locals = itertools.count()
+
+    def call(self, node: Node) -> Any:
+        """The result, or a list of them."""
+        name, example = op_name(node.target), node.meta.get("val")
+        shared = _may_alias(node)
+        in_layout = name.startswith(_READ_LAYOUT) or not name.startswith(("aten.", "prims."))
+
+        def tensor(source: Node) -> str:
+            return self._as_in_eager(source, shared) if in_layout else self._anyhow(source, shared)
+
+        arguments = self._arguments(node, tensor)
+        if (place := _OFFSET_PLACE.get(name.split(".")[1], len(node.args))) < len(node.args):
+            first = node.all_input_nodes[0].meta["val"].storage_offset()
+            if node.args[place] is not None and isinstance(first, int):
+                arguments[place] = f"{arguments[0]}.storage_offset() + {arguments[place]}" + f" - {first}" * bool(first)
+        name, text = _SAME_VALUES.get(name, name), ", ".join(arguments)
+        if not isinstance(example, tuple | list):
+            target = "_" if example is None else self._declare(node, example, shared)
+            self.b.steps.append(Call((target,), name, text))
+            return self._read(target)
+        if len(example) == 1:  # the comma that unpacks a single item has no place in a call's printed form
+            listed = self.b.declare(f"{stem_of(node)}_list", Buffer.dense(ANY, ()))
+            self.b.steps.append(Call((listed,), name, text))
+            name, text = "aten.alias.default", f"{listed}[0]"
+        wanted = {user.args[1] for user in node.users}
+        targets = [self._declare(node, part, shared) if at in wanted else "_" for at, part in enumerate(example)]
+        if wanted or not example:
+            self.b.steps.append(Call(tuple(targets) or ("_",), name, text))
+        return [*map(self._read, targets)]
+
+    def number(self, node: Node) -> Opaque:
+        """Arithmetic on the host."""
+        return Opaque(_arithmetic(node, [self._python(arg, self._anyhow) for arg in node.args]))
+
+    def assume(self, condition: Node) -> None:
+        self.b.steps.append(Call(("_",), ASSUMPTION, self._python(condition, self._anyhow)))
+
+    def emit(self, stem: str, buffer: Buffer, op: str, arguments: str) -> Value:
+        name = self.b.declare(stem, buffer)
+        self.b.steps.append(Call((name,), op, arguments))
+        return self.b.read(name)
+
+    def copy(self, value: Value, stem: str, buffer: Buffer) -> str:
+        """The name of a new tensor with this layout."""
+        if 0 in buffer.shape:
+            return str(self.emit(stem, buffer, "aten.empty.memory_format", _empty(value)).buffer)
+        if not value.readable:
+            op = "aten.clone.default" if buffer.contiguous else "aten.alias.default"  # a change of strides copies
+            return str(self.emit(stem, buffer, op, str(value.buffer)).buffer)
+        name = self.b.declare(stem, buffer)
+        self.b.write(name, value)
+        return name
+
+    def _declare(self, node: Node, example: Any, shared: bool) -> str:
+        try:
+            found = self._buffer_of(example)
+            buffer = Buffer.dense(found.dtype, found.actual_shape)
+        except Untraceable:
+            buffer = Buffer.dense(ANY, ())
+        name = self.b.declare(stem_of(node), buffer)
+        self.results.add(name)
+        if shared:
+            self.views.add(name)
+        return name
+
+    def _read(self, name: str) -> Value | Opaque | None:
+        return None if name == "_" else Opaque(name) if self.b.buffers[name].dtype == ANY else self.b.read(name)
+
+    def _arguments(self, node: Node, tensor: Callable[[Node], str]) -> list[str]:
+        named = [f"{key}={self._python(arg, tensor)}" for key, arg in node.kwargs.items()]
+        return [*(self._python(arg, tensor) for arg in node.args), *named]
+
+    def _python(self, arg: Any, tensor: Callable[[Node], str]) -> str:
+        if isinstance(arg, list | tuple):
+            return f"[{', '.join(self._python(item, tensor) for item in arg)}]"
+        if isinstance(arg, dict):
+            return "{" + ", ".join(f"{key!r}: {self._python(item, tensor)}" for key, item in arg.items()) + "}"
+        if not isinstance(arg, Node):
+            return _literal(arg)
+        if arg.op == "get_attr":
+            return self._lambda(operator.attrgetter(str(arg.target))(arg.graph.owning_module))
+        if arg not in self.values or isinstance(self.values[arg], Value):
+            return tensor(arg)
+        if isinstance(value := self.values[arg], Opaque):
+            return value.code
+        return show_argument(value) if isinstance(arg.meta["val"], torch.SymInt | int) else self.number(arg).code
+
+    def _lambda(self, module: GraphModule) -> str:
+        """A branch of `torch.cond`, the body of a loop, or a function of attention's scores."""
+        names = {node: f"_{next(self._locals)}" for node in module.graph.nodes}
+        steps = []
+        for node in module.graph.nodes:
+            if node.op == "call_function" and not getattr(node.target, "__name__", "").startswith("_assert_tensor"):
+                arguments = self._arguments(node, names.__getitem__)
+                known = isinstance(node.target, torch._ops.OperatorBase)
+                code = f"torch.ops.{op_name(node.target)}({', '.join(arguments)})" if known else None
+                steps.append(f"{names[node]} := {code or _arithmetic(node, arguments)}")
+        (results,) = module.graph.output_node().args
+        returned = self._python(results, names.__getitem__)
+        returned = f"(*{returned},)" if isinstance(results, tuple | list) else returned
+        parameters = ", ".join(names[node] for node in module.graph.find_nodes(op="placeholder"))
+        return f"lambda {parameters}: [{', '.join([*steps, returned])}][-1]"
+
+    def _anyhow(self, node: Node, shared: bool = False) -> str:
+        """In whichever layout costs least. A result that may be a view must not see its argument change."""
+        value: Value = self.values[node]
+        if 0 in value.shape:
+            return f"torch.empty({_empty(value)})"
+        changes = shared and any(load.name in self.overwritten for load in self.b.element(value).loads)
+        if not changes and (text := value.buffer or self._strided_view(value)):
+            return text
+        name = self.copy(value, stem_of(node), Buffer.dense(value.dtype, value.shape))
+        self.values[node] = self.b.read(name)
+        return name
+
+    def _as_in_eager(self, node: Node, shared: bool) -> str:
+        """With eager's strides, and with all of the tensor that it is a view of around it."""
+        example, root = node.meta["val"], node
+        while _is_plain_view(root):
+            root = root.all_input_nodes[0]
+        if not is_fixed(example) or not isinstance(self.values[root], Value):
+            root = node
+        value, whole = self.values[root], root.meta["val"]
+        buffer = self._buffer_of(whole)
+        name = value.buffer
+        if 0 in value.shape:
+            return self._anyhow(node)
+        if not name or self.b.buffers[name] != buffer or (shared and name in self.overwritten):
+            if overlaps(whole) or (buffer.varying and not is_dense(whole)):
+                buffer, root, value = Buffer.dense(value.dtype, self.values[node].shape), node, self.values[node]
+            name = self.copy(value, stem_of(root), buffer)
+        if root is node:
+            return name
+        start = example.storage_offset() - whole.storage_offset()
+        moved = f", {name}.storage_offset() + {start}" if start else ""
+        return f"{name}.as_strided({list(example.shape)}, {list(example.stride())}{moved})"
+
+    def _strided_view(self, value: Value) -> str | None:
+        """Python for a value that is a view of a stored tensor, so that a call can take it without a copy."""
+        index, loops = self.b.axes(value.shape)
+        load, extents = value.at(index), Nest(loops, ()).extents
+        if not isinstance(load, Load) or self.b.buffers[load.name].dtype != value.dtype:
+            return None
+        if varies(value.shape) or self.b.buffers[load.name].varying:
+            return None
+        position = offset(load, self.b.buffers[load.name].strides, extents)
+        form = linear(position, extents) if is_index(position) else None
+        if form is None or not all(isinstance(atom, Var) and stride > 0 for atom, stride in form.terms.items()):
+            return None
+        strides = [form.terms.get(axis, 0) if isinstance(axis, Var) else 1 for axis in index]
+        start = f", {load.name}.storage_offset() + {form.constant}" if form.constant else ""
+        return f"{load.name}.as_strided({list(value.shape)}, {strides}{start})"
+
+
+def op_name(target: Any) -> str:
+    """Its path under torch.ops."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    if not isinstance(target, torch._ops.OpOverload):
+        raise Untraceable(f"{getattr(target, '__name__', target)} is not an op of torch's")
+    return str(target)
+
+
+def _arithmetic(node: Node, arguments: list[str]) -> str:
+    if node.target is operator.getitem:
+        return "{}[{}]".format(*arguments)
+    if not (code := arithmetic(node.target, arguments)):
+        raise Untraceable(f"a number is computed by {getattr(node.target, '__name__', node.target)}")
+    return code
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, torch.device):
+        return "device"
+    if isinstance(value, torch._ops.OperatorBase):
+        return f"torch.ops.{op_name(value)}"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+
+def _empty(value: Value) -> str:
+    return f"[{', '.join(map(show_argument, value.shape))}], dtype=torch.{TORCH_DTYPES[value.dtype]}, device=device"
+
+
+def _examples(nodes: list[Node]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves([node.meta.get("val") for node in nodes]) if torch.is_tensor(leaf)]
+
+
+def _may_alias(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or any(result.alias_info for result in schema.returns) or "_unsafe_view" in schema.name:
+        return True
+    return not {*map(storage_of, _examples([node]))}.isdisjoint(map(storage_of, _examples(node.all_input_nodes)))
+
+
+def _is_plain_view(node: Node) -> bool:
+    """Whether it is a view of its first argument, or an item of a list of such, that differs only in its strides."""
+    viewed = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if not getattr(viewed.target, "is_view", False):
+        return False
+    kinds = {(x.dtype, x.is_conj(), x.is_neg()) for x in _examples([node, viewed.all_input_nodes[0]])}
+    return len(kinds) == 1

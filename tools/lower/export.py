@@ -1,0 +1,185 @@
+"""Captures a module as a functional graph of ATen ops."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Literal
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.export.graph_signature import OutputKind
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+from hotloop.tasks import TaskError, results
+from hotloop.tasks.capture import tracing
+from hotloop.tasks.capture.program import attribute
+from hotloop.tasks.dims import Dim, dynamic_shapes
+from hotloop.tools.lower.aliases import Aliases
+from hotloop.tools.lower.layouts import is_other_layout, layout_of
+
+
+class Untraceable(Exception):
+    """The compiler cannot take this module. The message says why."""
+
+
+class NeedsTensors(Untraceable):
+    """It was given meta tensors, and with real ones it may be traced."""
+
+
+class _NoGpuAutocast(TorchFunctionMode):
+    """Meta tensors are traced as the CPU's, on which a GPU's autocast would do nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cuda"):
+            raise NeedsTensors("forward switches autocast on")
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Where one argument of the generated `run` comes from."""
+
+    kind: Literal["input", "state"]
+    key: int | str  # position among forward's flattened arguments, or the dotted name of a tensor of the module
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: torch.export.ExportedProgram
+    arguments: tuple[Argument, ...]  # one for each input of the graph that is not a constant
+    returns: str
+    dims: tuple[Dim, ...] = ()  # those that vary
+    leaves: tuple[int | None, ...] = ()  # for each leaf of the result, the output that it is, if it is one
+    strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # by output, where the trace is not eager's
+
+    def with_strides(self, eager: Sequence[tuple[int, ...]]) -> "Exported":
+        """Given those of each leaf. A fake tensor's strides are torch's guess, and a library may choose others."""
+        specs = zip(self.program.graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True)
+        examples = [node.meta["val"] for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+        found = {at: real for at, real in zip(self.leaves, eager, strict=False) if at is not None}
+        other = {at: real for at, real in found.items() if is_other_layout(examples[at], real)}
+        return replace(self, strides=other) if other else self
+
+
+def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims: Sequence[Dim] = ()) -> Exported:
+    """Decomposes all ops but those named in `keep`."""
+    leaves, structure = pytree.tree_flatten(tuple(inputs))
+    state = _state(module)
+    tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
+    described: list[Any] = []
+
+    class Functional(nn.Module):
+        def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
+            given = dict(zip(tensors, flat, strict=True))
+            args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
+            named = {name: given[Argument("state", name)] for name in state}
+            layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
+            with _NoGpuAutocast() if real is None else nullcontext():
+                result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
+            for argument, tensor in given.items():
+                if layout_of(tensor) != layouts[argument]:
+                    raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
+                if named.get(str(argument.key), tensor) is not tensor:
+                    raise Untraceable(f"forward assigns to {argument.key}; update it in place, as copy_ does")
+            code, outputs, places = _describe(result, given)
+            described.append((code, places))
+            return tuple(outputs)
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
+    varying = {Argument("input", place): symbols for place, symbols in dynamic_shapes(dims).items()}
+    shapes = (tuple(map(varying.get, tensors)),) if varying else None
+    real = None if any(x.is_meta for x in tensors.values()) else tuple(tensors.values())
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = tracing.export(Functional(), fakes, shapes, real)
+            program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
+    except tracing.NeedsValues as error:
+        raise (Untraceable if real or varying else NeedsTensors)(str(error)) from error
+    except Untraceable:
+        raise
+    except TaskError as error:
+        raise Untraceable(str(error)) from error
+    except Exception as error:  # tracing runs the user's code, which may raise anything
+        if varying and "Constraints violated" in str(error):
+            names = " or ".join(dim.name for dim in dims)
+            advice = "do not branch on it, and write x.shape[0] for len(x) and n ** 0.5 for math.sqrt(n)"
+            raise Untraceable(f"the code does not take the same path for every {names}: {advice}") from error
+        kind = (
+            NeedsTensors if real is None and "device" in str(error) else Untraceable
+        )  # a table that was built as meta
+        raise kind(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
+    returns, places = described[-1]
+    return Exported(program, tuple(tensors), returns, tuple(dim for dim in dims if dim.low < dim.high), places)
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    for prefix, part in module.named_modules():
+        loose = {name: value for name, value in vars(part).items() if isinstance(value, Tensor)}
+        state |= {f"{prefix}.{name}".lstrip("."): value for name, value in loose.items()}
+    return state
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    device = "cpu" if tensor.is_meta else tensor.device
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[Tensor], tuple[int | None, ...]]:
+    """Python that makes the result again, the tensors that it needs as `out`, and which of them each leaf is."""
+    named = {
+        f"values[{argument.key}]" if argument.kind == "input" else attribute(str(argument.key).split(".")): tensor
+        for argument, tensor in given.items()
+    }
+    shapes: dict[str, Any] = {code: tensor.shape for code, tensor in named.items()}
+    sizes = {
+        size.node.expr: sympy.Symbol(f"{code}.shape[{axis}]", integer=True, positive=True)
+        for code, shape in shapes.items()
+        for axis, size in enumerate(shape)
+        if isinstance(size, torch.SymInt)
+    }
+
+    def number(value: Any) -> str:
+        if not hasattr(value, "node"):
+            return repr(value)
+        if isinstance(value, torch.SymInt) and value.node.expr.free_symbols <= sizes.keys():
+            return PythonPrinter().doprint(value.node.expr.xreplace(sizes))
+        dtype = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}.get(type(value), torch.bool)
+        return f"{aliases.output(torch.scalar_tensor(value, dtype=dtype))}.item()"
+
+    leaves = results.leaves(result)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if given and {x.device.type for x in tensors} - {x.device.type for x in given.values()}:
+        raise Untraceable("forward returns a tensor on another device than its arguments")
+    aliases = Aliases(named, tensors, number)
+    code = results.spell(result, aliases.spell, number)
+    return code, aliases.outputs, tuple(map(aliases.place, leaves))
+
+
+@cache
+def _decompositions(keep: frozenset[str]) -> dict[Any, Any]:
+    def kept(overload: Any) -> bool:
+        name = overload.__name__
+        return name in keep or name.partition(".")[0] in keep
+
+    def or_whole(how: Any) -> Any:
+        def decompose(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return how(*args, **kwargs)
+            except (RuntimeError, TypeError, AssertionError):  # some take fewer dtypes or arguments than their op
+                return NotImplemented
+
+        return decompose
+
+    return {
+        overload: or_whole(how) for overload, how in torch.export.default_decompositions().items() if not kept(overload)
+    }

@@ -1,0 +1,315 @@
+"""Walks an exported graph and lowers each op by its rule. An op without one stays a call to PyTorch."""
+
+import operator
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from hotloop.tasks.capture.branches import OTHER_PATH
+from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
+from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
+from hotloop.tools.ir.index import flatten, magnitude, value_at
+from hotloop.tools.ir.program import Buffer, Call, Nest, Program
+from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
+from hotloop.tools.lower.calls import Calls, Opaque, op_name
+from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
+from hotloop.tools.lower.exact import exact_nodes
+from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable
+from hotloop.tools.lower.layouts import hint, is_dense
+from hotloop.tools.lower.sizes import float_of, size_of
+
+_BADLY_DECOMPOSED = ("linspace", "logspace", "index_fill")  # torch's forms round otherwise, or do not trace
+_RAISING = ("inverse", "linalg_inv", "linalg_cholesky", "linalg_solve", "linalg_lu_factor")  # 2.11 drops their checks
+LOWERED_OPS = frozenset({*RULES, *RECURRENT, *_BADLY_DECOMPOSED, *_RAISING})  # tracing keeps these whole
+MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
+MAX_CHOICES = 8  # writes to parts of a tensor that are one expression; later ones are done in place
+_PART_WRITES = (torch.ops.aten.slice_scatter.default, torch.ops.aten.select_scatter.default)
+MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    arguments: tuple[Argument, ...]
+    fallback_ops: tuple[str, ...]
+    library_ops: tuple[str, ...]
+
+    @property
+    def written(self) -> tuple[Argument, ...]:
+        """The arguments that the program changes in place."""
+        names = frozenset().union(*(step.writes for step in self.program.steps))
+        return tuple(each for each, name in zip(self.arguments, self.program.inputs, strict=True) if name in names)
+
+
+def lower(exported: Exported, library: bool = False) -> Lowered:
+    """With `library`, contractions stay PyTorch calls by choice."""
+    return _Lowering(exported, library).run()
+
+
+def _strided(buffer: Buffer, strides: tuple[Any, ...]) -> Buffer:
+    if None in strides or torch.empty_strided(buffer.shape, strides, device="meta").is_contiguous():
+        return Buffer.dense(buffer.dtype, buffer.actual_shape)
+    return replace(buffer, strides=strides)
+
+
+class _Lowering:
+    def __init__(self, exported: Exported, library: bool) -> None:
+        self.exported, self.library = exported, library
+        self.b = Builder([dim.name for dim in exported.dims])
+        self.symbols: dict[Any, Size] = {}
+        self.values: dict[Node, Any] = {}
+        self.calls = Calls(self.b, self.values, self._buffer)
+        self.exact = exact_nodes(exported.program.graph)
+        self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
+        self.inputs: dict[str, Argument] = {}
+        self.fallback_ops: list[str] = []
+        self.library_ops: list[str] = []
+
+    def run(self) -> Lowered:
+        graph, signature = self.exported.program.graph, self.exported.program.graph_signature
+        self._name_sizes()
+        arguments = iter(self.exported.arguments)
+        for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+            if spec.kind == InputKind.USER_INPUT:
+                self.values[node] = self._argument(node, next(arguments))
+            else:
+                self.values[node] = self._constant(self.exported.program.constants.get(spec.target or ""))
+        results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))
+        given = {node.name: value.buffer for node, value in self.values.items() if value}
+        changed = [(given.get(spec.target, ""), node) for node, spec in results if spec.kind != OutputKind.USER_OUTPUT]
+        if not self.inputs.keys() >= {name for name, _ in changed}:
+            raise Untraceable("forward changes a tensor that is neither an argument nor part of the module")
+        self.calls.overwritten = {name for name, _ in changed}
+        for node in graph.nodes:
+            if node.op == "call_function":
+                self.values[node] = self._node(node)
+
+        outputs: list[str] = []
+        for node in (node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT):
+            outputs.append(self._output(node, outputs))
+        self._overwrite([(name, self.values[node]) for name, node in changed if 0 not in self.b.buffers[name].shape])
+
+        program = Program(self.b.buffers, tuple(self.inputs), tuple(outputs), tuple(self.b.steps)).pruned()
+        touched = frozenset().union(*(step.reads | step.writes for step in program.steps))
+        touched |= {name for name, _ in program.sizes.values()}
+        program = replace(program, inputs=tuple(name for name in self.inputs if name in touched)).pruned()
+        used = tuple(self.inputs[name] for name in program.inputs)
+        return Lowered(program, used, tuple(dict.fromkeys(self.fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
+
+    def _name_sizes(self) -> None:
+        program = self.exported.program
+        nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        examples = {argument: node.meta["val"] for argument, node in zip(self.exported.arguments, nodes, strict=True)}
+        for dim in self.exported.dims:
+            for place, axis in dim.axes:
+                self.symbols[examples[Argument("input", place)].shape[axis].node.expr] = Size(dim.name, dim.high)
+
+    def _buffer(self, example: Any) -> Buffer:
+        if not isinstance(example, Tensor) or example.layout != torch.strided:
+            raise Untraceable(f"an op gives a {type(example).__name__} where a dense tensor is needed")
+        shape = [size_of(size, self.symbols) for size in example.shape]
+        smallest = {f"size({dim.name})": dim.low for dim in self.exported.dims}
+        if any(isinstance(size, Expr) and value_at(lift(size), smallest) <= 0 for size in shape):
+            raise Untraceable("a tensor is empty at the low end of a range of sizes")
+        if example.dtype not in DTYPES:
+            raise Untraceable(f"{example.dtype} is not supported")
+        return _strided(Buffer.dense(DTYPES[example.dtype], shape), tuple(map(hint, example.stride())))
+
+    def _argument(self, node: Node, argument: Argument) -> Value | None:
+        mutated = self.exported.program.graph_signature.user_inputs_to_mutate.values()
+        sized = argument.kind == "input" and any(argument.key == at for dim in self.exported.dims for at, _ in dim.axes)
+        if not node.users and node.name not in mutated and not sized:
+            return None
+        buffer = self._buffer(node.meta["val"])
+        if buffer.varying and not is_dense(node.meta["val"]):
+            raise Untraceable("an input with a varying size must be dense: no gaps, and no element seen twice")
+        stem = (
+            f"x{argument.key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(argument.key), flags=re.A)
+        )
+        name = self.b.declare(stem if stem[0].isalpha() else f"p{stem}", buffer)
+        self.inputs[name] = argument
+        return self.b.read(name)
+
+    def _constant(self, tensor: Any) -> Value:
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise NeedsTensors("forward uses a tensor that is neither an argument nor part of the module")
+        if not isinstance(tensor, Tensor) or tensor.numel() > MAX_CONSTANT_ELEMENTS:
+            raise Untraceable(
+                f"forward uses a tensor of over {MAX_CONSTANT_ELEMENTS} elements that is neither an argument nor part "
+                "of the module; register it as a buffer"
+            )
+        buffer = Buffer.dense(self._buffer(tensor).dtype, tensor.shape)
+        if not 0 < buffer.numel <= MAX_INLINE_ELEMENTS or buffer.dtype not in COMPUTED:
+            return self.calls.emit("constant", buffer, "aten.alias.default", tensor_literal(tensor, "device"))
+        numbers = [constant(number, buffer.dtype) for number in tensor.flatten().tolist()]
+
+        def element(index: Index) -> Expr:
+            chosen = numbers[0]
+            for place, number in enumerate(numbers[1:], 1):
+                chosen = where(op("eq", flatten(index, buffer.shape), place), number, chosen)
+            return chosen
+
+        return Value(buffer.dtype, buffer.shape, element)
+
+    def _node(self, node: Node) -> Any:
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            return self._number(node, example)
+        if node.target is operator.getitem:
+            value = self.values[node.all_input_nodes[0]][node.args[1]]
+        elif example is None:
+            return self._assertion(node)
+        else:
+            value = self._op(node)
+        if isinstance(value, Value) and 0 not in value.shape:
+            if value.dtype == "i32" or node in self.exact:
+                value = self._as_in_eager(node, value)
+            size = self.b.element(value).size
+            if size > MAX_EXPRESSION or (len(node.users) > 1 and (size > 2 or self._joins(value))):
+                return self.b.store(value, stem_of(node))
+        return value
+
+    def _number(self, node: Node, example: Any) -> Any:
+        """An int or an expression, if it follows from the sizes. Otherwise the host computes it."""
+        sources = [self.values.get(source) for source in node.all_input_nodes]
+        from_data = "scalar_dense" in str(node.target) or any(getattr(each, "from_data", False) for each in sources)
+        with suppress(Untraceable):
+            # A number from data may look constant, once an assertion has fixed it.
+            if isinstance(example, torch.SymInt | int) and not from_data:
+                return size_of(example, self.symbols)
+            if isinstance(example, torch.SymFloat) and not from_data:
+                return float_of(example, self.symbols)
+        if node.target is operator.getitem:
+            return self.values[node.all_input_nodes[0]][node.args[1]]
+        if isinstance(node.target, torch._ops.OpOverload):
+            return self.calls.call(node)
+        return replace(self.calls.number(node), from_data=from_data)
+
+    def _assertion(self, node: Node) -> None:
+        """Those on shapes and dtypes hold for every call that the kernel takes. Those on data stay."""
+        name = op_name(node.target)
+        from_data = any(getattr(self.values[source], "from_data", False) for source in node.all_input_nodes)
+        if node.args[-1:] == (OTHER_PATH,):
+            self.calls.assume(node.all_input_nodes[0])
+        elif not name.startswith(("aten._assert_tensor_metadata", "aten.sym_")) and (
+            from_data or "_scalar" not in name
+        ):
+            self.calls.call(node)
+
+    def _as_in_eager(self, node: Node, value: Value) -> Value:
+        """Rounded correctly, and to its dtype. A view has nothing new to round, and a call has done it."""
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        copied = getattr(source.target, "is_view", False) or source.target is torch.ops.aten.clone.default
+        if copied or value.buffer in self.calls.results:
+            return value
+
+        def element(index: Index) -> Expr:
+            match found := value.at(index):
+                case Op("div" | "sqrt" as name, args):
+                    return op(f"{name}_rn", *args)
+                case Op("rsqrt", args):
+                    return op("div_rn", 1.0, op("sqrt_rn", *args))
+            return found
+
+        return (value if value.buffer else Value(value.dtype, value.shape, element)).narrowed()
+
+    def _joins(self, value: Value) -> bool:
+        """Whether it combines whole tensors, as a residual sum does, so that each user would read them all again."""
+        elements = Buffer.dense(value.dtype, value.shape).numel
+        whole = {load.name for load in self.b.element(value).loads if self.b.buffers[load.name].numel >= elements}
+        return len(whole) > 1 and not whole <= self.inputs.keys()
+
+    def _op(self, node: Node) -> Any:
+        b, full = self.b, op_name(node.target)
+        name = full.split(".")[1]
+        if full.startswith("aten.") and (name in RECURRENT or (self.library and name in LIBRARY)):
+            self.library_ops.append(full)
+            return self.calls.call(node)
+        steps = len(b.steps)
+        try:
+            return self._by_rule(node, full)
+        except (Unsupported, TypeError) as refusal:
+            if isinstance(refusal, TypeError) and not self.symbols:
+                raise
+            del b.steps[steps:]
+            self.fallback_ops.append(full)
+            return self.calls.call(node)
+
+    def _by_rule(self, node: Node, full: str) -> Any:
+        b, example = self.b, node.meta["val"]
+        namespace, _, overload = full.partition(".")
+        try:
+            first = self._buffer(example[0] if isinstance(example, tuple | list) and example else example)
+        except Untraceable:
+            raise Unsupported from None
+        b.name, b.dtype, b.shape = stem_of(node), first.dtype, first.actual_shape
+        b.exact, b.spare = node in self.exact, self._fills_further(node)
+        operands = [self.values.get(source) for source in node.all_input_nodes]
+        tensors = [value for value in operands if isinstance(value, Value)]
+        if namespace != "aten" or any(isinstance(value, Opaque) for value in operands):
+            raise Unsupported
+        if 0 in b.shape and isinstance(example, Tensor):
+            return b.result(lambda _: constant(0, "bool"))
+        rule = RULES.get(overload) or RULES.get(overload.partition(".")[0])
+        empty = 0 in b.shape or (full != "aten.cat.default" and any(0 in value.shape for value in tensors))
+        if empty or not (rule and b.dtype in COMPUTED and all(value.readable for value in tensors)):
+            raise Unsupported
+        declared = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
+        args = (*node.args, *(node.kwargs.get(each.name, each.default_value) for each in declared))
+        result = rule(b, *map_arg(args, self.values.__getitem__))
+        parts = result if isinstance(result, tuple | list) else [result]
+        wanted = [user.args[1] for user in node.users if user.target is operator.getitem] or [0]
+        for place in wanted:
+            assert isinstance(place, int)
+            if place >= len(parts) or parts[place] is None:
+                raise Unsupported
+            # A rule may refuse only once it is asked for an element. And indices are taken never to wrap around.
+            if magnitude(b.element(parts[place]), Nest(b.axes(parts[place].shape)[1], ()).extents) >= 2**63:
+                raise Unsupported
+        return result
+
+    def _fills_further(self, node: Node) -> bool:
+        """Whether it goes on with a long run of writes to parts of one tensor, as `out[:, t] = h` in a loop does."""
+        if node.target not in _PART_WRITES:
+            return False
+        whole: Any = node.args[0]
+        # A write in place is traced as a view, a copy that only takes that view's shape, and this op.
+        views = [user for user in whole.users if user is not node]
+        unread = all(
+            each.target is torch.ops.aten.copy.default and each.args[1] is not view
+            for view in views
+            for each in view.users
+        )
+        alone = unread and node.args[1] is not whole and all(getattr(view.target, "is_view", False) for view in views)
+        stored = whole in self.runs and self.values[whole].buffer not in self.calls.results
+        self.runs[node] = self.runs[whole] + 1 if alone and stored else 0
+        return self.runs[node] >= MAX_CHOICES
+
+    def _output(self, node: Node, earlier: list[str]) -> str:
+        """New memory, with eager's strides."""
+        value, buffer = self.values[node], self._buffer(node.meta["val"])
+        if (strides := self.exported.strides.get(len(earlier))) and 0 not in buffer.shape:
+            buffer = _strided(buffer, strides)
+        if isinstance(value, Opaque):
+            return str(self.calls.emit("y", buffer, "aten.clone.default", value.code).buffer)
+        name = value.buffer
+        if name and name not in (*self.inputs, *self.calls.views, *earlier) and self.b.buffers[name] == buffer:
+            return str(name)
+        return self.calls.copy(value, "y", buffer)
+
+    def _overwrite(self, changes: list[tuple[str, Value]]) -> None:
+        """New contents are all computed before any argument is overwritten."""
+        copy = self.calls.copy
+        ready = [(name, copy(new, f"new_{name}", Buffer.dense(new.dtype, new.shape))) for name, new in changes]
+        for name, new in ready:
+            if (value := self.b.read(new)).readable:
+                self.b.write(name, value)
+            else:
+                self.b.steps.append(Call((name,), "aten.copy_.default", f"{name}, {new}"))

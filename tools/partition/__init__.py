@@ -1,0 +1,1 @@
+"""Cuts the graphs of torch.compile into regions, each of which is a task."""
