@@ -3,9 +3,10 @@
 import math
 
 from hotloop.memory.records import Outline
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Call, Nest, Program, Stmt
+from hotloop.tools.ir.program import Nest, Program, Stmt
 
 
 def outline(program: Program, device: str) -> Outline:

@@ -26,7 +26,8 @@ from hotloop.tasks import TaskError
 from hotloop.tools.codegen import c
 from hotloop.tools.codegen.c import runtime
 from hotloop.tools.codegen.c.prelude import helpers_for
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Call, Illegal, Program
+from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Illegal, Program
 from hotloop.tools.ir.text import show
 from hotloop.tools.target import detect
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hotloop.tools.ir.call import ASSUMPTION, Call
 from hotloop.tools.ir.donation import spends
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
-from hotloop.tools.ir.program import ANY, ASSUMPTION, TORCH_DTYPES, Buffer, Call, Nest, Program, Step, fresh
+from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
 from hotloop.tools.ir.text import show_expr
 
 INDENT = "    "

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Call, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
 from hotloop.tools.ir.tree import Block, tree
 
 LINE = 16  # floats in a cache line, and in the widest SIMD register

@@ -2,7 +2,8 @@
 
 import ast
 
-from hotloop.tools.ir.program import Call, Program
+from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.program import Program
 
 AS_MATRIX = ".flatten(0, -2)"
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from hotloop.tools.ir import checks
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Size, Var, all_of, lift, where
 from hotloop.tools.ir.index import inside, value_at
-from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Call, Nest, Program, Stmt
+from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
 _OPS: dict[str, Callable[..., Tensor]] = {

@@ -2,10 +2,11 @@
 
 import hashlib
 
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.costs import costs
 from hotloop.tools.ir.expr import UNCOUNTED, Op, walk
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Call, Program
+from hotloop.tools.ir.program import Program
 
 
 def features(program: Program) -> dict[str, float]:

@@ -6,13 +6,13 @@ nest's loops and their kinds only say how to get that result, so they cannot cha
 
 from __future__ import annotations
 
-import ast
 import keyword
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from hotloop.tools.ir.call import ASSUMPTION, Call
 from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Size, Var, op, product, substitute, variables
 from hotloop.tools.ir.index import inside, largest, offset, simplify, value_at
 
@@ -23,7 +23,6 @@ TORCH_DTYPES = {
     **{f"f8_{kind}": f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
 ANY = "any"  # in place of a dtype: what only calls make and use, such as a number, or a tensor of unknown size
-ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
 FLOATS = ("f32", "f16", "bf16")
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
 
@@ -297,37 +296,6 @@ class Nest:
 
 def _is_digit(definition: Expr) -> bool:
     return isinstance(definition, Op) and definition.name in ("floordiv", "mod")
-
-
-@dataclass(frozen=True)
-class Call:
-    """targets = torch.ops.<op>(<arguments>). A target named _ is dropped; `device` is the program's device,
-    and `size("seq")` a run-time size. A call with no target is there to raise, and one whose target is an input
-    changes it in place. Names that start with _ belong to lambdas among the arguments."""
-
-    targets: tuple[str, ...]
-    op: str
-    arguments: str
-
-    @property
-    def allocates(self) -> bool:
-        """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
-        return self.op.split(".")[1] in ("mm", "bmm", "addmm", "linear", "convolution")
-
-    @property
-    def positional(self) -> list[ast.expr]:
-        return next(node.args for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Call))
-
-    @cached_property
-    def writes(self) -> frozenset[str]:
-        return frozenset(self.targets) - {"_"}
-
-    @cached_property
-    def reads(self) -> frozenset[str]:
-        names = {node.id for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Name)}
-        return frozenset(
-            name for name in names - {"torch", "device", "float", "complex", "size"} if not name.startswith("_")
-        )
 
 
 Step = Nest | Call

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op, rewrite
 from hotloop.tools.ir.program import (
     ANY,
     LOOP_KINDS,
     TORCH_DTYPES,
     Buffer,
-    Call,
     Derived,
     Illegal,
     Loop,

@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks.capture.program import arithmetic
+from hotloop.tools.ir.call import ASSUMPTION, Call
 from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index, linear, offset
-from hotloop.tools.ir.program import ANY, ASSUMPTION, TORCH_DTYPES, Buffer, Call, Nest
+from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest
 from hotloop.tools.ir.text import show_argument
 from hotloop.tools.lower.aliases import storage_of
 from hotloop.tools.lower.builder import Builder, Value, stem_of, varies

@@ -14,9 +14,10 @@ from torch.fx.node import map_arg
 
 from hotloop.tasks.capture.branches import OTHER_PATH
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
-from hotloop.tools.ir.program import Buffer, Call, Nest, Program
+from hotloop.tools.ir.program import Buffer, Nest, Program
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT

@@ -3,9 +3,10 @@
 import ast
 from dataclasses import dataclass, replace
 
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.donation import AS_MATRIX, spends
 from hotloop.tools.ir.expr import Expr, Load, Op, product
-from hotloop.tools.ir.program import Buffer, Call, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import show_argument
 from hotloop.tools.moves.base import Move, is_whole, require_untiled
 from hotloop.tools.moves.fusion import renamed

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.program import Call, Illegal, Nest, Persistence, Program
+from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.program import Illegal, Nest, Persistence, Program
 from hotloop.tools.moves.base import Move, require_fixed_sizes
 
 _WARPS_PER_SM = 64

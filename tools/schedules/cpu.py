@@ -7,9 +7,10 @@ across rows accumulates at once; `fuse` says whether nests are joined; `library`
 import math
 import re
 
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Call, Nest, Program, Stmt
+from hotloop.tools.ir.program import Nest, Program, Stmt
 from hotloop.tools.moves import Fuse, Interchange, Map, Merge, Split, SplitReduction
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap
 from hotloop.tools.schedules.script import Knobs, Script, Strategy

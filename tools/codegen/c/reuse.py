@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from hotloop.tools.codegen.c.expressions import COSTLY
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Layout
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
 from hotloop.tools.ir.index import inside, offset
-from hotloop.tools.ir.program import Buffer, Call, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt, fresh
 
 MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache
 
