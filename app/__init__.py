@@ -3,11 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hotloop import old_names
+
 if TYPE_CHECKING:
     from hotloop.api import Optimized, optimize
     from hotloop.tasks import TaskError
 
 __all__ = ["Optimized", "TaskError", "optimize"]
+
+old_names.install()
 
 
 def __getattr__(name: str) -> Any:

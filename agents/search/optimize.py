@@ -31,6 +31,7 @@ from hotloop.agents.search.state import CHECKPOINTED, STATE_VERSION, State
 from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.events import EventLog, Listener, RunEnded, RunStarted, phase_seconds
 from hotloop.memory.files import StorageError, sqlite_cause, write_whole
+from hotloop.old_names import OLD_CHECKPOINTED
 from hotloop.tasks import Task
 
 MOST_STEPS = 2000  # several times what the deepest effort can take
@@ -137,7 +138,8 @@ def _checkpoint_errors(path: Path, kind: type[Exception]) -> Iterator[None]:
 @contextmanager
 def _checkpoints(path: Path) -> Iterator[SqliteSaver]:
     with _checkpoint_errors(path, sqlite3.Error), closing(sqlite3.connect(path, check_same_thread=False)) as connection:
-        saver = SqliteSaver(connection, serde=JsonPlusSerializer(allowed_msgpack_modules=CHECKPOINTED))
+        serializer = JsonPlusSerializer(allowed_msgpack_modules=[*CHECKPOINTED, *OLD_CHECKPOINTED])
+        saver = SqliteSaver(connection, serde=serializer)
         saver.setup()
         connection.execute("PRAGMA synchronous = NORMAL")  # outlives a kill; a power cut loses only the last steps
         yield saver
