@@ -6,7 +6,7 @@ PACKAGES := agents evals memory sandbox tasks tools
 SELDOM_IMPORTED := /(tests?|testing|mypyc?|pip|playwright|ray|scipy|transformers|openai|litellm/proxy)/
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint links
+.PHONY: install demo test gpu-check lint links
 
 install: .venv/installed
 
@@ -23,6 +23,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# STAGE=programs, tests, speed or exclusive runs only that one.
+gpu-check: install
+	$(BIN)/python -P -m hotloop.evals.gpu_check $(STAGE)
 
 lint: install links
 	$(BIN)/ruff check .

@@ -1,5 +1,12 @@
 import pytest
 
+# What a machine's processor decides, which .ci/run cannot install.
+EXPECTED_SKIPS = ("the replies were written for AVX-512",)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that skips, unless it is marked gpu")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def scratch_home(tmp_path_factory):
@@ -15,3 +22,22 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _held_to_no_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _held_to_no_skip((yield), collector)
+
+
+def _held_to_no_skip(report, node):
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and node.config.getoption("--strict-skips") and not node.get_closest_marker("gpu"):
+        reason = report.longrepr[2]
+        if not reason.endswith(EXPECTED_SKIPS):
+            report.outcome, report.longrepr = "failed", f"CI does not expect this skip. {reason}"
+    return report

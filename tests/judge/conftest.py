@@ -1,3 +1,4 @@
+import os
 import tempfile
 
 import pytest
@@ -21,7 +22,8 @@ class Courtroom:
         self.adjourn()
         if device not in self.judges:
             with pytest.MonkeyPatch.context() as patch:
-                if device == "cpu":  # so that tests do not queue behind a real run on this machine
+                # Tests queue neither behind a real run on this CPU, nor behind each other on a GPU.
+                if device == "cpu" or "PYTEST_XDIST_WORKER" in os.environ:
                     patch.setattr(tempfile, "tempdir", str(self.folder))
                 self.judges[device] = Judge(device, self.sandbox)
         return self.judges[device]

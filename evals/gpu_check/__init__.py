@@ -1,0 +1,1 @@
+"""The short check that needs a GPU: `make gpu-check`."""
