@@ -1,7 +1,6 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
 import importlib.util
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -111,7 +110,7 @@ def _allocation(buffer: Buffer) -> str:
 
 
 def _call(program: Program, call: Call) -> list[str]:
-    arguments = re.sub(r'\bsize\("(\w+)"\)', r"\1", call.arguments)
+    arguments = call.show_arguments(size="{}")
     if call.op == ASSUMPTION:
         return [f"if not {arguments}:", f"{INDENT}return None"]
     invocation = f"{_FUNCTIONS.get(call.op, f'torch.ops.{call.op}')}({arguments})"

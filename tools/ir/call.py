@@ -1,38 +1,118 @@
-"""A step that stays with PyTorch."""
+"""A step that stays with PyTorch, and its arguments."""
 
-import ast
-from dataclasses import dataclass
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from hotloop.tools.ir.expr import Var
 
 ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
 
 
 @dataclass(frozen=True)
+class Code:
+    """Python with a {} for each operand: Code("{}.t()", ("w",)).
+
+    The template may name `torch`, the program's `device`, and the variables of its own lambdas, which start with _.
+    """
+
+    template: str
+    operands: tuple[Operand, ...] = ()
+
+    @staticmethod
+    def verbatim(python: str) -> Code:
+        return Code(python.replace("{", "{{").replace("}", "}}"))
+
+
+# A string names a tensor, a Var is the run-time size of its name, and a tuple is a list.
+Operand = str | Var | bool | int | float | Code | tuple["Operand", ...] | None
+DEVICE = Code("device")
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
-    """targets = torch.ops.<op>(<arguments>). A target named _ is dropped; `device` is the program's device,
-    and `size("seq")` a run-time size. A call with no target is there to raise, and one whose target is an input
-    changes it in place. Names that start with _ belong to lambdas among the arguments."""
+    """targets = torch.ops.<op>(*arguments, **keywords), as in Call(("y",), "aten.mm.default", ("x", "w")).
+
+    A target named _ is dropped. A call with no other target is there to raise, and one whose target is an input
+    changes it in place.
+    """
 
     targets: tuple[str, ...]
     op: str
-    arguments: str
+    arguments: tuple[Operand, ...]
+    keywords: Mapping[str, Operand] = field(default_factory=dict)
 
     @property
     def allocates(self) -> bool:
         """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
         return self.op.split(".")[1] in ("mm", "bmm", "addmm", "linear", "convolution")
 
-    @property
-    def positional(self) -> list[ast.expr]:
-        return next(node.args for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Call))
+    @cached_property
+    def tensors(self) -> tuple[str, ...]:
+        """Each mention of a tensor among the arguments, in order."""
+        return tuple(_tensors((*self.arguments, *self.keywords.values())))
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset(self.tensors)
 
     @cached_property
     def writes(self) -> frozenset[str]:
         return frozenset(self.targets) - {"_"}
 
+    def renamed(self, names: Mapping[str, str]) -> Call:
+        """With other names for some of the tensors that it reads or writes."""
+        targets = tuple(names.get(target, target) for target in self.targets)
+        keywords = {key: _renamed(operand, names) for key, operand in self.keywords.items()}
+        return Call(targets, self.op, tuple(_renamed(operand, names) for operand in self.arguments), keywords)
+
+    def show_arguments(self, size: str = 'size("{}")') -> str:
+        """As Python. `size` is the template for a run-time size."""
+        named = (f"{key}={_show(operand, size)}" for key, operand in self.keywords.items())
+        return ", ".join([*(_show(operand, size) for operand in self.arguments), *named])
+
     @cached_property
-    def reads(self) -> frozenset[str]:
-        names = {node.id for node in ast.walk(ast.parse(f"_({self.arguments})")) if isinstance(node, ast.Name)}
-        return frozenset(
-            name for name in names - {"torch", "device", "float", "complex", "size"} if not name.startswith("_")
-        )
+    def _text(self) -> str:
+        return f"{', '.join(self.targets)} = {self.op}({self.show_arguments()})"
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        """By the printed form, so that 1, 1.0 and True differ and NaN equals itself."""
+        return isinstance(other, Call) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+def _tensors(operands: Iterable[Operand]) -> Iterator[str]:
+    for operand in operands:
+        if isinstance(operand, str):
+            yield operand
+        elif isinstance(operand, tuple | Code):
+            yield from _tensors(operand.operands if isinstance(operand, Code) else operand)
+
+
+def _renamed(operand: Operand, names: Mapping[str, str]) -> Operand:
+    if isinstance(operand, tuple):
+        return tuple(_renamed(item, names) for item in operand)
+    if isinstance(operand, Code):
+        return replace(operand, operands=tuple(_renamed(item, names) for item in operand.operands))
+    return names.get(operand, operand) if isinstance(operand, str) else operand
+
+
+def _show(operand: Operand, size: str) -> str:
+    match operand:
+        case Var(name):
+            return size.format(name)
+        case Code(template, operands):
+            return template.format(*(_show(item, size) for item in operands))
+        case tuple():
+            return f"[{', '.join(_show(item, size) for item in operand)}]"
+        case float() if not math.isfinite(operand):
+            return f"float('{operand}')"
+    return str(operand)

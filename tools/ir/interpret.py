@@ -44,7 +44,7 @@ def interpret(program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     names = {"torch": torch, "device": "cpu", "size": lambda name: sizes[f"size({name})"]}
     for step in program.steps:
         if isinstance(step, Call):
-            result = eval(f"torch.ops.{step.op}({step.arguments})", names | memory)
+            result = eval(f"torch.ops.{step.op}({step.show_arguments()})", names | memory)
             for name, value in zip(step.targets, result if step.targets[1:] else [result], strict=True):
                 if name in step.writes:
                     memory[name] = value if program.buffers[name].dtype == ANY else memory[name].copy_(value)

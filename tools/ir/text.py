@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import Call, Code, Operand
 from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op, rewrite
 from hotloop.tools.ir.program import (
     ANY,
@@ -107,7 +107,7 @@ def show(program: Program) -> str:
     for step in program.steps:
         lines.append("")
         if isinstance(step, Call):
-            lines.append(f"call {', '.join(step.targets)} = {step.op}({step.arguments})")
+            lines.append(f"call {step}")
             continue
         persist = "; persist {} {}x{} {} {} {}".format(*astuple(step.persist)) if step.persist else ""
         lines.append(f"nest {' '.join(loop.name for loop in step.loops)}; warps {step.warps}{persist}")
@@ -150,14 +150,53 @@ def _parse_buffer(line: str) -> tuple[str, Buffer]:
     return name, replace(buffer, strides=tuple(ast.literal_eval(strides))) if strides else buffer
 
 
-def show_argument(size: int | Expr) -> str:
+def size_operand(size: int | Expr) -> Operand:
     """A size as a call takes it."""
-    return show_expr(rewrite(lift(size), lambda node: Var(f'size("{node.name}")') if isinstance(node, Size) else None))
+    if not isinstance(size, Expr):
+        return size
+    sizes = sorted(size.sizes, key=repr)
+    holes: dict[Expr, Expr] = {each: Var(f"{{{place}}}") for place, each in enumerate(sizes)}
+    return Code(show_expr(rewrite(size, holes.get)), tuple(Var(each.name) for each in sizes))
 
 
 def _parse_call(line: str) -> Call:
     targets, name, arguments = _match(r"call ([\w, ]+) = ([\w.]+)\((.*)\)", line)
-    return Call(tuple(targets.split(", ")), name, arguments)
+    text = f"_( {arguments} )".encode()  # the parser counts bytes
+    match ast.parse(text, mode="eval").body:
+        case ast.Call(ast.Name("_"), args, keywords) if all(each.arg for each in keywords):
+            named = {str(each.arg): _parse_operand(each.value, text) for each in keywords}
+            return Call(tuple(targets.split(", ")), name, tuple(_parse_operand(arg, text) for arg in args), named)
+    raise ValueError(f"unexpected '{arguments}'")
+
+
+def _parse_operand(node: ast.expr, text: bytes) -> Operand:
+    match node:
+        case ast.Constant(None | bool() | int() | float() as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.List(items):
+            return tuple(_parse_operand(item, text) for item in items)
+    if name := _name_in(node):
+        return name
+    first, last = node.col_offset, node.end_col_offset or 0
+    while text[first - 1 : first] + text[last : last + 1] == b"()":  # the parser leaves its brackets out
+        first, last = first - 1, last + 1
+    names = [each for each in ast.walk(node) if isinstance(each, ast.expr) and _name_in(each)]
+    names.sort(key=lambda each: each.col_offset)
+    starts, ends = [first, *(each.end_col_offset for each in names)], [*(each.col_offset for each in names), last]
+    between = (Code.verbatim(text[start:end].decode()).template for start, end in zip(starts, ends, strict=True))
+    return Code("{}".join(between), tuple(map(_name_in, names)))
+
+
+def _name_in(node: ast.expr) -> str | Var | None:
+    """The tensor or the run-time size that a part of a call's arguments stands for."""
+    match node:
+        case ast.Call(ast.Name("size"), [ast.Constant(str() as name)]):
+            return Var(name)
+        case ast.Name(name) if name not in ("torch", "device", "float", "complex", "size") and name[0] != "_":
+            return name
+    return None
 
 
 def _parse_loop(word: str) -> Loop:

@@ -3,8 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks.capture.program import arithmetic
-from hotloop.tools.ir.call import ASSUMPTION, Call
-from hotloop.tools.ir.expr import Load, Var
+from hotloop.tools.ir.call import ASSUMPTION, DEVICE, Call, Code, Operand
+from hotloop.tools.ir.expr import Load, Op, Var
 from hotloop.tools.ir.index import is_index, linear, offset
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest
-from hotloop.tools.ir.text import show_argument
+from hotloop.tools.ir.text import size_operand
 from hotloop.tools.lower.aliases import storage_of
 from hotloop.tools.lower.builder import Builder, Value, stem_of, varies
 from hotloop.tools.lower.export import Untraceable
@@ -35,9 +35,9 @@ _SAME_VALUES = {
 
 @dataclass(frozen=True)
 class Opaque:
-    """Python for what no kernel can take: a number that is computed on the host, or a tensor of unknown size."""
+    """What no kernel can take: a number that is computed on the host, or a tensor of unknown size."""
 
-    code: str
+    code: Operand
     from_data: bool = True  # or from sizes alone
 
 
@@ -56,45 +56,52 @@ class Calls:
         shared = _may_alias(node)
         in_layout = name.startswith(_READ_LAYOUT) or not name.startswith(("aten.", "prims."))
 
-        def tensor(source: Node) -> str:
+        def tensor(source: Node) -> Operand:
             return self._as_in_eager(source, shared) if in_layout else self._anyhow(source, shared)
 
-        arguments = self._arguments(node, tensor)
+        arguments, keywords = self._arguments(node, tensor)
         if (place := _OFFSET_PLACE.get(name.split(".")[1], len(node.args))) < len(node.args):
             first = node.all_input_nodes[0].meta["val"].storage_offset()
             if node.args[place] is not None and isinstance(first, int):
-                arguments[place] = f"{arguments[0]}.storage_offset() + {arguments[place]}" + f" - {first}" * bool(first)
-        name, text = _SAME_VALUES.get(name, name), ", ".join(arguments)
+                moved = "{}.storage_offset() + {}" + f" - {first}" * bool(first)
+                arguments[place] = Code(moved, (arguments[0], arguments[place]))
+        call = Call(("_",), _SAME_VALUES.get(name, name), tuple(arguments), keywords)
         if not isinstance(example, tuple | list):
             target = "_" if example is None else self._declare(node, example, shared)
-            self.b.steps.append(Call((target,), name, text))
+            self.b.steps.append(replace(call, targets=(target,)))
             return self._read(target)
         if len(example) == 1:  # the comma that unpacks a single item has no place in a call's printed form
             listed = self.b.declare(f"{stem_of(node)}_list", Buffer.dense(ANY, ()))
-            self.b.steps.append(Call((listed,), name, text))
-            name, text = "aten.alias.default", f"{listed}[0]"
+            self.b.steps.append(replace(call, targets=(listed,)))
+            call = Call(("_",), "aten.alias.default", (Code("{}[0]", (listed,)),))
         wanted = {user.args[1] for user in node.users}
         targets = [self._declare(node, part, shared) if at in wanted else "_" for at, part in enumerate(example)]
         if wanted or not example:
-            self.b.steps.append(Call(tuple(targets) or ("_",), name, text))
+            self.b.steps.append(replace(call, targets=tuple(targets) or ("_",)))
         return [*map(self._read, targets)]
 
     def number(self, node: Node) -> Opaque:
         """Arithmetic on the host."""
-        return Opaque(_arithmetic(node, [self._python(arg, self._anyhow) for arg in node.args]))
+
+        def operand(arg: Any) -> Operand:
+            found = self._operand(arg, self._anyhow)
+            return Code("({})", (found,)) if isinstance(arg, Node) and isinstance(self.values[arg], Op) else found
+
+        return Opaque(_arithmetic(node, [*map(operand, node.args)]))
 
     def assume(self, condition: Node) -> None:
-        self.b.steps.append(Call(("_",), ASSUMPTION, self._python(condition, self._anyhow)))
+        self.b.steps.append(Call(("_",), ASSUMPTION, (self._operand(condition, self._anyhow),)))
 
-    def emit(self, stem: str, buffer: Buffer, op: str, arguments: str) -> Value:
+    def emit(self, stem: str, buffer: Buffer, op: str, *arguments: Operand, **keywords: Operand) -> Value:
         name = self.b.declare(stem, buffer)
-        self.b.steps.append(Call((name,), op, arguments))
+        self.b.steps.append(Call((name,), op, arguments, keywords))
         return self.b.read(name)
 
     def copy(self, value: Value, stem: str, buffer: Buffer) -> str:
         """The name of a new tensor with this layout."""
         if 0 in buffer.shape:
-            return str(self.emit(stem, buffer, "aten.empty.memory_format", _empty(value)).buffer)
+            shape, dtype = _layout(value)
+            return str(self.emit(stem, buffer, "aten.empty.memory_format", shape, dtype=dtype, device=DEVICE).buffer)
         if not value.readable:
             op = "aten.clone.default" if buffer.contiguous else "aten.alias.default"  # a change of strides copies
             return str(self.emit(stem, buffer, op, str(value.buffer)).buffer)
@@ -117,15 +124,16 @@ class Calls:
     def _read(self, name: str) -> Value | Opaque | None:
         return None if name == "_" else Opaque(name) if self.b.buffers[name].dtype == ANY else self.b.read(name)
 
-    def _arguments(self, node: Node, tensor: Callable[[Node], str]) -> list[str]:
-        named = [f"{key}={self._python(arg, tensor)}" for key, arg in node.kwargs.items()]
-        return [*(self._python(arg, tensor) for arg in node.args), *named]
+    def _arguments(self, node: Node, tensor: Callable[[Node], Operand]) -> tuple[list[Operand], dict[str, Operand]]:
+        keywords = {key: self._operand(arg, tensor) for key, arg in node.kwargs.items()}
+        return [self._operand(arg, tensor) for arg in node.args], keywords
 
-    def _python(self, arg: Any, tensor: Callable[[Node], str]) -> str:
+    def _operand(self, arg: Any, tensor: Callable[[Node], Operand]) -> Operand:
         if isinstance(arg, list | tuple):
-            return f"[{', '.join(self._python(item, tensor) for item in arg)}]"
+            return tuple(self._operand(item, tensor) for item in arg)
         if isinstance(arg, dict):
-            return "{" + ", ".join(f"{key!r}: {self._python(item, tensor)}" for key, item in arg.items()) + "}"
+            pairs = [Code("{}: {}", (_literal(key), self._operand(item, tensor))) for key, item in arg.items()]
+            return Code("{{{}}}", (_commas(pairs),))
         if not isinstance(arg, Node):
             return _literal(arg)
         if arg.op == "get_attr":
@@ -134,37 +142,40 @@ class Calls:
             return tensor(arg)
         if isinstance(value := self.values[arg], Opaque):
             return value.code
-        return show_argument(value) if isinstance(arg.meta["val"], torch.SymInt | int) else self.number(arg).code
+        return size_operand(value) if isinstance(arg.meta["val"], torch.SymInt | int) else self.number(arg).code
 
-    def _lambda(self, module: GraphModule) -> str:
+    def _lambda(self, module: GraphModule) -> Code:
         """A branch of `torch.cond`, the body of a loop, or a function of attention's scores."""
-        names = {node: f"_{next(self._locals)}" for node in module.graph.nodes}
-        steps = []
+        names = {node: Code(f"_{next(self._locals)}") for node in module.graph.nodes}
+        steps: list[Operand] = []
         for node in module.graph.nodes:
             if node.op == "call_function" and not getattr(node.target, "__name__", "").startswith("_assert_tensor"):
-                arguments = self._arguments(node, names.__getitem__)
-                known = isinstance(node.target, torch._ops.OperatorBase)
-                code = f"torch.ops.{op_name(node.target)}({', '.join(arguments)})" if known else None
-                steps.append(f"{names[node]} := {code or _arithmetic(node, arguments)}")
+                arguments, keywords = self._arguments(node, names.__getitem__)
+                arguments += [Code(f"{key}={{}}", (operand,)) for key, operand in keywords.items()]
+                if isinstance(node.target, torch._ops.OperatorBase):
+                    value = Code("{}({})", (_literal(node.target), _commas(arguments)))
+                else:
+                    value = _arithmetic(node, arguments)
+                steps.append(Code("{} := {}", (names[node], value)))
         (results,) = module.graph.output_node().args
-        returned = self._python(results, names.__getitem__)
-        returned = f"(*{returned},)" if isinstance(results, tuple | list) else returned
-        parameters = ", ".join(names[node] for node in module.graph.find_nodes(op="placeholder"))
-        return f"lambda {parameters}: [{', '.join([*steps, returned])}][-1]"
+        returned = self._operand(results, names.__getitem__)
+        returned = Code("(*{},)", (returned,)) if isinstance(results, tuple | list) else returned
+        parameters = _commas([names[node] for node in module.graph.find_nodes(op="placeholder")])
+        return Code("lambda {}: {}[-1]", (parameters, (*steps, returned)))
 
-    def _anyhow(self, node: Node, shared: bool = False) -> str:
+    def _anyhow(self, node: Node, shared: bool = False) -> Operand:
         """In whichever layout costs least. A result that may be a view must not see its argument change."""
         value: Value = self.values[node]
         if 0 in value.shape:
-            return f"torch.empty({_empty(value)})"
+            return Code("torch.empty({}, dtype={}, device=device)", _layout(value))
         changes = shared and any(load.name in self.overwritten for load in self.b.element(value).loads)
-        if not changes and (text := value.buffer or self._strided_view(value)):
-            return text
+        if not changes and (stored := value.buffer or self._strided_view(value)):
+            return stored
         name = self.copy(value, stem_of(node), Buffer.dense(value.dtype, value.shape))
         self.values[node] = self.b.read(name)
         return name
 
-    def _as_in_eager(self, node: Node, shared: bool) -> str:
+    def _as_in_eager(self, node: Node, shared: bool) -> Operand:
         """With eager's strides, and with all of the tensor that it is a view of around it."""
         example, root = node.meta["val"], node
         while _is_plain_view(root):
@@ -183,11 +194,10 @@ class Calls:
         if root is node:
             return name
         start = example.storage_offset() - whole.storage_offset()
-        moved = f", {name}.storage_offset() + {start}" if start else ""
-        return f"{name}.as_strided({list(example.shape)}, {list(example.stride())}{moved})"
+        return _as_strided(name, example.shape, example.stride(), start)
 
-    def _strided_view(self, value: Value) -> str | None:
-        """Python for a value that is a view of a stored tensor, so that a call can take it without a copy."""
+    def _strided_view(self, value: Value) -> Code | None:
+        """A value that is a view of a stored tensor, so that a call can take it without a copy."""
         index, loops = self.b.axes(value.shape)
         load, extents = value.at(index), Nest(loops, ()).extents
         if not isinstance(load, Load) or self.b.buffers[load.name].dtype != value.dtype:
@@ -199,8 +209,7 @@ class Calls:
         if form is None or not all(isinstance(atom, Var) and stride > 0 for atom, stride in form.terms.items()):
             return None
         strides = [form.terms.get(axis, 0) if isinstance(axis, Var) else 1 for axis in index]
-        start = f", {load.name}.storage_offset() + {form.constant}" if form.constant else ""
-        return f"{load.name}.as_strided({list(value.shape)}, {strides}{start})"
+        return _as_strided(load.name, value.shape, strides, form.constant)
 
 
 def op_name(target: Any) -> str:
@@ -212,24 +221,37 @@ def op_name(target: Any) -> str:
     return str(target)
 
 
-def _arithmetic(node: Node, arguments: list[str]) -> str:
-    if node.target is operator.getitem:
-        return "{}[{}]".format(*arguments)
-    if not (code := arithmetic(node.target, arguments)):
+def _arithmetic(node: Node, operands: list[Operand]) -> Code:
+    holes = [
+        str(x) if isinstance(x, int | float) and x < 0 and math.isfinite(x) else f"{{{place}}}"
+        for place, x in enumerate(operands)
+    ]
+    template = "{0}[{1}]" if node.target is operator.getitem else arithmetic(node.target, holes)
+    if not template:
         raise Untraceable(f"a number is computed by {getattr(node.target, '__name__', node.target)}")
-    return code
+    return Code(template, tuple(operands))
 
 
-def _literal(value: Any) -> str:
+def _literal(value: Any) -> Operand:
     if isinstance(value, torch.device):
-        return "device"
+        return DEVICE
     if isinstance(value, torch._ops.OperatorBase):
-        return f"torch.ops.{op_name(value)}"
-    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+        return Code(f"torch.ops.{op_name(value)}")
+    return value if value is None or isinstance(value, int | float) else Code.verbatim(repr(value))
 
 
-def _empty(value: Value) -> str:
-    return f"[{', '.join(map(show_argument, value.shape))}], dtype=torch.{TORCH_DTYPES[value.dtype]}, device=device"
+def _commas(operands: Sequence[Operand]) -> Code:
+    return Code(", ".join(["{}"] * len(operands)), tuple(operands))
+
+
+def _layout(value: Value) -> tuple[Operand, Operand]:
+    """Its shape and its dtype."""
+    return tuple(map(size_operand, value.shape)), Code(f"torch.{TORCH_DTYPES[value.dtype]}")
+
+
+def _as_strided(tensor: str, shape: Iterable[object], strides: Iterable[int], start: int) -> Code:
+    moved = f", {{0}}.storage_offset() + {start}" if start else ""
+    return Code(f"{{0}}.as_strided({list(shape)}, {list(strides)}{moved})", (tensor,))
 
 
 def _examples(nodes: list[Node]) -> list[Tensor]:

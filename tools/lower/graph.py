@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from hotloop.tasks.capture.branches import OTHER_PATH
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.program import Buffer, Nest, Program
@@ -148,7 +148,7 @@ class _Lowering:
             )
         buffer = Buffer.dense(self._buffer(tensor).dtype, tensor.shape)
         if not 0 < buffer.numel <= MAX_INLINE_ELEMENTS or buffer.dtype not in COMPUTED:
-            return self.calls.emit("constant", buffer, "aten.alias.default", tensor_literal(tensor, "device"))
+            return self.calls.emit("constant", buffer, "aten.alias.default", Code(tensor_literal(tensor, "device")))
         numbers = [constant(number, buffer.dtype) for number in tensor.flatten().tolist()]
 
         def element(index: Index) -> Expr:
@@ -313,4 +313,4 @@ class _Lowering:
             if (value := self.b.read(new)).readable:
                 self.b.write(name, value)
             else:
-                self.b.steps.append(Call((name,), "aten.copy_.default", f"{name}, {new}"))
+                self.b.steps.append(Call((name,), "aten.copy_.default", (name, new)))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from hotloop.tools.codegen.host import INDENT, parameters
 from hotloop.tools.codegen.triton.kernel import Kernel
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
+from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Buffer, Nest, Program, fresh
 from hotloop.tools.megakernel.device import NAMES
 from hotloop.tools.megakernel.plan import Stage
-from hotloop.tools.moves.fusion import renamed
 
 _LARGE = 32  # elements for each thread
 

@@ -1,8 +1,9 @@
 """Moves that change which statements share a kernel."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where, with_children
 from hotloop.tools.ir.index import inside, simplify
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt, fresh
@@ -136,14 +137,3 @@ class Recompute(Move):
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
-
-
-def renamed(nest: Nest, names: Mapping[str, str]) -> Nest:
-    def reload(node: Expr) -> Expr | None:
-        return Load(names.get(node.name, node.name), tuple(map(rename, node.index))) if isinstance(node, Load) else None
-
-    def rename(expr: Expr) -> Expr:
-        return rewrite(expr, reload)
-
-    stmts = (replace(stmt.map(rename), targets=tuple(names.get(t, t) for t in stmt.targets)) for stmt in nest.stmts)
-    return replace(nest, stmts=tuple(stmts))

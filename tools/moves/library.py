@@ -1,15 +1,14 @@
 """Moves on the contractions that stay calls to PyTorch."""
 
-import ast
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import Call, Code, Operand
+from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.donation import AS_MATRIX, spends
 from hotloop.tools.ir.expr import Expr, Load, Op, product
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
-from hotloop.tools.ir.text import show_argument
+from hotloop.tools.ir.text import size_operand
 from hotloop.tools.moves.base import Move, is_whole, require_untiled
-from hotloop.tools.moves.fusion import renamed
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,14 @@ class Accumulate(Move):
         raise Illegal(f"{self.at} is not the sum of a tensor and a library's matrix product that nothing else reads")
 
 
-def _matrices(program: Program, call: Call) -> tuple[str, str] | None:
-    """Python for the two operands, if the call is a plain product."""
-    left, right, *rest = [*map(ast.unparse, call.positional), "None", "None"]
+def _matrices(program: Program, call: Call) -> tuple[Operand, Operand] | None:
+    """The two operands, if the call is a plain product."""
+    left, right, bias, *_ = (*call.arguments, None, None, None)
     if call.op == "aten.mm.default":
         return left, right
-    weight = program.buffers.get(right)
-    if call.op == "aten.linear.default" and rest[0] == "None" and weight and len(weight.shape) == 2:
-        return left, f"{right}.t()"
+    weight = program.buffers[right] if isinstance(right, str) else None
+    if call.op == "aten.linear.default" and bias is None and weight and len(weight.shape) == 2:
+        return left, Code("{}.t()", (right,))
     return None
 
 
@@ -77,12 +76,12 @@ def _adding(program: Program, nest: Nest, call: Call, start: str) -> tuple[Progr
     (left, right), total = operands, program.buffers[name]
     *rows, columns = total.actual_shape
     if len(rows) == 1:
-        adding = Call((name,), "aten.addmm.default", f"{start}, {left}, {right}")
+        adding = Call((name,), "aten.addmm.default", (start, left, right))
         return _without(program.swap(nest, adding), call), adding
     flat = fresh(f"{name}_flat", program.buffers)
-    adding = Call((flat,), "aten.addmm.default", f"{start}{AS_MATRIX}, {left}{AS_MATRIX}, {right}")
+    adding = Call((flat,), "aten.addmm.default", (Code(AS_MATRIX, (start,)), Code(AS_MATRIX, (left,)), right))
     # Autograd must not take the result for a view, or a caller could not add to it in place.
-    view = Call((name,), "aten._unsafe_view.default", f"{flat}, [{', '.join(map(show_argument, total.actual_shape))}]")
+    view = Call((name,), "aten._unsafe_view.default", (flat, tuple(map(size_operand, total.actual_shape))))
     buffers = {flat: Buffer.dense(total.dtype, (product(rows), columns))}
     return _without(program.swap(nest, adding, view, buffers=buffers), call), adding
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, all_of, rewrite, substitute, variables, where
 from hotloop.tools.ir.index import bounds, inside, linear, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes, require_untiled
-from hotloop.tools.moves.fusion import renamed
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ across rows accumulates at once; `fuse` says whether nests are joined; `library`
 """
 
 import math
-import re
 
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
@@ -39,7 +38,7 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
 
 def _depth(program: Program, call: Call) -> float:
     """About how many products a call sums for each result, if it is a contraction."""
-    operands = [program.buffers[word] for word in re.findall(r"\w+", call.arguments) if word in call.reads]
+    operands = [program.buffers[name] for name in call.tensors]
     name = call.op.split(".")[1]
     if len(operands) < 2 + (name == "addmm") or not all(each.numel for each in operands):  # some are empty
         return math.inf

@@ -30,7 +30,7 @@ def in_place(program: Program) -> Program:
 
             stmts = [each.map(lambda expr: rewrite(expr, renamed)) for each in nest.stmts]
             stmts = [each for each in stmts if each.reducer or each.values != (each.store,)]
-            view = Call(stmt.targets, "aten._unsafe_view.default", f"{old}, {list(program.buffers[stmt.name].shape)}")
+            view = Call(stmt.targets, "aten._unsafe_view.default", (old, program.buffers[stmt.name].shape))
             program = program.swap(nest, view, *([nest.with_stmts(stmts)] if stmts else []))
     return program
 
