@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotloop.agents.models.recall import Librarian
+from hotloop.agents.models.recall import PieceKernels
 from hotloop.agents.search.options import Options
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
@@ -59,16 +59,16 @@ def _kernels(
 
     def wanted(piece: Piece) -> bool:
         if piece.key not in sources and piece.device == device:
-            sources[piece.key] = librarian.recall(piece)
+            sources[piece.key] = kernels.recall(piece)
             if not sources[piece.key] and len(piece.nodes) <= MOST_NODES:
-                if row := librarian.relative(piece):
-                    jobs[piece.key] = functools.partial(librarian.adopt, piece, row)
-                elif may_search and not librarian.has_judged(piece):
-                    jobs[piece.key] = functools.partial(librarian.search, piece)
+                if row := kernels.relative(piece):
+                    jobs[piece.key] = functools.partial(kernels.adopt, piece, row)
+                elif may_search and not kernels.has_judged(piece):
+                    jobs[piece.key] = functools.partial(kernels.search, piece)
         return bool(sources.get(piece.key)) or piece.key in jobs
 
-    with Librarian(settings, device) as librarian:
-        if not (may_search or librarian.has_winners):
+    with PieceKernels(settings, device) as kernels:
+        if not (may_search or kernels.has_winners):
             return [], {}
         while True:  # a piece that gets no kernel makes way for its parts
             found = list(pieces.outermost(graph, wanted))

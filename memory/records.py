@@ -2,9 +2,12 @@
 
 import hashlib
 import math
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from hotloop.tools.judge import Verdict
 
 Origin = Literal["compiler", "memory", "model", "user"]
 Stage = Literal["measured", "verified", "certified"]  # one case; every case; every case again in a fresh process
@@ -68,6 +71,8 @@ class Candidate(Record):
 
 
 class Measurement(Record):
+    """What is kept of the judge's Verdict."""
+
     candidate: str
     stage: Stage
     outcome: str  # the judge's: accepted, wrong, error, crash, timeout, memory or invalid
@@ -75,6 +80,17 @@ class Measurement(Record):
     time_us: float | None = None
     baseline_us: float | None = None
     kernel_us: dict[str, float] = {}  # by GPU kernel; memory does not keep it
+
+    @classmethod
+    def of(cls, verdict: "Verdict", candidate: str, stage: Stage, baseline_us: float | None = None) -> Self:
+        """`baseline_us` is for a verdict that has no speedup of its own."""
+        return cls(
+            candidate=candidate,
+            stage=stage,
+            time_us=verdict.median_us if verdict.accepted else None,
+            baseline_us=verdict.baseline_us or baseline_us,
+            **verdict.model_dump(include={"outcome", "reason", "kernel_us"}),
+        )
 
     @property
     def accepted(self) -> bool:

@@ -9,8 +9,7 @@ from hotloop.agents.llm.client import Messages, PromptTooLong
 from hotloop.agents.llm.prompting import render
 from hotloop.agents.llm.sources import Model
 from hotloop.agents.search import external_code
-from hotloop.agents.search.archive import niche
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Elite
 from hotloop.memory.records import Candidate
 from hotloop.tools.compiler import Argument
@@ -24,7 +23,7 @@ MOST_LESSONS = 8
 REGISTERS, WARPS = 65_536, 64
 
 
-def consult(model: Model, question: str, template: str, run: Run, **values: Any) -> str:
+def consult(model: Model, question: str, template: str, run: TaskRun, **values: Any) -> str:
     """A prompt that the model's context cannot hold is sent again, without the IR and the other kernels."""
     try:
         return model.ask(question, _messages(template, run, values, brief=False))
@@ -32,12 +31,16 @@ def consult(model: Model, question: str, template: str, run: Run, **values: Any)
         return model.ask(question, _messages(template, run, values, brief=True))
 
 
-def uses_library(parent: Candidate | None, run: Run) -> bool:
+def uses_library(parent: Candidate | None, run: TaskRun) -> bool:
     """Whether a model's moves start from the program whose contractions are library calls."""
     return parent.library if parent and parent.trusted else run.bench.target.device == "cpu"
 
 
-def describe(elite: Elite, run: Run) -> dict[str, Any]:
+def author(candidate: Candidate) -> str:
+    return "compiler" if candidate.trusted else "user" if candidate.origin == "user" else "model"
+
+
+def describe(elite: Elite, run: TaskRun) -> dict[str, Any]:
     candidate, timing = elite.candidate, elite.timing
     facts = [f"{timing.time_us:.1f} us", f"{timing.speedup:.2f}x the baseline"]
     facts.append(f"{run.trial.baselines.floor_us / (timing.time_us or 1.0):.0%} of the roofline")
@@ -53,7 +56,7 @@ def describe(elite: Elite, run: Run) -> dict[str, Any]:
         facts.append(f"the compiler could not lower {', '.join(candidate.fallback_ops)}")
     return {
         "id": candidate.id[:6],
-        "author": niche(candidate).author,
+        "author": author(candidate),
         "idea": candidate.idea,
         "profile": "; ".join(facts),
         "code": external_code.code_of(candidate, run),
@@ -74,7 +77,7 @@ def describe_launch(launch: Launch) -> str:
     return f"`{launch.name}`: " + ", ".join(form.format(value) for form, value in readings.items() if value is not None)
 
 
-def _messages(template: str, run: Run, values: dict[str, Any], brief: bool) -> Messages:
+def _messages(template: str, run: TaskRun, values: dict[str, Any], brief: bool) -> Messages:
     target, memory = run.bench.target, run.bench.memory
     system = render(
         "system",

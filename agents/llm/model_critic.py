@@ -1,4 +1,4 @@
-"""The critic's other hand: a language model reads each waiting candidate once, beside the incumbent."""
+"""A language model as the critic: it reads each waiting candidate once, beside the incumbent."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +10,14 @@ from hotloop.agents.llm.client import NoReply
 from hotloop.agents.llm.sources import AWAITING, Model
 from hotloop.agents.search import external_code
 from hotloop.agents.search.budget import Stopped
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Forecast, State
 from hotloop.memory.events import Notice
 
 PARALLEL_QUESTIONS = 8
 
 
-def read(waiting: Sequence[Sample], incumbent: Sample, state: State, run: Run) -> dict[str, Forecast]:
+def read(waiting: Sequence[Sample], incumbent: Sample, state: State, run: TaskRun) -> dict[str, Forecast]:
     """A candidate that the model says nothing usable about gets an empty forecast, and the search goes on."""
     assert incumbent.time_us and run.options.critic_model
     run.say("critic", f"asking the model about {len(waiting)} candidates")
@@ -31,7 +31,7 @@ def read(waiting: Sequence[Sample], incumbent: Sample, state: State, run: Run) -
     }
 
 
-def _ask(model: Model, waiting: Sequence[Sample], incumbent: Sample, state: State, run: Run) -> list[list[float]]:
+def _ask(model: Model, waiting: Sequence[Sample], incumbent: Sample, state: State, run: TaskRun) -> list[list[float]]:
     code = {
         each.candidate: external_code.code_of(state.candidates[each.candidate], run) for each in (incumbent, *waiting)
     }
@@ -64,7 +64,7 @@ def _ask(model: Model, waiting: Sequence[Sample], incumbent: Sample, state: Stat
     return answers
 
 
-def _run_locally(folder: Path, waiting: Sequence[Sample], incumbent: Sample, run: Run) -> list[list[float]]:
+def _run_locally(folder: Path, waiting: Sequence[Sample], incumbent: Sample, run: TaskRun) -> list[list[float]]:
     from hotloop.agents.critic.local import loaded
 
     answers = []

@@ -1,4 +1,4 @@
-"""The planner's other hand: a language model reads the archive, and proposes distinct plans."""
+"""A language model as the planner: it reads the archive, and proposes distinct plans."""
 
 from contextlib import suppress
 from typing import Literal
@@ -9,9 +9,8 @@ from hotloop.agents.llm import briefing
 from hotloop.agents.llm.answers import plans_in
 from hotloop.agents.llm.client import NoReply, logged_reply
 from hotloop.agents.llm.sources import FileExchange, Replay
-from hotloop.agents.search import archive
 from hotloop.agents.search.budget import Stopped
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Elite, Plan, State
 from hotloop.memory.events import Notice
 from hotloop.memory.files import write_whole
@@ -19,6 +18,7 @@ from hotloop.memory.records import Candidate
 from hotloop.tools.judge.nvidia.counters import MOST_LAUNCHES, Counters, Launch
 
 KERNELS_SHOWN = 2
+MANY_LAUNCHES = 3
 CAUSE_CHARACTERS = 300
 
 # For a planner that gives too few. Different plans keep parallel answers apart: some models take no temperature.
@@ -38,9 +38,9 @@ class _Profiles(BaseModel):
     kernels: dict[str, Counters] = {}  # by candidate
 
 
-def fresh_plans(state: State, run: Run) -> list[Plan]:
+def fresh_plans(state: State, run: TaskRun) -> list[Plan]:
     """A plan starts from the elite that it names, or the fastest. The very first starts from the user's kernel."""
-    elites, width, number = archive.elites(state), run.effort.model_width, state.model_rounds + 1
+    elites, width, number = state.elites(_niche), run.effort.model_width, state.model_rounds + 1
     users = next((elite for elite in elites if elite.candidate.origin == "user" and number == 1), None)
     ideas = _ask(state, run, elites, users, number)[:width]
     ideas += [("", IDEAS[(state.model_rounds * width + turn) % len(IDEAS)]) for turn in range(len(ideas), width)]
@@ -48,6 +48,7 @@ def fresh_plans(state: State, run: Run) -> list[Plan]:
     for turn, (name, idea) in enumerate(ideas):
         named = (elite for elite in elites if elite.candidate.id.startswith(name))
         parent = users if users and not turn else next(named, elites[0] if elites else None)
+        others = [elite for elite in elites if elite != parent]
         plans.append(
             Plan(
                 kind="model",
@@ -55,13 +56,18 @@ def fresh_plans(state: State, run: Run) -> list[Plan]:
                 name=f"write-{number}.{turn + 1}",
                 idea=idea,
                 parent=parent,
-                inspiration=archive.inspiration(elites, parent, turn),
+                inspiration=others[turn % len(others)] if others else None,
             )
         )
     return plans
 
 
-def _ask(state: State, run: Run, elites: list[Elite], users: Elite | None, number: int) -> list[tuple[str, str]]:
+def _niche(candidate: Candidate) -> tuple[str, int, bool, bool]:
+    launches = min(int(candidate.features.get("kernels", 0)), MANY_LAUNCHES)
+    return briefing.author(candidate), launches, bool(candidate.features.get("calls")), candidate.algebraic
+
+
+def _ask(state: State, run: TaskRun, elites: list[Elite], users: Elite | None, number: int) -> list[tuple[str, str]]:
     model, question = run.models["planner"], f"plan-{number}"
     worth_counting = elites and run.bench.target.device == "cuda" and _prompt_will_be_read(question, run)
     launches = _launches(elites[0].candidate, run) if worth_counting else ()
@@ -89,14 +95,14 @@ def _ask(state: State, run: Run, elites: list[Elite], users: Elite | None, numbe
     return plans_in(reply)
 
 
-def _prompt_will_be_read(question: str, run: Run) -> bool:
+def _prompt_will_be_read(question: str, run: TaskRun) -> bool:
     """Not if the reply is in a log, or an earlier prompt lies in the exchange folder."""
     model = run.models["planner"]
     exchanged = isinstance(model, FileExchange) and model.prompt_path(question).exists()
     return not (exchanged or model.stop_reason or isinstance(model, Replay) or logged_reply(run.log, question))
 
 
-def _launches(candidate: Candidate, run: Run) -> tuple[Launch, ...]:
+def _launches(candidate: Candidate, run: TaskRun) -> tuple[Launch, ...]:
     """Each kernel is profiled once, and none after a failure."""
     path, profiles = run.folder / "counters.json", _Profiles(run=run.log.run)
     with suppress(FileNotFoundError, ValidationError):

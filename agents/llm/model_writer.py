@@ -1,16 +1,16 @@
-"""The writer's other hand: a language model answers a plan with moves, an edit or a new kernel."""
+"""A language model as the writer: it answers a plan with moves, an edit or a new kernel."""
 
 from hotloop.agents.llm import briefing
 from hotloop.agents.llm.answers import Answer, answer_in
 from hotloop.agents.search import external_code
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Plan
 
 MOST_FEEDBACK_CHARACTERS = 4000
 MOST_QUOTED_CHARACTERS = 20_000
 
 
-def ask(plan: Plan, run: Run) -> str:
+def ask(plan: Plan, run: TaskRun) -> str:
     """Raises NoReply."""
     parent, feedback = plan.parent, plan.feedback
     if feedback and len(feedback) > MOST_FEEDBACK_CHARACTERS:  # a compiler names the cause first, and Python last
@@ -35,13 +35,13 @@ def ask(plan: Plan, run: Run) -> str:
     )
 
 
-def read(reply: str, plan: Plan, run: Run) -> Answer:
+def read(reply: str, plan: Plan, run: TaskRun) -> Answer:
     answer = answer_in(reply, _code_to_edit(plan, run))
     if not answer.is_moves:
         external_code.check_syntax(answer.text)
     return answer
 
 
-def _code_to_edit(plan: Plan, run: Run) -> str | None:
+def _code_to_edit(plan: Plan, run: TaskRun) -> str | None:
     candidate = plan.rejected or (plan.parent.candidate if plan.parent else None)
     return external_code.code_of(candidate, run) if candidate else None

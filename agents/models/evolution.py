@@ -40,7 +40,7 @@ def evolve(tuner: Tuner, model: Model, effort: Effort) -> None:
         for child in range(effort.model_width):
             parent = archive[child % len(archive)]
             if source := _right_child(tuner, model, parent, f"rewrite-{generation}.{child + 1}", child, effort.repairs):
-                tuner.tune(source, LEVELS, effort.family_rounds * effort.family_width)
+                tuner.tune(source, LEVELS, effort.variant_rounds * effort.variant_width)
         if model.stop_reason:
             raise Stopped(model.stop_reason)
 

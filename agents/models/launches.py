@@ -10,7 +10,7 @@ from hotloop.agents.llm import sources
 from hotloop.agents.models.evolution import evolve
 from hotloop.agents.models.tuning import Tuner
 from hotloop.agents.search.budget import Budget, Stopped, spent
-from hotloop.agents.search.interrupt import deferred_interrupt
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.options import EFFORTS, Options
 from hotloop.memory.events import EventLog, Listener, RunStarted
 from hotloop.tools.replay.launch_judge import Stand

@@ -13,8 +13,8 @@ from typing import Any
 
 from hotloop.agents.models.launches import remix_launch
 from hotloop.agents.models.regions import remix_region
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import own_folder
-from hotloop.agents.search.interrupt import deferred_interrupt
 from hotloop.agents.search.machine import choose_device
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.workbench import Workbench

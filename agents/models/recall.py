@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from hotloop.agents.search.folders import RUNS
-from hotloop.agents.search.identity import hardware_of, problem_of
 from hotloop.agents.search.options import Options
+from hotloop.agents.search.run import hardware_of, problem_of
 from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.records import Candidate, Measurement, kernel_id
 from hotloop.memory.store import Memory, memory_path
@@ -31,7 +31,7 @@ MOST_MEASUREMENTS = 20_000  # the newest: about a thousand searches. An indexed 
 Row = dict[str, Any]
 
 
-class Librarian:
+class PieceKernels:
     """Only moves come out of memory. Its text is never run here, since nothing says who wrote it."""
 
     def __init__(self, options: Options, device: Device) -> None:
@@ -96,14 +96,7 @@ class Librarian:
         known = {name: row[name] for name in ("strategy", "knobs", "features")}
         recipe = {"moves": list(built.recipe.moves), "library": built.recipe.library}
         candidate = Candidate.model_validate({"id": kernel_id(source), "origin": "memory", **known, **recipe})
-        measurement = Measurement(
-            candidate=candidate.id,
-            stage="certified",
-            outcome=verdict.outcome,
-            reason=verdict.reason,
-            time_us=verdict.median_us,
-            baseline_us=verdict.median_us and verdict.speedup and verdict.median_us * verdict.speedup,
-        )
+        measurement = Measurement.of(verdict, candidate.id, "certified")
         problem = problem_of(task, trace, self._target, options)
         self._memory.remember(problem, "backend", [(candidate, source)], [measurement])
         return source if self._gains(measurement.speedup) else None

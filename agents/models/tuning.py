@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from hotloop.agents.search.budget import Budget
-from hotloop.agents.search.positions import distributions_of, ordered
+from hotloop.agents.search.tuner import Sampler
 from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, PhaseTimed
 from hotloop.memory.records import Stage
 from hotloop.tools.judge.results import CLEAR_GAIN, Rejected
@@ -58,37 +58,25 @@ class Tuner:
 
     def tune(self, source: str, levels: Sequence[Level], count: int, until: float = math.inf) -> None:
         """Up to `count` new variants of one text, if the last level has anything to add. Raises Stopped."""
-        import optuna
-
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         spaces = variants.space(self.spot, source)
         if not spaces[levels[-1]] and source == self.spot.source:
             return
         own = {knob: values[0] for level in levels for knob, values in spaces[level].items()}
-        choices = {knob: ordered(values) for level in levels for knob, values in spaces[level].items()}
-        distributions = distributions_of(choices)
-        sampler = optuna.samplers.TPESampler(seed=self._seed + len(self.trials), n_startup_trials=4)
-        study, seen = optuna.create_study(sampler=sampler), set()
-        for trial in (trial for trial in (self.original, *self.trials) if trial.source == source):
-            params = {knob: values.index((own | trial.changes)[knob]) for knob, values in choices.items()}
-            study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=trial.time_us))
-            seen.add(trial.id)
-
-        goal, random = len(self.trials) + count, optuna.create_study(sampler=optuna.samplers.RandomSampler(self._seed))
-        stuck = False
+        choices = {knob: values for level in levels for knob, values in spaces[level].items()}
+        tried = [trial for trial in (self.original, *self.trials) if trial.source == source]
+        sampler = Sampler(
+            choices, (({**own, **each.changes}, each.time_us) for each in tried), self._seed, len(self.trials)
+        )
+        seen, goal, stuck = {trial.id for trial in tried}, len(self.trials) + count, False
         for _ in range(count * DRAWS_PER_TRIAL):
             if len(self.trials) == goal or time.monotonic() > until:
                 break
-            params = (random if stuck else study).ask(distributions).params
-            changes = {knob: choices[knob][at] for knob, at in params.items() if choices[knob][at] != own[knob]}
-            changes = self._without_wrong_sizes(source, changes, own)
-            params = {knob: values.index((own | changes)[knob]) for knob, values in choices.items()}
+            drawn = sampler.uniform() if stuck else sampler.bayesian()
+            changes = self._without_wrong_sizes(source, dict(drawn.items() - own.items()), own)
             stuck = Trial(source, changes).id in seen  # in a small space, TPE comes back to its best point
             if not stuck:
                 trial = self.measure(source, changes)
-                study.add_trial(
-                    optuna.trial.create_trial(params=params, distributions=distributions, value=trial.time_us)
-                )
+                sampler.tell(own | changes, trial.time_us)
                 seen.add(trial.id)
 
     def _without_wrong_sizes(self, source: str, changes: Knobs, own: Knobs) -> Knobs:

@@ -13,8 +13,8 @@ from hotloop.agents.overlap.result import OverlapResult
 from hotloop.agents.overlap.search import Search
 from hotloop.agents.overlap.space import is_baseline
 from hotloop.agents.search.budget import Budget, Stopped, spent
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
-from hotloop.agents.search.interrupt import deferred_interrupt
 from hotloop.agents.search.options import Options
 from hotloop.memory import events
 from hotloop.memory.events import EventLog, Listener

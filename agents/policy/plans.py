@@ -10,7 +10,7 @@ from hotloop.agents.policy.players import Learned, Player, wander
 from hotloop.agents.policy.rules import Position, steps_in_turn, threading_moves
 from hotloop.agents.policy.states import embedder
 from hotloop.agents.search import writer
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Plan, State
 from hotloop.memory.events import EventLog
 from hotloop.tools import compiler
@@ -27,7 +27,7 @@ MOST_SLOWDOWN = 16  # a move can leave a kernel with no grid, which would hold a
 class _Match:
     """One run's tree of positions, and its player."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TaskRun) -> None:
         assert run.trace is not None
         self.target = run.bench.target
         self.name = run.options.search
@@ -59,7 +59,7 @@ class _Match:
 _matches: WeakKeyDictionary[EventLog, _Match] = WeakKeyDictionary()  # only a cache, which ends with its run
 
 
-def game_plans(state: State, run: Run) -> list[Plan]:
+def game_plans(state: State, run: TaskRun) -> list[Plan]:
     """As many kernels in all as the effort allows the schedules and their tuner."""
     effort, name = run.effort, run.options.search
     budget = effort.seeds + effort.tuning_rounds * effort.tuning_width
@@ -91,7 +91,7 @@ def game_plans(state: State, run: Run) -> list[Plan]:
     return list(plans.values())
 
 
-def _first_schedule(run: Run) -> Recipe:
+def _first_schedule(run: TaskRun) -> Recipe:
     assert run.trace is not None
     for knobs in (knobs for strategy in run.strategies for knobs in strategy.seeds):
         with suppress(Illegal):

@@ -1,19 +1,15 @@
 """The end of a run: certify the fastest candidate, export it if it beats the baseline, and state the result."""
 
 import difflib
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from hotloop.agents.llm.contribution import merit, model_added
-from hotloop.agents.llm.sources import FileExchange
 from hotloop.agents.search import verifier
-from hotloop.agents.search.budget import spent
 from hotloop.agents.search.result import Result, Status, at_pace
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import State
-from hotloop.memory.events import RunEnded, phase_seconds
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate, Measurement
 from hotloop.tools.judge import Certificate
@@ -23,7 +19,7 @@ MOST_CERTIFICATIONS = 4
 WORTH_A_RACE = {"cuda": 0.95, "cpu": 0.0}
 
 
-def conclude(state: State, run: Run, stop_reason: str) -> Result:
+def conclude(state: State, run: TaskRun, stop_reason: str) -> Result:
     run.bench.compilers.forget()
     if run.trial.baselines.degenerate:
         return _result(
@@ -33,7 +29,7 @@ def conclude(state: State, run: Run, stop_reason: str) -> Result:
     finalists: list[tuple[Measurement, Certificate]] = []
     with run.phase("certify"):
         for by_model in (False, True):
-            state, passed = _certify_leaders(state, run, by_model)
+            passed = _certify_leaders(state, run, by_model)
             finalists += [(state.measurements[-1], passed)] if passed else []
     remember(state, run)
 
@@ -58,14 +54,14 @@ def conclude(state: State, run: Run, stop_reason: str) -> Result:
     return _result(state, run, "failed", stop_reason, reason=reason)
 
 
-def remember(state: State, run: Run) -> None:
+def remember(state: State, run: TaskRun) -> None:
     if run.bench.memory:
         kernels = [(candidate, run.kernel(candidate.id)) for candidate in state.candidates.values()]
         run.bench.memory.remember(run.problem, state.run, kernels, state.measurements)
 
 
-def _certify_leaders(state: State, run: Run, by_model: bool) -> tuple[State, Certificate | None]:
-    """Goes down the standings until a candidate passes. Its verdict is then the state's last measurement."""
+def _certify_leaders(state: State, run: TaskRun, by_model: bool) -> Certificate | None:
+    """Goes down the standings until a candidate passes. Each verdict is added to the state's measurements."""
     for _ in range(MOST_CERTIFICATIONS):
         candidate = _next_contender(state, run, by_model)
         if candidate is None:
@@ -73,13 +69,13 @@ def _certify_leaders(state: State, run: Run, by_model: bool) -> tuple[State, Cer
         run.say("verifier", f"certifying {candidate.strategy} in a fresh process")
         certificate = run.trial.certify(run.kernel_path(candidate.id), trusted=candidate.trusted)
         measurement = verifier.record(certificate.verdict, candidate, "certified", run)
-        state = state.model_copy(update={"measurements": [*state.measurements, measurement]})
+        state.measurements.append(measurement)
         if measurement.accepted:
-            return state, certificate
-    return state, None
+            return certificate
+    return None
 
 
-def _next_contender(state: State, run: Run, by_model: bool) -> Candidate | None:
+def _next_contender(state: State, run: TaskRun, by_model: bool) -> Candidate | None:
     """Tilings of one strategy tend to be wrong together, so after a rejection another strategy goes first."""
 
     def strategy(measurement: Measurement) -> str:
@@ -97,7 +93,7 @@ def _next_contender(state: State, run: Run, by_model: bool) -> Candidate | None:
     return state.candidates[first.candidate] if first else None
 
 
-def _export(winner: Candidate, certificate: Certificate, run: Run) -> dict[str, Any]:
+def _export(winner: Candidate, certificate: Certificate, run: TaskRun) -> dict[str, Any]:
     kernel_path, certificate_path = run.folder / "kernel.py", run.folder / "certificate.json"
     write_whole(kernel_path, run.kernel(winner.id))
     certificate.model_copy(update={"kernel": str(kernel_path)}).save(certificate_path)
@@ -130,11 +126,11 @@ def _describe(candidate: Candidate) -> dict[str, Any]:
 
 
 def _result(
-    state: State, run: Run, status: Status, stop_reason: str, best: Measurement | None = None, **fields: Any
+    state: State, run: TaskRun, status: Status, stop_reason: str, best: Measurement | None = None, **fields: Any
 ) -> Result:
-    baselines, cost = run.trial.baselines, spent(run.log.events)
-    exchanges = [model for model in (*run.models.values(), run.critic_model) if isinstance(model, FileExchange)]
-    result = Result(
+    baselines = run.trial.baselines
+    return run.end(
+        Result,
         task=run.task.name,
         status=status,
         stop_reason=stop_reason,
@@ -146,19 +142,7 @@ def _result(
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
         model_added=model_added(state, run.bench.target.device) if run.models else None,
-        prompts=sorted({str(path) for model in exchanges for path in model.waiting}),
-        usd=cost.usd if cost.priced else None,
-        tokens=cost.tokens,
-        gpu_s=round(cost.gpu_s, 3),
-        seconds=round(time.monotonic() - run.started, 3),
-        phases=phase_seconds(run.log.events),
         task_hash=run.task.hash,
         hardware=run.problem.hardware,
-        precision=run.options.precision,
-        folder=str(run.folder),
-        settings=run.options.stated(),
         **fields,
     )
-    write_whole(run.folder / "result.json", result.model_dump_json(indent=2))
-    run.log.append(RunEnded(status=status, speedup=result.speedup, stop_reason=stop_reason))
-    return result

@@ -1,8 +1,15 @@
-"""How a caller reaches into a running search."""
+"""How a caller reaches into a running search: from another thread, or with Ctrl-C."""
 
+import signal
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 from hotloop.memory.events import EventLog, Steered
+
+ECHO_S = 0.3  # `timeout` and other wrappers signal the process and then its group: that is one Ctrl-C
 
 
 class Control:
@@ -28,3 +35,25 @@ class Control:
             self._log = log
             while self._early:
                 log.append(self._early.pop(0))
+
+
+@contextmanager
+def deferred_interrupt(pressed: threading.Event) -> Iterator[None]:
+    """The first Ctrl-C only sets the event. The second raises KeyboardInterrupt as usual."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    times: list[float] = []
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        times.append(time.monotonic())
+        if times[-1] - times[0] > ECHO_S:
+            raise KeyboardInterrupt
+        pressed.set()
+
+    previous = signal.signal(signal.SIGINT, on_signal)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

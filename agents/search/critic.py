@@ -5,7 +5,6 @@ and drops nothing on their word.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from hotloop.agents.critic.record import LEARNED, Entry, sure_loser
 from hotloop.agents.critic.samples import Sample
 from hotloop.agents.critic.selection import Decision, Opinion
 from hotloop.agents.llm import model_critic
-from hotloop.agents.search.run import Run
-from hotloop.agents.search.state import Forecast, State
+from hotloop.agents.search.run import TaskRun
+from hotloop.agents.search.state import Forecast, State, Update
 from hotloop.memory.events import CandidateDropped, CandidateForecast
 from hotloop.memory.records import Candidate, Measurement
 
@@ -23,7 +22,7 @@ HEAVY_SPILLS = 512  # bytes
 DRAFTS_PER_MEASUREMENT = 5
 
 
-def screen(state: State, run: Run) -> list[str]:
+def screen(state: State, run: TaskRun) -> list[str]:
     """This round's candidates, less those that need no forecast to be ruled out."""
     candidates = [state.candidates[name] for name in state.queue]
     # A strategy's lightest spiller is kept however much it spills: it may still beat the baseline.
@@ -50,7 +49,7 @@ def screen(state: State, run: Run) -> list[str]:
     return queue
 
 
-def choose(state: State, run: Run) -> dict[str, Any]:
+def choose(state: State, run: TaskRun) -> Update:
     """Puts the next candidate to measure at the front of the queue, or leaves in it only those to audit."""
     state = state.model_copy(update={"readings": state.readings | _new_readings(state, run)})
     salt = f"{run.options.seed} {state.round}"
@@ -66,7 +65,7 @@ def choose(state: State, run: Run) -> dict[str, Any]:
     }
 
 
-def drafts_per_measurement(state: State, run: Run) -> int:
+def drafts_per_measurement(state: State, run: TaskRun) -> int:
     """More than one only on request, since each must be compiled, and if the critic can be relied on to pick."""
     names = [LEARNED, *filter(None, [run.options.critic_model])]
     if run.options.critic != "wide" or run.panel.doubt(names, _measured(state, run), _record(state, run)):
@@ -74,14 +73,14 @@ def drafts_per_measurement(state: State, run: Run) -> int:
     return DRAFTS_PER_MEASUREMENT
 
 
-def keep_score(measurement: Measurement, run: Run) -> None:
+def keep_score(measurement: Measurement, run: TaskRun) -> None:
     """Later runs find the record beside memory."""
     if run.bench.memory and (entry := _entry(measurement, _last_forecasts(run), run)):
         with run.bench.memory.saving():
             record.append_entry(record.record_path(run.bench.memory.path), entry)
 
 
-def _dismiss(decisions: Sequence[tuple[Opinion, Decision]], state: State, run: Run) -> dict[str, Any]:
+def _dismiss(decisions: Sequence[tuple[Opinion, Decision]], state: State, run: TaskRun) -> Update:
     incumbent = state.standings()[0].candidate
     audits, dropped, outranked = [], dict(state.dropped), list(state.outranked)
     for opinion, decision in decisions:
@@ -99,7 +98,7 @@ def _dismiss(decisions: Sequence[tuple[Opinion, Decision]], state: State, run: R
     return {"queue": audits, "auditing": True, "dropped": dropped, "outranked": outranked}
 
 
-def _opinions(names: Sequence[str], state: State, run: Run) -> list[Opinion]:
+def _opinions(names: Sequence[str], state: State, run: TaskRun) -> list[Opinion]:
     against_us, model = next((each.time_us for each in state.standings()), None), run.options.critic_model
     readings = {
         name: {model: bins.rebased(reading.probabilities, reading.against_us, against_us)}
@@ -130,13 +129,13 @@ def _duty(name: str, state: State) -> str:
     return ""
 
 
-def _new_readings(state: State, run: Run) -> dict[str, Forecast]:
+def _new_readings(state: State, run: TaskRun) -> dict[str, Forecast]:
     incumbent = next((_sample(state.candidates[each.candidate], each, run) for each in state.standings()), None)
     unread = [_sample(state.candidates[name], None, run) for name in state.queue if name not in state.readings]
     return model_critic.read(unread, incumbent, state, run) if run.options.critic_model and incumbent and unread else {}
 
 
-def _announce(opinion: Opinion, decision: Decision, reason: str, state: State, run: Run) -> None:
+def _announce(opinion: Opinion, decision: Decision, reason: str, state: State, run: TaskRun) -> None:
     forecast, standings = opinion.forecast, state.standings()
     run.log.append(
         CandidateForecast(
@@ -152,16 +151,16 @@ def _announce(opinion: Opinion, decision: Decision, reason: str, state: State, r
     )
 
 
-def _record(state: State, run: Run) -> list[Entry]:
+def _record(state: State, run: TaskRun) -> list[Entry]:
     forecasts = _last_forecasts(run)
     return [entry for each in state.measurements if (entry := _entry(each, forecasts, run))]
 
 
-def _last_forecasts(run: Run) -> dict[str, CandidateForecast]:
+def _last_forecasts(run: TaskRun) -> dict[str, CandidateForecast]:
     return {event.candidate: event for event in list(run.log.events) if isinstance(event, CandidateForecast)}
 
 
-def _entry(measurement: Measurement, forecasts: dict[str, CandidateForecast], run: Run) -> Entry | None:
+def _entry(measurement: Measurement, forecasts: dict[str, CandidateForecast], run: TaskRun) -> Entry | None:
     said = forecasts.get(measurement.candidate)
     if not (said and said.probabilities and said.against_us) or measurement.stage != "measured":
         return None
@@ -175,12 +174,12 @@ def _entry(measurement: Measurement, forecasts: dict[str, CandidateForecast], ru
     )
 
 
-def _measured(state: State, run: Run) -> list[Sample]:
+def _measured(state: State, run: TaskRun) -> list[Sample]:
     timings = (each for each in state.measurements if each.stage == "measured" and each.outcome != "memory")
     return [_sample(state.candidates[each.candidate], each, run) for each in timings]
 
 
-def _sample(candidate: Candidate, timing: Measurement | None, run: Run) -> Sample:
+def _sample(candidate: Candidate, timing: Measurement | None, run: TaskRun) -> Sample:
     return Sample(
         task_hash=run.problem.task_hash,
         hardware=run.problem.hardware,

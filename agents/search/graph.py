@@ -1,4 +1,4 @@
-"""The search, as a graph. Every step is checkpointed, and safe to repeat.
+"""The one search loop, as a graph over a space of candidates. Every step is checkpointed, and safe to repeat.
 
 planner -> writer (one per plan) -> compile -> screen -> critic -> verifier -> memory -> tune -> planner -> export
               ^                                            ^          |                   |
@@ -6,8 +6,9 @@ planner -> writer (one per plan) -> compile -> screen -> critic -> verifier -> m
               +---------------------------------------------------------------------------+
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import wait
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,170 +16,171 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import Send
 
-from hotloop.agents.llm import model_planner
-from hotloop.agents.search import conclude, critic, disk, planner, tuner, verifier, writer
-from hotloop.agents.search.budget import OUT_OF_TIME, Stopped
+from hotloop.agents.search.budget import OUT_OF_TIME
+from hotloop.agents.search.result import Result
 from hotloop.agents.search.run import Run
-from hotloop.agents.search.state import Draft, Plan, State
+from hotloop.agents.search.state import Draft, Plan, State, Update
 from hotloop.memory.events import CandidateDropped, CandidateWritten
-
-Update = dict[str, Any]
-
-POLL_S = 0.1
+from hotloop.memory.records import Candidate, Measurement
 
 
-def plan(state: State, run: Run) -> Update:
-    if run.trial.baselines.degenerate:
-        return {"plans": []}
-    if state.round == 0:
-        run.bench.compilers.cancel_waiting()  # the head start's guesses: those still wanted are asked for again
-    if plans := planner.keyless_plans(state, run):
-        return _next_round(state, plans)
-    if not run.models:
-        return {"plans": []}
-    retries, wishes = planner.retry_plans(state, run.effort), len(run.wishes)
-    if not retries and state.model_rounds >= run.effort.model_rounds and wishes == state.wishes_heard:
-        return {"plans": []}
-    if stop_reason := run.models["writer"].stop_reason:
-        raise Stopped(stop_reason)
-    if retries:
-        run.say("planner", f"{len(retries)} plans to try again")
-        return _next_round(state, retries)
-    plans = model_planner.fresh_plans(state, run)
-    return _next_round(state, plans) | {"model_rounds": state.model_rounds + 1, "wishes_heard": wishes}
+@dataclass
+class SearchSpace(ABC):
+    """What a kind of search gives the graph. Its decisions follow from the state, so that any step can be resumed."""
 
+    run: Run
+    has_critic = False
 
-def write(plan: Plan, run: Run) -> Update:
-    run.say(
-        "writer", plan.idea or plan.strategy or {"user": "your kernel", "recall": "memory's best kernel"}[plan.kind]
-    )
-    draft = writer.write(plan, run, paced=True)
-    if made := draft.candidate:
-        run.log.append(CandidateWritten(candidate=made.id, strategy=made.strategy, origin=made.origin))
-    elif not draft.postponed:
-        run.log.append(CandidateDropped(candidate=plan.strategy or plan.name or plan.kind, reason=draft.refusal or ""))
-    return {"drafts": [draft]}
+    @abstractmethod
+    def plan(self, state: State) -> Update:
+        """The next round's plans, or a queue of candidates that need no writer. With neither, the search ends."""
 
+    def write(self, plan: Plan) -> Draft:
+        raise NotImplementedError(f"{type(self).__name__} gave a plan, and has no writer")
 
-def compile_(state: State, run: Run) -> Update:
-    """A model's code is left for the sandbox to compile. When time is short, slow ones wait for a later round."""
-    written = [draft.candidate for draft in state.latest_drafts() if draft.candidate]
-    new = {candidate.id: candidate for candidate in reversed(written) if candidate.id not in state.candidates}
-    jobs = {
-        candidate.id: run.bench.compilers.submit(run.kernel(candidate.id))
-        for candidate in written
-        if candidate.trusted and candidate.id in new
-    }
-    run.say("compiler", f"compiling {len(jobs)} kernels")
-    while wait(jobs.values(), POLL_S).not_done:
-        run.budget.check()
-        if run.budget.hurried(state.round) and any(job.done() and not job.result().error for job in jobs.values()):
-            break
-    late = {name for name, job in jobs.items() if not job.done()}
-    for name in jobs.keys() - late:
-        compiled = jobs[name].result()
-        if compiled.error:
-            disk.require_room(compiled.error)
-        new[name] = new[name].model_copy(update={"stats": dict(compiled.stats), "error": compiled.error})
-    if late:
-        run.bench.compilers.forget()
-    postponed = (draft.plan for draft in state.latest_drafts() if draft.candidate and draft.candidate.id in late)
-    return {
-        "candidates": state.candidates | {name: each for name, each in new.items() if name not in late},
-        "queue": [candidate.id for candidate in written if candidate.id not in late],
-        "drafts": [Draft(plan=plan, refusal=OUT_OF_TIME, answered=False, postponed=True) for plan in postponed],
-    }
+    def compile(self, candidates: list[Candidate], round: int) -> list[Candidate]:
+        """Those that are ready to be measured. The plans of the others are postponed."""
+        return candidates
 
+    def screen(self, state: State) -> list[str]:
+        """The queue, less what is not worth measuring."""
+        measured = {each.candidate for each in state.measurements}
+        return [name for name in dict.fromkeys(state.queue) if name not in measured]
 
-def screen(state: State, run: Run) -> Update:
-    return _queued(state, critic.screen(state, run))
-
-
-def judge(state: State, run: Run) -> Update:
-    """One verdict a step, so that a stop or a kill loses at most one."""
-    if state.queue:
-        candidate = state.candidates[state.queue[0]]
-        run.say("verifier", f"measuring {candidate.strategy}, {len(state.queue) - 1} more to go")
-        measurement = verifier.measure(candidate, run)
-        critic.keep_score(measurement, run)
-        return {"queue": state.queue[1:], "measurements": [measurement]}
-    leader = verifier.next_to_prove(state, run)
-    if leader is None:
+    def choose(self, state: State) -> Update:
+        """With `has_critic`, reorders or shortens the queue before each measurement."""
         return {}
-    run.say("verifier", f"running every case on {leader.strategy}")
-    measurement = verifier.verify(leader, run)
-    if measurement.accepted:
-        return {"measurements": [measurement]}
-    wronged = [name for name, incumbent in state.dropped.items() if incumbent == leader.id]  # it was no one to lose to
-    return _queued(state, wronged) | {"measurements": [measurement], "allowance": None}
 
+    @abstractmethod
+    def measure(self, queue: list[Candidate]) -> list[Measurement]:
+        """Judges the first candidate, or several that must be timed together. They leave the queue."""
 
-def remember(state: State, run: Run) -> Update:
-    conclude.remember(state, run)
-    return {}
+    def next_to_verify(self, state: State) -> Candidate | None:
+        """Once the queue is empty, a candidate that must meet every case before the search goes on."""
+        return None
 
+    def verify(self, candidate: Candidate) -> Measurement:
+        raise NotImplementedError(f"{type(self).__name__} chose a candidate to verify, and has no verifier")
 
-def tune(state: State, run: Run) -> Update:
-    """The compiler's leading strategies first, then each kernel that a model or the user wrote."""
-    if state.postponed_plans():
+    def remember(self, state: State) -> None:
+        return None
+
+    def tune(self, state: State) -> Update:
+        """A round of other settings for the leaders, or no plans."""
         return {"plans": []}
-    effort, seed, build = run.effort, run.options.seed, partial(writer.candidate_id, run)
-    if state.tuning_rounds < effort.tuning_rounds:
-        drafts = effort.tuning_width * critic.drafts_per_measurement(state, run)
-        if plans := tuner.tuning_plans(state, run.strategies, drafts, seed, build):
-            run.say("tuner", f"round {state.tuning_rounds + 1} of {effort.tuning_rounds}: {len(plans)} settings")
-            return _next_round(state, plans, effort.tuning_width) | {"tuning_rounds": state.tuning_rounds + 1}
-    update: Update = {"plans": [], "tuning_rounds": effort.tuning_rounds}
-    if plans := tuner.family_plans(state, effort, seed, build):
-        rounds = {each.strategy: state.family_rounds.get(each.strategy, 0) + 1 for each in plans}
-        run.say("tuner", f"{len(plans)} settings of {', '.join(rounds)}")
-        update |= _next_round(state, plans) | {"family_rounds": state.family_rounds | rounds}
-    return update
+
+    @abstractmethod
+    def conclude(self, state: State, stop_reason: str) -> Result:
+        """Certifies and exports the winner, and ends the run. A stopped run gets this call too."""
+
+    def bounded(self, phase: str, step: Callable[[], Update]) -> Update:
+        """Runs a step. A space whose judge survives an interrupt can cut it short when the time is up."""
+        return step()
 
 
-def export(state: State, runtime: Runtime[Run]) -> Update:
-    return {"result": conclude.conclude(state, runtime.context, "finished")}
-
-
-def build_graph() -> StateGraph[State, Run]:
-    graph = StateGraph(State, context_schema=Run)
-    graph.add_node("planner", _step("plan", plan))
-    graph.add_node("writer", _step("write", write), input_schema=Plan)
-    graph.add_node("compile", _step("compile", compile_))
-    graph.add_node("screen", _step("forecast", screen))
-    graph.add_node("critic", _step("forecast", critic.choose))
-    graph.add_node("verifier", _step("measure", judge))
-    graph.add_node("memory", _step("remember", remember))
-    graph.add_node("tune", _step("tune", tune))
-    graph.add_node("export", export)
+def build_graph() -> StateGraph[State, SearchSpace]:
+    graph = StateGraph(State, context_schema=SearchSpace)
+    graph.add_node("planner", _step("plan", lambda state, space: space.plan(state)))
+    graph.add_node("writer", _write, input_schema=Plan)
+    graph.add_node("compile", _step("compile", _compile))
+    graph.add_node("screen", _step("forecast", lambda state, space: _queued(state, space.screen(state))))
+    graph.add_node("critic", _step("forecast", lambda state, space: space.choose(state)))
+    graph.add_node("verifier", _step("measure", _judge))
+    graph.add_node("memory", _step("remember", _remember))
+    graph.add_node("tune", _step("tune", lambda state, space: space.tune(state)))
+    graph.add_node("export", _export)
 
     graph.add_edge(START, "planner")
-    graph.add_conditional_edges("planner", _fan_out(otherwise="export"), ["writer", "export"])
+    graph.add_conditional_edges("planner", _fan_out(otherwise="export"), ["writer", "verifier", "export"])
     graph.add_edge("writer", "compile")
     graph.add_edge("compile", "screen")
     graph.add_conditional_edges("screen", _more_to_judge, ["critic", "verifier", "memory"])
     graph.add_edge("critic", "verifier")
     graph.add_conditional_edges("verifier", _more_to_judge, ["critic", "verifier", "memory"])
     graph.add_edge("memory", "tune")
-    graph.add_conditional_edges("tune", _fan_out(otherwise="planner"), ["writer", "planner"])
+    graph.add_conditional_edges("tune", _fan_out(otherwise="planner"), ["writer", "verifier", "planner"])
     graph.add_edge("export", END)
     return graph
 
 
-def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
-    """A node that starts only within budget, that is cut short when the time is up, and whose time is logged.
+def submit(draft: Draft, state: State, space: SearchSpace) -> State:
+    """Takes one draft through the graph's steps, for a caller that holds the state and plans for itself."""
+    _announce(draft, space.run)
+    state = state.after({"round": draft.plan.round, "drafts": [draft]})
+    state = state.after(_compile(state, space))
+    while state.queue or space.next_to_verify(state):
+        with space.run.phase("measure"):
+            state = state.after(_judge(state, space))
+    space.remember(state)
+    return state
 
-    Writers run in parallel, where LangGraph does not unwind cleanly from several exceptions. The next node stops.
-    """
 
-    def node(state: Any, runtime: Runtime[Run]) -> Update:
-        run = runtime.context
-        if work is not write:
-            run.budget.check()
-        with run.phase(phase):
-            # A writer bounds its own build. An interrupt could end the user's kernel, which certifying must race.
-            whole = work is write or (work is judge and run.trial.baselines.fastest == "user")
-            update = work(state, run) if whole else run.budget.bounded(partial(work, state, run))
+def _write(state: Plan, runtime: Runtime[SearchSpace]) -> Update:
+    """Writers run in parallel, where LangGraph does not unwind cleanly from several exceptions. The next node stops."""
+    space = runtime.context
+    with space.run.phase("write"):
+        draft = space.write(state)
+        _announce(draft, space.run)
+    return {"drafts": [draft]}
+
+
+def _announce(draft: Draft, run: Run) -> None:
+    plan = draft.plan
+    if made := draft.candidate:
+        run.log.append(CandidateWritten(candidate=made.id, strategy=made.strategy, origin=made.origin))
+    elif not draft.postponed:
+        run.log.append(CandidateDropped(candidate=plan.strategy or plan.name or plan.kind, reason=draft.refusal or ""))
+
+
+def _compile(state: State, space: SearchSpace) -> Update:
+    drafts = [(draft.plan, draft.candidate) for draft in state.latest_drafts() if draft.candidate]
+    new: dict[str, Candidate] = {}
+    for _, candidate in drafts:
+        if candidate.id not in state.candidates:
+            new.setdefault(candidate.id, candidate)
+    known = state.candidates | {each.id: each for each in space.compile(list(new.values()), state.round)}
+    late = [plan for plan, candidate in drafts if candidate.id not in known]
+    return {
+        "candidates": known,
+        "queue": [candidate.id for _, candidate in drafts if candidate.id in known],
+        "drafts": [Draft(plan=plan, refusal=OUT_OF_TIME, answered=False, postponed=True) for plan in late],
+    }
+
+
+def _judge(state: State, space: SearchSpace) -> Update:
+    """One call of the judge a step, so that a stop or a kill loses at most one."""
+    if state.queue:
+        measurements = space.measure([state.candidates[name] for name in state.queue])
+        done = {each.candidate for each in measurements}
+        return {"queue": [name for name in state.queue if name not in done], "measurements": measurements}
+    leader = space.next_to_verify(state)
+    if leader is None:
+        return {}
+    space.run.say("verifier", f"running every case on {leader.strategy}")
+    measurement = space.verify(leader)
+    if measurement.accepted:
+        return {"measurements": [measurement]}
+    dropped_for_it = [name for name, incumbent in state.dropped.items() if incumbent == leader.id]
+    return _queued(state, dropped_for_it) | {"measurements": [measurement], "allowance": None}
+
+
+def _remember(state: State, space: SearchSpace) -> Update:
+    space.remember(state)
+    return {}
+
+
+def _export(state: State, runtime: Runtime[SearchSpace]) -> Update:
+    return {"result": runtime.context.conclude(state, "finished")}
+
+
+def _step(phase: str, work: Callable[[State, SearchSpace], Update]) -> Any:
+    """A node that starts only within budget, and whose time is logged."""
+
+    def node(state: State, runtime: Runtime[SearchSpace]) -> Update:
+        space = runtime.context
+        space.run.budget.check()
+        with space.run.phase(phase):
+            update = space.bounded(phase, partial(work, state, space))
         State(run="", **update)  # LangGraph would drop an unknown key, and checkpoint a value of the wrong type
         return update
 
@@ -187,19 +189,16 @@ def _step(phase: str, work: Callable[[Any, Run], Update]) -> Any:
 
 def _fan_out(otherwise: str) -> Callable[[State], list[Send] | str]:
     def route(state: State) -> list[Send] | str:
-        return [Send("writer", plan) for plan in state.plans] or otherwise
+        return [Send("writer", plan) for plan in state.plans] or ("verifier" if state.queue else otherwise)
 
     return route
 
 
-def _more_to_judge(state: State, runtime: Runtime[Run]) -> str:
-    if state.queue and not state.auditing and runtime.context.options.critic != "off":
+def _more_to_judge(state: State, runtime: Runtime[SearchSpace]) -> str:
+    space = runtime.context
+    if state.queue and not state.auditing and space.has_critic:
         return "critic"
-    return "verifier" if state.queue or verifier.next_to_prove(state, runtime.context) else "memory"
-
-
-def _next_round(state: State, plans: list[Plan], allowance: int | None = None) -> Update:
-    return {"round": state.round + 1, "plans": plans, "allowance": allowance}
+    return "verifier" if state.queue or space.next_to_verify(state) else "memory"
 
 
 def _queued(state: State, queue: list[str]) -> Update:

@@ -1,41 +1,124 @@
-"""Optimises one task: measures the baselines, then starts or resumes the graph."""
+"""Optimises one PyTorch task: the space of its kernels, and the search of it."""
 
-import hashlib
-import json
-import sqlite3
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.checkpoint.sqlite import SqliteSaver
-from langsmith import tracing_context
 from pydantic import ValidationError
 
-from hotloop.agents.search.budget import Stopped, spent
-from hotloop.agents.search.conclude import conclude
+from hotloop.agents.llm import model_planner
+from hotloop.agents.search import conclude, critic, planner, tuner, verifier, writer
+from hotloop.agents.search.budget import Stopped
+from hotloop.agents.search.checkpoints import resumable, thread_name
 from hotloop.agents.search.control import Control
-from hotloop.agents.search.folders import RUNS, folder_name, own_folder
-from hotloop.agents.search.graph import build_graph
-from hotloop.agents.search.identity import hardware_of
-from hotloop.agents.search.interrupt import deferred_interrupt
+from hotloop.agents.search.folders import RUNS, folder_name
+from hotloop.agents.search.graph import SearchSpace
 from hotloop.agents.search.loading import out_of_time
+from hotloop.agents.search.machine import require_room
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.prepare import prepare
 from hotloop.agents.search.result import Result
-from hotloop.agents.search.run import Run
-from hotloop.agents.search.state import CHECKPOINTED, STATE_VERSION, State
+from hotloop.agents.search.run import TaskRun, hardware_of
+from hotloop.agents.search.state import Draft, Plan, State, Update
 from hotloop.agents.search.workbench import Workbench
-from hotloop.memory.events import EventLog, Listener, RunEnded, RunStarted, phase_seconds
-from hotloop.memory.files import StorageError, sqlite_cause, write_whole
-from hotloop.old_names import OLD_CHECKPOINTED
+from hotloop.memory.events import Listener, RunEnded
+from hotloop.memory.records import Candidate, Measurement
 from hotloop.tasks import Task
 
-MOST_STEPS = 2000  # several times what the deepest effort can take
-MOST_WRITERS = 32
+POLL_S = 0.1
+
+
+class TaskSpace(SearchSpace):
+    """Kernels from the compiler, memory, the user and a model."""
+
+    run: TaskRun
+
+    def __init__(self, run: TaskRun) -> None:
+        self.run, self.has_critic = run, run.options.critic != "off"
+
+    def plan(self, state: State) -> Update:
+        run = self.run
+        if run.trial.baselines.degenerate:
+            return {"plans": []}
+        if state.round == 0:
+            run.bench.compilers.cancel_waiting()  # what `prepare` guessed: those still wanted are asked for again
+        if plans := planner.keyless_plans(state, run):
+            return state.next_round(plans)
+        return planner.model_round(state, run, partial(model_planner.fresh_plans, state, run))
+
+    def write(self, plan: Plan) -> Draft:
+        unnamed = {"user": "your kernel", "recall": "memory's best kernel"}
+        self.run.say("writer", plan.idea or plan.strategy or unnamed[plan.kind])
+        return writer.write(plan, self.run, paced=True)
+
+    def compile(self, candidates: list[Candidate], round: int) -> list[Candidate]:
+        """A model's code is left for the sandbox to compile. When time is short, slow ones wait for a later round."""
+        run = self.run
+        jobs = {each.id: run.bench.compilers.submit(run.kernel(each.id)) for each in candidates if each.trusted}
+        run.say("compiler", f"compiling {len(jobs)} kernels")
+        while wait(jobs.values(), POLL_S).not_done:
+            run.budget.check()
+            if run.budget.hurried(round) and any(job.done() and not job.result().error for job in jobs.values()):
+                break
+        ready = [each for each in candidates if not each.trusted]
+        for candidate in (each for each in candidates if each.trusted and jobs[each.id].done()):
+            compiled = jobs[candidate.id].result()
+            if compiled.error:
+                require_room(compiled.error)
+            ready.append(candidate.model_copy(update={"stats": dict(compiled.stats), "error": compiled.error}))
+        if len(ready) < len(candidates):
+            run.bench.compilers.forget()
+        return ready
+
+    def screen(self, state: State) -> list[str]:
+        return critic.screen(state, self.run)
+
+    def choose(self, state: State) -> Update:
+        return critic.choose(state, self.run)
+
+    def measure(self, queue: list[Candidate]) -> list[Measurement]:
+        self.run.say("verifier", f"measuring {queue[0].strategy}, {len(queue) - 1} more to go")
+        measurement = verifier.measure(queue[0], self.run)
+        critic.keep_score(measurement, self.run)
+        return [measurement]
+
+    def next_to_verify(self, state: State) -> Candidate | None:
+        return verifier.next_to_verify(state, self.run)
+
+    def verify(self, candidate: Candidate) -> Measurement:
+        return verifier.verify(candidate, self.run)
+
+    def remember(self, state: State) -> None:
+        conclude.remember(state, self.run)
+
+    def tune(self, state: State) -> Update:
+        """The compiler's leading strategies first, then each kernel that a model or the user wrote."""
+        run = self.run
+        if state.postponed_plans():
+            return {"plans": []}
+        effort, seed, build = run.effort, run.options.seed, partial(writer.candidate_id, run)
+        if state.tuning_rounds < effort.tuning_rounds:
+            drafts = effort.tuning_width * critic.drafts_per_measurement(state, run)
+            if plans := tuner.tuning_plans(state, run.strategies, drafts, seed, build):
+                run.say("tuner", f"round {state.tuning_rounds + 1} of {effort.tuning_rounds}: {len(plans)} settings")
+                return state.next_round(plans, effort.tuning_width) | {"tuning_rounds": state.tuning_rounds + 1}
+        update: Update = {"plans": [], "tuning_rounds": effort.tuning_rounds}
+        if plans := tuner.variant_plans(state, effort, seed, build):
+            rounds = {each.strategy: state.family_rounds.get(each.strategy, 0) + 1 for each in plans}
+            run.say("tuner", f"{len(plans)} settings of {', '.join(rounds)}")
+            update |= state.next_round(plans) | {"family_rounds": state.family_rounds | rounds}
+        return update
+
+    def conclude(self, state: State, stop_reason: str) -> Result:
+        return conclude.conclude(state, self.run, stop_reason)
+
+    def bounded(self, phase: str, step: Callable[[], Update]) -> Update:
+        # An interrupt could end the worker of the user's kernel, which certifying must race.
+        whole = phase == "measure" and self.run.trial.baselines.fastest == "user"
+        return step() if whole else self.run.budget.bounded(step)
 
 
 def search(
@@ -58,42 +141,15 @@ def search(
     started, control = started or time.monotonic(), control or Control()
     thread = _thread_name(task, options, bench, own_kernel)
     folder = (folder or run_folder(task, options, bench, own_kernel)).absolute()
-    config: Any = {
-        "configurable": {"thread_id": thread},
-        "recursion_limit": MOST_STEPS,
-        "max_concurrency": MOST_WRITERS,
-    }
-    with ExitStack() as stack:
-        stack.enter_context(own_folder(folder))
-        stack.enter_context(tracing_context(enabled=False))  # whatever LANGSMITH_* variables are set
-        checkpoints = folder / "checkpoints.sqlite"
-        saver = stack.enter_context(_checkpoints(checkpoints))
-        graph = build_graph().compile(checkpointer=saver)
-
-        with _checkpoint_errors(checkpoints, Exception):  # msgpack, pydantic and LangGraph each have their own
-            earlier = graph.get_state(config).values
-        resumed = "run" in earlier and not earlier.get("result")
-        if not resumed:
-            saver.delete_thread(thread)
-        name = earlier["run"] if resumed else uuid.uuid4().hex[:12]
-        log = EventLog(folder / "events.jsonl", name, listener)
-        log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=resumed))
-
-        control.attach(log)
-
-        run = Run(task, options, bench, folder, log, started, control.stopped, own_kernel)
+    with resumable(folder, thread, task.name, bench.target.name, listener) as graph, ExitStack() as stack:
+        control.attach(graph.log)
+        run = TaskRun(task, options, bench, folder, graph.log, started, control.stopped, own_kernel)
         stack.callback(bench.compilers.forget)
         try:
             stack.enter_context(prepare(run, whole_baselines))
         except Stopped:
-            return _unprepared(run, resumed)
-        with deferred_interrupt(run.interrupt):
-            try:
-                start = None if resumed else State(run=name)
-                return graph.invoke(start, config, context=run, durability="sync")["result"]
-            except Stopped as stop:
-                # The checkpoint stays where it is, so the same command goes on from there.
-                return conclude(State(**graph.get_state(config).values), run, str(stop))
+            return _unprepared(run, graph.resumed)
+        return graph.search(TaskSpace(run))
 
 
 def run_folder(task: Task, options: Options, bench: Workbench, own_kernel: str | None = None) -> Path:
@@ -101,21 +157,17 @@ def run_folder(task: Task, options: Options, bench: Workbench, own_kernel: str |
     return (RUNS / f"{folder_name(task.name)}-{_thread_name(task, options, bench, own_kernel)[:6]}").absolute()
 
 
-def _unprepared(run: Run, resumed: bool) -> Result:
+def _unprepared(run: TaskRun, resumed: bool) -> Result:
     """The time ran out before the first step. What an earlier command of this run exported still stands."""
     doing = "timing the baselines" if run.trace or run.untraceable else "tracing the reference"
     facts = {"task_hash": run.task.hash, "hardware": hardware_of(run.bench.target), "precision": run.options.precision}
-    cost = spent(run.log.events)
-    paid = {"usd": cost.usd if cost.priced else None, "tokens": cost.tokens, "gpu_s": round(cost.gpu_s, 3)}
-    where = {"folder": str(run.folder), "phases": phase_seconds(run.log.events)}
-    result = out_of_time(run.task.name, doing, run.options, run.started, **facts, **paid, **where)
+    result = out_of_time(run.task.name, doing, run.options, run.started, **facts)
     ended = resumed and any(isinstance(event, RunEnded) for event in run.log.events)
     earlier = read_result(run.folder) if ended else None
     if earlier and earlier.kernel and earlier.model_dump(include=set(facts)) == facts and Path(earlier.kernel).exists():
-        result = earlier.model_copy(update=result.model_dump(include={"stop_reason", "seconds", "settings", *paid}))
-    write_whole(run.folder / "result.json", result.model_dump_json(indent=2))
-    run.log.append(RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
-    return result
+        found = earlier.model_dump(exclude={"seconds", "settings", "usd", "tokens", "gpu_s"})
+        return run.end(Result, **found | {"stop_reason": result.stop_reason})
+    return run.end(Result, **result.model_dump(exclude_unset=True))
 
 
 def read_result(folder: Path) -> Result | None:
@@ -124,27 +176,5 @@ def read_result(folder: Path) -> Result | None:
     return None
 
 
-@contextmanager
-def _checkpoint_errors(path: Path, kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        if isinstance(error, sqlite3.OperationalError):
-            raise StorageError(f"cannot write {path}: {sqlite_cause(error, path)}") from error
-        cause = str(error).partition("\n")[0]
-        raise StorageError(f"cannot read {path}: {cause}. Delete it to start the run again") from error
-
-
-@contextmanager
-def _checkpoints(path: Path) -> Iterator[SqliteSaver]:
-    with _checkpoint_errors(path, sqlite3.Error), closing(sqlite3.connect(path, check_same_thread=False)) as connection:
-        serializer = JsonPlusSerializer(allowed_msgpack_modules=[*CHECKPOINTED, *OLD_CHECKPOINTED])
-        saver = SqliteSaver(connection, serde=serializer)
-        saver.setup()
-        connection.execute("PRAGMA synchronous = NORMAL")  # outlives a kill; a power cut loses only the last steps
-        yield saver
-
-
 def _thread_name(task: Task, options: Options, bench: Workbench, own_kernel: str | None) -> str:
-    identity = [STATE_VERSION, task.hash, repr(bench.target), options.identity() | {"device": None}, own_kernel]
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    return thread_name(task.hash, repr(bench.target), options.identity() | {"device": None}, own_kernel)

@@ -35,8 +35,8 @@ class Effort:
     model_rounds: int
     model_width: int  # plans that the model writes in parallel
     repairs: int  # further tries for a model's kernel that was rejected
-    family_rounds: int  # of tuning, for each kernel that a model or the user wrote
-    family_width: int
+    variant_rounds: int  # of tuning, for each kernel that a model or the user wrote
+    variant_width: int
 
 
 EFFORTS = {
@@ -47,8 +47,8 @@ EFFORTS = {
         model_rounds=1,
         model_width=2,
         repairs=1,
-        family_rounds=1,
-        family_width=3,
+        variant_rounds=1,
+        variant_width=3,
     ),
     "normal": Effort(
         seeds=16,
@@ -57,8 +57,8 @@ EFFORTS = {
         model_rounds=2,
         model_width=3,
         repairs=2,
-        family_rounds=2,
-        family_width=4,
+        variant_rounds=2,
+        variant_width=4,
     ),
     "deep": Effort(
         seeds=32,
@@ -67,8 +67,8 @@ EFFORTS = {
         model_rounds=4,
         model_width=4,
         repairs=3,
-        family_rounds=4,
-        family_width=6,
+        variant_rounds=4,
+        variant_width=6,
     ),
 }
 
@@ -111,6 +111,9 @@ class Options(BaseModel):
             return {}
         planner = (self.planner_model or self.model, self.planner_api_base or self.api_base)
         return {"planner": planner, "writer": (self.model, self.api_base)}
+
+    def unlimited(self) -> "Options":
+        return self.model_copy(update=dict.fromkeys(BUDGETS))
 
     def stated(self) -> dict[str, Any]:
         """What a result says of the options behind it."""

@@ -1,17 +1,18 @@
 """The planner chooses what the writers try next."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import zip_longest
 
 from hotloop.agents.policy.plans import PLAYED, game_plans
 from hotloop.agents.search import recall
+from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.options import Effort
-from hotloop.agents.search.run import Run
-from hotloop.agents.search.state import Plan, State
+from hotloop.agents.search.run import Run, TaskRun
+from hotloop.agents.search.state import Plan, State, Update
 from hotloop.tools.compiler import Strategy
 
 
-def keyless_plans(state: State, run: Run) -> list[Plan]:
+def keyless_plans(state: State, run: TaskRun) -> list[Plan]:
     """The next round that needs no model. None are left once the list is empty."""
     if plans := state.postponed_plans():
         return plans
@@ -25,7 +26,7 @@ def keyless_plans(state: State, run: Run) -> list[Plan]:
     return plans
 
 
-def first_plans(run: Run, strategies: Sequence[Strategy]) -> list[Plan]:
+def first_plans(run: TaskRun, strategies: Sequence[Strategy]) -> list[Plan]:
     """What memory suggests, then the strategies' seeds unless the search is a game."""
     remembered, suspects = recall.opening(run, strategies)
     if run.options.search in PLAYED:
@@ -45,7 +46,22 @@ def seed_plans(strategies: Sequence[Strategy], effort: Effort, suspects: Contain
     return sorted(in_turn, key=lambda plan: plan.strategy in suspects)[: effort.seeds]
 
 
-def retry_plans(state: State, effort: Effort) -> list[Plan]:
+def model_round(state: State, run: Run, fresh_plans: Callable[[], list[Plan]]) -> Update:
+    """Repairs, or else new plans while the model has rounds left or the user has new wishes. Raises Stopped."""
+    if not run.models:
+        return {"plans": []}
+    retries, wishes = _retry_plans(state, run.effort), len(run.wishes)
+    if not retries and state.model_rounds >= run.effort.model_rounds and wishes == state.wishes_heard:
+        return {"plans": []}
+    if stop_reason := run.models["writer"].stop_reason:
+        raise Stopped(stop_reason)
+    if retries:
+        run.say("planner", f"{len(retries)} plans to try again")
+        return state.next_round(retries)
+    return state.next_round(fresh_plans()) | {"model_rounds": state.model_rounds + 1, "wishes_heard": wishes}
+
+
+def _retry_plans(state: State, effort: Effort) -> list[Plan]:
     """Another try for each of the model's plans that has given no right kernel, while it has tries left."""
     plans = []
     for draft in state.last_tries():

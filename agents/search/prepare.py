@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from hotloop.agents.search import planner, writer
-from hotloop.agents.search.disk import CacheMended
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.machine import CacheMended
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.workbench import open_trial
 from hotloop.memory.events import BaselinesTimed, Notice
 from hotloop.tasks import TaskError
@@ -21,7 +21,7 @@ FLOAT32_ERROR, TF32_ERROR, HALF_ERROR = 1e-6, 3e-4, 3e-3
 
 
 @contextmanager
-def prepare(run: Run, whole_baselines: bool = False) -> Iterator[None]:
+def prepare(run: TaskRun, whole_baselines: bool = False) -> Iterator[None]:
     """Raises Stopped if the time runs out."""
     if run.task.assumes and run.task.assumes.refusal:
         raise TaskError(f"{run.task.name}: {run.task.assumes.refusal}")
@@ -57,7 +57,7 @@ def prepare(run: Run, whole_baselines: bool = False) -> Iterator[None]:
         yield
 
 
-def _trace_and_start(run: Run) -> None:
+def _trace_and_start(run: TaskRun) -> None:
     run.say("planner", "tracing the reference")
     with run.phase("trace"):
         module, inputs = run.sketch
@@ -76,7 +76,7 @@ def _trace_and_start(run: Run) -> None:
                 writer.write(plan, run)
 
 
-def _likely_tolerance(run: Run, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:
+def _likely_tolerance(run: TaskRun, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:
     """A guess at what the judge is measuring, so that compiling can start. A wrong one only wastes that start."""
     if run.options.precision == "half" or any(x.is_floating_point() and x.itemsize == 2 for x in tensors):
         return HALF_ERROR

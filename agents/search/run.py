@@ -1,94 +1,102 @@
-"""One task's live resources: what the agents share that a checkpoint cannot hold."""
+"""A run's live resources: what the agents share that a checkpoint cannot hold."""
 
 import functools
 import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from hotloop.agents.critic import storage
 from hotloop.agents.critic.panel import Panel
 from hotloop.agents.critic.reading import LOCAL
-from hotloop.agents.llm.sources import Model, connect
-from hotloop.agents.search.budget import Budget
-from hotloop.agents.search.identity import problem_of
+from hotloop.agents.llm.sources import FileExchange, Model, connect
+from hotloop.agents.search.budget import Budget, spent
 from hotloop.agents.search.options import EFFORTS, Options
+from hotloop.agents.search.result import Result
 from hotloop.agents.search.workbench import Workbench
-from hotloop.memory.events import AgentActed, EventLog, Notice, PhaseTimed, Steered
+from hotloop.memory.events import (
+    AgentActed,
+    CandidateJudged,
+    EventLog,
+    Notice,
+    PhaseTimed,
+    RunEnded,
+    Steered,
+    phase_seconds,
+)
 from hotloop.memory.files import write_whole
-from hotloop.memory.records import Candidate, Problem, kernel_id
+from hotloop.memory.outline import outline
+from hotloop.memory.records import Candidate, Measurement, Outline, Problem, Stage, kernel_id
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace
-from hotloop.tools.judge import Trial
+from hotloop.tools.judge import Trial, Verdict
+from hotloop.tools.target import Target
+
+R = TypeVar("R", bound=Result)
 
 
-@dataclass
 class Run:
-    task: Task
-    options: Options
-    bench: Workbench
-    folder: Path
-    log: EventLog
-    started: float  # by time.monotonic
-    interrupt: threading.Event = field(default_factory=threading.Event)
-    own_kernel: str | None = None  # the text of the file that --from names
-    trial: Trial = field(init=False, repr=False)  # this and the next three are set by `prepare`
-    trace: Trace | None = None
-    untraceable: str = ""  # why there is no trace
-    inputs: str = ""  # their dtypes and shapes, in words
+    """What every kind of search has. `started` is by time.monotonic, and `gpu_seconds` reads the judge's total."""
 
-    def __post_init__(self) -> None:
-        options = self.options
-        self._earlier = len(self.log.events)  # those of the commands before this one
+    def __init__(
+        self,
+        options: Options,
+        folder: Path,
+        log: EventLog,
+        started: float,
+        gpu_seconds: Callable[[], float],
+        interrupt: threading.Event | None = None,
+    ) -> None:
+        self.options, self.folder, self.log, self.started = options, folder, log, started
+        self.interrupt = interrupt or threading.Event()
         self.effort = EFFORTS[options.effort]
-        self.budget = Budget(options, self.log, self.interrupt, self.started)
-        connected = {model: connect(*model, self.budget, self.log, self.folder) for model in options.roles().values()}
+        self.budget = Budget(options, log, self.interrupt, started)
+        connected = {model: connect(*model, self.budget, log, folder) for model in options.roles().values()}
         self.models = {role: connected[model] for role, model in options.roles().items()}
         self.critic_model: Model | None = None  # apart from `models`, since it alone does not make the planner ask
-        if options.critic != "off" and options.critic_model and not options.critic_model.startswith(LOCAL):
-            self.critic_model = connect(options.critic_model, options.api_base, self.budget, self.log, self.folder)
-        self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
-        self.exported: dict[str, str] = {}  # each candidate's id by its generated code, which many knobs leave as it is
-        self.building_s: defaultdict[tuple[int, str], float] = defaultdict(float)  # by round and strategy
+        self.verdicts: dict[str, Verdict] = {}  # each candidate's latest in this command
         self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
-
-    @functools.cached_property
-    def problem(self) -> Problem:
-        return problem_of(self.task, self.trace, self.bench.target, self.options)
-
-    @functools.cached_property
-    def panel(self) -> Panel:
-        return storage.open_panel(self.problem.hardware, self.bench.target.device, self.bench.memory, self.log.run)
-
-    @functools.cached_property
-    def sketch(self) -> tuple[nn.Module, list[Any]]:
-        return self.task.sketch()
+        self._gpu_seconds = gpu_seconds
+        self._earlier = len(log.events)  # those of the commands before this one
 
     @property
     def wishes(self) -> list[str]:
         return [event.text for event in list(self.log.events) if isinstance(event, Steered)]
 
-    @property
-    def baselines_us(self) -> dict[str, float]:
-        entries = self.trial.baselines.entries
-        return {entry.name: entry.median_us for entry in entries if entry.median_us and not entry.dropped}
+    def record(self, verdict: Verdict, candidate: str, stage: Stage, baseline_us: float | None = None) -> Measurement:
+        """Logs a verdict, and returns what the state and memory keep of it."""
+        self.verdicts[candidate] = verdict
+        measurement = Measurement.of(verdict, candidate, stage, baseline_us)
+        judged = measurement.model_dump(exclude={"baseline_us", "kernel_us"})
+        self.log.append(CandidateJudged(**judged, speedup=measurement.speedup, seconds=verdict.seconds))
+        return measurement
 
-    @functools.cached_property
-    def strategies(self) -> list[Strategy]:
-        return self.strategies_at(self.trial.baselines.tolerance)
-
-    def strategies_at(self, tolerance: float) -> list[Strategy]:
-        if self.trace is None:
-            return []
-        return compiler.strategies(self.trace, self.bench.target, tolerance)
+    def end(self, kind: type[R], **fields: Any) -> R:
+        """Writes result.json, with what the run has cost, and logs its end."""
+        cost = spent(self.log.events)
+        exchanges = [model for model in (*self.models.values(), self.critic_model) if isinstance(model, FileExchange)]
+        facts: dict[str, Any] = {
+            "prompts": sorted({str(path) for model in exchanges for path in model.waiting}),
+            "usd": cost.usd if cost.priced else None,
+            "tokens": cost.tokens,
+            "gpu_s": round(cost.gpu_s, 3),
+            "seconds": round(time.monotonic() - self.started, 3),
+            "phases": phase_seconds(self.log.events),
+            "precision": self.options.precision,
+            "folder": str(self.folder),
+            "settings": self.options.stated(),
+        }
+        result = kind(**facts | fields)
+        write_whole(self.folder / "result.json", result.model_dump_json(indent=2))
+        self.log.append(RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
+        return result
 
     def keep(self, kernel: str) -> str:
         """Saves a candidate's kernel file, and returns the candidate's id."""
@@ -115,9 +123,81 @@ class Run:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        judge = self.bench.judge
-        started, gpu_s = time.monotonic(), judge.gpu_seconds
+        started, gpu_s = time.monotonic(), self._gpu_seconds()
         try:
             yield
         finally:
-            self.log.append(PhaseTimed(phase=name, seconds=time.monotonic() - started, gpu_s=judge.gpu_seconds - gpu_s))
+            self.log.append(
+                PhaseTimed(phase=name, seconds=time.monotonic() - started, gpu_s=self._gpu_seconds() - gpu_s)
+            )
+
+
+class TaskRun(Run):
+    """A run on a PyTorch task. `own_kernel` is the text of the file that --from names."""
+
+    trial: Trial  # this and the next three are set by `prepare`
+    trace: Trace | None = None
+    untraceable = ""  # why there is no trace
+    inputs = ""  # their dtypes and shapes, in words
+
+    def __init__(
+        self,
+        task: Task,
+        options: Options,
+        bench: Workbench,
+        folder: Path,
+        log: EventLog,
+        started: float,
+        interrupt: threading.Event | None = None,
+        own_kernel: str | None = None,
+    ) -> None:
+        super().__init__(options, folder, log, started, lambda: bench.judge.gpu_seconds, interrupt)
+        self.task, self.bench, self.own_kernel = task, bench, own_kernel
+        if options.critic != "off" and options.critic_model and not options.critic_model.startswith(LOCAL):
+            self.critic_model = connect(options.critic_model, options.api_base, self.budget, log, folder)
+        self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
+        self.exported: dict[str, str] = {}  # each candidate's id by its generated code, which many knobs leave as it is
+        self.building_s: defaultdict[tuple[int, str], float] = defaultdict(float)  # by round and strategy
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return problem_of(self.task, self.trace, self.bench.target, self.options)
+
+    @functools.cached_property
+    def panel(self) -> Panel:
+        return storage.open_panel(self.problem.hardware, self.bench.target.device, self.bench.memory, self.log.run)
+
+    @functools.cached_property
+    def sketch(self) -> tuple[nn.Module, list[Any]]:
+        return self.task.sketch()
+
+    @property
+    def baselines_us(self) -> dict[str, float]:
+        entries = self.trial.baselines.entries
+        return {entry.name: entry.median_us for entry in entries if entry.median_us and not entry.dropped}
+
+    @functools.cached_property
+    def strategies(self) -> list[Strategy]:
+        return self.strategies_at(self.trial.baselines.tolerance)
+
+    def strategies_at(self, tolerance: float) -> list[Strategy]:
+        if self.trace is None:
+            return []
+        return compiler.strategies(self.trace, self.bench.target, tolerance)
+
+
+def hardware_of(target: Target) -> str:
+    """The name under which memory knows a machine."""
+    return target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads"
+
+
+def problem_of(task: Task, trace: Trace | None, target: Target, options: Options) -> Problem:
+    return Problem(
+        task=task.name,
+        task_hash=task.hash,
+        structure=trace.structure if trace else "",
+        hardware=hardware_of(target),
+        precision=options.precision,
+        frozen_weights=options.frozen_weights,
+        outline=outline(trace.lowered.program, target.device) if trace else Outline(),
+    )

@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
 
 from hotloop.agents.search.budget import OUT_OF_TIME
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.optimize import read_result, run_folder, search
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.result import Result
-from hotloop.agents.search.size_range_report import Judged, certificate_path, mean, point_name, summary
+from hotloop.agents.search.result import Bucket, JudgedSize, Result
 from hotloop.agents.search.workbench import Workbench, open_trial
 from hotloop.memory.events import AgentActed, EventLog, Listener, Notice, RunEnded, RunStarted
 from hotloop.memory.files import write_whole
@@ -20,6 +21,11 @@ from hotloop.tools import compiler
 from hotloop.tools.compiler import Built, Recipe
 from hotloop.tools.export import combine, kernel_source
 from hotloop.tools.judge import Certificate
+from hotloop.tools.judge.results import CLEAR_GAIN
+
+Judged = dict[Dims, list[Certificate]]
+
+_RATIOS = ("speedup", "speedup_eager", "speedup_compile")
 
 
 def search_any(
@@ -74,7 +80,7 @@ def search_range(
             raced = {bucket: _certify(task, bucket, draft, options, bench, log) for bucket in gaps}
             judged = {bucket: each for bucket, each in raced.items() if each[-1].verdict.accepted} | judged
 
-        result = summary(task, options, found, reasons, judged, joined, folder)
+        result = _summary(task, options, found, reasons, judged, joined, folder)
         if result.kernel:
             _export(draft, judged, folder)
         result = result.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
@@ -123,7 +129,7 @@ def _certify(
 ) -> list[Certificate]:
     certificates = []
     for point in probes(bucket):
-        log.append(AgentActed(agent="verifier", doing=f"certifying the whole op at {point_name(point)}"))
+        log.append(AgentActed(agent="verifier", doing=f"certifying the whole op at {_point_name(point)}"))
         with open_trial(bench.judge, task.sized(point), options) as trial:
             certificates.append(trial.certify(kernel, trusted=True))
         if not certificates[-1].verdict.accepted:
@@ -135,8 +141,8 @@ def _flaw(certificates: Sequence[Certificate]) -> str:
     """What takes a kernel's place is eager code, so a kernel stays if it beats that, and the report has the rest."""
     last = certificates[-1]
     if not last.verdict.accepted:
-        return f"its kernel was rejected at {point_name(last.task.dims)}: {last.verdict.reason}"
-    gain = mean([each.verdict.speedup_eager for each in certificates])
+        return f"its kernel was rejected at {_point_name(last.task.dims)}: {last.verdict.reason}"
+    gain = _mean([each.verdict.speedup_eager for each in certificates])
     return "" if gain and gain > 1 else f"its kernel ran at {gain or 0:.2f}x eager"
 
 
@@ -146,5 +152,116 @@ def _export(draft: Path, judged: Judged, folder: Path) -> None:
     certificates = [each.model_copy(update={"kernel": str(kernel)}) for found in judged.values() for each in found]
     (folder / "certificates").mkdir(exist_ok=True)
     for each in certificates:
-        each.save(certificate_path(folder, each))
+        each.save(_certificate_path(folder, each))
     certificates[-1].save(folder / "certificate.json")
+
+
+def _point_name(dims: Dims) -> str:
+    return "-".join(f"{dim.name}-{dim.size}" for dim in dims)
+
+
+def _mean(ratios: Sequence[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio]
+    return geometric_mean(known) if ratios and len(known) == len(ratios) else None
+
+
+def _certificate_path(folder: Path, certificate: Certificate) -> Path:
+    return folder / "certificates" / f"{_point_name(certificate.task.dims)}.json"
+
+
+def _raced(
+    bucket: Dims, strategy: str | None, reason: str, certificates: Sequence[Certificate], folder: Path | None
+) -> Bucket:
+    judged = [
+        JudgedSize(
+            sizes={dim.name: dim.size for dim in each.task.dims},
+            time_us=each.verdict.median_us or 0.0,
+            baseline=each.baselines.fastest,
+            speedup_interval=timing.interval,
+            certificate=str(_certificate_path(folder, each)) if folder else None,
+            **each.verdict.model_dump(include=set(_RATIOS)),
+        )
+        for each in certificates
+        if (timing := each.verdict.timing) and timing.interval
+    ]
+    return Bucket(
+        ranges=ranges_of(bucket), strategy=None if reason else strategy, reason=reason, judged=judged, **_means(judged)
+    )
+
+
+def _unraced(bucket: Dims, reason: str, searched: Result | None) -> Bucket:
+    """Eager code runs here, and counts as what it is against the other baselines."""
+    times = searched.baselines_us if searched else {}
+    ratios: dict[str, Any] = dict.fromkeys(_RATIOS, 1.0) | {"speedup_compile": None}
+    if "eager" in times:
+        ratios["speedup"] = min(times.values()) / times["eager"]
+        ratios["speedup_compile"] = times["compile"] / times["eager"] if "compile" in times else None
+    return Bucket(ranges=ranges_of(bucket), strategy=None, reason=reason, **ratios)
+
+
+def _means(rows: Sequence[JudgedSize | Bucket]) -> dict[str, Any]:
+    return {name: _mean([getattr(row, name) for row in rows]) for name in _RATIOS}
+
+
+def _interval(rows: Sequence[Bucket]) -> tuple[float, float]:
+    """The geometric means of the ends, which is wider than the mean's own interval would be."""
+
+    def end(row: Bucket, side: int) -> float:
+        return _mean([each.speedup_interval[side] for each in row.judged]) or row.speedup or 1.0
+
+    return geometric_mean(end(row, 0) for row in rows), geometric_mean(end(row, 1) for row in rows)
+
+
+def _summary(
+    task: Task,
+    options: Options,
+    found: dict[Dims, Result],
+    reasons: dict[Dims, str],
+    judged: Judged,
+    joined: Built | None,
+    folder: Path,
+) -> Result:
+    """`joined` is the op that was judged, if there was one."""
+
+    def rows(exported: bool) -> list[Bucket]:
+        return [
+            _raced(bucket, found[bucket].strategy, reason, judged[bucket], folder if exported else None)
+            if bucket in judged
+            else _unraced(bucket, reason, found.get(bucket))
+            for bucket, reason in reasons.items()
+        ]
+
+    searches, figures = list(found.values()), rows(exported=False)
+    means, (low, high) = _means(figures), _interval(figures)
+    statuses, last = {each.status for each in searches}, searches[-1]
+    fields: dict[str, Any]
+    if judged and joined and low > CLEAR_GAIN:
+        fields = {
+            "status": "improved",
+            "speedup_interval": (low, high),
+            "kernel": str(folder / "kernel.py"),
+            "certificate": str(folder / "certificate.json"),
+            "origin": "memory"
+            if all(found[each].origin == "memory" for each in judged if not reasons[each])
+            else "compiler",
+            **{name: getattr(joined, name) for name in ("algebraic", "fallback_ops", "library_ops")},
+            **means,
+        }
+    elif statuses in ({"failed"}, {"degenerate"}):
+        fields = {"status": last.status, "reason": last.reason}
+    else:
+        reason = f"over the whole range the op ran at {means['speedup']:.2f}x the fastest baseline"
+        fields = {"status": "kept_baseline", "speedup": 1.0, "reason": f"{reason} ({low:.2f} to {high:.2f})"}
+    return Result(
+        task=task.name,
+        stop_reason=next((each.stop_reason for each in searches[::-1] if each.stop_reason != "finished"), "finished"),
+        buckets=rows(fields["status"] == "improved"),
+        time_us=next((each.time_us for each in searches[::-1] if each.time_us), None),  # in the largest bucket with one
+        measurements=sum(each.measurements for each in searches),
+        gpu_s=round(sum(each.gpu_s for each in searches), 3),
+        task_hash=task.hash,
+        settings=options.stated(),
+        folder=str(folder),
+        **last.model_dump(include={"baseline", "hardware", "precision"}),
+        **fields,
+    )

@@ -1,7 +1,8 @@
 """The graph's state: all that a resumed run needs, and nothing that cannot be checkpointed."""
 
 import operator
-from typing import Annotated, Literal
+from collections.abc import Callable, Hashable
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,6 +11,8 @@ from hotloop.memory.records import Candidate, Measurement, Record
 
 STATE_VERSION = 3  # checkpoints of another version are not resumed
 INCUMBENT_MARGIN = 0.98  # a newcomer must beat the remembered kernel by more than timing noise
+
+Update = dict[str, Any]  # what a step changes, by field of the state
 
 
 class Elite(Record):
@@ -64,7 +67,7 @@ class State(BaseModel):
     run: str
     round: int = 0
     tuning_rounds: int = 0
-    family_rounds: dict[str, int] = {}  # of tuning, by the family of a model's or the user's kernel
+    family_rounds: dict[str, int] = {}  # of tuning, for each text that a model or the user wrote
     model_rounds: int = 0
     wishes_heard: int = 0
     plans: list[Plan] = []  # this round's
@@ -78,6 +81,14 @@ class State(BaseModel):
     readings: dict[str, Forecast] = {}
     measurements: Annotated[list[Measurement], operator.add] = []
     result: Result | None = None
+
+    def after(self, update: Update) -> "State":
+        """What the graph makes of an update: drafts and measurements are added, and other fields replaced."""
+        added = {name: getattr(self, name) + update.get(name, []) for name in ("drafts", "measurements")}
+        return self.model_copy(update=update | added)
+
+    def next_round(self, plans: list[Plan], allowance: int | None = None) -> Update:
+        return {"round": self.round + 1, "plans": plans, "allowance": allowance}
 
     def latest_drafts(self) -> list[Draft]:
         return [draft for draft in self.drafts if draft.plan.round == self.round]
@@ -94,9 +105,9 @@ class State(BaseModel):
 
     def tuned_us(self, draft: Draft) -> float | None:
         """The best time of any setting of the draft's kernel."""
-        family = self.candidates[draft.candidate.id].strategy if draft.candidate else None
+        text = self.candidates[draft.candidate.id].strategy if draft.candidate else None
         return next(
-            (each.time_us for each in self.standings() if self.candidates[each.candidate].strategy == family), None
+            (each.time_us for each in self.standings() if self.candidates[each.candidate].strategy == text), None
         )
 
     def standings(self) -> list[Measurement]:
@@ -104,6 +115,14 @@ class State(BaseModel):
         rejected = {each.candidate for each in self.measurements if not each.accepted}
         timed = [each for each in self.measurements if each.stage == "measured" and each.candidate not in rejected]
         return sorted((each for each in timed if each.time_us), key=self._handicapped_us)
+
+    def elites(self, niche: Callable[[Candidate], Hashable]) -> list[Elite]:
+        """A MAP-Elites archive: the fastest right candidate of each niche, fastest first."""
+        cells: dict[Hashable, Elite] = {}
+        for timing in self.standings():
+            candidate = self.candidates[timing.candidate]
+            cells.setdefault(niche(candidate), Elite(candidate=candidate, timing=timing))
+        return list(cells.values())
 
     def objection_to(self, draft: Draft) -> str | None:
         """Why a draft gave no working kernel, if it did not."""

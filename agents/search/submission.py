@@ -1,94 +1,144 @@
-"""A run with no search: whole kernel files go straight to the judge, and end in the same result as any other run."""
+"""Whole kernel files that no planner of ours chose: an MCP client's, another tool's, or a model's in a plain loop."""
 
 import hashlib
 import json
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from hotloop.agents.search import verifier
-from hotloop.agents.search.conclude import conclude
-from hotloop.agents.search.folders import own_folder
-from hotloop.agents.search.interrupt import deferred_interrupt
+from hotloop.agents.llm.answers import answer_in
+from hotloop.agents.llm.model_writer import MOST_FEEDBACK_CHARACTERS
+from hotloop.agents.llm.prompting import render
+from hotloop.agents.search import external_code, writer
+from hotloop.agents.search.budget import Stopped
+from hotloop.agents.search.checkpoints import resumable, thread_name
+from hotloop.agents.search.graph import SearchSpace
+from hotloop.agents.search.optimize import TaskSpace
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
-from hotloop.agents.search.run import Run
-from hotloop.agents.search.state import Draft, Plan, State
+from hotloop.agents.search.run import TaskRun
+from hotloop.agents.search.state import Draft, Plan, State, Update
 from hotloop.agents.search.workbench import Workbench, open_trial
-from hotloop.memory.events import BaselinesTimed, CandidateJudged, CandidateWritten, EventLog, RunStarted
+from hotloop.memory.events import BaselinesTimed
 from hotloop.memory.records import Candidate, Measurement, Origin
 from hotloop.tasks import Task
+from hotloop.tools.compiler import Illegal
 
 
-class Solo:
-    def __init__(self, run: Run, origin: Origin) -> None:
-        self.run = run
-        self._origin = origin
-        self._state = State(run=run.log.run)
+class Submissions(TaskSpace):
+    """Untrusted code meets every case and a race at once. Nothing is forecast or tuned. It plans only `kernel`."""
 
-    def submit(self, name: str, kernel: str) -> Measurement:
-        """Every case and a race, in the sandbox."""
-        run, state = self.run, self._state
-        candidate = Candidate(id=run.keep(kernel), origin=self._origin, strategy=name, text=kernel)
-        verdict = self._logged_verdict(candidate.id)
-        if verdict is None:
-            if self._origin == "model":
-                run.budget.check()
-            run.log.append(CandidateWritten(candidate=candidate.id, strategy=name, origin=self._origin))
-            with run.phase("measure"):
-                verdict = verifier.verify(candidate, run)
-        state.drafts.append(Draft(plan=self._plan(name), candidate=candidate))
-        if candidate.id not in state.candidates:
-            state.candidates[candidate.id] = candidate
-            state.measurements += [verdict.model_copy(update={"stage": "measured"}), verdict]
-        return verdict
+    screen, tune, next_to_verify = SearchSpace.screen, SearchSpace.tune, SearchSpace.next_to_verify
 
-    def refuse(self, name: str, reason: str, answered: bool = True) -> None:
-        """Records a try that gave no kernel."""
-        self._state.drafts.append(Draft(plan=self._plan(name), refusal=reason, answered=answered))
+    def __init__(self, run: TaskRun, kernel: str | None = None) -> None:
+        self.run, self._kernel = run, kernel
 
-    def conclude(self, stop_reason: str) -> Result:
-        return conclude(self._state, self.run, stop_reason)
+    def plan(self, state: State) -> Update:
+        wanted = self._kernel is not None and not state.round and not self.run.trial.baselines.degenerate
+        return state.next_round([Plan(kind="user", round=1, name="submitted")] * wanted)
 
-    def _plan(self, name: str) -> Plan:
-        return Plan(kind="model" if self._origin == "model" else "user", round=1, name=name)
+    def write(self, plan: Plan) -> Draft:
+        return Draft(plan=plan, candidate=self.candidate(self._kernel or "", "user", plan.name))
 
-    def _logged_verdict(self, candidate: str) -> Measurement | None:
-        """A resumed run judges nothing twice."""
-        for event in reversed(self.run.log.events):
-            if isinstance(event, CandidateJudged) and (event.candidate, event.stage) == (candidate, "verified"):
-                fields = event.model_dump(include={"candidate", "stage", "outcome", "reason", "time_us"})
-                baseline_us = event.time_us * event.speedup if event.time_us and event.speedup else None
-                return None if event.outcome == "memory" else Measurement(**fields, baseline_us=baseline_us)
-        return None
+    def candidate(self, kernel: str, origin: Origin, name: str) -> Candidate:
+        return Candidate(id=self.run.keep(kernel), origin=origin, strategy=name, text=kernel)
+
+    def measure(self, queue: list[Candidate]) -> list[Measurement]:
+        if queue[0].trusted:
+            return super().measure(queue)
+        verified = self.verify(queue[0])
+        return [verified.model_copy(update={"stage": "measured"}), verified]
 
 
-@contextmanager
-def solo(
-    task: Task, options: Options, bench: Workbench, folder: Path, started: float, origin: Origin
-) -> Iterator[Solo]:
-    """Times the baselines. The same task and options in the same folder resume."""
-    identity = json.dumps([task.hash, repr(bench.target), options.identity(), origin])
-    with own_folder(folder), ExitStack() as stack:
-        log = EventLog(folder / "events.jsonl", hashlib.sha256(identity.encode()).hexdigest()[:12])
-        log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=bool(log.events)))
-        run = Run(task, options, bench, folder, log, started, threading.Event())
-        with run.phase("baselines"):
-            run.trial = stack.enter_context(open_trial(bench.judge, task, options))
-        with deferred_interrupt(run.interrupt):
-            baselines = run.trial.baselines
-            log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
-            yield Solo(run, origin)
+class PlainLoop(Submissions):
+    """The control for language models: generate, judge, and retry with the verdict. No compiler, planner or tuner."""
+
+    def plan(self, state: State) -> Update:
+        """As many answers as the search's writers can give at this effort."""
+        run, effort, tries = self.run, self.run.effort, [each for each in state.drafts if not each.postponed]
+        if run.trial.baselines.degenerate or len(tries) >= effort.model_rounds * effort.model_width * (
+            1 + effort.repairs
+        ):
+            return {"plans": []}
+        if stop_reason := run.models["writer"].stop_reason:
+            raise Stopped(stop_reason)
+        last = next((each.candidate for each in reversed(tries) if each.candidate), None)
+        feedback = next((_feedback(each, state) for each in reversed(tries) if each.answered), "")
+        name = f"try-{len(tries) + 1}"
+        return state.next_round(
+            [Plan(kind="model", round=state.round + 1, name=name, rejected=last, feedback=feedback)]
+        )
+
+    def write(self, plan: Plan) -> Draft:
+        run = self.run
+        prompt = render(
+            "plain",
+            task=run.task,
+            target=run.bench.target,
+            options=run.options,
+            baselines=run.trial.baselines,
+            kernel=plan.rejected and plan.rejected.text,
+            feedback=(plan.feedback or "")[-MOST_FEEDBACK_CHARACTERS:],
+        )
+        ask = partial(run.models["writer"].ask, plan.name, [{"role": "user", "content": prompt}])
+        return writer.draft(plan, run, ask, lambda reply: self.candidate(_kernel_in(reply), "model", plan.name))
+
+
+def plain_loop(task: Task, options: Options, bench: Workbench, folder: Path, started: float) -> Result:
+    return _search(PlainLoop, "model", task, options, bench, folder, started)
 
 
 def judge_submission(
     task: Task, options: Options, bench: Workbench, folder: Path, started: float, kernel: str | None
 ) -> Result:
     """Another tool's kernel for the task, if it has one. What that tool spent is unknown, and no budget applies."""
-    with solo(task, options, bench, folder, started, "user") as entry:
-        if kernel is not None and not entry.run.trial.baselines.degenerate:
-            entry.submit("submitted", kernel)
-        result = entry.conclude("finished")
+    result = _search(partial(Submissions, kernel=kernel), kernel, task, options.unlimited(), bench, folder, started)
     absent = kernel is None and result.status == "failed"
     return result.model_copy(update={"usd": None, "reason": "no kernel was submitted" if absent else result.reason})
+
+
+def _search(
+    space: Callable[[TaskRun], Submissions],
+    source: str | None,
+    task: Task,
+    options: Options,
+    bench: Workbench,
+    folder: Path,
+    started: float,
+) -> Result:
+    """The task is not traced, and its baselines are never cut short."""
+    identity = [task.hash, repr(bench.target), options.identity(), source]
+    name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+    with (
+        resumable(
+            folder, thread_name("submissions", *identity), task.name, bench.target.name, first_name=name
+        ) as graph,
+        ExitStack() as stack,
+    ):
+        run = TaskRun(task, options, bench, folder, graph.log, started)
+        with run.phase("baselines"):
+            run.trial = stack.enter_context(open_trial(bench.judge, task, options))
+        baselines = run.trial.baselines
+        run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
+        return graph.search(space(run))
+
+
+def _feedback(draft: Draft, state: State) -> str:
+    if draft.candidate is None:
+        return f"Your last answer was not judged: {draft.refusal}"
+    verdict = next(each for each in state.measurements if each.candidate == draft.candidate.id)
+    if verdict.speedup:
+        return f"It is right, and takes {verdict.time_us:.1f} us: {verdict.speedup:.2f}x the baseline."
+    return f"It was rejected ({verdict.outcome}): {verdict.reason}"
+
+
+def _kernel_in(reply: str) -> str:
+    try:
+        code = answer_in(reply, None).text
+    except Illegal:
+        code = ""
+    if "ModelNew" not in code:
+        raise Illegal("it has no closed ```python block that defines ModelNew")
+    external_code.check_syntax(code)
+    return code

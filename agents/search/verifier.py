@@ -1,9 +1,8 @@
 """The verifier spends the device's time: one case for each candidate, and every case only for a would-be winner."""
 
-from hotloop.agents.search.disk import require_room
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.machine import require_room
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import State
-from hotloop.memory.events import CandidateJudged
 from hotloop.memory.records import Candidate, Measurement, Stage
 from hotloop.sandbox.caches import drop_damaged
 from hotloop.tools.judge import Verdict
@@ -11,19 +10,19 @@ from hotloop.tools.judge import Verdict
 BROKEN = ("error", "crash")
 
 
-def measure(candidate: Candidate, run: Run) -> Measurement:
+def measure(candidate: Candidate, run: TaskRun) -> Measurement:
     verdict = run.trial.measure(run.kernel(candidate.id), trusted=candidate.trusted)
     if verdict.outcome in BROKEN and candidate.trusted and drop_damaged(verdict.reason):
         verdict = run.trial.measure(run.kernel(candidate.id), trusted=True)
     return record(verdict, candidate, "measured", run)
 
 
-def verify(candidate: Candidate, run: Run) -> Measurement:
+def verify(candidate: Candidate, run: TaskRun) -> Measurement:
     verdict = run.trial.verify(run.kernel(candidate.id), trusted=candidate.trusted)
     return record(verdict, candidate, "verified", run)
 
 
-def next_to_prove(state: State, run: Run) -> Candidate | None:
+def next_to_verify(state: State, run: TaskRun) -> Candidate | None:
     """Each of a model's answers meets every case, so that it is repaired before it is tuned. Then the leader does."""
     settled = {each.candidate for each in state.measurements if each.stage == "verified" or not each.accepted}
     waiting = {each.candidate for each in state.measurements} - settled
@@ -31,7 +30,7 @@ def next_to_prove(state: State, run: Run) -> Candidate | None:
     return next((state.candidates[name] for name in answers if name in waiting), None) or _unproven_leader(state, run)
 
 
-def _unproven_leader(state: State, run: Run) -> Candidate | None:
+def _unproven_leader(state: State, run: TaskRun) -> Candidate | None:
     """The fastest candidate, if later rounds will build on it and it has not met every case.
 
     With no later rounds, certification runs the same cases anyway.
@@ -49,20 +48,8 @@ def _unproven_leader(state: State, run: Run) -> Candidate | None:
     return leader
 
 
-def record(verdict: Verdict, candidate: Candidate, stage: Stage, run: Run) -> Measurement:
+def record(verdict: Verdict, candidate: Candidate, stage: Stage, run: TaskRun) -> Measurement:
     """Raises StorageError, and records nothing, if the verdict may be the disk's doing."""
     if verdict.outcome in BROKEN:
         require_room(verdict.reason, candidate.trusted)
-    raced_us = verdict.median_us * verdict.speedup if verdict.median_us and verdict.speedup else None
-    measurement = Measurement(
-        candidate=candidate.id,
-        stage=stage,
-        outcome=verdict.outcome,
-        reason=verdict.reason,
-        time_us=verdict.median_us if verdict.accepted else None,
-        baseline_us=raced_us or run.trial.baselines.fastest_us,
-        kernel_us=verdict.kernel_us,
-    )
-    judged = measurement.model_dump(exclude={"baseline_us", "kernel_us"})
-    run.log.append(CandidateJudged(**judged, speedup=measurement.speedup, seconds=verdict.seconds))
-    return measurement
+    return run.record(verdict, candidate.id, stage, run.trial.baselines.fastest_us)

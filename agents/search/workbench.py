@@ -8,8 +8,7 @@ from typing import Self
 from hotloop.agents.critic import reading
 from hotloop.agents.llm import sources
 from hotloop.agents.search.compile_pool import CompilePool
-from hotloop.agents.search.disk import require_sound_caches
-from hotloop.agents.search.machine import choose_device, require_c_compiler, usable_cores
+from hotloop.agents.search.machine import choose_device, require_c_compiler, require_sound_caches, usable_cores
 from hotloop.agents.search.options import Options
 from hotloop.memory.files import StorageError
 from hotloop.memory.store import Memory, memory_path

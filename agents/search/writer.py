@@ -10,10 +10,10 @@ from hotloop.agents.llm import model_writer
 from hotloop.agents.llm.briefing import uses_library
 from hotloop.agents.llm.client import NoReply
 from hotloop.agents.search import external_code, recall
-from hotloop.agents.search.adapt_moves import adapted
 from hotloop.agents.search.budget import OUT_OF_TIME, Stopped
-from hotloop.agents.search.knobs import with_knobs
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.external_code import with_knobs
+from hotloop.agents.search.recall import adapted
+from hotloop.agents.search.run import Run, TaskRun
 from hotloop.agents.search.state import Draft, Plan
 from hotloop.memory.files import StorageError
 from hotloop.memory.records import Candidate, Origin
@@ -26,12 +26,23 @@ BUILD_S = 120.0  # to schedule one candidate and generate its code
 ROUND_S = 60.0  # after so much of that in one round, a strategy starts no other
 
 
-def write(plan: Plan, run: Run, paced: bool = False) -> Draft:
+def write(plan: Plan, run: TaskRun, paced: bool = False) -> Draft:
     """`paced` is for a round's writers, which must leave time to measure what they have built."""
-    reply = ""
+
+    def candidate(reply: str) -> Candidate:
+        build = partial(_answered, reply, plan, run) if plan.kind == "model" else partial(_build, plan, run)
+        made = _paced(build, plan, run) if paced else build()
+        if made.trusted:
+            run.bench.compilers.submit(run.kernel(made.id))
+        return made
+
+    return draft(plan, run, partial(model_writer.ask, plan, run), candidate)
+
+
+def draft(plan: Plan, run: Run, ask: Callable[[], str], build: Callable[[str], Candidate]) -> Draft:
+    """For every kind of search. A model's plan is asked first, and `build` gets the reply, or refuses with Illegal."""
     try:
-        if plan.kind == "model":
-            reply = model_writer.ask(plan, run)
+        reply = ask() if plan.kind == "model" else ""
     except NoReply as silence:
         refusal = f"the model gave no answer: {silence}"
         return Draft(plan=plan, refusal=refusal, answered=False, postponed=run.models["writer"].stop_reason is not None)
@@ -39,11 +50,7 @@ def write(plan: Plan, run: Run, paced: bool = False) -> Draft:
         return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
     try:
         with run.writing:
-            build = partial(_answered, reply, plan, run) if plan.kind == "model" else partial(_build, plan, run)
-            candidate = _paced(build, plan, run) if paced else build()
-            if candidate.trusted:
-                run.bench.compilers.submit(run.kernel(candidate.id))
-        return Draft(plan=plan, candidate=candidate)
+            return Draft(plan=plan, candidate=build(reply))
     except Illegal as refusal:
         return Draft(plan=plan, refusal=str(refusal), reply=reply)
     except Stopped as stop:
@@ -55,12 +62,12 @@ def write(plan: Plan, run: Run, paced: bool = False) -> Draft:
         return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}", reply=reply)
 
 
-def candidate_id(run: Run, plan: Plan) -> str | None:
+def candidate_id(run: TaskRun, plan: Plan) -> str | None:
     candidate = write(plan, run).candidate
     return candidate.id if candidate else None
 
 
-def _paced(build: Callable[[], Candidate], plan: Plan, run: Run) -> Candidate:
+def _paced(build: Callable[[], Candidate], plan: Plan, run: TaskRun) -> Candidate:
     if plan.kind != "model" and _key(plan) not in run.scheduled:
         run.budget.check()
         if run.budget.hurried(plan.round):
@@ -72,7 +79,7 @@ def _key(plan: Plan) -> str:
     return f"{plan.kind} {plan.origin} {plan.strategy} {sorted(plan.knobs.items())} {plan.library} {plan.moves}"
 
 
-def _build(plan: Plan, run: Run) -> Candidate:
+def _build(plan: Plan, run: TaskRun) -> Candidate:
     key = _key(plan)
     if key not in run.scheduled:
         candidate, memory = _in_limits(plan, run), run.bench.memory
@@ -82,7 +89,7 @@ def _build(plan: Plan, run: Run) -> Candidate:
     return run.scheduled[key]
 
 
-def _in_limits(plan: Plan, run: Run) -> Candidate:
+def _in_limits(plan: Plan, run: TaskRun) -> Candidate:
     """So that a huge program gets an answer with no budget too."""
     turn, started = (plan.round, plan.strategy), time.monotonic()
     if run.building_s[turn] > ROUND_S:
@@ -95,19 +102,19 @@ def _in_limits(plan: Plan, run: Run) -> Candidate:
         run.building_s[turn] += time.monotonic() - started
 
 
-def _schedule(plan: Plan, run: Run) -> Candidate:
+def _schedule(plan: Plan, run: TaskRun) -> Candidate:
     assert run.trace is not None
     built = compiler.build(run.trace, run.bench.target, plan.knobs)
     return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
 
 
-def _moves(plan: Plan, run: Run) -> Candidate:
+def _moves(plan: Plan, run: TaskRun) -> Candidate:
     assert run.trace is not None
     built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(plan.moves), plan.library))
     return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
 
 
-def _recall(plan: Plan, run: Run) -> Candidate:
+def _recall(plan: Plan, run: TaskRun) -> Candidate:
     """Stored moves are replayed, so trusted code is always what this compiler made. Stored text stays untrusted."""
     found = run.bench.memory.best(run.problem, plan.strategy == recall.CLAIMED) if run.bench.memory else None
     if found is None:
@@ -126,12 +133,12 @@ def _recall(plan: Plan, run: Run) -> Candidate:
     return candidate_from(run, built, "memory", stored.strategy, stored.knobs)
 
 
-def _own(plan: Plan, run: Run) -> Candidate:
+def _own(plan: Plan, run: TaskRun) -> Candidate:
     assert run.own_kernel is not None
     return external_code.from_code(run, **external_code.identify(run.own_kernel, "user"))
 
 
-def _answered(reply: str, plan: Plan, run: Run) -> Candidate:
+def _answered(reply: str, plan: Plan, run: TaskRun) -> Candidate:
     answer, parent = model_writer.read(reply, plan, run), plan.parent
     fields = external_code.identify(answer.text, "model")
     fields.update(idea=plan.idea, parent_us=parent.timing.time_us if parent else None)
@@ -140,7 +147,7 @@ def _answered(reply: str, plan: Plan, run: Run) -> Candidate:
     return external_code.from_code(run, **fields)
 
 
-def _variant(plan: Plan, run: Run) -> Candidate:
+def _variant(plan: Plan, run: TaskRun) -> Candidate:
     assert plan.sibling is not None
     fields = plan.sibling.model_dump(include={"origin", "strategy", "text", "idea", "parent_us"})
     if plan.sibling.trusted:
@@ -148,7 +155,7 @@ def _variant(plan: Plan, run: Run) -> Candidate:
     return external_code.from_code(run, knobs=plan.knobs, **fields)
 
 
-def _from_moves(run: Run, library: bool, origin: Origin, strategy: str, knobs: Knobs, **fields: Any) -> Candidate:
+def _from_moves(run: TaskRun, library: bool, origin: Origin, strategy: str, knobs: Knobs, **fields: Any) -> Candidate:
     """A model's moves are data that the compiler checks, so the code is the compiler's own."""
     if run.trace is None:
         raise Illegal(f"moves need an IR, and {run.untraceable}")
@@ -157,7 +164,7 @@ def _from_moves(run: Run, library: bool, origin: Origin, strategy: str, knobs: K
     return candidate_from(run, built, origin, strategy, knobs).model_copy(update=fields)
 
 
-def candidate_from(run: Run, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
+def candidate_from(run: TaskRun, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
     if built.source not in run.exported:
         run.exported[built.source] = run.keep(kernel_source(run.task, built))
     return Candidate(

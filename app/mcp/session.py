@@ -1,22 +1,22 @@
-"""One task, worked on by an agent in place of our graph. It keeps the same folder, log and memory as any run."""
+"""One task, worked on by an agent in place of our planner. It keeps the same folder, log and memory as any run."""
 
-import threading
 import time
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from hotloop.agents.search import conclude, planner, verifier, writer
+from hotloop.agents.search import graph, planner, writer
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.prepare import prepare
-from hotloop.agents.search.run import Run
-from hotloop.agents.search.state import Plan, State
+from hotloop.agents.search.run import TaskRun
+from hotloop.agents.search.state import Draft, Plan, State
+from hotloop.agents.search.submission import Submissions
 from hotloop.agents.search.workbench import Workbench
 from hotloop.display.run import gist
 from hotloop.mcp import words
-from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, RunStarted
-from hotloop.memory.records import Candidate, Measurement
+from hotloop.memory.events import EventLog, RunStarted
+from hotloop.memory.records import Candidate
 from hotloop.tasks import Task, TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Illegal, Recipe
@@ -30,16 +30,16 @@ MOST_SOURCE_BYTES = 1 << 20
 
 class Session:
     def __init__(self, task: Task, options: Options, bench: Workbench) -> None:
-        self._name = uuid.uuid4().hex[:12]
-        self._candidates: dict[str, Candidate] = {}
+        self._state = State(run=uuid.uuid4().hex[:12])
         self._verdicts: dict[str, Verdict] = {}
         self._exported: str | None = None
-        folder = (RUNS / f"{folder_name(task.name)}-mcp-{self._name[:6]}").absolute()
+        folder = (RUNS / f"{folder_name(task.name)}-mcp-{self._state.run[:6]}").absolute()
         with ExitStack() as stack:
             stack.enter_context(own_folder(folder))
-            log = EventLog(folder / "events.jsonl", self._name)
+            log = EventLog(folder / "events.jsonl", self._state.run)
             log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=False))
-            self._run = Run(task, options, bench, folder, log, time.monotonic(), threading.Event())
+            self._run = TaskRun(task, options.unlimited(), bench, folder, log, time.monotonic())
+            self._space = Submissions(self._run)
             stack.enter_context(prepare(self._run))
             self.close = stack.pop_all().close
 
@@ -55,7 +55,7 @@ class Session:
                 self._judge(draft.candidate)
         reasons = [f"{strategy.name}: {strategy.why}" for strategy in run.strategies]
         refusals = {f"{draft.plan.strategy} was refused: {gist(draft.refusal)}" for draft in drafts if draft.refusal}
-        return "\n".join([*reasons, *sorted(refusals), "", words.ranking(self._candidates, self._verdicts)])
+        return "\n".join([*reasons, *sorted(refusals), "", words.ranking(self._state.candidates, self._verdicts)])
 
     def read_ir(self, kernel: str | None) -> str:
         recipe = self._recipe(kernel)
@@ -88,7 +88,7 @@ class Session:
             raise TaskError(f"the source is larger than {MOST_SOURCE_BYTES >> 20} MiB")
         if "ModelNew" not in source:
             raise TaskError("`source` must be the text of a Python file that defines `class ModelNew`, not its path")
-        return self._judge(Candidate(id=self._run.keep(source), origin="model", strategy="submitted"))
+        return self._judge(self._space.candidate(source, "model", "submitted"))
 
     def search_memory(self, query: str) -> str:
         run = self._run
@@ -107,47 +107,25 @@ class Session:
         if not self._verdicts:
             raise TaskError("there is no kernel to export: call try_strategies, apply_moves or submit_kernel first")
         if self._exported is None:
-            self._exported = words.result(conclude.conclude(self._state(), self._run, "finished"))
+            self._exported = words.result(self._space.conclude(self._state, "finished"))
         return self._exported
 
     def _judge(self, candidate: Candidate) -> str:
-        known = self._verdicts.get(candidate.id)
+        """A kernel is judged once, unless its verdict may have been the machine's fault."""
+        known, state = self._verdicts.get(candidate.id), self._state
         if known is None or known.outcome in ("memory", "timeout"):
-            run, source = self._run, self._run.kernel(candidate.id)
-            run.log.append(
-                CandidateWritten(candidate=candidate.id, strategy=candidate.strategy, origin=candidate.origin)
-            )
-            if candidate.trusted:
-                candidate = candidate.model_copy(update={"stats": run.bench.compilers.submit(source).result().stats})
-            with run.phase("measure"):
-                verdict = run.trial.measure(source, trusted=candidate.trusted)
-                self._candidates[candidate.id], self._verdicts[candidate.id] = candidate, verdict
-                verifier.record(verdict, candidate, "measured", run)
-                if verdict.accepted and not candidate.trusted:
-                    verdict = self._verdicts[candidate.id] = run.trial.verify(source, trusted=False)
-                    verifier.record(verdict, candidate, "verified", run)
-            self._exported = None
-            conclude.remember(self._state(), run)
+            state.measurements = [each for each in state.measurements if each.candidate != candidate.id]
+            draft = Draft(plan=Plan(kind="user", round=state.round + 1), candidate=candidate)
+            self._state, self._exported = graph.submit(draft, state, self._space), None
+            self._verdicts[candidate.id] = self._run.verdicts[candidate.id]
         return words.verdict(candidate, self._verdicts[candidate.id])
 
-    def _state(self) -> State:
-        """From the log, which also holds what earlier exports rejected."""
-        measurements = [
-            Measurement(
-                **event.model_dump(include={"candidate", "stage", "outcome", "reason", "time_us"}),
-                baseline_us=event.time_us * event.speedup if event.time_us and event.speedup else None,
-            )
-            for event in self._run.log.events
-            if isinstance(event, CandidateJudged)
-        ]
-        return State(run=self._name, candidates=self._candidates, measurements=measurements)
-
     def _find(self, kernel: str) -> Candidate:
-        if kernel not in self._candidates:
+        if kernel not in self._state.candidates:
             raise TaskError(
-                f"there is no kernel {kernel!r}. This task has: {', '.join(self._candidates) or 'none yet'}"
+                f"there is no kernel {kernel!r}. This task has: {', '.join(self._state.candidates) or 'none yet'}"
             )
-        return self._candidates[kernel]
+        return self._state.candidates[kernel]
 
     def _recipe(self, kernel: str | None) -> Recipe:
         if kernel is None:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from hotloop.agents.search.result import Result
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.display.run import duration, gist
 from hotloop.memory.records import Candidate, Problem
 from hotloop.tools.ir.program import Program
@@ -18,7 +18,7 @@ MOST_EXAMPLES = 4  # of each kind of move
 MOST_MEMORIES = 8
 
 
-def task(run: Run) -> str:
+def task(run: TaskRun) -> str:
     baselines, target = run.trial.baselines, run.bench.target
     times = ", ".join(f"{name} {duration(time_us)}" for name, time_us in run.baselines_us.items())
     lines = [

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import own_folder
-from hotloop.agents.search.interrupt import deferred_interrupt
 from hotloop.agents.search.machine import choose_device, usable_cores
 from hotloop.agents.search.options import BUDGETS, Options
 from hotloop.agents.search.result import Result

@@ -71,8 +71,7 @@ def _listen(pipe: IO[str], orders: queue.SimpleQueue[dict[str, Any]]) -> None:
 
 def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
     from hotloop.agents.search.optimize import search
-    from hotloop.agents.search.plain_loop import plain_loop
-    from hotloop.agents.search.submission import judge_submission
+    from hotloop.agents.search.submission import judge_submission, plain_loop
 
     options, started = Options(**order["options"]), time.monotonic()
     try:

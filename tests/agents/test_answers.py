@@ -1,7 +1,7 @@
 import pytest
 
 from hotloop.agents.llm.answers import Answer, answer_in, plans_in
-from hotloop.agents.search.knobs import family, with_knobs
+from hotloop.agents.search.external_code import knobs_of, with_knobs
 from hotloop.tools.compiler import Illegal
 
 
@@ -32,7 +32,7 @@ def test_plans_are_distinct_and_may_name_a_parent():
 
 def test_a_comment_marks_the_last_integer_before_it():
     text = "#define ROWS 4  // tune: 2, 8\nSplit('y2', 'k', 64)  # tune: 32,64\nEPS = 1.5  # tune: 1, 2\n"
-    assert family("f", text).space == {"ROWS@1": (2, 4, 8), "Split@2": (32, 64)}
+    assert knobs_of("f", text).space == {"ROWS@1": (2, 4, 8), "Split@2": (32, 64)}
     assert with_knobs(text, {"ROWS@1": 8, "Split@2": 32}) == text.replace("S 4", "S 8").replace(" 64)", " 32)")
 
 
@@ -48,6 +48,6 @@ def run(é):
     add[(cdiv(1024, size),)](é, 1024, size, num_stages=2)
     own[(1,)](é)
 """
-    assert family("f", text).seeds == ({"size@8": 256, "num_stages@9": 2, "num_warps@9": 4},)
+    assert knobs_of("f", text).seeds == ({"size@8": 256, "num_stages@9": 2, "num_warps@9": 4},)
     tuned = with_knobs(text, {"size@8": 1024, "num_stages@9": 4, "num_warps@9": 8})
     assert tuned == text.replace("= 256", "= 1024").replace("num_stages=2", "num_stages=4, num_warps=8")

@@ -44,7 +44,7 @@ def bench():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("OPENAI_API_KEY", "sk-test-0123456789abcdef")
-        patch.setitem(EFFORTS, "quick", dataclasses.replace(EFFORTS["quick"], seeds=1, model_width=1, family_rounds=0))
+        patch.setitem(EFFORTS, "quick", dataclasses.replace(EFFORTS["quick"], seeds=1, model_width=1, variant_rounds=0))
         with Workbench(Options(**QUICK)) as bench:
             yield bench
 

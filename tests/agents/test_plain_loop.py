@@ -5,8 +5,7 @@ import pytest
 
 from hotloop.agents.llm.sources import reply_path
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.plain_loop import plain_loop
-from hotloop.agents.search.submission import judge_submission
+from hotloop.agents.search.submission import judge_submission, plain_loop
 from hotloop.tasks import Task
 
 TASK = Task(name="double", source="class Model: ...")

@@ -3,9 +3,9 @@ import hashlib
 import pytest
 
 from hotloop.agents.search import recall
-from hotloop.agents.search.adapt_moves import adapted
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
+from hotloop.agents.search.recall import adapted
 from hotloop.memory.exchange import Kernel, import_entries
 from hotloop.memory.outline import outline
 from hotloop.memory.records import Problem

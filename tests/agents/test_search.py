@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import own_folder
-from hotloop.agents.search.interrupt import deferred_interrupt
 from hotloop.tasks import TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Untraceable
@@ -132,11 +132,11 @@ def test_ctrl_c_keeps_the_best_so_far_and_the_same_command_goes_on(world):
 def test_one_ctrl_c_may_arrive_twice_but_a_later_one_exits(monkeypatch):
     pressed = threading.Event()
     with deferred_interrupt(pressed):
-        monkeypatch.setattr("hotloop.agents.search.interrupt.ECHO_S", 60)
+        monkeypatch.setattr("hotloop.agents.search.control.ECHO_S", 60)
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         assert pressed.is_set()
-        monkeypatch.setattr("hotloop.agents.search.interrupt.ECHO_S", 0)
+        monkeypatch.setattr("hotloop.agents.search.control.ECHO_S", 0)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
 

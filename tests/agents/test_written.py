@@ -8,7 +8,7 @@ import torch
 from hotloop.agents.llm import briefing
 from hotloop.agents.search import external_code, writer
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.run import Run
+from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Elite, Plan
 from hotloop.memory.events import EventLog
 from hotloop.memory.records import Measurement
@@ -26,7 +26,8 @@ def traced():
 def compiled(traced, target, folder):
     task, trace = traced
     bench = SimpleNamespace(target=target, memory=None, compilers=SimpleNamespace(submit=lambda source: None))
-    run = Run(task, Options(model="files"), bench, folder, EventLog(folder / "events.jsonl", "run"), 0.0, trace=trace)
+    run = TaskRun(task, Options(model="files"), bench, folder, EventLog(folder / "events.jsonl", "run"), 0.0)
+    run.trace = trace
     run.trial = SimpleNamespace(baselines=SimpleNamespace(fastest="eager", fastest_us=8, floor_us=1, tolerance=1e-7))
     strategy = run.strategies[0]
     plan = Plan(kind="schedule", round=1, strategy=strategy.name, knobs=dict(strategy.seeds[0]))

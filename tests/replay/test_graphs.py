@@ -85,7 +85,7 @@ def test_training_is_unchanged_around_a_frozen_layers_kernel(monkeypatch):
 
     searched = []
     monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *settings: aot_eager)
-    monkeypatch.setattr(backend.Librarian, "search", lambda _, piece, values: searched.append(values) or COUNTING)
+    monkeypatch.setattr(backend.PieceKernels, "search", lambda _, piece, values: searched.append(values) or COUNTING)
 
     class Net(nn.Module):
         def __init__(self):

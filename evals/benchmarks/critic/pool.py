@@ -20,8 +20,8 @@ from typing import Any
 import torch
 
 from hotloop.agents.critic.samples import read_samples
-from hotloop.agents.search.identity import hardware_of
 from hotloop.agents.search.options import Options
+from hotloop.agents.search.run import hardware_of
 from hotloop.agents.search.workbench import Workbench
 from hotloop.evals.benchmarks.critic.variants import variants
 from hotloop.memory.files import write_whole
