@@ -26,7 +26,8 @@ MOST_LINE_CHARACTERS = 4 << 20
 # These reach prompts and reports once a kernel has been rebuilt here, so they cannot hold sentences.
 Name = Annotated[str, Field(pattern=r"^[\w.@+-]{1,64}$")]
 Time = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Knobs = Annotated[dict[Name, Annotated[int, Field(ge=-(2**63), lt=2**63)] | Name], Field(max_length=64)]
+Setting = Annotated[int, Field(ge=-(2**63), lt=2**63)] | Annotated[str, Field(pattern=r"^[\w.@+-]{0,128}$")]
+Knobs = Annotated[dict[Name, Setting], Field(max_length=64)]
 Moves = Annotated[list[Annotated[str, Field(max_length=2000)]], Field(max_length=20_000)]
 
 _ACCEPTED = """

@@ -18,6 +18,7 @@ from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.program import Buffer, Nest, Program
+from hotloop.tools.lower import scatters  # noqa: F401 (registers its rules)
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
