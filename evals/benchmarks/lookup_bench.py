@@ -3,9 +3,9 @@
 python -m hotloop.evals.benchmarks.lookup_bench [KERNELS]
 """
 
+import argparse
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -52,7 +52,9 @@ def look_up(memory: Memory, problem: Problem) -> bool:
 
 
 def main() -> None:
-    total = int(sys.argv[1]) if sys.argv[1:] else 100_000
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kernels", type=int, nargs="?", default=100_000)
+    total = parser.parse_args().kernels
     print("| Problems | Kernels each | Median ms | Worst ms | Worst CPU ms |\n|---|---|---|---|---|")
     for problems in (1, total // 50, total):
         with tempfile.TemporaryDirectory() as folder:

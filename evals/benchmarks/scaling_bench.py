@@ -3,6 +3,7 @@
 Runs TASKS small CPU tasks, then ten times as many, each from cold caches. Linux only.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -54,5 +55,7 @@ def _family_kib(pid: int) -> int:
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 5
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", type=int, nargs="?", default=5)
+    count = parser.parse_args().tasks
     json.dump([measure(count), measure(10 * count)], sys.stdout, indent=2)
