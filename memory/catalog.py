@@ -55,7 +55,7 @@ DELETE FROM overlaps WHERE rowid IN (SELECT rowid FROM (
 
 
 @dataclass(frozen=True)
-class Selection:
+class KernelFilter:
     """What meets all of these is forgotten."""
 
     task: str = ""
@@ -96,7 +96,7 @@ def kernel(memory: Memory, name: str) -> Row:
     return _problem(row) | _summary(row) | details | {"measurements": history, "source": row["source"]}
 
 
-def prune(memory: Memory, selection: Selection, dry_run: bool = False) -> dict[str, int]:
+def prune(memory: Memory, selection: KernelFilter, dry_run: bool = False) -> dict[str, int]:
     values = asdict(selection) | {"before": time.time() - 86400 * selection.older_than_days}
     if not selection.older_than_days:
         values["before"] = float("inf")  # a worker's clock may be ahead of ours

@@ -1,6 +1,6 @@
 """Memory as a file to share: JSON Lines, between a header that gives the version and a line that counts the rest.
 
-A file is a stranger's word. Its times only choose what to measure, its moves are checked by our compiler, and its code
+A file is untrusted. Its times only choose what to measure, its moves are checked by our compiler, and its code
 is marked for good as theirs.
 """
 
@@ -40,7 +40,7 @@ ORDER BY problems.id, time_us
 _OVERLAPS = "SELECT record FROM overlaps WHERE instr(lower(pattern), lower(?)) AND instr(lower(hardware), lower(?))"
 
 
-class Kernel(Record):
+class ExportedKernel(Record):
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
     problem: Problem
     strategy: Name
@@ -78,20 +78,20 @@ class _Header(Record):
 class _Line(Record):
     model_config = ConfigDict(strict=True)
 
-    kernel: Kernel | None = None
+    kernel: ExportedKernel | None = None
     overlap: _Overlap | None = None
     count: int | None = None
 
 
 @dataclass(frozen=True)
-class Tally:
+class Counts:
     kernels: int = 0
     with_code: int = 0  # of those kernels
     overlaps: int = 0
     known: int = 0  # in the file, and already in the store
 
 
-def export_memory(memory: Memory, path: Path, task: str = "", hardware: str = "", code: bool = True) -> Tally:
+def export_memory(memory: Memory, path: Path, task: str = "", hardware: str = "", code: bool = True) -> Counts:
     """Every accepted kernel and every overlap strategy. A kernel's code holds its task's source; moves do not."""
     with memory.connect() as db:
         kernels = []
@@ -108,12 +108,12 @@ def export_memory(memory: Memory, path: Path, task: str = "", hardware: str = ""
         raise TaskError(f"{memory.path} holds nothing" + " that matches" * bool(task or hardware or not code))
     lines = [{"format": FORMAT, "version": VERSION}, *entries, {"count": len(entries)}]
     write_whole(path, "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
-    return Tally(len(kernels), sum(each["source"] is not None for each in kernels), len(overlaps))
+    return Counts(len(kernels), sum(each["source"] is not None for each in kernels), len(overlaps))
 
 
-def read_export(path: Path) -> list[Kernel | Overlap]:
+def read_export(path: Path) -> list[ExportedKernel | Overlap]:
     """All of a file, or a TaskError that names the line."""
-    entries: list[Kernel | Overlap] = []
+    entries: list[ExportedKernel | Overlap] = []
     count = None
     lines = _lines(path)
     _check_header(path, next(lines, (0, ""))[1])
@@ -136,7 +136,7 @@ def read_export(path: Path) -> list[Kernel | Overlap]:
     return entries
 
 
-def import_entries(memory: Memory, entries: list[Kernel | Overlap]) -> Tally:
+def import_entries(memory: Memory, entries: list[ExportedKernel | Overlap]) -> Counts:
     """In one transaction. Nothing that the store already holds is changed."""
     kernels = with_code = overlaps = 0
     now = time.time()
@@ -152,7 +152,7 @@ def import_entries(memory: Memory, entries: list[Kernel | Overlap]) -> Tally:
                 claim = Measurement(candidate=entry.id, outcome="accepted", **times)
                 rows.put_measurement(db, key, claim, "imported", now, imported=True)
                 kernels, with_code = kernels + 1, with_code + (entry.source is not None)
-    return Tally(kernels, with_code, overlaps, len(entries) - kernels - overlaps)
+    return Counts(kernels, with_code, overlaps, len(entries) - kernels - overlaps)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

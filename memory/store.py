@@ -171,7 +171,7 @@ class Memory:
     def lessons(self, problem: Problem, run: str, most: int) -> list[Lesson]:
         """For a model: each approach at its best on similar tasks here, then a few of a model's own that failed.
 
-        Nothing imported is among them, since a stranger's words do not belong in a prompt.
+        Nothing imported is among them, since untrusted text does not belong in a prompt.
         """
         here = [each for each in self.similar(problem, most, run) if each.problem.hardware == problem.hardware]
         lessons = [lesson for each in here for lesson in each.winners + each.failures if not lesson.candidate.imported]
@@ -223,7 +223,7 @@ class Memory:
     def merge(self, path: Path, task_hash: str | None = None) -> int:
         """Adds what a store of our own workers holds, or only one task's rows, and counts the new measurements.
 
-        Its verdicts count as ours, and repeating a call adds none. A stranger's kernels come in through `exchange`.
+        Its verdicts count as ours, and repeating a call adds none. Other people's kernels come in through `exchange`.
         """
         if not path.is_file():
             raise TaskError(f"there is no memory at {path}")

@@ -1,4 +1,4 @@
-"""Trains a local language model on some families of ops, and examines it on the others beside two plain controls."""
+"""Trains a local language model on some kinds of op, and examines it on the others beside two plain controls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from hotloop.agents.critic import bins, grpo, scores, training
 from hotloop.agents.critic.bins import Array
 from hotloop.agents.critic.grpo import Course, Question
 from hotloop.agents.critic.local import LocalModel
-from hotloop.agents.critic.samples import family
+from hotloop.agents.critic.samples import op_kind
 from hotloop.agents.critic.training import Tasks
 from hotloop.tasks import TaskError
 
-FOLDS = 3  # the seed picks which third of the families is held out
+FOLDS = 3  # the seed picks which third of the kinds is held out
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ def coach(
     tasks: Tasks, name: str, course: Course, device: str, folder: Path, progress: Callable[[str], None]
 ) -> Report:
     """Writes the adapter to `folder`."""
-    held_out = sorted({family(task[0]) for task in tasks})[course.seed % FOLDS :: FOLDS]
-    taught = [task for task in tasks if family(task[0]) not in held_out]
+    held_out = sorted({op_kind(task[0]) for task in tasks})[course.seed % FOLDS :: FOLDS]
+    taught = [task for task in tasks if op_kind(task[0]) not in held_out]
     lessons = grpo.questions(taught, course.seed)
-    exam = grpo.questions([task for task in tasks if family(task[0]) in held_out], course.seed)[: course.exam]
+    exam = grpo.questions([task for task in tasks if op_kind(task[0]) in held_out], course.seed)[: course.exam]
     if not (lessons and exam):
         raise TaskError(f"a language model needs measurements of at least {FOLDS} kinds of op, to hold some out")
 

@@ -43,21 +43,21 @@ _STEPS = 25
 
 
 @dataclass(frozen=True)
-class Table:
+class CandidateArrays:
     """Candidates as arrays, a row each."""
 
     work: Array
     sizes: Array  # logarithms, 0 where ordinary
 
     @staticmethod
-    def of(samples: Sequence[Sample]) -> "Table":
+    def of(samples: Sequence[Sample]) -> "CandidateArrays":
         known = [each.features | each.stats for each in samples]
         work = np.array([[facts.get(name, 0.0) for name in WORK] for facts in known]).reshape(-1, len(WORK))
         sizes = [[max(1.0, facts.get(name, usual)) / usual for name, usual in SIZES.items()] for facts in known]
-        return Table(work, np.log2(sizes).reshape(-1, len(SIZES)) / OCTAVES)
+        return CandidateArrays(work, np.log2(sizes).reshape(-1, len(SIZES)) / OCTAVES)
 
 
-def predict(parameters: Array, table: Table) -> tuple[Array, Array]:
+def predict(parameters: Array, table: CandidateArrays) -> tuple[Array, Array]:
     """Each row's log time, and its gradient, whose first columns are each roof's share of the time."""
     parts = table.work * np.exp(parameters[: len(WORK)]) + 1e-12
     total = parts.sum(1)
@@ -77,7 +77,7 @@ def fit(tasks: Sequence[Sequence[Sample]], prior: Array, rate_spread: float, siz
     groups = [timed for task in tasks if len(timed := [each for each in task if each.settled_us]) > 1]
     if not groups:
         return prior
-    table = Table.of([each for group in groups for each in group])
+    table = CandidateArrays.of([each for group in groups for each in group])
     log_times = np.log([each.settled_us or 0.0 for group in groups for each in group])
     task_of = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     stiffness = (OUTLIER / np.repeat([rate_spread, size_spread], [len(WORK), 2 * len(SIZES)])) ** 2

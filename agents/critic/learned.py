@@ -50,7 +50,7 @@ class Likeness:
 
     @staticmethod
     def of(parameters: Array, samples: Sequence[Sample]) -> "Likeness":
-        table = cost.Table.of(samples)
+        table = cost.CandidateArrays.of(samples)
         log_times, gradient = cost.predict(parameters, table)
         shares = gradient[:, : len(cost.WORK)]
         places = np.hstack([shares, table.sizes, log_times[:, None]])
@@ -80,7 +80,7 @@ class Learned(Record):
     spreads: Spreads
     failure_rate: Annotated[float, Field(gt=0, lt=1)]
     families: dict[str, int]  # how many measurements of each kind of op it saw
-    record: Tally = Tally()  # on dense tasks of families that it had not seen
+    record: Tally = Tally()  # on dense tasks of kinds that it had not seen
 
     @property
     def credit(self) -> Tally:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from hotloop.agents.critic import bins
 from hotloop.agents.critic.bins import Array
-from hotloop.agents.critic.samples import Sample, family
+from hotloop.agents.critic.samples import Sample, op_kind
 from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError
 
@@ -43,7 +43,7 @@ def prompt(incumbent: Sample, candidate: Sample, most_changes: int) -> str:
     facts = {"kernels": (incumbent.features, candidate.features), "spills": (incumbent.stats, candidate.stats)}
     changed = [f"{name} {a[name]:.0f} to {b[name]:.0f}" for name, (a, b) in facts.items() if a.get(name) != b.get(name)]
     return "\n".join(
-        [f"{family(incumbent)} kernel:", *changed, *(removed[:half] + added[:half])[:most_changes], "Speedup:"]
+        [f"{op_kind(incumbent)} kernel:", *changed, *(removed[:half] + added[:half])[:most_changes], "Speedup:"]
     )
 
 

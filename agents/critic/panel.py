@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from hotloop.agents.critic.bins import Array
 from hotloop.agents.critic.learned import Learned
-from hotloop.agents.critic.record import LEARNED, WINDOW, Blend, Entry, Tally, fit_blend
-from hotloop.agents.critic.samples import Sample, by_task, family
+from hotloop.agents.critic.record import LEARNED, WINDOW, Blend, ScoredForecast, Tally, fit_blend
+from hotloop.agents.critic.samples import Sample, by_task, op_kind
 from hotloop.agents.critic.selection import Opinion
 
 FAMILIAR = 12  # measurements on this hardware, after which a kind of op is no longer new
@@ -14,7 +14,7 @@ FAMILIAR = 12  # measurements on this hardware, after which a kind of op is no l
 
 class Panel:
     def __init__(
-        self, hardware: str, learned: Learned, remembered: Sequence[Sample] = (), record: Sequence[Entry] = ()
+        self, hardware: str, learned: Learned, remembered: Sequence[Sample] = (), record: Sequence[ScoredForecast] = ()
     ) -> None:
         """`remembered` and `record` are from earlier runs on this hardware."""
         self.hardware = hardware
@@ -24,14 +24,14 @@ class Panel:
         self._credit = learned.credit if at_home else Tally()
         self._known = Counter(learned.families if at_home else {})
         for task in by_task(remembered):
-            self._known[family(task[0])] += len(task)
+            self._known[op_kind(task[0])] += len(task)
 
     def opinions(
         self,
         waiting: Sequence[Sample],
         measured: Sequence[Sample],
         against_us: float | None,
-        record: Sequence[Entry] = (),
+        record: Sequence[ScoredForecast] = (),
         readings: Mapping[str, Mapping[str, Array]] | None = None,
     ) -> list[Opinion]:
         """`measured` and `record` are this run's. `readings` are language models' forecasts, by candidate and name."""
@@ -54,12 +54,12 @@ class Panel:
             opinions.append(Opinion(each.candidate, blend(forecasts), forecasts, doubt))
         return opinions
 
-    def doubt(self, names: Sequence[str], measured: Sequence[Sample], record: Sequence[Entry]) -> str:
+    def doubt(self, names: Sequence[str], measured: Sequence[Sample], record: Sequence[ScoredForecast]) -> str:
         """Why these forecasters together may not yet overrule the planner. Empty if they may."""
         tally = Tally.of(each for each in [*self._record, *record][-WINDOW:] if each.forecasters.keys() == set(names))
         if not (tally + self._credit if tuple(names) == (LEARNED,) else tally).trustworthy:
             return "the forecasts have not yet earned trust on this hardware"
-        kind = next((family(each) for each in measured if each.described), "")
+        kind = next((op_kind(each) for each in measured if each.described), "")
         if self._known[kind] + len(measured) < FAMILIAR:
             return "this kind of op is new"
         return ""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hotloop.agents.critic import bins
 from hotloop.agents.llm import sources
+from hotloop.agents.llm.answers import visible
 from hotloop.agents.llm.client import Messages
 from hotloop.agents.llm.prompting import render
 from hotloop.tools.target import Target
@@ -60,7 +61,7 @@ def question(
 
 def forecast_in(reply: str) -> list[float] | None:
     """The last list with a number for each outcome, scaled to sum to 1, so that percentages will do."""
-    for listed in reversed(_LIST.findall(reply.rpartition("</think>")[2])):
+    for listed in reversed(_LIST.findall(visible(reply))):
         words = listed.replace("%", " ").replace(",", " ").split()
         if len(words) == bins.OUTCOMES and all(map(_NUMBER.fullmatch, words)) and (total := sum(map(float, words))):
             return [float(word) / total for word in words]

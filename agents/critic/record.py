@@ -34,7 +34,7 @@ Chances = Annotated[
 ]
 
 
-class Entry(Record):
+class ScoredForecast(Record):
     """One forecast that was put to the test."""
 
     version: Literal[1] = 1
@@ -55,7 +55,7 @@ class Tally(Record):
     wins_lost: float = 0.0  # among those called, estimated
 
     @staticmethod
-    def of(entries: Iterable[Entry]) -> "Tally":
+    def of(entries: Iterable[ScoredForecast]) -> "Tally":
         calls = [(sure_loser(each.probabilities), each.outcome > bins.TIES, each.weight) for each in entries]
         return Tally(
             called=sum(sure for sure, _, _ in calls),
@@ -98,12 +98,12 @@ class Blend:
         return sum(parts, (1 - sum(self.weights.values())) * self.base_rates)
 
 
-def fit_blend(names: Sequence[str], entries: Sequence[Entry]) -> Blend:
+def fit_blend(names: Sequence[str], entries: Sequence[ScoredForecast]) -> Blend:
     """Temperatures by log loss, and the mixture's weights by expectation maximisation."""
     base_rates = bins.base_rates([each.outcome for each in entries], [each.weight for each in entries])
     temperatures = {name: _temperature(name, entries) for name in names}
     shared = [each for each in entries if each.forecasters.keys() >= set(names)]
-    outcomes, stands_for = [each.outcome for each in shared], np.array([each.weight for each in shared])
+    outcomes, counts = [each.outcome for each in shared], np.array([each.weight for each in shared])
     likelihoods = np.array(
         [
             *(np.exp(-scores.log_loss(_tempered(_said(name, shared), temperatures[name]), outcomes)) for name in names),
@@ -114,23 +114,23 @@ def fit_blend(names: Sequence[str], entries: Sequence[Entry]) -> Blend:
     weights = start = start / start.sum()
     for _ in range(30):
         credit = weights[:, None] * likelihoods
-        weights = (credit / credit.sum(0)) @ stands_for + _PRIOR_ENTRIES * start
+        weights = (credit / credit.sum(0)) @ counts + _PRIOR_ENTRIES * start
         weights /= weights.sum()
     return Blend(temperatures, dict(zip(names, weights[:-1].tolist(), strict=True)), base_rates)
 
 
-def _temperature(name: str, entries: Sequence[Entry]) -> float:
+def _temperature(name: str, entries: Sequence[ScoredForecast]) -> float:
     own = [each for each in entries if name in each.forecasters]
     said, outcomes = _said(name, own), [each.outcome for each in own]
-    stands_for = np.array([each.weight for each in own])
+    counts = np.array([each.weight for each in own])
 
     def loss(temperature: float) -> float:
-        return stands_for @ scores.log_loss(_tempered(said, temperature), outcomes) + 5 * math.log(temperature) ** 2
+        return counts @ scores.log_loss(_tempered(said, temperature), outcomes) + 5 * math.log(temperature) ** 2
 
     return float(min(_TEMPERATURES, key=loss))
 
 
-def _said(name: str, entries: Sequence[Entry]) -> Array:
+def _said(name: str, entries: Sequence[ScoredForecast]) -> Array:
     return np.array([each.forecasters[name] for each in entries]).reshape(-1, bins.OUTCOMES)
 
 
@@ -143,17 +143,17 @@ def record_path(memory: Path) -> Path:
     return memory.with_name(f"{memory.name}.forecasts.jsonl")
 
 
-def append_entry(path: Path, entry: Entry) -> None:
+def append_entry(path: Path, entry: ScoredForecast) -> None:
     """One write, so that many processes can share the file. The first newline ends a line that a kill cut short."""
     append(path, f"\n{entry.model_dump_json()}".encode())
 
 
-def read_entries(path: Path, hardware: str) -> list[Entry]:
+def read_entries(path: Path, hardware: str) -> list[ScoredForecast]:
     """The latest for this hardware. A line that is torn or of another version only makes the record shorter."""
     entries = []
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
         for line in file:
             with suppress(ValidationError):
-                entries.append(Entry.model_validate_json(line))
+                entries.append(ScoredForecast.model_validate_json(line))
     return [entry for entry in entries if entry.hardware == hardware][-WINDOW:]

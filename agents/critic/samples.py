@@ -51,7 +51,7 @@ class Sample(BaseModel):
         return median(self.repeats_us or [self.time_us]) if self.time_us else None
 
 
-def family(sample: Sample) -> str:
+def op_kind(sample: Sample) -> str:
     """The kind of op, from its IR."""
     count = sample.features.get
     if count("tensor_ops") or count("calls"):
@@ -66,7 +66,7 @@ def family(sample: Sample) -> str:
 
 
 def by_task(samples: Iterable[Sample]) -> list[list[Sample]]:
-    """Each task's candidates in their order, with the first timing of each. Its first candidate names its family."""
+    """Each task's candidates in their order, with the first timing of each. The first gives the kind of op."""
     tasks: dict[tuple[str, str], dict[str, Sample]] = {}
     for each in samples:
         untimed = each.time_us is None and each.outcome in ("accepted", "memory")  # and yet no failure

@@ -21,7 +21,7 @@ class Scored(NamedTuple):
     weight: float = 1.0  # an audited candidate stands for all those that were dropped with it
 
 
-class Bucket(NamedTuple):
+class ReliabilityPoint(NamedTuple):
     """One point of a reliability plot."""
 
     stated: float
@@ -37,8 +37,8 @@ class Scores:
     log_loss: float
     calibration_error: float  # of the likeliest outcome
     win_calibration_error: float  # of the chance to beat the incumbent
-    reliability: list[Bucket]  # of the likeliest outcome
-    win_reliability: list[Bucket]
+    reliability: list[ReliabilityPoint]  # of the likeliest outcome
+    win_reliability: list[ReliabilityPoint]
     error_by_coverage: dict[float, float]  # how often the likeliest outcome is wrong, in the surest share of forecasts
 
 
@@ -102,10 +102,10 @@ def score_log(events: Iterable[Event]) -> Scores | None:
     return score(scored) if scored else None
 
 
-def _buckets(stated: Array, happened: np.ndarray, weights: Array) -> list[Bucket]:
+def _buckets(stated: Array, happened: np.ndarray, weights: Array) -> list[ReliabilityPoint]:
     places = np.minimum((stated * BUCKETS).astype(int), BUCKETS - 1)
     return [
-        Bucket(
+        ReliabilityPoint(
             stated=float(np.average(stated[rows], weights=weights[rows])),
             observed=float(np.average(happened[rows], weights=weights[rows])),
             share=float(weights[rows].sum()),
@@ -114,5 +114,5 @@ def _buckets(stated: Array, happened: np.ndarray, weights: Array) -> list[Bucket
     ]
 
 
-def _gap(buckets: Sequence[Bucket]) -> float:
+def _gap(buckets: Sequence[ReliabilityPoint]) -> float:
     return sum(bucket.share * abs(bucket.stated - bucket.observed) for bucket in buckets)

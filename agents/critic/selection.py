@@ -38,7 +38,7 @@ def decide(opinions: Sequence[Opinion], allowance: int | None, salt: str) -> lis
     return [(each, "audit" if _drawn(f"{salt} {each.candidate}") else "drop") for each in opinions]
 
 
-def stands_for(decision: Decision) -> float:
+def score_weight(decision: Decision) -> float:
     """How many candidates one that is measured counts as, in a score."""
     return 1 / AUDITED if decision == "audit" else 1.0
 

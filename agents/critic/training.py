@@ -1,4 +1,4 @@
-"""Fits the learned forecaster, and finds out on families that it has not seen how far it may be trusted."""
+"""Fits the learned forecaster, and finds out on kinds of op that it has not seen how far it may be trusted."""
 
 import functools
 import random
@@ -11,8 +11,8 @@ from hotloop.agents.critic import bins, cost
 from hotloop.agents.critic.bins import Array
 from hotloop.agents.critic.learned import MOST_OBSERVED, Learned, Likeness, Spreads, surprise
 from hotloop.agents.critic.panel import Panel
-from hotloop.agents.critic.record import Entry, Tally
-from hotloop.agents.critic.samples import Sample, family
+from hotloop.agents.critic.record import ScoredForecast, Tally
+from hotloop.agents.critic.samples import Sample, op_kind
 from hotloop.agents.critic.selection import Opinion
 
 Tasks = Sequence[Sequence[Sample]]
@@ -36,11 +36,11 @@ def fit(tasks: Tasks, seed: int = 0) -> Learned:
         size_terms={},
         spreads=_fit_spreads(tasks[-MOST_TASKS:], parameters, random.Random(seed)),
         failure_rate=round((sum(each.time_us is None for each in samples) + 1) / (len(samples) + 2), 6),
-        families=Counter(family(task[0]) for task in tasks for _ in task),
+        families=Counter(op_kind(task[0]) for task in tasks for _ in task),
     ).with_parameters(parameters)
 
 
-def train(tasks: Tasks, seed: int = 0) -> tuple[Learned, list[Entry]]:
+def train(tasks: Tasks, seed: int = 0) -> tuple[Learned, list[ScoredForecast]]:
     """The forecaster with its record, and all the held-out forecasts."""
     entries, dense = [], []
     for rest, held_out in folds(tasks[-MOST_TASKS:]):
@@ -53,17 +53,17 @@ def train(tasks: Tasks, seed: int = 0) -> tuple[Learned, list[Entry]]:
 
 
 def folds(tasks: Tasks) -> Iterator[tuple[Tasks, Tasks]]:
-    """For each family, the other tasks and its own."""
-    for name in sorted({family(task[0]) for task in tasks}):
-        if rest := [task for task in tasks if family(task[0]) != name]:
-            yield rest, [task for task in tasks if family(task[0]) == name]
+    """For each kind of op, the other tasks and its own."""
+    for name in sorted({op_kind(task[0]) for task in tasks}):
+        if rest := [task for task in tasks if op_kind(task[0]) != name]:
+            yield rest, [task for task in tasks if op_kind(task[0]) == name]
 
 
-def shadow(panel: Panel, task: Sequence[Sample], seed: int) -> list[Entry]:
+def shadow(panel: Panel, task: Sequence[Sample], seed: int) -> list[ScoredForecast]:
     """Forecasts each candidate just before its turn, in a search that opens with the first and then goes at random."""
     rest = random.Random(f"{seed} {task[0].task_hash}").sample(task[1:], min(len(task) - 1, MOST_OBSERVED))
     measured = [task[0]]
-    entries: list[Entry] = []
+    entries: list[ScoredForecast] = []
     for each in rest:
         (opinion,) = panel.opinions([each], measured, best_us(measured), entries)
         entries += tested(opinion, each, measured)
@@ -75,12 +75,12 @@ def best_us(measured: Sequence[Sample]) -> float | None:
     return min((each.time_us for each in measured if each.time_us), default=None)
 
 
-def tested(opinion: Opinion, candidate: Sample, before: Sequence[Sample], weight: float = 1.0) -> list[Entry]:
+def tested(opinion: Opinion, candidate: Sample, before: Sequence[Sample], weight: float = 1.0) -> list[ScoredForecast]:
     """The entry that measuring a candidate adds to the record, if it had a forecast."""
     if opinion.forecast is None or not (against_us := best_us(before)):
         return []
     return [
-        Entry(
+        ScoredForecast(
             run="",
             hardware=candidate.hardware,
             forecasters={name: each.tolist() for name, each in opinion.forecasters.items()},

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotloop.agents.llm.client import Messages, PromptTooLong
 from hotloop.agents.llm.prompting import render
-from hotloop.agents.llm.sources import Model
+from hotloop.agents.llm.sources import LanguageModel
 from hotloop.agents.search import external_code
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Elite
@@ -23,7 +23,7 @@ MOST_LESSONS = 8
 REGISTERS, WARPS = 65_536, 64
 
 
-def consult(model: Model, question: str, template: str, run: TaskRun, **values: Any) -> str:
+def consult(model: LanguageModel, question: str, template: str, run: TaskRun, **values: Any) -> str:
     """A prompt that the model's context cannot hold is sent again, without the IR and the other kernels."""
     try:
         return model.ask(question, _messages(template, run, values, brief=False))

@@ -7,7 +7,7 @@ from pathlib import Path
 from hotloop.agents.critic.reading import LOCAL, forecast_in, question
 from hotloop.agents.critic.samples import Sample
 from hotloop.agents.llm.client import NoReply
-from hotloop.agents.llm.sources import AWAITING, Model
+from hotloop.agents.llm.sources import AWAITING, LanguageModel
 from hotloop.agents.search import external_code
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.run import TaskRun
@@ -31,7 +31,9 @@ def read(waiting: Sequence[Sample], incumbent: Sample, state: State, run: TaskRu
     }
 
 
-def _ask(model: Model, waiting: Sequence[Sample], incumbent: Sample, state: State, run: TaskRun) -> list[list[float]]:
+def _ask(
+    model: LanguageModel, waiting: Sequence[Sample], incumbent: Sample, state: State, run: TaskRun
+) -> list[list[float]]:
     code = {
         each.candidate: external_code.code_of(state.candidates[each.candidate], run) for each in (incumbent, *waiting)
     }

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from hotloop.agents.llm import briefing
 from hotloop.agents.llm.answers import plans_in
 from hotloop.agents.llm.client import NoReply, logged_reply
-from hotloop.agents.llm.sources import FileExchange, Replay
+from hotloop.agents.llm.sources import FileExchange, LogReplay
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Elite, Plan, State
@@ -99,7 +99,7 @@ def _prompt_will_be_read(question: str, run: TaskRun) -> bool:
     """Not if the reply is in a log, or an earlier prompt lies in the exchange folder."""
     model = run.models["planner"]
     exchanged = isinstance(model, FileExchange) and model.prompt_path(question).exists()
-    return not (exchanged or model.stop_reason or isinstance(model, Replay) or logged_reply(run.log, question))
+    return not (exchanged or model.stop_reason or isinstance(model, LogReplay) or logged_reply(run.log, question))
 
 
 def _launches(candidate: Candidate, run: TaskRun) -> tuple[Launch, ...]:

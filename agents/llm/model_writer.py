@@ -1,7 +1,7 @@
 """A language model as the writer: it answers a plan with moves, an edit or a new kernel."""
 
 from hotloop.agents.llm import briefing
-from hotloop.agents.llm.answers import Answer, answer_in
+from hotloop.agents.llm.answers import Answer, answer_in, check_syntax
 from hotloop.agents.search import external_code
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Plan
@@ -23,7 +23,7 @@ def ask(plan: Plan, run: TaskRun) -> str:
         }
     return briefing.consult(
         run.models["writer"],
-        f"{plan.name}-repair-{plan.repairs}" if plan.repairs else plan.name,
+        plan.question,
         "write",
         run,
         library=briefing.uses_library(parent.candidate if parent else None, run),
@@ -38,7 +38,7 @@ def ask(plan: Plan, run: TaskRun) -> str:
 def read(reply: str, plan: Plan, run: TaskRun) -> Answer:
     answer = answer_in(reply, _code_to_edit(plan, run))
     if not answer.is_moves:
-        external_code.check_syntax(answer.text)
+        check_syntax(answer.text)
     return answer
 
 

@@ -17,7 +17,7 @@ AWAITING = "awaiting_replies"
 MOST_REPLY_BYTES = 1 << 20
 
 
-class Model(Protocol):
+class LanguageModel(Protocol):
     stop_reason: str | None  # once set, the run stops before its next plan
 
     def ask(self, question: str, messages: Messages) -> str:
@@ -31,11 +31,11 @@ def check(name: str, api_base: str | None) -> None:
         check_model(name, api_base)
 
 
-def connect(name: str, api_base: str | None, budget: Budget, log: EventLog, folder: Path) -> Model:
+def connect(name: str, api_base: str | None, budget: Budget, log: EventLog, folder: Path) -> LanguageModel:
     if name == FILES:
         return FileExchange(folder, log)
     if name.startswith(REPLAY):
-        return Replay(Path(name.removeprefix(REPLAY)), log)
+        return LogReplay(Path(name.removeprefix(REPLAY)), log)
     return Client(name, api_base, budget, log)
 
 
@@ -71,7 +71,7 @@ class FileExchange:
         return _record(self._log, FILES, question, [{"role": "user", "content": _read(prompt)}], reply)
 
 
-class Replay:
+class LogReplay:
     """Answers each question as an earlier run's model did, whatever the prompt now says."""
 
     def __init__(self, path: Path, log: EventLog) -> None:

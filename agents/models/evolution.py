@@ -3,12 +3,12 @@
 import ast
 import re
 
+from hotloop.agents.llm.answers import check_syntax
 from hotloop.agents.llm.client import NoReply
 from hotloop.agents.llm.prompting import render
-from hotloop.agents.llm.sources import Model
+from hotloop.agents.llm.sources import LanguageModel
 from hotloop.agents.models.tuning import Trial, Tuner
 from hotloop.agents.search.budget import Stopped
-from hotloop.agents.search.external_code import check_syntax
 from hotloop.agents.search.options import Effort
 from hotloop.tools.compiler import Illegal
 from hotloop.tools.replay.recording import View
@@ -33,7 +33,7 @@ def elites(tuner: Tuner) -> list[Trial]:
     return list(cells.values())
 
 
-def evolve(tuner: Tuner, model: Model, effort: Effort) -> None:
+def evolve(tuner: Tuner, model: LanguageModel, effort: Effort) -> None:
     """Raises Stopped."""
     for generation in range(1, effort.model_rounds + 1):
         archive = elites(tuner)
@@ -45,7 +45,9 @@ def evolve(tuner: Tuner, model: Model, effort: Effort) -> None:
             raise Stopped(model.stop_reason)
 
 
-def _right_child(tuner: Tuner, model: Model, parent: Trial, question: str, child: int, repairs: int) -> str | None:
+def _right_child(
+    tuner: Tuner, model: LanguageModel, parent: Trial, question: str, child: int, repairs: int
+) -> str | None:
     messages = [{"role": "user", "content": _prompt(tuner, parent, child)}]
     for repair in range(repairs + 1):
         tuner.budget.check()

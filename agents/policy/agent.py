@@ -38,7 +38,7 @@ class Transition:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Experience:
     transition: Transition
     state: Tensor
     move: Tensor
@@ -50,7 +50,7 @@ class Agent:
     def __init__(self, embed: Embed, objective: Objective = "max", seed: int = 0) -> None:
         self.embed = embed
         self.objective = objective
-        self.buffer: deque[_Entry] = deque(maxlen=CAPACITY)
+        self.buffer: deque[_Experience] = deque(maxlen=CAPACITY)
         self._random = random.Random(seed)
         self._best: dict[str, float] = {}  # the highest reward of each game
         with torch.random.fork_rng(devices=[]):
@@ -76,7 +76,7 @@ class Agent:
 
     def remember(self, step: Transition) -> None:
         state, move = self.embed(step.before.text), encode([step.before.moves[step.action]])[0]
-        self.buffer.append(_Entry(step, state, move, self.embed(step.after.text), encode(step.after.moves)))
+        self.buffer.append(_Experience(step, state, move, self.embed(step.after.text), encode(step.after.moves)))
         self._best[step.game] = max(self._best.get(step.game, 1.0), step.reward)
 
     def learn(self, updates: int) -> float:
@@ -110,7 +110,7 @@ class Agent:
         return 1.0 if self.objective == "max" else 1 / (1 - GAMMA)
 
     @torch.no_grad()
-    def _best_moves(self, entries: list[_Entry], states: Tensor) -> tuple[list[float], Tensor]:
+    def _best_moves(self, entries: list[_Experience], states: Tensor) -> tuple[list[float], Tensor]:
         """By the target network: the best gain in each next position, and the move that promises it."""
         counts = [len(each.next_moves) for each in entries]
         moves = torch.cat([each.next_moves for each in entries])

@@ -9,7 +9,7 @@ from torch import nn
 
 from hotloop.agents.policy.env import KernelGame
 from hotloop.agents.policy.rules import Position
-from hotloop.agents.policy.stopwatch import Stopwatch, keep_freed_memory
+from hotloop.agents.policy.stopwatch import PositionTimer, keep_freed_memory
 from hotloop.agents.search.machine import require_c_compiler
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError, load_task
@@ -67,8 +67,8 @@ def games_for(tasks: Sequence[str]) -> dict[str, KernelGame]:
     return games
 
 
-def stopwatch_for(program: Program) -> Stopwatch:
-    return Stopwatch(program, home() / "cache" / "game")
+def stopwatch_for(program: Program) -> PositionTimer:
+    return PositionTimer(program, home() / "cache" / "game")
 
 
 def _program_of(task: str) -> Program:

@@ -6,7 +6,7 @@ from itertools import islice
 from weakref import WeakKeyDictionary
 
 from hotloop.agents.policy.network import load_network, policy_path
-from hotloop.agents.policy.players import Learned, Player, wander
+from hotloop.agents.policy.players import Player, QPlayer, wander
 from hotloop.agents.policy.rules import Position, steps_in_turn, threading_moves
 from hotloop.agents.policy.states import embedder
 from hotloop.agents.search import writer
@@ -39,7 +39,7 @@ class _Match:
         self.player: Player = wander
         if self.name == "policy":
             network, facts = load_network(policy_path())
-            self.player = Learned(network, embedder(facts["state"], run.options.api_base))
+            self.player = QPlayer(network, embedder(facts["state"], run.options.api_base))
 
     def plan(self, position: Position, round: int) -> Plan:
         threads = threading_moves(position.program, self.target.cores) if self.target.device == "cpu" else ()

@@ -16,7 +16,7 @@ LONGEST_WALK = 8
 MOST_WALKS = 64  # a tiny program runs out of new positions
 
 
-class Learned:
+class QPlayer:
     """Plays the untried move of the highest Q, from whichever measured position has it."""
 
     def __init__(self, network: QNetwork, embed: Embed) -> None:

@@ -40,7 +40,7 @@ _CALLS = ""  # in place of a kernel's name: the time outside all kernels
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
-class Stopwatch:
+class PositionTimer:
     """For the positions of one game. All stopwatches on a folder share its times and compiled kernels."""
 
     def __init__(self, start: Program, folder: Path) -> None:

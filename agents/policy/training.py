@@ -15,7 +15,7 @@ GIVE_UP = 1.5  # an episode that has fallen this far behind its own best would t
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     steps: int
     loss: float
     records: dict[str, float]  # the best speedup in each game
@@ -25,7 +25,7 @@ class Progress:
         return statistics.geometric_mean(self.records.values())
 
 
-def train(agent: Agent, games: Mapping[str, Environment], steps: int, seed: int = 0) -> Iterator[Progress]:
+def train(agent: Agent, games: Mapping[str, Environment], steps: int, seed: int = 0) -> Iterator[TrainingProgress]:
     """Yields after each lesson. Half of the episodes start part of the way to their game's record."""
     chance = random.Random(seed)
     records = dict.fromkeys(games, 1.0)
@@ -47,6 +47,6 @@ def train(agent: Agent, games: Mapping[str, Environment], steps: int, seed: int 
             before, peak, taken = after, max(peak, reward), taken + 1
             over = terminated or truncated or reward * GIVE_UP < peak
             if taken % STEPS_BETWEEN_LESSONS == 0:
-                yield Progress(taken, agent.learn(UPDATES), dict(records))
+                yield TrainingProgress(taken, agent.learn(UPDATES), dict(records))
     for _ in range(FINAL_LESSONS):
-        yield Progress(taken, agent.learn(UPDATES), dict(records))
+        yield TrainingProgress(taken, agent.learn(UPDATES), dict(records))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hotloop.agents.critic import bins, record, selection
-from hotloop.agents.critic.record import LEARNED, Entry, sure_loser
+from hotloop.agents.critic.record import LEARNED, ScoredForecast, sure_loser
 from hotloop.agents.critic.samples import Sample
 from hotloop.agents.critic.selection import Decision, Opinion
 from hotloop.agents.llm import model_critic
@@ -118,9 +118,7 @@ def _duty(name: str, state: State) -> str:
     candidate = state.candidates[name]
     if state.round <= 1:
         return "the opening round is measured in full"
-    if candidate.origin == "memory" or any(
-        draft.candidate.id == name for draft in state.last_tries() if draft.candidate
-    ):
+    if candidate.origin == "memory" or name in state.answers():
         return "what memory or a model gives is always measured"
     if any(plan.kind == "moves" for plan in state.plans):
         return "the game needs the time of every move"
@@ -146,12 +144,12 @@ def _announce(opinion: Opinion, decision: Decision, reason: str, state: State, r
             against_us=standings[0].time_us if standings else None,
             probabilities=[] if forecast is None else np.round(forecast, 5).tolist(),
             forecasters={name: np.round(each, 5).tolist() for name, each in opinion.forecasters.items()},
-            weight=selection.stands_for(decision),
+            weight=selection.score_weight(decision),
         )
     )
 
 
-def _record(state: State, run: TaskRun) -> list[Entry]:
+def _record(state: State, run: TaskRun) -> list[ScoredForecast]:
     forecasts = _last_forecasts(run)
     return [entry for each in state.measurements if (entry := _entry(each, forecasts, run))]
 
@@ -160,13 +158,13 @@ def _last_forecasts(run: TaskRun) -> dict[str, CandidateForecast]:
     return {event.candidate: event for event in list(run.log.events) if isinstance(event, CandidateForecast)}
 
 
-def _entry(measurement: Measurement, forecasts: dict[str, CandidateForecast], run: TaskRun) -> Entry | None:
+def _entry(measurement: Measurement, forecasts: dict[str, CandidateForecast], run: TaskRun) -> ScoredForecast | None:
     said = forecasts.get(measurement.candidate)
     if not (said and said.probabilities and said.against_us) or measurement.stage != "measured":
         return None
     if measurement.outcome == "memory":  # says nothing about the kernel
         return None
-    return Entry(
+    return ScoredForecast(
         run=run.log.run,
         hardware=run.problem.hardware,
         outcome=bins.outcome(said.against_us, measurement.time_us),

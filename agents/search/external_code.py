@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from hotloop.agents.llm.answers import check_syntax
 from hotloop.agents.search.run import TaskRun
 from hotloop.memory.records import Candidate, Origin
 from hotloop.tasks.formats.syntax import Script
@@ -24,8 +25,6 @@ from hotloop.tools.codegen.c.prelude import helpers_for
 from hotloop.tools.codegen.host import results_like
 from hotloop.tools.compiler import Argument, Built, Illegal, Knobs, Recipe, Strategy
 from hotloop.tools.export import kernel_source
-
-MOST_CHARACTERS = 200_000
 
 _INCLUDES = "#include <omp.h>\n#include <stdint.h>"
 _LAUNCH = re.compile(r"\w\[[^\n]*\]\(|(?<!def )\b_launch\(|<<<")
@@ -43,15 +42,6 @@ def identify(text: str, origin: Origin) -> dict[str, Any]:
     """A text is a strategy of its own, which its variants with other knobs share."""
     name = f"{origin}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
     return {"origin": origin, "strategy": name, "knobs": dict(knobs_of(name, text).seeds[0]), "text": text}
-
-
-def check_syntax(code: str) -> None:
-    if len(code) > MOST_CHARACTERS:
-        raise Illegal(f"the code is over {MOST_CHARACTERS} characters long")
-    try:
-        ast.dump(ast.parse(code))
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise Illegal(f"the code does not parse: {error}") from None
 
 
 def from_code(run: TaskRun, text: str, **fields: Any) -> Candidate:

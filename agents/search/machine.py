@@ -48,7 +48,7 @@ class CacheMended(StorageError):
 
 
 def require_room(failure: str, trusted: bool = True) -> None:
-    """Raises StorageError if the disk may be the cause. What a stranger's kernel says of it is not believed."""
+    """Raises StorageError if the disk may be the cause. What an untrusted kernel says of it is not believed."""
     places = [next(filter(os.path.isdir, (path, *path.parents))) for path in (home() / "cache", WORKERS_FOLDERS)]
     for place in places:
         if cause := lack_of_room(place):

@@ -15,7 +15,7 @@ from torch import nn
 from hotloop.agents.critic import storage
 from hotloop.agents.critic.panel import Panel
 from hotloop.agents.critic.reading import LOCAL
-from hotloop.agents.llm.sources import FileExchange, Model, connect
+from hotloop.agents.llm.sources import FileExchange, LanguageModel, connect
 from hotloop.agents.search.budget import Budget, spent
 from hotloop.agents.search.options import EFFORTS, Options
 from hotloop.agents.search.result import Result
@@ -60,7 +60,7 @@ class Run:
         self.budget = Budget(options, log, self.interrupt, started)
         connected = {model: connect(*model, self.budget, log, folder) for model in options.roles().values()}
         self.models = {role: connected[model] for role, model in options.roles().items()}
-        self.critic_model: Model | None = None  # apart from `models`, since it alone does not make the planner ask
+        self.critic_model: LanguageModel | None = None  # not in `models`: it alone does not make the planner ask
         self.verdicts: dict[str, Verdict] = {}  # each candidate's latest in this command
         self.writing = threading.RLock()  # builds take turns, so that the first is compiling while the last is built
         self._gpu_seconds = gpu_seconds

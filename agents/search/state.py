@@ -1,7 +1,7 @@
 """The graph's state: all that a resumed run needs, and nothing that cannot be checkpointed."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -41,6 +41,11 @@ class Plan(Record):
     unusable: str = ""  # or the last reply, if it held no kernel
     feedback: str | None = None  # what was wrong with it
     repairs: int = 0
+
+    @property
+    def question(self) -> str:
+        """The same in every run, so that a resumed run, a reply file and a replay all find the model's answer."""
+        return f"{self.name}-repair-{self.repairs}" if self.repairs else self.name
 
 
 class Draft(Record):
@@ -96,6 +101,16 @@ class State(BaseModel):
     def last_tries(self) -> list[Draft]:
         """The latest draft for each of the model's plans."""
         return list({draft.plan.name: draft for draft in self.drafts if draft.plan.kind == "model"}.values())
+
+    def answers(self) -> list[str]:
+        """The candidates of the last tries."""
+        return [draft.candidate.id for draft in self.last_tries() if draft.candidate]
+
+    def first_unverified(self, names: Iterable[str]) -> Candidate | None:
+        """Among those that were measured and found right, and have not met every case."""
+        settled = {each.candidate for each in self.measurements if each.stage == "verified" or not each.accepted}
+        waiting = {each.candidate for each in self.measurements} - settled
+        return next((self.candidates[name] for name in names if name in waiting), None)
 
     def postponed_plans(self) -> list[Plan]:
         """Those that need no model, and that the clock has so far kept from being built, for the next round."""

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from hotloop.agents.llm.answers import answer_in
+from hotloop.agents.llm.answers import code_in
 from hotloop.agents.llm.model_writer import MOST_FEEDBACK_CHARACTERS
 from hotloop.agents.llm.prompting import render
-from hotloop.agents.search import external_code, writer
+from hotloop.agents.search import writer
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.checkpoints import resumable, thread_name
 from hotloop.agents.search.graph import SearchSpace
@@ -23,7 +23,6 @@ from hotloop.agents.search.workbench import Workbench, open_trial
 from hotloop.memory.events import BaselinesTimed
 from hotloop.memory.records import Candidate, Measurement, Origin
 from hotloop.tasks import Task
-from hotloop.tools.compiler import Illegal
 
 
 class Submissions(TaskSpace):
@@ -81,8 +80,12 @@ class PlainLoop(Submissions):
             kernel=plan.rejected and plan.rejected.text,
             feedback=(plan.feedback or "")[-MOST_FEEDBACK_CHARACTERS:],
         )
+
+        def build(reply: str) -> Candidate:
+            return self.candidate(code_in(reply, r"class ModelNew\b|ModelNew *=", "ModelNew"), "model", plan.name)
+
         ask = partial(run.models["writer"].ask, plan.name, [{"role": "user", "content": prompt}])
-        return writer.draft(plan, run, ask, lambda reply: self.candidate(_kernel_in(reply), "model", plan.name))
+        return writer.draft(plan, run, ask, build)
 
 
 def plain_loop(task: Task, options: Options, bench: Workbench, folder: Path, started: float) -> Result:
@@ -131,14 +134,3 @@ def _feedback(draft: Draft, state: State) -> str:
     if verdict.speedup:
         return f"It is right, and takes {verdict.time_us:.1f} us: {verdict.speedup:.2f}x the baseline."
     return f"It was rejected ({verdict.outcome}): {verdict.reason}"
-
-
-def _kernel_in(reply: str) -> str:
-    try:
-        code = answer_in(reply, None).text
-    except Illegal:
-        code = ""
-    if "ModelNew" not in code:
-        raise Illegal("it has no closed ```python block that defines ModelNew")
-    external_code.check_syntax(code)
-    return code

@@ -24,10 +24,7 @@ def verify(candidate: Candidate, run: TaskRun) -> Measurement:
 
 def next_to_verify(state: State, run: TaskRun) -> Candidate | None:
     """Each of a model's answers meets every case, so that it is repaired before it is tuned. Then the leader does."""
-    settled = {each.candidate for each in state.measurements if each.stage == "verified" or not each.accepted}
-    waiting = {each.candidate for each in state.measurements} - settled
-    answers = (draft.candidate.id for draft in state.last_tries() if draft.candidate)
-    return next((state.candidates[name] for name in answers if name in waiting), None) or _unproven_leader(state, run)
+    return state.first_unverified(state.answers()) or _unproven_leader(state, run)
 
 
 def _unproven_leader(state: State, run: TaskRun) -> Candidate | None:

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hotloop.chat import kernels, reading
-from hotloop.chat.conversation import Attempt, Conversation
+from hotloop.chat.conversation import Conversation, SearchCall
 from hotloop.display.terminal import plain
 from hotloop.tasks import TaskError, suite_names
 
@@ -94,32 +94,32 @@ def _export(chat: Conversation, rest: str) -> None:
     chat.say(f"Wrote {kernel}. To check it again: hotloop verify {certificate}")
 
 
-def _with_kernels(chat: Conversation) -> tuple[Attempt, Path]:
+def _with_kernels(chat: Conversation) -> tuple[SearchCall, Path]:
     if not (chat.attempt and chat.attempt.folder and chat.attempt.progress.ranked()):
         raise TaskError("there are no kernels yet")
     return chat.attempt, chat.attempt.folder
 
 
 @dataclass(frozen=True)
-class Command:
+class SlashCommand:
     arguments: str
     does: str
     act: Callable[[Conversation, str], None]
 
 
 COMMANDS = {
-    "ops": Command("", "list the built-in ops", lambda chat, rest: chat.say("  ".join(suite_names()))),
-    "set": Command("[NAME VALUE]", "show or change settings: /set effort quick", _set),
-    "model": Command("[NAME [URL]]", "use a litellm model; /model off uses none", _model),
-    "stop": Command("", "end the run, and keep its best kernel", lambda chat, rest: chat.stop()),
-    "resume": Command("", "go on with a stopped run", _resume),
-    "kernels": Command("", "every candidate, with its verdict", _kernels),
-    "code": Command("[KERNEL]", "show a kernel; by default the best", _code),
-    "diff": Command("[OLD [NEW]]", "compare two; by default the runner-up and the best", _diff),
-    "why": Command("", "why the kernel is faster, or is not", lambda chat, rest: chat.ask(_why(rest))),
-    "export": Command("[FOLDER]", "copy kernel.py and its certificate there", _export),
-    "help": Command("", "show this", _help),
-    "quit": Command("", "leave; a run is stopped first", lambda chat, rest: chat.screen.leave()),
+    "ops": SlashCommand("", "list the built-in ops", lambda chat, rest: chat.say("  ".join(suite_names()))),
+    "set": SlashCommand("[NAME VALUE]", "show or change settings: /set effort quick", _set),
+    "model": SlashCommand("[NAME [URL]]", "use a litellm model; /model off uses none", _model),
+    "stop": SlashCommand("", "end the run, and keep its best kernel", lambda chat, rest: chat.stop()),
+    "resume": SlashCommand("", "go on with a stopped run", _resume),
+    "kernels": SlashCommand("", "every candidate, with its verdict", _kernels),
+    "code": SlashCommand("[KERNEL]", "show a kernel; by default the best", _code),
+    "diff": SlashCommand("[OLD [NEW]]", "compare two; by default the runner-up and the best", _diff),
+    "why": SlashCommand("", "why the kernel is faster, or is not", lambda chat, rest: chat.ask(_why(rest))),
+    "export": SlashCommand("[FOLDER]", "copy kernel.py and its certificate there", _export),
+    "help": SlashCommand("", "show this", _help),
+    "quit": SlashCommand("", "leave; a run is stopped first", lambda chat, rest: chat.screen.leave()),
 }
 
 

@@ -22,7 +22,7 @@ from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.chat import kernels, reading, work
 from hotloop.chat.choices import Choices
-from hotloop.chat.progress import Progress
+from hotloop.chat.progress import ChatBoard
 from hotloop.chat.reading import Request
 from hotloop.display.run import result_view
 from hotloop.display.terminal import plain
@@ -42,30 +42,30 @@ class Screen(Protocol):
 
 
 @dataclass
-class Attempt:
+class SearchCall:
     """One call of the search."""
 
     request: Request
     options: Options
-    progress: Progress
+    progress: ChatBoard
     folder: Path | None = None
     result: Result | None = None
 
 
 @dataclass(frozen=True)
-class Job:
+class BackgroundJob:
     doing: str
     control: Control
     thread: threading.Thread
-    attempt: Attempt | None  # None for a question to the model
+    attempt: SearchCall | None  # None for a question to the model
 
 
 class Conversation:
     def __init__(self, screen: Screen, choices: Choices) -> None:
         self.screen = screen
         self.choices = choices
-        self.job: Job | None = None
-        self.attempt: Attempt | None = None  # the last one that got as far as a folder
+        self.job: BackgroundJob | None = None
+        self.attempt: SearchCall | None = None  # the last one that got as far as a folder
         self.draft: work.Turns = []  # ends with a reference that waits for the user's yes
         self._since = time.time()
         self._folder = RUNS / f"chat-{uuid.uuid4().hex[:6]}"
@@ -102,7 +102,7 @@ class Conversation:
 
     def start(self, request: Request) -> None:
         options, control = self.choices.options, Control()
-        attempt = Attempt(request, options, Progress(options))
+        attempt = SearchCall(request, options, ChatBoard(options))
 
         def listen(event: Event) -> None:
             self.screen.soon(partial(self._note, attempt, event))
@@ -143,7 +143,7 @@ class Conversation:
             raise TaskError("there is no result yet: " + ("/resume the run" if self.attempt else "name a task first"))
         return self.attempt.result
 
-    def _hear_while_busy(self, job: Job, text: str) -> None:
+    def _hear_while_busy(self, job: BackgroundJob, text: str) -> None:
         if text.lower().rstrip(".!") == "stop":
             self.stop()
         elif not job.attempt or job.control.stopped.is_set():
@@ -196,7 +196,7 @@ class Conversation:
         control: Control,
         slow: Callable[[], Any],
         done: Callable[[Any], None],
-        attempt: Attempt | None = None,
+        attempt: SearchCall | None = None,
     ) -> None:
         if self.job:
             raise TaskError(f"still {self.job.doing}: wait, or /stop")
@@ -208,7 +208,7 @@ class Conversation:
                 ending = partial(self._fail, attempt, error)
             self.screen.soon(partial(self._end, ending))
 
-        self.job = Job(doing, control, threading.Thread(target=toil, daemon=True), attempt)
+        self.job = BackgroundJob(doing, control, threading.Thread(target=toil, daemon=True), attempt)
         self.job.thread.start()
 
     def _end(self, ending: Callable[[], None]) -> None:
@@ -219,12 +219,12 @@ class Conversation:
             self.say("\n> ".join(["", *questions]), "bold")
             self.ask("\n".join(questions))
 
-    def _fail(self, attempt: Attempt | None, error: BaseException) -> None:
+    def _fail(self, attempt: SearchCall | None, error: BaseException) -> None:
         self.complain(error)
         if attempt and attempt.folder:
             self.say(f"All so far is kept in {os.path.relpath(attempt.folder)}. /resume goes on from there.")
 
-    def _finish(self, attempt: Attempt) -> None:
+    def _finish(self, attempt: SearchCall) -> None:
         result = attempt.result
         assert result is not None
         parts: list[RenderableType] = [result_view(result)]
@@ -233,7 +233,7 @@ class Conversation:
         steps = ["/resume"] * (result.stop_reason != "finished") + ["/export FOLDER"] * bool(result.kernel)
         self.screen.show(Group(*parts, Text("  ".join(["Next:", *steps, "/why", "/code", "/kernels"]), "cyan")))
 
-    def _note(self, attempt: Attempt, event: Event) -> None:
+    def _note(self, attempt: SearchCall, event: Event) -> None:
         self._count(event)
         if line := attempt.progress.hear(event):
             self.say(line, "dim")

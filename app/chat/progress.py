@@ -20,7 +20,7 @@ PLOT_WIDTH = 32
 
 
 @dataclass
-class Row:
+class CandidateRow:
     candidate: str
     strategy: str
     promise: float | None = None
@@ -31,11 +31,11 @@ class Row:
     objection: str = ""
 
 
-class Progress(Board):
+class ChatBoard(Board):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._since = time.time()
-        self._rows: dict[str, Row] = {}
+        self._rows: dict[str, CandidateRow] = {}
         self._best_us: list[float] = []  # the fastest baseline, then the best time after each verdict
         self._exported = ""
         self.unread_advice: list[str] = []
@@ -48,7 +48,7 @@ class Progress(Board):
             case events.BaselinesTimed() if not self._best_us:
                 self._best_us.append(event.times_us[event.fastest])
             case events.CandidateWritten() if not row:
-                self._rows[event.candidate] = Row(event.candidate, event.strategy)
+                self._rows[event.candidate] = CandidateRow(event.candidate, event.strategy)
             case events.CandidateForecast() if row:
                 row.promise, row.queued = event.promise, True
                 row.stage, row.objection = ("dropped", event.reason) if event.decision == "drop" else ("waiting", "")
@@ -72,15 +72,15 @@ class Progress(Board):
         routine = routine or (isinstance(event, events.ModelReplied) and not event.problem)
         return None if routine or event.at < self._since else line
 
-    def ranked(self) -> list[Row]:
+    def ranked(self) -> list[CandidateRow]:
         """The exported kernel, the other right ones by speed, those that wait, and last those that are out."""
 
-        def place(row: Row) -> tuple[bool, bool, float, float]:
+        def place(row: CandidateRow) -> tuple[bool, bool, float, float]:
             return row.candidate != self._exported, bool(row.objection), -(row.speedup or 0.0), -(row.promise or 0.0)
 
         return sorted(self._rows.values(), key=place)
 
-    def find(self, start: str) -> Row:
+    def find(self, start: str) -> CandidateRow:
         found = [row for row in self._rows.values() if row.candidate.startswith(start)]
         if len(found) != 1:
             raise TaskError(f"{'several kernels start' if found else 'no kernel starts'} with {start}: see /kernels")

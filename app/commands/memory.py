@@ -139,7 +139,9 @@ def prune(
     with _opened(memory) as store:
         from hotloop.memory import catalog
 
-        counts = catalog.prune(store, catalog.Selection(task, hardware, older_than, keep, imported, failures), dry_run)
+        counts = catalog.prune(
+            store, catalog.KernelFilter(task, hardware, older_than, keep, imported, failures), dry_run
+        )
     if json_:
         return terminal.print_json(counts | {"dry_run": dry_run})
     what = "{kernels} kernels, {measurements} measurements and {overlaps} overlap strategies".format(**counts)

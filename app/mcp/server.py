@@ -20,7 +20,7 @@ from hotloop.tasks import TaskError
 
 if TYPE_CHECKING:
     from hotloop.agents.search.workbench import Workbench
-    from hotloop.mcp.session import Session
+    from hotloop.mcp.session import TaskSession
 
 INSTRUCTIONS = """\
 hotloop judges kernels for a PyTorch op: right against float64, and faster than the best of eager and torch.compile.
@@ -36,7 +36,7 @@ class Tools:
         self._thread = ThreadPoolExecutor(1, "tools")  # the judge and its locks belong to one thread
         self._stack = ExitStack()
         self._bench: Workbench | None = None
-        self._session: Session | None = None
+        self._session: TaskSession | None = None
 
     async def load_task(
         self,
@@ -114,7 +114,7 @@ class Tools:
         from hotloop.agents.search.loading import load_guarded
         from hotloop.agents.search.machine import choose_device
         from hotloop.agents.search.workbench import Workbench
-        from hotloop.mcp.session import Session
+        from hotloop.mcp.session import TaskSession
 
         options = self._options
         device = choose_device(options.device)
@@ -123,7 +123,7 @@ class Tools:
             self._bench = self._stack.enter_context(Workbench(options))
             self._stack.callback(self._unload)
         self._unload()
-        self._session = Session(task, options, self._bench)
+        self._session = TaskSession(task, options, self._bench)
         return self._session.describe()
 
     def _unload(self) -> None:
@@ -131,7 +131,7 @@ class Tools:
         if session:
             session.close()
 
-    def _loaded(self) -> "Session":
+    def _loaded(self) -> "TaskSession":
         if self._session is None:
             raise TaskError("no task is loaded: call load_task first")
         return self._session

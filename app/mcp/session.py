@@ -28,7 +28,7 @@ from hotloop.tools.moves import parse_move
 MOST_SOURCE_BYTES = 1 << 20
 
 
-class Session:
+class TaskSession:
     def __init__(self, task: Task, options: Options, bench: Workbench) -> None:
         self._state = State(run=uuid.uuid4().hex[:12])
         self._verdicts: dict[str, Verdict] = {}

@@ -20,10 +20,10 @@ import torch
 from hotloop.agents.policy.agent import Agent, Objective, Transition
 from hotloop.agents.policy.drills import games_for, stopwatch_for
 from hotloop.agents.policy.network import save_network
-from hotloop.agents.policy.players import Learned, Player, greedy, wander
+from hotloop.agents.policy.players import Player, QPlayer, greedy, wander
 from hotloop.agents.policy.rules import Position
 from hotloop.agents.policy.states import HASHED, LOCAL, Embed, embedder
-from hotloop.agents.policy.stopwatch import Stopwatch
+from hotloop.agents.policy.stopwatch import PositionTimer
 from hotloop.agents.policy.training import UPDATES, train
 from hotloop.evals.benchmarks.shapes import at_sizes
 from hotloop.tools import compiler
@@ -47,7 +47,7 @@ RETIMINGS = 2
 RESAMPLES = 2000
 
 
-def play(player: Player, start: Position, watch: Stopwatch, budget: int, seed: int) -> Program:
+def play(player: Player, start: Position, watch: PositionTimer, budget: int, seed: int) -> Program:
     """The best of `budget` kernels, counting the start. One that repeats an earlier one's source is free."""
     source, start_us = watch.measure(start.program)
     results, sources, chance = {start: start_us}, {source}, random.Random(seed)
@@ -61,7 +61,7 @@ def play(player: Player, start: Position, watch: Stopwatch, budget: int, seed: i
     return min(results, key=lambda each: results[each] or np.inf).program
 
 
-def scheduled(program: Program, watch: Stopwatch, budget: int, seed: int) -> Program:
+def scheduled(program: Program, watch: PositionTimer, budget: int, seed: int) -> Program:
     """The strategy's seeds, then its other settings in random order."""
     target = detect("cpu")
     strategy = cpu.strategies(program, target)[-1]
@@ -76,13 +76,13 @@ def scheduled(program: Program, watch: Stopwatch, budget: int, seed: int) -> Pro
     return min(results.values(), key=lambda each: each[0])[1]
 
 
-def taught(experience: list[Transition], embed: Embed, objective: Objective, seed: int) -> Learned:
+def taught(experience: list[Transition], embed: Embed, objective: Objective, seed: int) -> QPlayer:
     agent = Agent(embed, objective, seed)
     for step in experience:
         agent.remember(step)
     for _ in range(LESSONS):
         agent.learn(UPDATES)
-    return Learned(agent.network, embed)
+    return QPlayer(agent.network, embed)
 
 
 def shipped(steps: int, out: Path) -> Agent:
@@ -96,7 +96,7 @@ def shipped(steps: int, out: Path) -> Agent:
 
 def entrants(first: Agent, states: dict[str, Embed], seed: int) -> dict[str, Player]:
     experience = [entry.transition for entry in first.buffer]
-    found: dict[str, Player] = {"random": wander, "greedy": greedy, "shipped": Learned(first.network, first.embed)}
+    found: dict[str, Player] = {"random": wander, "greedy": greedy, "shipped": QPlayer(first.network, first.embed)}
     objectives: dict[str, Objective] = {"max q": "max", "ordinary q": "sum"}
     for (state, embed), (name, objective) in itertools.product(states.items(), objectives.items()):
         found[f"{name}, {state}"] = taught(experience, embed, objective, seed)
@@ -104,7 +104,7 @@ def entrants(first: Agent, states: dict[str, Embed], seed: int) -> dict[str, Pla
 
 
 def contest(
-    start: Position, watch: Stopwatch, players: dict[str, Player], budget: int, seed: int
+    start: Position, watch: PositionTimer, players: dict[str, Player], budget: int, seed: int
 ) -> Iterator[tuple[str, float, float]]:
     """Each entrant's winner is timed again beside the start, so that no lucky timing counts."""
     winners = {entrant: play(player, start, watch, budget, seed) for entrant, player in players.items()}

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from hotloop.agents.critic import bins, grpo, record, scores, selection, storage, training
 from hotloop.agents.critic.panel import Panel
 from hotloop.agents.critic.reading import forecast_in
-from hotloop.agents.critic.record import LEARNED, Entry, Tally, fit_blend
-from hotloop.agents.critic.samples import Sample, by_task, family, read_samples
+from hotloop.agents.critic.record import LEARNED, ScoredForecast, Tally, fit_blend
+from hotloop.agents.critic.samples import Sample, by_task, op_kind, read_samples
 from hotloop.agents.critic.scores import Scored
 from hotloop.agents.critic.selection import Opinion
 from hotloop.commands.train import train_commands
@@ -34,7 +34,7 @@ def pool():
 
 def entry(outcome, acted_on=SURE[SLOW], weight=1.0, hardware="here", **forecasters):
     said = {name: list(each) for name, each in forecasters.items()}
-    return Entry(
+    return ScoredForecast(
         run="", hardware=hardware, forecasters=said, probabilities=list(acted_on), outcome=outcome, weight=weight
     )
 
@@ -173,7 +173,7 @@ def test_features_tell_the_kind_of_op_and_a_reduction_without_lanes():
     vectorised, plain = compiler.build(trace, target, {}).features, compiler.rebuild(trace, target, Recipe(())).features
     assert (vectorised["scalar_special"], plain["scalar_special"]) == (0, 2048 * 2048)
     assert (vectorised["chained"], plain["chained"]) == (2 * 2048 * 32, 2 * 2048 * 2048)
-    assert family(kernel("", **vectorised)) == family(kernel("", **plain)) == "normalisation"
+    assert op_kind(kernel("", **vectorised)) == op_kind(kernel("", **plain)) == "normalisation"
 
 
 @pytest.fixture

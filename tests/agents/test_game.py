@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 from hotloop.agents.policy import network, training
 from hotloop.agents.policy.agent import GAMMA, Agent, Transition
 from hotloop.agents.policy.env import KernelGame, Observation
-from hotloop.agents.policy.players import Learned, greedy, wander
+from hotloop.agents.policy.players import QPlayer, greedy, wander
 from hotloop.agents.policy.rules import Position, steps_in_turn, threading_moves
 from hotloop.agents.policy.states import embedder
-from hotloop.agents.policy.stopwatch import Stopwatch
+from hotloop.agents.policy.stopwatch import PositionTimer
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
 from hotloop.commands.train_policy import train_policy
@@ -115,19 +115,19 @@ def test_a_description_holds_no_name_or_exact_size(start):
 def test_players_build_on_the_fastest_position_or_ignore_it(start):
     fast = start.after(Split("y", "k", 16))
     results = {start: 9.0, fast: 1e-3, start.after(Split("y", "k", 2)): None}
-    learned = Learned(network.load_network(network.SHIPPED)[0], embedder("hashed"))
+    learned = QPlayer(network.load_network(network.SHIPPED)[0], embedder("hashed"))
     for player in (greedy, learned):
         assert next(player(results, random.Random(0))).played[:-1] == fast.played
     assert len({position.played[0] for position in wander(results, random.Random(0))}) > 8
 
 
 def test_the_stopwatch_measures_once_and_refuses_other_values(start, tmp_path, monkeypatch):
-    watch = Stopwatch(start.program, tmp_path)
+    watch = PositionTimer(start.program, tmp_path)
     time_us = watch.time_us(start.program)
     assert 1 < time_us < 1e5
     assert watch.time_us(parse(ROW_SUMS.replace("+= x", "max= x"))) is None
-    monkeypatch.setattr(Stopwatch, "time_afresh", None)
-    assert Stopwatch(start.program, tmp_path).time_us(start.program) == time_us
+    monkeypatch.setattr(PositionTimer, "time_afresh", None)
+    assert PositionTimer(start.program, tmp_path).time_us(start.program) == time_us
 
 
 def test_the_command_trains_a_policy_that_is_then_used(tmp_path, monkeypatch):

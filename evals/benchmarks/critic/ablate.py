@@ -18,8 +18,8 @@ import numpy as np
 from hotloop.agents.critic import bins, scores, storage, training
 from hotloop.agents.critic.learned import Learned
 from hotloop.agents.critic.panel import Panel
-from hotloop.agents.critic.record import LEARNED, Entry, Tally
-from hotloop.agents.critic.samples import family
+from hotloop.agents.critic.record import LEARNED, ScoredForecast, Tally
+from hotloop.agents.critic.samples import op_kind
 from hotloop.agents.critic.scores import Scored
 from hotloop.evals.benchmarks.critic import replay
 from hotloop.evals.benchmarks.critic.plot import reliability_plot
@@ -45,7 +45,7 @@ class Findings:
     needed: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     scored: dict[str, list[Scored]] = field(default_factory=lambda: defaultdict(list))
     searches: dict[str, list[tuple[int, float]]] = field(default_factory=lambda: defaultdict(list))
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ScoredForecast] = field(default_factory=list)
 
 
 def study(tasks: training.Tasks, seeds: int) -> list[Findings]:
@@ -61,7 +61,7 @@ def _examine(task: replay.Task, learned: Learned, base_rates: bins.Array, seeds:
     found, hardware = Findings(), learned.hardware
     new = Panel(hardware, learned)
     # The same forecaster, but told that the kind of op is familiar, so that it acts from the first draft on.
-    familiar = Panel(hardware, learned.model_copy(update={"families": {family(task[0]): len(task)}}))
+    familiar = Panel(hardware, learned.model_copy(update={"families": {op_kind(task[0]): len(task)}}))
     few = max(1, sum(each.drawn != "seed" for each in task) // 4)
     searches = {
         "seeds only": (None, 0, None),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from hotloop.agents.critic.scores import Bucket, Scores
+from hotloop.agents.critic.scores import ReliabilityPoint, Scores
 
 SIDE, MARGIN = 260, 55
 
@@ -22,7 +22,7 @@ def reliability_plot(scores: Scores, hardware: str) -> str:
     return "\n".join(shapes) + "\n"
 
 
-def _panel(left: int, title: str, buckets: Sequence[Bucket]) -> Iterator[str]:
+def _panel(left: int, title: str, buckets: Sequence[ReliabilityPoint]) -> Iterator[str]:
     top = MARGIN - 15
     bottom, middle = top + SIDE, left + SIDE / 2
     yield f'<text x="{middle}" y="{top - 18}" text-anchor="middle" font-weight="bold">{title}</text>'

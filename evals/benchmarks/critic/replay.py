@@ -9,7 +9,7 @@ import numpy as np
 from hotloop.agents.critic import bins, cost, selection
 from hotloop.agents.critic.learned import Learned
 from hotloop.agents.critic.panel import Panel
-from hotloop.agents.critic.record import Entry
+from hotloop.agents.critic.record import ScoredForecast
 from hotloop.agents.critic.samples import Sample
 from hotloop.agents.critic.training import best_us, tested
 
@@ -50,7 +50,7 @@ def by_bytes(task: Task, learned: Learned, seed: int) -> Sequence[Sample]:
 
 def by_cost(task: Task, learned: Learned, seed: int) -> Sequence[Sample]:
     task = shuffled(task, seed)
-    log_times, _ = cost.predict(learned.parameters, cost.Table.of(task))
+    log_times, _ = cost.predict(learned.parameters, cost.CandidateArrays.of(task))
     return [task[row] for row in np.argsort(log_times, kind="stable")]
 
 
@@ -85,7 +85,7 @@ class Search:
     """The seeds, then one round of drafts, under the live critic's own rules."""
 
     measured: list[Sample] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ScoredForecast] = field(default_factory=list)
 
     def regret(self, task: Task) -> float:
         """The time of the kernel that it would export, over the pool's best."""
@@ -107,7 +107,7 @@ def search(task: Task, panel: Panel | None, drafts: int | None, allowance: int |
         for opinion, decision in selection.decide(opinions, allowance, str(seed)):
             candidate = waiting.pop(opinion.candidate)
             if decision != "drop":
-                done.entries += tested(opinion, candidate, before, selection.stands_for(decision))
+                done.entries += tested(opinion, candidate, before, selection.score_weight(decision))
                 done.measured.append(candidate)
         allowance = allowance and allowance - 1
     return done
