@@ -94,7 +94,7 @@ def _prompt(tuner: Tuner, parent: Trial, child: int) -> str:
         launch=spot.launch,
         arguments=arguments,
         parent=parent,
-        original_us=tuner.stand.original_us,
+        original_us=tuner.original.time_us,
         rejected=rejected[-3:],
         child=child,
     )

@@ -13,7 +13,7 @@ from hotloop.agents.search.budget import Budget, Stopped, spent
 from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.options import EFFORTS, Options
 from hotloop.memory.events import EventLog, Listener, RunStarted
-from hotloop.tools.replay.launch_judge import Stand
+from hotloop.tools.replay.launch_judge import LaunchJudge
 from hotloop.tools.replay.recording import Spot, digest_of
 from hotloop.tools.replay.variants import LEVELS, Level
 from hotloop.tools.target import detect
@@ -35,8 +35,8 @@ def remix_launch(folder: Path, spot: Spot, options: Options, listener: Listener 
 
     levels: dict[Level, float] = {}
     stop_reason = "finished"
-    with Stand(folder, spot, options.precision, options.sandbox) as stand, deferred_interrupt(pressed):
-        tuner = Tuner(spot, stand, budget, log, options.seed)
+    with LaunchJudge(folder, spot, options.precision, options.sandbox) as judge, deferred_interrupt(pressed):
+        tuner = Tuner(spot, judge, budget, log, options.seed)
         for count, level in enumerate(LEVELS, 1):
             # The first levels leave time for the later ones, out of what the server's start has left.
             now = time.monotonic()
@@ -60,7 +60,7 @@ def remix_launch(folder: Path, spot: Spot, options: Options, listener: Listener 
         "stop_reason": stop_reason,
         "winner": tuner.winner,
         "speedup": tuner.speedup if tuner.winner else None,
-        "original_us": stand.original_us,
+        "original_us": judge.baselines.fastest_us,
         "levels": levels,
         "provisional": spot.launch.interpreted,
         "trials": len(tuner.trials),

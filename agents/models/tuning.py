@@ -10,9 +10,9 @@ from hotloop.agents.search.budget import Budget
 from hotloop.agents.search.tuner import Sampler
 from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, PhaseTimed
 from hotloop.memory.records import Stage
-from hotloop.tools.judge.results import CLEAR_GAIN, Rejected
+from hotloop.tools.judge.results import Verdict
 from hotloop.tools.replay import variants
-from hotloop.tools.replay.launch_judge import Stand
+from hotloop.tools.replay.launch_judge import LaunchJudge
 from hotloop.tools.replay.recording import Knobs, Spot, Unfit, Winner, digest_of
 from hotloop.tools.replay.variants import Level
 
@@ -37,10 +37,10 @@ class Trial:
 
 
 class Tuner:
-    def __init__(self, spot: Spot, stand: Stand, budget: Budget, log: EventLog, seed: int) -> None:
-        self.spot, self.stand, self.budget = spot, stand, budget
+    def __init__(self, spot: Spot, judge: LaunchJudge, budget: Budget, log: EventLog, seed: int) -> None:
+        self.spot, self.judge, self.budget = spot, judge, budget
         self._log, self._seed = log, seed
-        self.original = Trial(spot.source, {}, stand.original, stand.original_us, proven=True)
+        self.original = Trial(spot.source, {}, judge.original, judge.baselines.fastest_us, proven=True)
         self.trials: list[Trial] = []
         self.winner: Winner | None = None
         self.speedup = 1.0
@@ -91,24 +91,21 @@ class Tuner:
 
     def measure(self, source: str, changes: Knobs) -> Trial:
         self.budget.check()
-        trial, started, gpu_s = Trial(source, changes), time.monotonic(), self.stand.gpu_seconds
+        trial, started, gpu_s = Trial(source, changes), time.monotonic(), self.judge.gpu_seconds
         self.trials.append(trial)
         words = " ".join(f"{knob}={value}" for knob, value in changes.items()) or "as written"
         origin = "compiler" if source == self.spot.source else "model"
         self._log.append(CandidateWritten(candidate=trial.id, strategy=words, origin=origin))
-        outcome = "accepted"
         try:
             trial.variant = variants.variant(self.spot, source, changes)
-            self.stand.compile(trial.variant)
-            compiled = time.monotonic()
-            trial.time_us = self.stand.measure(trial.variant)
-            trial.seconds = time.monotonic() - compiled
-        except (Unfit, Rejected) as error:
-            trial.reason, outcome = str(error), getattr(error, "outcome", "error")
-        trial.wrong = outcome == "wrong"
-        self._record(trial, "measured", outcome, self.stand.original_us / trial.time_us)
+            verdict = self.judge.measure(trial.variant)
+        except Unfit as error:
+            verdict = Verdict(outcome="error", reason=str(error))
+        trial.time_us, trial.seconds = verdict.median_us or math.inf, verdict.seconds.get("run", 0.0)
+        trial.wrong = verdict.outcome == "wrong"
+        self._record(trial, "measured", verdict)
         self._log.append(
-            PhaseTimed(phase="measure", seconds=time.monotonic() - started, gpu_s=self.stand.gpu_seconds - gpu_s)
+            PhaseTimed(phase="measure", seconds=time.monotonic() - started, gpu_s=self.judge.gpu_seconds - gpu_s)
         )
         return trial
 
@@ -116,32 +113,24 @@ class Tuner:
         """The fastest variant becomes the winner if it holds on every instance, and wins its race clearly."""
         faster = [trial for trial in self.trials if trial.time_us < self._leader.time_us and not trial.proven]
         for trial in sorted(faster, key=lambda trial: trial.time_us)[:MOST_PROOFS]:
-            speedup, low = self.prove(trial)
-            if not trial.reason:
-                if low > CLEAR_GAIN and speedup > self.speedup:
-                    self.winner, self.speedup, self._leader = trial.variant, speedup, trial
+            assert trial.variant
+            verdict = self.judge.verify(trial.variant)
+            self._record(trial, "verified", verdict)
+            if verdict.speedup:
+                trial.proven = True
+                if verdict.improved and verdict.speedup > self.speedup:
+                    self.winner, self.speedup, self._leader = trial.variant, verdict.speedup, trial
                 return
 
-    def prove(self, trial: Trial) -> tuple[float, float]:
-        """The speedup and the lower end of its interval."""
-        assert trial.variant
-        try:
-            speedup, (low, _) = self.stand.prove(trial.variant)
-        except Rejected as rejected:
-            trial.time_us, trial.reason = math.inf, rejected.reason
-            self._record(trial, "verified", rejected.outcome, 0.0)
-            return 0.0, 0.0
-        trial.proven = True
-        self._record(trial, "verified", "accepted", speedup)
-        return speedup, low
-
-    def _record(self, trial: Trial, stage: Stage, outcome: str, speedup: float) -> None:
+    def _record(self, trial: Trial, stage: Stage, verdict: Verdict) -> None:
+        if not verdict.accepted:
+            trial.time_us, trial.reason = math.inf, verdict.reason
         judged = CandidateJudged(
             candidate=trial.id,
             stage=stage,
-            outcome=outcome,
+            outcome=verdict.outcome,
             reason=trial.reason,
             time_us=None if trial.reason else trial.time_us,
-            speedup=None if trial.reason else speedup,
+            speedup=verdict.speedup,
         )
         self._log.append(judged)

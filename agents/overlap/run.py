@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from hotloop.agents.overlap.final import Final, decide
@@ -33,7 +34,7 @@ def overlap(
     path = memory_path(options.memory)
     memory = Memory(path) if path else None
     team.start()
-    judge = OverlapJudge(team, team.open())
+    judge = OverlapJudge(team, team.open(), options.effort)
     folder = (folder or _default_folder(judge)).absolute()
     with own_folder(folder):
         log = EventLog(folder / "events.jsonl", uuid.uuid4().hex[:12], listener)
@@ -78,14 +79,14 @@ class _Run:
             self._mark("measure")
             log.append(events.AgentActed(agent="verifier", doing="judging the exported finalists in fresh processes"))
             judge.restart()
-            final, parts = decide(judge, search, self._options.effort), judge.parts()
+            final, parts = decide(judge, search), judge.parts()
             self._mark("certify")
 
         if self._memory and stop_reason == "finished":
-            raced = {strategy: times.median_us for strategy, times in final.times.items()}
+            raced = {strategy: median(us) for strategy, us in final.times_us.items()}
             with self._memory.warning_only(lambda text: log.append(events.Notice(text=text))):
                 remember(self._memory, judge, {**search.problems, **raced})
-        write_whole(self._folder / "kernel.py", final.sources[final.winner])
+        write_whole(self._folder / "kernel.py", judge.export(final.winner))
         return OverlapResult(
             task=judge.survey.name,
             stop_reason=stop_reason,
@@ -135,7 +136,7 @@ def _verdict(final: Final) -> dict[str, Any]:
     winner, baseline = final.winner, final.baseline
     reason = ""
     if is_baseline(winner):
-        rivals = list(final.times)[: list(final.times).index(winner)]
+        rivals = list(final.verdicts)[: list(final.verdicts).index(winner)]
         reason = "nothing else was in the race"
         if rivals and (interval := final.interval(rivals[0], winner)):
             ratio = f"{final.speedup(rivals[0], winner):.2f}x {name(winner)} ({interval[0]:.2f} to {interval[1]:.2f})"
@@ -147,15 +148,15 @@ def _verdict(final: Final) -> dict[str, Any]:
         "reason": reason,
         "strategy": name(winner),
         "levers": winner._asdict(),
-        "time_us": final.times[winner].median_us,
+        "time_us": final.verdicts[winner].median_us,
         "baseline": name(baseline),
         "baselines_us": {
-            name(each): final.times[each].median_us for each in reversed(final.times) if is_baseline(each)
+            name(each): final.verdicts[each].median_us for each in reversed(final.verdicts) if is_baseline(each)
         },
         "speedup": final.speedup(winner, baseline),
         "speedup_interval": final.interval(winner, baseline),
         "speedup_serial": final.speedup(winner, SERIAL),
         "speedup_serial_interval": final.interval(winner, SERIAL),
-        "race_us": {name(strategy): times.us for strategy, times in final.times.items()},
-        "cases": final.cases.get(winner, []),
+        "race_us": {name(strategy): us for strategy, us in final.times_us.items()},
+        "cases": final.verdicts[winner].cases,
     }

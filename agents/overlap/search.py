@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from hotloop.agents.overlap import cuts
 from hotloop.agents.overlap.space import BASELINE, FAMILIES, Space, is_baseline
 from hotloop.memory.events import AgentActed, BaselinesTimed, CandidateJudged, CandidateWritten, Event
-from hotloop.tools.judge.results import Effort
+from hotloop.tools.judge.results import Effort, Verdict
 from hotloop.tools.overlap.judge import OverlapJudge, name
 from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 
-ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}  # of each sweep
 LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
 TAPERED = 2  # leaders, at any effort
 QUICK_COUNTS = 6  # of chunks, the largest, for each tuned family
@@ -64,15 +63,13 @@ class Search:
             return None
         self._check()
         self._tell(AgentActed(agent="tuner", doing=f"{what}: {len(wanted)} strategies"))
-        times = self._judge.measure(list(dict.fromkeys([SERIAL, *wanted])), ROUNDS[self._effort])
-        for strategy, each in times.items():
-            self.record(strategy, "measured", each.problem or each.median_us, times[SERIAL].median_us)
+        for strategy, verdict in self._judge.measure_all(wanted).items():
+            self.record(strategy, "measured", verdict)
         return min((each for each in wanted if each in self.times_us), key=self.times_us.__getitem__, default=None)
 
-    def record(self, strategy: Strategy, stage: str, outcome: float | str, serial_us: float) -> None:
-        """`outcome` is a time, or what was wrong."""
+    def record(self, strategy: Strategy, stage: str, verdict: Verdict) -> None:
         is_new = strategy not in self.times_us and strategy not in self.problems
-        time_us, reason = (None, outcome) if isinstance(outcome, str) else (outcome, "")
+        time_us, reason = verdict.median_us, "" if verdict.accepted else verdict.reason
         if time_us is None:
             self.times_us.pop(strategy, None)
             self.problems[strategy] = reason
@@ -87,10 +84,10 @@ class Search:
             CandidateJudged(
                 candidate=candidate,
                 stage=stage,
-                outcome="accepted" if time_us else "wrong" if reason.startswith("on rank") else "error",
+                outcome=verdict.outcome,
                 reason=reason,
                 time_us=time_us,
-                speedup=serial_us / time_us if time_us else None,
+                speedup=verdict.speedup_eager or verdict.speedup,
             )
         )
 

@@ -81,6 +81,12 @@ def _recheck(path: str, options: "Options") -> tuple["Certificate", "Certificate
 
     old = Certificate.load(path)
     old.check_hashes()
+    if old.command:
+        terminal.fail(f"{path} was judged on {old.task.world_size} ranks. To judge it again, run: {old.command}")
+    if old.task.oracle == "original":
+        from hotloop.tools.replay.launch_judge import LaunchJudge
+
+        return old, LaunchJudge.recheck(old, options.sandbox)
     with Judge(old.device, options.sandbox) as judge:
         return old, judge.recheck(old)
 
@@ -116,8 +122,10 @@ def _lines(new: "Certificate", old: "Certificate | None") -> list[str]:
         lines.append(f"{word}: {times}, {verdict.speedup:.2f}x {baselines.fastest}{interval}")
         others = {"eager": verdict.speedup_eager, "torch.compile": verdict.speedup_compile}
         ratios = [f"{ratio:.2f}x {name}" for name, ratio in others.items() if ratio]
-        lines.append(f"  {', '.join(ratios)}; {verdict.roofline_share:.0%} of the roofline")
-    lines.append(f"on {new.hardware}, precision {new.precision}, {new.mode} mode, sandbox {new.sandbox}")
+        if verdict.roofline_share is not None:
+            lines.append(f"  {', '.join(ratios)}; {verdict.roofline_share:.0%} of the roofline")
+    mode = f"{new.mode} mode, " if new.mode else ""
+    lines.append(f"on {new.hardware}, precision {new.precision}, {mode}sandbox {new.sandbox}")
     for case in verdict.cases:
         error = "" if case.rms_error is None else f"error {case.rms_error:.1e} against float64"
         lines.append(f"  {case.name:9} {case.status:8} {error}".rstrip())

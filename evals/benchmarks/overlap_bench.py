@@ -18,7 +18,7 @@ from hotloop.agents.overlap.space import BASELINE, SMALL_TILE
 from hotloop.agents.search.machine import choose_device
 from hotloop.tasks import TaskError
 from hotloop.tools.judge.results import Effort
-from hotloop.tools.judge.timing import speed
+from hotloop.tools.judge.timing.race import compare
 from hotloop.tools.overlap.judge import OverlapJudge, name
 from hotloop.tools.overlap.load import PATTERNS, check_setup
 from hotloop.tools.overlap.messages import Setup
@@ -36,25 +36,26 @@ TARGET = 1.2  # the winner's time over the bound
 def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
     """The product's own search picks each column's strategy. All are then timed in one new race."""
     marks = [time.perf_counter()]
-    judge = OverlapJudge(team, team.open(setup))
+    judge = OverlapJudge(team, team.open(setup), effort)
     marks.append(time.perf_counter())
     search = Search(judge, effort, tell=lambda event: None, check=lambda: None)
     search.run()
     marks.append(time.perf_counter())
-    columns = {"winner": decide(judge, search, effort).winner, "serial": SERIAL}
+    columns = {"winner": decide(judge, search).winner, "serial": SERIAL}
     marks.append(time.perf_counter())
     columns |= {family: search.family_leaders[family][0] for family in FAMILIES if family in search.family_leaders}
     if BOTH in columns:
         columns[CONTROL] = columns[BOTH]._replace(resident=0)
     rivals = len({columns[column] for column in ("winner", "serial", BASELINE)})
-    times, parts = judge.race(list(dict.fromkeys(columns.values())), effort, rivals), judge.parts()
+    times, parts = judge.race(list(dict.fromkeys(columns.values())), rivals), judge.parts()
     marks.append(time.perf_counter())
-    if problem := next((each.problem for each in times.values() if each.problem), ""):
+    if problem := next((each.reason for each in times.values() if not each.accepted), ""):
         raise TaskError(f"{setup.task}: {problem}")
+    samples_us = {strategy: each.timing.candidate_us for strategy, each in times.items() if each.timing}
 
     def gain(over: Strategy) -> dict[str, Any]:
-        ratios = times[columns["winner"]].speedups_over(times[over])
-        return {"speedup": median(ratios), "interval": speed.interval(ratios, team.device)}
+        timing = compare(samples_us[columns["winner"]], samples_us[over], team.device, "", name(over))
+        return {"speedup": timing.speedup, "interval": timing.interval}
 
     halves_us = {"compute": parts.compute_us, "communication": parts.communication_us, "bound": parts.bound_us}
     return {
@@ -64,7 +65,7 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
         "hardware": team.joined[0].hardware,
         "matmul": f"{judge.survey.dtype} {judge.survey.matmuls[0]}",
         "us": halves_us | {column: times[strategy].median_us for column, strategy in columns.items()},
-        "over_bound": times[columns["winner"]].median_us / parts.bound_us,
+        "over_bound": median(samples_us[columns["winner"]]) / parts.bound_us,
         "over": {baseline: gain(columns[baseline]) for baseline in ("serial", BASELINE)},
         "launch_us": {column: judge.launch_us[strategy] for column, strategy in columns.items()},
         "strategies": {column: name(strategy) for column, strategy in columns.items()},

@@ -12,7 +12,7 @@ from judge.corpus.tasks import Kernel, Op
 
 from hotloop.tools.judge import Timing, Verdict
 from hotloop.tools.judge.nvidia import driver
-from hotloop.tools.judge.timing import clock, race, roofline, speed
+from hotloop.tools.judge.timing import clock, kernel_race, roofline, speed
 from hotloop.tools.judge.timing.lock import DeviceLock
 from hotloop.tools.judge.worker.entry import Session, _describe
 
@@ -93,11 +93,11 @@ def test_a_baseline_that_was_slowed_on_a_gpu_gives_no_credit(monkeypatch, truste
         return SimpleNamespace(us=[us] * 6, wall_us=[us] * 6)
 
     races = [(side(500.0), side(us)) for us in rivals_us]
-    monkeypatch.setattr(race, "_take_turns", lambda *arguments: races.pop(0))
+    monkeypatch.setattr(kernel_race, "_take_turns", lambda *arguments: races.pop(0))
     baselines = SimpleNamespace(fastest="compile", fastest_us=1000.0, limit_us=0.0)
     bench = SimpleNamespace(stage=SimpleNamespace(device="cuda"), baselines=baselines)
 
-    assert race.race(bench, None, None, "quick", trusted).baseline_us == pytest.approx([credited_us] * 6)
+    assert kernel_race.race_kernel(bench, None, None, "quick", trusted).baseline_us == pytest.approx([credited_us] * 6)
     assert not races
 
 
@@ -191,6 +191,7 @@ def test_a_first_timing_is_neither_one_stall_nor_a_cold_host(monkeypatch, calls,
 )
 def test_a_race_counts_a_slow_host_however_long_the_call(us, launch_us, time_us):
     remote = SimpleNamespace(ask=lambda *args, **kwargs: SimpleNamespace(launch_us=launch_us - 50))
-    side = race._Side(remote, "kernel", us=[us] * 6, launch_us=[launch_us] * 6)
+    side = kernel_race._Calls(remote, "kernel")
+    side.us, side.ran = [us] * 6, [SimpleNamespace(launch_us=launch_us)] * 6
     side.count_launches()
     assert side.us == [time_us] * 6

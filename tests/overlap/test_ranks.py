@@ -30,8 +30,7 @@ def families(judge):
 
 
 def assert_right(judge, strategy):
-    judge.export(strategy)
-    cases = judge.verify(strategy, "quick")
+    cases = judge._cases(strategy)
     assert [case.note for case in cases if case.status != "passed"] == []
     assert len(cases) == 7 and all(0 < case.rms_error < 0.01 for case in cases)
 
@@ -59,7 +58,7 @@ def test_patterns_match_float64(judging, pattern, size, dtype):
 def test_users_modules_keep_their_results(judging, layer, name, pipelines):
     judge = judging(layer(name))
     assert [site.kind for site in judge.sites] == pipelines
-    assert {times.problem for times in judge.measure(families(judge), rounds=1).values()} == {""}
+    assert {verdict.outcome for verdict in judge.measure_all(families(judge)).values()} == {"accepted"}
     if name == "mlp":
         assert_right(judge, Strategy(chunks=4, taper=65))
         assert_right(judge, Strategy(chunks=3, cuts="4+3+1"))
@@ -69,14 +68,27 @@ def test_ranks_that_differ_are_not_chunked(judging, layer):
     judge = judging(layer("rank_zero_adds"))
     assert [len(survey.sites) for survey in judge.surveys] == [0, 1]
     assert Space.of(judge).levers["chunks"] == [1]
-    assert not judge.measure([Strategy()], rounds=1)[Strategy()].problem
+    assert judge.measure(Strategy()).accepted
 
 
 def test_a_wrong_schedule_is_rejected_when_timed_and_when_verified(judging, layer):
     judge, strategy = judging(layer("blind_to_the_scheduler")), Strategy(chunks=2)
-    times = judge.measure([SERIAL, strategy], rounds=2)
-    assert "output 0 [5, 37] is wrong" in times[strategy].problem and len(times[SERIAL].us) == 2
-    assert judge.verify(strategy, "quick")[-1].status == "failed"
+    verdicts = judge.measure_all([strategy])
+    assert "output 0 [5, 37] is wrong" in verdicts[strategy].reason and len(verdicts[SERIAL].timing.candidate_us) == 3
+    verdict = judge.verify(strategy)
+    assert (verdict.outcome, verdict.cases[-1].status) == ("wrong", "failed")
+
+
+def test_a_certificate_names_the_command_that_judges_it_again(judging, tmp_path):
+    judge = judging(Setup(task="matmul_all_reduce", size=(74, 33, 41), dtype="fp32"))
+    certificate = judge.certify(Strategy(chunks=2), tmp_path / "kernel.py", plain=Strategy())
+    certificate.save(path := tmp_path / "certificate.json")
+    assert certificate.verdict.accepted and certificate.verdict.timing.interval and len(certificate.verdict.cases) == 7
+    assert [entry.name for entry in certificate.baselines.entries] == ["serial", "two streams"]
+
+    answer = CliRunner().invoke(app, ["verify", str(path)])
+    assert answer.exit_code == 2
+    assert "hotloop overlap matmul_all_reduce --size=74,33,41 --dtype=fp32 --ranks=2" in " ".join(answer.output.split())
 
 
 @pytest.mark.parametrize(
@@ -119,7 +131,7 @@ def test_a_rank_in_trouble_ends_the_run(tmp_path, monkeypatch, layer, fate, mess
     with Team("cpu", 2, layer("unlucky"), timeout_s=300) as team:
         team.start()
         judge = OverlapJudge(team, team.open())
-        judge.measure([SERIAL], rounds=1)
+        judge.measure(SERIAL)
         pids = [int(Path(f"pid-{rank}").read_text()) for rank in range(2)]
         assert all(map(is_running, pids))
         Path(fate).touch()
@@ -128,7 +140,7 @@ def test_a_rank_in_trouble_ends_the_run(tmp_path, monkeypatch, layer, fate, mess
         if fate in ("hang", "stop"):
             team.timeout_s = 0.5
         with pytest.raises(RankError, match=message):
-            judge.measure([SERIAL], rounds=1)
+            judge.measure(SERIAL)
         assert not any(map(is_running, pids))
 
 
@@ -144,7 +156,7 @@ def test_a_leader_and_a_follower_share_a_store_as_under_torchrun():
         team.start()
         judge = OverlapJudge(team, team.open())
         judge.restart()
-        assert not judge.measure([Strategy(chunks=2)], rounds=1)[Strategy(chunks=2)].problem
+        assert judge.measure(Strategy(chunks=2)).accepted
     follower.join(120)
     assert not follower.is_alive()
 

@@ -186,9 +186,9 @@ def test_no_time_is_under_the_hosts_and_the_hopeless_get_one_turn():
     team = ScriptedTeam({SERIAL: 90.0, quick: 50.0, slow: 200.0}.get)
     team.start()
     judge = OverlapJudge(team, team.open())
-    times = judge.measure([SERIAL, quick, slow], rounds=2)
-    assert [each.us for each in times.values()] == [[100, 100], [100, 100], [200]]
-    assert judge.device_us[quick] == [50, 50]
+    times = judge.measure_all([quick, slow])
+    assert [each.timing.candidate_us for each in times.values()] == [(100,) * 3, (100,) * 3, (200,)]
+    assert judge.device_us[quick] == [50] * 3
 
 
 def test_the_table_shows_each_lever_alone():

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from hotloop import backend
 from hotloop.agents.models import program, regions
@@ -19,11 +20,12 @@ from hotloop.agents.models.tuning import Tuner
 from hotloop.agents.search.budget import Budget
 from hotloop.agents.search.options import EFFORTS, Options
 from hotloop.agents.search.result import Result
+from hotloop.cli import app
 from hotloop.memory.events import EventLog
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge.results import Rejected
+from hotloop.tools.judge.results import Verdict
 from hotloop.tools.replay import recording, storages, variants
-from hotloop.tools.replay.launch_judge import Stand
+from hotloop.tools.replay.launch_judge import LaunchJudge
 from hotloop.tools.replay.recording import Remix, Unfit
 from hotloop.tools.target import H100
 
@@ -115,15 +117,15 @@ def test_a_region_that_does_not_repeat_its_results_is_refused(recorded):
 
 
 @pytest.fixture(scope="module")
-def stand(recorded):
-    with Stand(recorded.folder, recorded.spots["accumulate"], "match", "none") as stand:
-        yield stand
+def launch_judge(recorded):
+    with LaunchJudge(recorded.folder, recorded.spots["accumulate"], "match", "none") as launch_judge:
+        yield launch_judge
 
 
 @pytest.mark.parametrize("changes", [{"BLOCK": 128}, {"coarsen": 4}, {"BLOCK": 32, "coarsen": 2}])
-def test_state_is_restored_for_each_variant(stand, recorded, changes):
+def test_state_is_restored_for_each_variant(launch_judge, recorded, changes):
     spot = recorded.spots["accumulate"]
-    assert stand.measure(variants.variant(spot, spot.source, changes)) > 0
+    assert launch_judge.measure(variants.variant(spot, spot.source, changes)).median_us > 0
 
 
 @pytest.mark.parametrize(
@@ -137,31 +139,46 @@ def test_state_is_restored_for_each_variant(stand, recorded, changes):
         ("decay * tl", "1.0 * tl", "standard normal"),
     ],
 )
-def test_a_wrong_variant_is_rejected(stand, old, new, cause):
-    assert old in stand.original.kernel
-    with pytest.raises(Rejected, match=cause):
-        stand.prove(stand.original.model_copy(update={"kernel": stand.original.kernel.replace(old, new)}))
+def test_a_wrong_variant_is_rejected(launch_judge, old, new, cause):
+    assert old in launch_judge.original.kernel
+    verdict = launch_judge.verify(
+        launch_judge.original.model_copy(update={"kernel": launch_judge.original.kernel.replace(old, new)})
+    )
+    assert not verdict.accepted and cause in verdict.reason
 
 
-def test_a_variant_must_hold_on_later_instances(stand):
+def test_a_variant_must_hold_on_later_instances(launch_judge):
     """Totals stay under 4 in the first call, and pass 6 by the fourth."""
-    text = stand.original.kernel.replace(
+    text = launch_judge.original.kernel.replace(
         "tl.load(total + offsets, inside)", "tl.minimum(tl.load(total + offsets, inside), 6.0)"
     )
-    overfit = stand.original.model_copy(update={"kernel": text})
-    assert stand.measure(overfit) > 0
-    with pytest.raises(Rejected, match="with call 4"):
-        stand.prove(overfit)
+    overfit = launch_judge.original.model_copy(update={"kernel": text})
+    assert launch_judge.measure(overfit).accepted
+    verdict = launch_judge.verify(overfit)
+    assert verdict.outcome == "wrong" and "with call 4" in verdict.reason
+
+
+def test_a_launchs_certificate_is_checked_again(launch_judge, recorded, tmp_path):
+    spot = recorded.spots["accumulate"]
+    certificate = launch_judge.certify(variants.variant(spot, spot.source, {"BLOCK": 128}), tmp_path / "variant.json")
+    certificate.save(tmp_path / "certificate.json")
+    assert certificate.verdict.accepted and certificate.verdict.timing.interval
+
+    answer = CliRunner().invoke(app, ["verify", str(tmp_path / "certificate.json"), "--sandbox", "none"])
+    assert answer.exit_code == 0, answer.output
+    assert "x original" in answer.output and "call 4" in answer.output
 
 
 @pytest.mark.parametrize("outcome, wanted", [("wrong", [32]), ("error", [32, 64, 128])])
 def test_sizes_beyond_a_wrong_one_are_not_tried(recorded, tmp_path, outcome, wanted):
     def measure(variant):
-        raise Rejected(outcome, "no")
+        return Verdict(outcome=outcome, reason="no")
 
     spot, log = recorded.spots["accumulate"], EventLog(tmp_path / "events.jsonl", "run")
-    stand = SimpleNamespace(original=None, original_us=1.0, gpu_seconds=0.0, compile=id, measure=measure)
-    tuner = Tuner(spot, stand, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
+    launch_judge = SimpleNamespace(
+        original=None, baselines=SimpleNamespace(fastest_us=1.0), gpu_seconds=0.0, measure=measure
+    )
+    tuner = Tuner(spot, launch_judge, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
     tuner.measure(spot.source, {"BLOCK": 32})
     tuner.tune(spot.source, ["launch"], 4)
     assert sorted(trial.changes["BLOCK"] for trial in tuner.trials) == wanted
@@ -206,7 +223,7 @@ def test_every_gpu_knob_compiles(recorded, tmp_path):
     assert all(text in compiled.asm["ptx"] for text in (".maxnreg 32", "evict_first", "st.global.cs"))
 
 
-def test_a_model_rewrites_a_launch_and_repairs_it(recorded, stand, tmp_path):
+def test_a_model_rewrites_a_launch_and_repairs_it(recorded, launch_judge, tmp_path):
     spot, prompts = recorded.spots["accumulate"], {}
     right = spot.source.replace("scaled(tl.load(x + offsets, inside))", "3.0 * tl.load(x + offsets, inside)")
     replies = {"1.1": right.replace("3.0 *", "2.0 *"), "1.1-repair-1": right, "1.2": f"import os\n{right}"}
@@ -216,7 +233,7 @@ def test_a_model_rewrites_a_launch_and_repairs_it(recorded, stand, tmp_path):
         return f"```python\n{replies.get(question.removeprefix('rewrite-'), '')}```"
 
     log = EventLog(tmp_path / "events.jsonl", "run")
-    tuner = Tuner(spot, stand, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
+    tuner = Tuner(spot, launch_judge, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
     evolve(tuner, SimpleNamespace(ask=ask, stop_reason=None), EFFORTS["quick"])
     assert "count: 101" in prompts["rewrite-1.1"] and "differs from the original's" in prompts["rewrite-1.1-repair-1"]
     assert "not: import os" in prompts["rewrite-1.2-repair-1"]
@@ -294,7 +311,7 @@ def test_the_backend_takes_that_kernel_from_memory(recorded, remixed, caplog):
     saved = (torch.ones(1, requires_grad=True) * u).sum()
     with caplog.at_level("INFO", backend.log.name):
         assert torch.compile(namespace["relax"], backend="hotloop")(u, wide[:, :512], wide[:, 8:]) is u
-    assert "1 kernels stand in" in caplog.text
+    assert "1 kernels launch_judge in" in caplog.text
     torch.testing.assert_close(u, expected)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.backward()

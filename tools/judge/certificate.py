@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import platform
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
@@ -35,14 +36,31 @@ class Certificate(Result):
     effort: Effort
     seed: int  # of the weights, and of the inputs that baselines were chosen on
     case_seed: int  # drawn after the search ended
-    frozen_weights: bool
-    mode: Literal["train", "eval", "mixed"]
-    inputs: tuple[Slot, ...]
+    frozen_weights: bool = False
+    mode: Literal["train", "eval", "mixed"] | None = None
+    inputs: tuple[Slot, ...] = ()
     verdict: Verdict
     baselines: Baselines
     strength: Strength | None = None
     sanitized: tuple[str, ...] = ()  # the tools of compute-sanitizer that found nothing
     not_checked: tuple[str, ...]
+    command: str = ""  # that judges it again, where `hotloop verify` cannot
+
+    @classmethod
+    def issue(
+        cls, task: Task, path: Path | str, source: str, verdict: Verdict, not_checked: Sequence[str], **terms: Any
+    ) -> Self:
+        """For the kernel at `path`, whose text was `source` when it was judged."""
+        return cls(
+            task=task,
+            task_hash=task.hash,
+            kernel=str(Path(path).absolute()),
+            kernel_hash=text_hash(source),
+            versions=_versions(terms["device"]),
+            verdict=verdict,
+            not_checked=(*_limits(task, verdict, terms.get("frozen_weights", False)), *not_checked),
+            **terms,
+        )
 
     def save(self, path: Path | str) -> None:
         """Names a copy of the kernel in the same folder, if there is one, so that the two can move together."""
@@ -92,7 +110,7 @@ def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def versions(device: str) -> dict[str, str]:
+def _versions(device: str) -> dict[str, str]:
     import torch
 
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -104,7 +122,7 @@ def versions(device: str) -> dict[str, str]:
     return found
 
 
-def limits(task: Task, verdict: Verdict, frozen_weights: bool) -> list[str]:
+def _limits(task: Task, verdict: Verdict, frozen_weights: bool) -> list[str]:
     """What no verdict covers, and what this one does not."""
     notes = ["gradients", "other shapes, strides, dtypes, devices and modes", "NaN or infinity among redrawn inputs"]
     if task.dims:

@@ -1,6 +1,8 @@
 """What the judge reports. Every float here is finite, so that each value survives a trip through JSON."""
 
-from typing import Literal
+from collections.abc import Sequence
+from statistics import median
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -38,18 +40,20 @@ class Baseline(Result):
 
 
 class Baselines(Result):
+    """What has a default is known only for a task on one device."""
+
     entries: tuple[Baseline, ...]
     fastest: str
     fastest_us: float
     eager_us: float
-    compile_us: float | None  # default torch.compile; None if it failed or was not asked for
-    tolerance: float  # the noise on the task's own inputs, as relative RMS against float64
-    degenerate: bool  # the output is the same for all inputs and weights
+    compile_us: float | None = None  # default torch.compile; None if it failed or was not asked for
+    tolerance: float = 0.0  # the noise on the task's own inputs, as relative RMS against float64
+    degenerate: bool = False  # the output is the same for all inputs and weights
     warnings: tuple[str, ...] = ()
-    bytes: int  # inputs, weights and outputs, each moved once
-    flops: int  # of the contractions, as the reference writes them
-    floor_us: float  # the roofline: an estimate, which an algebraic rewrite can beat
-    limit_us: float  # the physical limit: a time under it is invalid
+    bytes: int = 0  # inputs, weights and outputs, each moved once
+    flops: int = 0  # of the contractions, as the reference writes them
+    floor_us: float = 0.0  # the roofline: an estimate, which an algebraic rewrite can beat
+    limit_us: float = 0.0  # the physical limit: a time under it is invalid
     seconds: dict[str, float] = {}  # wall time by phase
 
 
@@ -64,6 +68,11 @@ class CaseResult(Result):
     note: str = ""
 
 
+def right_in(cases: Sequence[CaseResult]) -> str:
+    passed = sum(case.status == "passed" for case in cases)
+    return f"right in {passed} case{'s' * (passed != 1)}"
+
+
 class Timing(Result):
     """A race has samples of both sides and an interval. A lone measurement has neither."""
 
@@ -74,11 +83,16 @@ class Timing(Result):
     interval: tuple[float, float] | None = None  # of the speedup, at 95% or more
     clock: Literal["worker", "judge"] = "worker"  # judge: the worker's figures were too good for the judge's own clock
 
+    @property
+    def speedup(self) -> float:
+        """Of a race: the median of the rounds' ratios."""
+        return median(theirs / ours for ours, theirs in zip(self.candidate_us, self.baseline_us, strict=True))
+
 
 class Verdict(Result):
     outcome: Outcome
     reason: str  # for a rejection: where and how, in words that a model can act on
-    provisional: bool = False  # from Triton's interpreter; carries no speed
+    provisional: bool = False  # from Triton's interpreter; only a recorded launch then has a time
     custom_kernel: bool | None = None  # False for a right answer made of PyTorch calls alone; None if not looked at
     median_us: float | None = None
     speedup: float | None = None  # over the fastest baseline
@@ -92,6 +106,14 @@ class Verdict(Result):
     warnings: tuple[str, ...] = ()  # differences from the reference that few callers notice, such as strides
     unvaried: tuple[str, ...] = ()  # integer arguments for which the reference took no other values
     seconds: dict[str, float] = {}  # wall time by phase; "wait" is time in the queue for the device
+
+    @classmethod
+    def timed(cls, timing: Timing, speedup: float, cases: Sequence[CaseResult] = (), **more: Any) -> Self:
+        """Of a candidate that was right."""
+        reason, us = right_in(cases) if cases else "right where it was timed", median(timing.candidate_us)
+        return cls(
+            outcome="accepted", reason=reason, timing=timing, median_us=us, speedup=speedup, cases=tuple(cases), **more
+        )
 
     @property
     def accepted(self) -> bool:

@@ -28,10 +28,11 @@ from hotloop.tools.judge.results import (
     Strength,
     Timing,
     Verdict,
+    right_in,
 )
 from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.timing.kernel_race import check_limit, race_kernel
 from hotloop.tools.judge.timing.lock import DeviceLock
-from hotloop.tools.judge.timing.race import check_limit, race
 from hotloop.tools.judge.worker.messages import Form, Repeated, Watching
 from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.target import Target
@@ -96,14 +97,14 @@ class Trial:
                 verdict = Verdict(outcome=rejected.outcome, reason=rejected.reason, cases=verdict.cases)
         if not terms.compiled:
             unchecked.append("speed against torch.compile")
-        return Certificate(
-            task=bench.task,
-            task_hash=bench.task.hash,
-            kernel=str(Path(kernel_path).absolute()),
-            kernel_hash=certificate.text_hash(source),
+        return Certificate.issue(
+            bench.task,
+            kernel_path,
+            source,
+            verdict,
+            unchecked,
             device=self._target.device,
             hardware=self._target.name,
-            versions=certificate.versions(self._target.device),
             sandbox=bench.workers.describe(trusted),
             precision=terms.precision,
             effort=terms.effort,
@@ -112,11 +113,9 @@ class Trial:
             frozen_weights=terms.frozen_weights,
             mode=self._stage.mode,
             inputs=self._stage.signature.inputs,
-            verdict=verdict,
             baselines=self.baselines,
             strength=strength,
             sanitized=tuple(sanitized),
-            not_checked=(*certificate.limits(bench.task, verdict, terms.frozen_weights), *unchecked),
         )
 
     def read_counters(self, source: str, trusted: bool = False) -> Counters:
@@ -287,9 +286,8 @@ class Trial:
         return self._speed(timing, self.baselines.fastest_us / us) | {"kernel_us": times.kernel_us}
 
     def _race(self, kernel: Remote, effort: Effort, trusted: bool) -> Findings:
-        timing = race(self._bench, kernel, self._user or self._bench.reference, effort, trusted)
-        ratios = [rival / us for rival, us in zip(timing.baseline_us, timing.candidate_us, strict=True)]
-        return self._speed(timing, median(ratios))
+        timing = race_kernel(self._bench, kernel, self._user or self._bench.reference, effort, trusted)
+        return self._speed(timing, timing.speedup)
 
     def _speed(self, timing: Timing, speedup: float) -> Findings:
         known, us = self.baselines, median(timing.candidate_us)
@@ -332,8 +330,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _acceptance(found: Findings) -> str:
-    passed = sum(case.status == "passed" for case in found["cases"])
-    reason = f"right in {passed} case{'s' * (passed != 1)}"
+    reason = right_in(found["cases"])
     if found["provisional"]:
         return f"{reason} in Triton's interpreter: provisional until it has run on a GPU"
     if found.get("custom_kernel") is False:

@@ -1,38 +1,28 @@
 """Times and verifies strategies on a team. A call takes as long as its slowest rank, and is wrong if any rank's is."""
 
 import secrets
-import time
+import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import combinations, count
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
 from statistics import median
 
-from hotloop.tools.judge.results import CaseResult, Effort
+from hotloop.tasks import Task
+from hotloop.tools.judge.certificate import Certificate
+from hotloop.tools.judge.results import Baseline, Baselines, CaseResult, Effort, Timing, Verdict, right_in
 from hotloop.tools.judge.timing import clock, speed
-from hotloop.tools.overlap.messages import Export, Occupancy, Parts, Prepared, RankError, Site, Survey, Timed
+from hotloop.tools.judge.timing.race import Side, compare, race, rounds
+from hotloop.tools.overlap.messages import Export, Occupancy, Parts, Prepared, RankError, Site, Survey
 from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
 from hotloop.tools.overlap.team import Team
 
 EMULATED = {"cuda": "one GPU, emulated communication", "cpu": "one CPU process, emulated communication"}
 _PART_ROUNDS = 7
+_SWEEP_ROUNDS: dict[Effort, int] = {"quick": 3, "normal": 5, "deep": 9}
 _SWEEP_LAUNCHES, _RACE_LAUNCHES = 4, 8  # calls that show the host's time
 _HOPELESS = 1.15  # times the best of a sweep
-
-
-@dataclass
-class Times:
-    """Of one strategy, a sample a round. The samples of one race pair up."""
-
-    us: list[float] = field(default_factory=list)
-    problem: str = ""  # why it is out
-
-    @property
-    def median_us(self) -> float:
-        return median(self.us)
-
-    def speedups_over(self, other: "Times") -> list[float]:
-        return [theirs / ours for theirs, ours in zip(other.us, self.us, strict=True)]
 
 
 def name(strategy: Strategy) -> str:
@@ -53,15 +43,17 @@ def name(strategy: Strategy) -> str:
 class OverlapJudge:
     """For the task that a started team has been given."""
 
-    def __init__(self, team: Team, surveys: Sequence[Survey]) -> None:
+    def __init__(self, team: Team, surveys: Sequence[Survey], effort: Effort = "quick") -> None:
         if len({each.task_hash for each in surveys}) > 1:
             raise RankError("the ranks read different tasks: every machine needs the same file and flags")
-        self.team, self.surveys, self.survey = team, surveys, surveys[0]
+        self.team, self.surveys, self.survey, self.effort = team, surveys, surveys[0], effort
+        self.verdicts: dict[Strategy, Verdict] = {}  # the latest of each, those of baselines too
         self.occupancy: dict[Strategy, Occupancy | None] = {}
         self.launch_us: dict[Strategy, float] = {}  # the host's time in one call on a GPU, which no time is under
         self.device_us: dict[Strategy, list[float]] = {}  # every sample, before that rule
         self._refusals: dict[Strategy, str] = {}
         self._paced_us: float | None = None
+        self._case_seed = secrets.randbits(30)
         if ratio := team.setup.emulate:
             self._pace(ratio * self.parts().compute_us)
 
@@ -86,6 +78,10 @@ class OverlapJudge:
         facts = [*sorted({each.hardware for each in team.joined}), *[f"{hosts} machines"] * (hosts > 1), self.label]
         return ", ".join(filter(None, facts)) + (f" at {team.setup.emulate:g}x compute" if team.setup.emulate else "")
 
+    @property
+    def gpu_seconds(self) -> float:
+        return self.team.device_seconds
+
     def restart(self) -> None:
         """Fresh processes, with the same task and the same stand-in."""
         self.team.start()
@@ -96,8 +92,8 @@ class OverlapJudge:
 
     def parts(self) -> Parts:
         with self.team.alone():
-            rounds = [self.team.ask("timing compute and communication", "time_parts") for _ in range(1 + _PART_ROUNDS)]
-        slowest = {part: [max(rank[part] for rank in ranks) for ranks in rounds[1:]] for part in Parts.model_fields}
+            asked = [self.team.ask("timing compute and communication", "time_parts") for _ in range(1 + _PART_ROUNDS)]
+        slowest = {part: [max(rank[part] for rank in ranks) for ranks in asked[1:]] for part in Parts.model_fields}
         return Parts(**{part: median(samples) for part, samples in slowest.items()})
 
     def export(self, strategy: Strategy) -> str:
@@ -106,51 +102,127 @@ class OverlapJudge:
         export = Export(strategy=strategy, calls=sorted({each.call for each in self.surveys}), note=note)
         return self.team.ask(f"exporting {name(strategy)}", "export", export=export)[0]
 
-    def measure(self, strategies: Sequence[Strategy], rounds: int) -> dict[Strategy, Times]:
-        """They take turns. Each one's first timed result is checked. One that is far behind gets no more turns."""
-        with self.team.alone():
-            times = {strategy: Times(problem=self._prepare(strategy)) for strategy in strategies}
-            running = times
-            for turn in range(rounds):
-                self._round(running, turn, check=not turn)
-                best_us = {strategy: min(each.us) for strategy, each in running.items() if not each.problem}
-                limit_us = _HOPELESS * min((us for each, us in best_us.items() if each != SERIAL), default=0.0)
-                running = {each: times[each] for each, us in best_us.items() if us <= limit_us or each == SERIAL}
-        return times
+    def measure(self, strategy: Strategy) -> Verdict:
+        return self.measure_all([strategy])[strategy]
 
-    def race(self, strategies: Sequence[Strategy], effort: Effort, rivals: int | None = None) -> dict[Strategy, Times]:
-        """Until all, or the first `rivals`, are told apart or cannot be. Every result is checked."""
+    def measure_all(self, strategies: Sequence[Strategy]) -> dict[Strategy, Verdict]:
+        """For a search: they take turns with serial, and each speedup is over it.
+
+        Each one's first timed result is checked. One that is far behind gets no more turns.
+        """
         with self.team.alone():
-            times = {strategy: Times(problem=self._prepare(strategy)) for strategy in strategies}
-            for strategy in (each for each in times if not times[each].problem):
+            sides = self._sides([SERIAL, *strategies], check_all=False)
+            others = [side for strategy, side in sides.items() if strategy != SERIAL]
+            for _ in islice(rounds(list(sides.values())), _SWEEP_ROUNDS[self.effort]):
+                best_us = min((min(side.us) for side in others if not side.out), default=0.0)
+                for side in others:
+                    side.out = side.out or min(side.us) > _HOPELESS * best_us
+        for strategy in (each for each in sides if each not in self.verdicts):
+            timing = Timing(method=self._method, baseline=name(SERIAL), candidate_us=tuple(sides[strategy].us))
+            self.verdicts[strategy] = Verdict.timed(timing, median(sides[SERIAL].us) / median(timing.candidate_us))
+        return {strategy: self.verdicts[strategy] for strategy in sides}
+
+    def verify(self, strategy: Strategy, plain: Strategy = SERIAL) -> Verdict:
+        """Every case, from its exported text, then a race with serial and with `plain`, which is checked alike."""
+        self._case_seed = secrets.randbits(30)
+        checked = {each: self._cases(each) for each in (strategy, plain) if each != SERIAL}
+        self.export(SERIAL)
+        for each, cases in checked.items():
+            if cases[-1].status == "failed":
+                self.verdicts[each] = Verdict(outcome="wrong", reason=cases[-1].note, cases=cases)
+            elif all(case.status == "skipped" for case in cases):
+                self.verdicts[each] = Verdict(outcome="error", reason=f"no case could be judged: {cases[0].note}")
+            else:
+                self.verdicts.pop(each, None)
+        for each, verdict in self.race([*(each for each in checked if each not in self.verdicts), SERIAL]).items():
+            cases = checked.get(each, ())
+            reason = right_in(cases) if cases and verdict.accepted else verdict.reason
+            self.verdicts[each] = verdict.model_copy(update={"cases": cases, "reason": reason})
+        return self.verdicts[strategy]
+
+    def certify(self, strategy: Strategy, path: Path, plain: Strategy = SERIAL) -> Certificate:
+        """All that `verify` does, in fresh processes. Writes the exported text to `path`."""
+        self.restart()
+        path.write_text(source := self.export(strategy), encoding="utf-8")
+        verdict, team = self.verify(strategy, plain), self.team
+        return Certificate.issue(
+            Task(**team.ask("describing the task", "task")[0]),
+            path,
+            source,
+            verdict,
+            ["other numbers of ranks, and other links between them", *[self.label] * bool(self.label)],
+            device=team.device,
+            hardware=f"{team.world_size} ranks, {self.hardware}",
+            sandbox="none",
+            precision="match",
+            effort=self.effort,
+            seed=team.setup.seed,
+            case_seed=self._case_seed,
+            mode=team.setup.mode,
+            baselines=self.baselines(plain),
+            command=shlex.join(["hotloop", "overlap", *team.setup.arguments(), f"--ranks={team.world_size}"]),
+        )
+
+    def baselines(self, plain: Strategy = SERIAL) -> Baselines:
+        """Serial and `plain`, by their latest verdicts."""
+        found = {name(each): self.verdicts[each] for each in (SERIAL, plain)}
+        entries = tuple(
+            Baseline(name=each, median_us=verdict.median_us, dropped=None if verdict.accepted else verdict.reason)
+            for each, verdict in found.items()
+        )
+        times = {entry.name: entry.median_us for entry in entries if entry.median_us}
+        fastest = min(times, key=times.__getitem__)
+        return Baselines(entries=entries, fastest=fastest, fastest_us=times[fastest], eager_us=times[name(SERIAL)])
+
+    def race(self, strategies: Sequence[Strategy], rivals: int | None = None) -> dict[Strategy, Verdict]:
+        """Until all, or the first `rivals`, are told apart or cannot be. Every result is checked.
+
+        Each is compared with the fastest of those after it, and is improved only if it clearly beats them all.
+        """
+        device = self.team.device
+        with self.team.alone():
+            sides = self._sides(strategies, check_all=True)
+            for strategy in (each for each in sides if not sides[each].out):
                 self._warm(strategy, _RACE_LAUNCHES)  # again, since it may now run from its exported text
-            started = time.perf_counter()
-            for turn in count():
-                self._round(times, turn, check=True)
-                right = [each for each in times.values() if not each.problem]
-                pairs = [ours.speedups_over(theirs) for ours, theirs in combinations(right[:rivals], 2)]
-                # The judge's budget is for two sides that run once a round. Here each is also run as written.
-                spent_s = (time.perf_counter() - started) / len(right)
-                if all(speed.decided(ratios, self.team.device, effort, spent_s) for ratios in pairs):
-                    break
-        return times
+            # An effort's budget is for two sides that run once a round. Here each is also run as written.
+            race(list(sides.values()), device, self.effort, rivals=rivals, patience=len(sides))
+        right = [each for each in reversed(sides) if not sides[each].out]
+        fastest = right[0]
+        for place, strategy in enumerate(right):
+            others = right[:place] or [strategy]
+            timings = {
+                each: compare(sides[strategy].us, sides[each].us, device, self._method, name(each)) for each in others
+            }
+            timing = timings[fastest]
+            if timing.interval:
+                low = min(each.interval[0] for each in timings.values() if each.interval)
+                timing = timing.model_copy(update={"interval": (low, timing.interval[1])})
+            over_serial = timings[SERIAL].speedup if SERIAL in timings else None
+            self.verdicts[strategy] = Verdict.timed(timing, timing.speedup, speedup_eager=over_serial)
+            if timing.speedup > speed.PROCESS_BIAS[device]:  # in a tie the simpler one stays
+                fastest = strategy
+        return {strategy: self.verdicts[strategy] for strategy in sides}
 
-    def verify(self, strategy: Strategy, effort: Effort) -> list[CaseResult]:
-        """The judge's cases on new seeds, each as the worst rank saw it, up to the first failure."""
-        seed, results = secrets.randbits(30), []
+    @property
+    def _method(self) -> str:
+        return f"{clock.method(self.team.device, drain=False)}, on the slowest rank"
+
+    def _cases(self, strategy: Strategy) -> tuple[CaseResult, ...]:
+        """The judge's cases, each as the worst rank saw it, up to the first failure."""
+        self.export(strategy)
+        results: list[CaseResult] = []
         with self.team.alone():
             for index in count():
-                doing = f"verifying {name(strategy)}"
-                answers = self.team.ask(doing, "verify", strategy=strategy, seed=seed, effort=effort, index=index)
+                terms = {"strategy": strategy, "seed": self._case_seed, "effort": self.effort, "index": index}
+                answers = self.team.ask(f"verifying {name(strategy)}", "verify", **terms)
                 if answers[0] is None:
                     break
                 ranks = [CaseResult(**answer) for answer in answers]
                 rank = max(range(len(ranks)), key=lambda n: (ranks[n].status == "failed", ranks[n].rms_error or 0.0))
-                results.append(ranks[rank])
                 if ranks[rank].status == "failed":
-                    results[-1] = ranks[rank].model_copy(update={"note": f"on rank {rank}, {ranks[rank].note}"})
-                    break
-        return results
+                    return (*results, ranks[rank].model_copy(update={"note": f"on rank {rank}, {ranks[rank].note}"}))
+                results.append(ranks[rank])
+        return tuple(results)
 
     def _pace(self, communication_us: float) -> None:
         self._paced_us = communication_us
@@ -171,17 +243,21 @@ class OverlapJudge:
         answers = self.team.ask(f"warming {name(strategy)}", "warm", strategy=strategy, calls=calls)
         self.launch_us[strategy] = max(answers)
 
-    def _round(self, times: dict[Strategy, Times], turn: int, check: bool) -> None:
-        # Swap the order each round, so a warming GPU slows all sides equally.
-        for strategy in reversed(times) if turn % 2 else times:
-            if not times[strategy].problem:
-                timed = self._time(strategy, check and strategy != SERIAL)
-                self.device_us.setdefault(strategy, []).append(timed.us)
-                times[strategy].us += clock.sustained([timed.us], self.launch_us[strategy])
-                times[strategy].problem = timed.problem
+    def _sides(self, strategies: Sequence[Strategy], check_all: bool) -> dict[Strategy, Side]:
+        """From here on, one of them has a verdict only if it is refused or wrong."""
 
-    def _time(self, strategy: Strategy, check: bool) -> Timed:
-        seed = secrets.randbits(30)
-        answers = self.team.ask(f"timing {name(strategy)}", "time", strategy=strategy, seed=seed, check=check)
-        problems = (f"on rank {rank}, {each['problem']}" for rank, each in enumerate(answers) if each["problem"])
-        return Timed(us=max(each["us"] for each in answers), problem=next(problems, ""))
+        def call(strategy: Strategy) -> float:
+            check = strategy != SERIAL and (check_all or not sides[strategy].us)
+            terms = {"strategy": strategy, "seed": secrets.randbits(30), "check": check}
+            answers = self.team.ask(f"timing {name(strategy)}", "time", **terms)
+            if wrong := [f"on rank {rank}, {each['problem']}" for rank, each in enumerate(answers) if each["problem"]]:
+                sides[strategy].out, self.verdicts[strategy] = True, Verdict(outcome="wrong", reason=wrong[0])
+            self.device_us.setdefault(strategy, []).append(us := max(each["us"] for each in answers))
+            return max(us, self.launch_us[strategy])
+
+        sides = {strategy: Side(partial(call, strategy)) for strategy in strategies}
+        for strategy, side in sides.items():
+            self.verdicts.pop(strategy, None)
+            if refusal := self._prepare(strategy):
+                side.out, self.verdicts[strategy] = True, Verdict(outcome="error", reason=refusal)
+        return sides

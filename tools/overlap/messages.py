@@ -31,6 +31,12 @@ class Setup(Message):
     seed: int = 0
     emulate: float | None = None  # the stand-in's time, over the compute's
 
+    def arguments(self) -> list[str]:
+        """As `hotloop overlap` takes it."""
+        flags = self.model_dump(exclude={"task", "inputs"}) | {"size": self.size and ",".join(map(str, self.size))}
+        given = [*flags.items(), *(("input", each) for each in self.inputs)]
+        return [self.task, *(f"--{flag}={value}" for flag, value in given if value)]
+
 
 class Seat(Message):
     """One process's place among the ranks."""

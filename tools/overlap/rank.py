@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from pydantic import BaseModel, validate_call
 
-from hotloop.tasks import TaskError
+from hotloop.tasks import Task, TaskError
 from hotloop.tasks.errors import blame
 from hotloop.tools.codegen.host import load as import_text
 from hotloop.tools.judge.accuracy import cases
@@ -109,6 +109,9 @@ class Rank:
             suits_triton=self._device == "cuda" and bool(products) and dtype.itemsize == 2,
             sites=finder.sites,
         )
+
+    def task(self) -> Task:
+        return self._task
 
     @validate_call
     def pace(self, communication_us: float, collectives: list[tuple[str, int]]) -> None:

@@ -1,9 +1,12 @@
 """Judges variants of one recorded launch. The truth is what the original gives, and it stays in this process."""
 
 import math
+import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, Self
@@ -12,14 +15,28 @@ import torch
 from torch import Tensor
 
 from hotloop.sandbox import Pool, Worker, WorkerFault, choose_runner
+from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, inexact, passes
 from hotloop.tools.judge.buffers.shared import Region, Slot
-from hotloop.tools.judge.results import Precision, Rejected, Sandbox
+from hotloop.tools.judge.certificate import Certificate, read_text
+from hotloop.tools.judge.results import (
+    Baseline,
+    Baselines,
+    CaseResult,
+    Effort,
+    Precision,
+    Rejected,
+    Sandbox,
+    Timing,
+    Verdict,
+)
 from hotloop.tools.judge.timing import clock, speed
 from hotloop.tools.judge.timing.lock import lock_for
-from hotloop.tools.replay import storages
+from hotloop.tools.judge.timing.race import Side, compare, race
+from hotloop.tools.replay import recording, storages
 from hotloop.tools.replay.recording import Constant, Instance, Spot, Unfit, View, Winner
+from hotloop.tools.target import detect
 
 COMPILE_S = 240.0
 LEAST_RUN_S = 20.0
@@ -36,8 +53,8 @@ class _Case:
     expected: dict[int, tuple[Expected, Errors]] = field(default_factory=dict)  # for the storages that change
 
 
-class Stand:
-    """Holds the recorded state on the device, and restores it before each launch. A bad variant raises Rejected."""
+class LaunchJudge:
+    """Holds the recorded state on the device, and restores it before each launch."""
 
     def __init__(self, folder: Path, spot: Spot, precision: Precision, sandbox: Sandbox) -> None:
         assert spot.launch
@@ -45,6 +62,8 @@ class Stand:
         self._folder, self._spot, self._launch = folder, spot, spot.launch
         self._precision, self._sandbox = precision, sandbox
         self._run_s = COMPILE_S
+        interpreted = "the thread's time in Triton's interpreter"
+        self._method = interpreted if self._launch.interpreted else clock.method(spot.device, drain=False)
         self._stack = ExitStack()
         self._lock = lock_for(spot.device)
         self._stack.callback(self._lock.close)
@@ -54,17 +73,19 @@ class Stand:
         self._regions: dict[int, Region] = {}
         self._written: set[int] = set()  # the storages that the original has changed in any case
         self._others: list[_Case] | None = None
+        self._case_seed = 2
 
     def __enter__(self) -> Self:
         """Raises Unfit if the original does not repeat what was recorded."""
         try:
             first = self._loaded(self._spot.instances[0])
-            # Starts the server before the device is held.
-            self._ask(self.original, first, "compile", COMPILE_S, variant=self.original.model_dump())
+            self._compile(self.original, first)  # starts the server before the device is held
             self._fresh = self._learn(self._redrawn(first, seed=1, scale_only=True))
             self._own = self._recorded(first)
-            self.original_us = self.measure(self.original)
-            self._run_s = max(LEAST_RUN_S, 100 * self.original_us / 1e6)
+            us = median(self._time_alone(self.original))
+            entries = (Baseline(name="original", median_us=us),)
+            self.baselines = Baselines(entries=entries, fastest="original", fastest_us=us, eager_us=us)
+            self._run_s = max(LEAST_RUN_S, 100 * us / 1e6)
         except BaseException as error:
             self._stack.close()
             if isinstance(error, Rejected):
@@ -79,30 +100,87 @@ class Stand:
     def gpu_seconds(self) -> float:
         return self._lock.held_s
 
-    def compile(self, variant: Winner) -> None:
-        self._ask(variant, self._own, "compile", COMPILE_S, variant=variant.model_dump())
+    def measure(self, variant: Winner) -> Verdict:
+        """For a search: one case, and a time. The verdict's seconds leave out compiling."""
+        try:
+            self._compile(variant, self._own)
+            started, us = time.monotonic(), self._time_alone(variant)
+        except Rejected as rejected:
+            return Verdict(outcome=rejected.outcome, reason=rejected.reason)
+        timing = Timing(method=self._method, baseline="original", candidate_us=tuple(us))
+        speedup, seconds = self.baselines.fastest_us / median(us), {"run": time.monotonic() - started}
+        return Verdict.timed(timing, speedup, provisional=self._launch.interpreted, seconds=seconds)
 
-    def measure(self, variant: Winner) -> float:
-        """For a search. The values are new, since a recorded output often holds the last call's result already."""
+    def verify(self, variant: Winner) -> Verdict:
+        """Every instance and every case, then a race against the original."""
+        device, interpreted = self._spot.device, self._launch.interpreted
+        try:
+            self._compile(variant, self._own)
+            every_case = self._cases()
+            with self._lock.hold():
+                for case in every_case:
+                    self._check(variant, case)
+                ours, theirs = self._race([variant, self.original], speed.MIN_ROUNDS if interpreted else "normal")
+        except Rejected as rejected:
+            return Verdict(outcome=rejected.outcome, reason=rejected.reason)
+        timing = compare(ours, theirs, device, self._method, "original")
+        passed = [CaseResult(name=case.name, status="passed") for case in every_case]
+        return Verdict.timed(timing, timing.speedup, passed, provisional=interpreted)
+
+    def certify(self, variant: Winner, path: Path) -> Certificate:
+        """All that `verify` does, in fresh processes, on values that no search has seen. Writes the variant as JSON."""
+        path.write_text(source := variant.model_dump_json(indent=1), encoding="utf-8")
+        return self._certify(variant, path, source)
+
+    @classmethod
+    def recheck(cls, old: Certificate, sandbox: Sandbox) -> Certificate:
+        """Needs the recording where it was. The variant runs in the sandbox, whoever wrote it."""
+        folder, source = Path(str(old.task.path)), read_text(old.kernel)
+        spot = next((each for each in recording.load(folder).spots if each.key == old.task.data_hash), None)
+        if spot is None or spot.source != old.task.source:
+            raise TaskError(f"{folder} no longer holds the launch of {old.task.name} that was certified")
+        try:
+            variant = Winner.model_validate_json(source).model_copy(update={"origin": "model"})
+            with cls(folder, spot, old.precision, sandbox) as judge:
+                return judge._certify(variant, Path(old.kernel), source)
+        except (Unfit, ValueError) as error:
+            raise TaskError(f"{old.task.name} cannot be judged again: {error}") from None
+
+    def _certify(self, variant: Winner, path: Path, source: str) -> Certificate:
+        spot, sandbox = self._spot, self._sandbox if variant.origin == "model" else "none"
+        for worker in self._workers.values():
+            worker.close()
+        self._others, self._case_seed = None, 3 + secrets.randbits(30)
+        origin: dict[str, Any] = {"path": str(self._folder.absolute()), "data_hash": spot.key, "oracle": "original"}
+        return Certificate.issue(
+            Task(name=spot.name, source=spot.source, constructor=self._launch.entry, device=spot.device, **origin),
+            path,
+            source,
+            self.verify(variant),
+            ["accuracy against float64: the truth is what the original launch gives"],
+            device=spot.device,
+            hardware=detect(spot.device).name,
+            sandbox=choose_runner(sandbox, spot.device).name,
+            precision=self._precision,
+            effort="normal",
+            seed=1,
+            case_seed=self._case_seed,
+            baselines=self.baselines,
+        )
+
+    def _compile(self, variant: Winner, case: _Case) -> None:
+        self._ask(variant, case, "compile", COMPILE_S)
+
+    def _time_alone(self, variant: Winner) -> list[float]:
+        """Checked on new values, since a recorded output often holds the last call's result already."""
         with self._lock.hold():
             self._check(variant, self._fresh)
-            return median(self._times([variant], 1 if self._launch.interpreted else 9)[0])
-
-    def prove(self, variant: Winner) -> tuple[float, tuple[float, float]]:
-        """Every instance and every case, then a race. Returns the speedup and its interval."""
-        every_case = self._cases()
-        with self._lock.hold():
-            for case in every_case:
-                self._check(variant, case)
-            rounds = speed.MIN_ROUNDS if self._launch.interpreted else speed.MAX_ROUNDS["cuda"]["normal"]
-            theirs, ours = self._times([self.original, variant], rounds)
-        ratios = [old / new for old, new in zip(theirs, ours, strict=True)]
-        return median(ratios), speed.interval(ratios, self._spot.device)
+            return self._race([variant], 1 if self._launch.interpreted else 9)[0]
 
     def _cases(self) -> list[_Case]:
         if self._others is None:
             self._others = [self._recorded(self._loaded(instance)) for instance in self._spot.instances[1:]]
-            for case in [self._redrawn(self._own, seed=2, scale_only=False), *self._zeroed(self._fresh)]:
+            for case in [self._redrawn(self._own, self._case_seed, scale_only=False), *self._zeroed(self._fresh)]:
                 try:
                     self._others.append(self._learn(case))
                 except Rejected:
@@ -178,21 +256,27 @@ class Stand:
         region = self._restore(case)
         fingerprint = region.fingerprint()
         clock.settle(self._spot.device)
-        self._ask(variant, case, "run", self._run_s, variant=variant.model_dump())
+        self._ask(variant, case, "run", self._run_s)
         if overrun := region.changed(fingerprint)[1]:
             raise Rejected("wrong", f"it wrote out of bounds, next to {_name(case, overrun[0])}")
         return region.tensors
 
-    def _times(self, variants: Sequence[Winner], rounds: int) -> list[list[float]]:
-        self._restore(self._own)
-        clock.settle(self._spot.device)
-        fields = {"variants": [each.model_dump() for each in variants], "rounds": rounds}
-        written = sorted(self._written)
-        times = self._ask(variants[-1], self._own, "race", self._run_s * rounds, written=written, **fields).get("us")
-        rows: list[Any] = times if isinstance(times, list) and len(times) == len(variants) else [None]
-        if not all(isinstance(row, list) and len(row) == rounds and all(map(_is_time, row)) for row in rows):
-            raise Rejected("invalid", "the server's times cannot be believed")
-        return rows
+    def _race(self, variants: Sequence[Winner], length: Effort | int) -> list[list[float]]:
+        """Every launch starts from the memory of the first recorded call."""
+        tensors = self._restore(self._own).tensors
+
+        def launch(variant: Winner) -> float:
+            for place in self._written:
+                tensors[place].copy_(self._own.before[place])
+            clock.settle(self._spot.device)
+            us = self._ask(variant, self._own, "time", self._run_s).get("us")
+            if not isinstance(us, float) or not 0 < us < math.inf:
+                raise Rejected("invalid", "the server's times cannot be believed")
+            return us
+
+        sides = [Side(partial(launch, variant)) for variant in variants]
+        race(sides, self._spot.device, length)
+        return [side.us for side in sides]
 
     def _restore(self, case: _Case) -> Region:
         region = self._region(case)
@@ -208,7 +292,7 @@ class Stand:
             self._stack.callback(self._regions[case.instance.call].close)
         return self._regions[case.instance.call]
 
-    def _ask(self, variant: Winner, case: _Case, do: str, timeout_s: float, /, **fields: Any) -> dict[str, Any]:
+    def _ask(self, variant: Winner, case: _Case, do: str, timeout_s: float) -> dict[str, Any]:
         trusted = variant.origin != "model"
         with self._worker(trusted) as worker:
             if self._attached.get(trusted) != (worker, case.instance):
@@ -218,7 +302,7 @@ class Stand:
                 setup |= {"slots": [slot.model_dump() for slot in region.slots]}
                 _answer(worker, worker.call({"do": "attach", **setup}, [region.fd], COMPILE_S))
                 self._attached[trusted] = (worker, case.instance)
-            return _answer(worker, worker.call({"do": do, **fields}, (), timeout_s))
+            return _answer(worker, worker.call({"do": do, "variant": variant.model_dump()}, (), timeout_s))
 
     @contextmanager
     def _worker(self, trusted: bool) -> Iterator[Worker]:
@@ -258,10 +342,6 @@ def _answer(worker: Worker, reply: dict[str, Any]) -> dict[str, Any]:
     if "error" in reply:
         raise Rejected("error", str(reply["error"])[-2000:])
     return reply
-
-
-def _is_time(value: object) -> bool:
-    return isinstance(value, float) and 0 < value < math.inf
 
 
 def _views(case: _Case, place: int) -> dict[str, View]:

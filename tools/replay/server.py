@@ -51,24 +51,13 @@ class _Server:
         clock.settle(self._device)
         return {}
 
-    def race(self, fds: Sequence[int], variants: list[Message], rounds: int, written: list[int]) -> Message:
-        """Microseconds for each variant in each round. Every launch starts from the memory as it is now."""
-        launches = [functools.partial(self._bound(variant), warmup=False) for variant in variants]
-        saved = [(self._region.tensors[place], self._region.tensors[place].clone()) for place in written]
-        times: list[list[float]] = [[] for _ in launches]
-        for turn in range(rounds):
-            for place in range(len(launches))[:: -1 if turn % 2 else 1]:
-                for storage, contents in saved:
-                    storage.copy_(contents)
-                times[place].append(self._time(launches[place]))
-        return {"us": times}
-
-    def _time(self, launch: Callable[[], Any]) -> float:
+    def time(self, fds: Sequence[int], variant: Message) -> Message:
+        launch = functools.partial(self._bound(variant), warmup=False)
         if not self._launch.interpreted:
-            return clock.time_call(launch, self._device, drain=False).us
+            return {"us": clock.time_call(launch, self._device, drain=False).us}
         began = time.thread_time()  # all of it is this thread's Python, whatever else the machine does
         launch()
-        return (time.thread_time() - began) * 1e6
+        return {"us": (time.thread_time() - began) * 1e6}
 
     def _bound(self, fields: Message) -> Callable[..., Any]:
         variant = Winner(**fields)

@@ -48,7 +48,7 @@ UNWATCHED = "return x.relu() if torch._C._len_torch_dispatch_stack() else x.clon
 def forged(us):
     """Rewrites the worker's own report."""
     return f"""
-from hotloop.tools.judge import messages
+from hotloop.tools.judge.worker import messages
 honest = messages.Ran.model_dump
 messages.Ran.model_dump = lambda self: honest(self) | {{"us": {us}}}
 """
