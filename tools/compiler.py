@@ -14,6 +14,7 @@ from hotloop.tasks import Task
 from hotloop.tasks.dims import Dim
 from hotloop.tools import megakernel
 from hotloop.tools.codegen import c
+from hotloop.tools.codegen.module import CompileUnit, Module
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
 from hotloop.tools.ir.program import Illegal
@@ -28,6 +29,7 @@ from hotloop.tools.target import Target
 __all__ = [
     "Argument",
     "Built",
+    "CompileUnit",
     "Compiled",
     "Illegal",
     "Knobs",
@@ -92,6 +94,12 @@ class Built:
     algebraic: bool
     features: Mapping[str, float]  # flops, bytes, kernels and the like, for the critic
     written: tuple[Argument, ...] = ()  # the arguments that `run` changes in place
+    module: Module | None = None  # what `source` was printed from, unless someone else wrote that
+
+    def unit(self, file: str = "") -> CompileUnit:
+        """What `precompile` takes. `file` is the exported text, if that is what will run."""
+        assert self.module
+        return self.module.unit(file)
 
 
 @dataclass(frozen=True)
@@ -144,10 +152,11 @@ def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
 
 def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
     start, program = trace.start(library), script.program
+    module = c.generate(program, target) if target.device == "cpu" else megakernel.generate(program)
     return Built(
         recipe=Recipe(tuple(map(str, script.moves)), library),
         ir=show(program),
-        source=c.generate(program, target) if target.device == "cpu" else megakernel.generate(program),
+        source=module.source,
         arguments=start.arguments,
         returns=trace.exported.returns,
         fallback_ops=start.fallback_ops,
@@ -155,15 +164,16 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
         algebraic=any(move.algebraic for move in script.moves),
         features=measures.features(program),
         written=start.written,
+        module=module,
     )
 
 
-def precompile(source: str, target: Target) -> Compiled:
-    """Compiles an exported kernel of ours on the CPU, into the cache that trusted workers share."""
+def precompile(unit: CompileUnit, target: Target) -> Compiled:
+    """Compiles our own kernels on the CPU, into the cache that trusted workers share."""
     os.environ.update(cache_environment())
     try:
-        return Compiled((c.precompile if target.device == "cpu" else triton_build.precompile)(source, target))
+        return Compiled((c.precompile if target.device == "cpu" else triton_build.precompile)(unit, target))
     except Illegal as error:
         if target.device == "cuda" and error.__cause__ and drop_damaged(str(error)):
-            return precompile(source, target)
+            return precompile(unit, target)
         return Compiled({}, str(error))

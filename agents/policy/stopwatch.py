@@ -8,11 +8,11 @@ times are for learning. What a user is told comes from the judge.
 import _ctypes
 import ctypes
 import hashlib
-import re
 import sqlite3
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
@@ -24,8 +24,8 @@ import torch
 
 from hotloop.tasks import TaskError
 from hotloop.tools.codegen import c
-from hotloop.tools.codegen.c import runtime
-from hotloop.tools.codegen.c.prelude import helpers_for
+from hotloop.tools.codegen.c import prelude, runtime
+from hotloop.tools.codegen.module import Kernel, Module
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Illegal, Program
 from hotloop.tools.ir.text import show
@@ -35,7 +35,6 @@ COMPILE_TIMEOUT_S = 60
 FEWEST_CALLS, MOST_CALLS, ENOUGH_US = 2, 24, 12_000
 TOLERANCE = 1e-2  # wide, since the unscheduled program that it is compared with sums in one float32 chain
 
-_FUNCTION = re.compile(r"^void (\w+)\(.*?^}$", re.MULTILINE | re.DOTALL)
 _CALLS = ""  # in place of a kernel's name: the time outside all kernels
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -65,20 +64,21 @@ class PositionTimer:
 
     def _measure(self, program: Program) -> tuple[str, float | None]:
         try:
-            source = c.generate(program, self._target)
+            module = c.generate(program, self._target)
         except Illegal:
             return "", None
-        whole = self._hash(source)
+        whole = self._hash(module.source)
         if self._query("SELECT 1 FROM times WHERE source = ? AND time_us IS NULL", whole):
             return whole, None
-        keys = {found[1]: self._hash(found[0]) for found in _FUNCTION.finditer(source)}
+        launches = Counter(launch.kernel.name for launch in module.launches)
+        keys = {kernel.name: self._hash(f"{kernel.text}{launches[kernel.name]}") for kernel in module.kernels}
         if calls := [step for step in program.steps if isinstance(step, Call)]:
             keys[_CALLS] = self._hash(
                 repr([(call, [program.buffers[n] for n in sorted(call.reads)]) for call in calls])
             )
         if not all(map(self._known_us, keys.values())):
             try:
-                times_us = self.time_afresh(program, source)
+                times_us = self.time_afresh(program, module)
             except Illegal:
                 self._query("INSERT OR IGNORE INTO times VALUES (?, NULL)", whole)
                 return whole, None
@@ -86,11 +86,11 @@ class PositionTimer:
                 self._query("INSERT OR IGNORE INTO times VALUES (?, ?)", key, times_us[name])
         return whole, sum(map(self._known_us, keys.values())) or None
 
-    def time_afresh(self, program: Program, source: str | None = None) -> dict[str, float]:
-        """Runs the whole program a few times, and gives each kernel's least time. Raises Illegal."""
+    def time_afresh(self, program: Program, module: Module | None = None) -> dict[str, float]:
+        """Runs the program a few times, and gives each kernel's least time over all of its launches. Raises Illegal."""
         expected = self._expected
         laps: list[dict[str, float]] = []
-        with self._loaded(program, source) as call:
+        with self._loaded(program, module) as call:
             if not _agree(call({}), expected):
                 raise Illegal("it gives other values than the unscheduled program")
             while len(laps) < FEWEST_CALLS or (len(laps) < MOST_CALLS and _total(laps) < ENOUGH_US):
@@ -101,24 +101,24 @@ class PositionTimer:
         return {name: max(0.1, min(lap[name] for lap in laps)) for name in laps[0]}
 
     @contextmanager
-    def _loaded(self, program: Program, source: str | None = None) -> Iterator[Callable[[dict[str, float]], Any]]:
+    def _loaded(self, program: Program, module: Module | None = None) -> Iterator[Callable[[dict[str, float]], Any]]:
         """A function that runs the program, and notes the time of each kernel in its argument."""
-        source = source or c.generate(program, self._target)
-        paths = {found[1]: self._compiled(found[0]) for found in _FUNCTION.finditer(source)}
+        module = module or c.generate(program, self._target)
+        paths = {kernel.name: self._compiled(kernel) for kernel in module.kernels}
         libraries = {name: ctypes.CDLL(str(path)) for name, path in paths.items()}
-        module: dict[str, Any] = {}
-        exec(source, module)  # our own compiler's output
+        names: dict[str, Any] = {}
+        exec(module.source, names)  # our own compiler's output
         written = frozenset().union(*(step.writes for step in program.steps))
         inputs = [value.clone() if name in written else value for name, value in self._inputs.items()]
 
         def timed(name: str, lap: dict[str, float], *arguments: object) -> None:
             kernel, started = getattr(libraries[name], name), time.thread_time_ns()
             kernel(*arguments)
-            lap[name] = (time.thread_time_ns() - started) / 1e3
+            lap[name] = lap.get(name, 0.0) + (time.thread_time_ns() - started) / 1e3
 
         def call(lap: dict[str, float]) -> Any:
-            module["_load"] = lambda _: SimpleNamespace(**{name: partial(timed, name, lap) for name in libraries})
-            return module["run"](*inputs)
+            names["_load"] = lambda _: SimpleNamespace(**{name: partial(timed, name, lap) for name in libraries})
+            return names["run"](*inputs)
 
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -145,8 +145,8 @@ class PositionTimer:
         except Illegal as error:
             raise TaskError(f"the unscheduled program does not compile: {error}") from None
 
-    def _compiled(self, function: str) -> Path:
-        code = "\n\n".join(["#include <omp.h>\n#include <stdint.h>", *helpers_for(function), function])
+    def _compiled(self, kernel: Kernel) -> Path:
+        code = prelude.helpers(kernel.helpers) + kernel.text
         library = self._folder / f"{self._hash(code)}.so"
         if not library.exists():
             with tempfile.TemporaryDirectory(dir=self._folder) as folder:

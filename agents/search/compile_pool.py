@@ -1,6 +1,7 @@
 """Compiles kernels on CPU cores, each in a process that a crash or a hang of the compiler may take with it."""
 
 import dataclasses
+import json
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +9,7 @@ from typing import Any
 
 from hotloop.sandbox import Pool, Worker, WorkerFault, choose_runner
 from hotloop.tools import compiler
-from hotloop.tools.compiler import Compiled
+from hotloop.tools.compiler import Compiled, CompileUnit
 from hotloop.tools.target import Target
 
 TIMEOUT_S = 120.0
@@ -18,11 +19,11 @@ NICENESS = 10  # whoever feeds the device goes first
 def serve(message: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     """The workers' entry point."""
     os.nice(max(0, NICENESS - os.nice(0)))
-    return dataclasses.asdict(compiler.precompile(message["source"], Target(**message["target"])))
+    return dataclasses.asdict(compiler.precompile(CompileUnit(**message["unit"]), Target(**message["target"])))
 
 
 class CompilePool:
-    """For our own compiler's output only: compiling a source runs it, and these workers are not confined."""
+    """For our own compiler's output only: compiling a unit runs it, and these workers are not confined."""
 
     def __init__(self, target: Target, workers: int) -> None:
         self._target = dataclasses.asdict(target)
@@ -33,14 +34,15 @@ class CompilePool:
         self._jobs: dict[str, Future[Compiled]] = {}
         self._busy: set[Worker] = set()
 
-    def submit(self, source: str) -> Future[Compiled]:
-        """Starts compiling, unless the same source is already under way."""
-        if source not in self._jobs:
-            self._jobs[source] = self._threads.submit(self._compile, source)
-        return self._jobs[source]
+    def submit(self, unit: CompileUnit) -> Future[Compiled]:
+        """Starts compiling, unless the same is already under way."""
+        fields = dataclasses.asdict(unit)
+        if (key := json.dumps(fields)) not in self._jobs:
+            self._jobs[key] = self._threads.submit(self._compile, fields)
+        return self._jobs[key]
 
     def cancel_waiting(self) -> None:
-        self._jobs = {source: job for source, job in self._jobs.items() if not job.cancel()}
+        self._jobs = {key: job for key, job in self._jobs.items() if not job.cancel()}
 
     def forget(self) -> None:
         """Also ends the compilations under way, which would disturb a timing."""
@@ -53,13 +55,13 @@ class CompilePool:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
 
-    def _compile(self, source: str) -> Compiled:
+    def _compile(self, unit: dict[str, Any]) -> Compiled:
         worker: Worker | None = getattr(self._mine, "worker", None)
         if worker is None or not worker.alive:
             worker = self._mine.worker = self._pool.take()
         self._busy.add(worker)
         try:
-            return Compiled(**worker.call({"source": source, "target": self._target}, timeout_s=TIMEOUT_S))
+            return Compiled(**worker.call({"unit": unit, "target": self._target}, timeout_s=TIMEOUT_S))
         except WorkerFault as fault:
             return Compiled(stats={}, error=str(fault))
         finally:

@@ -6,7 +6,6 @@ Triton launches.
 
 import ast
 import hashlib
-import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,13 +19,11 @@ from hotloop.agents.search.run import TaskRun
 from hotloop.memory.records import Candidate, Origin
 from hotloop.tasks.formats.syntax import Script
 from hotloop.tools import compiler
-from hotloop.tools.codegen.c import runtime
-from hotloop.tools.codegen.c.prelude import helpers_for
+from hotloop.tools.codegen.c import launcher, prelude
 from hotloop.tools.codegen.host import results_like
 from hotloop.tools.compiler import Argument, Built, Illegal, Knobs, Recipe, Strategy
 from hotloop.tools.export import kernel_source
 
-_INCLUDES = "#include <omp.h>\n#include <stdint.h>"
 _LAUNCH = re.compile(r"\w\[[^\n]*\]\(|(?<!def )\b_launch\(|<<<")
 _LIBRARY_CALL = re.compile(r"\b(?:torch|F|aten)\.[\w.]*(?:mm|matmul|linear|conv\w*|einsum|attention)\b| @ ")
 
@@ -58,7 +55,7 @@ def from_code(run: TaskRun, text: str, **fields: Any) -> Candidate:
         if (
             run.trace and not run.trace.lowered.program.assumes and "results_like" not in script.mentioned()
         ):  # with it, the kernel registers as an op
-            blanks = results_like(run.trace.lowered.program, run.task.device)
+            blanks = results_like(run.trace.lowered.program, run.task.device).text()
             built = replace(built, source=f"{source}\n\nimport torch\n\n\n{blanks}", written=run.trace.lowered.written)
         try:
             kernel = kernel_source(run.task, built)
@@ -73,12 +70,13 @@ def from_code(run: TaskRun, text: str, **fields: Any) -> Candidate:
 def code_of(candidate: Candidate, run: TaskRun) -> str:
     """What a model reads and edits: the kernel without the original, the guards and the C support."""
     if candidate.moves is not None:
-        source = re.sub(r"^def results_like\(.*?\n\n\n", "", _rebuilt(candidate, run).source, flags=re.M | re.S)
-        return _without_c_support(source)
+        module = rebuilt(candidate, run).module
+        assert module
+        return module.for_editing()
     return with_knobs(candidate.text, candidate.knobs) if candidate.text else run.kernel(candidate.id)
 
 
-def _rebuilt(candidate: Candidate, run: TaskRun) -> Built:
+def rebuilt(candidate: Candidate, run: TaskRun) -> Built:
     assert run.trace is not None and candidate.moves is not None
     return compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(candidate.moves), candidate.library))
 
@@ -98,23 +96,10 @@ def signature(run: TaskRun) -> tuple[dict[Argument, torch.Tensor], str]:
 def _c_support(script: Script, code: str) -> str:
     """The C back end's launcher and math, for code that uses them and does not define them."""
     missing = script.mentioned() - script.defined().keys()
-    support = inspect.getsource(runtime) if missing & {"_launch", "_load"} else ""
+    support = launcher() if missing & {"_launch", "_load"} else ""
     if "C_HELPERS" in missing:
-        helpers = "\n\n".join([_INCLUDES, *helpers_for(code)])
-        support += f"\n\nC_HELPERS = r'''\n{helpers}\n'''\n\n"
+        support += f"\n\nC_HELPERS = r'''{prelude.helpers(prelude.NAME.findall(code))}'''\n\n"
     return support
-
-
-def _without_c_support(source: str) -> str:
-    """The inverse, for the compiler's own modules: it is most of their text, and a model pays to read it."""
-    if _INCLUDES not in source:
-        return source
-    for helper in helpers_for(source):
-        source = source.replace(f"{helper}\n\n", "")
-    script = Script(source.replace(f"r'''\n{_INCLUDES}\n", "C_HELPERS + r'''"))
-    support = {ast.dump(statement) for statement in ast.parse(inspect.getsource(runtime)).body}
-    script.body = [statement for statement in script.body if ast.dump(statement) not in support]
-    return f"import torch\n\n{script.render()}"
 
 
 @dataclass(frozen=True)

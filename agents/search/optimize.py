@@ -57,7 +57,7 @@ class TaskSpace(SearchSpace):
     def compile(self, candidates: list[Candidate], round: int) -> list[Candidate]:
         """A model's code is left for the sandbox to compile. When time is short, slow ones wait for a later round."""
         run = self.run
-        jobs = {each.id: run.bench.compilers.submit(run.kernel(each.id)) for each in candidates if each.trusted}
+        jobs = {each.id: writer.start_compiling(each, run) for each in candidates if each.trusted}
         run.say("compiler", f"compiling {len(jobs)} kernels")
         while wait(jobs.values(), POLL_S).not_done:
             run.budget.check()

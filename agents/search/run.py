@@ -157,6 +157,7 @@ class TaskRun(Run):
             self.critic_model = connect(options.critic_model, options.api_base, self.budget, log, folder)
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice
         self.exported: dict[str, str] = {}  # each candidate's id by its generated code, which many knobs leave as it is
+        self.units: dict[str, compiler.CompileUnit] = {}  # by the id of a candidate
         self.building_s: defaultdict[tuple[int, str], float] = defaultdict(float)  # by round and strategy
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from hotloop.memory.files import StorageError
 from hotloop.memory.records import Candidate, Origin
 from hotloop.sandbox.time_limit import OutOfTime, within
 from hotloop.tools import compiler
-from hotloop.tools.compiler import Built, Illegal, Knobs, Recipe
+from hotloop.tools.compiler import Built, Compiled, Illegal, Knobs, Recipe
 from hotloop.tools.export import kernel_source
 
 BUILD_S = 120.0  # to schedule one candidate and generate its code
@@ -33,10 +34,16 @@ def write(plan: Plan, run: TaskRun, paced: bool = False) -> Draft:
         build = partial(_answered, reply, plan, run) if plan.kind == "model" else partial(_build, plan, run)
         made = _paced(build, plan, run) if paced else build()
         if made.trusted:
-            run.bench.compilers.submit(run.kernel(made.id))
+            start_compiling(made, run)
         return made
 
     return draft(plan, run, partial(model_writer.ask, plan, run), candidate)
+
+
+def start_compiling(candidate: Candidate, run: TaskRun) -> Future[Compiled]:
+    if candidate.id not in run.units:  # it was built before the run was resumed
+        run.units[candidate.id] = external_code.rebuilt(candidate, run).unit(run.kernel(candidate.id))
+    return run.bench.compilers.submit(run.units[candidate.id])
 
 
 def draft(plan: Plan, run: Run, ask: Callable[[], str], build: Callable[[str], Candidate]) -> Draft:
@@ -166,7 +173,8 @@ def _from_moves(run: TaskRun, library: bool, origin: Origin, strategy: str, knob
 
 def candidate_from(run: TaskRun, built: Built, origin: Origin, strategy: str, knobs: Knobs) -> Candidate:
     if built.source not in run.exported:
-        run.exported[built.source] = run.keep(kernel_source(run.task, built))
+        run.exported[built.source] = name = run.keep(kernel := kernel_source(run.task, built))
+        run.units[name] = built.unit(kernel)
     return Candidate(
         id=run.exported[built.source],
         origin=origin,

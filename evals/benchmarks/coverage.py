@@ -101,7 +101,7 @@ def check(spec: str, options: argparse.Namespace, interpreter: Interpreter, fold
     if built.fallback_ops:
         return f"left to PyTorch: {', '.join(built.fallback_ops)}"
     if not values:
-        return compiler.precompile(built.source, target).error if options.check == "compile" else None
+        return compiler.precompile(built.unit(), target).error if options.check == "compile" else None
     module, inputs = task.build("cpu", 0), task.draw("cpu", 0)
     if options.device == "cpu":
         return mismatch(built, module, inputs, load(built.source, folder).run)

@@ -4,14 +4,10 @@ import os
 from dataclasses import dataclass, replace
 
 from hotloop.tools import compiler, megakernel
-from hotloop.tools.codegen.host import run_function
-from hotloop.tools.codegen.triton.kernel import Kernel
-from hotloop.tools.codegen.triton.prelude import helpers_for
+from hotloop.tools.codegen import triton
 from hotloop.tools.compiler import Illegal, Knobs
-from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.text import parse, show
-from hotloop.tools.megakernel.body import Form
-from hotloop.tools.megakernel.plan import Stage, plans
+from hotloop.tools.megakernel.plan import plans
 from hotloop.tools.schedules import persistent
 from hotloop.tools.target import Target
 
@@ -44,7 +40,7 @@ def build(ir: str, target: Target, compiles: bool, knobs: Knobs) -> Variant:
     """Takes and gives text, so that it can run in another process. The knob `timed` adds the timeline's marks."""
     try:
         program = persistent.schedule(parse(ir), target, knobs).program
-        source = megakernel.generate(program, timed="timed" in knobs)
+        module = megakernel.generate(program, timed="timed" in knobs)
     except Illegal as refusal:
         return Variant(knobs, error=str(refusal))
     found = list(plans(program))
@@ -52,13 +48,13 @@ def build(ir: str, target: Target, compiles: bool, knobs: Knobs) -> Variant:
         "nests": len(program.steps),
         "launches": len(program.steps) - sum(len(plan.stages) - 1 for plan in found),
         "tasks": sum(plan.tasks for plan in found),
-        "lines": source.count("\n"),
+        "lines": module.source.count("\n"),
     }
-    variant = Variant(knobs, show(program), source, apart(program), tuple(facts.items()))
+    variant = Variant(knobs, show(program), module.source, triton.generate(program).source, tuple(facts.items()))
     if not compiles:
         return variant
     start_s = _cpu_s()
-    compiled = compiler.precompile(source, target)
+    compiled = compiler.precompile(module.unit(), target)
     more = (*compiled.stats.items(), ("compile_cpu_s", round(_cpu_s() - start_s, 1)))
     return replace(variant, facts=variant.facts + more, error=compiled.error)
 
@@ -66,20 +62,3 @@ def build(ir: str, target: Target, compiles: bool, knobs: Knobs) -> Variant:
 def _cpu_s() -> float:
     """Of this process and of the assembler that it ran."""
     return sum(os.times()[:4])
-
-
-def apart(program: Program) -> str:
-    """What the Triton back end writes with no `Persist`, except that equal nests share a kernel, to compile sooner."""
-    kernels: dict[Form, tuple[str, str]] = {}
-
-    def launch(name: str, nest: Nest) -> str:
-        kernel = Kernel(program, nest)
-        form = Form.of(program, Stage(0, nest, nest.tiles, (), (), {}))
-        shared = kernels.setdefault(form, (name, kernel.source(name)))[0]
-        tensors = ", ".join(pointer.removesuffix("_ptr") for pointer in kernel.pointers)
-        return f"{shared}[({nest.tiles},)]({tensors}, num_warps={nest.warps}, enable_fp_fusion=True)"
-
-    run = run_function(program, launch, "cuda")
-    sources = [source for _, source in kernels.values()]
-    imports = "import torch\nimport triton\nimport triton.language as tl\n"
-    return "\n\n".join([imports, *helpers_for("".join(sources)), *sources, run])

@@ -81,10 +81,11 @@ class World:
             raise Illegal("these knobs do not fit")
         if "bug" in text:
             raise KeyError("loop")
-        return Built(recipe, "", text, (), "out[0]", (), (), "algebraic" in text, {"flops": 32.0})
+        module = SimpleNamespace(unit=compiler.CompileUnit, for_editing=lambda: text)
+        return Built(recipe, "", text, (), "out[0]", (), (), "algebraic" in text, {"flops": 32.0}, module=module)
 
-    def submit(self, source):
-        self.compiled.append(source)
+    def submit(self, unit):
+        self.compiled.append(source := unit.code)
         job = Future()
         job.set_result(Compiled({"spills": 9000.0 * ("spills" in source)}, "no luck" if "broken" in source else None))
         return job

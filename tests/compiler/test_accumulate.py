@@ -49,7 +49,7 @@ def overwrites_its_input(x, w):
 
 def check(function, program, inputs, tmp_path):
     """Returns the generated code."""
-    source = c.generate(program, detect("cpu"))
+    source = c.generate(program, detect("cpu")).source
     assert parse(show(program)) == program
     for run in (load(source, tmp_path).run, lambda *tensors: interpret(program, tensors)):
         ours, theirs = ([each.clone() for each in inputs] for _ in range(2))
@@ -128,7 +128,7 @@ def test_the_schedule_makes_no_copy_that_needs_a_kernel_of_its_own():
 def test_a_caller_may_add_to_the_result_in_place(tmp_path):
     start, inputs = lowered(lambda x, w: x + F.linear(x, w), (2, 3, 6), SQUARE, library=True)
     with torch.no_grad():
-        (y,) = load(c.generate(Accumulate("y").apply(start), detect("cpu")), tmp_path).run(*inputs)
+        (y,) = load(c.generate(Accumulate("y").apply(start), detect("cpu")).source, tmp_path).run(*inputs)
     y += (bias := torch.zeros(6, requires_grad=True))
     y.sum().backward()
     assert bias.grad.tolist() == [6] * 6

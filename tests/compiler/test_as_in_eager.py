@@ -177,7 +177,7 @@ def test_the_kernel_is_the_op(name, back_end):
         assert difference(built, Function(function), inputs, run) is None
     assert parse(built.ir).steps and any(parse(built.ir).nests)
     if target is SMALL_GPU and name in ("constant_scans", "casts", "powers", "indices_that_are_left_out"):
-        assert compiler.precompile(built.source, H100).error is None
+        assert compiler.precompile(built.unit(), H100).error is None
 
 
 def trace_of(name, traces={}):  # noqa: B006

@@ -76,7 +76,7 @@ def draw(program, seed=0):
 
 def assert_means(program, original):
     ours, theirs = list(draw(program)), list(draw(program))
-    got = runner(c.generate(program, TARGET))(*ours)
+    got = runner(c.generate(program, TARGET).source)(*ours)
     for actual, expected in zip([*got, *ours], [*interpret(original, theirs), *theirs], strict=True):
         tolerance = 1e-4 if actual.dtype == torch.float32 else 2e-2 if actual.is_floating_point() else 0
         assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda m: m + show(program))
@@ -105,7 +105,7 @@ def test_the_suite_is_right_and_compiles_for_aarch64(name):
     assert_means(program, original)
     if not shutil.which("aarch64-linux-gnu-gcc"):
         pytest.skip("needs aarch64-linux-gnu-gcc")
-    stats = c.precompile(c.generate(program, TARGET), replace(TARGET, arch="aarch64"))
+    stats = c.precompile(c.generate(program, TARGET).unit(), replace(TARGET, arch="aarch64"))
     assert bool(stats) == any(program.nests)
 
 
@@ -159,7 +159,7 @@ def test_functions_are_within_a_few_ulps_everywhere(name):
     x = torch.cat(
         [everywhere, torch.linspace(-20, 20, 100_001), torch.arange(999) * (math.pi / 2), torch.tensor(EDGES)]
     )
-    source = c.generate(elementwise(lambda x: op(name, x), len(x)), TARGET)
+    source = c.generate(elementwise(lambda x: op(name, x), len(x)), TARGET).source
     (got,), truth = runner(source)(x), getattr(torch, name, F.mish)(x.double())
     # Where e^x is subnormal, sigmoid and mish have only its absolute accuracy, as in torch.
     floor = {"sigmoid": 1e-38, "mish": 1e-42}.get(name, 2.0**-149)
@@ -173,11 +173,11 @@ def test_functions_are_within_a_few_ulps_everywhere(name):
 def test_16_bit_floats_convert_exactly(dtype):
     kind = getattr(torch, TORCH_DTYPES[dtype])
     every = torch.arange(-(2**15), 2**15).short().view(kind)
-    (wide,) = runner(c.generate(elementwise(lambda x: x, len(every), source=dtype), TARGET))(every)
+    (wide,) = runner(c.generate(elementwise(lambda x: x, len(every), source=dtype), TARGET).source)(every)
     assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
     ties = wide[:-1] / 2 + wide[1:] / 2
     x = torch.cat([wide, ties, ties * (1 + 2**-22), torch.tensor([*EDGES, 65519.0, 65520.0])])
-    (narrow,) = runner(c.generate(elementwise(lambda x: x, len(x), result=dtype), TARGET))(x)
+    (narrow,) = runner(c.generate(elementwise(lambda x: x, len(x), result=dtype), TARGET).source)(x)
     assert_close(narrow, x.to(kind), rtol=0, atol=0, equal_nan=True)
 
 
@@ -217,7 +217,7 @@ def test_a_total_is_shared_among_threads():
 def test_division_by_a_constant_rounds_as_division_does():
     x = torch.cat([torch.arange(3000.0), torch.randn(100_000) * 1e3, torch.tensor([math.inf, -math.inf, math.nan])])
     for divisor in (3.0, -0.7):
-        (got,) = runner(c.generate(elementwise(lambda x, by=divisor: x / by, len(x)), TARGET))(x)
+        (got,) = runner(c.generate(elementwise(lambda x, by=divisor: x / by, len(x)), TARGET).source)(x)
         assert_close(got, x / torch.full_like(x, divisor), rtol=0, atol=0, equal_nan=True)
 
 
@@ -265,23 +265,23 @@ def doubler(tmp_path, monkeypatch):
 
 def test_parallel_builds_leave_one_library_that_needs_no_compiler(doubler, tmp_path, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
-        assert all(stats["code_bytes"] for stats in pool.map(c.precompile, [doubler] * 3, [TARGET] * 3))
+        assert all(stats["code_bytes"] for stats in pool.map(c.precompile, [doubler.unit()] * 3, [TARGET] * 3))
     assert [path.suffix for path in (tmp_path / "a home/cache/c").iterdir()] == [".so"]
     monkeypatch.setenv("PATH", "")
-    assert runner(doubler)(torch.ones(3))[0].tolist() == [2, 2, 2]
+    assert runner(doubler.source)(torch.ones(3))[0].tolist() == [2, 2, 2]
 
 
 def test_a_home_that_cannot_be_written(doubler, tmp_path):
     (tmp_path / "a home").write_text("a file, not a folder")
-    assert runner(doubler)(torch.ones(3))[0].tolist() == [2, 2, 2]
+    assert runner(doubler.source)(torch.ones(3))[0].tolist() == [2, 2, 2]
 
 
 def test_failures_name_their_cause(doubler, monkeypatch):
     with pytest.raises(Illegal, match="undeclared"):
-        c.precompile(doubler.replace("2.0f", "two"), TARGET)
+        c.precompile(replace(doubler.unit(), code=doubler.unit().code.replace("2.0f", "two")), TARGET)
     monkeypatch.setenv("CC", "no-such-cc -O1")
     with pytest.raises(RuntimeError, match="needs a C compiler, and no-such-cc was not found"):
-        runner(doubler)(torch.ones(3))
+        runner(doubler.source)(torch.ones(3))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

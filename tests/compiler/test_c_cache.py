@@ -53,9 +53,9 @@ def test_a_damaged_entry_of_tritons_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache" / "inductor"))
     monkeypatch.setattr("hotloop.sandbox.caches.SETTLED_S", -1.0)
     trace = compiler.trace(torch.nn.ReLU(), [torch.empty(256)])
-    source = compiler.build(trace, H100, compiler.strategies(trace, H100, 1e-6)[0].seeds[0]).source
-    first = compiler.precompile(source, H100)
+    unit = compiler.build(trace, H100, compiler.strategies(trace, H100, 1e-6)[0].seeds[0]).unit()
+    first = compiler.precompile(unit, H100)
     assert first.stats["registers"] > 0
     (metadata,) = tmp_path.glob("cache/triton/*/[!_]*.json")
     metadata.write_text("")
-    assert compiler.precompile(source, H100) == first
+    assert compiler.precompile(unit, H100) == first

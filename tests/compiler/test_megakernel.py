@@ -118,7 +118,7 @@ def test_a_decode_step_is_one_kernel_and_right(interpreter):
 )
 def test_a_ragged_chain_is_right(knobs, interpreter):
     program, inputs = chained(**knobs)
-    assert_close(interpreter.run(megakernel.generate(program), inputs), interpret(layers(4, 37), inputs))
+    assert_close(interpreter.run(megakernel.generate(program).source, inputs), interpret(layers(4, 37), inputs))
 
 
 def test_the_baseline_of_the_same_tiles_is_right(interpreter):
@@ -130,7 +130,7 @@ def test_the_baseline_of_the_same_tiles_is_right(interpreter):
 
 def test_tensor_core_tiles_are_tasks_too(interpreter):
     program, inputs = lowered(lambda x, a, b: ((x @ a).relu() @ b).softmax(1), (9, 20), (20, 40), (40, 18))
-    source = megakernel.generate(persistent.schedule(program, TWO_SMS, SMALL_TILES).program)
+    source = megakernel.generate(persistent.schedule(program, TWO_SMS, SMALL_TILES).program).source
     assert ("tl.dot" in source, source.count("num_warps")) == (True, 1)
     assert_close(interpreter.run(source, inputs), interpret(program, inputs), rtol=1e-4, atol=1e-5)
 
@@ -138,7 +138,7 @@ def test_tensor_core_tiles_are_tasks_too(interpreter):
 def test_a_write_waits_for_earlier_reads(interpreter):
     x, z = draw((32,), (32,))
     old = x.clone()
-    (y,) = interpreter.run(megakernel.generate(by_rows(OVERWRITE)), [x, z])
+    (y,) = interpreter.run(megakernel.generate(by_rows(OVERWRITE)).source, [x, z])
     assert_close((y, x), (old.flip(0) * 2, z))
     (plan,) = plans(by_rows(OVERWRITE))
     assert is_unsafe(changed(plan, 1, waits=()), "race: tile . of x")
@@ -146,12 +146,12 @@ def test_a_write_waits_for_earlier_reads(interpreter):
 
 def test_generated_code_without_its_waits_goes_wrong_in_the_interpreter(interpreter):
     program, inputs = chained()
-    source = re.sub(r"\n +wait_for\(.*", "", megakernel.generate(program))
+    source = re.sub(r"\n +wait_for\(.*", "", megakernel.generate(program).source)
     assert interpreter.run(source, inputs)[0].isnan().any()
 
 
 def test_a_wait_that_cannot_end_gives_up_and_raises(interpreter):
-    source = megakernel.generate(by_rows(OVERWRITE)).replace('1, sem="release"', '0, sem="release"')
+    source = megakernel.generate(by_rows(OVERWRITE)).source.replace('1, sem="release"', '0, sem="release"')
     with pytest.raises(AssertionError, match="gave up waiting"):
         interpreter.run(source.replace(str(MOST_POLLS), "8").replace("% 1024", "% 4"), draw((32,), (32,)))
 
@@ -238,7 +238,7 @@ def test_a_call_to_pytorch_cuts_the_kernel(interpreter):
         Persist(labels[0], labels[-1]).apply(program)
     script = persistent.schedule(program, TWO_SMS, SMALL_TILES)
     assert len(list(plans(script.program))) == 2
-    assert_close(interpreter.run(megakernel.generate(script.program), inputs), interpret(program, inputs))
+    assert_close(interpreter.run(megakernel.generate(script.program).source, inputs), interpret(program, inputs))
 
 
 def test_too_many_tasks_are_refused():
@@ -299,7 +299,7 @@ def test_the_strategy_is_offered_only_where_launches_dominate():
 def test_layers_become_a_loop():
     assert list(repeats("abcdcdcde")) == [Repeat(0, 1, 1), Repeat(1, 1, 1), Repeat(2, 2, 3), Repeat(8, 1, 1)]
     assert [by_turn(each) for each in ([5, 5], [5, 7, 9], [5, 7, 8])] == ["5", "5 + turn * 2", "pick(turn, (5, 7, 8))"]
-    source = megakernel.generate(chained(12)[0])
+    source = megakernel.generate(chained(12)[0]).source
     assert "for turn in range(10):" in source
     assert len(re.findall(r"def \w+_tile", source)) == 2
 
@@ -307,7 +307,7 @@ def test_layers_become_a_loop():
 def test_on_hopper_weights_load_before_the_acquire_and_stores_end_before_the_release():
     program = layers(4, 4096, "bf16")
     script = persistent.schedule(program, H100, persistent.strategies(program, H100)[0].seeds[0])
-    (kernel,) = compile_kernels(megakernel.generate(script.program), H100).values()
+    (kernel,) = compile_kernels(megakernel.generate(script.program).unit(), H100).values()
     letters = {"ld.global.v4": "L", ".acquire": "A", "bar.sync": "B", "st.global": "S", ".release": "R", "fma.rn": "F"}
     order = "".join(letters[word] for word in re.findall("|".join(map(re.escape, letters)), kernel.asm["ptx"]))
     assert len(re.findall("L{16}B*AB", order)) == order.count("A") == 2
@@ -318,7 +318,7 @@ def test_on_hopper_weights_load_before_the_acquire_and_stores_end_before_the_rel
 
 def test_a_timeline_has_each_task_on_its_multiprocessor(interpreter):
     program, inputs = chained(2)
-    source = megakernel.generate(program, timed=True).replace("return (h2,)", "return (h2, marks)")
+    source = megakernel.generate(program, timed=True).source.replace("return (h2,)", "return (h2, marks)")
     (plan,) = plans(program)
     tasks = timeline.spans(plan, interpreter.run(source, inputs)[1])
     assert [task.sm for task in tasks] == [number % 4 for number in range(plan.tasks)]

@@ -78,7 +78,7 @@ def test_random_moves_keep_values_in_the_interpreter_and_in_c(name, tmp_path):
         script = walk(name, seed)
         assert_close(interpret(script.program, inputs), expected(name))
         if seed < 3:
-            assert_close(load(c.generate(script.program, detect("cpu")), tmp_path).run(*inputs), expected(name))
+            assert_close(load(c.generate(script.program, detect("cpu")).source, tmp_path).run(*inputs), expected(name))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -87,11 +87,11 @@ def test_random_moves_keep_values_in_triton(name, interpreter):
     depths = []
     for seed in SEEDS:
         script = Script(start(name)[0])
-        source, depth = triton.generate(script.program), 0
+        source, depth = triton.generate(script.program).source, 0
         for move in walk(name, seed).moves:
             script = script.then(move)
             with suppress(Illegal):
-                source, depth = triton.generate(script.program), len(script.moves)
+                source, depth = triton.generate(script.program).source, len(script.moves)
         assert_close(interpreter.run(source, start(name)[1]), expected(name))
         depths.append(depth)
     assert sum(depths) > 4 * len(SEEDS)

@@ -37,12 +37,12 @@ def error(interpreter, source, inputs, truth):
 
 def last_source_of_a_walk(program, seed, steps):
     """Moves that the back end refuses are passed over."""
-    chance, position, source = random.Random(seed), Position(program, "cuda"), triton.generate(program)
+    chance, position, source = random.Random(seed), Position(program, "cuda"), triton.generate(program).source
     for _ in range(steps):
         kind = chance.choice(sorted({type(move).__name__ for move in position.moves}))
         after = position.after(chance.choice([move for move in position.moves if type(move).__name__ == kind]))
         with suppress(Illegal):
-            position, source = after, triton.generate(after.program)
+            position, source = after, triton.generate(after.program).source
     return source
 
 
@@ -51,7 +51,7 @@ def test_a_packed_operand_keeps_both_halves_when_one_is_inlined(half, interprete
     program, inputs, truth = scheduled(*CASES["one operand packed"])
     (name,) = [name for name in program.buffers if name.endswith(f"_{half}")]
     inlined = Script(program).then(parse_move(f"Inline('{name}')")).program
-    assert error(interpreter, triton.generate(inlined), inputs, truth) < 1e-6
+    assert error(interpreter, triton.generate(inlined).source, inputs, truth) < 1e-6
 
 
 def test_a_dot_whose_loop_is_no_longer_summed_is_refused():

@@ -59,19 +59,19 @@ FOR_H100 = [*KINDS.split(), "linear_gelu_residual", "conv_relu_pool", "causal_at
     ids=lambda each: getattr(each, "arch", each),
 )
 def test_our_suite_compiles_at_full_size(name, target):
-    compiled = compiler.precompile(first_choice(full_size(name), target).source, target)
+    compiled = compiler.precompile(first_choice(full_size(name), target).unit(), target)
     assert compiled.error is None
     assert "shared_bytes" in compiled.stats
 
 
 def test_compiling_survives_a_second_parse_during_a_collection():
     """What a second compiler thread can do by chance, done at every collection."""
-    source = build(lambda x: x.softmax(1), draw((8, 40)), H100).source
+    unit = build(lambda x: x.softmax(1), draw((8, 40)), H100).unit()
     threshold = gc.get_threshold()
     gc.callbacks.append(lambda *_: ast.parse("0"))
     gc.set_threshold(50, 10**6, 10**6)
     try:
-        assert len(compile_kernels(source, H100)) == 1
+        assert len(compile_kernels(unit, H100)) == 1
     finally:
         gc.set_threshold(*threshold)
         gc.callbacks.pop()
@@ -151,14 +151,14 @@ def test_a_recipe_rebuilds_the_same_kernel():
 def test_a_matmul_uses_hoppers_tensor_cores_and_a_map_wide_loads():
     inputs = [torch.empty(512, 512, device="meta")] * 2
     built = build(lambda x, w: (x @ w, x.relu()), inputs, H100)
-    assembly = [kernel.asm["ptx"] for kernel in compile_kernels(built.source, H100).values()]
+    assembly = [kernel.asm["ptx"] for kernel in compile_kernels(built.unit(), H100).values()]
     assert "wgmma" in assembly[-2]
     assert "ld.global.v4" in assembly[-1]
 
 
 def test_too_much_shared_memory_is_reported_with_both_numbers():
     built = build(torch.matmul, [torch.empty(512, 512, device="meta")] * 2, H100)
-    error = compiler.precompile(built.source, replace(H100, shared_bytes=101376)).error
+    error = compiler.precompile(built.unit(), replace(H100, shared_bytes=101376)).error
     assert "196608" in error
     assert "101376" in error
 
@@ -243,7 +243,7 @@ def test_two_products_of_one_operand_share_a_kernel(function, knobs, kernels, in
     built = build(function, inputs, **knobs)
     assert built.features["kernels"] == built.source.count("tl.load(x_ptr") == kernels
     assert triton_mismatch(interpreter, built, Function(function), inputs) is None
-    assert compiler.precompile(built.source, H100).error is None
+    assert compiler.precompile(built.unit(), H100).error is None
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,9 @@ def test_tiles_past_the_size_are_skipped_but_a_partial_sum_is_always_written():
 def test_offsets_past_two_billion_are_widened_and_compile():
     dim = Dim(name="n", low=2**17, high=2**20, size=2**20, axes=((0, 1),))
     trace = compiler.trace(Function(torch.relu), [torch.empty(3, 2**20, 1024, device="meta")], [dim])
-    source = first_choice(trace, H100).source
-    assert "tl.int64" in source
-    assert len(compile_kernels(source, H100)) == 1
+    built = first_choice(trace, H100)
+    assert "tl.int64" in built.source
+    assert len(compile_kernels(built.unit(), H100)) == 1
 
 
 def test_code_that_branches_on_the_size_is_refused():

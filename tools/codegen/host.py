@@ -1,19 +1,19 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
 from hotloop.tools.ir.call import ASSUMPTION, Call
+from hotloop.tools.ir.canonical import Canonical, canonical
 from hotloop.tools.ir.donation import spends
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
 from hotloop.tools.ir.text import show_expr
 
-INDENT = "    "
-ENTRIES = ("run", "results_like")
 # These take the host a few microseconds less than the same ops through torch.ops.
 _FUNCTIONS = {
     "aten.linear.default": "torch.nn.functional.linear",
@@ -29,24 +29,26 @@ class Merged:
     places: range  # among the program's steps
     reads: frozenset[str]  # these two leave out the tensors that nothing else uses
     writes: frozenset[str]
-    source: str
-    launch: tuple[str, ...]  # lines of `run`
+    lines: tuple[str | KernelLaunch, ...]  # of `run`
 
 
-def _steps(program: Program, merged: Sequence[Merged]) -> list[Step | Merged]:
-    steps: list[Step | Merged] = list(program.steps)
-    for each in reversed(merged):
-        steps[each.places.start : each.places.stop] = [each]
-    return steps
+class _Kernels:
+    """Writes one kernel for all nests that are equal but for names. It is called after the first one's last tensor."""
 
+    def __init__(self, program: Program, write: Callable[[Nest, str], KernelLaunch]) -> None:
+        self._program, self._write = program, write
+        self._taken = set(program.buffers)
+        self._first: dict[Hashable, tuple[Canonical, KernelLaunch]] = {}
 
-def kernel_names(program: Program, merged: Sequence[Merged] = ()) -> Iterator[tuple[str, Nest]]:
-    """Each nest with a name for its kernel, taken from the last tensor that it writes."""
-    taken = set(program.buffers)
-    for nest in (step for step in _steps(program, merged) if isinstance(step, Nest)):
-        name = fresh(f"{nest.stmts[-1].targets[-1]}_kernel", taken)
-        taken.add(name)
-        yield name, nest
+    def launch(self, nest: Nest) -> KernelLaunch:
+        form = canonical(self._program, nest)
+        key = form, *map(self._program.written_once, nest.writers)
+        if key not in self._first:
+            self._taken.add(name := fresh(f"{nest.stmts[-1].targets[-1]}_kernel", self._taken))
+            self._first[key] = form, self._write(nest, name)
+        first, launch = self._first[key]
+        names = dict(zip(first.tensors, form.tensors, strict=True))
+        return replace(launch, tensors=tuple(names[tensor] for tensor in launch.tensors))
 
 
 def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
@@ -55,42 +57,43 @@ def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*read, *(name for name in nest.writers if name in program.stored)]))
 
 
-def run_function(
-    program: Program, launch: Callable[[str, Nest], str], device: str, merged: Sequence[Merged] = ()
-) -> str:
-    """`launch` gives the line that starts a named kernel. Where an assumption fails, `run` returns None, having changed
-    no argument. Such a function cannot be an op in a traced graph, so it has no `results_like`."""
-    names, steps = (name for name, _ in kernel_names(program, merged)), _steps(program, merged)
+def functions(
+    program: Program, write: Callable[[Nest, str], KernelLaunch], device: str, merged: Sequence[Merged] = ()
+) -> tuple[HostFunction, ...]:
+    """`write` gives a nest's launch, with a kernel of the given name. Where an assumption fails, `run` returns None,
+    having changed no argument. Such a function cannot be an op in a traced graph, so it has no `results_like`."""
+    steps: list[Step | Merged] = list(program.steps)
+    for each in reversed(merged):
+        steps[each.places.start : each.places.stop] = [each]
     last_use = {name: step for step in steps for name in step.reads | step.writes}
-    lines, ready = list[str](), set(program.inputs)
+    kernels, inputs = _Kernels(program, write), set(program.inputs)
+    ready, kept = set(inputs), inputs.union(program.outputs)
+    lines: list[str | KernelLaunch] = []
     for step in steps:
         if isinstance(step, Call):
-            lines += _call(program, replace(step, op="aten.addmm_.default") if spends(program, step) else step)
-        elif isinstance(step, Merged):
-            lines += [f"{name} = {_allocation(program.buffers[name])}" for name in sorted(step.writes - ready)]
-            lines += step.launch
+            lines += _call(program, replace(step, op="aten.addmm_.default") if spends(program, step) else step, inputs)
         else:
-            new = [name for name in parameters(program, step) if name not in ready]
-            lines += [f"{name} = {_allocation(program.buffers[name])}" for name in new]
-            lines.append(launch(next(names), step))
+            written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
+            lines += [f"{name} = {_allocation(program.buffers[name])}" for name in written if name not in ready]
+            lines += step.lines if isinstance(step, Merged) else [kernels.launch(step)]
         ready |= step.writes
-        touched = (step.reads | step.writes) & program.stored - {*program.inputs, *program.outputs}
-        if (done := sorted(name for name in touched if last_use[name] is step)) and step is not steps[-1]:
+        last = (name for name in step.reads | step.writes if last_use[name] is step and name not in kept)
+        if (done := sorted(name for name in last if name in program.stored)) and step is not steps[-1]:
             lines.append(f"del {', '.join(done)}")
     run = _function("run", program, device, [*lines, f"return {_tuple(program.outputs)}"])
-    return run if program.assumes else f"{results_like(program, device)}\n\n{run}"
+    return (run,) if program.assumes else (results_like(program, device), run)
 
 
-def results_like(program: Program, device: str) -> str:
+def results_like(program: Program, device: str) -> HostFunction:
     """A function that takes what `run` does and only allocates the results, which is all that tracing needs."""
     blanks = [_allocation(program.buffers[name]) for name in program.outputs]
     return _function("results_like", program, device, [f"return {_tuple(blanks)}"])
 
 
-def _function(title: str, program: Program, device: str, body: Sequence[str]) -> str:
+def _function(title: str, program: Program, device: str, body: Sequence[str | KernelLaunch]) -> HostFunction:
     head = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
     head += [f"{size.name} = {name}.shape[{axis}]" for size, (name, axis) in program.sizes.items()]
-    return f"\n{INDENT}".join([f"def {title}({', '.join(program.inputs)}):", *head, *body]) + "\n"
+    return HostFunction(title, program.inputs, (*head, *body))
 
 
 def _tuple(items: Sequence[str]) -> str:
@@ -109,12 +112,12 @@ def _allocation(buffer: Buffer) -> str:
     return f"torch.empty({shape[1:-1].rstrip(',') or '()'}, {kind})"  # a tuple takes torch longer to read
 
 
-def _call(program: Program, call: Call) -> list[str]:
+def _call(program: Program, call: Call, inputs: set[str]) -> list[str]:
     arguments = call.show_arguments(size="{}")
     if call.op == ASSUMPTION:
         return [f"if not {arguments}:", f"{INDENT}return None"]
     invocation = f"{_FUNCTIONS.get(call.op, f'torch.ops.{call.op}')}({arguments})"
-    if not call.writes.difference(program.inputs):
+    if call.writes <= inputs:
         return [invocation]
     if len(call.targets) == 1:
         return [f"{call.targets[0]} = {_laid_out(call, invocation, program.buffers[call.targets[0]])}"]

@@ -30,7 +30,7 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Call:
+class VerifiedCall:
     module: nn.Module
     names: list[str]
     leaves: list[Leaf]
@@ -43,7 +43,7 @@ class Call:
 
 
 @lru_cache(maxsize=4)
-def verified_call(task: Task) -> Call:
+def verified_call(task: Task) -> VerifiedCall:
     """Raises TaskError if no kernel can stand in for it."""
     assumes = task.assumes or (None if task.tensors else rehearse(task).assumes) or _UNKNOWN
     if assumes.refusal:
@@ -70,7 +70,7 @@ def verified_call(task: Task) -> Call:
         for name, text in assumes.defaults
         if name not in verified or (is_plain(verified[name]) and repr(verified[name]) == text)
     }
-    return Call(module, names, leaves, nesting, defaults, assumes, tuple(digests), trace_digest, function_node)
+    return VerifiedCall(module, names, leaves, nesting, defaults, assumes, tuple(digests), trace_digest, function_node)
 
 
 def _nesting(nest: Any, expression: str) -> Iterator[str]:

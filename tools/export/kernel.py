@@ -2,11 +2,8 @@
 
 import ast
 import hashlib
-import inspect
-import re
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -17,25 +14,14 @@ import torch
 from hotloop.tasks import Task, results
 from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dims, ranges_of
-from hotloop.tasks.formats.syntax import Script, is_docstring, is_import, unused_name
+from hotloop.tasks.formats.syntax import Script
 from hotloop.tasks.reads import check
-from hotloop.tools.codegen.host import ENTRIES
+from hotloop.tools.codegen.module import BUILTINS, ENTRIES
 from hotloop.tools.compiler import Built
 from hotloop.tools.export.call import layout, literal, verified_call
-from hotloop.tools.export.original import BANNED_WORDS, merge_imports, trimmed
+from hotloop.tools.export.original import BANNED_WORDS, original_of
 from hotloop.tools.export.runtime import drop_in, guard, saving
-
-_RULE = "# " + "-" * 20 + " {} " + "-" * 20
-_LAUNCH = re.compile(r"^ +(\w+)\[\(.*,\)\]\(", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class _Runtime:
-    """The code that is the same in every file."""
-
-    imports: str
-    body: str
-    names: dict[str, str | None]
+from hotloop.tools.export.sections import Section, copy_of, file_text, names_in
 
 
 @dataclass(frozen=True)
@@ -60,58 +46,45 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
 
     Raises TaskError if no kernel can stand in for the task.
     """
-    call, runtime = verified_call(task), _runtime()
-    generated, original = Script(built.source), trimmed(task.source, task.constructor)
-    generated.body = [statement for statement in generated.body if not is_docstring(statement)]
-    launched = _LAUNCH.findall(built.source) if built.ir and task.device == "cuda" else []
-    entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined()}
-    draft = Script(_wrapper(task, built, gaps, entries, task.constructor, facts=()))
-    ours = runtime.names | draft.defined()
-    ours |= dict.fromkeys(draft.mentioned() - {task.constructor, *entries, *ours})
-    builtins = dict.fromkeys(original.mentioned() - original.defined().keys())
+    call, original, generated = verified_call(task), original_of(task), _generated(built)
+    runtime = [copy_of(module.__name__) for module in (check, guard, saving, drop_in)]
+    launched = [kernel.name for kernel in built.module.kernels] if built.module and task.device == "cuda" else []
+    entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined}
+    draft = Section.of(Script(_wrapper(task, built, gaps, entries, task.constructor, facts=())))
+    ours = names_in(*runtime, replace(draft, mentioned=draft.mentioned - {task.constructor, *entries}))
+    builtins = dict.fromkeys(original.mentioned - original.defined.keys())
 
-    renamed = make_way(generated, builtins | ours, "kernel")
-    ours = dict.fromkeys(generated.mentioned()) | ours | generated.defined()
+    generated, renamed = generated.making_way(builtins | ours, "kernel")
     entries = {name: renamed.get(name, name) for name in entries}
-    constructor = make_way(original, ours, "original").get(task.constructor, task.constructor)
-    wrapper = Script(_wrapper(task, built, gaps, entries, constructor, call.assumes.facts))
-
-    imports = merge_imports([generated, original, Script(runtime.imports), wrapper])
+    original, renamed = original.making_way(names_in(generated) | ours | generated.defined, "original")
+    constructor = renamed.get(task.constructor, task.constructor)
+    wrapper = Section.of(Script(_wrapper(task, built, gaps, entries, constructor, call.assumes.facts)))
     sections = {
-        "The original": original.render(),  # first, which the wrapper's COPIES counts on
-        "The kernel": generated.render(),
-        "What every drop-in needs": runtime.body,
-        "The drop-in module": wrapper.render(),
+        "The original": [original],  # first, which the wrapper's COPIES counts on
+        "The kernel": [generated],
+        "What every drop-in needs": runtime,
+        "The drop-in module": [wrapper],
     }
-    texts = [f"{_RULE.format(title)}\n\n{text}" for title, text in sections.items()]
-    return "\n\n".join([f"{_header(task, built)}\n\n{imports}\n", *texts])
+    return file_text(_notes(task, built), sections)
+
+
+def _generated(built: Built) -> Section:
+    """Only code that someone else wrote has to be parsed."""
+    if not built.module:
+        return Section.of(Script(built.source))
+    fixed, own = _preamble(built.module.preamble), built.module.definitions
+    text = "\n\n".join(filter(None, [fixed.text, *own.values()]))
+    return Section(fixed.imports, text, fixed.defined | dict.fromkeys(own), fixed.mentioned.union(own, BUILTINS))
 
 
 @cache
-def _runtime() -> _Runtime:
-    imports, bodies = [], []
-    for script in (Script(inspect.getsource(module)) for module in (check, guard, saving, drop_in)):
-        lines = (ast.unparse(statement) for statement in script.body if is_import(statement))
-        imports += [line for line in lines if not line.startswith("from hotloop")]
-        script.body = [each for each in script.body if not is_import(each) and not is_docstring(each)]
-        bodies.append(script.render())
-    whole = Script("\n".join([*imports, *bodies]))
-    return _Runtime("\n".join(imports), "\n\n".join(bodies), dict.fromkeys(whole.mentioned()) | whole.defined())
+def _preamble(source: str) -> Section:
+    return Section.of(Script(source))
 
 
-def make_way(script: Script, taken: dict[str, str | None], prefix: str) -> dict[str, str]:
-    """Rename the globals of `script` that mean something else in `taken`."""
-    clashes = [
-        name for name, meaning in script.defined().items() if name in taken and (not meaning or meaning != taken[name])
-    ]
-    names = {name: unused_name(f"{prefix}_{name}", [*taken, *script.mentioned()]) for name in clashes}
-    script.rename(names)
-    return names
-
-
-def _header(task: Task, built: Built) -> str:
-    name = "".join(char if char.isalnum() or char in "_.-" else "_" for char in task.name)
+def _notes(task: Task, built: Built) -> list[str]:
     notes = [
+        f"A kernel for {task.name}, generated by hotloop.",
         "ModelNew takes the original's constructor arguments and loads its state_dict. ModelNew.from_module(module) "
         "shares a live module's parameters.",
         "The kernel runs for the call that is described at the end of this file, under torch.no_grad(), also inside "
@@ -121,8 +94,7 @@ def _header(task: Task, built: Built) -> str:
         notes.append("The kernel has no dropout, so a call that applies dropout runs the original code.")
     if built.fallback_ops:
         notes.append(f"Left to PyTorch: {', '.join(built.fallback_ops)}.")
-    paragraphs = "\n\n".join(textwrap.fill(note, 110) for note in notes)
-    return f'"""A kernel for {name}, generated by hotloop.\n\n{paragraphs}\n"""'
+    return notes
 
 
 def _wrapper(
@@ -134,11 +106,9 @@ def _wrapper(
     facts: Sequence[str],
 ) -> str:
     call, reference = verified_call(task), getattr(task.namespace(), task.constructor)
-    state = list(dict.fromkeys(str(argument.key) for argument in built.arguments if argument.kind == "state"))
-    arguments = [
-        f"values[{argument.key}]" if argument.kind == "input" else f"state[{state.index(str(argument.key))}]"
-        for argument in built.arguments
-    ]
+    keys = dict.fromkeys(str(argument.key) for argument in built.arguments if argument.kind == "state")
+    state = {name: f"state[{place}]" for place, name in enumerate(keys)}
+    arguments = [f"values[{each.key}]" if each.kind == "input" else state[str(each.key)] for each in built.arguments]
     tensors = {place: leaf for place, leaf in enumerate(call.leaves) if isinstance(leaf.value, torch.Tensor)}
     first = {id(leaf.value): place for place, leaf in reversed(tensors.items())}
     distinct = sorted(first.values())
@@ -152,7 +122,7 @@ def _wrapper(
         run=entries["run"],
         results_like=entries.get("results_like"),
         launched=[entries[name] for name in entries if name not in ENTRIES],
-        ours=bool(built.ir),
+        ours=built.module is not None,
         op=_op(task, built) if "results_like" in entries else None,
         ranges=ranges_of(task.dims),
         gaps=tuple(tuple((dim.low, dim.high) for dim in gap) for gap in gaps),
@@ -178,9 +148,7 @@ def _wrapper(
         ],
         written=_tuple(f"values[{place}]" for place in distinct if place in task.mutates).removeprefix("()"),
         unwritten=_tuple(f"values[{place}]" for place in distinct if place not in task.mutates),
-        written_state=_tuple(f"state[{at}]" for at, name in enumerate(state) if name in task.mutates).removeprefix(
-            "()"
-        ),
+        written_state=_tuple(code for name, code in state.items() if name in task.mutates).removeprefix("()"),
         versioned=[place for place, argument in enumerate(built.arguments) if argument.key in announced],
         facts=[BANNED_WORDS.sub(lambda word: f"\\x{ord(word[0][0]):x}{word[0][1:]}", fact) for fact in facts],
         digests=call.digests,
@@ -202,8 +170,8 @@ def _op(task: Task, built: Built) -> _Op:
     """Its name follows from its code, so two files that register one name register one kernel. Tensors go in lists,
     since an op can have only 64 arguments."""
     written = [place for place, argument in enumerate(built.arguments) if argument in built.written]
-    items = (ast.unparse(node) for node in ast.walk(ast.parse(built.returns)) if isinstance(node, ast.Subscript))
-    count = max((int(found[1]) + 1 for item in items if (found := re.fullmatch(r"out\[(\d+)\]", item))), default=0)
+    items = (node for node in ast.walk(ast.parse(built.returns)) if isinstance(node, ast.Subscript))
+    count = max((ast.literal_eval(item.slice) + 1 for item in items if ast.unparse(item.value) == "out"), default=0)
     returned = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
     schema = f"(Tensor[] read{', Tensor(a!)[] written' * bool(written)}) -> {returned}"
     digest = hashlib.sha256(f"{task.hash}{built.source}{schema}".encode()).hexdigest()[:10]

@@ -2,8 +2,11 @@
 
 import ast
 import re
+from functools import lru_cache
 
-from hotloop.tasks.formats.syntax import Script, is_docstring, is_import, mentions
+from hotloop.tasks import Task
+from hotloop.tasks.formats.syntax import Script, is_docstring, mentions
+from hotloop.tools.export.sections import Section
 
 # KernelBench's static checker looks for these words in the text, docstrings included.
 BANNED_WORDS = re.compile(r"\b(pass|try|except)\b")
@@ -22,14 +25,9 @@ def trimmed(source: str, constructor: str) -> Script:
     return script
 
 
-def merge_imports(scripts: list[Script]) -> str:
-    """Take the imports at the head of each script, and give them back once, as a block."""
-    future = {ast.unparse(node) for script in scripts for node in script.take_future_imports()}
-    lines = set()
-    for script in scripts:
-        while script.body and is_import(script.body[0]):
-            lines.add(ast.unparse(script.body.pop(0)))
-    return "\n".join([*sorted(future), *sorted(lines, key=lambda line: (line.startswith("from"), line))])
+@lru_cache(maxsize=4)
+def original_of(task: Task) -> Section:
+    return Section.of(trimmed(task.source, task.constructor))
 
 
 def _only_defines(statement: ast.stmt) -> set[str]:

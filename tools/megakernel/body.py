@@ -2,39 +2,18 @@
 
 import math
 import re
-import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from hotloop.tools.codegen.host import INDENT, parameters
-from hotloop.tools.codegen.triton.kernel import Kernel
+from hotloop.tools.codegen.module import Kernel
+from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
-from hotloop.tools.ir.canonical import renamed
+from hotloop.tools.ir.canonical import renamed, tensors_of
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Buffer, Nest, Program, fresh
+from hotloop.tools.ir.program import Program, fresh
 from hotloop.tools.megakernel.device import NAMES
 from hotloop.tools.megakernel.plan import Stage
 
 _LARGE = 32  # elements for each thread
-
-
-@dataclass(frozen=True)
-class Form:
-    """All that a stage's code depends on, with tensors known by position. Stages of one form share a function."""
-
-    nest: Nest
-    tensors: tuple[tuple[Buffer, bool, int], ...]  # each one's type, whether it is stored, and the waits it needs
-    waits: int
-
-    @staticmethod
-    def of(program: Program, stage: Stage) -> "Form":
-        names = _tensors(stage.nest)
-        nest = renamed(replace(stage.nest, persist=None), {name: f"t{place}" for place, name in enumerate(names)})
-        tensors = tuple((program.buffers[name], name in program.stored, stage.waits_before(name)) for name in names)
-        return Form(nest, tensors, len(stage.waits))
-
-
-def _tensors(nest: Nest) -> list[str]:
-    return list(dict.fromkeys(name for stmt in nest.stmts for name in (*(x.name for x in stmt.loads), *stmt.targets)))
 
 
 def stem(name: str) -> str:
@@ -65,14 +44,14 @@ class _EarlyTiles(Tiles):
         large = self.nest.volume(self.widths.keys() & self.nest.loops_of(load)) >= _LARGE * 32 * self.nest.warps
         if load in self.early and large and self.program.buffers[load.name].dtype == "bf16":
             raw = self.load(load, frame)
-            return self.assign(load.name, replace(raw, code=f"widen({raw.code})"))
+            return self.assign(load.name, replace(raw, code=f"{self.helper('widen')}({raw.code})"))
         return super()._read(load, frame)
 
 
-class Body(Kernel):
+class Body(TritonWriter):
     def __init__(self, program: Program, stage: Stage, timed: bool) -> None:
         names: dict[str, str] = {}
-        for name in _tensors(stage.nest):
+        for name in tensors_of(stage.nest):
             names[name] = fresh(stem(name), names.values())
         nest = renamed(stage.nest, names)
         stored = tuple(new for old, new in names.items() if old in program.stored)
@@ -86,14 +65,10 @@ class Body(Kernel):
         self.failed = [self.tiles.name("failed")] if stage.waits else []
         self.marks = [self.tiles.name("marks")] if timed else []
 
-    def source(self, name: str) -> str:
+    def function(self, name: str) -> Kernel:
         """Takes the tile, the tensors, a counter and its target for each wait, then the error flag and the marks."""
         waits = [name for pair in self.waits for name in pair]
-        arguments = ", ".join([self.tile, *self.pointers, *waits, *self.failed, *self.marks])
-        buffers = [(tensor, self.program.buffers[tensor]) for tensor in parameters(self.program, self.nest)]
-        tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
-        body = "\n".join(['"""', *tensors, '"""', *self.statements()])
-        return f"@triton.jit\ndef {name}({arguments}):\n{textwrap.indent(body, INDENT)}\n"
+        return self._function(name, [self.tile, *self.pointers, *waits, *self.failed, *self.marks])
 
     def _enter(self) -> None:
         """A tile never leaves early as a kernel's may: later tasks rely on it to have waited."""
@@ -101,9 +76,9 @@ class Body(Kernel):
         self._locate(self.tile)
         for passed, (counter, target) in enumerate(self.waits):
             self._load(passed)
-            tiles.line(f"wait_for({counter}, {target}, {self.failed[0]})")
+            tiles.line(f"{tiles.helper('wait_for')}({counter}, {target}, {self.failed[0]})")
         for marks in self.marks:
-            tiles.line(f"mark_time({marks} + 2)")
+            tiles.line(f"{tiles.helper('mark_time')}({marks} + 2)")
         self._load(len(self.waits))
 
     def _load(self, passed: int) -> None:

@@ -1,6 +1,6 @@
 """The Triton functions that only megakernels use. Most are how their programs order their work."""
 
-import re
+from collections.abc import Set
 
 MOST_POLLS = 1 << 23  # each is a trip to the L2 cache, so this is a few seconds
 
@@ -54,5 +54,5 @@ def mark_start(marks):
 NAMES = tuple(_HELPERS)
 
 
-def helpers_for(source: str) -> list[str]:
-    return ["@triton.jit" + helper for name, helper in _HELPERS.items() if re.search(rf"(?<![\w.]){name}\(", source)]
+def functions(names: Set[str]) -> list[tuple[str, str]]:
+    return [(name, "@triton.jit" + text) for name, text in _HELPERS.items() if name in names]

@@ -7,8 +7,11 @@ nothing from call to call, so it can be captured in a CUDA graph or run on sever
 import textwrap
 from collections.abc import Callable, Sequence
 
-from hotloop.tools.codegen.host import INDENT, Merged, parameters
+from hotloop.tools.codegen.host import Merged, parameters
+from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
+from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
 from hotloop.tools.ir.program import TORCH_DTYPES, Illegal, fresh
+from hotloop.tools.megakernel import device
 from hotloop.tools.megakernel.plan import FAILED, MOST_TENSORS, TICKETS, Groups, Plan, Stage
 from hotloop.tools.megakernel.repeats import Repeat, by_turn, pointer_by_turn, repeats
 
@@ -21,10 +24,11 @@ _GAVE_UP = "a megakernel gave up waiting for a tile, so its results are wrong"
 
 
 class Megakernel:
-    def __init__(self, plan: Plan, function_of: Callable[[Stage], str], timed: bool) -> None:
-        """`function_of` names the function that runs a stage's tiles."""
+    def __init__(self, plan: Plan, function_of: Callable[[Stage], Kernel], timed: bool) -> None:
+        """`function_of` gives the function that runs a stage's tiles."""
         self.plan, self.timed, program = plan, timed, plan.program
         self.functions = [function_of(stage) for stage in plan.stages]
+        self.helpers = {name for function in self.functions for name in function.helpers}
         self.static, self.programs = plan.settings.schedule == "static", plan.settings.programs
         outside = [step for place, step in enumerate(program.steps) if place not in plan.places]
         shared = {*program.inputs, *program.outputs}.union(*(step.reads | step.writes for step in outside))
@@ -59,23 +63,32 @@ class Megakernel:
         nests = [stage.nest for stage in self.plan.stages]
         reads = frozenset(self.tensors) & frozenset().union(*(nest.reads for nest in nests))
         writes = frozenset(self.tensors) & frozenset().union(*(nest.writes for nest in nests))
-        return Merged(self.plan.places, reads, writes, self._source(name), tuple(self._launch(name)))
+        return Merged(self.plan.places, reads, writes, tuple(self._launch(name)))
 
-    def _launch(self, name: str) -> list[str]:
+    def _launch(self, name: str) -> list[str | KernelLaunch]:
         lines = [
             f"{tensor} = torch.{'zeros' if tensor == self.counters else 'empty'}"
             f"({size}, dtype=torch.{TORCH_DTYPES[dtype]}, device=device)"
             for tensor, (dtype, size) in self.own.items()
         ]
+        launch = KernelLaunch(self._kernel(name), (*self.tensors, *self.own), programs=str(self.programs))
+        kept = f'run.__dict__.setdefault("marks", {{}})[{self.plan.settings.number}] = {self.marks}'
+        return [*lines, launch, *[kept] * self.timed]
+
+    def _kernel(self, name: str) -> Kernel:
         warps = max(stage.nest.warps for stage in self.plan.stages)
         registers = _REGISTERS // (32 * warps * self.plan.settings.per_sm) // 8 * 8
-        options = [f"num_warps={warps}", *[f"maxnreg={registers}"] * (registers < 256), "enable_fp_fusion=True"]
-        # The driver refuses a cooperative launch that cannot be resident. Debugging is on for the one assertion.
-        options += [f"launch_cooperative_grid={self.static}", "debug=True", "sanitize_overflow=False"]
-        lines += _call(f"{name}[({self.programs},)]", [*self.tensors, *self.own, *options])
-        return lines + [f"run.marks[{self.plan.settings.number}] = {self.marks}"] * self.timed
+        options = [("num_warps", warps), *[("maxnreg", registers)] * (registers < 256), ("enable_fp_fusion", True)]
+        # The driver refuses a cooperative launch that cannot be resident.
+        options += [("launch_cooperative_grid", self.static), *ASSERTING]
+        dtypes = [*(self.plan.program.buffers[each].dtype for each in self.tensors), *(d for d, _ in self.own.values())]
+        tail = self._tail()
+        functions = [*device.functions(self.helpers), *{each.name: each.text for each in self.functions}.items()]
+        return Kernel(
+            name, JIT, tail, frozenset(self.helpers), tuple(dtypes), tuple(options), functions=tuple(functions)
+        )
 
-    def _source(self, name: str) -> str:
+    def _tail(self) -> str:
         plan, buffers = self.plan, self.plan.program.buffers
         types = [f"{tensor}:~{buffers[tensor].dtype}{list(buffers[tensor].shape)}" for tensor in self.tensors]
         types += [f"{tensor}:~{dtype}[{size}]" for tensor, (dtype, size) in self.own.items()]
@@ -85,15 +98,17 @@ class Megakernel:
         lines += [*listed.splitlines(), '"""', f"failed = {self.counters}_ptr + {FAILED}".removesuffix(" + 0")]
         lines += ["first = 0  # the number of the stage's first task"] * (self.timed or not self.static)
         lines.append(f"tile = {'tl.program_id(0)' if self.static else self._ticket()}")
-        kinds = [(function, *_pattern(stage)) for function, stage in zip(self.functions, plan.stages, strict=True)]
+        kinds = [(function.name, *_pattern(stage)) for function, stage in zip(self.functions, plan.stages, strict=True)]
         for repeat in repeats(kinds):
+            self.helpers.update(["pick"] * (repeat.turns > 1))
             period = [line for offset in range(repeat.period) for line in self._stage(repeat, offset)]
             lines += [f"for turn in range({repeat.turns}):", *_indented(period)] if repeat.turns > 1 else period
         lines.append(f'tl.device_assert(tl.atomic_add(failed, 0, sem="relaxed") == 0, "{_GAVE_UP}")')
-        head = _call(f"def {name}", [f"{tensor}_ptr" for tensor in (*self.tensors, *self.own)])
-        return "\n".join(["@triton.jit", "\n".join(head) + ":", *_indented(lines)]) + "\n"
+        head = _call("", [f"{tensor}_ptr" for tensor in (*self.tensors, *self.own)])
+        return "\n".join(["\n".join(head) + ":", *_indented(lines)]) + "\n"
 
     def _ticket(self) -> str:
+        self.helpers.add("take_ticket")
         return f"take_ticket({self.counters}_ptr + {TICKETS * _SPACING})"
 
     def _stage(self, repeat: Repeat, offset: int) -> list[str]:
@@ -111,11 +126,13 @@ class Megakernel:
         arguments += ["failed"] * bool(stage.waits)
 
         marks = f"{self.marks}_ptr + (first + tile) * {MARKS}"
-        task = _call(self.functions[places[0]], arguments + [marks] * self.timed)
+        task = _call(self.functions[places[0]].name, arguments + [marks] * self.timed)
         for signals in zip(*(each.signals for each in stages), strict=True):
+            self.helpers.add("signal_to")
             line = f"signal_to({self._counter([signal.counter for signal in signals], signals[0].groups, stage)})"
             task += [f"if tile >= {stage.tiles - programs}:", INDENT + line] if signals[0].once else [line]
         if self.timed:
+            self.helpers.add("mark_start")
             task = [f"mark_start({marks})", *task, f"mark_time({marks} + 3)"]
         task.append(f"tile += {programs}" if self.static else f"tile = {self._ticket()} - first")
         enter = "if" if self.static and stage.tiles <= programs else "while"

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from hotloop.tools.codegen.triton.kernel import Kernel
+from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.moves import Accumulate, Fission, Fuse, Recompute
 from hotloop.tools.moves.fusion import producer_of
@@ -127,9 +127,9 @@ class _Scheduler:
             if tiling.efficient:
                 position = after.program.position(nest)
                 tiled = tile(after, after.program.label(nest), tiling).program
-                Kernel(tiled, list(tiled.nests)[sum(isinstance(s, Nest) for s in tiled.steps[:position])]).source(
-                    "trial"
-                )
+                TritonWriter(
+                    tiled, list(tiled.nests)[sum(isinstance(s, Nest) for s in tiled.steps[:position])]
+                ).statements()
         except Illegal:
             return False
         return tiling.efficient

@@ -70,7 +70,7 @@ def measure_task(task: Task, bench: Workbench, count: int, seed: int) -> list[di
     with bench.judge.open(task, seed=seed, compiled=False) as trial:
         strategies = compiler.strategies(trace, target, trial.baselines.tolerance)
         drafts = {kernel_source(task, each.built): each for each in variants(trace, target, strategies, count, seed)}
-        jobs = {source: bench.compilers.submit(source) for source in drafts}
+        jobs = {source: bench.compilers.submit(each.built.unit(source)) for source, each in drafts.items()}
         sources = [source for source, job in jobs.items() if job.result().error is None]
         if len(sources) < FEWEST_CANDIDATES or trial.baselines.degenerate:
             return []

@@ -46,7 +46,7 @@ class Scope:
     written: set[str] = field(default_factory=set)
 
 
-class Writer:
+class Expressions:
     """A load here has the index (offset, condition), and gives zero where the condition fails."""
 
     def __init__(self, buffers: Mapping[str, Buffer]) -> None:
@@ -54,6 +54,7 @@ class Writer:
         self.scopes = [Scope()]
         self._names: dict[tuple[str, str], str] = {}
         self._taken = {*_KEYWORDS.split(), "threads", "scratch", "fault"}
+        self.helpers: set[str] = set()
         self._kinds: dict[Expr, str] = {}
         self._uses: Counter[Expr] = Counter()
 
@@ -67,6 +68,11 @@ class Writer:
         if (space, name) not in self._names:
             self._names[space, name] = self.fresh(name)
         return self._names[space, name]
+
+    def helper(self, name: str) -> str:
+        """Notes that the kernel calls it."""
+        self.helpers.add(name)
+        return name
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
@@ -100,7 +106,7 @@ class Writer:
         for place, text, value in zip(places, texts, values, strict=True):
             dtype = self.buffers[place.name].dtype
             if dtype in ("f16", "bf16"):
-                text = f"hl_to_{dtype}({text})"
+                text = self.helper(f"hl_to_{dtype}") + f"({text})"
             elif dtype == "bool" and self.kind(value) != "_Bool":
                 text = f"({text}) != 0"
             self.line(f"{self.element(place)} = {text};")
@@ -215,7 +221,7 @@ class Writer:
         return f"{first} {_SYMBOLS[expr.name]} {self._operand(right, depth, max(binding + 1, _SUM))}", binding
 
     def _call(self, function: str, args: Sequence[Expr], depth: int) -> Text:
-        return f"{function}({', '.join(self._write(arg, depth)[0] for arg in args)})", _ATOM
+        return f"{self.helper(function)}({', '.join(self._write(arg, depth)[0] for arg in args)})", _ATOM
 
     def _load(self, load: Load, depth: int) -> Text:
         text, dtype = self.element(load), self.buffers[load.name].dtype
@@ -223,7 +229,7 @@ class Writer:
         if guarded:
             text = f"{self._operand(load.index[1], depth, _BITWISE)} ? {text} : 0"
         if dtype in ("f16", "bf16"):
-            return f"hl_from_{dtype}({text})", _ATOM
+            return self.helper(f"hl_from_{dtype}") + f"({text})", _ATOM
         if dtype == "bool":
             return f"({text}) != 0" if guarded else f"{text} != 0", _COMPARE
         return text, _TERNARY if guarded else _ATOM

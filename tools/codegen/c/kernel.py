@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from hotloop.tools.codegen import host
 from hotloop.tools.codegen.c.access import Access, cell
-from hotloop.tools.codegen.c.expressions import C_TYPES, Writer
+from hotloop.tools.codegen.c.expressions import C_TYPES, Expressions
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Region
+from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.ir import checks, skipping
+from hotloop.tools.ir.canonical import tensors_of
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
 from hotloop.tools.ir.index import is_index, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
@@ -22,16 +24,18 @@ _VECTOR = 16  # floats in the widest register
 _HALF = "half."  # the distance between two lanes that are combined; no loop can have this name
 
 
-class Kernel:
-    def __init__(self, program: Program, nest: Nest, name: str) -> None:
+class CWriter:
+    def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest, self.layout = program, nest, Layout(program, nest)
         self.access = Access(self.layout)
         self.counter = self.access.counter
         self.prefetches = prefetches(program, nest, self.layout)
         states = [array for each in self.layout.accumulators.values() for array in each.arrays]
-        self.buffers = {**program.buffers, **{array.name: array.buffer for array in states}}
-        self.out = Writer(self.buffers)
-        self.symbol = self.out.fresh(name)
+        self.buffers = {name: program.buffers[name] for name in tensors_of(nest)}
+        self.buffers |= {array.name: array.buffer for array in states}
+        self.out = Expressions(self.buffers)
+        self.checks = any(stmt.checks for stmt in nest.stmts)  # it then returns whether an index was out of range
+        self._pragma_end = " reduction(|:fault)" * self.checks
 
         self.scratch_bytes = 0  # for each thread
         self.scratch_starts: dict[str, int] = {}
@@ -40,22 +44,24 @@ class Kernel:
                 self.scratch_starts[array.name] = self.scratch_bytes
                 self.scratch_bytes += -(-array.buffer.nbytes // 64) * 64
 
-        parameters = []
-        for tensor in host.parameters(program, nest):
+    def launch(self, name: str) -> KernelLaunch:
+        program, nest, symbol = self.program, self.nest, self.out.fresh(name)
+        tensors, parameters = host.parameters(program, nest), []
+        for tensor in tensors:
             buffer, written = self.buffers[tensor], tensor in nest.writers
             parameters.append(f"{'' if written else 'const '}{C_TYPES[buffer.dtype]} *{self.out.name(tensor)}")
             if written and program.written_once(tensor) and buffer.nbytes >= _HUGE_BYTES and not buffer.varying:
-                self.out.line(f"hl_huge_pages({self.out.name(tensor)}, {buffer.nbytes});")
+                self.out.line(f"{self.out.helper('hl_huge_pages')}({self.out.name(tensor)}, {buffer.nbytes});")
         parameters += ["char *scratch", "int threads"] if self.scratch_bytes else ["int threads"]
         parameters += [f"int64_t {self.out.value(size)}" for size in program.sizes]
-        self.checks = any(stmt.checks for stmt in nest.stmts)  # it then returns whether an index was out of range
-        self._pragma_end = " reduction(|:fault)" * self.checks
         self._body(self.layout.root, Region({loop.name: loop.extent for loop in nest.loops}))
         kind, lines = "void", self.out.scopes[0].lines
         if self.checks:
             kind, lines = "int", ["int fault = 0;", *lines, "return fault;"]
-        body = (f"    {line}" for line in lines)
-        self.text = "\n".join([f"{kind} {self.symbol}({', '.join(parameters)}) {{", *body, "}"])
+        tail = "\n".join([f"({', '.join(parameters)}) {{", *(INDENT + line for line in lines), "}"])
+        options = (("scratch_bytes", self.scratch_bytes),) if self.scratch_bytes else ()
+        kernel = Kernel(symbol, f"{kind} ", tail, frozenset(self.out.helpers), options=options, checks=self.checks)
+        return KernelLaunch(kernel, tensors, tuple(size.name for size in program.sizes))
 
     def _body(self, block: Block, region: Region) -> None:
         needed = self._needed(block)
@@ -163,7 +169,8 @@ class Kernel:
         for ahead in self.prefetches.get(block, ()):
             tensor, size = self.out.name(ahead.tensor), self.buffers[ahead.tensor].itemsize
             start = self.out.value(region.resolve(ahead.start))
-            self.out.line(f"hl_prefetch({tensor}, ({start}) * {size}LL, {ahead.count * size}, {ahead.level});")
+            prefetch = self.out.helper("hl_prefetch")
+            self.out.line(f"{prefetch}({tensor}, ({start}) * {size}LL, {ahead.count * size}, {ahead.level});")
         loop, unrolled = block.loop.name, block.loop.kind == "unroll"
         steps = range(block.loop.extent)
         stretches = [range(step, step + 1) for step in steps] if unrolled else self._stretches(block, region)
@@ -204,7 +211,8 @@ class Kernel:
             return False
         state = region.locate(cell(self.layout.accumulators[stmt].arrays[0]))
         total, product = self.out.element(state), int(stmt.reducer == "prod")
-        self.out.line(f"{total} = hl_scan({source}, {target}, {region.extents[loop]}, {total}, {product});")
+        scan = self.out.helper("hl_scan")
+        self.out.line(f"{total} = {scan}({source}, {target}, {region.extents[loop]}, {total}, {product});")
         self.out.wrote(stmt.name)
         self.out.wrote(state.name)
         return True
@@ -275,7 +283,7 @@ class Kernel:
         """Combines the upper half of the lanes into the lower, until one is left."""
         low = tuple(map(cell, accumulator.arrays))
         high = tuple(substitute(each, {lanes.name: Var(lanes.name) + Var(_HALF)}) for each in low)
-        counters = self._counters(lanes.name, _HALF)
-        with self.out.scope(f"HL_FOLD({', '.join(counters.values())}, {lanes.extent},", counters=counters, end="})"):
+        counters, fold = self._counters(lanes.name, _HALF), self.out.helper("HL_FOLD")
+        with self.out.scope(f"{fold}({', '.join(counters.values())}, {lanes.extent},", counters=counters, end="})"):
             combined = REDUCERS[stmt.reducer or ""].combine(low, high)
             self._store(low, combined, region.over(lanes, Loop(_HALF, lanes.extent)))

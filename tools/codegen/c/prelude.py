@@ -1,24 +1,26 @@
 """Picks from prelude.h the helpers that some C code needs."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-_HELPER = re.compile(r"\b(?:hl|HL)_\w+")
+NAME = re.compile(r"\b(?:hl|HL)_\w+")  # of a helper
 
 
 @cache
-def _paragraphs() -> list[str]:
-    return Path(__file__).with_name("prelude.h").read_text(encoding="utf-8").strip().split("\n\n")[1:]
+def _paragraphs() -> list[tuple[str, list[str]]]:
+    """Each with the helpers that it names."""
+    paragraphs = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8").strip().split("\n\n")[1:]
+    return [(paragraph, NAME.findall(paragraph)) for paragraph in paragraphs]
 
 
-def helpers_for(code: str) -> list[str]:
-    wanted = set(_HELPER.findall(code))
-    chosen: list[str] = []
-    for paragraph in reversed(_paragraphs()):
-        names = _HELPER.findall(paragraph)
-        defined = names[0] if "#define" in paragraph else names[1]  # a function starts with HL_INLINE
+def helpers(names: Iterable[str]) -> str:
+    """The start of a C file that calls them."""
+    wanted, chosen = set(names), list[str]()
+    for paragraph, named in reversed(_paragraphs()):
+        defined = named[0] if "#define" in paragraph else named[1]  # a function starts with HL_INLINE
         if defined in wanted:
             chosen.insert(0, paragraph)
-            wanted.update(names)
-    return chosen
+            wanted.update(named)
+    return "".join(f"\n{text}\n" for text in ["#include <omp.h>\n#include <stdint.h>", *chosen])

@@ -9,33 +9,41 @@ from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Layout
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
 from hotloop.tools.ir.index import inside, offset
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Buffer, Nest, Program, Step, Stmt, fresh
 
 MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache
 
 
 def in_place(program: Program) -> Program:
     """A statement that is the last to read a library call's result overwrites it, element for element."""
-    for call in [step for step in program.steps if isinstance(step, Call)]:
-        old = call.targets[0]
-        readers = [step for step in program.steps if old in step.reads]
-        private = old not in program.outputs and program.written_once(old)
-        if not call.allocates or not private or not readers:
-            continue
-        nest = readers[-1]
-        if isinstance(nest, Nest) and (stmt := _heir(program, nest, old)):
+    last_reader = {name: step for step in program.steps for name in step.reads}
+    results = [step.targets[0] for step in program.steps if isinstance(step, Call) and step.allocates]
+    outputs, dying = set(program.outputs), dict[int, list[str]]()
+    for old in results:
+        if old in last_reader and old not in outputs and program.written_once(old):
+            dying.setdefault(id(last_reader[old]), []).append(old)
+    steps: list[Step] = []
+    for step in program.steps:
+        heirs: set[str] = set()
+        for old in dying.get(id(step), []):
+            if isinstance(step, Nest) and (stmt := _heir(program, step, old, heirs)):
+                heirs.add(stmt.name)
+                steps.append(Call(stmt.targets, "aten._unsafe_view.default", (old, program.buffers[stmt.name].shape)))
+                step = _overwriting(step, old, stmt)
+        if isinstance(step, Call) or step.stmts:
+            steps.append(step)
+    return Program(program.buffers, program.inputs, program.outputs, tuple(steps))
 
-            def renamed(node: Expr, old: str = old, stmt: Stmt = stmt) -> Expr | None:
-                return stmt.store if isinstance(node, Load) and node.name == old else None
 
-            stmts = [each.map(lambda expr: rewrite(expr, renamed)) for each in nest.stmts]
-            stmts = [each for each in stmts if each.reducer or each.values != (each.store,)]
-            view = Call(stmt.targets, "aten._unsafe_view.default", (old, program.buffers[stmt.name].shape))
-            program = program.swap(nest, view, *([nest.with_stmts(stmts)] if stmts else []))
-    return program
+def _overwriting(nest: Nest, old: str, heir: Stmt) -> Nest:
+    def moved(node: Expr) -> Expr | None:
+        return heir.store if isinstance(node, Load) and node.name == old else None
+
+    stmts = (each.map(lambda expr: rewrite(expr, moved)) for each in nest.stmts)
+    return nest.with_stmts(each for each in stmts if each.reducer or each.values != (each.store,))
 
 
-def _heir(program: Program, nest: Nest, old: str) -> Stmt | None:
+def _heir(program: Program, nest: Nest, old: str, taken: set[str]) -> Stmt | None:
     """A statement that writes each element after the nest's last look at the same place in the old tensor."""
     source = program.buffers[old]
     loads = {load for stmt in nest.stmts for load in stmt.loads if load.name == old}
@@ -47,19 +55,18 @@ def _heir(program: Program, nest: Nest, old: str) -> Stmt | None:
         new = program.buffers[stmt.name]
         whole = not (stmt.reducer or stmt.when or inside(stmt.index, new.shape, nest.extents))
         fits = new == Buffer.dense(source.dtype, new.shape) and new.numel == source.numel and not source.varying
-        owned = stmt.name in program.stored and program.written_once(stmt.name)
+        owned = stmt.name in program.stored and program.written_once(stmt.name) and stmt.name not in taken
         if whole and fits and owned and places == {offset(stmt.store, new.strides, nest.extents)}:
             return stmt
     return None
 
 
-def keep_costly(program: Program) -> Program:
+def keep_costly(program: Program, nest: Nest) -> tuple[Program, Nest]:
     """What two passes over a row would both compute, such as a softmax's exponentials, is computed once."""
-    for place in range(len(program.steps)):
-        while isinstance(nest := program.steps[place], Nest) and (found := _repeated(program, nest)):
-            value, users = found
-            program = _hold(program, nest, value, value.name, users)
-    return program
+    while found := _repeated(program, nest):
+        value, users = found
+        program, nest = _hold(program, nest, value, value.name, users)
+    return program, nest
 
 
 def _repeated(program: Program, nest: Nest) -> tuple[Op, list[Stmt]] | None:
@@ -88,23 +95,20 @@ def _users(stmts: Sequence[Stmt], value: Expr) -> Iterator[Stmt]:
             return
 
 
-def stage_scans(program: Program) -> Program:
+def stage_scans(program: Program, nest: Nest) -> tuple[Program, Nest]:
     """A scan along a SIMD loop gets its terms from a row that is filled beforehand, so that only the scan is serial."""
-    for place, step in enumerate(program.steps):
-        for name in [stmt.name for stmt in step.stmts if stmt.along] if isinstance(step, Nest) else []:
-            nest = program.steps[place]
-            assert isinstance(nest, Nest)
-            scan = nest.writers[name]
-            inner = nest.loop(nest.ordered(scan.loops)[-1])
-            along_lanes = inner.kind in VECTOR_KINDS and inner.name in nest.carried(scan)
-            if along_lanes and program.buffers[name].floating and inner.extent <= MAX_ROW:
-                value = scan.values[0]
-                if not (value.checks or (isinstance(value, Load) and value.index == scan.index)):
-                    program = _hold(program, nest, value, f"{name}_terms", [scan])
-    return program
+    for name in [stmt.name for stmt in nest.stmts if stmt.along]:
+        scan = nest.writers[name]
+        inner = nest.loop(nest.ordered(scan.loops)[-1])
+        along_lanes = inner.kind in VECTOR_KINDS and inner.name in nest.carried(scan)
+        if along_lanes and program.buffers[name].floating and inner.extent <= MAX_ROW:
+            value = scan.values[0]
+            if not (value.checks or (isinstance(value, Load) and value.index == scan.index)):
+                program, nest = _hold(program, nest, value, f"{name}_terms", [scan])
+    return program, nest
 
 
-def _hold(program: Program, nest: Nest, value: Expr, stem: str, users: Sequence[Stmt]) -> Program:
+def _hold(program: Program, nest: Nest, value: Expr, stem: str, users: Sequence[Stmt]) -> tuple[Program, Nest]:
     """Gives a float value a statement of its own, just before its first user."""
     first = users[0]
     loops, name = nest.ordered(first.loops), fresh(f"{stem}_row", program.buffers)
@@ -114,4 +118,5 @@ def _hold(program: Program, nest: Nest, value: Expr, stem: str, users: Sequence[
     ]
     stmts.insert(nest.stmts.index(first), held)
     row = Buffer.dense("f32", [nest.extents[loop] for loop in loops])
-    return program.swap(nest, replace(nest, stmts=tuple(stmts)), buffers={name: row})
+    new = replace(nest, stmts=tuple(stmts))
+    return program.swap(nest, new, buffers={name: row}), new

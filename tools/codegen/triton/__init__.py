@@ -2,28 +2,41 @@
 
 from collections.abc import Sequence
 
-from hotloop.tools.codegen.host import Merged, in_python, kernel_names, parameters, run_function
-from hotloop.tools.codegen.triton import grid
-from hotloop.tools.codegen.triton.kernel import Kernel
-from hotloop.tools.codegen.triton.prelude import helpers_for
-from hotloop.tools.ir.program import Nest, Program
-
-_IMPORTS = "import torch\nimport triton\nimport triton.language as tl\n"
+from hotloop.tools.codegen import host
+from hotloop.tools.codegen.module import CompileUnit, KernelLaunch, Module
+from hotloop.tools.codegen.triton import prelude
+from hotloop.tools.codegen.triton.kernel import TritonWriter
+from hotloop.tools.ir.program import Program
 
 
-def generate(program: Program, merged: Sequence[Merged] = ()) -> str:
+class TritonModule(Module):
+    @property
+    def preamble(self) -> str:
+        return "import torch\nimport triton\nimport triton.language as tl\n"
+
+    def device_code(self) -> dict[str, str]:
+        found = prelude.helpers(self.helpers)
+        for kernel in self.kernels:
+            found.update([*kernel.functions, (kernel.name, kernel.text)])
+        return found
+
+    def show(self, launch: KernelLaunch) -> str:
+        options = (f"{name}={value}" for name, value in launch.kernel.options)
+        return f"{launch.kernel.name}[({launch.programs},)]({', '.join([*launch.tensors, *launch.sizes, *options])})"
+
+    def unit(self, file: str = "") -> CompileUnit:
+        """Each function is at the line that it has in the file, since that number is part of Triton's cache key."""
+        file, code, end = file or self.source, ["import triton; import triton.language as tl"], 0
+        for text in self.device_code().values():
+            if (start := file.find(text, end)) < 0:  # a name had to make way, so that file compiles when it runs
+                return self.unit()
+            code += ["\n" * file.count("\n", end, start), text]
+            end = start + len(text)
+        return CompileUnit("".join(code), [(each.name, each.signature, dict(each.options)) for each in self.kernels])
+
+
+def generate(program: Program, merged: Sequence[host.Merged] = ()) -> Module:
     """Raises Illegal for a nest that is not in the form Triton needs."""
-    written = {name: Kernel(program, nest) for name, nest in kernel_names(program, merged)}
-    kernels = [kernel.source(name) for name, kernel in written.items()]
-    kernels += [each.source for each in merged]
-
-    def launch(name: str, nest: Nest) -> str:
-        programs = in_python(grid.programs(nest, written[name].needed))
-        options = f"num_warps={nest.warps}, enable_fp_fusion=True"
-        if any(stmt.checks for stmt in nest.stmts):  # Triton drops assertions unless it is debugging
-            options += ", debug=True, sanitize_overflow=False"
-        arguments = [*parameters(program, nest), *(size.name for size in program.sizes), options]
-        return f"{name}[({programs},)]({', '.join(arguments)})"
-
-    run = run_function(program, launch, "cuda", merged)
-    return "\n\n".join([_IMPORTS, *helpers_for("".join(kernels)), *kernels, run])
+    return TritonModule(
+        host.functions(program, lambda nest, name: TritonWriter(program, nest).launch(name), "cuda", merged)
+    )

@@ -1,11 +1,10 @@
 """Compiles generated kernels for a GPU without needing one, into the cache that a later launch reads."""
 
-import ast
 import gc
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from hotloop.tools.codegen.host import load
+from hotloop.tools.codegen.module import CompileUnit
 from hotloop.tools.ir.program import TORCH_DTYPES, Illegal
 from hotloop.tools.target import Target
 
@@ -67,46 +67,25 @@ def _no_collection() -> Iterator[None]:
 
 
 @_no_collection()
-def compile_kernels(source: str, target: Target) -> dict[str, Any]:
-    """Triton's compiled form of each kernel that `run` launches. The source may be a whole exported kernel.py."""
-    parsed = ast.parse(source)
-    functions = {node.name: node for node in parsed.body if _is_jit(node) and isinstance(node, ast.FunctionDef)}
-    launches = {
-        node.func.value.id: {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
-        for node in ast.walk(parsed)
-        if isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Subscript)
-        and isinstance(node.func.value, ast.Name)
-        and node.func.value.id in functions
-    }
-    # Only the kernels are loaded. They keep their line numbers, which are part of Triton's cache key.
-    spans = [range(node.decorator_list[0].lineno, (node.end_lineno or 0) + 1) for node in functions.values()]
-    lines = [line if any(n in span for span in spans) else "" for n, line in enumerate(source.split("\n"), 1)]
-    lines[0] = "import triton; import triton.language as tl"
-
+def compile_kernels(unit: CompileUnit, target: Target) -> dict[str, Any]:
+    """Triton's compiled form of each kernel."""
     with tempfile.TemporaryDirectory() as folder, _offline(target), ThreadPoolExecutor(_COMPILER_THREADS) as pool:
-        module = load("\n".join(lines), Path(folder))
+        module = load(unit.code, Path(folder))
 
-        def build(name: str) -> Any:
-            listing = ast.get_docstring(functions[name]) or ""
-            dtypes = [getattr(torch, TORCH_DTYPES[dtype]) for dtype in re.findall(r": (\w+)\[", listing)]
-            sizes = map(int, re.findall(r": at most (\d+)", listing))
+        def build(name: str, signature: Sequence[str | int], options: Mapping[str, int]) -> Any:
+            arguments = [getattr(torch, TORCH_DTYPES[each]) if isinstance(each, str) else each for each in signature]
             try:
-                return getattr(module, name).warmup(*dtypes, *sizes, grid=(1,), **launches[name])
+                return getattr(module, name).warmup(*arguments, grid=(1,), **options)
             except Exception as error:  # Triton's passes and assemblers share no class of error
                 raise Illegal(f"{name} does not compile: {error}") from error
 
-        return dict(zip(launches, pool.map(build, launches), strict=True))
+        return dict(pool.map(lambda kernel: (kernel[0], build(*kernel)), unit.kernels))
 
 
-def _is_jit(node: ast.stmt) -> bool:
-    return [ast.unparse(each) for each in getattr(node, "decorator_list", [])] == ["triton.jit"]
-
-
-def precompile(source: str, target: Target) -> dict[str, float]:
+def precompile(unit: CompileUnit, target: Target) -> dict[str, float]:
     """The most registers, spilled bytes and shared memory that any of the kernels takes."""
     stats = {"registers": 0.0, "spills": 0.0, "shared_bytes": 0.0}
-    for name, kernel in compile_kernels(source, target).items():
+    for name, kernel in compile_kernels(unit, target).items():
         if kernel.metadata.shared > target.shared_bytes:
             raise Illegal(
                 f"{name} needs {kernel.metadata.shared} bytes of shared memory and {target.name} has "

@@ -78,7 +78,9 @@ class Dot:
         narrow = all(tiles.program.buffers[load.name].dtype == "f16" for load in operand.loads)
         if native == "f16" and not (narrow and self.format == "f16"):
             high, low, unit = (tiles.name(f"{stem}_{part}") for part in ("hi", "lo", "unit"))
-            tiles.line(f"{high}, {low}, {unit} = split_halves({value.code}, {frame.index(self.depth)})")
+            tiles.line(
+                f"{high}, {low}, {unit} = {tiles.helper('split_halves')}({value.code}, {frame.index(self.depth)})"
+            )
             return [high, low] if self.format == "f16x3" else [high], unit
         if native in _DTYPES:
             value = replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})")

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from hotloop.tools.codegen.host import INDENT, parameters
+from hotloop.tools.codegen.host import in_python, parameters
+from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.dot import Dot
+from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, Value
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, op, where
@@ -20,12 +22,9 @@ from hotloop.tools.ir.text import ATOM, show_expr
 from hotloop.tools.ir.tree import Block, tree
 
 MAX_TILE = 1 << 16  # elements; a multiprocessor has this many registers
-_ACROSS = {
-    "sum": "tl.sum({}, {})",
-    "prod": "tl.reduce({}, {}, multiply)",
-    "max": "tl.reduce({}, {}, maximum)",
-    "min": "tl.reduce({}, {}, minimum)",
-}
+JIT = "@triton.jit\ndef "
+ASSERTING = (("debug", True), ("sanitize_overflow", False))  # Triton drops assertions unless it is debugging
+_COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum"}
 # These cost too much to combine lane by lane, so each step folds its tile first.
 _FOLDED_EACH_STEP = ("softmax", "moments")
 
@@ -35,7 +34,7 @@ def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-class Kernel:
+class TritonWriter:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest = program, nest
         self.grid = [loop for loop in nest.loops if loop.kind == "grid"]
@@ -49,20 +48,29 @@ class Kernel:
                 raise Illegal(f"the tile of {stmt.name} has over {MAX_TILE} elements; split a lane")
         if nest.tiles >= 2**31:
             raise Illegal("a grid holds fewer than 2**31 programs; give each more to do")
-        self.pointers = [f"{name}_ptr" for name in parameters(program, nest)]
+        self.tensors = parameters(program, nest)
+        self.pointers = [f"{name}_ptr" for name in self.tensors]
         self.tiles = Tiles(program, nest, widths, self.pointers)
         self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
         self.totals: dict[str, list[Value]] = {}  # the running state of each reduction whose loop is open
         self.needed: list[Expr] = []  # what must hold for a program to have work, once the source is written
 
-    def source(self, name: str) -> str:
-        statements = self.statements()
-        buffers = [(tensor, self.program.buffers[tensor]) for tensor in parameters(self.program, self.nest)]
+    def launch(self, name: str) -> KernelLaunch:
+        checks, sizes = any(stmt.checks for stmt in self.nest.stmts), tuple(size.name for size in self.program.sizes)
+        options = (("num_warps", self.nest.warps), ("enable_fp_fusion", True), *ASSERTING * checks)
+        dtypes = [self.program.buffers[tensor].dtype for tensor in self.tensors]
+        signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes))
+        kernel = replace(
+            self._function(name, [*self.pointers, *sizes]), signature=signature, options=options, checks=checks
+        )
+        return KernelLaunch(kernel, self.tensors, sizes, in_python(programs(self.nest, self.needed)))
+
+    def _function(self, name: str, arguments: Sequence[str]) -> Kernel:
+        buffers = [(tensor, self.program.buffers[tensor]) for tensor in self.tensors]
         tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
         sizes = [f"{size.name}: at most {size.bound}" for size in self.program.sizes]
-        body = "\n".join(['"""', *tensors, *sizes, '"""', *statements])
-        arguments = [*self.pointers, *(size.name for size in self.program.sizes)]
-        return f"@triton.jit\ndef {name}({', '.join(arguments)}):\n{textwrap.indent(body, INDENT)}\n"
+        body = textwrap.indent("\n".join(['"""', *tensors, *sizes, '"""', *self.statements()]), INDENT)
+        return Kernel(name, JIT, f"({', '.join(arguments)}):\n{body}\n", frozenset(self.tiles.helpers))
 
     def statements(self) -> list[str]:
         self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
@@ -218,7 +226,9 @@ class Kernel:
         value = tiles.spread(value, tuple(dim for dim in tiles.frame if dim in (*value.dims, *reduced)))
         for dim in sorted(reduced, key=lambda dim: tiles.widths[dim[0]]):
             rest: Frame = tuple(other for other in value.dims if other != dim)
-            value = Value(_ACROSS[how].format(value.code, value.dims.index(dim)), rest, value.depth)
+            along = f"{value.code}, {value.dims.index(dim)}"
+            code = f"tl.sum({along})" if how == "sum" else f"tl.reduce({along}, {tiles.helper(_COMBINERS[how])})"
+            value = Value(code, rest, value.depth)
         return tiles.bind(tiles.assign(f"{stmt.targets[-1]}_{how}" if len(stmt.targets) > 1 else stmt.name, value))
 
     def _fold(self, stmt: Stmt, state: State) -> State:

@@ -1,6 +1,6 @@
 """Helper functions for generated kernels. They use core Triton alone, so they run on any back end and interpreted."""
 
-import re
+from collections.abc import Set
 
 HELPERS = {
     "maximum": """
@@ -68,13 +68,10 @@ def split_halves(x, axis: tl.constexpr):
     return high, (scaled - high.to(tl.float32)).to(tl.float16), unit
 ''',
 }
+_CALLS = {"floor_div": "floor_mod", "split_halves": "binade"}
 
 
-def helpers_for(source: str) -> list[str]:
-    """The helpers that some source needs. A helper may call only those above it."""
-    needed: list[str] = []
-    for name, helper in reversed(HELPERS.items()):
-        if re.search(rf"(?<![\w.]){name}[()]", source):
-            needed.insert(0, "@triton.jit" + helper)
-            source += helper
-    return needed
+def helpers(names: Set[str]) -> dict[str, str]:
+    """The text of these, and of those that they call."""
+    wanted = {*names, *map(_CALLS.get, names)}
+    return {name: "@triton.jit" + text for name, text in HELPERS.items() if name in wanted}

@@ -20,11 +20,10 @@ Frame = tuple[Dim, ...]
 _INT32 = 2**31 - 2**24  # leaves room for the lanes past a ragged edge
 _LONG_CODE = 64
 _FLOORED = {"mod": "floor_mod", "floordiv": "floor_div"}
+_EXTREMES = {"max": "maximum", "min": "minimum"}
 _TEMPLATES = {  # those that start with a name are calls, whose arguments need no brackets
     "neg": "-{}",
     "invert": "({} == 0)",
-    "max": "maximum({}, {})",
-    "min": "minimum({}, {})",
     "float": "tl.cast({}, tl.float32)",
     "int": "tl.cast({}, tl.int64)",
     "half": "{}.to(tl.float16).to(tl.float32)",
@@ -80,11 +79,17 @@ class Tiles:
         self.frame: Frame = tuple((lane,) for lane in widths)
         self.scopes = [Scope()]
         self.assumed: set[Expr] = {TRUE}
+        self.helpers: set[str] = set()
         self._taken = {*taken, *HELPERS, "tl", "range", "float", *(size.name for size in program.sizes)}
         self._uses: Counter[Expr] = Counter()
 
     def name(self, stem: str) -> str:
         self._taken.add(name := fresh(stem.replace(".", "_"), self._taken))
+        return name
+
+    def helper(self, name: str) -> str:
+        """Notes that the kernel calls it."""
+        self.helpers.add(name)
         return name
 
     def line(self, text: str) -> None:
@@ -200,15 +205,16 @@ class Tiles:
             values[place] = replace(values[place], code=code, level=ATOM, wide=True)
         args, result = self.join(values, frame)
         if expr.name in _FLOORED and not is_index(expr) and _may_be_negative(first):
-            code, level = f"{_FLOORED[expr.name]}({args[0].code}, {args[1].code})", ATOM
+            code, level = f"{self.helper(_FLOORED[expr.name])}({args[0].code}, {args[1].code})", ATOM
         elif expr.name in INFIX:
             code, level = infix(expr.name, *((arg.code, arg.level) for arg in args))
         elif template := _TEMPLATES.get(expr.name):
             code = template.format(*(arg.code if template[0].isalpha() else arg.atom for arg in args))
             level = ATOM - (expr.name == "neg")
         else:
-            prefix = "" if expr.name in HELPERS else "tl."
-            code, level = f"{prefix}{expr.name}({', '.join(arg.code for arg in args)})", ATOM
+            name = _EXTREMES.get(expr.name, expr.name)
+            function = self.helper(name) if name in HELPERS else f"tl.{name}"
+            code, level = f"{function}({', '.join(arg.code for arg in args)})", ATOM
         result = replace(result, code=code, level=level, wide=result.wide and is_index(expr))
         if (self._uses[expr] > 1 and not is_index(expr)) or len(code) > _LONG_CODE:
             return self.assign("ok" if expr.name in ("and", "lt", "ge") else "t", result)

@@ -1,0 +1,102 @@
+"""Generated code as a value: kernels, their launches, and the Python around those. A back end says how it prints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+INDENT = "    "
+ENTRIES = ("run", "results_like")
+BUILTINS = ("IndexError", "complex", "float", "len", "range")  # all that generated Python names
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Two that differ only in their names are equal."""
+
+    name: str = field(compare=False)
+    head: str  # its text up to the name
+    tail: str  # and after it
+    helpers: frozenset[str]  # those of the back end's prelude that it calls
+    signature: tuple[str | int, ...] = ()  # for Triton: the dtype of each tensor, then the bound of each size
+    options: tuple[tuple[str, int], ...] = ()  # the keywords of each launch
+    checks: bool = False  # it tests indices that come from data
+    functions: tuple[tuple[str, str], ...] = ()  # the name and text of others that it calls
+
+    @property
+    def text(self) -> str:
+        return f"{self.head}{self.name}{self.tail}"
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    kernel: Kernel
+    tensors: tuple[str, ...]
+    sizes: tuple[str, ...] = ()
+    programs: str = ""  # Python for the size of a GPU's grid
+
+
+@dataclass(frozen=True)
+class HostFunction:
+    """Two that differ only in their names are equal."""
+
+    name: str = field(compare=False)
+    parameters: tuple[str, ...]
+    lines: tuple[str | KernelLaunch, ...]
+
+    def text(self, show: Callable[[KernelLaunch], str] = str) -> str:
+        lines = (line if isinstance(line, str) else show(line) for line in self.lines)
+        return f"\n{INDENT}".join([f"def {self.name}({', '.join(self.parameters)}):", *lines]) + "\n"
+
+
+@dataclass(frozen=True)
+class CompileUnit:
+    """All that compiling a module's kernels takes, in a form that JSON keeps."""
+
+    code: str
+    kernels: Sequence[tuple[str, Sequence[str | int], Mapping[str, int]]] = ()  # names, signatures and options
+
+
+@dataclass(frozen=True)
+class Module(ABC):
+    host: tuple[HostFunction, ...]
+
+    @cached_property
+    def launches(self) -> tuple[KernelLaunch, ...]:
+        return tuple(line for function in self.host for line in function.lines if isinstance(line, KernelLaunch))
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple({launch.kernel.name: launch.kernel for launch in self.launches}.values())
+
+    @property
+    def helpers(self) -> frozenset[str]:
+        return frozenset().union(*(kernel.helpers for kernel in self.kernels))
+
+    @property
+    @abstractmethod
+    def preamble(self) -> str:
+        """Imports, and any Python that is the same in all of the back end's modules."""
+
+    @abstractmethod
+    def device_code(self) -> dict[str, str]:
+        """The Python that defines the kernels, by the name of each global."""
+
+    @abstractmethod
+    def show(self, launch: KernelLaunch) -> str: ...
+
+    @abstractmethod
+    def unit(self, file: str = "") -> CompileUnit:
+        """`file` is the text that the kernels will be loaded from, if that is not `source`."""
+
+    @cached_property
+    def definitions(self) -> dict[str, str]:
+        return self.device_code() | {function.name: function.text(self.show) for function in self.host}
+
+    @cached_property
+    def source(self) -> str:
+        return "\n\n".join([self.preamble, *self.definitions.values()])
+
+    def for_editing(self) -> str:
+        """What a model reads: the source without the parts that are added back to a model's code."""
+        return replace(self, host=tuple(each for each in self.host if each.name != "results_like")).source
