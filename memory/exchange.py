@@ -18,6 +18,7 @@ from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate, Measurement, Overlap, Problem, Record, Stage, kernel_id
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError
+from hotloop.tasks.errors import first_problem
 
 FORMAT, VERSION = "hotloop memory", 1
 MOST_BYTES = 512 << 20
@@ -121,9 +122,7 @@ def read_export(path: Path) -> list[ExportedKernel | Overlap]:
         try:
             line = _Line.model_validate_json(text)
         except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))[:200]
-            raise TaskError(f"{path}, line {number}: {place + ': ' if place else ''}{first['msg']}") from None
+            raise TaskError(f"{path}, line {number}: {first_problem(error)}") from None
         if count is not None:
             raise TaskError(f"{path}, line {number}: there is more after the count. Import each export by itself")
         if sum(part is not None for part in (line.kernel, line.overlap, line.count)) != 1:

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.sandbox import environment, mounts, wire
-from hotloop.sandbox.limits import MIB, SandboxError
-from hotloop.sandbox.runner import Ending, Job, ending_of
+from hotloop.sandbox.runner import MIB, Ending, SandboxError, WorkerSpec, ending_of
 
 OWNER_LABEL = "hotloop.owner"
 _SHARED = "/opt/hotloop"
@@ -48,11 +47,11 @@ class DockerRunner:
     def describe(self) -> str:
         return f"Docker ({self.image} at {self._address})"
 
-    def create(self, job: Job) -> "Container":
-        return Container(self._client, self.image, job)
+    def create(self, spec: WorkerSpec) -> "Container":
+        return Container(self._client, self.image, spec)
 
-    def start(self, job: Job) -> "Container":
-        container = self.create(job)
+    def start(self, spec: WorkerSpec) -> "Container":
+        container = self.create(spec)
         container.start()
         return container
 
@@ -66,19 +65,19 @@ class DockerRunner:
 
 
 class Container:
-    def __init__(self, client: Any, image: str, job: Job) -> None:
-        self._job = job
+    def __init__(self, client: Any, image: str, spec: WorkerSpec) -> None:
+        self._spec = spec
         self._ending: Ending | None = None
         self._stopping = threading.Lock()
         with ExitStack() as cleanup:
             shared = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hotloop-")), "shared")
-            _copy_code(shared, job.entry)
+            _copy_code(shared, spec.entry)
             self._listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.bind(str(shared / "socket"))
             self._listener.listen(1)
             (shared / "socket").chmod(0o666)  # only we can reach it from outside, as the folder above is private
             try:
-                self.handle = client.containers.create(image, **_settings(job, shared))
+                self.handle = client.containers.create(image, **_settings(spec, shared))
             except _engine_errors() as error:
                 raise SandboxError(f"Docker could not create a container: {error}") from None
             cleanup.callback(self._remove)
@@ -98,8 +97,8 @@ class Container:
         output, their_output = os.pipe()
         self._cleanup.enter_context(channel)
         self._cleanup.callback(os.close, output)
-        device = self._job.device.partition(":")[0]  # it sees one GPU
-        order = {"entry": self._job.entry, "device": device, "preload": self._job.preload}
+        device = self._spec.device.partition(":")[0]  # it sees one GPU
+        order = {"entry": self._spec.entry, "device": device, "preload": self._spec.preload}
         with theirs, open(their_output, "wb"):
             wire.send(lifeline, order, [theirs.fileno(), their_output])
         return channel, output
@@ -128,7 +127,7 @@ class Container:
         while (state := self._state()).get("Running") and time.monotonic() < deadline:
             time.sleep(0.05)
         if state.get("OOMKilled"):
-            return Ending("memory", f"the worker used more than {self._job.limits.memory_bytes // MIB} MiB of memory")
+            return Ending("memory", f"the worker used more than {self._spec.limits.memory_bytes // MIB} MiB of memory")
         if state.get("Running", True):
             return Ending("killed", "the worker was stopped")
         status = state["ExitCode"]
@@ -152,13 +151,13 @@ def _engine_errors() -> tuple[type[Exception], ...]:
     return DockerException, OSError  # the errors of requests are OSErrors
 
 
-def _settings(job: Job, shared: Path) -> dict[str, Any]:
+def _settings(spec: WorkerSpec, shared: Path) -> dict[str, Any]:
     from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
     variables = {name: value for name, value in environment.inherited().items() if not name.endswith(_HOST_PATHS)}
-    gpu = [DeviceRequest(device_ids=[_gpu_id(job.device)], capabilities=[["gpu"]])] if job.device != "cpu" else []
+    gpu = [DeviceRequest(device_ids=[_gpu_id(spec.device)], capabilities=[["gpu"]])] if spec.device != "cpu" else []
     return {
-        "entrypoint": ["python3", "-u", "-P", "-X", "utf8", "-m", "hotloop.sandbox.supervise", f"{_SHARED}/socket"],
+        "entrypoint": ["python3", "-u", "-P", "-X", "utf8", "-m", "hotloop.sandbox.serve", f"{_SHARED}/socket"],
         "command": [],
         "environment": variables | environment.private("/tmp") | {"PYTHONPATH": _SHARED},
         "working_dir": "/tmp",
@@ -167,11 +166,11 @@ def _settings(job: Job, shared: Path) -> dict[str, Any]:
         "read_only": True,
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
-        "mem_limit": job.limits.memory_bytes,
-        "memswap_limit": job.limits.memory_bytes,
-        "pids_limit": job.limits.processes,
-        "shm_size": job.limits.disk_bytes,
-        "tmpfs": {"/tmp": f"rw,exec,nosuid,nodev,mode=1777,size={job.limits.disk_bytes}"},  # the default is noexec
+        "mem_limit": spec.limits.memory_bytes,
+        "memswap_limit": spec.limits.memory_bytes,
+        "pids_limit": spec.limits.processes,
+        "shm_size": spec.limits.disk_bytes,
+        "tmpfs": {"/tmp": f"rw,exec,nosuid,nodev,mode=1777,size={spec.limits.disk_bytes}"},  # the default is noexec
         "ulimits": [Ulimit(name="core", soft=0, hard=0)],
         "mounts": [Mount(_SHARED, str(shared), type="bind", read_only=True)],
         "device_requests": gpu,

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotloop.sandbox import linux, mounts
-from hotloop.sandbox.limits import Limits, SandboxError
+from hotloop.sandbox.runner import Limits, SandboxError
 
 _NS_GET_USERNS = 0xB701
 _CAP_SYS_ADMIN = 21
@@ -22,7 +22,7 @@ _FIRST_USER = 2_000_000_000  # far above any account, so that the process limit 
 
 
 class Jail:
-    """Made by the keeper, whose later children are born in the sandbox's process namespace."""
+    """Made by the monitor, whose later children are born in the sandbox's process namespace."""
 
     PROCESSES = 3  # bwrap, its init and cat
 

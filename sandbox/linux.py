@@ -8,7 +8,7 @@ import signal
 import struct
 from functools import cache
 
-from hotloop.sandbox.limits import SandboxError
+from hotloop.sandbox.runner import SandboxError
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP = 1, 4, 22, 24
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38

@@ -13,8 +13,7 @@ import time
 from contextlib import suppress
 
 from hotloop.sandbox import environment, mounts, wire
-from hotloop.sandbox.limits import SandboxError
-from hotloop.sandbox.runner import Ending, Job
+from hotloop.sandbox.runner import Ending, SandboxError, WorkerSpec
 from hotloop.sandbox.time_limit import WAKE_S, stop_if_expired
 
 _STOP_S = 30.0  # freeing many gigabytes of device memory takes seconds
@@ -27,8 +26,8 @@ class PlainRunner:
     name = "none"
     confined = False
 
-    def start(self, job: Job) -> "Forked":
-        return Forked(job, bwrap=None)
+    def start(self, spec: WorkerSpec) -> "Forked":
+        return Forked(spec, bwrap=None)
 
     def describe(self) -> str:
         return "plain process, no sandbox"
@@ -44,38 +43,38 @@ class BubblewrapRunner:
             raise SandboxError("bwrap is not on PATH; install the package bubblewrap")
         self._program = program
 
-    def start(self, job: Job) -> "Forked":
-        return Forked(job, bwrap=[self._program, *mounts.arguments(job)])
+    def start(self, spec: WorkerSpec) -> "Forked":
+        return Forked(spec, bwrap=[self._program, *mounts.arguments(spec)])
 
     def describe(self) -> str:
         return f"bubblewrap ({self._program})"
 
 
 class Forked:
-    """A worker, and the line to its keeper. When this process dies the line drops, and the keeper ends the worker."""
+    """A worker, and the line to its monitor. When this process dies the line drops, and the monitor ends the worker."""
 
-    def __init__(self, job: Job, bwrap: list[str] | None) -> None:
+    def __init__(self, spec: WorkerSpec, bwrap: list[str] | None) -> None:
         self._channel, channel = socket.socketpair()
-        self._keeper, keeper = socket.socketpair()
+        self._monitor, monitor = socket.socketpair()
         self._output, output = os.pipe()
         self._ending: Ending | None = None
-        self._kept = False
-        self._owner = job.owner
+        self._monitored = False
+        self._owner = spec.owner
         self._stopping = threading.Lock()
-        caches = environment.cache_environment() if job.share_caches else {}
-        order = {**dataclasses.asdict(job), "bwrap": bwrap, "caches": caches}
-        with channel, keeper, open(output, "wb"):
-            _zygote.submit(order, [channel.fileno(), keeper.fileno(), output])
+        caches = environment.cache_environment() if spec.share_caches else {}
+        order = {**dataclasses.asdict(spec), "bwrap": bwrap, "caches": caches}
+        with channel, monitor, open(output, "wb"):
+            _zygote.submit(order, [channel.fileno(), monitor.fileno(), output])
 
     def connect(self, timeout_s: float) -> tuple[socket.socket, int]:
-        self._keeper.settimeout(WAKE_S)
+        self._monitor.settimeout(WAKE_S)
         deadline = time.monotonic() + timeout_s
         with suppress(OSError, EOFError):
-            while not self._kept and time.monotonic() < deadline:
+            while not self._monitored and time.monotonic() < deadline:
                 stop_if_expired(self._owner)
                 with suppress(TimeoutError):
-                    wire.receive(self._keeper)  # the keeper says that it exists, in one small write
-                    self._kept = True
+                    wire.receive(self._monitor)  # the monitor says that it exists, in one small write
+                    self._monitored = True
         return self._channel, self._output
 
     def stop(self, grace_s: float = 0.0) -> Ending:
@@ -83,16 +82,16 @@ class Forked:
             if self._ending is None:
                 self._ending = Ending("killed", "the worker was killed, cause unknown")
                 # A worker that was never waited for may still be queued behind an import. It ends by itself.
-                with self._keeper, self._channel, open(self._output, "rb"), suppress(OSError, EOFError):
-                    if self._kept:
-                        self._ending = self._ask_keeper(grace_s)
+                with self._monitor, self._channel, open(self._output, "rb"), suppress(OSError, EOFError):
+                    if self._monitored:
+                        self._ending = self._ask_monitor(grace_s)
             return self._ending
 
-    def _ask_keeper(self, grace_s: float) -> Ending:
-        self._keeper.settimeout(grace_s + _STOP_S)
+    def _ask_monitor(self, grace_s: float) -> Ending:
+        self._monitor.settimeout(grace_s + _STOP_S)
         with suppress(ConnectionError):  # it may have left its report and gone
-            wire.send(self._keeper, {"grace_s": grace_s})
-        return Ending(**wire.receive(self._keeper)[0])
+            wire.send(self._monitor, {"grace_s": grace_s})
+        return Ending(**wire.receive(self._monitor)[0])
 
 
 class _Zygote:

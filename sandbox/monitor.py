@@ -15,36 +15,35 @@ from typing import NoReturn
 
 from hotloop.sandbox import environment, linux, mounts, wire
 from hotloop.sandbox.jail import Jail
-from hotloop.sandbox.limits import GIB, MIB, Limits
-from hotloop.sandbox.process_tree import Family, Usage
-from hotloop.sandbox.runner import Ending, ending_of
+from hotloop.sandbox.process_tree import ProcessTree, Usage
+from hotloop.sandbox.runner import GIB, MIB, Ending, Limits, ending_of
 from hotloop.sandbox.serve import serve
 
 FASTEST_GROWTH = 16 * GIB  # bytes a second. Far from its cap a worker is looked at seldom, to leave timings alone.
 MAX_FILES = 100_000  # an empty file takes no room in a tmpfs, but a kilobyte of the kernel's memory
 
 
-def keep(order: wire.Message, channel: int, host: socket.socket, output: int, temporary: str) -> None:
+def monitor(order: wire.Message, channel: int, host: socket.socket, output: int, temporary: str) -> None:
     try:
         wire.send(host, {})
     except ConnectionError:
         return
     limits = Limits(**order["limits"])
     linux.adopt_orphans()
-    family = Family()
+    tree = ProcessTree()
     with ExitStack() as cleanup:
         jail, folder = None, mounts.FOLDER
         if not order["bwrap"]:
             folder = tempfile.mkdtemp(prefix="hotloop-worker-", dir=temporary)
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        cleanup.callback(family.end)
+        cleanup.callback(tree.end)
         if order["bwrap"]:
             jail = Jail(order["bwrap"])
         worker = os.fork()
         if worker == 0:
             _become_worker(order, limits, jail, folder, channel, output)
         os.close(channel)
-        ending = _watch(worker, family, host, limits, jail)
+        ending = _watch(worker, tree, host, limits, jail)
     with suppress(ConnectionError):
         wire.send(host, asdict(ending))
 
@@ -71,13 +70,13 @@ def _become_worker(
         os._exit(1)
 
 
-def _watch(worker: int, family: Family, host: socket.socket, limits: Limits, jail: Jail | None) -> Ending:
+def _watch(worker: int, tree: ProcessTree, host: socket.socket, limits: Limits, jail: Jail | None) -> Ending:
     deadline = float("inf")
     while time.monotonic() < deadline:
         ended, status = os.waitpid(worker, os.WNOHANG)
         if ended:
             return ending_of(os.waitstatus_to_exitcode(status))
-        usage = family.usage(limits.memory_bytes)
+        usage = tree.usage(limits.memory_bytes)
         if ending := _excess(usage, limits, jail):
             return ending
         pause_s = min(max((limits.memory_bytes - usage.memory_bytes) / FASTEST_GROWTH, 0.02), 0.5)

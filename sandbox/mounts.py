@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from hotloop.sandbox import environment
-from hotloop.sandbox.runner import Job
+from hotloop.sandbox.runner import WorkerSpec
 
 FOLDER = "/tmp/worker"
 WRITABLE = ("/tmp", "/dev/shm")
@@ -19,8 +19,8 @@ _CPU_FACTS = ("/sys/devices/system/cpu", "/sys/devices/system/node")
 _PARTS = ("hotloop", "hotloop.sandbox", "hotloop.tasks", "hotloop.tools")
 
 
-def arguments(job: Job) -> list[str]:
-    size = str(job.limits.disk_bytes)
+def arguments(spec: WorkerSpec) -> list[str]:
+    size = str(spec.limits.disk_bytes)
     words = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox"]
     words += ["--die-with-parent", "--new-session", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
     for folder in WRITABLE:
@@ -28,8 +28,8 @@ def arguments(job: Job) -> list[str]:
     words += ["--perms", "0777", "--dir", FOLDER]
     for path in _SYSTEM:
         words += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
-    on_gpu = job.device.startswith("cuda")
-    for path in [*_SETTINGS, *(["/sys"] if on_gpu else _CPU_FACTS), *_software(job)]:
+    on_gpu = spec.device.startswith("cuda")
+    for path in [*_SETTINGS, *(["/sys"] if on_gpu else _CPU_FACTS), *_software(spec)]:
         # Left to itself, bwrap makes parents that only their owner may enter.
         words += ["--dir", os.path.dirname(path), "--ro-bind-try", path, path]
     for node in _gpu_nodes() if on_gpu else []:
@@ -59,14 +59,14 @@ def entry_location(entry: str) -> Path | None:
     return Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
 
 
-def _software(job: Job) -> list[str]:
+def _software(spec: WorkerSpec) -> list[str]:
     """Installed code only. A project folder that is merely on sys.path stays hidden, with any .env in it."""
     prefixes = {sys.prefix, sys.base_prefix, sys.exec_prefix, sys.base_exec_prefix}
     paths = [Path(prefix, part) for prefix in prefixes for part in ("bin", "lib", "lib64", "include", "pyvenv.cfg")]
     paths += [Path(prefix, part) for prefix in prefixes for part in _conda_toolchain(Path(prefix))]
     paths += [Path(folder) for folder in site.getsitepackages()]
     paths += [Path(folder) for folder in import_path() if _holds_installed_packages(Path(folder))]
-    paths += [*package_folders().values(), *filter(None, map(entry_location, (job.entry, "torch", "triton")))]
+    paths += [*package_folders().values(), *filter(None, map(entry_location, (spec.entry, "torch", "triton")))]
     paths += _toolchain()
     forms = {Path(form(path)) for path in paths if path.exists() for form in (os.path.abspath, os.path.realpath)}
     # No setting may expose the home folder or the shared caches as a whole, or cover the writable folder.

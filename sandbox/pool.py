@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from hotloop.sandbox.limits import Limits, SandboxError
-from hotloop.sandbox.runner import Job, Runner
+from hotloop.sandbox.runner import Limits, Runner, SandboxError, WorkerSpec
 from hotloop.sandbox.wire import Message
 from hotloop.sandbox.worker import Worker
 
@@ -31,7 +30,7 @@ class Pool:
     ) -> None:
         self.runner = runner
         shared = share_caches and not runner.confined
-        self._job = Job(entry, device, limits or Limits(), tuple(preload), shared, threading.get_ident())
+        self._spec = WorkerSpec(entry, device, limits or Limits(), tuple(preload), shared, threading.get_ident())
         self._lock = threading.RLock()
         self._calling = threading.Lock()
         self._closed = False
@@ -81,4 +80,4 @@ class Pool:
         self.close()
 
     def _start(self) -> Worker:
-        return Worker(self.runner.start(self._job), self._job.limits, self._job.owner)
+        return Worker(self.runner.start(self._spec), self._spec.limits, self._spec.owner)

@@ -14,7 +14,7 @@ class Usage:
     threads: int
 
 
-class Family:
+class ProcessTree:
     """The caller must adopt orphans, so that no descendant can leave."""
 
     def __init__(self) -> None:

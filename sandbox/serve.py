@@ -1,14 +1,16 @@
-"""The loop inside a worker."""
+"""What runs inside: a worker's loop, and the first process of a container."""
 
 import faulthandler
 import importlib
 import os
+import select
 import socket
+import sys
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from hotloop.sandbox import wire
+from hotloop.sandbox import linux, wire
 
 
 def serve(channel: socket.socket, log: int, entry: str, device: str, preload: list[str]) -> NoReturn:
@@ -53,3 +55,26 @@ def _open_context(device: str) -> None:
     torch.cuda.set_device(torch.device(device).index or 0)
     torch.zeros(1, device=device)
     torch.cuda.synchronize()
+
+
+def supervise(address: str) -> int:
+    """The first process of a container. It ends, and takes all others along, when the worker or the host is gone."""
+    lifeline = socket.socket(socket.AF_UNIX)
+    lifeline.connect(address)
+    order, (channel, output) = wire.receive(lifeline)
+    worker = os.fork()
+    if worker == 0:
+        lifeline.close()
+        serve(socket.socket(fileno=channel), output, order["entry"], order["device"], order["preload"])
+    linux.refuse_debuggers()
+    os.close(channel)
+    while not select.select([lifeline], [], [], 0.05)[0]:
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        if ended == worker:
+            code = os.waitstatus_to_exitcode(status)
+            return code if code >= 0 else 128 - code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(supervise(sys.argv[1]))

@@ -11,8 +11,7 @@ from contextlib import ExitStack
 from typing import NoReturn, Self
 
 from hotloop.sandbox import wire
-from hotloop.sandbox.limits import FaultKind, Limits, SandboxError, WorkerFault
-from hotloop.sandbox.runner import Process
+from hotloop.sandbox.runner import FaultKind, Limits, Process, SandboxError, WorkerFault
 from hotloop.sandbox.time_limit import WAKE_S, stop_if_expired
 
 LOG_TAIL_BYTES = 6000

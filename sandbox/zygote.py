@@ -1,4 +1,4 @@
-"""A process that pays for imports once, then forks a keeper for each worker. It never sees a task or a candidate."""
+"""A process that pays for imports once, then forks a monitor for each worker. It never sees a task or a candidate."""
 
 import gc
 import importlib
@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 
 from hotloop.sandbox import environment, wire
-from hotloop.sandbox.monitor import keep
+from hotloop.sandbox.monitor import monitor
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         while True:
             order, fds = wire.receive(line)
             _preload(order)
-            _fork_keeper(line, order, fds, temporary)
+            _fork_monitor(line, order, fds, temporary)
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
@@ -42,15 +42,15 @@ def _preload(order: wire.Message) -> None:
             gc.freeze()  # a collection in a fork would copy every page that holds an object
 
 
-def _fork_keeper(line: socket.socket, order: wire.Message, fds: list[int], temporary: str) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps keepers
+def _fork_monitor(line: socket.socket, order: wire.Message, fds: list[int], temporary: str) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps monitors
     if os.fork() == 0:
         try:
             line.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             channel, host, output = fds
             os.dup2(output, 2)
-            keep(order, channel, socket.socket(fileno=host), output, temporary)
+            monitor(order, channel, socket.socket(fileno=host), output, temporary)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.load import expand, load_task
-from hotloop.tasks.suite import suite_names
+from hotloop.tasks.load import expand, load_task, suite_names
 from hotloop.tasks.task import Task
 
 if TYPE_CHECKING:

@@ -3,9 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pydantic import ValidationError
+
 
 class TaskError(Exception):
     """A task cannot be read or run. The message names the cause, and is fit to show as it is."""
+
+
+def first_problem(error: ValidationError) -> str:
+    """What is wrong with stored data, after the field's name if it is in one."""
+    first = error.errors()[0]
+    return ": ".join(filter(None, [".".join(map(str, first["loc"]))[:200], first["msg"]]))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
-"""From what a user types to tasks."""
+"""From what a user types to tasks: our own suite of ops, files and folders."""
 
+import ast
 import difflib
 import os
 import re
@@ -13,10 +14,27 @@ from hotloop.tasks.formats import definitions
 from hotloop.tasks.formats.bundle import read_program
 from hotloop.tasks.formats.files import read_bytes
 from hotloop.tasks.formats.inputs import float_dtype, parse_inputs
-from hotloop.tasks.suite import suite_names, suite_source
 from hotloop.tasks.task import Task
 
+_FOLDER = Path(__file__).parent / "ops"
+_SIZES = re.compile(r'^SIZES = (?P<table>\{.*?\})\n(?P<names>[\w, ]+) = SIZES\["cpu"\]$', re.MULTILINE | re.DOTALL)
+
 SUITE = "suite"
+
+
+def suite_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("[a-z]*.py"))
+
+
+def suite_source(name: str, size: str) -> str:
+    """The op's file, with one row of its table of sizes in place of the table."""
+    source = (_FOLDER / f"{name}.py").read_text(encoding="utf-8")
+    match = _SIZES.search(source)
+    assert match, f"{name} has no table of sizes"
+    table = ast.literal_eval(match["table"])
+    if size not in table:
+        raise TaskError(f"there is no size {size!r}; choose {', '.join(table)}")
+    return source.replace(match[0], f"{match['names']} = {', '.join(map(str, table[size]))}")
 
 
 def load_task(

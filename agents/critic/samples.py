@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from hotloop.tasks import TaskError
+from hotloop.tasks.errors import first_problem
 from hotloop.tools.target import Device
 
 MOST_FILE_BYTES = 256 << 20
@@ -102,7 +103,5 @@ def read_samples(path: Path) -> list[Sample]:
         try:
             samples += [Sample.model_validate_json(line)] if line.strip() else []
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise TaskError(f"{path}, line {number}: {where}{': ' * bool(where)}{first['msg']}") from None
+            raise TaskError(f"{path}, line {number}: {first_problem(error)}") from None
     return samples

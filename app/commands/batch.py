@@ -59,8 +59,7 @@ def batch(
     with terminal.working():
         from hotloop.display.batch import following, show_summary
         from hotloop.evals.batch.driver import Entry, run_batch
-        from hotloop.evals.batch.journal import list_jobs
-        from hotloop.evals.batch.submissions import with_kernels
+        from hotloop.evals.batch.jobs import list_jobs, with_kernels
         from hotloop.settings import settings_among
 
         options = settings_among(given)
@@ -87,7 +86,7 @@ def batch(
 
 
 def _command(given: dict[str, Any], options: "Options") -> str:
-    from hotloop.evals.batch.command_line import command_line
+    from hotloop.evals.batch.reports import command_line
 
     flags = {name: given[name] for name in ("only", "skip", "shard", "task_timeout", "plain", "kernels")}
     return command_line(["batch", *given["suites"]], flags | options.model_dump(exclude_defaults=True))

@@ -13,7 +13,7 @@ from hotloop.display import terminal
 
 
 @dataclass(frozen=True)
-class Finding:
+class _Check:
     name: str
     ok: bool
     required: bool
@@ -43,14 +43,14 @@ def doctor(json: flags.Json = False) -> None:
     raise typer.Exit(0 if ready else 1)
 
 
-def _examine(name: str, required: bool, check: Callable[[], str]) -> Finding:
+def _examine(name: str, required: bool, check: Callable[[], str]) -> _Check:
     from hotloop.sandbox import SandboxError
     from hotloop.tasks import TaskError
 
     try:
-        return Finding(name, True, required, check())
+        return _Check(name, True, required, check())
     except (_Missing, TaskError, SandboxError) as error:
-        return Finding(name, False, required, str(error))
+        return _Check(name, False, required, str(error))
 
 
 def _package(name: str, purpose: str) -> str:

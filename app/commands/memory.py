@@ -14,6 +14,7 @@ import typer
 
 from hotloop import flags
 from hotloop.display import terminal
+from hotloop.display.terminal import say
 
 if TYPE_CHECKING:
     from hotloop.memory.store import Memory
@@ -47,7 +48,7 @@ def list_(
     if found["overlaps"]:
         _table(("overlap", "sizes", "hardware", "ranks", "strategy", "time"), map(_overlap_row, found["overlaps"]))
     if not any(found.values()):
-        _say(f"{store.path} holds nothing" + " that matches" * bool(task or hardware))
+        say(f"{store.path} holds nothing" + " that matches" * bool(task or hardware))
 
 
 @memory_commands.command()
@@ -70,12 +71,11 @@ def show(
                 f"{found['id']} was imported as moves, and has no source until `hotloop optimize` rebuilds it"
             )
         return print(terminal.plain(found["source"]) if sys.stdout.isatty() else found["source"], end="")
-    _say(f"{found['id']}: {found['task']} [{_sizes(found['sizes'])}] on {found['hardware']}, {found['precision']}")
-    _say(f"{found['strategy']} {json.dumps(found['knobs'])}, from {'a file' if found['imported'] else found['origin']}")
-    for line in filter(None, (found["idea"], found["error"])):
-        _say(line)
+    say(f"{found['id']}: {found['task']} [{_sizes(found['sizes'])}] on {found['hardware']}, {found['precision']}")
+    say(f"{found['strategy']} {json.dumps(found['knobs'])}, from {'a file' if found['imported'] else found['origin']}")
+    say(*filter(None, (found["idea"], found["error"])))
     for move in ["written as code: see --source"] if found["moves"] is None else found["moves"]:
-        _say(f"  {move}")
+        say(f"  {move}")
     _table(("when", "stage", "outcome", "time", "reason"), map(_measurement_row, found["measurements"]))
 
 
@@ -95,7 +95,7 @@ def export(
         tally = export_memory(store, out, task, hardware, code=not no_code)
     if json_:
         return terminal.print_json({key: count for key, count in asdict(tally).items() if key != "known"})
-    _say(f"Wrote {tally.kernels} kernels ({tally.with_code} as code) and {tally.overlaps} overlap strategies to {out}")
+    say(f"Wrote {tally.kernels} kernels ({tally.with_code} as code) and {tally.overlaps} overlap strategies to {out}")
 
 
 @memory_commands.command("import")
@@ -114,7 +114,7 @@ def import_(
     if json_:
         return terminal.print_json(asdict(tally))
     added = f"{tally.kernels} kernels ({tally.with_code} as code) and {tally.overlaps} overlap strategies"
-    _say(f"Imported {added}; {tally.known} were already there. Each is judged again before it is used.")
+    say(f"Imported {added}; {tally.known} were already there. Each is judged again before it is used.")
 
 
 @memory_commands.command()
@@ -145,7 +145,7 @@ def prune(
     if json_:
         return terminal.print_json(counts | {"dry_run": dry_run})
     what = "{kernels} kernels, {measurements} measurements and {overlaps} overlap strategies".format(**counts)
-    _say(f"{'Would forget' if dry_run else 'Forgot'} {what}")
+    say(f"{'Would forget' if dry_run else 'Forgot'} {what}")
 
 
 @memory_commands.command()
@@ -159,7 +159,7 @@ def measurements(out: Out, hardware: Hardware = "", memory: flags.Memory = None)
             like = f" on hardware like {hardware!r}" if hardware else ""
             terminal.fail(f"{store.path} holds no measurements{like}")
         write_whole(out, "".join(lines))
-    _say(f"Wrote {len(lines)} measurements to {out}")
+    say(f"Wrote {len(lines)} measurements to {out}")
 
 
 @contextmanager
@@ -192,16 +192,12 @@ def _writing(out: Path, store: "Memory") -> Iterator[None]:
     yield
 
 
-def _say(text: str) -> None:
-    terminal.console().print(terminal.plain(text), soft_wrap=True)
-
-
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """One line a row, however narrow the terminal, so that ids can be copied and lines searched."""
     cells = [headings, *([" ".join(str(cell).split())[:120] for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        _say("  ".join(map(str.ljust, row, widths)).rstrip())
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _sizes(sizes: Iterable[int]) -> str:

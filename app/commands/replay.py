@@ -1,7 +1,6 @@
 """hotloop replay"""
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,7 +37,7 @@ def replay(
 
     def trial(keys: Sequence[str]) -> Any:
         run = whole.quiet_run(command, recording, keys)
-        _say(f"a trial run with {_winners(len(keys))} took {run.ended.seconds:.2f} s")
+        terminal.complain(f"a trial run with {_winners(len(keys))} took {run.ended.seconds:.2f} s")
         return run
 
     try:
@@ -58,7 +57,9 @@ def replay(
                 choice = whole.choose(trial, list(winners), runs or DEFAULT_RUNS, terms, inductors)
                 files.save(recording, choice)
             except whole.Unmeasurable as failure:
-                _say(f"without any winner and without input, the program exits with status {failure}. It is not timed")
+                terminal.complain(
+                    f"without any winner and without input, the program exits with status {failure}. It is not timed"
+                )
                 choice = Replay(terms=terms, dropped=dict.fromkeys(winners, "the program fails without it too"))
         ended, used = whole.play(command, recording, choice.kept, stdout=2 if json else None)
     except whole.Interrupted as stop:
@@ -70,14 +71,10 @@ def replay(
         terminal.print_json(choice.model_dump(mode="json", exclude={"terms"}) | last)
     else:
         if runs != 0:
-            show_replay(terminal.console(stderr=True), choice, remix)
-        _say(f"this run used {_winners(len(used))}, and took {ended.seconds:.2f} s")
+            show_replay(choice, remix)
+        terminal.complain(f"this run used {_winners(len(used))}, and took {ended.seconds:.2f} s")
     raise typer.Exit(ended.status)
 
 
 def _winners(count: int) -> str:
     return f"{count} winner{'s' * (count != 1)}"
-
-
-def _say(text: str) -> None:
-    print(f"hotloop: {text}", file=sys.stderr)

@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.table import Table
 
 from hotloop.display.run import gist
-from hotloop.display.terminal import console, plain
+from hotloop.display.terminal import console, plain, reply_request, say
 from hotloop.evals.batch.driver import Progress
 
 MEANS = {
@@ -25,7 +25,7 @@ MEANS = {
 def following(heading: str = "") -> Iterator[Callable[[Progress], None]]:
     screen = console(stderr=True)
     if heading:
-        screen.print(plain(f"== {heading}"), soft_wrap=True)
+        say(f"== {heading}", stderr=True)
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), "{task.description}")
     bar = bars.Progress(*columns, console=screen, transient=True, refresh_per_second=1)
     row = bar.add_task("")
@@ -62,20 +62,14 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
         table.add_row("fast_p", "  ".join(f"{p}: {share:.0%}" for p, share in summary["fast_p"].items()))
     table.add_row("hardware", plain(", ".join(summary["hardware"])))
     table.add_row("time", f"{summary['seconds']:.0f} s in this call, {summary['gpu_s']:.0f} s on the device in all")
-    screen = console()
-    screen.print(table)
-    screen.print(plain(f"Results are in {folder / 'results.json'} and {folder / 'results.csv'}"), soft_wrap=True)
+    console().print(table)
+    say(f"Results are in {folder / 'results.json'} and {folder / 'results.csv'}")
     show_waiting([summary])
 
 
 def show_waiting(summaries: Sequence[Mapping[str, Any]]) -> None:
     """What is left for the user to do."""
-    screen = console()
-    for warning in (warning for summary in summaries for warning in summary["warnings"]):
-        screen.print(plain(f"warning: {warning}"), soft_wrap=True)
+    say(*(f"warning: {warning}" for summary in summaries for warning in summary["warnings"]))
     if any(summary["pending"] for summary in summaries):
-        screen.print("Run the same command again for the pending tasks.")
-    if prompts := [prompt for summary in summaries for task in summary["tasks"] for prompt in task["prompts"]]:
-        screen.print("Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:")
-        for prompt in prompts:
-            screen.print(plain(f"  {prompt}"), soft_wrap=True)
+        say("Run the same command again for the pending tasks.")
+    say(*reply_request([prompt for summary in summaries for task in summary["tasks"] for prompt in task["prompts"]]))

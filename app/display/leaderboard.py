@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from hotloop.display.terminal import console, plain
+from hotloop.display.terminal import console, plain, say
 from hotloop.evals.leaderboard.columns import COLUMNS, Column, interval_of
 from hotloop.evals.leaderboard.standings import Leaderboard, Row, Table
 
@@ -21,13 +21,10 @@ def show_leaderboard(board: Leaderboard, folder: Path) -> None:
     screen.print(Text(plain(board.title), "bold"))
     for table in board.tables:
         _show(screen, table)
-    screen.print(plain(f"\nThe page is {folder / 'index.html'}"), soft_wrap=True)
+    say(f"\nThe page is {folder / 'index.html'}")
 
 
 def _show(screen: Console, table: Table) -> None:
-    def say(text: str) -> None:
-        screen.print(plain(text), soft_wrap=True)
-
     say(f"\nNot ranked with the first table: {table.apart}." if table.apart else "")
     say(f"{table.hardware}; precision {table.precision}; {len(table.tasks)} task{'s' * (len(table.tasks) != 1)}")
     say("; ".join(f"{label}: {value}" for label, value in table.conditions.items()))
@@ -45,8 +42,7 @@ def _show(screen: Console, table: Table) -> None:
         say(f"\n{row.name}")
         if ratio := row.against.get(table.rows[0].name):
             say(f"  {ratio.value:.2f}x {table.rows[0].name}" + (f" ({interval_of(ratio)})" if ratio.interval else ""))
-        for line in [*(f"! {flag}" for flag in row.flags), *row.commands]:
-            say(f"  {line}")
+        say(*(f"  ! {flag}" for flag in row.flags), *(f"  {command}" for command in row.commands))
     if table.degenerate:
         say(f"\nIn no figure, since their output is constant: {', '.join(table.degenerate)}")
 

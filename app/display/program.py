@@ -6,7 +6,7 @@ from statistics import median
 from rich.console import Console
 from rich.table import Column, Table
 
-from hotloop.display.terminal import plain
+from hotloop.display.terminal import plain, reply_request, say
 from hotloop.tools.replay.recording import Outcome, Recording, Remix, Replay, Rest, Site, Spot
 
 MOST_ROWS = 12
@@ -46,15 +46,14 @@ def show_remix(screen: Console, remix: Remix, folder: str) -> None:
     if any(each.provisional for each in shown):
         screen.print("Triton ran in its interpreter, whose times say nothing about a GPU.")
     if prompts := [prompt for each in shown for prompt in each.prompts]:
-        screen.print("Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:")
-        screen.print("\n".join(f"  {plain(prompt)}" for prompt in prompts), soft_wrap=True)
+        say(*reply_request(prompts))
     elif any(each.stop_reason != "finished" for each in shown):
         screen.print("Some searches were stopped early. The same command goes on with them.")
     if any(each.winner for each in shown):
         screen.print(f"Next: hotloop replay {plain(folder)} -- python ...", soft_wrap=True)
 
 
-def show_replay(screen: Console, replay: Replay, remix: Remix) -> None:
+def show_replay(replay: Replay, remix: Remix) -> None:
     lines = []
     for each in remix.outcomes:
         if each.winner:
@@ -68,7 +67,7 @@ def show_replay(screen: Console, replay: Replay, remix: Remix) -> None:
         lines.append(f"The output differs: {replay.difference}" if replay.difference else "The output agrees.")
     else:
         lines.append("No winner helps the whole program, so it ran as it is.")
-    screen.print(plain("\n".join(lines)), soft_wrap=True)
+    say(*lines, stderr=True)
 
 
 def _table(*right: str, left: tuple[str, ...]) -> Table:

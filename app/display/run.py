@@ -14,7 +14,7 @@ from rich.text import Text
 from hotloop.agents.search.budget import spent
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Bucket, JudgedSize, Result, at_pace
-from hotloop.display.terminal import console, plain
+from hotloop.display.terminal import console, plain, reply_request
 from hotloop.memory import events
 from hotloop.memory.events import Event, Listener
 from hotloop.tasks.dims import ranges_name
@@ -208,8 +208,7 @@ def _remarks(result: Result) -> Iterator[str]:
         speed = f"; its best ran at {added.speedup:.2f}x the best kernel without it" if added.speedup else ""
         yield f"{added.right} of the model's {added.kernels} answers were right{speed}."
     if result.prompts:
-        yield "Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:"
-        yield from (f"  {_short(prompt)}" for prompt in result.prompts)
+        yield from reply_request([_short(prompt) for prompt in result.prompts])
     elif result.stop_reason != "finished":
         yield f"Stopped early ({result.stop_reason}). The same command goes on from here, within its budgets."
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
@@ -22,6 +22,17 @@ def console(*, stderr: bool = False) -> Console:
 def plain(text: str) -> str:
     """Other people's text, without the control characters that would drive the terminal."""
     return _CONTROL.sub("?", text)
+
+
+def say(*lines: str, stderr: bool = False) -> None:
+    """No line is folded, so that a path can be copied whole."""
+    for line in lines:
+        console(stderr=stderr).print(plain(line), soft_wrap=True)
+
+
+def reply_request(prompts: Sequence[str]) -> list[str]:
+    request = "Answer each NAME.prompt.md in a NAME.reply.md beside it, then run the same command again:"
+    return [request, *(f"  {prompt}" for prompt in prompts)] if prompts else []
 
 
 def complain(message: str) -> None:

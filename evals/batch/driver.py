@@ -18,8 +18,9 @@ from hotloop.agents.search.options import BUDGETS, Options
 from hotloop.agents.search.result import Result
 from hotloop.evals.batch import reports
 from hotloop.evals.batch.dispatch import LocalDispatcher, Work, affordable_lanes
-from hotloop.evals.batch.journal import Agent, Job, Journal
-from hotloop.evals.batch.solutions import write_solutions
+from hotloop.evals.batch.formats import write_solutions
+from hotloop.evals.batch.jobs import Agent, Job
+from hotloop.evals.batch.journal import Journal
 from hotloop.evals.cluster.nodes import joined
 from hotloop.evals.cluster.ray_lanes import ClusterDispatcher
 from hotloop.tasks import TaskError

@@ -20,7 +20,7 @@ from hotloop.agents.search.loading import in_time
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.agents.search.workbench import Workbench
-from hotloop.evals.batch.journal import Agent
+from hotloop.evals.batch.jobs import Agent
 from hotloop.memory.files import StorageError, storage_errors
 from hotloop.sandbox import SandboxError
 from hotloop.tasks import Task, TaskError, load_task

@@ -1,17 +1,19 @@
-"""A batch's results as JSON and CSV, and in the layouts of other tools. All of it can be rebuilt from the journal."""
+"""A batch's scores, and its results as JSON and CSV. All of it can be rebuilt from the journal."""
 
 import csv
 import io
 import json
-from collections.abc import Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
-from hotloop.evals.batch import kernelbench
-from hotloop.evals.batch.journal import Job
-from hotloop.evals.batch.scores import score
+from hotloop.evals.batch.formats import write_kernelbench
+from hotloop.evals.batch.jobs import Job
 from hotloop.memory.files import write_whole
 
 COLUMNS = (
@@ -19,6 +21,11 @@ COLUMNS = (
     *("roofline_share", "strategy", "origin", "algebraic", "fallback_ops", "library_ops", "measurements"),
     *("seconds", "gpu_s", "usd", "stop_reason", "kernel", "reason"),
 )
+
+THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)
+
+_NO_FLAG = ("compile_baseline", "planner_api_base")
+_SERVERS = ("api_base", "planner_api_base")  # an address can hold a password, and reports get published
 
 
 def write(
@@ -42,7 +49,7 @@ def write(
     }
     write_whole(folder / "results.json", json.dumps(summary, indent=2))
     write_whole(folder / "results.csv", as_csv(COLUMNS, summary["tasks"]))
-    kernelbench.write_runs(folder / "kernelbench", finished, options)
+    write_kernelbench(folder / "kernelbench", finished, options)
     return summary
 
 
@@ -61,3 +68,53 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str) and (value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))):
         return f"'{value}"
     return value
+
+
+def score(results: Sequence[Result]) -> dict[str, Any]:
+    """Degenerate tasks enter no figure. Those that kept the baseline or failed count as 1.0 in every mean."""
+    scored = [result for result in results if result.status != "degenerate"]
+
+    def mean_of(speedup: Callable[[Result], float | None]) -> float | None:
+        values = [(speedup(result) or 1.0) if result.status == "improved" else 1.0 for result in scored]
+        return geometric_mean(values) if values else None
+
+    def share_above(threshold: float) -> float | None:
+        return fmean((result.speedup or 0.0) > threshold for result in scored) if scored else None
+
+    phases: dict[str, float] = {}
+    for result in results:
+        for phase, seconds in result.phases.items():
+            phases[phase] = phases.get(phase, 0.0) + seconds
+    compiled = any(result.speedup_compile or "compile" in result.baselines_us for result in scored)
+    costs = [result.usd for result in results if result.usd is not None]
+    return {
+        "geomean": mean_of(lambda result: result.speedup),
+        "geomean_eager": mean_of(lambda result: result.speedup_eager),
+        "geomean_compile": mean_of(lambda result: result.speedup_compile) if compiled else None,
+        "geomean_without_algebraic": mean_of(lambda result: 1.0 if result.algebraic else result.speedup),
+        "fast_p": {str(threshold): share_above(threshold) for threshold in THRESHOLDS},
+        "counts": dict(Counter(result.status for result in results)),
+        "hardware": sorted({result.hardware for result in results if result.hardware}),
+        "usd": sum(costs) if len(costs) == len(results) else None,
+        "tokens": sum(result.tokens for result in results),
+        "gpu_s": sum(result.gpu_s for result in results),
+        "phases": phases,
+    }
+
+
+def command_line(words: Sequence[str], flags: Mapping[str, Any]) -> str:
+    """The command that repeats a run, with what came from variables and hotloop.toml spelled out."""
+    variables, arguments = [], ["hotloop", *words]
+    for name, value in flags.items():
+        if value is None:
+            continue
+        value = "URL" if name in _SERVERS else value
+        flag = f"--{name.replace('_', '-')}"
+        if name in _NO_FLAG:
+            variables.append(f"HOTLOOP_{name.upper()}={str(value).lower() if isinstance(value, bool) else value}")
+        elif isinstance(value, bool):
+            arguments += [flag] * value
+        else:
+            for each in value if isinstance(value, list | tuple) else [value]:
+                arguments += [flag, str(each)]
+    return " ".join([*variables, shlex.join([*arguments, "--out", "DIR"])])

@@ -21,13 +21,12 @@ from pathlib import Path
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.evals.batch.driver import Progress, run_batch
-from hotloop.evals.batch.journal import list_jobs
+from hotloop.evals.batch.jobs import list_jobs
 from hotloop.evals.cluster import ray_lanes
 from hotloop.evals.cluster.loopback import isolated, loopback_cluster
-from hotloop.evals.cluster.remote_lane import RemoteLane
-from hotloop.evals.cluster.transfer import Delivery, Order, pack
+from hotloop.evals.cluster.remote_lane import Delivery, Order, RemoteLane, pack
 from hotloop.memory.store import Memory
-from hotloop.tasks.suite import suite_source
+from hotloop.tasks.load import suite_source
 
 
 def echo_lane(delivery: Delivery) -> type[RemoteLane]:
@@ -52,8 +51,8 @@ def real_delivery(run: Path, memory: Path) -> Delivery:
         rows = Memory(Path(scratch, "rows"))
         if not rows.merge(memory, result.task_hash):
             raise SystemExit(f"{memory} holds no measurement of {result.task}")
-        rows.copy_to(Path(scratch, "parcel"))
-        return Delivery(result, pack(run), Path(scratch, "parcel").read_bytes())
+        rows.copy_to(Path(scratch, "copy"))
+        return Delivery(result, pack(run), Path(scratch, "copy").read_bytes())
 
 
 def measure(address: str, tasks: int) -> dict[str, float]:

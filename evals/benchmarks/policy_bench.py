@@ -25,7 +25,7 @@ from hotloop.agents.policy.rules import Position
 from hotloop.agents.policy.states import HASHED, LOCAL, Embed, embedder
 from hotloop.agents.policy.stopwatch import PositionTimer
 from hotloop.agents.policy.training import UPDATES, train
-from hotloop.evals.benchmarks.shapes import at_sizes
+from hotloop.evals.benchmarks.resize import at_sizes
 from hotloop.tools import compiler
 from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import show

@@ -1,11 +1,19 @@
-"""Changes the sizes of a KernelBench-style task, by rewriting the integer constants that it sets."""
+"""Changes the sizes of a task, by rewriting the integer constants that it sets."""
 
 import ast
-from collections.abc import Callable, Iterator
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
+
+from hotloop.tasks import Task, load_task
+from hotloop.tasks.load import suite_source
 
 _KEPT = 11  # windows, strides, paddings and axis numbers are no larger than this
 _ODD = (5, 7, 9, 13, 17, 19, 23, 29, 31, 35, 37, 41, 43, 47)
+
+_SIZES = re.compile(r"^([\w, ]+ = )\d+(?:, \d+)*$", re.MULTILINE)
 
 
 def _odd(size: int) -> int:
@@ -88,3 +96,13 @@ class _Sizes(ast.NodeTransformer):
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return ast.Constant(self.resize(node.value)) if type(node.value) is int and node.value > self.kept else node
+
+
+def at_sizes(name: str, sizes: Sequence[int]) -> Task:
+    """An op of our suite, with `sizes` in place of a row of its table."""
+    source, count = _SIZES.subn(rf"\g<1>{', '.join(map(str, sizes))}", suite_source(name, "tiny"), count=1)
+    assert count, f"{name} has no row of sizes"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{name}.py")
+        path.write_text(source, encoding="utf-8")
+        return load_task(str(path), device="cpu").model_copy(update={"path": None})

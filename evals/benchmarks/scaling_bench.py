@@ -37,20 +37,20 @@ def measure(tasks: int) -> dict[str, object]:
         started, peak_kib = time.monotonic(), 0
         with subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"HOTLOOP_HOME": scratch}) as batch:
             while batch.poll() is None:
-                peak_kib = max(peak_kib, _family_kib(batch.pid))
+                peak_kib = max(peak_kib, _tree_kib(batch.pid))
                 time.sleep(SAMPLE_S)
         counts = json.loads((out / "results.json").read_text())["counts"]
         return {"tasks": tasks, "seconds": round(time.monotonic() - started), "peak_mib": peak_kib // 1024, **counts}
 
 
-def _family_kib(pid: int) -> int:
+def _tree_kib(pid: int) -> int:
     """The proportional set size of a process and its descendants: pages that forks share count once."""
     total = 0
     with suppress(OSError):  # a process may end while it is being read
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
         total += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            total += sum(_family_kib(int(child)) for child in children.read_text().split())
+            total += sum(_tree_kib(int(child)) for child in children.read_text().split())
     return total
 
 

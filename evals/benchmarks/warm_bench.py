@@ -3,15 +3,13 @@
 python -m hotloop.evals.benchmarks.warm_bench [--search auto|policy] [--seeds 3] [--ops softmax ...]
 
 Each op is optimised once at one shape. For each seed it is then optimised at another, from a copy of that memory and
-from none. A run has arrived when a kernel is within 3% of the best that either run timed.
+from none. A run has arrived when a kernel is within 3% of the best that either run timed, which takes a quiet
+machine to tell.
 """
 
 import argparse
-import statistics
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +17,9 @@ import torch
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.workbench import Workbench
-from hotloop.evals.benchmarks.arrival import arrival, first_timings
 from hotloop.evals.benchmarks.policy_bench import interval
-from hotloop.evals.benchmarks.quiet_bench import QuietBench
-from hotloop.evals.benchmarks.shapes import at_sizes
+from hotloop.evals.benchmarks.resize import at_sizes
+from hotloop.evals.leaderboard.ablation import arrival, first_timings
 from hotloop.memory.events import Event
 from hotloop.memory.store import Memory
 from hotloop.tasks import Task
@@ -36,7 +33,7 @@ SHAPES = {
 }
 
 
-def timings(task: Task, options: Options, bench: Any, memory: Memory | None, folder: Path) -> list[float]:
+def timings(task: Task, options: Options, bench: Workbench, memory: Memory | None, folder: Path) -> list[float]:
     events: list[Event] = []
     bench.memory = memory
     search(task, options, bench, Path(tempfile.mkdtemp(dir=folder)), events.append)
@@ -49,7 +46,6 @@ def main() -> None:
     parser.add_argument("--effort", choices=("quick", "normal"), default="normal")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ops", nargs="+")
-    parser.add_argument("--judge", action="store_true", help="time with the judge")
     given = parser.parse_args()
     fixed = {name: getattr(given, name) for name in ("search", "effort")}
     options = Options(**fixed, device="cpu", memory="off", critic="off", compile_baseline=False)
@@ -58,9 +54,8 @@ def main() -> None:
     print("| Op | Cold arrives | Warm arrives | Cold measures in all | Warm's first over the best |")
     print("|---|---|---|---|---|")
     counts = []
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        bench = stack.enter_context(Workbench(options)) if given.judge else QuietBench()
+    with tempfile.TemporaryDirectory() as scratch, Workbench(options) as bench:
+        folder = Path(scratch)
         for name in given.ops or SHAPES:
             known, new = (at_sizes(name, sizes) for sizes in SHAPES[name])
             primed = Memory(folder / f"{name}.sqlite")
@@ -73,9 +68,7 @@ def main() -> None:
                 best_us = min(cold + warm)
                 rows.append((arrival(cold, best_us), arrival(warm, best_us), len(cold), warm[0] / best_us))
             counts.append(rows)
-            print(
-                f"| {name} |", *(f"{statistics.mean(column):.2f} |" for column in zip(*rows, strict=True)), flush=True
-            )
+            print(f"| {name} |", *(f"{mean:.2f} |" for mean in np.mean(rows, axis=0)), flush=True)
     cold, warm, total, _ = np.moveaxis(np.log(counts), 2, 0)
     print(f"\nWarm over cold, to arrive: {interval(warm - cold)}")
     print(f"Warm, to arrive, over all that a cold run measures: {interval(warm - total)}")

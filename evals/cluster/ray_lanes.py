@@ -14,13 +14,11 @@ from typing import Any
 
 from hotloop.agents.critic.record import record_path
 from hotloop.agents.search.result import Result
-from hotloop.evals.batch.dispatch import Dispatcher, Work, affordable_lanes, compile_workers
-from hotloop.evals.batch.journal import Job
-from hotloop.evals.batch.lanes import POLL_S, START_S
+from hotloop.evals.batch import snapshots
+from hotloop.evals.batch.dispatch import POLL_S, START_S, Dispatcher, Work, affordable_lanes, compile_workers
+from hotloop.evals.batch.jobs import Job
 from hotloop.evals.cluster.nodes import Node, live_nodes
-from hotloop.evals.cluster.remote_lane import RemoteLane
-from hotloop.evals.cluster.transfer import Delivery, order_for, unpack
-from hotloop.evals.leaderboard import snapshots
+from hotloop.evals.cluster.remote_lane import Delivery, RemoteLane, order_for, unpack
 from hotloop.memory.store import Memory, memory_path
 from hotloop.tasks import TaskError
 
@@ -31,7 +29,7 @@ MOST_LOSSES = 3  # of one job, and of one node's lanes in a row
 
 
 @dataclass(eq=False)
-class Seat:
+class _Slot:
     """One lane on a node."""
 
     node: Node
@@ -55,8 +53,8 @@ class ClusterDispatcher(Dispatcher):
         super().__init__(work, sum(node.devices for node in nodes), lanes)
         self._actors: Any = ray.remote(self.lane_class)
         self._version = metadata.version("hotloop")
-        self._seats: set[Seat] = set()
-        self._answers: queue.SimpleQueue[tuple[Seat, Future[Any]]] = queue.SimpleQueue()
+        self._slots: set[_Slot] = set()
+        self._answers: queue.SimpleQueue[tuple[_Slot, Future[Any]]] = queue.SimpleQueue()
         self._closing: list[Any] = []
         self._job_losses: Counter[Job] = Counter()
         self._node_losses: Counter[str] = Counter()
@@ -68,32 +66,32 @@ class ClusterDispatcher(Dispatcher):
         # Ray fills one GPU before it takes the next, so a short batch must ask for larger parts of each.
         lanes_per_device = min(lanes_per_device, math.ceil(len(jobs) / self.devices))
         work, waiting, memory = self.work, deque(jobs), self._snapshot()
-        busy: set[Seat] = set()
+        busy: set[_Slot] = set()
         stopping, next_survey = False, 0.0
         try:
             while waiting or busy:
                 if work.interrupt.is_set() and not stopping:
                     stopping = True
-                    for seat in busy:
-                        seat.actor.interrupt.remote()
+                    for slot in busy:
+                        slot.actor.interrupt.remote()
                 if stopping or work.share(len(waiting), 1) is None:
                     waiting.clear()
                 if time.monotonic() >= next_survey:
                     self._survey(len(waiting), lanes_per_device, memory)
                     next_survey = time.monotonic() + SURVEY_S
                 try:
-                    seat, answer = self._answers.get(timeout=POLL_S)
+                    slot, answer = self._answers.get(timeout=POLL_S)
                 except queue.Empty:
                     continue
-                if seat not in self._seats:
+                if slot not in self._slots:
                     continue  # it was given up, and its job is another's by now
-                job, seat.job = seat.job, None
-                busy.discard(seat)
-                result = self._hear(seat, job, answer, waiting)
-                if seat in self._seats and not stopping:
-                    yield from self._feed(seat, waiting, len(busy))
-                if seat.job:
-                    busy.add(seat)
+                job, slot.job = slot.job, None
+                busy.discard(slot)
+                result = self._hear(slot, job, answer, waiting)
+                if slot in self._slots and not stopping:
+                    yield from self._feed(slot, waiting, len(busy))
+                if slot.job:
+                    busy.add(slot)
                 if job and result and not (stopping and result.stop_reason == "crash"):
                     yield job, result.model_copy(update={"task": job.name})
         finally:
@@ -113,22 +111,22 @@ class ClusterDispatcher(Dispatcher):
         import ray
 
         now = time.monotonic()
-        for seat in self._seats:
-            if seat.job and now - seat.since > self.work.task_timeout_s + 2 * START_S:
-                ray.kill(seat.actor)
+        for slot in self._slots:
+            if slot.job and now - slot.since > self.work.task_timeout_s + 2 * START_S:
+                ray.kill(slot.actor)
         if not waiting:
             return
         nodes = [node for node in live_nodes(self.work.options.device) if self._node_losses[node.id] < MOST_LOSSES]
-        if not nodes and not self._seats:
+        if not nodes and not self._slots:
             causes = "".join(f"\n{warning}" for warning in self.warnings[-3:])
             raise TaskError(f"no node of the Ray cluster can take a task. The same command resumes.{causes}")
-        taken = Counter(seat.node.id for seat in self._seats)
+        taken = Counter(slot.node.id for slot in self._slots)
         free = [
             (number // node.devices, node)
             for node in nodes
             for number in range(taken[node.id], node.devices * lanes_per_device)
         ]
-        starting = sum(not seat.ready and now - seat.since < PATIENCE_S for seat in self._seats)
+        starting = sum(not slot.ready and now - slot.since < PATIENCE_S for slot in self._slots)
         for _, node in sorted(free, key=lambda place: place[0])[: max(0, waiting - starting)]:
             self._open(node, lanes_per_device, memory)
 
@@ -143,43 +141,43 @@ class ClusterDispatcher(Dispatcher):
             max_concurrency=2,  # so that `interrupt` and `close` reach a lane at work
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
         )
-        seat = Seat(node, placed.remote(work.options, work.agent, compile_workers(node.cores or 1, lanes), memory))
-        self._seats.add(seat)
-        self._expect(seat, seat.actor.start.remote(self._version))
+        slot = _Slot(node, placed.remote(work.options, work.agent, compile_workers(node.cores or 1, lanes), memory))
+        self._slots.add(slot)
+        self._expect(slot, slot.actor.start.remote(self._version))
 
-    def _feed(self, seat: Seat, waiting: deque[Job], busy: int) -> Iterator[tuple[Job, Result]]:
+    def _feed(self, slot: _Slot, waiting: deque[Job], busy: int) -> Iterator[tuple[Job, Result]]:
         """Gives a lane its next job, or its device back to the cluster. Yields the jobs that cannot even be read."""
         work = self.work
-        while waiting and (options := work.share(len(waiting) + busy, len(self._seats))):
+        while waiting and (options := work.share(len(waiting) + busy, len(self._slots))):
             job = waiting.popleft()
             try:
-                order = order_for(job, options, work.task_timeout_s, self._folder(job), self._log(seat))
+                order = order_for(job, options, work.task_timeout_s, self._folder(job), self._log(slot))
             except TaskError as error:
                 yield job, Result(task=job.name, status="failed", reason=str(error), stop_reason="bad_input")
                 continue
-            seat.job, seat.since = job, time.monotonic()
-            self._expect(seat, seat.actor.run.remote(order))
+            slot.job, slot.since = job, time.monotonic()
+            self._expect(slot, slot.actor.run.remote(order))
             return
-        self._release(seat)
+        self._release(slot)
 
-    def _hear(self, seat: Seat, job: Job | None, answer: Future[Any], waiting: deque[Job]) -> Result | None:
+    def _hear(self, slot: _Slot, job: Job | None, answer: Future[Any], waiting: deque[Job]) -> Result | None:
         from ray.exceptions import RayError
 
         try:
             delivery = answer.result()
         except RayError as error:
-            return self._lose(seat, job, getattr(error, "cause", error), waiting)
-        seat.ready = True
+            return self._lose(slot, job, getattr(error, "cause", error), waiting)
+        slot.ready = True
         if job is None:
             return None
-        self._node_losses.pop(seat.node.id, None)
-        self._keep(delivery, job, seat)
+        self._node_losses.pop(slot.node.id, None)
+        self._keep(delivery, job, slot)
         return delivery.result
 
-    def _keep(self, delivery: Delivery, job: Job, seat: Seat) -> None:
+    def _keep(self, delivery: Delivery, job: Job, slot: _Slot) -> None:
         unpack(delivery.folder, self._folder(job))
-        self._log(seat).parent.mkdir(exist_ok=True)
-        with self._log(seat).open("ab") as log:
+        self._log(slot).parent.mkdir(exist_ok=True)
+        with self._log(slot).open("ab") as log:
             log.write(delivery.log)
         if self._memory and delivery.memory:
             with tempfile.TemporaryDirectory() as scratch:
@@ -189,12 +187,12 @@ class ClusterDispatcher(Dispatcher):
             with record_path(self._memory.path).open("ab", buffering=0) as record:
                 record.write(delivery.forecasts)
 
-    def _lose(self, seat: Seat, job: Job | None, error: BaseException, waiting: deque[Job]) -> Result | None:
+    def _lose(self, slot: _Slot, job: Job | None, error: BaseException, waiting: deque[Job]) -> Result | None:
         """A lane that cannot start will not do better next time. One that vanished may have lost its machine."""
-        self._release(seat)
+        self._release(slot)
         cause = " ".join(str(error).split())[-400:]
-        self._node_losses[seat.node.id] += MOST_LOSSES if isinstance(error, TaskError) else 1
-        warning = f"node {seat.node.name} " + (f"lost {job.name}" if job else "started no lane") + f": {cause}"
+        self._node_losses[slot.node.id] += MOST_LOSSES if isinstance(error, TaskError) else 1
+        warning = f"node {slot.node.name} " + (f"lost {job.name}" if job else "started no lane") + f": {cause}"
         if warning not in self.warnings:
             self.warnings.append(warning)
         if job is None:
@@ -206,21 +204,21 @@ class ClusterDispatcher(Dispatcher):
         reason = f"the task was lost with its worker {MOST_LOSSES} times: {cause}"
         return Result(task=job.name, status="failed", reason=reason, stop_reason="crash")
 
-    def _expect(self, seat: Seat, reference: Any) -> None:
-        reference.future().add_done_callback(lambda answer: self._answers.put((seat, answer)))
+    def _expect(self, slot: _Slot, reference: Any) -> None:
+        reference.future().add_done_callback(lambda answer: self._answers.put((slot, answer)))
 
-    def _release(self, seat: Seat) -> None:
+    def _release(self, slot: _Slot) -> None:
         """Ray ends an actor, and frees its device, once its last call is over and nobody holds its handle."""
-        self._seats.discard(seat)
-        self._closing.append(seat.actor.close.remote())
-        seat.actor = None
+        self._slots.discard(slot)
+        self._closing.append(slot.actor.close.remote())
+        slot.actor = None
 
     def _close(self) -> None:
         import ray
 
-        actors = [seat.actor for seat in self._seats]
-        for seat in list(self._seats):
-            self._release(seat)
+        actors = [slot.actor for slot in self._slots]
+        for slot in list(self._slots):
+            self._release(slot)
         ray.wait(self._closing, num_returns=len(self._closing), timeout=CLOSE_S)
         self._closing.clear()
         for actor in actors:  # some may still be waiting for a device
@@ -229,5 +227,5 @@ class ClusterDispatcher(Dispatcher):
     def _folder(self, job: Job) -> Path:
         return self.work.folder / "tasks" / job.key
 
-    def _log(self, seat: Seat) -> Path:
-        return self.work.folder / "logs" / f"{seat.node.name}.log"
+    def _log(self, slot: _Slot) -> Path:
+        return self.work.folder / "logs" / f"{slot.node.name}.log"

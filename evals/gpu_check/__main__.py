@@ -33,16 +33,16 @@ TASKS = (
 # These assert on measured times, or start ranks.
 EXCLUSIVE = ("overlap", "replay", "leaderboard", "test_graph_race.py", "test_model_for_real.py")
 
-Finding = tuple[bool, str]  # whether it passed, and what to print
+Report = tuple[bool, str]  # whether it passed, and what to print
 
 
-def _python(*arguments: object) -> Finding:
+def _python(*arguments: object) -> Report:
     command = [sys.executable, "-P", *map(str, arguments)]
     ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     return ended.returncode == 0, ended.stdout
 
 
-def _pytest(exclusive: bool, *arguments: object) -> Finding:
+def _pytest(exclusive: bool, *arguments: object) -> Report:
     """Collects only files with a GPU test, since others import what a GPU machine may lack."""
 
     def wanted(path: Path) -> bool:
@@ -55,21 +55,21 @@ def _pytest(exclusive: bool, *arguments: object) -> Finding:
     return _python("-m", "pytest", "-q", "-m", "gpu", "-rfEs", "--tb=short", "--durations=5", *arguments, *files)
 
 
-def programs() -> Finding:
+def programs() -> Report:
     flags = ("--backend", "cuda", "--count", PROGRAMS, "--jobs", max(1, usable_cores() // 3))
     return _python("-m", "hotloop.evals.differential", "programs", *flags)
 
 
-def tests() -> Finding:
+def tests() -> Report:
     """Each worker gets neighbouring tests, so that the corpus's kernels for one op share a trial."""
     return _pytest(False, "-n", min(10, usable_cores()), "--dist", "worksteal")
 
 
-def exclusive() -> Finding:
+def exclusive() -> Report:
     return _pytest(True)
 
 
-def speed() -> Finding:
+def speed() -> Report:
     with tempfile.TemporaryDirectory() as folder:
         flags = ("--device", "cuda", "--effort", "quick", "--memory", "off", "--out", folder)
         ran, output = _python("-c", "from hotloop.cli import main; main()", "batch", *TASKS, *flags)
@@ -92,7 +92,7 @@ def measured(results: Path) -> list[dict[str, Any]]:
     ]
 
 
-def compare(ours: Sequence[dict[str, Any]], published: Sequence[dict[str, Any]]) -> Finding:
+def compare(ours: Sequence[dict[str, Any]], published: Sequence[dict[str, Any]]) -> Report:
     """A task fails if either side lacks it."""
     now, before = ({row["task"]: row for row in rows} for rows in (ours, published))
     lines, passed = [f"{'task':22}{'speedup':>8}{'published':>11}  strategy"], True
@@ -112,7 +112,7 @@ def publish(results: Path) -> None:
         writer.writerows(sorted(measured(results), key=lambda row: row["task"]))
 
 
-def _timed(stage: Callable[[], Finding]) -> bool:
+def _timed(stage: Callable[[], Report]) -> bool:
     started = time.monotonic()
     passed, output = stage()
     ending = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s"

@@ -4,6 +4,7 @@ python -m hotloop.evals.leaderboard.ablation RUN_DIR...
 """
 
 import argparse
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
@@ -13,28 +14,42 @@ import numpy as np
 
 from hotloop.agents.critic.scores import score_log
 from hotloop.agents.search.budget import spent
-from hotloop.evals.benchmarks.arrival import arrival, first_timings
 from hotloop.evals.benchmarks.critic.ablate import table
 from hotloop.evals.leaderboard.attempts import Attempt
 from hotloop.evals.leaderboard.intervals import geometric_mean
-from hotloop.evals.leaderboard.runs import Run, read_runs
-from hotloop.memory.events import CandidateForecast, PhaseTimed
+from hotloop.evals.leaderboard.runs import EntrantRun, read_runs
+from hotloop.memory.events import CandidateForecast, CandidateJudged, Event, PhaseTimed
 from hotloop.tasks import TaskError
+
+NEAR = 1.03
 
 Pairs = dict[str, list[tuple[Attempt, Attempt]]]  # by task: without the part, and with it
 
 
-def differs_in_critic(without: Run, with_: Run) -> bool:
+def first_timings(events: Sequence[Event]) -> list[float]:
+    """In the order measured. A rejected kernel costs a measurement too."""
+    judged = [each for each in events if isinstance(each, CandidateJudged)]
+    rejected = {each.candidate for each in judged if each.outcome != "accepted"}
+    first = (each for each in judged if each.stage == "measured")
+    return [math.inf if each.candidate in rejected else each.time_us or math.inf for each in first]
+
+
+def arrival(times_us: Sequence[float], best_us: float) -> int:
+    """A run that never arrives counts as one more than it measured."""
+    return next((count for count, time_us in enumerate(times_us, 1) if time_us <= NEAR * best_us), len(times_us) + 1)
+
+
+def differs_in_critic(without: EntrantRun, with_: EntrantRun) -> bool:
     same = without.settings_but("critic") == with_.settings_but("critic")
     alike = same and without.starting_memory == with_.starting_memory
     return alike and without.settings["critic"] == "off" != with_.settings["critic"]
 
 
-def differs_in_memory(without: Run, with_: Run) -> bool:
+def differs_in_memory(without: EntrantRun, with_: EntrantRun) -> bool:
     return without.settings == with_.settings and without.starting_memory == "off" != with_.starting_memory
 
 
-def pairs(runs: Sequence[Run], differ: Callable[[Run, Run], bool]) -> Pairs:
+def pairs(runs: Sequence[EntrantRun], differ: Callable[[EntrantRun, EntrantRun], bool]) -> Pairs:
     """Only our own search has these parts. Only tasks for which both timed a right kernel."""
     found: Pairs = defaultdict(list)
     for without, with_ in permutations((run for run in runs if run.agent == "hotloop"), 2):

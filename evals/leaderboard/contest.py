@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from hotloop.agents.llm.sources import REPLAY
 from hotloop.agents.search.folders import folder_name
 from hotloop.agents.search.options import BUDGETS, Options
-from hotloop.evals.batch.journal import Agent
+from hotloop.evals.batch.jobs import Agent
 from hotloop.evals.leaderboard.divisions import RULES
 from hotloop.tasks import TaskError, suite_names
 from hotloop.tasks.formats.files import read_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hotloop.evals.leaderboard.runs import Run
+from hotloop.evals.leaderboard.runs import EntrantRun
 
 RULES = ("precision", "frozen_weights", "compile_baseline")  # they change what a kernel may do, or what it must beat
 SHORTFALLS = {
@@ -23,7 +23,7 @@ class Division:
     hardware: dict[str, str | None]  # by task. Here and below, None: every attempt died before it could say
     hashes: dict[str, str | None]
     rules: dict[str, Any]
-    runs: list[Run] = field(default_factory=list)
+    runs: list[EntrantRun] = field(default_factory=list)
 
     @property
     def machines(self) -> list[str]:
@@ -36,7 +36,7 @@ class Division:
         ]
 
     @property
-    def entrants(self) -> dict[str, list[Run]]:
+    def entrants(self) -> dict[str, list[EntrantRun]]:
         names = dict.fromkeys(run.name for run in self.runs)
         return {name: [run for run in self.runs if run.name == name] for name in names}
 
@@ -54,7 +54,7 @@ class Division:
         return None if self.hashes.keys() == other.hashes.keys() else "another list of tasks"
 
 
-def divide(runs: Sequence[Run]) -> list[Division]:
+def divide(runs: Sequence[EntrantRun]) -> list[Division]:
     """The largest first."""
     divisions: list[Division] = []
     for run in runs:
@@ -77,7 +77,7 @@ def caveats(division: Division) -> tuple[dict[str, str], dict[str, list[str]]]:
     entrants = division.entrants
     ours = {name: runs for name, runs in entrants.items() if runs[0].agent != "kernels"}
     remembering = {name: runs for name, runs in ours.items() if runs[0].agent != "plain"}
-    conditions: dict[str, tuple[Mapping[str, list[Run]], Callable[[list[Run]], str]]] = {
+    conditions: dict[str, tuple[Mapping[str, list[EntrantRun]], Callable[[list[EntrantRun]], str]]] = {
         "baselines": (entrants, lambda runs: _baselines(runs[0])),
         "budget for each task": (ours, lambda runs: _budgets(runs[0].budgets)),
         "starting memory": (remembering, lambda runs: runs[0].starting_memory or "not recorded"),
@@ -107,7 +107,7 @@ def _clashes(ours: Mapping[str, str | None], theirs: Mapping[str, str | None], t
     return [task for task in tasks if ours[task] and theirs[task] and ours[task] != theirs[task]]
 
 
-def _baselines(run: Run) -> str:
+def _baselines(run: EntrantRun) -> str:
     if not run.settings["compile_baseline"]:
         return "eager alone"
     return "eager, torch.compile" + (", max-autotune" if run.settings["effort"] != "quick" else "")

@@ -35,7 +35,7 @@ def get_init_inputs():
 """
 
 
-class Layer(NamedTuple):
+class _Layer(NamedTuple):
     layer: str
     result: str
     shape: str
@@ -45,84 +45,84 @@ class Layer(NamedTuple):
 
 _IMAGES, _TOKENS = "batch, inputs, size, size", "batch, size, inputs"
 LAYERS = {
-    "conv1d_gelu": Layer(
+    "conv1d_gelu": _Layer(
         "nn.Conv1d(inputs, outputs, 5, padding=2)",
         "F.gelu(self.layer(x))",
         "batch, inputs, size",
         (96, 192, 320, 2048),
         (64, 256, 256, 4096),
     ),
-    "conv3d_relu": Layer(
+    "conv3d_relu": _Layer(
         "nn.Conv3d(inputs, outputs, 3, padding=1)",
         "F.relu(self.layer(x))",
         "batch, inputs, size, size, size",
         (24, 48, 96, 32),
         (32, 32, 64, 40),
     ),
-    "conv_groupnorm": Layer(
+    "conv_groupnorm": _Layer(
         "nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(8, outputs))",
         "F.silu(self.layer(x))",
         _IMAGES,
         (96, 96, 96, 80),
         (128, 64, 128, 64),
     ),
-    "dilated_conv_mean": Layer(
+    "dilated_conv_mean": _Layer(
         "nn.Conv2d(inputs, outputs, 3, padding=2, dilation=2)",
         "F.relu(self.layer(x)).mean((2, 3))",
         _IMAGES,
         (192, 96, 96, 56),
         (256, 64, 128, 64),
     ),
-    "pointwise_conv": Layer(
+    "pointwise_conv": _Layer(
         "nn.Conv2d(inputs, outputs, 1)",
         "F.hardswish(self.layer(x))",
         _IMAGES,
         (96, 128, 256, 48),
         (128, 96, 192, 56),
     ),
-    "stem_conv": Layer(
+    "stem_conv": _Layer(
         "nn.Conv2d(inputs, outputs, 7, stride=2, padding=3)",
         "F.relu(self.layer(x))",
         _IMAGES,
         (320, 3, 96, 160),
         (256, 3, 64, 224),
     ),
-    "strided_conv": Layer(
+    "strided_conv": _Layer(
         "nn.Conv2d(inputs, outputs, 3, stride=2, padding=1)",
         "F.silu(self.layer(x))",
         _IMAGES,
         (192, 96, 192, 80),
         (256, 128, 256, 56),
     ),
-    "upsampling_conv": Layer(
+    "upsampling_conv": _Layer(
         "nn.ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1)",
         "F.leaky_relu(self.layer(x), 0.2)",
         _IMAGES,
         (128, 96, 96, 48),
         (96, 128, 64, 64),
     ),
-    "linear_layernorm": Layer(
+    "linear_layernorm": _Layer(
         "nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs))",
         "self.layer(x)",
         _TOKENS,
         (96, 768, 384, 1024),
         (128, 1024, 512, 512),
     ),
-    "linear_logsumexp": Layer(
+    "linear_logsumexp": _Layer(
         "nn.Linear(inputs, outputs)",
         "torch.logsumexp(self.layer(x), -1)",
         _TOKENS,
         (12, 768, 3072, 1024),
         (16, 512, 8192, 512),
     ),
-    "short_linear": Layer(
+    "short_linear": _Layer(
         "nn.Linear(inputs, outputs)",
         "torch.sigmoid(self.layer(x))",
         _TOKENS,
         (192, 96, 768, 512),
         (128, 128, 512, 1024),
     ),
-    "thin_linear": Layer(
+    "thin_linear": _Layer(
         "nn.Linear(inputs, outputs)",
         "torch.tanh(self.layer(x))",
         _TOKENS,

@@ -10,11 +10,10 @@ from typing import Any
 from hotloop.agents.llm import sources
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.options import BUDGETS, Options
-from hotloop.evals.batch.command_line import command_line
+from hotloop.evals.batch import snapshots
 from hotloop.evals.batch.driver import Entry, Progress, options_for, run_batch
-from hotloop.evals.batch.journal import Job, list_jobs
-from hotloop.evals.batch.submissions import with_kernels
-from hotloop.evals.leaderboard import snapshots
+from hotloop.evals.batch.jobs import Job, list_jobs, with_kernels
+from hotloop.evals.batch.reports import command_line
 from hotloop.evals.leaderboard.contest import Contest, Entrant
 from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError

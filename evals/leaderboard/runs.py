@@ -10,17 +10,18 @@ from pydantic import BaseModel, ValidationError
 
 from hotloop.agents.search.options import BUDGETS, Options
 from hotloop.agents.search.result import Result
-from hotloop.evals.batch.command_line import command_line
-from hotloop.evals.batch.journal import Agent
+from hotloop.evals.batch.jobs import Agent
+from hotloop.evals.batch.reports import command_line
 from hotloop.evals.leaderboard.attempts import Attempt, read_attempt
 from hotloop.tasks import TaskError, suite_names
+from hotloop.tasks.errors import first_problem
 from hotloop.tasks.formats.files import read_bytes
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Run:
+class EntrantRun:
     """One entrant's pass over a suite, with one seed."""
 
     name: str
@@ -52,10 +53,10 @@ class _Batch(BaseModel):
     starting_memory: str | None = None
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[EntrantRun]:
     """Runs of one name that differ only in their seed are one entrant. Any other clash of names gets a number."""
     found = {path.resolve(): path for folder in folders for path in _runs_under(folder)}
-    runs: list[Run] = []
+    runs: list[EntrantRun] = []
     for run in map(_read, found.values()):
         name, number = run.name, 1
         while any(other.name == name and not _another_seed(run, other) for other in runs):
@@ -65,7 +66,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def _another_seed(run: Run, other: Run) -> bool:
+def _another_seed(run: EntrantRun, other: EntrantRun) -> bool:
     terms = [(each.agent, each.settings_but("seed"), each.budgets, each.starting_memory) for each in (run, other)]
     return run.seed != other.seed and terms[0] == terms[1]
 
@@ -86,7 +87,7 @@ def _runs_under(folder: Path) -> Iterator[Path]:
         raise TaskError(f"{folder} holds no finished run: it has no results.json and no result.json")
 
 
-def _read(folder: Path) -> Run:
+def _read(folder: Path) -> EntrantRun:
     place = folder.resolve()
     name = place.parent.name if place.name.startswith("seed-") else place.name
     if not (folder / "results.json").exists():
@@ -101,7 +102,7 @@ def _read(folder: Path) -> Run:
             task = f"{result.task} ({number})"
         key = PurePath(result.folder or "").name
         attempts[task] = read_attempt(result, folder / "tasks" / key if key.strip(".") else None)
-    return Run(
+    return EntrantRun(
         name=batch.name or name,
         folder=folder,
         agent=batch.agent,
@@ -113,12 +114,12 @@ def _read(folder: Path) -> Run:
     )
 
 
-def _read_single(name: str, folder: Path) -> Run:
+def _read_single(name: str, folder: Path) -> EntrantRun:
     result = _load(Result, folder / "result.json")
     defaults = json.loads(json.dumps(Options().stated()))
     chosen = {key: value for key, value in result.settings.items() if value != defaults.get(key)}
     task = result.task if result.task in suite_names() else "TASK"  # a result does not say where its task lies
-    return Run(
+    return EntrantRun(
         name=name,
         folder=folder,
         agent="hotloop",
@@ -143,9 +144,7 @@ def _load(kind: type[Stored], path: Path) -> Stored:
     try:
         stored = kind.model_validate_json(read_bytes(path).removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        raise TaskError(f"{path} is not a result that this hotloop reads: {where}: {first['msg']}") from None
+        raise TaskError(f"{path} is not a result that this hotloop reads: {first_problem(error)}") from None
     results = stored.tasks if isinstance(stored, _Batch) else [stored]
     for result in results:
         if isinstance(result, Result) and result.status == "improved" and not 0 < (result.speedup or 0) < float("inf"):

@@ -8,15 +8,44 @@ import numpy as np
 from pydantic import BaseModel
 
 from hotloop.agents.critic import scores as forecast_scores
-from hotloop.evals.batch.journal import Agent
-from hotloop.evals.leaderboard.attempts import Attempt, is_cheat
-from hotloop.evals.leaderboard.curves import Curves, curves
+from hotloop.evals.batch.jobs import Agent
+from hotloop.evals.leaderboard.attempts import COSTS, Attempt, is_cheat
 from hotloop.evals.leaderboard.divisions import Division, caveats
 from hotloop.evals.leaderboard.intervals import Estimate, Logs, geometric_mean
-from hotloop.evals.leaderboard.runs import Run
+from hotloop.evals.leaderboard.runs import EntrantRun
+
+POINTS = 120
 
 THRESHOLDS = (1.0, 1.5, 2.0)
 _MODEL_SETTINGS = ("model", "planner_model", "critic_model")
+
+
+class Curves(BaseModel):
+    """The suite's speedup, had every task been stopped at a given cost."""
+
+    budgets: list[float]  # for each task
+    geomeans: dict[str, list[float]]  # by entrant, at each budget
+
+
+def curves(attempts: Mapping[str, Sequence[Attempt]]) -> dict[str, Curves]:
+    """By kind of cost. A kind that nobody spent is left out."""
+    found = {}
+    for cost in COSTS:
+        spends = [step.costs[cost] for each in attempts.values() for attempt in each for step in attempt.steps]
+        if most := max(spends, default=0.0):
+            whole = cost == "measurements" and most <= POINTS
+            budgets = np.arange(most + 1) if whole else np.linspace(0, most, POINTS + 1)
+            geomeans = {
+                name: np.exp(np.mean([_logs(attempt, cost, budgets) for attempt in each], axis=0)).round(4).tolist()
+                for name, each in attempts.items()
+            }
+            found[cost] = Curves(budgets=[float(f"{budget:.4g}") for budget in budgets], geomeans=geomeans)
+    return found
+
+
+def _logs(attempt: Attempt, cost: str, budgets: np.ndarray) -> np.ndarray:
+    reached = np.searchsorted([step.costs[cost] for step in attempt.steps], budgets, side="right")
+    return np.log([1.0, *(step.speedup for step in attempt.steps)])[reached]
 
 
 class Calibration(BaseModel):
@@ -99,7 +128,7 @@ def _table(division: Division, apart: str | None) -> Table:
     )
 
 
-def _row(name: str, entrants: Mapping[str, Sequence[Run]], tasks: Sequence[str], flags: list[str]) -> Row:
+def _row(name: str, entrants: Mapping[str, Sequence[EntrantRun]], tasks: Sequence[str], flags: list[str]) -> Row:
     def logs(entrant: str, of: Callable[[Attempt], float] = lambda attempt: attempt.score) -> Logs:
         return np.log([[of(run.attempts[task]) for task in tasks] for run in entrants[entrant]]).mean(0)
 
@@ -152,7 +181,7 @@ def _behind(ratio: Estimate) -> bool:
     return ratio.below_one if ratio.interval else ratio.value < 1
 
 
-def _keyless_twin(run: Run, entrants: Mapping[str, Sequence[Run]]) -> str | None:
+def _keyless_twin(run: EntrantRun, entrants: Mapping[str, Sequence[EntrantRun]]) -> str | None:
     """The entrant that is our search with this one's settings and budgets, and no model."""
     for name, (other, *_) in entrants.items():
         alike = other.settings_but("seed", *_MODEL_SETTINGS) == run.settings_but("seed", *_MODEL_SETTINGS)

@@ -64,7 +64,7 @@ class Path(TorchFunctionMode):
         number = tensor.item()
         if not isinstance(number, torch.SymInt | torch.SymFloat):
             return number
-        known = (_KnownFloat if tensor.is_floating_point() else _KnownInt)(number.node)
+        known = (_TracedFloat if tensor.is_floating_point() else _TracedInt)(number.node)
         known.value, known.tensor = (
             value,
             tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64, copy=True),
@@ -86,16 +86,16 @@ def _assumed(condition: Tensor, holds: bool) -> bool:
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
-        if type(other) in (int, float, bool) or isinstance(other, _Known):
-            tensor, value = (other.tensor, other.value) if isinstance(other, _Known) else (other, other)
+        if type(other) in (int, float, bool) or isinstance(other, _Traced):
+            tensor, value = (other.tensor, other.value) if isinstance(other, _Traced) else (other, other)
             wide = self.tensor.double() if isinstance(value, float) else self.tensor
             return _assumed(compare(wide, tensor), compare(self.value, value))
-        return getattr(super(_Known, self), f"__{compare.__name__}__")(other)
+        return getattr(super(_Traced, self), f"__{compare.__name__}__")(other)
 
     return method
 
 
-class _Known:
+class _Traced:
     """A symbolic number, which ops take as it is. Python may also compare it, or count with it."""
 
     value: Any
@@ -108,11 +108,11 @@ class _Known:
         return self != 0
 
 
-class _KnownFloat(_Known, torch.SymFloat):
+class _TracedFloat(_Traced, torch.SymFloat):
     pass
 
 
-class _KnownInt(_Known, torch.SymInt):
+class _TracedInt(_Traced, torch.SymInt):
     def __int__(self) -> int:
         _assumed(self.tensor == self.value, True)
         return self.value

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from hotloop.tasks import dropout, lazy
 from hotloop.tasks.axes import Axes, declared
 from hotloop.tasks.capture import custom_ops, recorded
-from hotloop.tasks.capture.program import RESERVED, Writer
+from hotloop.tasks.capture.program import RESERVED, ProgramPrinter
 from hotloop.tasks.capture.tracing import calls, capture, written
 from hotloop.tasks.dims import Ranges, dims_from
 from hotloop.tasks.errors import TaskError, blame
@@ -71,7 +71,7 @@ def from_live(
     state = _state_of(module, exported)
     updated = _updated(exported, state)
     ops = custom_ops.copies([node.target for node in calls(exported)], str(options["device"]))
-    source = Writer(exported, state, _parameter_names(target, len(inputs))).program(name, result, ops)
+    source = ProgramPrinter(exported, state, _parameter_names(target, len(inputs))).program(name, result, ops)
     path, digest = recorded.store(Path(folder), state, inputs)
 
     task = Task(name=name, source=source, get_init_inputs=None, get_inputs=None, tensors=str(path), data_hash=digest)

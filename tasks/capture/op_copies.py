@@ -36,9 +36,9 @@ class OpTable:
         if known is None or known[0] != wanted:
             if known:
                 self._retire(known[1])
-            keeper = torch.library.Library(library.ns, "FRAGMENT")
-            self._define(keeper, schema, alias_analysis, tags=tags)
-            self.schemas[name] = wanted, keeper
+            fragment = torch.library.Library(library.ns, "FRAGMENT")
+            self._define(fragment, schema, alias_analysis, tags=tags)
+            self.schemas[name] = wanted, fragment
         return short
 
     def _retire(self, library: torch.library.Library) -> None:

@@ -48,7 +48,7 @@ class _Code(str):
         return self
 
 
-class Writer:
+class ProgramPrinter:
     def __init__(self, exported: ExportedProgram, state: dict[str, torch.Tensor], parameters: list[str]) -> None:
         self._exported, self._state, self._parameters = exported, state, parameters
         self._lines: list[str] = []

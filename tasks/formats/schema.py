@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from hotloop.tasks.errors import TaskError
+from hotloop.tasks.errors import TaskError, first_problem
 from hotloop.tasks.formats.files import read_bytes
 
 _OPERATORS: dict[type, Any] = {
@@ -132,6 +132,4 @@ def _validated(model: type[_Record], record: Any, where: str) -> _Record:
     try:
         return model.model_validate(record)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or "the top level"
-        raise TaskError(f"{where} is not a {model.__name__.lower()}: {field}: {first['msg']}") from None
+        raise TaskError(f"{where} is not a {model.__name__.lower()}: {first_problem(error)}") from None

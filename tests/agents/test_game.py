@@ -17,8 +17,8 @@ from hotloop.agents.policy.states import embedder
 from hotloop.agents.policy.stopwatch import PositionTimer
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
-from hotloop.commands.train_policy import train_policy
-from hotloop.evals.benchmarks.shapes import at_sizes
+from hotloop.commands.train import train_policy
+from hotloop.evals.benchmarks.resize import at_sizes
 from hotloop.tasks import TaskError
 from hotloop.tools.ir.text import parse
 from hotloop.tools.judge.results import Verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hotloop.agents.search.options import Options
 from hotloop.evals.batch.driver import run_batch
-from hotloop.evals.batch.journal import list_jobs
+from hotloop.evals.batch.jobs import list_jobs
 from hotloop.evals.cluster.loopback import loopback_cluster
 from hotloop.evals.cluster.ray_lanes import ClusterDispatcher
 from hotloop.evals.cluster.remote_lane import RemoteLane
@@ -22,9 +22,9 @@ class ScriptedLane(RemoteLane):
     def start(self, version):
         import ray
 
-        from hotloop.evals.batch import lanes
+        from hotloop.evals.batch import dispatch
 
-        lanes.COMMAND = (*command, ray.get_runtime_context().get_node_id())
+        dispatch.COMMAND = (*command, ray.get_runtime_context().get_node_id())
         super().start(version)
 
 

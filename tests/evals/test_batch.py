@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from hotloop.agents.search.options import Options
-from hotloop.evals.batch import driver, lanes
+from hotloop.evals.batch import dispatch, driver
 from hotloop.evals.batch.driver import run_batch
-from hotloop.evals.batch.journal import list_jobs
+from hotloop.evals.batch.jobs import list_jobs
 from hotloop.tasks import TaskError
 
 
@@ -31,7 +31,7 @@ class Suite:
 
 @pytest.fixture
 def suite(tmp_path, monkeypatch):
-    monkeypatch.setattr(lanes, "COMMAND", (sys.executable, "-S", Path(__file__).with_name("scripted_lane.py")))
+    monkeypatch.setattr(dispatch, "COMMAND", (sys.executable, "-S", Path(__file__).with_name("scripted_lane.py")))
     return Suite(tmp_path)
 
 

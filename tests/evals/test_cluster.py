@@ -13,9 +13,9 @@ import pytest
 
 from hotloop.agents.search.options import Options
 from hotloop.evals.batch.driver import run_batch
-from hotloop.evals.batch.journal import list_jobs
+from hotloop.evals.batch.jobs import list_jobs
 from hotloop.evals.cluster.loopback import isolated
-from hotloop.evals.cluster.transfer import order_for
+from hotloop.evals.cluster.remote_lane import order_for
 from hotloop.memory.records import Candidate, Measurement, Problem
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError, load_task

@@ -6,8 +6,8 @@ import pytest
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.evals.batch import reports
-from hotloop.evals.batch.journal import Job
-from hotloop.evals.batch.scores import score
+from hotloop.evals.batch.jobs import Job
+from hotloop.evals.batch.reports import score
 
 
 def result(status, task="t", **fields):

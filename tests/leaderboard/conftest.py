@@ -3,7 +3,7 @@ import pytest
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.evals.batch import reports
-from hotloop.evals.batch.journal import Job
+from hotloop.evals.batch.jobs import Job
 from hotloop.evals.leaderboard.publish import publish
 from hotloop.memory.events import EventLog
 

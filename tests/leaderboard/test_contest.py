@@ -7,7 +7,7 @@ from judge.corpus.tasks import LAUNCH, OPS, Kernel, c_relu
 from typer.testing import CliRunner
 
 from hotloop.cli import app
-from hotloop.evals.batch import lanes
+from hotloop.evals.batch import dispatch
 from hotloop.evals.leaderboard import layers
 from hotloop.evals.leaderboard.contest import read_contest
 from hotloop.evals.leaderboard.divisions import divide
@@ -57,7 +57,7 @@ def hotloop(tmp_path, monkeypatch):
 
 def test_entrants_get_equal_terms_however_the_contest_is_split_and_resumed(hotloop, tmp_path, monkeypatch):
     lane = Path(__file__).parents[1] / "evals" / "scripted_lane.py"
-    monkeypatch.setattr(lanes, "COMMAND", (sys.executable, "-S", lane))
+    monkeypatch.setattr(dispatch, "COMMAND", (sys.executable, "-S", lane))
     monkeypatch.setenv("HOTLOOP_EFFORT", "deep")
     for name in "abw":
         Path(f"{name}.py").write_text("fine")

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from hotloop.sandbox import SandboxError, WorkerFault, choose_runner, home, mounts
-from hotloop.sandbox.limits import MIB, Limits
-from hotloop.sandbox.runner import Job
+from hotloop.sandbox.runner import MIB, Limits, WorkerSpec
 
 
 def test_the_home_folder_is_hidden_but_packages_installed_in_it_are_not(open_pool, tmp_path, monkeypatch):
@@ -86,7 +85,7 @@ def test_it_cannot_make_a_user_namespace(open_pool):
 def test_processes_are_capped(open_pool):
     try:
         started = open_pool("bwrap", processes=16).call({"deed": "spawn", "number": 64})["result"]
-    except WorkerFault as fault:  # where the kernel exempts this user, the keeper counts
+    except WorkerFault as fault:  # where the kernel exempts this user, the monitor counts
         assert "more than 16 processes" in fault.reason
     else:
         assert 10 <= started < 16
@@ -120,8 +119,8 @@ def test_python_and_hotloop_can_be_started_inside(open_pool):
 
 def test_no_gpu_is_bound_for_a_cpu_job(monkeypatch):
     monkeypatch.setattr(mounts, "_gpu_nodes", lambda: ["/dev/nvidia0"])
-    assert "/dev/nvidia0" not in mounts.arguments(Job("sandbox_deeds:do", "cpu", Limits()))
-    assert "/dev/nvidia0" in mounts.arguments(Job("sandbox_deeds:do", "cuda", Limits()))
+    assert "/dev/nvidia0" not in mounts.arguments(WorkerSpec("sandbox_deeds:do", "cpu", Limits()))
+    assert "/dev/nvidia0" in mounts.arguments(WorkerSpec("sandbox_deeds:do", "cuda", Limits()))
 
 
 def test_auto_takes_bubblewrap_where_it_works(open_pool):

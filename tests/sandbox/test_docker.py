@@ -18,12 +18,11 @@ import pytest
 
 from hotloop.sandbox import Limits, Pool, SandboxError, WorkerFault, choose_runner
 from hotloop.sandbox.container import OWNER_LABEL, DockerRunner
-from hotloop.sandbox.limits import MIB
-from hotloop.sandbox.runner import Job
+from hotloop.sandbox.runner import MIB, WorkerSpec
 
 docker = pytest.importorskip("docker")
 IMAGE = "localhost/hotloop-test:empty"
-JOB = Job("sandbox_deeds:do", "cpu", Limits(memory_bytes=512 * MIB, processes=64, disk_bytes=256 * MIB))
+SPEC = WorkerSpec("sandbox_deeds:do", "cpu", Limits(memory_bytes=512 * MIB, processes=64, disk_bytes=256 * MIB))
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +59,10 @@ def podman(podman_address, monkeypatch):
 
 def test_a_real_engine_records_every_restriction(podman, monkeypatch):
     monkeypatch.setenv("MADE_UP_API_KEY", "made-up-secret")
-    container = DockerRunner(IMAGE).create(JOB)
+    container = DockerRunner(IMAGE).create(SPEC)
     found = podman.api.inspect_container(container.handle.id)
     (shared,) = [mount for mount in found["Mounts"] if mount["Type"] == "bind"]
-    assert Path(shared["Source"], "hotloop", "sandbox", "supervise.py").exists()
+    assert Path(shared["Source"], "hotloop", "sandbox", "serve.py").exists()
     container.stop()
 
     host = found["HostConfig"]
@@ -89,7 +88,7 @@ def test_a_missing_image_is_not_pulled(podman):
 
 
 def test_only_containers_whose_owner_died_are_swept(podman):
-    ours = DockerRunner(IMAGE).create(JOB)
+    ours = DockerRunner(IMAGE).create(SPEC)
     podman.containers.create(IMAGE, ["none"], network_mode="none", labels={OWNER_LABEL: f"{socket.gethostname()}:0"})
     DockerRunner(IMAGE)
     assert [found["Id"] for found in podman.api.containers(all=True)] == [ours.handle.id]

@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from hotloop.tasks import Task
+from hotloop.tasks.errors import first_problem
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.results import Baselines, Effort, JudgeError, Precision, Result, Strength, Verdict
 from hotloop.tools.target import Device
@@ -80,9 +81,7 @@ class Certificate(Result):
                 raise JudgeError(f"{path} has version {fields['version']}; this hotloop reads version 1")
             certificate = cls.model_validate(fields)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "the file"
-            raise JudgeError(f"{path} is not a certificate: {where}: {first['msg']}") from None
+            raise JudgeError(f"{path} is not a certificate: {first_problem(error)}") from None
         except (ValueError, RecursionError) as error:
             raise JudgeError(f"{path} is not a certificate: {error}") from None
         kernel = os.path.normpath(Path(path).absolute().parent / certificate.kernel)

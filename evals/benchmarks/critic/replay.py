@@ -81,7 +81,7 @@ def _ranked_after(opening: Sequence[Sample], task: Task, learned: Learned) -> li
 
 
 @dataclass
-class Search:
+class ReplayedSearch:
     """The seeds, then one round of drafts, under the live critic's own rules."""
 
     measured: list[Sample] = field(default_factory=list)
@@ -93,9 +93,9 @@ class Search:
         return (chosen.settled_us or 0.0) / min(each.settled_us for each in task if each.settled_us)
 
 
-def search(task: Task, panel: Panel | None, drafts: int | None, allowance: int | None, seed: int) -> Search:
+def search(task: Task, panel: Panel | None, drafts: int | None, allowance: int | None, seed: int) -> ReplayedSearch:
     """Without a panel every draft is measured."""
-    done = Search(_seeds(task))
+    done = ReplayedSearch(_seeds(task))
     waiting = {each.candidate: each for each in shuffled(task, seed) if each.drawn != "seed"}
     waiting = dict(list(waiting.items())[:drafts])
     if panel is None:

@@ -40,7 +40,7 @@ ARGUMENTS = {  # the last one takes the length of the short run, or of the long 
 STAGES = ("record", "compile", "remix", "replay", "race")
 
 
-class Failed(Exception):
+class StageFailed(Exception):
     """Of one program. The others go on."""
 
 
@@ -91,7 +91,7 @@ class Experiment:
                 continue
             run = self._run([*self._long, *flags], keys)
             if run.ended.status or run.used != set(keys):
-                raise Failed(f"the {side} program failed, or did not reach its winners: {run.error}")
+                raise StageFailed(f"the {side} program failed, or did not reach its winners: {run.error}")
             race["seconds"][side].append(run.ended.seconds)
             race["outputs"].setdefault(side, run.output)
             difference = whole.first_difference([race["outputs"]["unmodified"]], run.output)
@@ -117,7 +117,7 @@ def prepare(experiments: Sequence[Experiment], stages: Sequence[str], at_once: i
             try:
                 experiment.known[stage] = future.result()
                 tell(experiment, f"{stage} took {experiment.known[stage]['stage_s']:.0f} s")
-            except Failed as failure:
+            except StageFailed as failure:
                 tell(experiment, failure)
 
 
@@ -131,7 +131,7 @@ def race(experiments: Sequence[Experiment], device: str, turns: int, tell: Calla
                 with lock.hold():
                     for news in experiment.race(turn):
                         tell(experiment, news)
-            except Failed as failure:
+            except StageFailed as failure:
                 tell(experiment, failure)
 
 
@@ -175,7 +175,7 @@ def _hotloop(*words: object) -> Figures:
     command = [sys.executable, "-c", "from hotloop.cli import main; main()", *map(str, words)]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if done.returncode:
-        raise Failed(f"hotloop {words[0]} ended with status {done.returncode}")
+        raise StageFailed(f"hotloop {words[0]} ended with status {done.returncode}")
     return json.loads(done.stdout)
 
 
@@ -201,10 +201,10 @@ def main() -> None:
     experiments = [Experiment(name, args, saved["programs"].setdefault(name, {})) for name in args.only]
     failures = []
 
-    def tell(experiment: Experiment, news: str | Failed) -> None:
+    def tell(experiment: Experiment, news: str | StageFailed) -> None:
         write_whole(path, json.dumps(saved, indent=1))
         print(f"{experiment.name}: {news}", file=sys.stderr)
-        if isinstance(news, Failed):
+        if isinstance(news, StageFailed):
             failures.append(news)
 
     def ready(stage: str) -> list[Experiment]:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotloop.evals.leaderboard.curves import Curves
-from hotloop.evals.leaderboard.standings import Table
+from hotloop.evals.leaderboard.standings import Curves, Table
 
 COSTS = {
     "gpu_s": "Device seconds",

@@ -1,22 +1,25 @@
-"""Run folders that KernelBench's own scripts evaluate and score, one for each level."""
+"""A batch's kernels in the formats of KernelBench, SOL-ExecBench and flashinfer-bench."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hotloop.agents.search.folders import folder_name
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
-from hotloop.evals.batch.journal import Job
+from hotloop.evals.batch.jobs import Job
 from hotloop.memory.files import write_whole
+from hotloop.tasks import Task
+from hotloop.tasks.formats.definitions import is_definition
 
 _PROBLEM = re.compile(r"level(?P<level>\d+)/(?P<file>(?P<number>\d+)_[^:]*)")
 _BASELINE_FILES = {"eager": "baseline_time_torch", "compile": "baseline_time_torch_compile_inductor_default"}
 
 
-def write_runs(folder: Path, results: Mapping[Job, Result], options: Options) -> None:
-    """Only exported kernels count as correct: KernelBench has no notion of keeping the baseline."""
+def write_kernelbench(folder: Path, results: Mapping[Job, Result], options: Options) -> None:
+    """A run folder for each level. Only exported kernels count as correct, as KernelBench cannot keep a baseline."""
     problems = [(match, result) for job, result in results.items() if (match := _PROBLEM.fullmatch(job.name))]
     baselines: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in _BASELINE_FILES}
     for level in {match["level"] for match, _ in problems}:
@@ -66,3 +69,28 @@ def _evaluation(result: Result) -> dict[str, Any]:
 def _statistics(time_us: float | None, result: Result) -> dict[str, Any]:
     """KernelBench reads `mean`, in milliseconds, and -1 as not measured. We give it our median."""
     return {"mean": time_us / 1000 if time_us else -1.0, "hardware": result.hardware}
+
+
+def write_solutions(folder: Path, results: Iterable[tuple[Job, Result | None]]) -> None:
+    """One for each definition. Workloads that were not improved run the reference."""
+    paths = [result.certificate for job, result in results if result and result.certificate and is_definition(job.spec)]
+    if not paths:
+        return
+    from hotloop.tools.export import solution_file
+    from hotloop.tools.judge import Certificate
+
+    by_definition: dict[str | None, list[tuple[Task, str]]] = {}
+    for path in paths:
+        certificate = Certificate.load(path)
+        certificate.check_hashes()
+        kernel = Path(certificate.kernel).read_text(encoding="utf-8")
+        by_definition.setdefault(certificate.task.path, []).append((certificate.task, kernel))
+    for kernels in by_definition.values():
+        name = folder_name(kernels[0][0].name.rpartition(".")[0])
+        texts = {
+            "sol-execbench": solution_file(kernels, "sol-execbench"),
+            "flashinfer-bench": solution_file(kernels, "flashinfer-bench", hardware=certificate.hardware),
+        }
+        for benchmark, text in texts.items():
+            (folder / benchmark).mkdir(parents=True, exist_ok=True)
+            write_whole(folder / benchmark / f"{name}.json", text)
