@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from hotloop.agents.llm.answers import check_syntax
 from hotloop.agents.search.run import TaskRun
 from hotloop.memory.records import Candidate, Origin
-from hotloop.tasks.formats.syntax import Script
+from hotloop.tasks.formats.syntax import SourceFile
 from hotloop.tools import compiler
 from hotloop.tools.codegen.c import launcher, prelude
 from hotloop.tools.codegen.host import results_like
@@ -45,7 +45,7 @@ def from_code(run: TaskRun, text: str, **fields: Any) -> Candidate:
     """Code that defines `run` gets the guards of the compiler's kernels. A file with a ModelNew stays as it is."""
     code = with_knobs(text, fields["knobs"])
     check_syntax(code)
-    script = Script(code)
+    script = SourceFile(code)
     if "ModelNew" in script.defined():
         kernel = code
     elif "run" in script.defined():
@@ -93,7 +93,7 @@ def signature(run: TaskRun) -> tuple[dict[Argument, torch.Tensor], str]:
     return {argument: values[argument] for argument in run.trace.lowered.arguments}, run.trace.exported.returns
 
 
-def _c_support(script: Script, code: str) -> str:
+def _c_support(script: SourceFile, code: str) -> str:
     """The C back end's launcher and math, for code that uses them and does not define them."""
     missing = script.mentioned() - script.defined().keys()
     support = launcher() if missing & {"_launch", "_load"} else ""

@@ -20,7 +20,7 @@ from hotloop.tasks.capture.program import RESERVED
 from hotloop.tasks.capture.rebuild import is_installed_module
 from hotloop.tasks.capture.registrations import copies_source
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.formats.syntax import Script
+from hotloop.tasks.formats.syntax import SourceFile
 
 _BLANKS = {"int": 0, "SymInt": 0, "float": 0.0, "number": 0, "bool": False, "str": ""}
 
@@ -30,7 +30,7 @@ def copies(ops: Iterable[Any], device: str) -> str:
     waiting = [op for op in dict.fromkeys(ops) if op.namespace not in ("aten", "prims")]
     if not waiting:
         return ""
-    ours = Script(copies_source() + results.helpers("result_class("))
+    ours = SourceFile(copies_source() + results.helpers("result_class("))
     extract, imports, lines = Extract({*ours.defined(), *RESERVED, "Model"}), list[str](), list[str]()
     for op in waiting:
         kernels = {each: _entered(op, each) for each in dict.fromkeys([device, "cpu"])} if _is_python(op) else {}

@@ -20,7 +20,7 @@ from hotloop.tasks import results
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tasks.capture.rebuild import is_installed_module
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.formats.syntax import Script, bound_name, unused_name
+from hotloop.tasks.formats.syntax import SourceFile, bound_name, unused_name
 
 MAX_DEFINITIONS = 200
 _OWN = "being_copied"  # a definition's name while the others in it are looked up
@@ -61,7 +61,7 @@ class Extract:
         self._statements: list[str] = []
 
     def source(self) -> str:
-        return Script("\n".join(self._statements)).render()
+        return SourceFile("\n".join(self._statements)).render()
 
     def function(self, function: Any) -> str:
         """Its name in `source`."""
@@ -81,13 +81,13 @@ class Extract:
             self._statements.append(statement.render())
         return self._names[key][0]
 
-    def _statement(self, value: Any, hint: str, scope: _Scope) -> Script:
+    def _statement(self, value: Any, hint: str, scope: _Scope) -> SourceFile:
         if isinstance(value, ModuleType) and value.__name__ in sys.modules:
             if _is_users(value):
                 raise TaskError(f"its code passes the module {value.__name__} around; name what it needs of it")
-            return Script(f"import {value.__name__} as {_OWN}")
+            return SourceFile(f"import {value.__name__} as {_OWN}")
         if op := _op_path(value):
-            return Script(f"def {_OWN}(*args, **kwargs):\n    return torch.ops.{op}(*args, **kwargs)")
+            return SourceFile(f"def {_OWN}(*args, **kwargs):\n    return torch.ops.{op}(*args, **kwargs)")
         if isinstance(value, FunctionType) and not is_installed_module(value.__globals__["__name__"]):
             return self._resolved(self._bare(value), _Scope.of(value), kept=self._defaults(value))
         if isinstance(value, type) and _is_users(home := sys.modules.get(value.__module__)):
@@ -97,13 +97,13 @@ class Extract:
             return self._resolved(_definition(inner), _Scope.of(inner))  # with its decorators, such as triton.jit
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
         if isinstance(module, str) and is_installed_module(module) and getattr(sys.modules[module], name, 0) is value:
-            return Script(f"from {module} import {name} as {_OWN}")
+            return SourceFile(f"from {module} import {name} as {_OWN}")
         with suppress(TaskError):
             if not results.helpers(literal := results.spell(value, _tensor)):
-                return Script(f"{_OWN} = {literal}")
+                return SourceFile(f"{_OWN} = {literal}")
         return self._as_written(value, hint, scope)
 
-    def _as_written(self, value: Any, name: str, scope: _Scope) -> Script:
+    def _as_written(self, value: Any, name: str, scope: _Scope) -> SourceFile:
         """The one statement of the file that binds the name."""
         found = [node for node in scope.nodes() if name in _bound(node)]
         if len(found) != 1:
@@ -114,7 +114,7 @@ class Extract:
         module = resolve_name("." * found[0].level + (found[0].module or ""), scope.values.get("__package__"))
         if _is_users(sys.modules[module]):
             return self._as_written(value, original, _Scope.of_module(sys.modules[module]))
-        return Script(f"from {module} import {original} as {_OWN}")
+        return SourceFile(f"from {module} import {original} as {_OWN}")
 
     def _bare(self, function: FunctionType) -> ast.stmt:
         """Without decorators and annotations, and with the defaults that it has now."""
@@ -137,10 +137,10 @@ class Extract:
         given = [each for each in parameters if each.default is not each.empty]
         return [self._name(each.default, f"default_{each.name}", _Scope.of(function)) for each in given]
 
-    def _resolved(self, node: Any, scope: _Scope, kept: Iterable[str] = ()) -> Script:
+    def _resolved(self, node: Any, scope: _Scope, kept: Iterable[str] = ()) -> SourceFile:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             node.name = _OWN
-        script = Script(ast.unparse(node))
+        script = SourceFile(ast.unparse(node))
         outer = {name: scope.values[name] for name in script.mentioned() - {_OWN, *kept} if name in scope.values}
         self._taken |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} - outer.keys()
         self._taken |= {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)} - outer.keys()

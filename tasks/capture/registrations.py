@@ -5,7 +5,7 @@ import ast
 from functools import cache
 from pathlib import Path
 
-from hotloop.tasks.formats.syntax import Script, bound_name, is_docstring
+from hotloop.tasks.formats.syntax import SourceFile, bound_name, is_docstring
 
 _DEFINING = {"custom_op", "triton_op", "define", "Library"}
 
@@ -13,7 +13,7 @@ _DEFINING = {"custom_op", "triton_op", "define", "Library"}
 @cache
 def copies_source() -> str:
     """It defines `op_copies`."""
-    script = Script(Path(__file__).with_name("op_copies.py").read_text("utf-8"))
+    script = SourceFile(Path(__file__).with_name("op_copies.py").read_text("utf-8"))
     script.body = script.body[1:]
     return script.render()
 
@@ -22,14 +22,14 @@ def registering_copies(source: str) -> str:
     """The same source, if it defines no op."""
     if "library" not in source:
         return source
-    script = Script(source)
+    script = SourceFile(source)
     if "OpCopies" in script.defined():  # an exported kernel, or a task's own source
         return source
     redirect = _Redirect(script)
     script.body = [redirect.visit(statement) for statement in script.body]
     if not redirect.used & _DEFINING:
         return source
-    ours, theirs = Script(copies_source()), script.defined()
+    ours, theirs = SourceFile(copies_source()), script.defined()
     clashes = [name for name, meaning in ours.defined().items() if name in theirs and theirs[name] != (meaning or "")]
     ours.rename({name: f"{name}_of_hotloop" for name in clashes})
     script.rename({_PLACEHOLDER: "op_copies_of_hotloop" if "op_copies" in clashes else "op_copies"})
@@ -42,7 +42,7 @@ _PLACEHOLDER = "<op_copies>"
 
 
 class _Redirect(ast.NodeTransformer):
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: SourceFile) -> None:
         self.used: set[str] = set()
         self._imported: dict[str, str] = {}
         for node in (node for statement in script.body for node in ast.walk(statement)):

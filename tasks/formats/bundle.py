@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hotloop.tasks.errors import TaskError
 from hotloop.tasks.formats.files import read_bytes
-from hotloop.tasks.formats.syntax import Script, bound_name, is_docstring, unused_name
+from hotloop.tasks.formats.syntax import SourceFile, bound_name, is_docstring, unused_name
 
 MAX_NEIGHBOURS = 64
 _NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "triton", "numpy"}
@@ -23,7 +23,7 @@ def read_program(path: Path) -> str:
         raise TaskError(f"{path} is nested too deeply") from None
 
 
-def _read_script(path: Path) -> Script:
+def _read_script(path: Path) -> SourceFile:
     try:
         source = decode_source(read_bytes(path))
         compile(source, str(path), "exec", dont_inherit=True)
@@ -32,7 +32,7 @@ def _read_script(path: Path) -> Script:
         raise TaskError(f"{where}: syntax error: {error.msg}") from None
     except ValueError as error:
         raise TaskError(f"{path} is not Python source in UTF-8: {error}") from None
-    script = Script(source)
+    script = SourceFile(source)
     script.body = [kept for statement in script.body for kept in _on_import(statement)]
     return script
 
@@ -106,14 +106,14 @@ class _Imports(ast.NodeTransformer):
     bundle: _Bundle
     path: Path
 
-    def rewrite(self, script: Script) -> None:
+    def rewrite(self, script: SourceFile) -> None:
         self.spell_out_stars(script)
         self._dotted = [alias.name for node in _walk(script) if isinstance(node, ast.Import) for alias in node.names]
         self._attributes: set[object] = {node.attr for node in _walk(script) if isinstance(node, ast.Attribute)}
         self._attributes |= {node.value for node in _walk(script) if isinstance(node, ast.Constant)}  # for getattr
         script.body = self.visit(ast.Module(script.body, [])).body
 
-    def spell_out_stars(self, script: Script) -> None:
+    def spell_out_stars(self, script: SourceFile) -> None:
         wanted = script.mentioned() | {"Model", "get_inputs", "get_init_inputs"}
         for node in _walk(script):
             if isinstance(node, ast.ImportFrom) and _is_star(node) and (file := self._source_of(node)):
@@ -121,7 +121,7 @@ class _Imports(ast.NodeTransformer):
                 passes_on = self.path != self.bundle.main_path  # others may import them from this file
                 node.names = [ast.alias(name) for name in sorted(public if passes_on else public & wanted)]
 
-    def local_names(self, script: Script) -> list[str]:
+    def local_names(self, script: SourceFile) -> list[str]:
         names: list[str] = []
         for node in _walk(script):
             if isinstance(node, ast.ImportFrom) and self._source_of(node):
@@ -202,7 +202,7 @@ def _is_star(node: ast.ImportFrom) -> bool:
     return any(alias.name == "*" for alias in node.names)
 
 
-def _walk(script: Script) -> list[ast.AST]:
+def _walk(script: SourceFile) -> list[ast.AST]:
     return [node for statement in script.body for node in ast.walk(statement)]
 
 

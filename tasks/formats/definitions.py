@@ -20,7 +20,7 @@ from hotloop.tasks.formats.schema import (
     read_workload,
     workload_lines,
 )
-from hotloop.tasks.formats.syntax import Script, unused_name
+from hotloop.tasks.formats.syntax import SourceFile, unused_name
 from hotloop.tasks.task import Task
 
 _INTEGER_BOUNDS = {"int8": 128, "int16": 1024, "int32": 1024, "int64": 1024}  # as the benchmarks draw them
@@ -134,9 +134,9 @@ def _select(file: Path, definition: Definition, selector: str) -> tuple[int, Wor
     raise TaskError(f"{file} has no workload {selector!r}; give a uuid, or a number from 1 to {len(lines)}")
 
 
-def _reference(file: Path, definition: Definition) -> Script:
+def _reference(file: Path, definition: Definition) -> SourceFile:
     try:
-        script = Script(definition.reference.replace("\r\n", "\n"))
+        script = SourceFile(definition.reference.replace("\r\n", "\n"))
     except (SyntaxError, ValueError, RecursionError) as error:
         raise TaskError(f"{file}: the reference has a syntax error: {error}") from None
     for function in filter(None, ["run", definition.custom_inputs_entrypoint]):
@@ -145,7 +145,7 @@ def _reference(file: Path, definition: Definition) -> Script:
     return script
 
 
-def _call_order(reference: Script, run: str, inputs: list[str]) -> list[str]:
+def _call_order(reference: SourceFile, run: str, inputs: list[str]) -> list[str]:
     """A tool that sorts JSON keys reorders the inputs, so the function's own order wins where the names agree."""
     functions = [node for node in reference.body if isinstance(node, ast.FunctionDef) and node.name == run]
     parameters = [parameter.arg for parameter in functions[-1].args.args] if functions else []

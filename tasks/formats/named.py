@@ -9,7 +9,7 @@ from torch import nn
 
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import seeded
-from hotloop.tasks.formats.syntax import Script, unused_name
+from hotloop.tasks.formats.syntax import SourceFile, unused_name
 from hotloop.tasks.task import Task
 
 _FUNCTION = """
@@ -38,7 +38,7 @@ def adapt(task: Task, name: str, inputs: Mapping[str, str]) -> Task:
     namespace = vars(task.namespace())
     if not callable(namespace.get(name)):
         raise TaskError(f"{task.path} defines no function or module named {name!r}")
-    target, taken = namespace[name], {*namespace, *Script(task.source).mentioned(), *inputs}
+    target, taken = namespace[name], {*namespace, *SourceFile(task.source).mentioned(), *inputs}
     constructor, get_inputs = unused_name("Model", taken), unused_name("get_inputs", taken)
     get_init_inputs, model = None, ""
 

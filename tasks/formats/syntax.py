@@ -7,7 +7,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-class Script:
+class SourceFile:
     """Change `body` freely, then `render`."""
 
     def __init__(self, source: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from hotloop.tasks import Task, results
 from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dims, ranges_of
-from hotloop.tasks.formats.syntax import Script
+from hotloop.tasks.formats.syntax import SourceFile
 from hotloop.tasks.reads import check
 from hotloop.tools.codegen.module import BUILTINS, ENTRIES
 from hotloop.tools.compiler import Built
@@ -50,7 +50,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     runtime = [copy_of(module.__name__) for module in (check, guard, saving, drop_in)]
     launched = [kernel.name for kernel in built.module.kernels] if built.module and task.device == "cuda" else []
     entries: dict[str, str] = {name: name for name in (*ENTRIES, *launched) if name in generated.defined}
-    draft = Section.of(Script(_wrapper(task, built, gaps, entries, task.constructor, facts=())))
+    draft = Section.of(SourceFile(_wrapper(task, built, gaps, entries, task.constructor, facts=())))
     ours = names_in(*runtime, replace(draft, mentioned=draft.mentioned - {task.constructor, *entries}))
     builtins = dict.fromkeys(original.mentioned - original.defined.keys())
 
@@ -58,7 +58,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     entries = {name: renamed.get(name, name) for name in entries}
     original, renamed = original.making_way(names_in(generated) | ours | generated.defined, "original")
     constructor = renamed.get(task.constructor, task.constructor)
-    wrapper = Section.of(Script(_wrapper(task, built, gaps, entries, constructor, call.assumes.facts)))
+    wrapper = Section.of(SourceFile(_wrapper(task, built, gaps, entries, constructor, call.assumes.facts)))
     sections = {
         "The original": [original],  # first, which the wrapper's COPIES counts on
         "The kernel": [generated],
@@ -71,7 +71,7 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
 def _generated(built: Built) -> Section:
     """Only code that someone else wrote has to be parsed."""
     if not built.module:
-        return Section.of(Script(built.source))
+        return Section.of(SourceFile(built.source))
     fixed, own = _preamble(built.module.preamble), built.module.definitions
     text = "\n\n".join(filter(None, [fixed.text, *own.values()]))
     return Section(fixed.imports, text, fixed.defined | dict.fromkeys(own), fixed.mentioned.union(own, BUILTINS))
@@ -79,7 +79,7 @@ def _generated(built: Built) -> Section:
 
 @cache
 def _preamble(source: str) -> Section:
-    return Section.of(Script(source))
+    return Section.of(SourceFile(source))
 
 
 def _notes(task: Task, built: Built) -> list[str]:

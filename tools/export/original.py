@@ -5,16 +5,16 @@ import re
 from functools import lru_cache
 
 from hotloop.tasks import Task
-from hotloop.tasks.formats.syntax import Script, is_docstring, mentions
+from hotloop.tasks.formats.syntax import SourceFile, is_docstring, mentions
 from hotloop.tools.export.sections import Section
 
 # KernelBench's static checker looks for these words in the text, docstrings included.
 BANNED_WORDS = re.compile(r"\b(pass|try|except)\b")
 
 
-def trimmed(source: str, constructor: str) -> Script:
+def trimmed(source: str, constructor: str) -> SourceFile:
     """Without the functions and plain constants that the constructor does not need, such as get_inputs."""
-    script = Script(source)
+    script = SourceFile(source)
     script.body = [statement for statement in script.body if not is_docstring(statement)]
     optional = {statement: names for statement in script.body if (names := _only_defines(statement))}
     needed = {constructor} | mentions(statement for statement in script.body if statement not in optional)

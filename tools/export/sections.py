@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from hotloop.tasks.formats.syntax import Script, is_docstring, is_import, unused_name
+from hotloop.tasks.formats.syntax import SourceFile, is_docstring, is_import, unused_name
 
 _RULE = "# " + "-" * 20 + " {} " + "-" * 20
 Names = dict[str, str | None]  # globals, each with what it imports if it is only that
@@ -22,7 +22,7 @@ class Section:
     mentioned: frozenset[str]
 
     @staticmethod
-    def of(script: Script) -> "Section":
+    def of(script: SourceFile) -> "Section":
         """Takes the script apart."""
         script.body = [statement for statement in script.body if not is_docstring(statement)]
         defined, mentioned, imports = script.defined(), frozenset(script.mentioned()), script.take_future_imports()
@@ -38,7 +38,7 @@ class Section:
         if not clashes:
             return self, {}
         names = {name: unused_name(f"{prefix}_{name}", [*taken, *self.mentioned]) for name in clashes}
-        script = Script("\n".join([*self.imports, self.text]))
+        script = SourceFile("\n".join([*self.imports, self.text]))
         script.rename(names)
         return Section.of(script), names
 
@@ -54,7 +54,7 @@ def copy_of(module: str) -> Section:
     """A module of ours, for a file that also has copies of those that it imports. Its docstring becomes a comment."""
     spec = importlib.util.find_spec(module)  # importing it might import Triton
     assert spec and spec.origin
-    script = Script(Path(spec.origin).read_text(encoding="utf-8"))
+    script = SourceFile(Path(spec.origin).read_text(encoding="utf-8"))
     docstring = ast.get_docstring(ast.Module(script.body, [])) or ""
     script.body = [each for each in script.body if not str(getattr(each, "module", "")).startswith("hotloop.")]
     summary = "".join(f"# {line}".rstrip() + "\n" for line in docstring.splitlines())

@@ -1,7 +1,7 @@
 """Writes kernel.py: the runtime, the original, and a ModelNew that applies one strategy."""
 
 from hotloop.tasks import Task
-from hotloop.tasks.formats.syntax import Script
+from hotloop.tasks.formats.syntax import SourceFile
 from hotloop.tools.export.original import original_of
 from hotloop.tools.export.sections import Section, copy_of, file_text, names_in
 from hotloop.tools.overlap.messages import Export
@@ -37,5 +37,5 @@ def module_source(task: Task, export: Export) -> str:
         "A call with other inputs, another world size, autocast or gradients runs the original code and warns once, or "
         "raises if ModelNew.strict is set.",
     ]
-    wrapper = Section.of(Script(model))
+    wrapper = Section.of(SourceFile(model))
     return file_text(notes, {"The runtime": runtime, "The original": [original], "The overlapped module": [wrapper]})
