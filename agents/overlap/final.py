@@ -1,21 +1,41 @@
-"""The last word: the best tuned strategy and the best two plain streams, from their exported files, race serial."""
+"""The final race: the best tuned strategy and the best two plain streams, from their exported files, against serial."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from hotloop.agents.overlap.search import Search
-from hotloop.agents.overlap.space import is_baseline
-from hotloop.tools.judge.results import Timing, Verdict
+from hotloop.agents.overlap.levers import is_baseline
+from hotloop.agents.overlap.sweeps import Sweeps
+from hotloop.agents.search.result import Result
+from hotloop.tools.judge.results import CaseResult, Timing, Verdict
 from hotloop.tools.judge.timing import speed
 from hotloop.tools.judge.timing.race import compare
 from hotloop.tools.overlap.judge import OverlapJudge, name
+from hotloop.tools.overlap.messages import Occupancy
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+
+
+class OverlapResult(Result):
+    """`speedup` is over the faster of two baselines: serial, and two plain streams. Either may be the winner, which
+    `strategy`, `time_us` and `kernel` describe. `floor_us` is the larger of the compute and the communication.
+    """
+
+    world_size: int
+    label: str  # what must be said beside every time, such as "one GPU, emulated communication"
+    levers: dict[str, bool | int | str]
+    speedup_serial: float
+    speedup_serial_interval: tuple[float, float] | None = None
+    compute_us: float
+    communication_us: float
+    occupancy: Occupancy | None = None
+    race_us: dict[str, list[float]]  # by strategy, a time for each round
+    cases: list[CaseResult]
 
 
 @dataclass(frozen=True)
 class Final:
     device: str
     verdicts: dict[Strategy, Verdict]  # the tuned one, two streams and serial, in that order, as far as they are right
-    times_us: dict[Strategy, tuple[float, ...]]
 
     @property
     def winner(self) -> Strategy:
@@ -27,26 +47,53 @@ class Final:
     def baseline(self) -> Strategy:
         """The faster of the two, and serial in a tie. This claims no gain, so it needs no interval."""
         streams = next(filter(is_baseline, self.verdicts))
-        return streams if self.speedup(streams, SERIAL) > speed.PROCESS_BIAS[self.device] else SERIAL
+        return streams if self._timing(streams, SERIAL).speedup > speed.PROCESS_BIAS[self.device] else SERIAL
 
-    def speedup(self, ours: Strategy, theirs: Strategy) -> float:
-        return self._timing(ours, theirs).speedup
+    def fields(self) -> dict[str, Any]:
+        """Of the result."""
+        winner, baseline, verdicts = self.winner, self.baseline, self.verdicts
+        over_baseline, over_serial = self._timing(winner, baseline), self._timing(winner, SERIAL)
+        return {
+            "status": "kept_baseline" if is_baseline(winner) else "improved",
+            "reason": self._why_a_baseline() if is_baseline(winner) else "",
+            "strategy": name(winner),
+            "levers": winner._asdict(),
+            "time_us": verdicts[winner].median_us,
+            "baseline": name(baseline),
+            "baselines_us": {name(each): verdicts[each].median_us for each in reversed(verdicts) if is_baseline(each)},
+            "speedup": over_baseline.speedup,
+            "speedup_interval": over_baseline.interval if winner != baseline else None,
+            "speedup_serial": over_serial.speedup,
+            "speedup_serial_interval": over_serial.interval if winner != SERIAL else None,
+            "race_us": {name(each): self._samples_us(each) for each in verdicts},
+            "cases": verdicts[winner].cases,
+        }
 
-    def interval(self, ours: Strategy, theirs: Strategy) -> tuple[float, float] | None:
-        return self._timing(ours, theirs).interval if ours != theirs else None
+    def _why_a_baseline(self) -> str:
+        first, winner = next(iter(self.verdicts)), self.winner
+        timing = self._timing(first, winner)
+        if first != winner and timing.interval:
+            ratio = "{:.2f}x {} ({:.2f} to {:.2f})".format(timing.speedup, name(winner), *timing.interval)
+            return f"{name(first)} ran at {ratio}, and was not clearly faster than every baseline"
+        if winner == SERIAL:
+            return "nothing else was in the race"
+        return "two plain streams beat serial, and no other lever applies"
 
     def _timing(self, ours: Strategy, theirs: Strategy) -> Timing:
-        return compare(self.times_us[ours], self.times_us[theirs], self.device, "", name(theirs))
+        return compare(self._samples_us(ours), self._samples_us(theirs), self.device, "", name(theirs))
+
+    def _samples_us(self, strategy: Strategy) -> tuple[float, ...]:
+        timing = self.verdicts[strategy].timing
+        return timing.candidate_us if timing else ()
 
 
-def decide(judge: OverlapJudge, search: Search) -> Final:
-    """A contender that fails gives way to the next of its kind, and the race is run again."""
+def decide(judge: OverlapJudge, sweeps: Sweeps, verify: Callable[[Strategy, Strategy], object]) -> Final:
+    """`verify` checks and races two strategies. One that fails gives way to the next of its kind."""
     while True:
-        contenders = [*search.ranked(baselines=False)[:1], *search.ranked(baselines=True)[:1], SERIAL]
-        judge.verify(*contenders[:2])
+        contenders = [*sweeps.ranked(baselines=False)[:1], *sweeps.ranked(baselines=True)[:1], SERIAL]
+        verify(contenders[0], [*contenders, SERIAL][1])
         verdicts = {strategy: judge.verdicts[strategy] for strategy in contenders}
         for strategy, verdict in verdicts.items():
-            search.record(strategy, "certified", verdict)
+            sweeps.record(strategy, verdict.median_us, verdict.reason)
         if all(verdict.accepted for verdict in verdicts.values()):
-            times_us = {each: verdict.timing.candidate_us for each, verdict in verdicts.items() if verdict.timing}
-            return Final(judge.team.device, verdicts, times_us)
+            return Final(judge.team.device, verdicts)

@@ -1,162 +1,209 @@
-"""One run of `hotloop overlap`: recall or search, decide in fresh processes, export and remember."""
+"""`hotloop overlap` as a search: a round of the graph is one sweep, and the finalists race in fresh processes."""
 
+import functools
 import hashlib
-import threading
 import time
-import uuid
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from hotloop.agents.overlap.final import Final, decide
-from hotloop.agents.overlap.recall import recall, remember
-from hotloop.agents.overlap.result import OverlapResult
-from hotloop.agents.overlap.search import Search
-from hotloop.agents.overlap.space import is_baseline
-from hotloop.agents.search.budget import Budget, Stopped, spent
-from hotloop.agents.search.control import deferred_interrupt
-from hotloop.agents.search.folders import RUNS, folder_name, own_folder
+from hotloop.agents.overlap.final import OverlapResult, decide
+from hotloop.agents.overlap.levers import Levers, is_baseline
+from hotloop.agents.overlap.sweeps import Sweeps
+from hotloop.agents.search.checkpoints import resumable, thread_name
+from hotloop.agents.search.folders import RUNS, folder_name
+from hotloop.agents.search.graph import SearchSpace
 from hotloop.agents.search.options import Options
-from hotloop.memory import events
-from hotloop.memory.events import EventLog, Listener
+from hotloop.agents.search.run import Run
+from hotloop.agents.search.state import State, Update
+from hotloop.memory.events import BaselinesTimed, CandidateWritten, Listener, Notice, PhaseTimed
 from hotloop.memory.files import write_whole
+from hotloop.memory.records import Candidate, Measurement, Overlap
 from hotloop.memory.store import Memory, memory_path
+from hotloop.tools.judge import Certificate
 from hotloop.tools.overlap.judge import OverlapJudge, name
-from hotloop.tools.overlap.runtime.strategy import SERIAL
+from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 from hotloop.tools.overlap.team import Team
 
 
 def overlap(
     team: Team, options: Options, folder: Path | None = None, listener: Listener | None = None
 ) -> OverlapResult:
-    """Starts the team's ranks, and leaves them to the caller to close."""
-    started = time.monotonic()
-    path = memory_path(options.memory)
+    """Resumes the folder's unfinished run, or starts one. Starts the team's ranks, which the caller closes."""
+    started, path = time.monotonic(), memory_path(options.memory)
     memory = Memory(path) if path else None
     team.start()
     judge = OverlapJudge(team, team.open(), options.effort)
-    folder = (folder or _default_folder(judge)).absolute()
-    with own_folder(folder):
-        log = EventLog(folder / "events.jsonl", uuid.uuid4().hex[:12], listener)
-        result = _Run(judge, options, memory, folder, log, started).result()
-        write_whole(folder / "result.json", result.model_dump_json(indent=2))
-        log.append(events.RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
-    return result
-
-
-def _default_folder(judge: OverlapJudge) -> Path:
-    identity = f"{judge.survey.task_hash} {judge.hardware}"
-    return RUNS / f"{folder_name(judge.survey.name)}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
-
-
-class _Run:
-    def __init__(
-        self, judge: OverlapJudge, options: Options, memory: Memory | None, folder: Path, log: EventLog, started: float
-    ) -> None:
-        self._judge, self._options, self._memory, self._folder, self._log = judge, options, memory, folder, log
-        self._started = self._marked = started
-        self._marked_device_s = 0.0
-        self._interrupt = threading.Event()
-        self._budget = Budget(options, log, self._interrupt, started)
-        self._search = Search(judge, options.effort, log.append, self._check_budget)
-
-    def result(self) -> OverlapResult:
-        judge, search, log = self._judge, self._search, self._log
-        hardware = f"{judge.team.world_size} ranks, {judge.hardware}"
-        log.append(events.RunStarted(task=judge.survey.name, hardware=hardware, resumed=False))
-        if not judge.sites and any(survey.sites for survey in judge.surveys):
-            log.append(
-                events.Notice(text="The ranks differ between a matmul and its collective, so nothing is chunked.")
+    survey, hardware = judge.survey, f"{team.world_size} ranks, {judge.hardware}"
+    digest = hashlib.sha256(f"{survey.task_hash} {judge.hardware}".encode()).hexdigest()
+    folder = (folder or RUNS / f"{folder_name(survey.name)}-{digest[:6]}").absolute()
+    thread = thread_name(survey.task_hash, hardware, _problem(judge), options.effort, options.seed)
+    with resumable(folder, thread, survey.name, hardware, listener) as graph:
+        if not judge.sites and any(each.sites for each in judge.surveys):
+            graph.log.append(
+                Notice(text="The ranks differ between a matmul and its collective, so nothing is chunked.")
             )
-        self._mark("start")
+        graph.log.append(PhaseTimed(phase="start", seconds=time.monotonic() - started, gpu_s=judge.gpu_seconds))
+        run = Run(options.model_copy(update={"model": None}), folder, graph.log, started, lambda: judge.gpu_seconds)
+        return graph.search(OverlapSpace(run, judge, memory))
 
-        stop_reason, recalled = "finished", False
-        with deferred_interrupt(self._interrupt):
-            try:
-                recalled = self._recall_or_search()
-            except Stopped as stop:
-                stop_reason = str(stop)
-            self._mark("measure")
-            log.append(events.AgentActed(agent="verifier", doing="judging the exported finalists in fresh processes"))
-            judge.restart()
-            final, parts = decide(judge, search), judge.parts()
-            self._mark("certify")
 
+class _Unmeasured(Exception):
+    """Ends a replay of the sweeps at the first that the state holds no times for."""
+
+    def __init__(self, what: str, strategies: Sequence[Strategy]) -> None:
+        self.what, self.strategies = what, strategies
+
+
+class OverlapSpace(SearchSpace):
+    """A strategy's levers are its candidate's knobs, so it needs no writer."""
+
+    def __init__(self, run: Run, judge: OverlapJudge, memory: Memory | None) -> None:
+        self.run, self._judge, self._memory = run, judge, memory
+        self._levers, self._swept = Levers.of(judge), Levers.of(judge, quick=judge.effort == "quick")
+        # The finalists of this very problem, and a hint: the best at the nearest sizes, or by a stranger's word.
+        problem = _problem(judge)
+        rows = [row for row in memory.overlaps(**problem) if row.time_us] if memory else []
+        usable = [(row, strategy) for row in rows if (strategy := self._levers.read(row.knobs))]
+        self._finalists = [each for row, each in usable if row.sizes == problem["sizes"] and not row.imported]
+        self._hints = [each for _, each in usable if not is_baseline(each)][:1]
+
+    def plan(self, state: State) -> Update:
+        _, sweep = self._replay(state)
+        if sweep is None:
+            return {"plans": []}
+        self.run.say("tuner", f"{sweep.what}: {len(sweep.strategies) - 1} strategies beside serial")
+        queue = {_id(each): each for each in sweep.strategies}
+        new = [
+            Candidate(id=key, origin="compiler", strategy=self._labelled(each), knobs=_knobs(each))
+            for key, each in queue.items()
+            if key not in state.candidates
+        ]
+        for each in new:
+            self.run.log.append(CandidateWritten(candidate=each.id, strategy=each.strategy, origin="overlap"))
+        return state.next_round([]) | {
+            "queue": list(queue),
+            "candidates": state.candidates | {each.id: each for each in new},
+        }
+
+    def measure(self, queue: list[Candidate]) -> list[Measurement]:
+        """The whole sweep, since only times that were taken in turns are comparable."""
+        verdicts = self._judge.measure_all([strategy for each in queue if (strategy := self._levers.read(each.knobs))])
+        measurements = [self.run.record(verdict, _id(each), "measured") for each, verdict in verdicts.items()]
+        if all(map(is_baseline, verdicts)):
+            times_us = {self._labelled(each): us for each, verdict in verdicts.items() if (us := verdict.median_us)}
+            serial, fastest = self._labelled(SERIAL), min(times_us, key=times_us.__getitem__)
+            self.run.log.append(
+                BaselinesTimed(fastest=fastest, times_us={key: times_us[key] for key in (serial, fastest)})
+            )
+        return measurements
+
+    def conclude(self, state: State, stop_reason: str) -> OverlapResult:
+        run, judge, (sweeps, _) = self.run, self._judge, self._replay(state)
+        kernel, path, certificates = run.folder / "kernel.py", run.folder / "certificate.json", list[Certificate]()
+
+        def certify(strategy: Strategy, plain: Strategy) -> None:
+            certificates.append(judge.certify(strategy, run.folder / "candidate.py", plain))
+            for each in dict.fromkeys([strategy, plain, SERIAL]):
+                run.record(judge.verdicts[each], _id(each), "certified")
+
+        run.say("verifier", "judging the exported finalists in fresh processes")
+        with run.phase("certify"):
+            final, parts = decide(judge, sweeps, certify), judge.parts()
+        improved = not is_baseline(final.winner)
+        path.unlink(missing_ok=True)
+        write_whole(kernel, judge.export(final.winner))
+        if improved:
+            certificates[-1].model_copy(update={"kernel": str(kernel)}).save(path)
+        Path(certificates[-1].kernel).unlink()
         if self._memory and stop_reason == "finished":
-            raced = {strategy: median(us) for strategy, us in final.times_us.items()}
-            with self._memory.warning_only(lambda text: log.append(events.Notice(text=text))):
-                remember(self._memory, judge, {**search.problems, **raced})
-        write_whole(self._folder / "kernel.py", judge.export(final.winner))
-        return OverlapResult(
+            with self._memory.warning_only(lambda text: run.log.append(Notice(text=text))):
+                self._memory.remember_overlaps(self._row(each, sweeps) for each in (*sweeps.problems, *final.verdicts))
+        return run.end(
+            OverlapResult,
             task=judge.survey.name,
             stop_reason=stop_reason,
-            origin="memory" if recalled else "compiler",
-            kernel=str(self._folder / "kernel.py"),
+            origin="memory" if sweeps.recalled else "compiler",
+            kernel=str(kernel),
+            certificate=str(path) if improved else None,
             floor_us=parts.bound_us,
             compute_us=parts.compute_us,
             communication_us=parts.communication_us,
             occupancy=judge.occupancy.get(final.winner),
-            measurements=len(search.times_us) + len(search.problems),
-            gpu_s=round(spent(log.events).gpu_s, 3),
-            seconds=round(time.monotonic() - self._started, 3),
-            phases=events.phase_seconds(log.events),
+            measurements=len(sweeps.times_us) + len(sweeps.problems),
             task_hash=judge.survey.task_hash,
             hardware=judge.hardware,
             world_size=judge.team.world_size,
             label=judge.label,
             precision="match",
-            settings=self._options.model_dump(include={"effort", "dtype", "mode", "seed", "max_time", "max_gpu_time"}),
-            folder=str(self._folder),
-            **_verdict(final),
+            settings=run.options.model_dump(include={"effort", "dtype", "mode", "seed", "max_time", "max_gpu_time"}),
+            **final.fields(),
         )
 
-    def _recall_or_search(self) -> bool:
-        """Whether memory's finalists stood. They are measured and judged again like any others."""
-        finalists, hints = recall(self._memory, self._judge) if self._memory else ([], [])
-        if finalists and self._options.effort != "deep":
-            self._search.measure(finalists, "memory's finalists")
-            if not self._search.problems:
-                return True
-        self._search.run(hints)
-        return False
+    def _replay(self, state: State) -> tuple[Sweeps, _Unmeasured | None]:
+        """Runs the sweeps from the start, on the state's times. Those of each sweep begin with serial's."""
+        groups: list[list[Measurement]] = []
+        for each in state.measurements:
+            if each.candidate == _id(SERIAL):
+                groups.append([])
+            groups[-1].append(each)
+        recorded = defaultdict[tuple[str, ...], deque[list[Measurement]]](deque)
+        for group in groups:
+            recorded[tuple(each.candidate for each in group)].append(group)
 
-    def _check_budget(self) -> None:
-        self._mark("measure")
-        self._budget.check()
+        def measure(strategies: Sequence[Strategy], what: str) -> list[Measurement]:
+            if found := recorded[tuple(map(_id, strategies))]:
+                return found.popleft()
+            raise _Unmeasured(what, strategies)
 
-    def _mark(self, phase: str) -> None:
-        """Logs the time since the last mark."""
-        now, device_s = time.monotonic(), self._judge.team.device_seconds
-        seconds, gpu_s = now - self._marked, device_s - self._marked_device_s
-        self._log.append(events.PhaseTimed(phase=phase, seconds=seconds, gpu_s=gpu_s))
-        self._marked, self._marked_device_s = now, device_s
+        sweeps = Sweeps(self._swept, self._judge.effort, measure)
+        try:
+            sweeps.run(self._finalists, self._hints)
+        except _Unmeasured as sweep:
+            return sweeps, sweep
+        return sweeps, None
+
+    def _row(self, strategy: Strategy, sweeps: Sweeps) -> Overlap:
+        return Overlap(
+            **_problem(self._judge),
+            strategy=name(strategy),
+            knobs=_knobs(strategy),
+            time_us=sweeps.times_us.get(strategy),
+            baseline_us=sweeps.times_us[SERIAL],
+            reason=sweeps.problems.get(strategy, ""),
+        )
+
+    def _labelled(self, strategy: Strategy) -> str:
+        return name(strategy) + f" [{self._judge.label}]" * bool(self._judge.label)
 
 
-def _verdict(final: Final) -> dict[str, Any]:
-    winner, baseline = final.winner, final.baseline
-    reason = ""
-    if is_baseline(winner):
-        rivals = list(final.verdicts)[: list(final.verdicts).index(winner)]
-        reason = "nothing else was in the race"
-        if rivals and (interval := final.interval(rivals[0], winner)):
-            ratio = f"{final.speedup(rivals[0], winner):.2f}x {name(winner)} ({interval[0]:.2f} to {interval[1]:.2f})"
-            reason = f"{name(rivals[0])} ran at {ratio}, and was not clearly faster than every baseline"
-        elif winner != SERIAL:
-            reason = "two plain streams beat serial, and no other lever applies"
+@functools.cache
+def _id(strategy: Strategy) -> str:
+    return hashlib.sha256(repr(_knobs(strategy)).encode()).hexdigest()[:12]
+
+
+def _knobs(strategy: Strategy) -> dict[str, int | str]:
+    return {**strategy._asdict(), "priority": int(strategy.priority)}
+
+
+def _problem(judge: OverlapJudge) -> dict[str, Any]:
+    """By what the module does and not by its text, so a user's layer finds what was learnt on our pattern."""
+    survey = judge.survey
+    kinds = sorted({kind for kind, _ in survey.collectives})
+    piped = sorted({site.kind for site in judge.sites})
+    m, k, n = survey.matmuls[0] if survey.matmuls else (1, 1, 1)
     return {
-        "status": "kept_baseline" if is_baseline(winner) else "improved",
-        "reason": reason,
-        "strategy": name(winner),
-        "levers": winner._asdict(),
-        "time_us": final.verdicts[winner].median_us,
-        "baseline": name(baseline),
-        "baselines_us": {
-            name(each): final.verdicts[each].median_us for each in reversed(final.verdicts) if is_baseline(each)
+        "pattern": " + ".join(f"{kind} pipeline" if kind in piped else kind for kind in kinds),
+        "hardware": judge.hardware,
+        "world_size": judge.team.world_size,
+        "dtype": survey.dtype,
+        "sizes": {
+            "m": m,
+            "k": k,
+            "n": n,
+            "flops": max(1, sum(2 * m * k * n for m, k, n in survey.matmuls)),
+            "bytes": sum(size for _, size in survey.collectives),
+            "collectives": len(survey.collectives),
         },
-        "speedup": final.speedup(winner, baseline),
-        "speedup_interval": final.interval(winner, baseline),
-        "speedup_serial": final.speedup(winner, SERIAL),
-        "speedup_serial_interval": final.interval(winner, SERIAL),
-        "race_us": {name(strategy): us for strategy, us in final.times_us.items()},
-        "cases": final.verdicts[winner].cases,
     }

@@ -12,7 +12,7 @@ from hotloop import flags
 from hotloop.display import terminal
 
 if TYPE_CHECKING:
-    from hotloop.agents.overlap.result import OverlapResult
+    from hotloop.agents.overlap.final import OverlapResult
 
 MOST_RANKS = 64  # that one command starts, or emulates
 
@@ -143,12 +143,13 @@ def _report(result: "OverlapResult") -> list[str]:
     found = "recalled from memory and judged again" if result.origin == "memory" else "timed"
     lines.append(f"{result.measurements} strategies {found} in {result.seconds:.0f} s.")
     if result.stop_reason != "finished":
-        lines.append(f"Stopped early ({result.stop_reason}), so nothing was remembered.")
+        lines.append(f"Stopped early ({result.stop_reason}), so nothing was remembered. The same command goes on.")
     paste = "  from kernel import ModelNew; model = ModelNew.from_module(model)"
     return [
         *lines,
         "",
-        f"kernel  {result.kernel}",
+        f"kernel       {result.kernel}",
+        *[f"certificate  {result.certificate}"] * bool(result.certificate),
         "Copy kernel.py into your project, then paste, on every rank:",
         paste,
     ]

@@ -7,15 +7,17 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 from hotloop.agents.overlap.final import decide
-from hotloop.agents.overlap.search import Search
-from hotloop.agents.overlap.space import BASELINE, SMALL_TILE
+from hotloop.agents.overlap.levers import BASELINE, SMALL_TILE, Levers
+from hotloop.agents.overlap.sweeps import Sweeps
 from hotloop.agents.search.machine import choose_device
+from hotloop.memory.records import Measurement
 from hotloop.tasks import TaskError
 from hotloop.tools.judge.results import Effort
 from hotloop.tools.judge.timing.race import compare
@@ -38,12 +40,16 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
     marks = [time.perf_counter()]
     judge = OverlapJudge(team, team.open(setup), effort)
     marks.append(time.perf_counter())
-    search = Search(judge, effort, tell=lambda event: None, check=lambda: None)
+
+    def time_in_turns(strategies: Sequence[Strategy], what: str) -> list[Measurement]:
+        return [Measurement.of(verdict, "", "measured") for verdict in judge.measure_all(strategies).values()]
+
+    search = Sweeps(Levers.of(judge, quick=effort == "quick"), effort, time_in_turns)
     search.run()
     marks.append(time.perf_counter())
-    columns = {"winner": decide(judge, search).winner, "serial": SERIAL}
+    columns = {"winner": decide(judge, search, judge.verify).winner, "serial": SERIAL}
     marks.append(time.perf_counter())
-    columns |= {family: search.family_leaders[family][0] for family in FAMILIES if family in search.family_leaders}
+    columns |= {family: search.seed_leaders[family][0] for family in FAMILIES if family in search.seed_leaders}
     if BOTH in columns:
         columns[CONTROL] = columns[BOTH]._replace(resident=0)
     rivals = len({columns[column] for column in ("winner", "serial", BASELINE)})

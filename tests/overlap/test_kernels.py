@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hotloop.agents.overlap.space import LARGE_TILE, SMALL_TILE, TILES
+from hotloop.agents.overlap.levers import LARGE_TILE, SMALL_TILE, TILES
 from hotloop.tools.codegen.triton import build
 from hotloop.tools.overlap.messages import STAND_IN_SHARED_BYTES
 from hotloop.tools.overlap.runtime.operations import Product

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from typer.testing import CliRunner
 
-from hotloop.agents.overlap.space import FAMILIES, Space
+from hotloop.agents.overlap.levers import SEEDS, Levers
 from hotloop.cli import app
 from hotloop.memory.events import read_events
 from hotloop.tools.overlap.judge import OverlapJudge
@@ -23,8 +23,8 @@ from hotloop.tools.overlap.team import Team, Torchrun, follow
 
 def families(judge):
     """On a CPU, only two plain streams."""
-    space, chunks = Space.of(judge), 3 if judge.sites else 1
-    found = [seed._replace(chunks=chunks) for seeds in FAMILIES.values() for seed in seeds]
+    space, chunks = Levers.of(judge), 3 if judge.sites else 1
+    found = [seed._replace(chunks=chunks) for seeds in SEEDS.values() for seed in seeds]
     assert found[0] in space
     return [strategy for strategy in found if strategy in space]
 
@@ -67,7 +67,7 @@ def test_users_modules_keep_their_results(judging, layer, name, pipelines):
 def test_ranks_that_differ_are_not_chunked(judging, layer):
     judge = judging(layer("rank_zero_adds"))
     assert [len(survey.sites) for survey in judge.surveys] == [0, 1]
-    assert Space.of(judge).levers["chunks"] == [1]
+    assert Levers.of(judge).choices["chunks"] == [1]
     assert judge.measure(Strategy()).accepted
 
 

@@ -2,16 +2,17 @@
 
 from contextlib import nullcontext
 from itertools import count
+from pathlib import Path
 
 import pytest
 
-from hotloop.agents.overlap import cuts
+from hotloop.agents.overlap.levers import FEWEST_SHARES, MOST_SHARES, SMALL_TILE, Levers, nearby_cuts, regular_cuts
 from hotloop.agents.overlap.run import overlap
-from hotloop.agents.overlap.space import SMALL_TILE, Space
 from hotloop.agents.search.options import Options
 from hotloop.commands.overlap import _report
 from hotloop.evals.benchmarks import overlap_bench
 from hotloop.memory.events import BaselinesTimed, CandidateWritten
+from hotloop.tools.judge import Certificate
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import Joined, Setup, Site, Survey
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
@@ -36,7 +37,7 @@ class ScriptedTeam:
         self.time_us, self.world_size, self.rows, self.wrong = time_us, world_size, rows, wrong
         self.setup = Setup(task="matmul_all_reduce", emulate=1.0)
         self.joined = [Joined(hardware="Test GPU", host="here", device_id="0", sms=132)]
-        self.timed, self.paces = set(), []
+        self.timed, self.paces = [], []
 
     def start(self):
         self.paces.append(None)
@@ -57,8 +58,10 @@ class ScriptedTeam:
             case "warm":
                 return [100.0]
             case "time":
-                self.timed.add(strategy)
+                self.timed.append(strategy)
                 return [{"us": self.time_us(strategy), "problem": ""}]
+            case "task":
+                return [{"name": "t", "source": ""}]
             case "export":
                 return [f"# {arguments['export'].strategy}"]
             case "verify":
@@ -120,7 +123,7 @@ def test_a_wrong_leader_gives_way_and_is_not_recalled(run):
 def test_memory_serves_only_the_same_hardware_world_size_and_sizes(run):
     run(ScriptedTeam())
     again = ScriptedTeam()
-    assert (run(again).origin, again.timed) == ("memory", {SERIAL, Strategy(chunks=10), BEST})
+    assert (run(again).origin, set(again.timed)) == ("memory", {SERIAL, Strategy(chunks=10), BEST})
     real = ScriptedTeam()
     real.setup = Setup(task="matmul_all_reduce")
     assert [run(team).origin for team in (real, ScriptedTeam(world_size=4))] == ["compiler"] * 2
@@ -132,13 +135,47 @@ def test_memory_serves_only_the_same_hardware_world_size_and_sizes(run):
 def test_a_spent_budget_exports_serial_and_remembers_nothing(run):
     result = run(ScriptedTeam(), max_time=1e-9)
     assert (result.stop_reason, result.strategy, result.speedup) == ("max_time", "serial", 1.0)
-    assert run(ScriptedTeam()).origin == "compiler"
+    assert result.certificate is None and run(ScriptedTeam()).origin == "compiler"
+
+
+def test_the_winner_has_a_certificate(run):
+    result = run(ScriptedTeam(), effort="quick")
+    certificate = Certificate.load(result.certificate)
+    certificate.check_hashes()
+    assert (certificate.kernel, certificate.verdict.speedup) == (result.kernel, result.speedup)
+    assert LABEL in certificate.hardware and [each.name for each in certificate.verdict.cases] == ["own"]
+
+
+@pytest.mark.parametrize("stop", ["kill", "budget"])
+def test_a_stopped_run_goes_on_from_its_last_sweep(tmp_path, stop):
+    def search(team, folder, **options):
+        events = []
+        result = overlap(team, Options(memory="off", effort="quick", **options), tmp_path / folder, events.append)
+        return result, [(each.candidate, each.time_us) for each in events if getattr(each, "stage", "") == "measured"]
+
+    def time_us(strategy):
+        first.device_seconds += 1.0
+        if stop == "kill" and first.device_seconds > 100:
+            raise MemoryError
+        return valley(strategy)
+
+    first, again, whole = ScriptedTeam(time_us), ScriptedTeam(), ScriptedTeam()
+    if stop == "kill":
+        with pytest.raises(MemoryError):
+            search(first, "out")
+    else:
+        stopped, _ = search(first, "out", max_gpu_time=100)
+        assert (stopped.stop_reason, stopped.status) == ("max_gpu_time", "improved")
+        assert Path(stopped.certificate).exists()
+    (result, sweeps), (expected, expected_sweeps) = search(again, "out"), search(whole, "whole")
+    assert (result.levers, result.measurements, sweeps) == (expected.levers, expected.measurements, expected_sweeps)
+    assert again.timed == whole.timed[-len(again.timed) :] and len(again.timed) < len(whole.timed) - 50
 
 
 def test_a_stored_strategy_outside_the_space_is_ignored():
     team = ScriptedTeam()
     team.start()
-    space = Space.of(OverlapJudge(team, team.open()))
+    space = Levers.of(OverlapJudge(team, team.open()))
     knobs = Strategy(chunks=4, tile=SMALL_TILE, resident=1)._asdict() | {"priority": 1}
     assert repr(space.read(knobs)) == repr(Strategy(chunks=4, priority=True, tile=SMALL_TILE, resident=1))
     for change in [{"tile": "'); import os #"}, {"chunks": 10**9}, {"more": 1}, {"tile": ""}]:
@@ -164,8 +201,8 @@ def test_uneven_blocks_fill_whole_waves_and_are_remembered(run):
 
 
 def test_every_cut_keeps_all_rows():
-    for shares in range(cuts.FEWEST_SHARES, cuts.MOST_SHARES + 1):
-        found = [near for each in cuts.regular(shares) for near in (each, *cuts.neighbours(each))]
+    for shares in range(FEWEST_SHARES, MOST_SHARES + 1):
+        found = [near for each in regular_cuts(shares) for near in (each, *nearby_cuts(each))]
         assert found and all(sum(each) == shares and min(each) > 0 for each in found)
     blocks = Strategy(chunks=3, cuts="4+3+1").row_blocks
     assert [each.stop for each in blocks(1030)] == [512, 896, 1030]
@@ -175,7 +212,7 @@ def test_every_cut_keeps_all_rows():
 def test_strategies_stored_without_a_taper_are_read():
     team = ScriptedTeam()
     team.start()
-    space = Space.of(OverlapJudge(team, team.open()))
+    space = Levers.of(OverlapJudge(team, team.open()))
     stored = {"streams": 1, "chunks": 1, "priority": 0, "reserved_sms": 0, "tile": "", "resident": 0}
     assert space.read(stored) == SERIAL
     assert space.read(stored | {"streams": 3, "chunks": 4}) == Strategy(streams=3, chunks=4)
@@ -217,5 +254,5 @@ def test_memory_reads_back_all_that_a_quick_search_can_choose(device, rows):
     team.device = device
     team.start()
     judge = OverlapJudge(team, team.open())
-    chosen = Space.of(judge, quick=True).sweep(Strategy(), "chunks")
-    assert len(chosen) > 2 and [Space.of(judge).read(each._asdict()) for each in chosen] == chosen
+    chosen = Levers.of(judge, quick=True).sweep(Strategy(), "chunks")
+    assert len(chosen) > 2 and [Levers.of(judge).read(each._asdict()) for each in chosen] == chosen

@@ -14,16 +14,13 @@ import torch
 from typer.testing import CliRunner
 
 from hotloop import backend
-from hotloop.agents.models import program, regions
-from hotloop.agents.models.evolution import evolve
-from hotloop.agents.models.tuning import Tuner
-from hotloop.agents.search.budget import Budget
-from hotloop.agents.search.options import EFFORTS, Options
+from hotloop.agents.models import launches, program, regions
+from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.cli import app
-from hotloop.memory.events import EventLog
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge.results import Verdict
+from hotloop.tools.judge import Certificate
+from hotloop.tools.judge.results import Timing, Verdict
 from hotloop.tools.replay import recording, storages, variants
 from hotloop.tools.replay.launch_judge import LaunchJudge
 from hotloop.tools.replay.recording import Remix, Unfit
@@ -169,19 +166,89 @@ def test_a_launchs_certificate_is_checked_again(launch_judge, recorded, tmp_path
     assert "x original" in answer.output and "call 4" in answer.output
 
 
-@pytest.mark.parametrize("outcome, wanted", [("wrong", [32]), ("error", [32, 64, 128])])
-def test_sizes_beyond_a_wrong_one_are_not_tried(recorded, tmp_path, outcome, wanted):
-    def measure(variant):
-        return Verdict(outcome=outcome, reason="no")
+class ScriptedJudge:
+    """`verdict` gives a variant's time, or the outcome that rejects it. The original takes 100 us."""
 
-    spot, log = recorded.spots["accumulate"], EventLog(tmp_path / "events.jsonl", "run")
-    launch_judge = SimpleNamespace(
-        original=None, baselines=SimpleNamespace(fastest_us=1.0), gpu_seconds=0.0, measure=measure
+    def __init__(self, verdict):
+        self.verdict, self.gpu_seconds, self.measured = verdict, 0.0, []
+        self.baselines = SimpleNamespace(fastest="original", fastest_us=100.0)
+
+    def measure(self, variant):
+        verdict = self.verify(variant)
+        self.measured.append(variant.settings)
+        self.gpu_seconds += 1.0
+        return verdict
+
+    def verify(self, variant):
+        found = self.verdict(variant)
+        if isinstance(found, str):
+            return Verdict(outcome=found, reason="no")
+        timing = Timing(method="", baseline="original", candidate_us=(found,), interval=(99 / found, 101 / found))
+        return Verdict.timed(timing, 100 / found)
+
+    def certify(self, variant, path):
+        return SimpleNamespace(verdict=self.verify(variant), save=lambda path: path.write_text("{}"))
+
+
+@pytest.fixture
+def remix_launch(recorded, tmp_path, monkeypatch):
+    def remix(judge, folder=tmp_path, spot=recorded.spots["accumulate"], **options):
+        monkeypatch.setattr(launches, "LaunchJudge", lambda *arguments: nullcontext(judge))
+        return launches.remix_launch(folder, spot, Options(**{"effort": "quick", **options}), None)
+
+    return remix
+
+
+@pytest.mark.parametrize("outcome", ["wrong", "error"])
+def test_sizes_beyond_a_wrong_one_are_not_tried(remix_launch, tmp_path, outcome):
+    for seed in range(3):
+        judge = ScriptedJudge(lambda variant: outcome)
+        assert remix_launch(judge, tmp_path / str(seed), seed=seed)["status"] == "kept_original"
+        sizes = [each["BLOCK"] for each in judge.measured if "BLOCK" in each]
+        assert sizes == sorted(set(sizes), reverse=True) if outcome == "wrong" else set(sizes) == {32, 64, 128}
+
+
+@pytest.mark.parametrize("stop", ["kill", "budget"])
+def test_a_stopped_launch_goes_on_and_measures_nothing_twice(remix_launch, tmp_path, stop):
+    def time_us(variant):
+        return 80 / variant.settings.get("coarsen", 1) + variant.settings.get("BLOCK", 0) / 32
+
+    def dying(variant):
+        if len(first.measured) == 4:
+            raise MemoryError
+        return time_us(variant)
+
+    first, again, whole = (
+        ScriptedJudge(dying if stop == "kill" else time_us),
+        ScriptedJudge(time_us),
+        ScriptedJudge(time_us),
     )
-    tuner = Tuner(spot, launch_judge, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
-    tuner.measure(spot.source, {"BLOCK": 32})
-    tuner.tune(spot.source, ["launch"], 4)
-    assert sorted(trial.changes["BLOCK"] for trial in tuner.trials) == wanted
+    if stop == "kill":
+        with pytest.raises(MemoryError):
+            remix_launch(first)
+    else:
+        stopped = remix_launch(first, max_gpu_time=4)
+        assert (stopped["stop_reason"], stopped["status"], stopped["trials"]) == ("max_gpu_time", "improved", 4)
+    found, expected = remix_launch(again), remix_launch(whole, tmp_path / "whole")
+    assert len(first.measured) == 4 and first.measured + again.measured == whole.measured
+    assert (found["winner"], found["levels"]) == (expected["winner"], expected["levels"])
+    assert found["levels"]["launch"] == 100 / 81 < found["levels"]["source"] == found["speedup"]
+
+
+def test_a_leader_that_fails_its_certificate_gives_way(remix_launch):
+    judge = ScriptedJudge(lambda variant: 90 - [*judge.measured, variant.settings].index(variant.settings))
+    certify, certified = judge.certify, []
+
+    def first_is_wrong(variant, path):
+        certified.append(variant)
+        return (
+            certify(variant, path) if certified[1:] else SimpleNamespace(verdict=Verdict(outcome="wrong", reason="no"))
+        )
+
+    judge.certify = first_is_wrong
+    found = remix_launch(judge)
+    assert [each.settings for each in certified] == judge.measured[:-3:-1] and found["winner"] == certified[1]
+    assert max(found["levels"].values()) == found["speedup"]
 
 
 def test_spots_side_by_side_share_money_but_not_time(copy, monkeypatch):
@@ -223,7 +290,7 @@ def test_every_gpu_knob_compiles(recorded, tmp_path):
     assert all(text in compiled.asm["ptx"] for text in (".maxnreg 32", "evict_first", "st.global.cs"))
 
 
-def test_a_model_rewrites_a_launch_and_repairs_it(recorded, launch_judge, tmp_path):
+def test_a_model_rewrites_a_launch_and_repairs_it(recorded, launch_judge, remix_launch, monkeypatch):
     spot, prompts = recorded.spots["accumulate"], {}
     right = spot.source.replace("scaled(tl.load(x + offsets, inside))", "3.0 * tl.load(x + offsets, inside)")
     replies = {"1.1": right.replace("3.0 *", "2.0 *"), "1.1-repair-1": right, "1.2": f"import os\n{right}"}
@@ -232,13 +299,19 @@ def test_a_model_rewrites_a_launch_and_repairs_it(recorded, launch_judge, tmp_pa
         prompts[question] = messages[-1]["content"]
         return f"```python\n{replies.get(question.removeprefix('rewrite-'), '')}```"
 
-    log = EventLog(tmp_path / "events.jsonl", "run")
-    tuner = Tuner(spot, launch_judge, Budget(Options(), log, threading.Event(), 0.0), log, seed=0)
-    evolve(tuner, SimpleNamespace(ask=ask, stop_reason=None), EFFORTS["quick"])
+    def measure(variant):
+        measured.append((variant, verdict := real_measure(variant)))
+        return verdict
+
+    real_measure, measured = launch_judge.measure, []
+    monkeypatch.setattr(launch_judge, "measure", measure)
+    monkeypatch.setattr("hotloop.agents.search.run.connect", lambda *_: SimpleNamespace(ask=ask, stop_reason=None))
+    monkeypatch.setitem(launches.TRIALS, "quick", 0)
+    remix_launch(launch_judge, model="files")
     assert "count: 101" in prompts["rewrite-1.1"] and "differs from the original's" in prompts["rewrite-1.1-repair-1"]
     assert "not: import os" in prompts["rewrite-1.2-repair-1"]
-    tuned = [trial for trial in tuner.trials if trial.source == right]
-    assert len(tuned) == 4 and not tuned[0].reason and {trial.variant.origin for trial in tuned} == {"model"}
+    tuned = [(variant, verdict) for variant, verdict in measured if "3.0 * tl.load(x" in variant.kernel]
+    assert len(tuned) == 4 and tuned[0][1].accepted and {variant.origin for variant, _ in tuned} == {"model"}
 
 
 @pytest.mark.parametrize("flaw, compile_us, origin", [("", 50, "compiler"), ("off", 50, "inductor"), ("off", 99, None)])
@@ -295,6 +368,9 @@ def test_remix_and_replay(recorded, remixed, hotloop):
     launch = remixed["accumulate"]
     assert list(launch.levels) == ["launch", "compiler", "source"] and launch.provisional and launch.winner.grid < (7,)
     assert recording.read(recorded.folder, Remix).outcomes[0] == remixed["relax"]
+    certificate = Certificate.load(recorded.folder / "runs" / launch.key / "certificate.json")
+    certificate.check_hashes()
+    assert certificate.verdict.speedup == launch.speedup == launch.levels["source"]
 
     done = hotloop("replay", recorded.folder, "--runs", 0, "--json", "--", sys.executable, recorded.program)
     assert done.returncode == 0, done.stderr

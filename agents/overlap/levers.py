@@ -1,11 +1,15 @@
-"""The strategies that make sense for one task on one kind of device."""
+"""The strategies that make sense for one task on one kind of device.
+
+Cuts are row blocks of uneven heights. A height is a number of shares, and a share is whole tiles of rows. A block is
+fast when its tiles fill whole waves of the SMs that the collective leaves, and only the device knows which heights do.
+Every list of heights starts at the block that runs with no collective beside it, and so has all SMs.
+"""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hotloop.agents.overlap.cuts import FEWEST_SHARES, MOST_SHARES, Heights
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import STAND_IN_BLOCKS
 from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, TILE_ROWS, Strategy
@@ -24,7 +28,7 @@ TILES = (SMALL_TILE, LARGE_TILE, "128x128x64x4x8", "128x256x64x4x8", "64x128x64x
 _CUTS = re.compile(r"[1-9][0-9]?(\+[1-9][0-9]?)+")
 
 BASELINE = "two streams"
-FAMILIES = {
+SEEDS = {
     BASELINE: [Strategy()],
     "priority": [Strategy(priority=True)],
     "shaping": [Strategy(tile=SMALL_TILE, resident=1)],
@@ -36,6 +40,12 @@ FAMILIES = {
     "three streams": [Strategy(streams=3, priority=True), Strategy(streams=3, priority=True, tile=LARGE_TILE)],
 }
 
+Heights = tuple[int, ...]
+
+MOST_SHARES = 64
+FEWEST_SHARES = 8  # with fewer, the even and the tapered blocks are all that there is
+MOST_BLOCKS = 12  # the host launches no more in the time of a large matmul
+
 
 def is_baseline(strategy: Strategy) -> bool:
     """Serial, or two plain streams with PyTorch's matmul in any number of even chunks."""
@@ -43,8 +53,8 @@ def is_baseline(strategy: Strategy) -> bool:
 
 
 @dataclass(frozen=True)
-class Space:
-    levers: Mapping[str, Sequence[Any]]  # the values of each field of a strategy but its cuts
+class Levers:
+    choices: Mapping[str, Sequence[Any]]  # of each field of a strategy but its cuts
     shares: int  # that cuts divide the rows into; 0 if they do not apply
 
     @classmethod
@@ -67,12 +77,12 @@ class Space:
         return cls(levers, min(tiles, MOST_SHARES) if gpu and tiles >= FEWEST_SHARES else 0)
 
     def __contains__(self, strategy: Strategy) -> bool:
-        levers = {**self.levers, "chunks": range(self.shares + 1)} if strategy.cuts else self.levers
+        levers = {**self.choices, "chunks": range(self.shares + 1)} if strategy.cuts else self.choices
         return strategy == _canonical(strategy) and all(getattr(strategy, each) in levers[each] for each in levers)
 
     def sweep(self, strategy: Strategy, lever: str) -> list[Strategy]:
         """The strategy with each value of one lever."""
-        changed = (_canonical(strategy._replace(**{lever: value})) for value in self.levers[lever])
+        changed = (_canonical(strategy._replace(**{lever: value})) for value in self.choices[lever])
         return [each for each in dict.fromkeys(changed) if each in self]
 
     def heights(self, strategy: Strategy) -> Heights:
@@ -85,11 +95,11 @@ class Space:
         return [each for each in dict.fromkeys(changed) if each in self and not is_baseline(each)]
 
     def read(self, knobs: Mapping[str, int | str]) -> Strategy | None:
-        """What memory holds may be a stranger's, or from another space."""
+        """What memory holds may be imported, or from another space."""
         knobs = {"taper": EVEN, "cuts": "", **knobs}  # which older memories lack
         if knobs == SERIAL._asdict():
             return SERIAL
-        levers = {**self.levers, "cuts": [""]}
+        levers = {**self.choices, "cuts": [""]}
         if _CUTS.fullmatch(cuts := str(knobs["cuts"])):
             levers |= {"cuts": [cuts], "chunks": [cuts.count("+") + 1]}
         if knobs.keys() != levers.keys() or any(knobs[lever] not in levers[lever] for lever in knobs):
@@ -111,3 +121,30 @@ def _canonical(strategy: Strategy) -> Strategy:
         return strategy._replace(resident=0)
     # A small grid leaves whole SMs free only if no SM can take two of its blocks.
     return strategy._replace(resident=1) if strategy.reserved_sms else strategy
+
+
+def regular_cuts(shares: int) -> Iterator[Heights]:
+    """Blocks of one height after a first that may be taller, and what is left over at the end."""
+    for body in range(-(-shares // MOST_BLOCKS), shares // 3 + 1):
+        for first in dict.fromkeys([body, round(body * 1.15)]):
+            count, rest = divmod(shares - first, body)
+            yield _tidy([first, *[body] * count, rest])
+
+
+def nearby_cuts(heights: Heights) -> Iterator[Heights]:
+    """One share goes between a block and either end, or an end is cut in two. The ends are what overlap cannot hide."""
+    last = len(heights) - 1
+    for end, others in ((last, range(last)), (0, {1, last} - {0} if last else ())):
+        for other in others:
+            for step in (1, -1):
+                moved = list(heights)
+                moved[end] += step
+                moved[other] -= step
+                yield _tidy(moved)
+    head, tail = heights[0] // 3, heights[-1] // 3
+    yield _tidy([head, heights[0] - head, *heights[1:]])
+    yield _tidy([*heights[:-1], heights[-1] - tail, tail])
+
+
+def _tidy(heights: Sequence[int]) -> Heights:
+    return tuple(filter(None, heights))
