@@ -1,7 +1,6 @@
 """The writer turns one plan into one candidate: through the compiler, from memory, or from someone else's text."""
 
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -16,7 +15,6 @@ from hotloop.agents.search.external_code import with_knobs
 from hotloop.agents.search.recall import adapted
 from hotloop.agents.search.run import Run, TaskRun
 from hotloop.agents.search.state import Draft, Plan
-from hotloop.memory.files import StorageError
 from hotloop.memory.records import Candidate, Origin
 from hotloop.sandbox.time_limit import OutOfTime, within
 from hotloop.tools import compiler
@@ -62,11 +60,6 @@ def draft(plan: Plan, run: Run, ask: Callable[[], str], build: Callable[[str], C
         return Draft(plan=plan, refusal=str(refusal), reply=reply)
     except Stopped as stop:
         return Draft(plan=plan, refusal=str(stop), answered=False, postponed=True)
-    except (StorageError, OSError):
-        raise
-    except Exception:
-        # A bug of ours in one schedule surfaces in the log, and does not cost the user the other schedules.
-        return Draft(plan=plan, refusal=f"a bug in hotloop's compiler:\n{traceback.format_exc(limit=-4)}", reply=reply)
 
 
 def candidate_id(run: TaskRun, plan: Plan) -> str | None:

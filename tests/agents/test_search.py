@@ -30,14 +30,21 @@ def test_quick_times_every_seed_and_certifies_only_the_winner(world):
 
 
 def test_each_kind_of_bad_candidate_costs_only_itself(world):
-    world.offer(a=["illegal", "bug", "us=1 broken", "us=2 wrong"], b=["us=50", "us=50", "us=3 spills"])
+    world.offer(a=["illegal", "us=1 broken", "us=2 wrong"], b=["us=50", "us=50", "us=3 spills"])
     result = world.search()
 
     assert sorted(world.judged("measure")) == ["us=2 wrong", "us=50"]
     assert result.speedup == 2.0
     reasons = " ".join(event.reason for event in world.events("candidate_dropped"))
-    for cause in ("do not fit", "KeyError", "no luck", "same code", "spills heavily"):
+    for cause in ("do not fit", "no luck", "same code", "spills heavily"):
         assert cause in reasons
+
+
+def test_a_bug_of_the_compiler_s_is_raised_and_is_no_refusal(world):
+    world.offer(a=["us=50", "bug"])
+    with pytest.raises(KeyError, match="loop"):
+        world.search()
+    assert not world.events("candidate_dropped")
 
 
 def test_a_strategy_whose_kernels_all_spill_is_still_tried_once(world):
