@@ -17,11 +17,13 @@ from hotloop.tools.codegen import c
 from hotloop.tools.codegen.module import CompileUnit, Module
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
+from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
 from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable, export
 from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
+from hotloop.tools.moves.library import CONVOLUTION, EINSUM
 from hotloop.tools.schedules import cpu, gpu_strategies
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
@@ -79,7 +81,7 @@ class Recipe:
     """All it takes to rebuild a kernel from a trace."""
 
     moves: tuple[str, ...]
-    library: bool = False  # contractions stay calls to the BLAS and convolutions that torch ships
+    library: bool = False  # it starts with every contraction a call, attention too; the move Library makes one a call
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,12 @@ def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
     """Raises Illegal for knobs that do not fit."""
     library = bool(knobs.get("library", target.device == "cpu"))
     schedule = cpu.schedule if target.device == "cpu" else gpu_strategies.schedule
-    return _generate(trace, target, library, schedule(trace.start(library).program, target, knobs))
+    try:
+        return _generate(trace, target, library, schedule(trace.start(library).program, target, knobs))
+    except Illegal:
+        if target.device == "cpu" or knobs.get("try_fusions"):
+            raise
+        return build(trace, target, {**knobs, "try_fusions": 1})  # seldom, a fused nest has no form in Triton
 
 
 def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
@@ -151,17 +158,18 @@ def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
 
 
 def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
-    start, program = trace.start(library), script.program
+    start, program, moves = trace.start(library), script.program, script.moves
     module = c.generate(program, target) if target.device == "cpu" else megakernel.generate(program)
+    chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection((EINSUM, CONVOLUTION))
     return Built(
-        recipe=Recipe(tuple(map(str, script.moves)), library),
+        recipe=Recipe(tuple(map(str, moves)), library),
         ir=show(program),
         source=module.source,
         arguments=start.arguments,
         returns=trace.exported.returns,
         fallback_ops=start.fallback_ops,
-        library_ops=start.library_ops,
-        algebraic=any(move.algebraic for move in script.moves),
+        library_ops=(*start.library_ops, *sorted(chosen.difference(start.library_ops, start.fallback_ops))),
+        algebraic=any(move.algebraic for move in moves),
         features=measures.features(program),
         written=start.written,
         module=module,

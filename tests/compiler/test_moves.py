@@ -1,6 +1,6 @@
 import random
+import re
 from collections import Counter
-from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -38,6 +38,7 @@ PROGRAMS = {
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
 }
 SEEDS = range(8)
+OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost part of the scan|a dot needs"
 
 
 @cache
@@ -54,6 +55,8 @@ def walk(name, seed):
     first = chance.choices(early, k=8) if seed % 2 else ["Fuse", "Distribute", "Factor"]
     if name == "masked_matmul":
         first = ["Fuse", "Skip"]
+    if name in ("summed_matmul", "pooled_conv") and seed % 4 == 3:
+        first = ["Library", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "decode":
@@ -90,8 +93,10 @@ def test_random_moves_keep_values_in_triton(name, interpreter):
         source, depth = triton.generate(script.program).source, 0
         for move in walk(name, seed).moves:
             script = script.then(move)
-            with suppress(Illegal):
+            try:
                 source, depth = triton.generate(script.program).source, len(script.moves)
+            except Illegal as refusal:
+                assert re.search(OUTSIDE_THE_FORM, str(refusal)), "any other refusal is a bug"
         assert_close(interpreter.run(source, start(name)[1]), expected(name))
         depths.append(depth)
     assert sum(depths) > 4 * len(SEEDS)
@@ -147,6 +152,7 @@ REFUSALS = [
     ("matmul", "InPlace('mm_dot')", "copies over an argument"),
     ("matmul", "Fuse('y'); Skip('mm_dot')", "under a mask"),
     ("matmul", "Accumulate('y')", "a library's matrix product"),
+    ("matmul", "Fuse('y'); Library('mm_dot')", "alone in its nest"),
     ("matmul", "Splice('y')", "not written in parts"),
     ("matmul", "Absorb('y', 'mm_dot')", "must be a reduction"),
     ("summed_matmul", "Absorb('sum_sum', 'linear_dot')", "one element of linear_dot"),

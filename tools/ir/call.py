@@ -48,7 +48,7 @@ class Call:
     @property
     def allocates(self) -> bool:
         """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
-        return self.op.split(".")[1] in ("mm", "bmm", "addmm", "linear", "convolution")
+        return self.op.split(".")[1] in ("mm", "bmm", "addmm", "linear", "einsum", "convolution")
 
     @cached_property
     def tensors(self) -> tuple[str, ...]:

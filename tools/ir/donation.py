@@ -18,6 +18,6 @@ def spends(program: Program, call: Call) -> bool:
     if not (start.contiguous and len(start.shape) > 1 and start.numel == result.numel):
         return False
     again = call.tensors.count(name) > 1
-    users = [step for step in program.steps if name in step.reads | step.writes]
+    users = sorted(program.writers([name]) + program.readers([name]), key=program.position)
     viewed = any(isinstance(step, Call) and not step.allocates for step in users)
-    return users[-1] is call and not (again or viewed or name in (*program.inputs, *program.outputs))
+    return users[-1] is call and not (again or viewed or name in program.inputs or name in program.outputs)

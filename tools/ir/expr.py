@@ -33,7 +33,23 @@ ARITY = {
 UNCOUNTED = frozenset({*NARROWING.values(), "checked"})
 
 
+def variables(exprs: Iterable[Expr]) -> frozenset[str]:
+    return frozenset().union(*[expr.variables for expr in exprs])
+
+
 class Expr:
+    variables: frozenset[str]
+    _key: tuple[object, ...]
+    _hash: int
+
+    def __post_init__(self) -> None:
+        """Nearly every node is hashed and asked for its variables, so these are not left for later."""
+        fields = vars(self)
+        # A number by its repr, so that 1, 1.0 and True differ and NaN equals itself.
+        key = (type(self), repr(self.value)) if isinstance(self, Const) else (type(self), *fields.values())
+        names = frozenset([self.name]) if isinstance(self, Var) else variables(self.children)
+        fields.update(_key=key, _hash=hash(key), variables=names)
+
     def __add__(self, other: Expr | Number) -> Expr:
         return op("add", self, other)
 
@@ -78,11 +94,6 @@ class Expr:
         return ()
 
     @cached_property
-    def variables(self) -> frozenset[str]:
-        own = [self.name] if isinstance(self, Var) else []
-        return frozenset(own).union(*(child.variables for child in self.children))
-
-    @cached_property
     def loads(self) -> tuple[Load, ...]:
         inner = [load for child in self.children for load in child.loads]
         return tuple(dict.fromkeys([*inner, self] if isinstance(self, Load) else inner))
@@ -105,16 +116,6 @@ class Expr:
         if not isinstance(self, Op):
             return 0
         return (self.name not in UNCOUNTED) + sum(child.size for child in self.children)
-
-    @cached_property
-    def _key(self) -> tuple[object, ...]:
-        # By repr, so that 1, 1.0 and True differ and NaN equals itself.
-        head = repr(self) if isinstance(self, Const | Size) else getattr(self, "name", None)
-        return (type(self), head, self.children)
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self._key)
 
     def __hash__(self) -> int:
         return self._hash
@@ -196,10 +197,6 @@ def product(factors: Iterable[Any]) -> Any:
     return reduce(Expr.__mul__, varying + [Const(constant)] * (constant != 1)) if varying else constant
 
 
-def variables(exprs: Iterable[Expr]) -> frozenset[str]:
-    return frozenset().union(*(expr.variables for expr in exprs))
-
-
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Each distinct subexpression once, children first."""
     seen: set[Expr] = set()
@@ -235,4 +232,7 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 
 
 def substitute(root: Expr, bindings: Mapping[str, Expr]) -> Expr:
-    return rewrite(root, lambda node: bindings.get(node.name) if isinstance(node, Var) else None)
+    def bound(node: Expr) -> Expr | None:
+        return node if node.variables.isdisjoint(bindings) else bindings[node.name] if isinstance(node, Var) else None
+
+    return rewrite(root, bound)

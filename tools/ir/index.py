@@ -215,12 +215,17 @@ def simplify(root: Expr, extents: Extents) -> Expr:
     def visit(node: Expr) -> Expr:
         if node not in done:
             if is_index(node):
-                done[node] = linear(node, extents).expr()
+                done[node] = _canonical(node, tuple((name, extents[name]) for name in node.variables))
             else:
                 done[node] = _fold(with_children(node, map(visit, node.children)), extents)
         return done[node]
 
     return visit(root)
+
+
+@lru_cache(maxsize=1 << 14)
+def _canonical(index: Expr, extents: tuple[tuple[str, int], ...]) -> Expr:
+    return linear(index, dict(extents)).expr()
 
 
 def _fold(node: Expr, extents: Extents) -> Expr:

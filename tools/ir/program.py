@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from hotloop.tools.ir.call import ASSUMPTION, Call
 from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Size, Var, op, product, substitute, variables
 from hotloop.tools.ir.index import inside, largest, offset, simplify, value_at
+from hotloop.tools.ir.steps import Overlay, Steps
 
 TORCH_DTYPES = {
     **{"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool"},
@@ -31,9 +33,12 @@ class Illegal(Exception):
     """A move or a back end refuses. The message says why, and what would work."""
 
 
-def fresh(stem: str, taken: Container[str]) -> str:
-    """A name like `stem` that is not taken, and that means nothing else in a printed program."""
-    name, number = stem, 1
+def fresh(stem: str, taken: Container[str], skip: int = 0) -> str:
+    """A name like `stem` that is not taken, and that means nothing else in a printed program.
+
+    `skip` is how many such names are known to be taken.
+    """
+    name, number = stem, max(skip, 1)
     while name in taken or keyword.iskeyword(name) or name in ("inf", "nan", "along", "when"):
         number += 1
         name = f"{stem}{number}" if stem[-1].isalpha() else f"{stem}_{number}"
@@ -154,7 +159,7 @@ class Stmt:
     def checks(self) -> bool:
         return any(expr.checks for expr in (*self.values, *self.when))
 
-    @property
+    @cached_property
     def store(self) -> Load:
         return Load(self.name, self.index)
 
@@ -217,6 +222,14 @@ class Nest:
     def reads(self) -> frozenset[str]:
         return frozenset().union(*(stmt.reads for stmt in self.stmts))
 
+    @cached_property
+    def _above(self) -> dict[str, frozenset[str]]:
+        """All that each derived axis is computed from. Each is defined by names that were made after it."""
+        found: dict[str, frozenset[str]] = {}
+        for axis in reversed(self.derived):
+            found[axis.name] = axis.value.variables.union(*(found.get(name, ()) for name in axis.value.variables))
+        return found
+
     def loop(self, name: str) -> Loop:
         for loop in self.loops:
             if loop.name == name:
@@ -237,8 +250,7 @@ class Nest:
     def ancestors(self, names: Iterable[str]) -> frozenset[str]:
         """These names, and all that they are computed from."""
         found = frozenset(names)
-        above = variables(self.definitions[name] for name in found if name in self.definitions)
-        return found | self.ancestors(above) if above else found
+        return found.union(*map(self._above.__getitem__, found.intersection(self._above)))
 
     def loops_of(self, *exprs: Expr) -> frozenset[str]:
         return self.ancestors(variables(exprs)).difference(self.definitions)
@@ -247,7 +259,7 @@ class Nest:
         """The loops that a statement reduces or scans."""
         if stmt.along:
             return self.loops_of(Var(stmt.along))
-        return stmt.loops - self.loops_of(*stmt.index)
+        return stmt.loops - self.ancestors(stmt.store.variables)
 
     def limits(self, names: Container[str]) -> tuple[Expr, ...]:
         """The conditions that keep these derived axes within their extents."""
@@ -301,23 +313,36 @@ def _is_digit(definition: Expr) -> bool:
 Step = Nest | Call
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Program:
-    buffers: Mapping[str, Buffer]
+    """Changing a step, and asking which steps use a tensor, take no longer in a long program than in a short one."""
+
+    buffers: Overlay[str, Buffer]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: Steps
+
+    def __init__(
+        self, buffers: Mapping[str, Buffer], inputs: tuple[str, ...], outputs: tuple[str, ...], steps: Iterable[Step]
+    ) -> None:
+        vars(self).update(buffers=Overlay(dict(buffers)), inputs=inputs, outputs=outputs, steps=Steps(steps))
+
+    @cached_property
+    def _given(self) -> frozenset[str]:
+        return frozenset(self.inputs)
+
+    @cached_property
+    def _ends(self) -> frozenset[str]:
+        return self._given.union(self.outputs)
 
     @property
     def nests(self) -> Iterator[Nest]:
         return (step for step in self.steps if isinstance(step, Nest))
 
-    @cached_property
-    def stored(self) -> frozenset[str]:
+    @property
+    def stored(self) -> Set[str]:
         """The tensors that live in memory. Any other is made and used up inside one nest."""
-        shared = (step.reads - step.writes for step in self.steps)
-        called = (step.writes for step in self.steps if isinstance(step, Call))
-        return frozenset((*self.inputs, *self.outputs)).union(*shared, *called)
+        return _Stored(self)
 
     @cached_property
     def sizes(self) -> dict[Size, tuple[str, int]]:
@@ -330,25 +355,20 @@ class Program:
     def assumes(self) -> bool:
         return any(isinstance(step, Call) and step.op == ASSUMPTION for step in self.steps)
 
-    @cached_property
-    def _writers(self) -> dict[str, list[Step]]:
-        found: dict[str, list[Step]] = {}
-        for step in self.steps:
-            for tensor in step.writes:
-                found.setdefault(tensor, []).append(step)
-        return found
+    def writers(self, tensors: Iterable[str], start: int = 0, stop: int | None = None) -> list[Step]:
+        """Those of steps[start:stop] that write any of the tensors."""
+        return self.steps.using(tensors, True, start, stop)
 
-    @cached_property
-    def _positions(self) -> dict[int, int]:
-        return dict(zip(map(id, reversed(self.steps)), reversed(range(len(self.steps))), strict=True))
+    def readers(self, tensors: Iterable[str], start: int = 0, stop: int | None = None) -> list[Step]:
+        return self.steps.using(tensors, False, start, stop)
 
     def written_once(self, tensor: str) -> bool:
-        return tensor not in self.inputs and len(self._writers.get(tensor, ())) == 1
+        return tensor not in self._given and self.steps.count_using(tensor, True) == 1
 
     def find(self, at: str) -> tuple[Nest, Stmt]:
         """The statement that writes a tensor. Where several do, `y:1` names the second."""
         tensor, _, number = at.partition(":")
-        found = [step for step in self._writers.get(tensor, ()) if isinstance(step, Nest)]
+        found = [step for step in self.writers([tensor]) if isinstance(step, Nest)]
         place = int(number) if number.isdecimal() else 0
         if place >= len(found):
             raise Illegal(f"no statement writes {at}; name the target of one")
@@ -357,33 +377,70 @@ class Program:
     def label(self, nest: Nest, stmt: Stmt | None = None) -> str:
         """What `find` takes to come back to this statement, or to the nest's first."""
         tensor = (stmt or nest.stmts[0]).name
-        place = sum(self.position(step) < self.position(nest) for step in self._writers[tensor])
+        place = 0 if self.written_once(tensor) else len(self.writers([tensor], stop=self.position(nest)))
         return f"{tensor}:{place}" if place else tensor
 
     def position(self, step: Step) -> int:
-        return self._positions[id(step)]
+        return self.steps.position(step)
 
     def swap(self, old: Step, *new: Step, buffers: Mapping[str, Buffer] | None = None) -> Program:
-        place = self.position(old)
-        steps = (*self.steps[:place], *new, *self.steps[place + 1 :])
-        return replace(self, steps=steps, buffers={**self.buffers, **(buffers or {})})
+        return self._with(self.steps.swap(old, new), buffers or {})
 
-    def pruned(self) -> Program:
-        """Without the statements, calls and tensors that no result depends on."""
-        live = {*self.outputs, *self.inputs}
-        steps: list[Step] = []
-        for step in reversed(self.steps):
-            if isinstance(step, Nest):
-                needed: list[Stmt] = []
-                for stmt in reversed(step.stmts):
-                    if live.intersection(stmt.targets):
-                        needed.insert(0, stmt)
-                        live |= stmt.reads
-                if needed:
-                    steps.insert(0, step if len(needed) == len(step.stmts) else step.with_stmts(needed))
-            elif live & step.writes or not step.writes:
-                steps.insert(0, step)
-                live |= step.reads
-        live = live.union(*(step.writes for step in steps))
-        buffers = {name: buffer for name, buffer in self.buffers.items() if name in live}
-        return replace(self, steps=tuple(steps), buffers=buffers)
+    def _with(self, steps: Steps, buffers: Mapping[str, Buffer | None]) -> Program:
+        program = object.__new__(Program)  # what is cached follows from the inputs and outputs, so it holds
+        _ = self._ends, self.sizes
+        vars(program).update(
+            vars(self), steps=steps, buffers=self.buffers.updated(buffers) if buffers else self.buffers
+        )
+        return program
+
+    def pruned(self, tensors: Iterable[str] | None = None) -> Program:
+        """Without the statements, calls and tensors that no result depends on.
+
+        A move names the `tensors` that may have lost a reader, and only those and their sources are looked at.
+        """
+        program, suspects = self, list(self.buffers if tensors is None else tensors)
+        while suspects:
+            tensor = suspects.pop()
+            if tensor in self._ends:
+                continue
+            for step in reversed(program.writers([tensor])):
+                if (kept := program._needed(step)) is not step:
+                    program = program.swap(step, kept) if kept else program.swap(step)
+                    suspects += step.reads | step.writes
+            if not (program.steps.count_using(tensor, True) or program.steps.count_using(tensor, False)):
+                program = program._with(program.steps, {tensor: None})
+        return program
+
+    def _needed(self, step: Step) -> Step | None:
+        later = self.position(step) + 1
+        live = {name for name in step.writes if name in self._ends or self.readers([name], later)}
+        if isinstance(step, Call):
+            return step if live else None
+        needed: list[Stmt] = []
+        for stmt in reversed(step.stmts):
+            if live.intersection(stmt.targets):
+                needed.insert(0, stmt)
+                live |= stmt.reads
+        return step if len(needed) == len(step.stmts) else step.with_stmts(needed) if needed else None
+
+
+@dataclass(frozen=True, eq=False)
+class _Stored(Set[str]):
+    program: Program
+
+    _from_iterable = frozenset
+
+    def __contains__(self, tensor: Any) -> bool:
+        program = self.program
+        if tensor in program._ends:
+            return True
+        writers = program.writers([tensor])
+        inside = sum(isinstance(step, Nest) and tensor in step.reads for step in writers)
+        return program.steps.count_using(tensor, False) > inside or any(isinstance(step, Call) for step in writers)
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, self.program.buffers)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -54,6 +54,11 @@ def check(nest: Nest) -> Nest:
         _check_reads(nest, stmt, written)
         _check_loops(nest, stmt)
         written.update(stmt.targets)
+    return check_grid(nest)
+
+
+def check_grid(nest: Nest) -> Nest:
+    """The part of `check` that depends on the kinds of the loops."""
     grid = [loop for loop in nest.loops if loop.kind == "grid"]
     if grid != list(nest.loops[: len(grid)]):
         raise Illegal("grid loops must be outermost; interchange first")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -147,6 +148,7 @@ class Builder:
 
     def __init__(self, reserved: Sequence[str] = ()) -> None:
         self._taken = {*RESERVED, *reserved}
+        self._uses: Counter[str] = Counter()
         self.buffers: dict[str, Buffer] = {}
         self.steps: list[Step] = []
         self.name, self.dtype = "t", "f32"
@@ -155,7 +157,8 @@ class Builder:
         self.exact = False  # whether the result's last bit can decide something discrete
 
     def declare(self, stem: str, buffer: Buffer) -> str:
-        name = fresh(stem, self._taken)
+        name = fresh(stem, self._taken, self._uses[stem])
+        self._uses[stem] += 1
         self._taken.add(name)
         self.buffers[name] = buffer
         return name

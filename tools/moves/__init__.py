@@ -4,7 +4,7 @@ from hotloop.tools.moves.algebra import Distribute, Factor
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.contraction import Pack, Tensorize
 from hotloop.tools.moves.fusion import Fission, Fuse, Inline, Recompute
-from hotloop.tools.moves.library import Accumulate
+from hotloop.tools.moves.library import Accumulate, Library
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Split
 from hotloop.tools.moves.masks import Skip
 from hotloop.tools.moves.persist import Persist
@@ -22,6 +22,7 @@ __all__ = [
     "Inline",
     "Interchange",
     "Launch",
+    "Library",
     "Map",
     "Merge",
     "Move",

@@ -41,7 +41,7 @@ class Distribute(Move):
         stmts.append(Stmt(total.targets, total.index, (value,), total.loops - carried))
         nests = (check(nest.with_stmts([stmt]).simplified()) for stmt in stmts)
         buffer = Buffer.dense("f32", program.buffers[total.name].shape)
-        return program.swap(nest, *nests, buffers={linear: buffer, constant: buffer}).pruned()
+        return program.swap(nest, *nests, buffers={linear: buffer, constant: buffer}).pruned([constant, *nest.reads])
 
 
 def _affine(expr: Expr, unknown: Load) -> tuple[Expr, Expr]:

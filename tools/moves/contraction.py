@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, dotted, is_pair
 from hotloop.tools.ir.expr import Expr, Load, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
-from hotloop.tools.ir.tree import check
+from hotloop.tools.ir.tree import check, check_grid
 from hotloop.tools.moves.base import Move, require_untiled
 
 # A group's largest magnitude is brought to between 2**14 and 2**15, the top of float16's range.
@@ -38,7 +38,7 @@ class Tensorize(Move):
             raise Illegal(f"tensorize one loop of a nest, which {self.at} sums and both operands use")
         dotted(nest, self.loop)
         loops = tuple(Loop(loop.name, loop.extent, "dot", self.format) if each is loop else each for each in nest.loops)
-        return program.swap(nest, check(replace(nest, loops=loops)))
+        return program.swap(nest, check_grid(replace(nest, loops=loops)))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

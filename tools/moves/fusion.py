@@ -1,12 +1,13 @@
 """Moves that change which statements share a kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where, with_children
 from hotloop.tools.ir.index import inside, simplify
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align
 from hotloop.tools.moves.base import Move, require_untiled
@@ -16,12 +17,11 @@ MAX_DEPTH = 100  # expressions are walked by recursion, here and in Python's and
 
 def producer_of(program: Program, consumer: Nest) -> Step | None:
     """The last step before a nest that writes something which it reads."""
-    earlier = reversed(program.steps[: program.position(consumer)])
-    return next((step for step in earlier if step.writes & consumer.reads), None)
+    return next(reversed(program.writers(consumer.reads, stop=program.position(consumer))), None)
 
 
-def _independent(step: Step, others: Sequence[Step]) -> bool:
-    return not any(step.writes & (other.reads | other.writes) or step.reads & other.writes for other in others)
+def _independent(program: Program, step: Step, start: int, stop: int) -> bool:
+    return not (program.writers(step.reads | step.writes, start, stop) or program.readers(step.writes, start, stop))
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Fuse(Move):
                 if load.name in producer.writers and _may_leave(program, consumer, stmt, load):
                     raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
         fused = check(align(producer, consumer))
-        between = program.steps[program.position(producer) + 1 : program.position(consumer)]
-        if _independent(consumer, between) and all(step.writes for step in between):  # it may not pass an assertion
+        between = program.position(producer) + 1, program.position(consumer)
+        if _independent(program, consumer, *between) and not program.writers([ASSERTION], *between):
             return program.swap(consumer).swap(producer, fused)
-        if _independent(producer, between):
+        if _independent(program, producer, *between):
             return program.swap(producer).swap(consumer, fused)
         raise Illegal(f"a step between {producer.stmts[0].name} and {self.at} must stay between them")
 
@@ -78,9 +78,8 @@ class Inline(Move):
             raise Illegal(f"{self.at} is not a plain assignment to each element; inline before fusing or tiling it")
         if stmt.name in program.outputs or not program.written_once(stmt.name):
             raise Illegal(f"{self.at} is a result, or is written in several places")
-        readers = [step for step in program.steps if stmt.name in step.reads]
-        passed = program.steps[program.position(nest) + 1 : program.position(readers[-1]) if readers else 0]
-        if any(stmt.reads & step.writes for step in passed):
+        readers = program.readers([stmt.name])
+        if readers and program.writers(stmt.reads, program.position(nest) + 1, program.position(readers[-1])):
             raise Illegal(f"what {self.at} reads is overwritten before its last reader")
         for reader in readers:
             if not isinstance(reader, Nest):
@@ -89,7 +88,7 @@ class Inline(Move):
             if max(value.depth for other in stmts for value in other.values) > MAX_DEPTH:
                 raise Illegal(f"with {self.at} inlined, an expression would be over {MAX_DEPTH} deep")
             program = program.swap(reader, check(replace(reader, stmts=stmts)))
-        return program.pruned()
+        return program.pruned(nest.writes.union(*(reader.reads for reader in readers)))
 
 
 @dataclass(frozen=True)
@@ -126,13 +125,13 @@ class Recompute(Move):
             if self.tensor in stmt.targets or any(later.reads.intersection(stmt.targets) for later in needed):
                 needed.insert(0, stmt)
         copy = source.with_stmts(needed)
-        passed = program.steps[program.position(source) : program.position(reader)]
-        if any(step.writes & copy.reads - copy.writes for step in passed) or copy.writes & {*program.inputs}:
+        overwritten = program.writers(copy.reads - copy.writes, program.position(source), program.position(reader))
+        if overwritten or not copy.writes.isdisjoint(program.inputs):
             raise Illegal(f"what {self.tensor} is made from is overwritten before {self.at}")
         names = {name: fresh(f"{name}_again", program.buffers) for name in copy.writers}
         buffers = {new: program.buffers[old] for old, new in names.items()}
         nests = (renamed(copy, names), renamed(reader, {self.tensor: names[self.tensor]}))
-        return program.swap(reader, *nests, buffers=buffers).pruned()
+        return program.swap(reader, *nests, buffers=buffers).pruned([self.tensor])
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

@@ -1,14 +1,97 @@
-"""Moves on the contractions that stay calls to PyTorch."""
+"""Moves that give a contraction to the libraries behind PyTorch."""
 
+import math
 from dataclasses import dataclass, replace
+from string import ascii_letters
 
 from hotloop.tools.ir.call import Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
+from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.donation import AS_MATRIX, spends
-from hotloop.tools.ir.expr import Expr, Load, Op, product
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
+from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
+from hotloop.tools.ir.program import FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import size_operand
-from hotloop.tools.moves.base import Move, is_whole, require_untiled
+from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes, require_untiled
+
+EINSUM, CONVOLUTION = "aten.einsum.default", "aten.convolution.default"
+
+
+@dataclass(frozen=True)
+class Library(Move):
+    """t[m, n] += x[m, k] * w[n, k]  ->  t = einsum("mk,nk->mn", x, w), which is cuBLAS on a GPU
+
+    It takes a product of two stored tensors of one dtype, or a direct convolution, which goes to cuDNN. The result
+    then has that dtype too. Other contractions of the program stay nests.
+    """
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        require_untiled(nest, "call a library")
+        require_fixed_sizes(program, "give one nest to a library")
+        parts, buffer = contraction(nest, stmt), program.buffers[stmt.name]
+        left, right = parts.operands
+        plain = replace(nest, stmts=tuple(replace(each, reducer=None) for each in nest.stmts))
+        whole = is_whole(program, plain) and program.written_once(stmt.name) and buffer.contiguous
+        if not (whole and isinstance(left, Load) and isinstance(right, Load) and parts.depth == parts.summed):
+            raise Illegal(f"{self.at} must be a whole product of two stored tensors, alone in its nest")
+        dtype, other = (program.buffers[load.name].dtype for load in (left, right))
+        ours = stmt.name not in program.outputs and all(isinstance(s, Nest) for s in program.readers([stmt.name]))
+        if dtype != other or dtype not in FLOATS or not (ours or dtype == buffer.dtype):
+            raise Illegal(f"the operands of {self.at} must be floats of one dtype, which its result can take too")
+        flat = fresh(f"{stmt.name}_flat", program.buffers)
+        call, shape = _convolution(program, parts, flat) or _einsum(program, parts, flat)
+        view = Call((stmt.name,), "aten._unsafe_view.default", (flat, buffer.shape))
+        buffers = {flat: Buffer.dense(dtype, shape), stmt.name: Buffer.dense(dtype, buffer.shape)}
+        return program.swap(nest, call, view, buffers=buffers)
+
+
+def _einsum(program: Program, parts: Contraction, target: str) -> tuple[Call, list[int]]:
+    nest, subscripts, views = parts.nest, [], []
+    letters = dict(zip(nest.extents, ascii_letters, strict=False))
+    for load in (operand.loads[-1] for operand in parts.operands):
+        buffer, axes = program.buffers[load.name], nest.ordered(load.variables)
+        strides = tuple(nest.stride(load, buffer, axis) for axis in axes)
+        address, view = nest.address(load, buffer), Linear(dict(zip(map(Var, axes), strides, strict=True)))
+        strided = is_index(address) and linear(address, nest.extents) == view
+        if not strided or inside(load.index, buffer.shape, nest.extents) or parts.taps:
+            raise Illegal(f"{parts.stmt.name} reads {load.name} neither as a strided view nor as a convolution does")
+        views.append(Code("{}.as_strided({}, {})", (load.name, tuple(map(nest.extents.get, axes)), strides)))
+        subscripts.append("".join(map(letters.__getitem__, axes)))
+    kept = [position.name for position in parts.stmt.index if isinstance(position, Var)]
+    if not {*kept} <= parts.stmt.values[0].variables:
+        raise Illegal(f"{parts.stmt.name} repeats its values along an axis")
+    equation = f"{','.join(subscripts)}->{''.join(map(letters.__getitem__, kept))}"
+    return Call((target,), EINSUM, (Code(repr(equation)), tuple(views))), [nest.extents[axis] for axis in kept]
+
+
+def _convolution(program: Program, parts: Contraction, target: str) -> tuple[Call, list[int]] | None:
+    """If it is y[n, g, c, *pixel] += image[n, (g, k), *(pixel * stride + tap * gap - pad)] * weight[(g, c), k, *tap]"""
+    extents, (image, weight) = parts.nest.extents, (operand.loads[-1] for operand in parts.operands)
+    ranked = 3 <= len(image.index) == len(weight.index) == len(parts.stmt.index) - 1 <= 5
+    if not (ranked and all(map(is_index, image.index))):
+        return None
+    (n, group, channel, *pixels), (_, source, *taps) = parts.stmt.index, weight.index
+    batch, groups, outputs, *sizes = program.buffers[parts.stmt.name].shape
+    (filters, inputs, *window), shape = (program.buffers[load.name].shape for load in (weight, image))
+    wanted, geometry = [n, group * inputs + source], []
+    for axis, (pixel, tap) in enumerate(zip(pixels, taps, strict=True)):
+        form = linear(image.index[2 + axis], extents)
+        stride, pad, gap = form.terms.get(pixel, 1), -form.constant, form.terms.get(tap, 1)
+        last = shape[2 + axis] + 2 * pad - gap * (window[axis] - 1) - 1
+        if min(stride, pad + 1, gap) < 1 or sizes[axis] != last // stride + 1:
+            return None
+        wanted.append(pixel * stride + tap * gap - pad)
+        geometry.append((stride, pad, gap))
+    summed = [Var(name) for name in parts.summed]
+    lengths = [extents[at.name] if at in summed and isinstance(at, Var) else int(at == ZERO) for at in (source, *taps)]
+    if [simplify(at, extents) for at in (*wanted, group * outputs + channel)] != [*image.index, weight.index[0]]:
+        return None
+    whole = lengths == [inputs, *window] and parts.nest.volume(parts.summed) == math.prod(lengths)
+    if not whole or (*shape[:2], filters) != (batch, groups * inputs, groups * outputs):
+        return None
+    settings: tuple[Operand, ...] = (*zip(*geometry, strict=True), False, (0,) * len(sizes), groups)
+    return Call((target,), CONVOLUTION, (image.name, weight.name, None, *settings)), [batch, filters, *sizes]
 
 
 @dataclass(frozen=True)
@@ -22,8 +105,7 @@ class Accumulate(Move):
         nest, stmt = program.find(self.at)
         require_untiled(nest, "accumulate")
         call, start = self._terms(program, nest, stmt)
-        passed = program.steps[program.position(call) : program.position(nest)]
-        if any(step.writes & call.reads for step in passed):
+        if program.writers(call.reads, program.position(call), program.position(nest)):
             raise Illegal(f"an operand of {call.targets[0]} is overwritten before {self.at}")
         direct, adding = _adding(program, nest, call, start)
         if spends(direct, adding):
@@ -32,13 +114,13 @@ class Accumulate(Move):
         copy = fresh(f"{start}_copy", program.buffers)
         program, adding = _adding(program, nest, call, copy)
         last = program.position(adding)
-        written = [place + 1 for place in range(last) if start in program.steps[place].writes]
-        readers = (place for place in range(max(written, default=0), last) if start in program.steps[place].reads)
-        first = next(readers, last)
+        written = max(map(program.position, program.writers([start], stop=last)), default=-1)
+        first, *others = *program.readers([start], written + 1, last), adding
         maker = nest.swap(stmt, replace(stmt, targets=(copy,), values=(Load(start, stmt.index),)))
-        between = (renamed(s, {start: copy}) if isinstance(s, Nest) else s for s in program.steps[first:last])
-        steps = (*program.steps[:first], maker, *between, *program.steps[last:])
-        return replace(program, steps=steps, buffers={**program.buffers, copy: program.buffers[stmt.name]})
+        program = program.swap(first, maker, first, buffers={copy: program.buffers[stmt.name]})
+        for reader in (step for step in (first, *others) if isinstance(step, Nest)):
+            program = program.swap(reader, renamed(reader, {start: copy}))
+        return program
 
     def _terms(self, program: Program, nest: Nest, stmt: Stmt) -> tuple[Call, str]:
         """The product, and the tensor that it is added to."""
@@ -50,9 +132,9 @@ class Accumulate(Move):
         plain = is_whole(program, nest) and program.written_once(stmt.name) and total.contiguous
         if plain and isinstance(value, Op) and value.name == "add" and all(map(alike, value.args)):
             names = [term.loads[0].name for term in value.args]
-            for call in reversed([step for step in program.steps if isinstance(step, Call)]):
+            for call in reversed([step for step in program.writers(names) if isinstance(step, Call)]):
                 made = call.targets[0]
-                alone = made not in program.outputs and sum(made in step.reads for step in program.steps) == 1
+                alone = made not in program.outputs and len(program.readers([made])) == 1
                 if names.count(made) == 1 and alone and len(total.shape) > 1 and _matrices(program, call):
                     return call, names[1 - names.index(made)]
         raise Illegal(f"{self.at} is not the sum of a tensor and a library's matrix product that nothing else reads")
@@ -87,5 +169,4 @@ def _adding(program: Program, nest: Nest, call: Call, start: str) -> tuple[Progr
 
 
 def _without(program: Program, call: Call) -> Program:
-    buffers = {name: buffer for name, buffer in program.buffers.items() if name not in call.targets}
-    return replace(program.swap(call), buffers=buffers)
+    return program.swap(call).pruned(call.targets)

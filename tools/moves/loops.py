@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Var
 from hotloop.tools.ir.program import Derived, Illegal, Loop, Nest, Program, fresh
-from hotloop.tools.ir.tree import check
+from hotloop.tools.ir.tree import check, check_grid
 from hotloop.tools.moves.base import Move
 
 
@@ -122,7 +122,7 @@ class Map(Move):
             raise Illegal(f"{self.loop} has {loop.extent} steps; split it, then unroll at most 128")
         mapped = Loop(loop.name, loop.extent, self.kind, self.stages or None)
         loops = tuple(mapped if each is loop else each for each in nest.loops)
-        return program.swap(nest, check(replace(nest, loops=loops)))
+        return program.swap(nest, check_grid(replace(nest, loops=loops)))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

@@ -42,8 +42,9 @@ class Persist(Move):
             raise Illegal(f"{self.per_sm} programs of {warps} warps exceed a multiprocessor's {_WARPS_PER_SM} warps")
         number = max((nest.persist.number for nest in program.nests if nest.persist), default=0) + 1
         mark = Persistence(number, self.sms, self.per_sm, self.schedule, self.sync, self.weights)
-        marked = (replace(nest, warps=warps, persist=mark) for nest in nests)
-        return replace(program, steps=(*program.steps[:first], *marked, *program.steps[last + 1 :]))
+        for nest in nests:
+            program = program.swap(nest, replace(nest, warps=warps, persist=mark))
+        return program
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

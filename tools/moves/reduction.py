@@ -49,7 +49,7 @@ def _count(term: Expr, x: Expr, total: Stmt) -> float:
 
 
 def _welford(program: Program, nest: Nest, total: Stmt, spread: Stmt, count: float) -> Program:
-    if any(total.name in step.reads for step in program.steps if not isinstance(step, Nest)):
+    if not all(isinstance(step, Nest) for step in program.readers([total.name])):
         raise Illegal(f"a PyTorch call needs {total.name}")
     stem = total.name.removesuffix("_sum")
     seen, mean = fresh(f"{stem}_count", program.buffers), fresh(f"{stem}_mean", program.buffers)
@@ -65,10 +65,11 @@ def _welford(program: Program, nest: Nest, total: Stmt, spread: Stmt, count: flo
         average = Load(mean, load.index)
         return average if node == load / count else average * count if node is load else None
 
-    for reader in [step for step in program.nests if total.name in step.reads]:
+    for reader in program.readers([total.name]):
+        assert isinstance(reader, Nest)
         stmts = tuple(stmt.map(lambda expr: rewrite(expr, by_mean)) for stmt in reader.stmts)
         program = program.swap(reader, check(replace(reader, stmts=stmts)))
-    return program.pruned()
+    return program.pruned([total.name, mean, spread.name])
 
 
 @dataclass(frozen=True)

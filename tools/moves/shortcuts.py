@@ -8,6 +8,7 @@ from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, all_of, rewrite, substitute, variables, where
 from hotloop.tools.ir.index import bounds, inside, linear, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes, require_untiled
 
@@ -20,25 +21,27 @@ class InPlace(Move):
         require_fixed_sizes(program, "work in place")
         nest, stmt = program.find(self.at)
         require_untiled(nest, "work in place")
-        copies = (each for each in program.nests if each.stmts[0].values == (Load(stmt.name, each.stmts[0].index),))
+        nests = (step for step in program.readers([stmt.name]) if isinstance(step, Nest))
+        copies = (each for each in nests if each.stmts[0].values == (Load(stmt.name, each.stmts[0].index),))
         copy = next((each for each in copies if each.stmts[0].name in program.inputs and is_whole(program, each)), None)
         if not (copy and is_whole(program, nest) and program.written_once(stmt.name)) or stmt.name in program.outputs:
             raise Illegal(f"{self.at} is not a temporary that one assignment fills and another copies over an argument")
         old = copy.stmts[0].name
         new, kept = program.buffers[stmt.name], program.buffers[old]
-        if (new.dtype, new.shape) != (kept.dtype, kept.shape) or sum(old in step.writes for step in program.steps) > 1:
+        if (new.dtype, new.shape) != (kept.dtype, kept.shape) or len(program.writers([old])) > 1:
             raise Illegal(f"{old} differs from {self.at} in type, or is written again")
-        passed = program.steps[program.position(nest) + 1 : program.position(copy)]
-        if any(old in step.reads or not step.writes for step in passed):  # a failed assertion must find it unchanged
+        passed = program.position(nest) + 1, program.position(copy)
+        # A failed assertion must find it unchanged.
+        if program.readers([old], *passed) or program.writers([ASSERTION], *passed):
             raise Illegal(f"the old {old} is still read after {self.at} is made")
         value, when = _changes(stmt.values[0], Load(old, stmt.index))
         update = check(nest.swap(stmt, replace(stmt, targets=(old,), values=(value,), when=when)))
         program = program.swap(copy).swap(nest, update)
-        for reader in [step for step in program.steps if stmt.name in step.reads]:
+        for reader in program.readers([stmt.name]):
             if not isinstance(reader, Nest):
                 raise Illegal(f"{reader.op} needs {self.at} itself")
             program = program.swap(reader, check(renamed(reader, {stmt.name: old})))
-        return program.pruned()
+        return program.pruned([stmt.name])
 
 
 def _changes(value: Expr, old: Load) -> tuple[Expr, tuple[Expr, ...]]:
@@ -62,13 +65,13 @@ class Splice(Move):
     def apply(self, program: Program) -> Program:
         require_fixed_sizes(program, "splice")
         name = program.find(self.at)[1].name
-        parts, buffer = [nest for nest in program.nests if name in nest.writes], program.buffers[name]
+        parts, buffer = [step for step in program.writers([name]) if isinstance(step, Nest)], program.buffers[name]
         plain = all(len(nest.stmts) == 1 and not (nest.stmts[0].reducer or nest.stmts[0].when) for nest in parts)
         if len(parts) < 2 or not plain or sum(nest.volume(nest.stmts[0].loops) for nest in parts) != buffer.numel:
             raise Illegal(f"{self.at} is not written in parts that are plain assignments; splice before fusing")
         sources = frozenset().union(*(nest.reads for nest in parts))
-        passed = program.steps[program.position(parts[0]) : program.position(parts[-1]) + 1]
-        if any(name in step.reads or step.writes & sources for step in passed):
+        passed = program.position(parts[0]), program.position(parts[-1]) + 1
+        if program.readers([name], *passed) or program.writers(sources, *passed):
             raise Illegal(f"{self.at} is read, or what it is made from is overwritten, between its parts")
         loops = tuple(Loop(f"i{place}", size) for place, size in enumerate(buffer.shape) if size > 1)
         index = tuple(Var(f"i{place}") if size > 1 else ZERO for place, size in enumerate(buffer.shape))
@@ -117,9 +120,7 @@ class Absorb(Move):
         alone = len(source.stmts) == len(statistic.targets) == 1 and program.written_once(self.tensor)
         if not (alone and statistic.reduces):
             raise Illegal(f"{self.tensor} must be a reduction of one value, alone in its nest")
-        if any(
-            step.writes & source.reads for step in program.steps[program.position(source) : program.position(reader)]
-        ):
+        if program.writers(source.reads, program.position(source), program.position(reader)):
             raise Illegal(f"what {self.tensor} is made from is overwritten before {self.at}")
 
         (load,), buffer = loads, program.buffers[self.tensor]
@@ -130,7 +131,7 @@ class Absorb(Move):
         own = replace(own, targets=(name,), index=stmt.index, loops=loops)
         stmts = (each.map(lambda expr: rewrite(expr, {load: own.store}.get)) for each in reader.stmts)  # type: ignore[arg-type]
         buffers = {name: Buffer.dense(buffer.dtype, program.buffers[stmt.name].shape)}
-        return program.swap(reader, check(replace(reader, stmts=(own, *stmts))), buffers=buffers).pruned()
+        return program.swap(reader, check(replace(reader, stmts=(own, *stmts))), buffers=buffers).pruned([self.tensor])
 
     def _bindings(self, program: Program, load: Load) -> dict[str, Expr]:
         """Each of the statistic's loops in terms of the reader's."""
@@ -153,5 +154,5 @@ class Absorb(Move):
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         for stmt in nest.stmts:
             if stmt.reduces:
-                made = sorted(stmt.reads - nest.writes - {*program.inputs})
+                made = sorted(name for name in stmt.reads - nest.writes if name not in program.inputs)
                 yield from (cls(program.label(nest, stmt), tensor) for tensor in made)

@@ -1,6 +1,6 @@
 """Pushes sums, means and average pools through the contractions that feed them, and skips what a mask drops."""
 
-from hotloop.tools.ir.program import Program
+from hotloop.tools.ir.program import Nest, Program, fresh
 from hotloop.tools.moves import Distribute, Factor, Fuse
 from hotloop.tools.moves.masks import Skip
 from hotloop.tools.schedules.script import Script
@@ -13,14 +13,11 @@ def push_sums(script: Script) -> Script:
             continue
         if not (pushed := script.attempt(Fuse(at), Distribute(at))):
             continue
-        product = next(
-            name for name in pushed.program.buffers if name not in script.program.buffers
-        )  # the first new one
-        nest = pushed.nest(product)
-        distributed = len(pushed.moves)
+        product = fresh(f"{script.program.find(at)[1].name}_dot", script.program.buffers)
+        nest, distributed = pushed.nest(product), pushed
         for loop in nest.ordered(nest.carried(nest.stmts[0])):
             pushed = pushed.attempt(Factor(product, loop)) or pushed
-        if len(pushed.moves) > distributed:
+        if pushed is not distributed:
             script = pushed
     return script
 
@@ -35,6 +32,6 @@ def skip_masked(script: Script) -> Script:
 def applies(program: Program) -> bool:
     start = Script(program)
     products = [nest for nest in program.nests if product_of(nest)]
-    pairs = ((first, then) for first in products for then in program.nests if first.writes & then.reads)
+    pairs = ((first, then) for first in products for then in program.readers(first.writes) if isinstance(then, Nest))
     masked = (start.attempt(Fuse(program.label(then)), Skip(program.label(first))) for first, then in pairs)
-    return bool(push_sums(start).moves) or any(masked)
+    return push_sums(start) is not start or any(masked)

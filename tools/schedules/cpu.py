@@ -9,7 +9,7 @@ import math
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.moves import Fuse, Interchange, Map, Merge, Split, SplitReduction
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
@@ -86,9 +86,9 @@ def _fuse(script: Script, target: Target) -> Script:
         if stmt.reduces and len(nest.loops) > 1 and not _parallel(nest) and _points(nest) >= _THREADED_POINTS:
             # A total over all rows can join the nest of those rows once each row has a total of its own.
             rows = script.attempt(SplitReduction(at, (nest.loops[0].name,))) or script
-            for part in set(rows.labels) - set(script.labels):
-                if (joined := _join(rows, part, target)) is not rows:
-                    script = joined
+            part = fresh(f"{stmt.name}_part", script.program.buffers)
+            if rows is not script and (joined := _join(rows, part, target)) is not rows:
+                script = joined
         script = _join(script, at, target)
     return script
 
@@ -99,7 +99,7 @@ def _join(script: Script, at: str, target: Target) -> Script:
         nest = fused.nest(at)
         if _starved(fused.program, nest, target):
             break
-        parts = [each for each in script.program.nests if each.writes & nest.writes]
+        parts = [each for each in script.program.writers(nest.writes) if isinstance(each, Nest)]
         if _traffic(fused.program, nest) > 2 * sum(_traffic(script.program, part) for part in parts):
             break
         script = fused

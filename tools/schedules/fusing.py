@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.program import Nest
 from hotloop.tools.moves import Fuse, Inline, Online
 from hotloop.tools.schedules.script import Script
 
@@ -15,7 +15,7 @@ def drop_copies(script: Script) -> Script:
     """Where a tensor is made only to be copied, the copy computes it instead."""
     for nest in list(script.program.nests):
         value = nest.stmts[0].values[0]
-        if isinstance(value, Load) and not nest.stmts[0].reducer and _readers(script.program, value.name) == 1:
+        if isinstance(value, Load) and not nest.stmts[0].reducer and len(script.program.readers([value.name])) == 1:
             script = script.attempt(Inline(value.name)) or script
     return script
 
@@ -45,14 +45,10 @@ def inline_cheap(script: Script, may_inline_into: Callable[[Nest], bool]) -> Scr
         if name not in program.stored:
             continue
         nest, stmt = program.find(name)
-        readers = [other for other in program.nests if name in other.reads and other is not nest]
+        readers = [other for other in program.readers([name]) if isinstance(other, Nest) and other is not nest]
         sources = sum(program.buffers[source].nbytes for source in stmt.reads)
         # A nest that does more than this one statement reads the sources either way.
         stored = program.buffers[name].nbytes * (1 + len(readers)) + sources * (len(nest.stmts) == 1)
         if not stmt.reads & nest.writes and sources * len(readers) < stored and all(map(may_inline_into, readers)):
             script = script.attempt(Inline(name)) or script
     return script
-
-
-def _readers(program: Program, tensor: str) -> int:
-    return sum(tensor in step.reads for step in program.steps)

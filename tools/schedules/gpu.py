@@ -4,8 +4,9 @@ from dataclasses import fields
 from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import TritonWriter
-from hotloop.tools.ir.program import Illegal, Nest, Program
-from hotloop.tools.moves import Accumulate, Fission, Fuse, Recompute
+from hotloop.tools.ir.contraction import Contraction
+from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
+from hotloop.tools.moves import Accumulate, Fission, Fuse, Library, Recompute
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
 from hotloop.tools.schedules.algebra import push_sums, skip_masked
@@ -13,12 +14,13 @@ from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, make_online
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.streaming import Streaming
-from hotloop.tools.schedules.tensor_core import Gemm, product_of
+from hotloop.tools.schedules.tensor_core import TILE_KNOBS, Gemm, product_of, shape_of
 from hotloop.tools.target import Target
 
 
-def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
-    return _Scheduler(target, knobs).run(Script(program))
+def schedule(script: Script, target: Target, knobs: Knobs) -> Script:
+    """A product's own knob is `shared`, `library`, or the values of TILE_KNOBS, as in 128x256x64x3x8x0x1."""
+    return _Scheduler(script.program, target, knobs).run(script)
 
 
 def settings(kind: Any, knobs: Knobs) -> Any:
@@ -26,14 +28,15 @@ def settings(kind: Any, knobs: Knobs) -> Any:
 
 
 class _Scheduler:
-    def __init__(self, target: Target, knobs: Knobs) -> None:
+    def __init__(self, program: Program, target: Target, knobs: Knobs) -> None:
         self.target = target
-        self.gemm: Gemm = settings(Gemm, knobs)
+        products = tensor_core.products_by_knob(program)
+        self.choices = {shape_of(parts): str(knobs[knob]) for knob, parts in products.items() if knob in knobs}
         self.streaming: Streaming = settings(Streaming, knobs)
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
-        script = make_online(self.accumulate(drop_copies(script)))
+        script = make_online(self.accumulate(drop_copies(self.call_libraries(script))))
         if self.knobs.get("algebra"):
             script = skip_masked(fuse_forward(push_sums(script), self.accept))
         else:
@@ -55,14 +58,27 @@ class _Scheduler:
             position += 1
         return script
 
+    def gemm(self, parts: Contraction) -> Gemm:
+        choice = self.choices.get(shape_of(parts), "")
+        own = dict(zip(TILE_KNOBS, map(int, choice.split("x")), strict=True)) if choice[:1].isdigit() else {}
+        return settings(Gemm, {**self.knobs, **own})
+
+    def call_libraries(self, script: Script) -> Script:
+        for at in script.labels if "library" in self.choices.values() else ():
+            if (parts := product_of(script.nest(at))) and self.choices.get(shape_of(parts)) == "library":
+                script = script.attempt(Library(at)) or script
+        return script
+
     def accumulate(self, script: Script) -> Script:
         """A library adds a residual to its product where that saves a kernel."""
         for at in script.labels:
-            followed = any(at in nest.reads for nest in script.program.nests)
+            followed = any(isinstance(step, Nest) for step in script.program.readers([at]))
             if followed or not (moved := script.attempt(Accumulate(at))):
                 continue
-            copies = [nest for nest in moved.program.nests if not nest.writes <= script.program.buffers.keys()]
-            if all(self.with_follower(moved, copy) for copy in copies):
+            added = moved.program.writers(
+                [fresh(f"{name}_copy", script.program.buffers) for name in script.nest(at).reads]
+            )
+            if all(self.with_follower(moved, copy) for copy in added):
                 script = moved
         return script
 
@@ -75,7 +91,7 @@ class _Scheduler:
 
     def pack(self, script: Script, at: str) -> Script:
         parts = product_of(script.nest(at))
-        if not parts or not (move := tensor_core.packing(script.program, parts, self.gemm)):
+        if not parts or not (move := tensor_core.packing(script.program, parts, self.gemm(parts))):
             return script
         script = script.then(move)
         if tensor_core.splits_depth(parts, self.target) > 1:
@@ -94,13 +110,13 @@ class _Scheduler:
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
         if parts := product_of(nest):
-            return tensor_core.plan(program, parts, self.target, self.gemm)
+            return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         return streaming.plan(program, nest, self.target, self.streaming)
 
-    def with_follower(self, script: Script, nest: Nest) -> Script | None:
+    def with_follower(self, script: Script, nest: Step) -> Script | None:
         program = script.program
-        for later in program.steps[program.position(nest) + 1 :]:
-            if isinstance(later, Nest) and later.reads & nest.writes and producer_of(program, later) is nest:
+        for later in program.readers(nest.writes, program.position(nest) + 1):
+            if isinstance(later, Nest) and producer_of(program, later) is nest and not product_of(later):
                 at = program.label(later)
                 if (fused := script.attempt(Fuse(at))) and self.accept(script, fused, at):
                     return fused
@@ -120,16 +136,13 @@ class _Scheduler:
         return self.runs_well(after, at)
 
     def runs_well(self, after: Script, at: str) -> bool:
-        """Whether a nest can be tiled well, and written as Triton."""
+        """Whether a nest can be tiled well, and with `try_fusions` also written as Triton, which is slow to learn."""
         nest = after.nest(at)
         try:
             tiling = self.plan(after.program, nest)
-            if tiling.efficient:
-                position = after.program.position(nest)
+            if tiling.efficient and self.knobs.get("try_fusions"):
                 tiled = tile(after, after.program.label(nest), tiling).program
-                TritonWriter(
-                    tiled, list(tiled.nests)[sum(isinstance(s, Nest) for s in tiled.steps[:position])]
-                ).statements()
+                TritonWriter(tiled, tiled.steps[after.program.position(nest)]).statements()
         except Illegal:
             return False
         return tiling.efficient
@@ -137,7 +150,8 @@ class _Scheduler:
 
 def second_passes(program: Program, nest: Nest) -> list[str]:
     """The tensors that a nest reads back whole from a contraction's epilogue, which has also reduced them."""
-    sources = [other for other in program.nests if other is not nest and len(other.writes & nest.reads) > 1]
+    nests = (step for step in program.writers(nest.reads) if isinstance(step, Nest) and step is not nest)
+    sources = [other for other in nests if len(other.writes & nest.reads) > 1]
     found = [stmt for other in sources if product_of(other) for stmt in other.stmts if stmt.name in nest.reads]
     return [stmt.name for stmt in found if not stmt.reducer]
 

@@ -1,12 +1,14 @@
 """Which GPU schedules are worth trying for a program, and the settings to start from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.schedules import algebra, gpu, persistent
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
-from hotloop.tools.schedules.tensor_core import product_of
+from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
 from hotloop.tools.target import Target
 
 # Baselines that err by more than this have probably rounded their operands to TF32 or shorter, which one float16
@@ -29,7 +31,7 @@ _TILE = {
     "transposed": (0, 1),
     "steps": (1, 2, 4, 8),
 }
-# The best few on an H100, in the order of _TILE.
+# The best few on an H100, in the order of TILE_KNOBS.
 _SEED_TILES = {
     # Pipelined loads skip the L1 cache, where overlapping windows of few channels would hit. One stage uses it.
     "few channels": [
@@ -54,6 +56,7 @@ _SEED_TILES = {
     ],
     "f16x3": [(128, 128, 64, 3, 8, 0, 1), (128, 64, 32, 3, 4, 0, 1)],
 }
+_OWN_KNOBS = 4  # products of further shapes share the common tile
 _WHY = {
     "f16": "contractions on tensor cores with 16-bit operands, as accurate as TF32",
     "f16x3": "contractions on tensor cores as three float16 products, at float32 accuracy",
@@ -67,7 +70,9 @@ _LIBRARY = Strategy(
 
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
-    return (persistent if knobs.get("persist") else gpu).schedule(program, target, knobs)
+    if knobs.get("persist"):
+        return persistent.schedule(program, target, knobs)
+    return gpu.schedule(Script(program), target, knobs)
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
@@ -112,15 +117,25 @@ def _is_thin(parts: Contraction) -> bool:
     return len(parts.depth) == batch == 1 and not parts.taps and min(rows, columns) <= 128 and depth >= 1024
 
 
-def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Strategy:
+def _seed_tiles(parts: Contraction, arithmetic: str) -> Sequence[tuple[int, ...]]:
     nest = parts.nest
     length, channels = nest.volume(parts.depth), nest.extents[parts.depth[-1]]
     kind = "few channels" if parts.taps and channels <= 16 else "short sum" if length <= 128 else arithmetic
-    if kind == "f16" and _is_thin(parts):
-        kind = "thin"
+    return _SEED_TILES["thin" if kind == "f16" and _is_thin(parts) else kind]
+
+
+def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Strategy:
+    tiles = _seed_tiles(parts, arithmetic)
+    products = dict(islice(products_by_knob(program).items(), _OWN_KNOBS))
+    suited = {knob: _seed_tiles(each, arithmetic) for knob, each in products.items() if len(products) > 1}
+    own = {knob: ("shared", *("x".join(map(str, tile)) for tile in found), "library") for knob, found in suited.items()}
     fixed: Knobs = {"arithmetic": arithmetic, "fuse_reductions": 1, "recompute": 0, **_STREAMING_SEEDS[0]}
-    seeds: list[Knobs] = [{**dict(zip(_TILE, tile, strict=True)), **fixed} for tile in _SEED_TILES[kind]]
-    if length <= 256 and sum(bool(each.stmts[0].reducer) for each in program.nests) > 2:  # perhaps a norm follows
+    fixed = {**fixed, **dict.fromkeys(own, "shared")}
+    seeds: list[Knobs] = [{**dict(zip(TILE_KNOBS, tile, strict=True)), **fixed} for tile in tiles]
+    reductions = sum(bool(each.stmts[0].reducer) for each in program.nests)
+    if parts.nest.volume(parts.depth) <= 256 and reductions > 2:  # perhaps a norm follows
         seeds = [{**seed, "recompute": 1} for seed in seeds] + seeds[:2]
+    if unlike := {knob: own[knob][1] for knob, found in suited.items() if found is not tiles}:
+        seeds.append({**seeds[0], **unlike})
     space: Space = {**_TILE, **_STREAMING, "arithmetic": (arithmetic,), "fuse_reductions": (0, 1), "recompute": (0, 1)}
-    return Strategy(f"tensor-{arithmetic}", _WHY[arithmetic], space, tuple(seeds))
+    return Strategy(f"tensor-{arithmetic}", _WHY[arithmetic], {**space, **own}, tuple(seeds))

@@ -85,8 +85,7 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings: Settings = gpu.settings(Settings, knobs)
     script = _without_copies(Script(program))
     if _wants_tensor_cores(program):
-        tiled = gpu.schedule(script.program, target, {**_SMALL_DOT, **knobs})
-        script = Script(tiled.program, script.moves + tiled.moves)
+        script = gpu.schedule(script, target, {**_SMALL_DOT, **knobs})
     else:
         script = _tiled(_shortened(script), target, settings)
     choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
@@ -110,7 +109,7 @@ def _without_copies(script: Script) -> Script:
             for name in sorted(stmt.reads):
                 script = script.attempt(InPlace(name)) or script
     for name in program.buffers:
-        if name not in program.inputs and sum(name in step.writes for step in program.steps) == 2:
+        if len(program.writers([name])) == 2 and name not in program.inputs:
             script = script.attempt(Splice(name), Inline(name)) or script
     return script
 
@@ -163,7 +162,7 @@ def _is_epilogue(producer: Nest, fused: Nest) -> bool:
 
 def _is_cheap(program: Program, nest: Nest) -> bool:
     stmt = nest.stmts[0]
-    readers = [each for each in program.nests if stmt.name in each.reads]
+    readers = [each for each in program.readers([stmt.name]) if isinstance(each, Nest)]
     values = [value for each in (nest, *readers) for other in each.stmts for value in other.values]
     return max(value.size for value in values) <= _MOST_INLINED and not any(map(_slides, readers))
 
@@ -210,7 +209,7 @@ def _tiling(program: Program, nest: Nest, settings: Settings) -> Tiling | None:
     points = [nest.volume(nest.loops_of(use.load)) for use in uses]
     full = [use for use, count in zip(uses, points, strict=True) if count == max(points)]
     largest, depth = full[0], power_of_two(nest.volume(summed))
-    constant = largest.load.name in program.inputs and not any(largest.load.name in s.writes for s in program.steps)
+    constant = largest.load.name in program.inputs and not program.writers([largest.load.name])
     kilobytes = settings.tile_kb if constant else settings.late_kb
     elements = kilobytes * 1024 // power_of_two(sum(use.buffer.itemsize for use in full))
     if any(stmt.when for stmt in nest.stmts) and not summed:  # it writes a few elements of many

@@ -1,7 +1,8 @@
 """A program together with the moves that led to it, and the terms in which a search asks for one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.moves import Move
@@ -23,13 +24,21 @@ class Strategy:
 @dataclass(frozen=True)
 class Script:
     program: Program
-    moves: tuple[Move, ...] = ()
+    _history: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # the history before, then the last moves
+
+    @property
+    def moves(self) -> tuple[Move, ...]:
+        runs, history = [], self._history
+        while history:
+            history, *last = history
+            runs.append(last)
+        return tuple(move for run in reversed(runs) for move in run)
 
     def then(self, *moves: Move) -> "Script":
         program = self.program
         for move in moves:
             program = move.apply(program)
-        return Script(program, self.moves + moves)
+        return Script(program, (self._history, *moves))
 
     def attempt(self, *moves: Move) -> "Script | None":
         try:

@@ -29,6 +29,9 @@ class Gemm:
     steps: int = 1  # tiles of rows for each program, when one dot takes the whole sum and the other operand can stay
 
 
+TILE_KNOBS = ("block_m", "block_n", "block_k", "stages", "warps", "transposed", "steps")
+
+
 def product_of(nest: Nest) -> Contraction | None:
     """The nest's first statement, if it is a contraction that is large enough in every direction for tensor cores."""
     try:
@@ -38,6 +41,22 @@ def product_of(nest: Nest) -> Contraction | None:
     sides = sorted((nest.volume(parts.rows), nest.volume(parts.columns)))
     plain = parts.depth == parts.summed and all(operand.loads for operand in parts.operands)
     return parts if plain and sides[0] >= 4 and sides[1] >= 8 and nest.volume(parts.depth) >= 4 else None
+
+
+def shape_of(parts: Contraction) -> tuple[int, ...]:
+    """Its sizes, which fusing and packing keep. Products of one shape share their choices."""
+    nest = parts.nest
+    depth = nest.volume(parts.depth[:-1]) * -(-nest.extents[parts.depth[-1]] // 8)
+    return (*map(nest.volume, (parts.batch, parts.rows, parts.columns)), depth)
+
+
+def products_by_knob(program: Program) -> dict[str, Contraction]:
+    """One product of each shape, under the name of its own knob. `product1` has the most work in all."""
+    alike: dict[tuple[int, ...], list[Contraction]] = {}
+    for parts in filter(None, map(product_of, program.nests)):
+        alike.setdefault(shape_of(parts), []).append(parts)
+    ranked = sorted(alike, key=lambda shape: -math.prod(shape) * len(alike[shape]))
+    return {f"product{rank}": alike[shape][0] for rank, shape in enumerate(ranked, 1)}
 
 
 def twins(program: Program, parts: Contraction) -> list[Contraction]:

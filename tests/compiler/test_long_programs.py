@@ -1,0 +1,66 @@
+"""The work of building a candidate grows in step with the program."""
+
+import cProfile
+import pstats
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import Function
+
+from hotloop.tools import compiler
+from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.program import Program
+from hotloop.tools.target import H100, detect
+
+
+def blocks(count):
+    def forward(x, w):
+        for _ in range(count):
+            x = x + F.linear(F.rms_norm(x, (64,)).tanh(), w)
+        return x
+
+    return compiler.trace(Function(forward), [torch.empty(shape, device="meta") for shape in [(512, 64), (64, 64)]])
+
+
+@pytest.fixture(scope="module")
+def traces():
+    return [blocks(count) for count in (8, 16, 32)]
+
+
+@pytest.mark.parametrize("knobs", [{}, {"library": 1}, {"fuse": 1}], ids=["kernels", "library", "cpu"])
+def test_each_further_block_costs_as_many_calls_as_the_one_before(traces, knobs):
+    target, calls = detect("cpu") if "fuse" in knobs else H100, []
+    for trace in [traces[0], *traces]:  # the first fills the caches
+        trace.start(True)
+        with cProfile.Profile() as profile:
+            compiler.rebuild(trace, target, compiler.build(trace, target, knobs).recipe)
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[3] - calls[2] < 2.1 * (calls[2] - calls[1])
+
+
+def test_the_index_of_steps_agrees_with_a_plain_list():
+    chance, names = random.Random(0), [f"t{number}" for number in range(12)]
+
+    def step():
+        return Call(
+            tuple(chance.sample(names, chance.randint(1, 2))), "aten.op.default", tuple(chance.sample(names, 2))
+        )
+
+    listed = [step() for _ in range(30)]
+    versions = [(Program({}, (), (), listed), listed)]
+    for _ in range(400):
+        program, listed = chance.choice(versions[-5:])
+        at, new = chance.randrange(len(listed)), [step() for _ in range(chance.choice([0, 1, 1, 2, 3]))]
+        new += [listed[at]] * (chance.random() < 0.2)
+        versions.append((program.swap(listed[at], *new), [*listed[:at], *new, *listed[at + 1 :]]))
+    for program, listed in versions:
+        start, stop, asked = (
+            chance.randrange(len(listed)),
+            chance.randrange(len(listed) + 2),
+            {*chance.sample(names, 2)},
+        )
+        assert list(program.steps) == listed and list(map(program.position, listed)) == list(range(len(listed)))
+        assert program.readers(asked, start, stop) == [each for each in listed[start:stop] if each.reads & asked]
+        assert program.writers(asked, start) == [each for each in listed[start:] if each.writes & asked]
