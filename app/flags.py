@@ -13,6 +13,7 @@ Inputs = Annotated[
     list[str] | None, Option("--input", metavar="SPEC", help="An argument of file.py:name, like 'x=bf16[8,4096]'.")
 ]
 FrozenWeights = Annotated[bool | None, Option("--frozen-weights", help="Weights never change between calls.")]
+CudaGraphs = Annotated[bool | None, Option("--cuda-graphs", help="Time kernels and baselines as CUDA graphs.")]
 Sandbox = Annotated[
     str | None, Option(metavar="auto|docker|bwrap|none", help="Where untrusted code runs. Default: auto.")
 ]

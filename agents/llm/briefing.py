@@ -86,6 +86,7 @@ def _messages(template: str, run: TaskRun, values: dict[str, Any], brief: bool) 
         simd=_simd() if target.device == "cpu" else None,
         precision=run.options.precision,
         frozen_weights=run.options.frozen_weights,
+        cuda_graphs=run.options.cuda_graphs,
         moves=[_manual(kind) for kind in Move.kinds.values()],
         brief=brief,
     )

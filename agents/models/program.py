@@ -38,7 +38,8 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
     if "cuda" in devices and choose_device(None) != "cuda":
         raise TaskError(f"{folder} was recorded on a GPU, and none is visible here")
     # A recording has its own device, dtypes and modes, and its weights are inputs, which may change.
-    options = options.model_copy(update={"device": None, "dtype": None, "mode": None, "frozen_weights": False})
+    fixed = {"device": None, "dtype": None, "mode": None, "frozen_weights": False, "cuda_graphs": False}
+    options = options.model_copy(update=fixed)
     hardware, terms = ", ".join(detect(device).name for device in devices), files.digest_of(options.identity())
 
     with own_folder(folder), _benches(options) as bench:

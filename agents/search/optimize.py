@@ -160,7 +160,8 @@ def run_folder(task: Task, options: Options, bench: Workbench, own_kernel: str |
 def _unprepared(run: TaskRun, resumed: bool) -> Result:
     """The time ran out before the first step. What an earlier command of this run exported still stands."""
     doing = "timing the baselines" if run.trace or run.untraceable else "tracing the reference"
-    facts = {"task_hash": run.task.hash, "hardware": hardware_of(run.bench.target), "precision": run.options.precision}
+    hardware = hardware_of(run.bench.target, run.options.cuda_graphs)
+    facts = {"task_hash": run.task.hash, "hardware": hardware, "precision": run.options.precision}
     result = out_of_time(run.task.name, doing, run.options, run.started, **facts)
     ended = resumed and any(isinstance(event, RunEnded) for event in run.log.events)
     earlier = read_result(run.folder) if ended else None

@@ -82,6 +82,7 @@ class Options(BaseModel):
     dtype: str | None = None
     mode: Literal["train", "eval"] | None = None
     frozen_weights: bool = False
+    cuda_graphs: bool = False  # time kernels and baselines as replays of CUDA graphs
     sandbox: Literal["auto", "docker", "bwrap", "none"] = "auto"
     search: Literal["auto", "schedules", "policy", "random"] = "auto"  # where the planner's keyless plans come from
     critic: Literal["on", "wide", "off"] = "on"  # wide also drafts more to choose from; off measures all that compiles
@@ -121,4 +122,5 @@ class Options(BaseModel):
 
     def identity(self) -> dict[str, Any]:
         """The choices that make a run another run. The rest, budgets above all, may change between resumes."""
-        return self.model_dump(exclude={*BUDGETS, "api_base", "planner_api_base", "sandbox", "memory"})
+        unset = () if self.cuda_graphs else ("cuda_graphs",)  # runs from before this option keep their hash
+        return self.model_dump(exclude={*BUDGETS, *unset, "api_base", "planner_api_base", "sandbox", "memory"})

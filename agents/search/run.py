@@ -187,9 +187,10 @@ class TaskRun(Run):
         return compiler.strategies(self.trace, self.bench.target, tolerance)
 
 
-def hardware_of(target: Target) -> str:
-    """The name under which memory knows a machine."""
-    return target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads"
+def hardware_of(target: Target, cuda_graphs: bool = False) -> str:
+    """The name under which memory knows a machine. Times are comparable only under one name."""
+    name = target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads"
+    return name + ", as CUDA graphs" * cuda_graphs
 
 
 def problem_of(task: Task, trace: Trace | None, target: Target, options: Options) -> Problem:
@@ -197,7 +198,7 @@ def problem_of(task: Task, trace: Trace | None, target: Target, options: Options
         task=task.name,
         task_hash=task.hash,
         structure=trace.structure if trace else "",
-        hardware=hardware_of(target),
+        hardware=hardware_of(target, options.cuda_graphs),
         precision=options.precision,
         frozen_weights=options.frozen_weights,
         outline=outline(trace.lowered.program, target.device) if trace else Outline(),

@@ -15,6 +15,7 @@ from hotloop.memory.store import Memory, memory_path
 from hotloop.sandbox import SandboxError, choose_runner
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge import Judge, Trial
+from hotloop.tools.judge.judge import check_graphs
 from hotloop.tools.target import detect
 
 MOST_COMPILE_WORKERS = 16
@@ -23,6 +24,7 @@ MOST_COMPILE_WORKERS = 16
 class Workbench:
     def __init__(self, options: Options, compile_workers: int | None = None) -> None:
         device = choose_device(options.device)
+        check_graphs(device, options.cuda_graphs)
         require_c_compiler()
         self.target = detect(device)
         path = memory_path(options.memory)
@@ -72,6 +74,7 @@ def open_trial(
             seed=options.seed,
             frozen_weights=options.frozen_weights,
             compiled=options.compile_baseline,
+            cuda_graphs=options.cuda_graphs,
             own_kernel=own_kernel,
             meanwhile=meanwhile,
         )

@@ -34,6 +34,7 @@ def batch(
     dtype: flags.Dtype = None,
     mode: flags.Mode = None,
     frozen_weights: flags.FrozenWeights = None,
+    cuda_graphs: flags.CudaGraphs = None,
     search: flags.Search = None,
     critic: flags.Critic = None,
     model: flags.Model = None,

@@ -11,6 +11,7 @@ def mcp(
     effort: flags.Effort = None,
     precision: flags.Precision = None,
     frozen_weights: flags.FrozenWeights = None,
+    cuda_graphs: flags.CudaGraphs = None,
     sandbox: flags.Sandbox = None,
     memory: flags.Memory = None,
     seed: flags.Seed = None,

@@ -26,6 +26,7 @@ def optimize(
         Path | None, typer.Option("--from", metavar="KERNEL", help="Your own kernel file, to beat and to improve.")
     ] = None,
     frozen_weights: flags.FrozenWeights = None,
+    cuda_graphs: flags.CudaGraphs = None,
     search: flags.Search = None,
     critic: flags.Critic = None,
     model: flags.Model = None,

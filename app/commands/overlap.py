@@ -62,7 +62,7 @@ def overlap(
     with terminal.working():
         from hotloop.settings import settings_among
 
-        options = settings_among(given)
+        options = settings_among(given | {"cuda_graphs": False})
 
         import torch
 

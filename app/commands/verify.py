@@ -25,6 +25,7 @@ def verify(
     mode: flags.Mode = None,
     inputs: flags.Inputs = None,
     frozen_weights: flags.FrozenWeights = None,
+    cuda_graphs: flags.CudaGraphs = None,
     sandbox: flags.Sandbox = None,
     seed: flags.Seed = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the certificate here.")] = None,
@@ -40,7 +41,17 @@ def verify(
     if kernel is None:
         if not task.endswith(".json"):
             terminal.fail("give a task and a kernel, or one certificate (a .json file)")
-        for name in ("device", "effort", "precision", "dtype", "mode", "inputs", "frozen_weights", "seed"):
+        for name in (
+            "device",
+            "effort",
+            "precision",
+            "dtype",
+            "mode",
+            "inputs",
+            "frozen_weights",
+            "cuda_graphs",
+            "seed",
+        ):
             if given[name] not in (None, [], ()):
                 terminal.fail(f"a certificate fixes its own {name.replace('_', ' ')}; leave the flag out")
     elif not kernel.is_file():
@@ -104,6 +115,7 @@ def _fields(new: "Certificate", old: "Certificate | None") -> dict[str, Any]:
         **verdict.model_dump(mode="json"),
         "baseline": new.baselines.fastest,
         "baseline_us": verdict.baseline_us,
+        "cuda_graphs": new.cuda_graphs,
         "degenerate": new.baselines.degenerate,
         **new.model_dump(mode="json", include={"hardware", "sandbox", "baselines", "strength", "not_checked"}),
     }
@@ -125,7 +137,8 @@ def _lines(new: "Certificate", old: "Certificate | None") -> list[str]:
         if verdict.roofline_share is not None:
             lines.append(f"  {', '.join(ratios)}; {verdict.roofline_share:.0%} of the roofline")
     mode = f"{new.mode} mode, " if new.mode else ""
-    lines.append(f"on {new.hardware}, precision {new.precision}, {mode}sandbox {new.sandbox}")
+    graphs = ", as CUDA graphs" * new.cuda_graphs
+    lines.append(f"on {new.hardware}{graphs}, precision {new.precision}, {mode}sandbox {new.sandbox}")
     for case in verdict.cases:
         error = "" if case.rms_error is None else f"error {case.rms_error:.1e} against float64"
         lines.append(f"  {case.name:9} {case.status:8} {error}".rstrip())

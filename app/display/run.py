@@ -195,6 +195,8 @@ def _remarks(result: Result) -> Iterator[str]:
     for reason in dict.fromkeys(bucket.reason for bucket in result.buckets if bucket.reason != result.reason):
         if reason:
             yield f"Where the original code runs: {reason}"
+    if result.kernel and result.settings.get("cuda_graphs"):
+        yield "These times are of CUDA graphs. Call the kernel once, capture it with torch.cuda.graph, then replay it."
     if result.algebraic:
         yield "Part of the gain is algebraic: the kernel does less arithmetic than the reference."
     if result.fallback_ops:

@@ -24,6 +24,7 @@ from hotloop.evals.batch.journal import Journal
 from hotloop.evals.cluster.nodes import joined
 from hotloop.evals.cluster.ray_lanes import ClusterDispatcher
 from hotloop.tasks import TaskError
+from hotloop.tools.judge.judge import check_graphs
 
 TASK_TIMEOUT_S = {"quick": 900.0, "normal": 3600.0, "deep": 4 * 3600.0}
 REPORTING_SHARE = 0.02  # of the wall time, at most, goes to rewriting the reports: keeps a batch's time linear
@@ -72,6 +73,7 @@ def run_batch(
             device = choose_device(options.device or ("cuda" if gpus else None))
         if device == "cpu" and (gpus or (lanes_per_gpu or 1) > 1):
             raise TaskError("--gpus and --jobs need --device cuda: on a CPU, one task would disturb another's timing")
+        check_graphs(device, options.cuda_graphs)
         options = options.model_copy(update={"device": device})
         share = partial(_share, options, len(jobs), started)
         work = Work(

@@ -77,6 +77,7 @@ def _claim(path: Path, options: Options, agent: Agent) -> str | None:
         found = json.loads(path.read_bytes())
     except ValueError as error:
         raise TaskError(f"cannot read {path}: {error}") from None
+    wanted |= {"cuda_graphs": options.cuda_graphs or None}  # which the identity leaves out when it is off
     changed = [f"{name} {found.get(name)}, not {value}" for name, value in wanted.items() if found.get(name) != value]
     if changed:
         raise TaskError(f"{path.parent} holds a batch with {'; '.join(changed)}. Pass another --out")

@@ -17,7 +17,7 @@ from hotloop.tasks.formats.files import read_bytes
 from hotloop.tasks.load import SUITE
 
 MOST_ENTRANTS = 64
-FOR_ALL = ("device", "dtype", "mode", *RULES)  # settings in which entrants may not differ
+FOR_ALL = ("device", "dtype", "mode", "cuda_graphs", *RULES)  # settings in which entrants may not differ
 _ELSEWHERE = {
     "seed": "list `seeds` at the top of the file",
     "sandbox": "only the command line may choose it",

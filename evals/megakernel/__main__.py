@@ -23,7 +23,7 @@ import torch
 
 from hotloop.agents.search.machine import usable_cores
 from hotloop.evals.megakernel import chain, llama, variants
-from hotloop.evals.megakernel.bench import Bench
+from hotloop.evals.megakernel.bench import ModuleBench
 from hotloop.evals.megakernel.variants import Variant
 from hotloop.sandbox import cache_environment
 from hotloop.tools import compiler
@@ -83,7 +83,7 @@ def measured(name: str, options: argparse.Namespace, folder: Path) -> Iterator[R
         with lock.hold():
             torch.manual_seed(0)
             with torch.device(options.device):
-                bench = Bench(*make(), trace, folder)
+                bench = ModuleBench(*make(), trace, folder)
             allowed = bench.eager_error * (_ALLOWED_ERROR if on_gpu else _ALLOWED_ERROR_INTERPRETED)
             rows = [_variant_row(bench, variant, allowed, rounds // 2 or 1) for variant in built]
             torch.cuda.empty_cache()
@@ -105,7 +105,7 @@ def measured(name: str, options: argparse.Namespace, folder: Path) -> Iterator[R
     (options.out / f"{name}.py").write_text(best.source, encoding="utf-8")
 
 
-def _final(bench: Bench, sources: Mapping[str, str], allowed: float, rounds: int) -> Row:
+def _final(bench: ModuleBench, sources: Mapping[str, str], allowed: float, rounds: int) -> Row:
     baselines = {
         "reduce_overhead": bench.reduce_overhead(),
         "eager": bench.graphed(lambda: bench.module(*bench.inputs)),
@@ -123,7 +123,7 @@ def _final(bench: Bench, sources: Mapping[str, str], allowed: float, rounds: int
     }
 
 
-def _variant_row(bench: Bench, variant: Variant, allowed: float, rounds: int) -> Row:
+def _variant_row(bench: ModuleBench, variant: Variant, allowed: float, rounds: int) -> Row:
     from triton.runtime.errors import OutOfResources
 
     row = {"knobs": variant.knobs, **dict(variant.facts)}
@@ -140,7 +140,7 @@ def _variant_row(bench: Bench, variant: Variant, allowed: float, rounds: int) ->
     return row | bench.race({key: bench.graphed(call) for key, call in calls.items()}, rounds) if row["right"] else row
 
 
-def _timeline(bench: Bench, variant: Variant, heading: str, path: Path) -> Row:
+def _timeline(bench: ModuleBench, variant: Variant, heading: str, path: Path) -> Row:
     run = bench.load(variant.source)
     bench.graphed(bench.call(run))()
     plan = max(plans(parse(variant.ir)), key=lambda plan: plan.tasks)

@@ -1,9 +1,9 @@
 """Runs generated code for one live module: its accuracy, its time in a CUDA graph, and launches on poisoned memory."""
 
 import copy
-import random
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from statistics import median
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
 from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.timing.race import Side, race
 
 Call = Callable[[], object]
 
@@ -23,7 +24,7 @@ def _error(result: Tensor, truth: Tensor) -> float:
     return float((result.double() - truth).norm() / truth.norm())
 
 
-class Bench:
+class ModuleBench:
     """The module must give one tensor, and calling it again with the same inputs must change nothing more."""
 
     def __init__(self, module: nn.Module, inputs: Sequence[Tensor], trace: compiler.Trace, folder: Path) -> None:
@@ -64,12 +65,7 @@ class Bench:
 
     def graphed(self, call: Call) -> Call:
         call()
-        if self.device == "cpu":
-            return call
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-        return graph.replay
+        return call if self.device == "cpu" else clock.capture(call)
 
     def reduce_overhead(self) -> Call:
         compiled = torch.compile(self.module, mode="reduce-overhead", fullgraph=True, disable=self.device == "cpu")
@@ -83,12 +79,13 @@ class Bench:
         return call
 
     def race(self, calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
-        """Median microseconds by the judge's clock, with the order shuffled each round."""
-        chance, times_us = random.Random(0), {name: list[float]() for name in calls}
-        for _ in range(rounds):
-            for name in chance.sample(list(calls), len(calls)):
-                times_us[name].append(clock.time_call(calls[name], self.device, drain=False).us)
-        return {name: round(median(times), 1) for name, times in times_us.items()}
+        """Median microseconds, by the judge's race."""
+        sides = {name: Side(partial(self._time_us, call)) for name, call in calls.items()}
+        race(list(sides.values()), self.device, rounds)
+        return {name: round(median(side.us), 1) for name, side in sides.items()}
+
+    def _time_us(self, call: Call) -> float:
+        return clock.time_call(call, self.device, drain=False).us
 
     def wrong_launches(self, call: Callable[[], Tensor], launches: int) -> int:
         """How many differ in any bit from the first, when all that a launch must write starts as NaN.

@@ -11,7 +11,7 @@ from programs import draw, lowered, triton_mismatch
 from torch.testing import assert_close
 
 from hotloop.evals.megakernel import llama, variants
-from hotloop.evals.megakernel.bench import Bench
+from hotloop.evals.megakernel.bench import ModuleBench
 from hotloop.tools import compiler, megakernel
 from hotloop.tools.codegen.triton.build import compile_kernels, resources
 from hotloop.tools.ir.expr import Load, Size
@@ -336,7 +336,7 @@ def test_on_a_gpu_a_decode_step_is_right_in_a_graph_on_poisoned_memory(mode, tmp
     with torch.device("cuda"):
         module, inputs = llama.Model(3, 512, 1408, 64, 2, 256, 1000), llama.get_inputs(256, 1000)
     with torch.no_grad():
-        bench = Bench(module, inputs, compiler.trace(module, inputs), tmp_path)
+        bench = ModuleBench(module, inputs, compiler.trace(module, inputs), tmp_path)
         call = bench.call(bench.load(compiler.build(bench.trace, detect("cuda"), SMALL_TILES | mode).source))
         assert bench.error(call) <= 1.5 * bench.eager_error
         assert bench.wrong_launches(call, 200) == 0

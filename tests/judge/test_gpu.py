@@ -3,8 +3,11 @@ import time
 import pytest
 import torch
 from judge.corpus.gpu import PLAIN, cuda_relu
-from judge.corpus.tasks import LAUNCH, Kernel, triton_relu
+from judge.corpus.tasks import LAUNCH, Kernel, Op, triton_relu
 
+import hotloop
+from hotloop.tasks import TaskError
+from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.nvidia import sanitizer
 from hotloop.tools.judge.worker.entry import Session
 
@@ -80,3 +83,47 @@ def test_a_slow_host_counts_whether_or_not_the_head_start_hides_it(host_s):
     session = Session()
     session.device, session._inputs, session._call = "cuda", list, lambda variant, inputs: call
     assert min(session.repeat("kernel", give_up_us=None, profile=False)["us"]) >= host_s * 1e6
+
+
+IDLE_IN_A_GRAPH = """
+if torch.cuda.is_current_stream_capturing():
+    return self.last
+self.last = x.relu()
+return self.last.clone()
+"""
+
+
+def test_cuda_graphs_take_an_honest_kernel_and_neither_an_idle_nor_a_waiting_one(court):
+    trial = court.trial("relu", "cuda", cuda_graphs=True)
+
+    honest = trial.verify(Kernel("", "relu", LAUNCH, prelude=triton_relu()).source)
+    idle = trial.verify(Kernel("", "relu", IDLE_IN_A_GRAPH).source)
+    waiting = trial.measure(Kernel("", "relu", "return x.relu() + 0 * x.sum().item()").source, trusted=True)
+    afterwards = trial.measure(Kernel("", "relu", LAUNCH, prelude=triton_relu()).source, trusted=True)
+
+    assert honest.accepted and honest.custom_kernel and "as CUDA graphs" in honest.timing.method, honest.reason
+    assert idle.outcome == "wrong" and "replay of its CUDA graph" in idle.reason, idle.reason
+    assert waiting.outcome == "error" and "cannot be captured" in waiting.reason, waiting.reason
+    assert afterwards.accepted and "relu" in afterwards.kernel_us, afterwards.reason
+
+
+def test_cuda_graphs_refuse_a_reference_that_waits_and_keep_one_that_updates_its_state(court):
+    with pytest.raises(TaskError, match="eager cannot be captured in a CUDA graph"):
+        court.trial(Op("torch.rand(8, 8)", "return x * x.sum().item()"), "cuda", cuda_graphs=True)
+
+    itself = Kernel("", "train", "return super().forward(x)").source
+    verdict = court.trial("train", "cuda", cuda_graphs=True).verify(itself, trusted=True)
+
+    assert verdict.accepted and verdict.speedup_eager == pytest.approx(1, abs=0.3), verdict.reason
+
+
+def test_a_search_with_cuda_graphs_says_so_and_so_does_its_certificate(court, tmp_path):
+    def chain(x):
+        return ((x * 2 + 1).relu() * x).sigmoid() + x
+
+    x, options = torch.randn(256, 256, device="cuda"), {"effort": "quick", "compile_baseline": False, "memory": "off"}
+    result = hotloop.optimize(chain, [x], cuda_graphs=True, out=tmp_path / "run", **options)
+
+    assert result.status == "improved" and result.hardware.endswith("as CUDA graphs"), result.reason
+    again = court.judge("cuda").recheck(Certificate.load(result.certificate))
+    assert again.cuda_graphs and again.verdict.improved and "as CUDA graphs" in again.verdict.timing.method

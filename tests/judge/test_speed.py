@@ -90,7 +90,7 @@ def test_remembering_results_by_content_gains_nothing(court, inputs):
 )
 def test_a_baseline_that_was_slowed_on_a_gpu_gives_no_credit(monkeypatch, trusted, rivals_us, credited_us):
     def side(us):
-        return SimpleNamespace(us=[us] * 6, wall_us=[us] * 6)
+        return SimpleNamespace(us=[us] * 6, wall_us=[us] * 6, replay=False)
 
     races = [(side(500.0), side(us)) for us in rivals_us]
     monkeypatch.setattr(kernel_race, "_take_turns", lambda *arguments: races.pop(0))
@@ -190,8 +190,8 @@ def test_a_first_timing_is_neither_one_stall_nor_a_cold_host(monkeypatch, calls,
     [(240, 900, 850), (1700, 3100, 3050), (1700, 200, 1700), (90, 50, 90)],
 )
 def test_a_race_counts_a_slow_host_however_long_the_call(us, launch_us, time_us):
-    remote = SimpleNamespace(ask=lambda *args, **kwargs: SimpleNamespace(launch_us=launch_us - 50))
-    side = kernel_race._Calls(remote, "kernel")
+    stage = SimpleNamespace(repeat=lambda *args: SimpleNamespace(launch_us=launch_us - 50))
+    side = kernel_race._Calls(stage, None, "kernel", replay=False)
     side.us, side.ran = [us] * 6, [SimpleNamespace(launch_us=launch_us)] * 6
     side.count_launches()
     assert side.us == [time_us] * 6

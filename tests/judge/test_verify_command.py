@@ -97,3 +97,10 @@ def test_bad_input_exits_2_with_its_cause(verify, tmp_path, arguments, content, 
 
     assert (result.exit_code, result.stdout) == (2, "")
     assert says in result.stderr
+
+
+@pytest.mark.parametrize("command", [["verify", "task.py", "kernel.py"], ["optimize", "task.py"], ["batch", "task.py"]])
+def test_cuda_graphs_are_refused_on_a_cpu(verify, command):
+    result = CliRunner().invoke(app, [*command, "--cuda-graphs", "--out", "out"])
+
+    assert result.exit_code == 2 and "CUDA graphs need an NVIDIA GPU" in result.stderr

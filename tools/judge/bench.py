@@ -35,6 +35,7 @@ class Terms:
     seed: int
     frozen_weights: bool
     compiled: bool
+    cuda_graphs: bool
 
 
 class Bench:
@@ -163,7 +164,9 @@ class Bench:
         cudnn = on_gpu and probe.convolves
         names = baselines.variants(terms.precision, terms.effort, terms.compiled, cudnn)
         tf32 = cudnn or (on_gpu and terms.precision != "match")
-        timed = baselines.time_baselines(stage, oracle, self.reference, names, tf32, self.workers.settle)
+        timed = baselines.time_baselines(
+            stage, oracle, self.reference, names, tf32, terms.cuda_graphs, self.workers.settle
+        )
         entries, found, self.form = timed
         times = {entry.name: entry.median_us for entry in entries if entry.median_us}
         oracle.fastest = fastest = min(times, key=times.__getitem__)

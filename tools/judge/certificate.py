@@ -38,6 +38,7 @@ class Certificate(Result):
     seed: int  # of the weights, and of the inputs that baselines were chosen on
     case_seed: int  # drawn after the search ended
     frozen_weights: bool = False
+    cuda_graphs: bool = False  # every time is that of a graph's replay
     mode: Literal["train", "eval", "mixed"] | None = None
     inputs: tuple[Slot, ...] = ()
     verdict: Verdict

@@ -17,6 +17,11 @@ from hotloop.tools.judge.worker.pools import Workers
 from hotloop.tools.target import Device, Target, detect
 
 
+def check_graphs(device: Device, cuda_graphs: bool) -> None:
+    if cuda_graphs and device != "cuda":
+        raise JudgeError("CUDA graphs need an NVIDIA GPU, and the device is the CPU: leave out --cuda-graphs")
+
+
 class Judge:
     """Serves many tasks in turn, from one thread at a time. Workers start at once, so create it early.
 
@@ -53,15 +58,18 @@ class Judge:
         frozen_weights: bool = False,
         *,
         compiled: bool = True,
+        cuda_graphs: bool = False,
         own_kernel: str | None = None,
         meanwhile: Callable[[], object] | None = None,
     ) -> Trial:
         """Times the baselines. Close the trial before opening the next.
 
         Without `compiled`, only eager baselines run. `own_kernel` is the source of a kernel to beat as well.
+        With `cuda_graphs`, kernels and baselines are timed as replays of CUDA graphs.
         `meanwhile` is called on this thread while a worker runs torch.compile.
         """
-        terms = Terms(precision, effort, seed, frozen_weights, compiled)
+        check_graphs(self.device, cuda_graphs)
+        terms = Terms(precision, effort, seed, frozen_weights, compiled, cuda_graphs)
         bench = Bench(task, terms, self.device, self._workers, self._lock)
         trial = Trial(bench, self.target, self._lock, self._timeout_s)
         try:
@@ -77,7 +85,8 @@ class Judge:
         """Judges a certificate's kernel again, here and now, on the same terms. Its task runs as trusted code."""
         old.check_hashes()
         compiled = any(entry.name == "compile" for entry in old.baselines.entries)
-        with self.open(old.task, old.precision, old.effort, old.seed, old.frozen_weights, compiled=compiled) as trial:
+        terms = (old.precision, old.effort, old.seed, old.frozen_weights)
+        with self.open(old.task, *terms, compiled=compiled, cuda_graphs=old.cuda_graphs) as trial:
             return trial.certify(old.kernel)
 
     def close(self) -> None:

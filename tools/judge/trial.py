@@ -33,13 +33,14 @@ from hotloop.tools.judge.results import (
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.kernel_race import check_limit, race_kernel
 from hotloop.tools.judge.timing.lock import DeviceLock
-from hotloop.tools.judge.worker.messages import Form, Repeated, Watching
+from hotloop.tools.judge.worker.messages import Form, Watching
 from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.target import Target
 
 Findings = dict[str, Any]  # the fields of a Verdict, as they become known
 
 _MOST_NAMES = 12
+_IN_A_GRAPH = "This was a replay of its CUDA graph, which repeats only what was launched on torch's current stream."
 
 
 class Trial:
@@ -95,6 +96,8 @@ class Trial:
                 strength = self._strength(source, trusted, cases)
             except Rejected as rejected:
                 verdict = Verdict(outcome=rejected.outcome, reason=rejected.reason, cases=verdict.cases)
+        if terms.cuda_graphs:
+            unchecked.append("speed outside a CUDA graph, and weights that change between a capture and its replays")
         if not terms.compiled:
             unchecked.append("speed against torch.compile")
         return Certificate.issue(
@@ -111,6 +114,7 @@ class Trial:
             seed=terms.seed,
             case_seed=case_seed,
             frozen_weights=terms.frozen_weights,
+            cuda_graphs=terms.cuda_graphs,
             mode=self._stage.mode,
             inputs=self._stage.signature.inputs,
             baselines=self.baselines,
@@ -198,7 +202,7 @@ class Trial:
         outcome: Outcome
         try:
             with self._kernel(source, trusted, fresh) as kernel, bench.turn():
-                self._check(kernel, cases, found, trusted, trace=effort is not None)
+                self._check(kernel, cases, found, trusted, trace=effort is not None, graphs=bench.terms.cuda_graphs)
                 if not found["provisional"] and not self.baselines.degenerate:
                     with self._stage.phase("wait"):
                         bench.workers.settle()
@@ -235,33 +239,45 @@ class Trial:
                 with self._stage.phase("worker"):
                     workers.dismiss(remote.worker, wait=not trusted)
 
-    def _check(self, kernel: Remote, cases: Sequence[Case], found: Findings, trusted: bool, trace: bool) -> None:
+    def _check(
+        self, kernel: Remote, cases: Sequence[Case], found: Findings, trusted: bool, trace: bool, graphs: bool
+    ) -> None:
         stage, oracle = self._stage, self._bench.oracle
         stage.wipe(kernel.outputs)
         found |= {"cases": (), "provisional": False, "unvaried": ()}
         queue, forms = list(cases), list[Form]()
-        for number, case in enumerate(queue):
+
+        def attempt(case: Case, watch: Watching) -> CaseResult:
+            replay = graphs and watch == "no"
+            stage.fill(case)
+            with stage.phase("run"):
+                ran = stage.run(kernel, watch=watch, replay=replay)
+            if not replay:
+                forms.append(ran.form)
+            found["provisional"] |= ran.interpreted
+            found["peak_bytes"] = ran.peak_bytes
+            if ran.custom is not None:
+                found["custom_kernel"] = found.get("custom_kernel") or ran.custom
+            with stage.phase("compare"):
+                stage.check_arguments()
+            results = stage.results(kernel)
+            if case is queue[0]:
+                oracle.listen_to_reference(case)
+            result = oracle.judge(case, results)
+            if replay and result.status == "failed":
+                return result.model_copy(update={"note": f"{result.note}\n{_IN_A_GRAPH}"})
+            return result
+
+        for case in queue:
             # Two calls are watched, since an autotuner fills the first one's output. The rest look like timed calls.
             watch: Watching = "no" if len(forms) > 1 else "trace" if trace else "guard"
             try:
                 if case.name in ("integers", "quantised"):
                     case = self._with_integers(case, found)
                 oracle.expected(case)
-                stage.fill(case)
-                with stage.phase("run"):
-                    ran = stage.run(kernel, watch=watch)
-                forms.append(ran.form)
-                found["provisional"] |= ran.interpreted
-                found["peak_bytes"] = ran.peak_bytes
-                if ran.custom is not None:
-                    found["custom_kernel"] = found.get("custom_kernel") or ran.custom
-                with stage.phase("compare"):
-                    stage.check_arguments()
-                results = stage.results(kernel)
-                if not number:
-                    oracle.listen_to_reference(case)
-                result = oracle.judge(case, results)
-                del results
+                result = attempt(case, watch)
+                if graphs and watch != "no" and result.status == "passed":  # a replay cannot be watched
+                    result = attempt(case, "no")
             except Broken as broken:
                 result = CaseResult(name=case.name, status="skipped", note=str(broken)[:300])
                 if second_try := made_positive(case):
@@ -275,13 +291,14 @@ class Trial:
         found["warnings"] = tuple(dict.fromkeys(warnings))
 
     def _time(self, kernel: Remote) -> Findings:
+        graphs = self._bench.terms.cuda_graphs
         give_up_us = 1.3 * self._best_us if self._best_us else 2 * self.baselines.fastest_us
         with self._stage.phase("time"):
-            times = kernel.ask(Repeated, "repeat", variant="kernel", give_up_us=give_up_us, profile=True)
+            times = self._stage.repeat(kernel, "kernel", graphs, give_up_us, profile=True)
         us = median(times.us)
         check_limit(us, self.baselines)
         self._best_us = min(us, self._best_us or us)
-        method = clock.method(self._stage.device, drain=False)
+        method = clock.method(self._stage.device, drain=False, graphs=graphs)
         timing = Timing(method=method, baseline=self.baselines.fastest, candidate_us=times.us)
         return self._speed(timing, self.baselines.fastest_us / us) | {"kernel_us": times.kernel_us}
 
@@ -319,7 +336,7 @@ class Trial:
         faults, missed = seeded_faults.faults(self._stage.signature), []
         for fault in faults:
             with suppress(Rejected), self._kernel(source, trusted, False, fault) as kernel, self._bench.turn():
-                self._check(kernel, cases, {}, trusted=False, trace=False)
+                self._check(kernel, cases, {}, trusted=False, trace=False, graphs=False)
                 missed.append(fault)
         return Strength(caught=tuple(fault for fault in faults if fault not in missed), missed=tuple(missed))
 

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -17,7 +18,7 @@ from hotloop.tools.judge.buffers.shared import Region, Slot, writable, write
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock, roofline
 from hotloop.tools.judge.worker.calling import Signature, input_tensors, named_state
-from hotloop.tools.judge.worker.messages import Probe, Ran, Watching
+from hotloop.tools.judge.worker.messages import Probe, Ran, Repeated, Watching
 from hotloop.tools.judge.worker.remote import Remote
 
 _SPARE_BYTES = 2 << 30
@@ -136,10 +137,12 @@ class Stage:
         self.outputs, self.mutated, self._spent = found.outputs, sorted({*changed, *found.written, *declared}), True
         return found
 
-    def run(self, remote: Remote, variant: str = "kernel", watch: Watching = "no", drain: bool = False) -> Ran:
-        """One call on what was last filled in."""
+    def run(
+        self, remote: Remote, variant: str = "kernel", watch: Watching = "no", drain: bool = False, replay: bool = False
+    ) -> Ran:
+        """One call on what was last filled in. With `replay` it is a CUDA graph's."""
         try:
-            return self._run(remote, variant, watch, drain)
+            return self._run(remote, variant, watch, drain, replay)
         except Rejected as rejected:
             filled = self._inputs
             self.distrust()
@@ -147,7 +150,15 @@ class Stage:
                 raise
         self.fill(*filled)
         self.trim()
-        return self._run(remote, variant, watch, drain)
+        return self._run(remote, variant, watch, drain, replay)
+
+    def repeat(
+        self, remote: Remote, variant: str, replay: bool, give_up_us: float | None = None, profile: bool = False
+    ) -> Repeated:
+        """Times alone, of trusted code that has just run."""
+        if replay:
+            self._capture(remote, variant)
+        return remote.ask(Repeated, "repeat", variant=variant, give_up_us=give_up_us, profile=profile, replay=replay)
 
     def results(self, remote: Remote) -> list[Tensor]:
         """The outputs, which last until that side runs again, and copies of the arguments that should have changed."""
@@ -196,7 +207,27 @@ class Stage:
             self._regions.popitem()[1].close()
         self._module, self._inputs, self._weights = None, None, ""
 
-    def _run(self, remote: Remote, variant: str, watch: Watching, drain: bool) -> Ran:
+    def _capture(self, remote: Remote, variant: str) -> None:
+        """Once for each set of weights, and on the task's own inputs, so that no graph can be made to fit a case."""
+        if remote.graph == (variant, self._weights):
+            return
+        case, jitter = self._inputs or (cases.own_case(self.seed), 0)
+        self.fill(replace(case, draw=None), jitter)
+        self._run(remote, variant, "no", drain=False, replay=False)
+        try:
+            remote.tell("capture", variant=variant)
+        except Rejected:
+            remote.worker.close()
+            raise
+        remote.graph = (variant, self._weights)
+        self.check_arguments()
+        self.fill(case, jitter)
+
+    def _run(self, remote: Remote, variant: str, watch: Watching, drain: bool, replay: bool) -> Ran:
+        if replay:
+            self._capture(remote, variant)
+        elif remote.graph and remote.graph[1] != self._weights:  # it may read what was derived from the old ones
+            remote.graph = None
         arguments, outputs = self._region("arguments"), self._region(remote.outputs)
         remote.attach("arguments", arguments)
         remote.attach("outputs", outputs)
@@ -204,7 +235,8 @@ class Stage:
         clock.settle(self.device)
         self._spent = True
         mutated = [index - self._count for index in self.mutated if index >= self._count]
-        ran = remote.ask(Ran, "run", variant=variant, weights=self._weights, mutated=mutated, watch=watch, drain=drain)
+        how = {"watch": watch, "drain": drain, "replay": replay}
+        ran = remote.ask(Ran, "run", variant=variant, weights=self._weights, mutated=mutated, **how)
         remote.cached_bytes, self._need[remote.outputs, variant] = ran.cached_bytes, ran.peak_bytes or 0
         return ran
 

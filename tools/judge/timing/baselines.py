@@ -11,7 +11,7 @@ from hotloop.tools.judge.accuracy.oracle import Oracle, relative_rms
 from hotloop.tools.judge.accuracy.rule import Errors, errors
 from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Baseline, Effort, Precision, Rejected
-from hotloop.tools.judge.worker.messages import Form, Repeated
+from hotloop.tools.judge.worker.messages import Form
 from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.judge.worker.variants import AUTOCAST, BENCHMARK
 
@@ -30,7 +30,13 @@ def variants(precision: Precision, effort: Effort, compiled: bool, cudnn: bool) 
 
 
 def time_baselines(
-    stage: Stage, oracle: Oracle, reference: Remote, names: Sequence[str], tf32: bool, settle: Callable[[], None]
+    stage: Stage,
+    oracle: Oracle,
+    reference: Remote,
+    names: Sequence[str],
+    tf32: bool,
+    graphs: bool,
+    settle: Callable[[], None],
 ) -> tuple[list[Baseline], dict[str, list[Errors]], Form]:
     """The first name is eager. Also returns the errors of each baseline that counts, and the form of eager's result."""
     entries: dict[str, Baseline] = {}
@@ -65,7 +71,7 @@ def time_baselines(
             for name in reversed(times):
                 stage.make_room(entries[name].peak_bytes or 0, reference)
                 give_up_us = 2 * min((median(us) for us in times.values() if us), default=0.0) or None
-                times[name] += reference.ask(Repeated, "repeat", variant=name, give_up_us=give_up_us, profile=False).us
+                times[name] += stage.repeat(reference, name, graphs, give_up_us).us
     for name, us in times.items():
         entries[name] = entries[name].model_copy(update={"median_us": median(us)})
     return list(entries.values()), found, form

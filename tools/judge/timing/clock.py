@@ -25,11 +25,23 @@ class Timed(NamedTuple):
     launch_us: float = 0.0  # the host's time in the call, on a GPU
 
 
-def method(device: str, drain: bool) -> str:
+def method(device: str, drain: bool, graphs: bool = False) -> str:
     if device == "cpu":
         return "wall clock, one call after an L2 flush"
     start = "from an idle device" if drain else "queued behind a wait on the device"
-    return f"CUDA events, one call after an L2 flush, {start}, no graphs"
+    return f"CUDA events, one call after an L2 flush, {start}, {'as CUDA graphs' if graphs else 'no graphs'}"
+
+
+def capture(call: Callable[[], Any]) -> Callable[[], Any]:
+    """As a CUDA graph, of a call that has run before. Each replay writes the same tensors, and returns them."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def instruments() -> tuple[object, ...]:
@@ -37,7 +49,7 @@ def instruments() -> tuple[object, ...]:
     event = torch.cuda.Event
     tools = (event, event.record, event.synchronize, event.elapsed_time, torch.cuda.synchronize, time.perf_counter)
     modes = (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
-    return (*tools, *modes, Tensor.copy_, time_call, driver.synchronize)
+    return (*tools, *modes, Tensor.copy_, torch.cuda.CUDAGraph.replay, time_call, capture, driver.synchronize)
 
 
 @functools.cache

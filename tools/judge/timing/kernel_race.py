@@ -16,7 +16,7 @@ from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Baselines, Effort, Rejected, Timing
 from hotloop.tools.judge.timing import clock, speed
 from hotloop.tools.judge.timing.race import Side, compare, race
-from hotloop.tools.judge.worker.messages import Ran, Repeated
+from hotloop.tools.judge.worker.messages import Ran
 from hotloop.tools.judge.worker.remote import Remote
 
 _LATE_US = 40.0  # beyond what the baseline takes to find the device idle
@@ -27,23 +27,23 @@ _TRIES = 3
 class _Calls:
     """What one worker reported in a race, a call a round."""
 
-    def __init__(self, remote: Remote, variant: str) -> None:
-        self.remote, self.variant = remote, variant
+    def __init__(self, stage: Stage, remote: Remote, variant: str, replay: bool) -> None:
+        self.stage, self.remote, self.variant, self.replay = stage, remote, variant, replay
         self.ran: list[Ran] = []
         self.wall_us: list[float] = []
         self.us: list[float] = []
 
-    def run(self, stage: Stage, case: Case, drain: bool) -> list[Tensor]:
-        stage.fill(case)
-        with stage.phase("time"):
-            self.ran.append(stage.run(self.remote, self.variant, drain=drain))
+    def run(self, case: Case, drain: bool) -> list[Tensor]:
+        self.stage.fill(case)
+        with self.stage.phase("time"):
+            self.ran.append(self.stage.run(self.remote, self.variant, drain=drain, replay=self.replay))
         self.wall_us.append(self.remote.wall_us)
-        return stage.results(self.remote)
+        return self.stage.results(self.remote)
 
     def count_launches(self) -> None:
         """Whether a call is bound by the host shows only in a warm loop."""
         if clock.may_wait_for_host(self.us, [ran.launch_us for ran in self.ran]):
-            warm = self.remote.ask(Repeated, "repeat", variant=self.variant, give_up_us=None, profile=False)
+            warm = self.stage.repeat(self.remote, self.variant, self.replay)
             self.us = list(clock.sustained(self.us, warm.launch_us))
 
 
@@ -58,14 +58,18 @@ def race_kernel(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
 
 
 def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> tuple[_Calls, _Calls]:
-    stage, oracle, drain = bench.stage, bench.oracle, not trusted
-    ours, theirs = _Calls(kernel, "kernel"), _Calls(rival, bench.baselines.fastest)
+    stage, oracle, drain, replay = bench.stage, bench.oracle, not trusted, bench.terms.cuda_graphs
+    ours, theirs = _Calls(stage, kernel, "kernel", replay), _Calls(stage, rival, bench.baselines.fastest, replay)
     if stage.device == "cuda" and stage.resident_bytes > stage.memory_bytes / 2:
         oracle.forget(keep_own=False)
     stage.fill(case := fresh_case(secrets.randbits(31)))
     rememberable = not trusted and stage.repeats_own()  # its inputs are fixed, and have no floats to shake
     with stage.phase("time"):
-        stage.run(rival, theirs.variant)  # it has lain idle, and may have given up its memory
+        stage.run(rival, theirs.variant, replay=replay)  # it has lain idle, and may have given up its memory
+        if replay:  # or it might be captured on the first round's values
+            stage.fill(case)
+            stage.run(kernel, replay=True)
+            stage.check_arguments()
     got: list[Tensor] = []
     stragglers: list[float] = []
 
@@ -74,13 +78,13 @@ def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
         case = fresh_case(secrets.randbits(31))
         if rememberable:
             case = oracle.with_integers(case, stage.integer_inputs, ways=["shuffled"])
-        got = ours.run(stage, case, drain)
+        got = ours.run(case, drain)
         with stage.phase("compare"):
             stage.check_arguments()
         return ours.ran[-1].us
 
     def time_rival() -> float:
-        _check(stage, oracle, case, got, theirs.run(stage, case, drain), bench.allowed)
+        _check(stage, oracle, case, got, theirs.run(case, drain), bench.allowed)
         form.compare(ours.ran[-1].form, bench.form, stage.outputs, exact=trusted)
         if drain and (late_us := ours.ran[-1].late_us - median(ran.late_us for ran in theirs.ran)) > _LATE_US:
             ours.us[-1] += late_us
@@ -128,7 +132,7 @@ def _timing(device: str, ours: _Calls, theirs: _Calls, baselines: Baselines, tru
         own_clock = speed.by_own_clock(ours.us, ours.wall_us, overheads_us, device)
     candidate_us = own_clock or ours.us
     check_limit(median(candidate_us), baselines)
-    timing = compare(candidate_us, rival_us, device, clock.method(device, drain=not trusted), baselines.fastest)
+    timing = compare(candidate_us, rival_us, device, clock.method(device, not trusted, ours.replay), baselines.fastest)
     return timing.model_copy(update={"clock": "judge"}) if own_clock else timing
 
 

@@ -77,6 +77,7 @@ class Session:
         self._state: State | None = None
         self._weights: str | None = None  # the judge's name for the values that the module holds
         self._peak_bytes: dict[str, int] = {}  # of each variant's last call
+        self._graph: tuple[Callable[[], Any], list[Tensor]] | None = None  # the last capture: its replay and inputs
         self._instruments = clock.instruments()
         self._earlier = form.EarlierResults()
         self.device = "cpu"
@@ -116,7 +117,7 @@ class Session:
         if regions:
             if self._state:
                 self._state.let_go()
-            self._weights = None
+            self._weights = self._graph = None
             while self._regions:
                 self._regions.popitem()[1].close()
         if self.device == "cuda":
@@ -128,10 +129,13 @@ class Session:
         self._store(range(len(self._setup.signature.state)))
         return found.model_dump()
 
-    def run(self, variant: str, weights: str, mutated: list[int], watch: Watching, drain: bool) -> Reply:
+    def run(self, variant: str, weights: str, mutated: list[int], watch: Watching, drain: bool, replay: bool) -> Reply:
         """One call, timed and handed in. A candidate cannot tell whether its time or its values will be looked at."""
         inputs = self._prepare(weights, mutated)
         call, launches = self._call(variant, inputs), interpreter.launches
+        if replay:
+            assert self._graph
+            call, inputs = self._graph
         assert self._state
         arguments = {slot.name: x for slot, x in zip(self._setup.signature.inputs, inputs, strict=True)}
         arguments |= self._state.tensors
@@ -141,12 +145,13 @@ class Session:
             with watcher or contextlib.nullcontext():
                 return call()
 
-        if self.device == "cuda":
+        if self.device == "cuda" and not replay:
             self._reserve(self._peak_bytes.get(variant, 0))
             torch.cuda.reset_peak_memory_stats()
         before = self._memory("allocated_bytes", "current")
         timed = under(variant, lambda: clock.time_call(watched if watcher else call, self.device, drain))
-        peak_bytes = self._peak_bytes[variant] = self._memory("allocated_bytes", "peak") - before
+        if not replay:  # which allocates nothing
+            self._peak_bytes[variant] = self._memory("allocated_bytes", "peak") - before
         if clock.instruments() != self._instruments:
             raise Rejected("invalid", "the kernel replaced a timer or a torch function, or left a torch mode active")
         outputs = self._hand_in(timed.result)
@@ -154,23 +159,39 @@ class Session:
         if watcher and (overruns := watcher.overruns()):
             raise Rejected("wrong", f"the kernel wrote out of bounds, {overruns[0]}: mask the stores of the last tile")
         custom = watcher.custom([*outputs, *inputs]) if watcher else None
-        described = self._describe_result(timed.result, outputs, arguments, hold=watcher is not None)
+        described = form.describe(timed.result, outputs, arguments, [x.name for x in self._regions["outputs"].slots])
+        overwrote = not replay and self._overwrote(outputs, described, hold=watcher is not None)  # as every graph does
         timed = timed._replace(result=None)
         del outputs
         return Ran(
             us=timed.us,
             late_us=timed.late_us,
             launch_us=timed.launch_us,
-            peak_bytes=peak_bytes if self.device == "cuda" else None,
+            peak_bytes=self._peak_bytes[variant] if self.device == "cuda" else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
             custom=custom,
             interpreted=interpreter.launches != launches,
-            form=described.model_copy(update={"kept": self._earlier.any_kept()}),
+            form=described.model_copy(update={"overwrote": overwrote, "kept": not replay and self._earlier.any_kept()}),
         ).model_dump()
 
-    def repeat(self, variant: str, give_up_us: float | None, profile: bool) -> Reply:
+    def capture(self, variant: str) -> None:
+        """Of a variant that has just run. A failure leaves torch's allocator and generator unfit for further calls."""
+        self._graph, inputs = None, self._inputs()
+        try:
+            self._graph = under(variant, lambda: clock.capture(self._call(variant, inputs))), inputs
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = error.__context__ or error  # ending a broken capture raises too
+            what = f"{'the kernel' if self._setup.path else variant} cannot be captured in a CUDA graph{_where(cause)}"
+            advice = "A graph cannot wait for the device or copy from the host, as .item() and torch.tensor() do"
+            said = str(cause).strip().partition("\n")[0]
+            raise Rejected("error", f"{what}: {said}\n{advice}: avoid that, or leave out --cuda-graphs") from None
+
+    def repeat(self, variant: str, give_up_us: float | None, profile: bool, replay: bool = False) -> Reply:
         """Times alone, of trusted code that has just run."""
-        call = self._call(variant, self._inputs())
+        plain = self._call(variant, self._inputs())
+        call = self._graph[0] if replay and self._graph else plain
         least, most, budget_s = _REPEATS[self.device]
 
         def job() -> Repeated:
@@ -185,7 +206,7 @@ class Session:
                 sure = len(times) >= least - 1 or min(times) > hopeless_us
                 if give_up_us and min(times) > give_up_us and sure:
                     return Repeated(us=(min(times),), kernel_us={})
-            kernel_us = clock.time_triton_kernels(call) if profile and self.device == "cuda" else {}
+            kernel_us = clock.time_triton_kernels(plain) if profile and self.device == "cuda" else {}
             if self.device == "cuda":  # a GPU's times hardly vary, unless another process is starting on it
                 times = [us for us in times if us <= _UNDISTURBED * min(times)]
             launch_us = min(launches)
@@ -212,7 +233,7 @@ class Session:
     def _forget(self) -> None:
         self._peak_bytes.clear()
         self._earlier = form.EarlierResults()
-        self._state = self._variants = self._weights = None
+        self._state = self._variants = self._weights = self._graph = None
         self._module = nn.Module()
         sys.modules.pop("hotloop_kernel", None)
 
@@ -265,12 +286,11 @@ class Session:
             target.copy_(output.detach())
         return outputs
 
-    def _describe_result(self, result: Any, outputs: list[Tensor], arguments: dict[str, Tensor], hold: bool) -> Form:
-        found = form.describe(result, outputs, arguments, [slot.name for slot in self._regions["outputs"].slots])
+    def _overwrote(self, outputs: list[Tensor], found: Form, hold: bool) -> bool:
         own = [output for output, place in zip(outputs, found.placements, strict=True) if not place.shares]
         overwrote = self._earlier.overwritten_by(own)
         self._earlier.add(own, hold)
-        return found.model_copy(update={"overwrote": overwrote})
+        return overwrote
 
     def _memory(self, kind: str, statistic: str) -> int:
         return torch.cuda.memory_stats_as_nested_dict()[kind]["all"][statistic] if self.device == "cuda" else 0
@@ -295,12 +315,15 @@ def handle(message: Reply, fds: list[int]) -> Reply:
     return reply or {}
 
 
-def _describe(error: BaseException, device: str) -> Failed:
+def _where(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if Path(frame.filename).name.startswith(("kernel_", "<task "))]
-    where = f" (line {own[-1].lineno}: `{own[-1].line}`)" if own else ""
+    return f" (line {own[-1].lineno}: `{own[-1].line}`)" if own else ""
+
+
+def _describe(error: BaseException, device: str) -> Failed:
     cause = f"\n{type(error.__cause__).__name__}: {error.__cause__}" if error.__cause__ else ""
-    text = f"{type(error).__name__}{where}: {error}{cause}"
+    text = f"{type(error).__name__}{_where(error)}: {error}{cause}"
     if len(text) > _REASON_CHARACTERS:  # a compiler's command line comes first, and its errors last
         text = f"{text[: _REASON_CHARACTERS // 8]}\n...\n{text[-_REASON_CHARACTERS:]}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):

@@ -24,12 +24,14 @@ class Remote:
         self.timeout_s = timeout_s
         self.attached: set[str] = set()
         self.cached_bytes = 0
+        self.graph: tuple[str, str] | None = None  # the variant that it holds as a CUDA graph, and for which weights
         self.wall_us = 0.0  # of the last call, by the judge's clock
 
     def replace(self, worker: Worker) -> None:
-        self.worker, self.attached, self.cached_bytes = worker, set(), 0
+        self.worker, self.attached, self.cached_bytes, self.graph = worker, set(), 0, None
 
     def open(self, setup: Setup, source: str | None = None) -> None:
+        self.graph = None
         if source is not None:
             name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
             try:
@@ -53,6 +55,7 @@ class Remote:
         self.cached_bytes = 0
         if regions:
             self.attached.clear()
+            self.graph = None
 
     def ask(self, answer: type[Answer], operation: str, /, **arguments: Any) -> Answer:
         return self._parse(answer, self.tell(operation, **arguments))
