@@ -1,11 +1,36 @@
-"""The machine that a kernel is built for."""
+"""The machine that a kernel is built for, and the facts about each kind of GPU."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 Device = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What follows from a GPU's architecture. Amounts are those of one multiprocessor."""
+
+    backend: Literal["cuda", "hip"]  # Triton's
+    warp_size: int
+    megakernels: bool  # their waits and their assembly are NVIDIA's
+    generation: str = ""
+    registers: int = 1 << 16
+    warps: int = 64
+    sector_bytes: int = 32  # the least that memory delivers
+    tensor_flops_per_cycle: int = 1024  # dense, in half precision
+    bytes_per_us: float = 23e3  # these two were measured on an H100, the second with float32 split for tensor cores
+    flops_per_us: float = 2e6
+
+
+NVIDIA, AMD = Gpu("cuda", 32, megakernels=True), Gpu("hip", 64, megakernels=False)
+GPUS = {
+    "sm_80": replace(NVIDIA, generation="Ampere", tensor_flops_per_cycle=2048),
+    "sm_90": replace(NVIDIA, generation="Hopper", tensor_flops_per_cycle=4096),
+    "sm_100": replace(NVIDIA, generation="Blackwell", tensor_flops_per_cycle=8192),
+    "sm_103": replace(NVIDIA, generation="Blackwell", tensor_flops_per_cycle=8192),
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +40,12 @@ class Target:
     arch: str  # sm_90, gfx942, x86_64, aarch64
     cores: int  # multiprocessors, or CPU threads
     shared_bytes: int = 0  # the most shared memory that one GPU program may take
+
+    @property
+    def gpu(self) -> Gpu:
+        """An architecture that the table lacks gets its maker's defaults."""
+        assert self.device == "cuda"
+        return GPUS.get(self.arch, NVIDIA if self.arch.startswith("sm_") else AMD)
 
 
 H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 232_448)

@@ -19,8 +19,6 @@ from hotloop.tools.moves import Move
 from hotloop.tools.target import Target
 
 MOST_LESSONS = 8
-# What one NVIDIA multiprocessor holds.
-REGISTERS, WARPS = 65_536, 64
 
 
 def consult(model: LanguageModel, question: str, template: str, run: TaskRun, **values: Any) -> str:
@@ -125,10 +123,10 @@ def _manual(kind: type[Move]) -> str:
 
 def _occupancy(candidate: Candidate, target: Target) -> float | None:
     registers, warps = candidate.stats.get("registers"), candidate.features.get("warps")
-    if not (registers and warps and target.arch.startswith("sm_")):
+    if not (registers and warps and target.device == "cuda" and (gpu := target.gpu).backend == "cuda"):
         return None
     by_shared = target.shared_bytes // (candidate.stats.get("shared_bytes") or 1)
-    return min(1.0, min(REGISTERS // (registers * 32 * warps), by_shared) * warps / WARPS)
+    return min(1.0, min(gpu.registers // (registers * gpu.warp_size * warps), by_shared) * warps / gpu.warps)
 
 
 def _triton_version() -> tuple[int, ...]:

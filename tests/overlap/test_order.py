@@ -259,6 +259,11 @@ def test_the_exported_module_stands_alone_and_guards_its_calls(tmp_path):
     with Gpu() as gpu:
         assert_close(fast(x), original(x))
     assert sum(each.name.startswith("c10d") for each in gpu.launches) == 2 + 1
+    assert (fast.eval().training, fast.train().training, list(fast.state_dict())) == (
+        False,
+        True,
+        [*original.state_dict()],
+    )
     with pytest.warns(RuntimeWarning, match=r"its inputs are cpu float32\[4, 5\]"):
         assert_close(fast(x[:4]), original(x[:4]))
     with torch.enable_grad():

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from hotloop.tools.codegen.module import Kernel
 from hotloop.tools.codegen.triton.kernel import TritonWriter
-from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
+from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.canonical import renamed, tensors_of
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Program, fresh
 from hotloop.tools.megakernel.device import NAMES
-from hotloop.tools.megakernel.plan import Stage
+from hotloop.tools.megakernel.plan import TaskStage
+from hotloop.tools.target import NVIDIA
 
 _LARGE = 32  # elements for each thread
 
@@ -21,7 +22,7 @@ def stem(name: str) -> str:
     return re.sub(r"_?\d+", "", name).strip("_") or "t"
 
 
-def title(program: Program, stage: Stage) -> str:
+def title(program: Program, stage: TaskStage) -> str:
     """What a stage is called: after the weight that it reads most of, or else after its result."""
     nest = stage.nest
     loads = [load for stmt in nest.stmts for load in stmt.loads if load.name in program.stored]
@@ -33,15 +34,16 @@ def title(program: Program, stage: Stage) -> str:
 class _EarlyTiles(Tiles):
     """Remembers loads in their stored dtype. Widening them before the wait would double their registers."""
 
-    early: dict[Load, Value]
+    early: dict[Load, TileValue]
 
-    def load(self, load: Load, frame: Frame) -> Value:
+    def load(self, load: Load, frame: Frame) -> TileValue:
         if load in self.early and set(self.early[load].dims) <= set(frame):
             return self.arranged(self.early[load], frame)
         return super().load(load, frame)
 
-    def _read(self, load: Load, frame: Frame) -> Value:
-        large = self.nest.volume(self.widths.keys() & self.nest.loops_of(load)) >= _LARGE * 32 * self.nest.warps
+    def _read(self, load: Load, frame: Frame) -> TileValue:
+        threads = NVIDIA.warp_size * self.nest.warps
+        large = self.nest.volume(self.widths.keys() & self.nest.loops_of(load)) >= _LARGE * threads
         if load in self.early and large and self.program.buffers[load.name].dtype == "bf16":
             raw = self.load(load, frame)
             return self.assign(load.name, replace(raw, code=f"{self.helper('widen')}({raw.code})"))
@@ -49,7 +51,7 @@ class _EarlyTiles(Tiles):
 
 
 class Body(TritonWriter):
-    def __init__(self, program: Program, stage: Stage, timed: bool) -> None:
+    def __init__(self, program: Program, stage: TaskStage, timed: bool) -> None:
         names: dict[str, str] = {}
         for name in tensors_of(stage.nest):
             names[name] = fresh(stem(name), names.values())

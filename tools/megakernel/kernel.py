@@ -12,19 +12,19 @@ from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
 from hotloop.tools.ir.program import TORCH_DTYPES, Illegal, fresh
 from hotloop.tools.megakernel import device
-from hotloop.tools.megakernel.plan import FAILED, MOST_TENSORS, TICKETS, Groups, Plan, Stage
+from hotloop.tools.megakernel.plan import FAILED, MOST_TENSORS, TICKETS, Groups, TaskPlan, TaskStage
 from hotloop.tools.megakernel.repeats import Repeat, by_turn, pointer_by_turn, repeats
+from hotloop.tools.target import NVIDIA
 
 MARKS = 4  # for each task of a timed kernel: its multiprocessor, and when it started, stopped waiting and ended
 _SPACING = 32  # each counter has a cache line to itself, so that polls of one do not delay another
 _ALIGNMENT = 128  # elements
-_REGISTERS = 1 << 16  # of a multiprocessor
 _WIDTH = 104
 _GAVE_UP = "a megakernel gave up waiting for a tile, so its results are wrong"
 
 
 class Megakernel:
-    def __init__(self, plan: Plan, function_of: Callable[[Stage], Kernel], timed: bool) -> None:
+    def __init__(self, plan: TaskPlan, function_of: Callable[[TaskStage], Kernel], timed: bool) -> None:
         """`function_of` gives the function that runs a stage's tiles."""
         self.plan, self.timed, program = plan, timed, plan.program
         self.functions = [function_of(stage) for stage in plan.stages]
@@ -77,7 +77,7 @@ class Megakernel:
 
     def _kernel(self, name: str) -> Kernel:
         warps = max(stage.nest.warps for stage in self.plan.stages)
-        registers = _REGISTERS // (32 * warps * self.plan.settings.per_sm) // 8 * 8
+        registers = NVIDIA.registers // (NVIDIA.warp_size * warps * self.plan.settings.per_sm) // 8 * 8
         options = [("num_warps", warps), *[("maxnreg", registers)] * (registers < 256), ("enable_fp_fusion", True)]
         # The driver refuses a cooperative launch that cannot be resident.
         options += [("launch_cooperative_grid", self.static), *ASSERTING]
@@ -139,7 +139,7 @@ class Megakernel:
         lines = [f"{enter} tile < {stage.tiles}:", *_indented(task), f"tile -= {stage.tiles}"]
         return lines + [f"first += {stage.tiles}"] * (self.timed or not self.static)
 
-    def _counter(self, firsts: Sequence[int], groups: Groups, stage: Stage) -> str:
+    def _counter(self, firsts: Sequence[int], groups: Groups, stage: TaskStage) -> str:
         code = pointer_by_turn([(f"{self.counters}_ptr", first * _SPACING) for first in firsts])
         if groups.count == 1:
             return code
@@ -147,7 +147,7 @@ class Megakernel:
         return f"{code} + {digit}{f' % {groups.count}' * (groups.step * groups.count < stage.tiles)} * {_SPACING}"
 
 
-def _pattern(stage: Stage) -> tuple[object, ...]:
+def _pattern(stage: TaskStage) -> tuple[object, ...]:
     """What must be equal in two stages, besides their function, for the same lines to run both."""
     return tuple(tuple((each.groups, each.once) for each in part) for part in (stage.waits, stage.signals))
 

@@ -8,7 +8,7 @@ from hotloop.tools.ir.canonical import canonical
 from hotloop.tools.ir.program import Program, fresh
 from hotloop.tools.megakernel.body import Body, title
 from hotloop.tools.megakernel.kernel import Megakernel
-from hotloop.tools.megakernel.plan import Stage, plans
+from hotloop.tools.megakernel.plan import TaskStage, plans
 from hotloop.tools.megakernel.simulator import simulate
 
 
@@ -16,7 +16,7 @@ def generate(program: Program, timed: bool = False) -> Module:
     """Each plan is simulated before it is written. With `timed`, a call leaves its timelines in `run.marks`."""
     bodies: dict[Hashable, Kernel] = {}
 
-    def function_of(stage: Stage) -> Kernel:
+    def function_of(stage: TaskStage) -> Kernel:
         """Equal nests share one if their tensors need the same waits."""
         form = canonical(program, stage.nest)
         key = form, len(stage.waits), *map(stage.waits_before, form.tensors)

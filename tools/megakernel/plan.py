@@ -52,7 +52,7 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Stage:
+class TaskStage:
     """A nest in a plan. Each of its tiles is a task."""
 
     place: int  # among the program's steps
@@ -67,10 +67,10 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TaskPlan:
     program: Program
     settings: Persistence
-    stages: tuple[Stage, ...]
+    stages: tuple[TaskStage, ...]
     counters: int
 
     @property
@@ -82,7 +82,7 @@ class Plan:
         return range(self.stages[0].place, self.stages[-1].place + 1)
 
 
-def plans(program: Program) -> Iterator[Plan]:
+def plans(program: Program) -> Iterator[TaskPlan]:
     """One for each persistent kernel."""
     placed = enumerate(program.steps)
     for settings, run in itertools.groupby(placed, lambda each: isinstance(each[1], Nest) and each[1].persist):
@@ -100,7 +100,7 @@ class _Edge:
     ours: Groups = Groups()
 
 
-def _plan(program: Program, settings: Persistence, start: int, nests: Sequence[Nest]) -> Plan:
+def _plan(program: Program, settings: Persistence, start: int, nests: Sequence[Nest]) -> TaskPlan:
     tiles = [nest.tiles for nest in nests]
     if sum(tiles) > MOST_TASKS:
         raise Illegal(f"a persistent kernel holds {MOST_TASKS} tasks, not {sum(tiles)}; use larger tiles, or cut it")
@@ -128,8 +128,8 @@ def _plan(program: Program, settings: Persistence, start: int, nests: Sequence[N
     for place, nest in enumerate(nests):
         early = _early(nests[:place], nest, edges[place]) if settings.weights == "early" else {}
         waits = tuple(wait(place, edge) for edge in edges[place])
-        stages.append(Stage(start + place, nest, tiles[place], waits, tuple(signals[place].values()), early))
-    return Plan(program, settings, tuple(stages), counters)
+        stages.append(TaskStage(start + place, nest, tiles[place], waits, tuple(signals[place].values()), early))
+    return TaskPlan(program, settings, tuple(stages), counters)
 
 
 def _early(earlier: Sequence[Nest], nest: Nest, edges: Sequence[_Edge]) -> dict[str, int]:

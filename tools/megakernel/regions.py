@@ -16,7 +16,7 @@ Interval = tuple[np.ndarray, np.ndarray]  # the least and the greatest value in 
 
 
 @dataclass(frozen=True)
-class Region:
+class Footprint:
     """One access by every tile of a nest. It names no tensor, so that equal layers share their analysis."""
 
     loops: tuple[Loop, ...]
@@ -70,7 +70,7 @@ def _interval(expr: Expr, known: dict[str, Interval]) -> Interval:
     return np.where(wraps, 0, low % other_low), np.where(wraps, other_low - 1, high % other_low)
 
 
-Clashes = frozenset[tuple[Region, Region]]
+Clashes = frozenset[tuple[Footprint, Footprint]]
 
 
 def shared_tensors(earlier: Nest, later: Nest) -> frozenset[str]:
@@ -89,10 +89,10 @@ def clashes(program: Program, earlier: Nest, later: Nest, tensors: frozenset[str
     )
 
 
-def _regions(program: Program, nest: Nest, tensor: str) -> list[tuple[Region, bool]]:
-    def region(access: Load) -> Region:
+def _regions(program: Program, nest: Nest, tensor: str) -> list[tuple[Footprint, bool]]:
+    def region(access: Load) -> Footprint:
         index = tuple(position if is_index(position) else None for position in access.index)
-        return Region(nest.loops, nest.derived, index, program.buffers[tensor].shape)
+        return Footprint(nest.loops, nest.derived, index, program.buffers[tensor].shape)
 
     if tensor in nest.writers:  # a nest reads what it writes only where it writes it
         return [(region(nest.writers[tensor].store), True)]

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from hotloop.tools.megakernel.plan import Plan, Stage
+from hotloop.tools.megakernel.plan import TaskPlan, TaskStage
 from hotloop.tools.megakernel.regions import Clashes, clashes, overlaps, shared_tensors
 
 _STALLS = 0.05  # the share of steps at which a program falls far behind, which an even choice would never show
@@ -25,14 +25,14 @@ class Unsafe(Exception):
     """A plan can deadlock or race."""
 
 
-def simulate(plan: Plan, seed: int, resident: int | None = None) -> None:
+def simulate(plan: TaskPlan, seed: int, resident: int | None = None) -> None:
     """Raises Unsafe. With `resident`, only that many programs run at once, and another starts when one ends."""
     _Simulation(plan).run(random.Random(seed), resident or plan.settings.programs)
 
 
 @dataclass(frozen=True)
 class _Need:
-    source: Stage
+    source: TaskStage
     first: int  # the source's first task
     tiles: list[int] | None  # for each of our tiles, the source's that it clashes with, as bits; None for all
     waits: int  # how many of ours come before we touch them
@@ -45,12 +45,12 @@ def _bits(pairs: Clashes) -> list[int] | None:
     return None if rows is None else [int.from_bytes(row.tobytes(), "little") for row in rows]
 
 
-def _name(stage: Stage) -> str:
+def _name(stage: TaskStage) -> str:
     return stage.nest.stmts[-1].name
 
 
 class _Simulation:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: TaskPlan) -> None:
         self.plan = plan
         self.firsts = list(itertools.accumulate((stage.tiles for stage in plan.stages), initial=0))
         self.needs = [list(self._needs(stage)) for stage in plan.stages]
@@ -59,9 +59,9 @@ class _Simulation:
         self.tickets = itertools.count()
         self.parked: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by counter: programs and their targets
         self.ready: list[int] = []
-        self.doing: dict[int, tuple[Stage, int]] = {}
+        self.doing: dict[int, tuple[TaskStage, int]] = {}
 
-    def _needs(self, stage: Stage) -> Iterator[_Need]:
+    def _needs(self, stage: TaskStage) -> Iterator[_Need]:
         """From the program's own order and all of its clashes, whatever the plan made of them."""
         for source, first in zip(self.plan.stages, self.firsts, strict=False):
             shared = shared_tensors(source.nest, stage.nest) if source.place < stage.place else frozenset()
@@ -127,7 +127,7 @@ class _Simulation:
         waiting[:] = [(number, target) for number, target in waiting if target > self.counts[counter]]
 
     @staticmethod
-    def _check(stage: Stage, tile: int, needs: list[_Need], seen: int, passed: int) -> None:
+    def _check(stage: TaskStage, tile: int, needs: list[_Need], seen: int, passed: int) -> None:
         for need in needs:
             if need.waits == passed:
                 wanted = (1 << need.source.tiles) - 1 if need.tiles is None else need.tiles[tile]

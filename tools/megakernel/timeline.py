@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hotloop.tools.megakernel.body import title
 from hotloop.tools.megakernel.kernel import MARKS
-from hotloop.tools.megakernel.plan import Plan
+from hotloop.tools.megakernel.plan import TaskPlan
 
 MOST_DRAWN = 6000  # tasks; a longer timeline is drawn from its start
 _COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #6a3d9a #8c6d31 #b2b200 #17606b #e31a1c #333333"
@@ -26,7 +26,7 @@ class Span:
     end_us: float
 
 
-def spans(plan: Plan, marks: Tensor) -> list[Span]:
+def spans(plan: TaskPlan, marks: Tensor) -> list[Span]:
     """In the order of the tasks, from what a timed kernel left in `run.marks`."""
     rows = marks.view(plan.tasks, MARKS).tolist()
     zero_ns = min(row[1] for row in rows)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Illegal, Nest, Persistence, Program
 from hotloop.tools.moves.base import Move, require_fixed_sizes
-
-_WARPS_PER_SM = 64
+from hotloop.tools.target import NVIDIA
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ class Persist(Move):
                 raise Illegal(f"{step.stmts[0].name} is already in a persistent kernel")
             nests.append(step)
         warps = max(nest.warps for nest in nests)
-        if warps * self.per_sm > _WARPS_PER_SM:
-            raise Illegal(f"{self.per_sm} programs of {warps} warps exceed a multiprocessor's {_WARPS_PER_SM} warps")
+        if warps * self.per_sm > NVIDIA.warps:
+            raise Illegal(f"{self.per_sm} programs of {warps} warps exceed a multiprocessor's {NVIDIA.warps} warps")
         number = max((nest.persist.number for nest in program.nests if nest.persist), default=0) + 1
         mark = Persistence(number, self.sms, self.per_sm, self.schedule, self.sync, self.weights)
         for nest in nests:

@@ -3,6 +3,7 @@
 from hotloop.tasks import Task
 from hotloop.tasks.formats.syntax import SourceFile
 from hotloop.tools.export.original import original_of
+from hotloop.tools.export.runtime import drop_in, saving
 from hotloop.tools.export.sections import Section, copy_of, file_text, names_in
 from hotloop.tools.overlap.messages import Export
 
@@ -17,15 +18,15 @@ class ModelNew(Overlapped):
     calls = {calls!r}
 
     def __init__(self, *args, **kwargs):
-        super().__init__({constructor}(*args, **kwargs))
+        self._stand_in_for({constructor}(*args, **kwargs))
 """
 
 
 def module_source(task: Task, export: Export) -> str:
     """The full text of a file that needs torch, and Triton only if the strategy has a tile."""
     strategy = export.strategy
-    needed = (name for name in _RUNTIME if name != "shaped" or strategy.tile)
-    runtime = [copy_of(f"{__package__}.runtime.{name}") for name in needed]
+    own = (f"{__package__}.runtime.{name}" for name in _RUNTIME if name != "shaped" or strategy.tile)
+    runtime = [*map(copy_of, (saving.__name__, drop_in.__name__, *own))]
     original, renamed = original_of(task).making_way(names_in(*runtime) | {"ModelNew": None}, "original")
     constructor = renamed.get(task.constructor, task.constructor)
     matmul = "triton_matmul" if strategy.tile else "library_matmul"

@@ -129,8 +129,10 @@ class Rank:
 
             matmul, prepared = triton_matmul, confirm(self._recording.products, strategy)
         terms = {"device_type": self._device, "world_size": self._seat.world_size, "calls": [self._call]}
-        applied = type("Candidate", (Overlapped,), {"strategy": strategy, "matmul": matmul, "strict": True, **terms})
-        self._modules.setdefault(strategy, applied(self._subject.module))
+        applied: type[Overlapped] = type(
+            "Candidate", (Overlapped,), {"strategy": strategy, "matmul": matmul, "strict": True, **terms}
+        )
+        self._modules.setdefault(strategy, applied.from_module(self._subject.module))
         return prepared
 
     @validate_call

@@ -20,13 +20,11 @@ from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
 from hotloop.tools.schedules.fusing import drop_copies
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
-from hotloop.tools.target import Target
+from hotloop.tools.target import NVIDIA, Target
 
 _FEWEST_KERNELS = 4
 _SHORT_US = 12.0  # a boundary between kernels costs 1 to 3 microseconds, so above this mean there is little to gain
-_BYTES_PER_US, _FLOPS_PER_US = 23e3, 2e6  # of one H100 multiprocessor, with float32 split for its tensor cores
 _FEW_ROWS = 8  # so many may share one load of a weight
-_SECTOR_BYTES = 32  # the least that memory delivers
 _MOST_INLINED = 32  # operations
 
 _ROW_TILES: Space = {
@@ -62,11 +60,12 @@ class Settings:
 def strategies(program: Program, target: Target) -> list[Strategy]:
     """One strategy if launches dominate, and otherwise none."""
     kernels = [nest for nest in program.nests if nest.stmts[0].reducer]
-    if len(kernels) < _FEWEST_KERNELS or not target.arch.startswith("sm_") or program.sizes:
+    if len(kernels) < _FEWEST_KERNELS or not target.gpu.megakernels or program.sizes:
         return []
     sizes = sorted(sum(use.nbytes for use in accesses(program, nest)) for nest in kernels)
     flops = sum(2 * nest.volume(nest.stmts[0].loops) for nest in kernels)
-    if max(sum(sizes) / _BYTES_PER_US, flops / _FLOPS_PER_US) > _SHORT_US * target.cores * len(kernels):
+    work_us = max(sum(sizes) / target.gpu.bytes_per_us, flops / target.gpu.flops_per_us)
+    if work_us > _SHORT_US * target.cores * len(kernels):
         return []
     # A nest of the larger kind should have about one tile for each multiprocessor.
     tile_kb = min(max(power_of_two(sizes[len(sizes) * 3 // 4] // target.cores // 1024 or 1), 4), 64)
@@ -216,7 +215,7 @@ def _tiling(program: Program, nest: Nest, settings: Settings) -> Tiling | None:
         elements *= 2
     elif not summed:
         elements = min(elements, 512 * settings.warps)
-    least = _SECTOR_BYTES // largest.buffer.itemsize if largest.densest in parallel and summed else 1
+    least = NVIDIA.sector_bytes // largest.buffer.itemsize if largest.densest in parallel and summed else 1
     lanes = depth
     if depth * least > elements:
         if nest.volume(parallel) < 16 * least:

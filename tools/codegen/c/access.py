@@ -12,7 +12,7 @@ def cell(array: Array) -> Load:
     return Load(array.name, (sum(steps, ZERO), TRUE) if array.loops else ())
 
 
-class Access:
+class Addressing:
     def __init__(self, layout: Layout) -> None:
         self.nest, self.locals = layout.nest, layout.locals
         self.buffers = layout.program.buffers

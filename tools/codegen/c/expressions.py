@@ -39,7 +39,7 @@ Text = tuple[str, int]  # C, and how tightly it binds
 
 
 @dataclass
-class Scope:
+class CScope:
     lines: list[str] = field(default_factory=list)
     counters: dict[str, str] = field(default_factory=dict)  # the C for each loop that starts here
     known: dict[Expr, str] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Expressions:
 
     def __init__(self, buffers: Mapping[str, Buffer]) -> None:
         self.buffers = buffers
-        self.scopes = [Scope()]
+        self.scopes = [CScope()]
         self._names: dict[tuple[str, str], str] = {}
         self._taken = {*_KEYWORDS.split(), "threads", "scratch", "fault"}
         self.helpers: set[str] = set()
@@ -80,7 +80,7 @@ class Expressions:
     @contextmanager
     def scope(self, *head: str, counters: Mapping[str, str] | None = None, end: str = "}") -> Iterator[None]:
         """Braces after some lines. All of it is dropped if nothing is written inside."""
-        self.scopes.append(Scope(counters=dict(counters or {})))
+        self.scopes.append(CScope(counters=dict(counters or {})))
         yield
         if body := self.scopes.pop().lines:
             *above, last = head or [""]

@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from hotloop.tools.codegen import host
-from hotloop.tools.codegen.c.access import Access, cell
+from hotloop.tools.codegen.c.access import Addressing, cell
 from hotloop.tools.codegen.c.expressions import C_TYPES, Expressions
-from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Block, Layout
+from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Layout, LoopBlock
 from hotloop.tools.codegen.c.prefetch import prefetches
-from hotloop.tools.codegen.c.region import Region
+from hotloop.tools.codegen.c.region import Subspace
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.canonical import tensors_of
@@ -27,7 +27,7 @@ _HALF = "half."  # the distance between two lanes that are combined; no loop can
 class CWriter:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest, self.layout = program, nest, Layout(program, nest)
-        self.access = Access(self.layout)
+        self.access = Addressing(self.layout)
         self.counter = self.access.counter
         self.prefetches = prefetches(program, nest, self.layout)
         states = [array for each in self.layout.accumulators.values() for array in each.arrays]
@@ -54,7 +54,7 @@ class CWriter:
                 self.out.line(f"{self.out.helper('hl_huge_pages')}({self.out.name(tensor)}, {buffer.nbytes});")
         parameters += ["char *scratch", "int threads"] if self.scratch_bytes else ["int threads"]
         parameters += [f"int64_t {self.out.value(size)}" for size in program.sizes]
-        self._body(self.layout.root, Region({loop.name: loop.extent for loop in nest.loops}))
+        self._body(self.layout.root, Subspace({loop.name: loop.extent for loop in nest.loops}))
         kind, lines = "void", self.out.scopes[0].lines
         if self.checks:
             kind, lines = "int", ["int fault = 0;", *lines, "return fault;"]
@@ -63,7 +63,7 @@ class CWriter:
         kernel = Kernel(symbol, f"{kind} ", tail, frozenset(self.out.helpers), options=options, checks=self.checks)
         return KernelLaunch(kernel, tensors, tuple(size.name for size in program.sizes))
 
-    def _body(self, block: Block, region: Region) -> None:
+    def _body(self, block: LoopBlock, region: Subspace) -> None:
         needed = self._needed(block)
         if region.resolve(needed) == TRUE:
             self._items(block, region)
@@ -71,7 +71,7 @@ class CWriter:
         with self.out.scope(f"if ({self.out.value(region.resolve(needed))})"):
             self._items(block, region.given(needed))
 
-    def _needed(self, block: Block) -> Expr:
+    def _needed(self, block: LoopBlock) -> Expr:
         """Whether a step of this loop is short of the run-time sizes. A SIMD loop masks its lanes instead."""
         if not self.program.sizes or block is self.layout.root or block.loop.kind in VECTOR_KINDS:
             return TRUE
@@ -79,7 +79,7 @@ class CWriter:
         outer = [each.loop.name for each in path[: path.index(block) + 1]]
         return skipping.needed(self.program, self.nest, block.stmts, outer, block.loop.name)
 
-    def _items(self, block: Block, region: Region) -> None:
+    def _items(self, block: LoopBlock, region: Subspace) -> None:
         for array in block.arrays:
             self._declare(array)
         for item in block.body:
@@ -109,7 +109,7 @@ class CWriter:
 
     # Loops
 
-    def _stretches(self, block: Block, region: Region) -> list[range]:
+    def _stretches(self, block: LoopBlock, region: Subspace) -> list[range]:
         parts = (part for stmt in block.stmts for part in self.access.parts(stmt))
         return region.stretches(block.loop.name, map(region.resolve, parts))
 
@@ -137,9 +137,9 @@ class CWriter:
             with self.out.scope(f"#pragma omp simd{self._pragma_end}", self._for(loop, _VECTOR), counters=counters):
                 yield
 
-    def _grid(self, block: Block, region: Region) -> None:
+    def _grid(self, block: LoopBlock, region: Subspace) -> None:
         blocks = [block]
-        while isinstance(inner := blocks[-1].body[0], Block) and inner.loop.kind == "grid":
+        while isinstance(inner := blocks[-1].body[0], LoopBlock) and inner.loop.kind == "grid":
             blocks.append(inner)
         collapse = f" collapse({len(blocks)})" if len(blocks) > 1 else ""
         dealt = " schedule(static, 1)" * (self._needed(blocks[-1]) != TRUE)  # or the last threads would get idle steps
@@ -148,7 +148,7 @@ class CWriter:
         with self.out.scope(*head, counters=self._counters(*(each.loop.name for each in blocks))):
             self._branches(blocks, blocks[-1], region)
 
-    def _branches(self, grid: Sequence[Block], innermost: Block, region: Region) -> None:
+    def _branches(self, grid: Sequence[LoopBlock], innermost: LoopBlock, region: Subspace) -> None:
         """Threads share one loop, so its stretches are branches inside it."""
         if not grid:
             self._body(innermost, region)
@@ -165,7 +165,7 @@ class CWriter:
             with self.out.scope(f"if ({' && '.join(tests)})", counters={loop: counter}):
                 self._branches(grid[1:], innermost, region.narrowed(loop, stretch, len(stretches)))
 
-    def _loop(self, block: Block, region: Region) -> None:
+    def _loop(self, block: LoopBlock, region: Subspace) -> None:
         for ahead in self.prefetches.get(block, ()):
             tensor, size = self.out.name(ahead.tensor), self.buffers[ahead.tensor].itemsize
             start = self.out.value(region.resolve(ahead.start))
@@ -187,19 +187,19 @@ class CWriter:
                 with self._over(loop, extent, block.vector):
                     self._body(block, part)
 
-    def _may_overlap(self, block: Block) -> bool:
+    def _may_overlap(self, block: LoopBlock) -> bool:
         """gcc ends a loop that skips elements with scalar steps, however long it is."""
         loads = (load for stmt in block.stmts for load in stmt.loads if load.name not in self.layout.locals)
         steps = (self.nest.stride(load, self.buffers[load.name], block.loop.name) for load in loads)
         return self.layout.repeatable(block) and all(step <= 1 for step in steps)
 
-    def _idle(self, block: Block, region: Region) -> bool:
+    def _idle(self, block: LoopBlock, region: Subspace) -> bool:
         """Whether no point here counts, and no reduction ends here either."""
         if any(stmt.reduces and not self.layout.outlives(stmt, block) for stmt in block.stmts):
             return False
         return all(region.resolve(self.access.counts(stmt)) == FALSE for stmt in block.stmts)
 
-    def _sweep(self, block: Block, region: Region) -> bool:
+    def _sweep(self, block: LoopBlock, region: Subspace) -> bool:
         """Writes a loop as one call, if it only scans one contiguous row of floats into another."""
         stmt, loop = block.body[0], block.loop.name
         if not (block.scans and isinstance(stmt, Stmt)):
@@ -217,7 +217,7 @@ class CWriter:
         self.out.wrote(state.name)
         return True
 
-    def _row(self, load: Expr, loop: str, region: Region) -> str | None:
+    def _row(self, load: Expr, loop: str, region: Subspace) -> str | None:
         """A pointer to the floats that a loop reads one after another, if it does."""
         if not (isinstance(load, Load) and self.buffers[load.name].dtype == "f32" and load.index[1:] == (TRUE,)):
             return None
@@ -228,7 +228,7 @@ class CWriter:
 
     # Statements
 
-    def _store(self, places: Sequence[Load], values: Sequence[Expr], region: Region, when: Expr = TRUE) -> None:
+    def _store(self, places: Sequence[Load], values: Sequence[Expr], region: Subspace, when: Expr = TRUE) -> None:
         when = region.resolve(when)
         if when == FALSE:
             return
@@ -237,11 +237,11 @@ class CWriter:
                 stack.enter_context(self.out.scope(f"if ({self.out.value(when)})"))
             self.out.store([*map(region.locate, places)], [*map(region.resolve, values)])
 
-    def _write(self, stmt: Stmt, values: Sequence[Expr], region: Region, when: Expr) -> None:
+    def _write(self, stmt: Stmt, values: Sequence[Expr], region: Subspace, when: Expr) -> None:
         places = [self.access.place(Load(target, stmt.index)) for target in stmt.targets]
         self._store([place for place, _ in places], values, region, all_of([when, places[0][1]]))
 
-    def _statement(self, stmt: Stmt, region: Region) -> None:
+    def _statement(self, stmt: Stmt, region: Subspace) -> None:
         counts, _, *values = self.access.parts(stmt)
         for fault in checks.faults(self.program, self.nest, stmt):
             self.out.line(f"fault |= {self.out.value(region.resolve(self.access.lower(fault)))};")
@@ -264,12 +264,12 @@ class CWriter:
                 stack.enter_context(self._over(loop.name, loop.extent, loop is loops[-1] and loop.kind in VECTOR_KINDS))
             yield
 
-    def _start(self, accumulator: Accumulator, region: Region) -> None:
+    def _start(self, accumulator: Accumulator, region: Subspace) -> None:
         lanes = [accumulator.lanes] if accumulator.lanes else []
         with self._each([*accumulator.kept, *lanes]):
             self._store([*map(cell, accumulator.arrays)], accumulator.identity, region.over(*lanes))
 
-    def _finish(self, stmt: Stmt, accumulator: Accumulator, region: Region) -> None:
+    def _finish(self, stmt: Stmt, accumulator: Accumulator, region: Subspace) -> None:
         state: tuple[Expr, ...] = tuple(map(cell, accumulator.arrays))
         lanes, kept = accumulator.lanes, accumulator.kept
         with self._each([replace(loop, kind="serial") for loop in kept] if lanes else kept):
@@ -279,7 +279,7 @@ class CWriter:
             exists = all_of(self.nest.limits(self.nest.ancestors(stmt.store.variables)))
             self._write(stmt, state, region, self.access.lower(exists))
 
-    def _fold(self, stmt: Stmt, accumulator: Accumulator, lanes: Loop, region: Region) -> None:
+    def _fold(self, stmt: Stmt, accumulator: Accumulator, lanes: Loop, region: Subspace) -> None:
         """Combines the upper half of the lanes into the lower, until one is left."""
         low = tuple(map(cell, accumulator.arrays))
         high = tuple(substitute(each, {lanes.name: Var(lanes.name) + Var(_HALF)}) for each in low)

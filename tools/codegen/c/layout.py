@@ -17,23 +17,23 @@ MAX_FLOAT_TERMS = 512  # added one after another in float32; a longer chain accu
 
 
 @dataclass(eq=False)
-class Block:
+class LoopBlock:
     """One loop in the C text. Two passes over an axis are two blocks."""
 
     loop: Loop
-    body: list[Block | Stmt]
+    body: list[LoopBlock | Stmt]
     arrays: list[Array] = field(default_factory=list)  # declared at the top of the body
     scans: bool = False  # a SIMD loop that a scan runs along, so that its steps must stay in order
 
     @property
     def stmts(self) -> Iterator[Stmt]:
         for item in self.body:
-            yield from item.stmts if isinstance(item, Block) else [item]
+            yield from item.stmts if isinstance(item, LoopBlock) else [item]
 
     @property
     def flat(self) -> bool:
         """Whether the body is straight-line code once it is unrolled."""
-        return all(item.loop.kind == "unroll" and item.flat for item in self.body if isinstance(item, Block))
+        return all(item.loop.kind == "unroll" and item.flat for item in self.body if isinstance(item, LoopBlock))
 
     @property
     def vector(self) -> bool:
@@ -53,7 +53,7 @@ class Accumulator:
 
     arrays: tuple[Array, ...]
     identity: tuple[Expr, ...]
-    around: Block | Stmt  # it is set before this, and a reduction is finished after it
+    around: LoopBlock | Stmt  # it is set before this, and a reduction is finished after it
     kept: tuple[Loop, ...]  # the loops inside `around` that each have their own result
     lanes: Loop | None  # a SIMD loop that is reduced: each lane accumulates alone, and they are combined at the end
 
@@ -61,17 +61,17 @@ class Accumulator:
 class Layout:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest = program, nest
-        self.root = Block(Loop("", 1), self._grow(tree.tree(nest), 1))
+        self.root = LoopBlock(Loop("", 1), self._grow(tree.tree(nest), 1))
         self.paths = dict(_paths(self.root, ()))  # the blocks around each statement, from the root in
         self.locals = {name: self._local(name) for name in nest.writers if name not in program.stored}
         self.accumulators = {stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer}
 
-    def outlives(self, stmt: Stmt, block: Block) -> bool:
+    def outlives(self, stmt: Stmt, block: LoopBlock) -> bool:
         """Whether a statement under a block has an accumulator that is set outside it."""
         path = self.paths[stmt]
         return stmt in self.accumulators and self.accumulators[stmt].around in path[: path.index(block) + 1]
 
-    def repeatable(self, block: Block) -> bool:
+    def repeatable(self, block: LoopBlock) -> bool:
         """Whether running a step of a SIMD loop a second time changes nothing."""
         stmts = list(block.stmts)
         for place, stmt in enumerate(stmts):
@@ -79,8 +79,8 @@ class Layout:
                 return False
         return block.vector
 
-    def _grow(self, items: Sequence[tree.Block | Stmt], unrolled: int) -> list[Block | Stmt]:
-        grown: list[Block | Stmt] = []
+    def _grow(self, items: Sequence[tree.Block | Stmt], unrolled: int) -> list[LoopBlock | Stmt]:
+        grown: list[LoopBlock | Stmt] = []
         for item in items:
             if isinstance(item, Stmt):
                 grown.append(item)
@@ -88,17 +88,17 @@ class Layout:
             loop = item.loop
             if loop.kind == "unroll" and unrolled * loop.extent > MAX_UNROLLED:
                 loop = replace(loop, kind="serial")
-            block = Block(loop, self._grow(item.body, unrolled * (loop.extent if loop.kind == "unroll" else 1)))
+            block = LoopBlock(loop, self._grow(item.body, unrolled * (loop.extent if loop.kind == "unroll" else 1)))
             grown += self._around_scans(block) if block.vector else [block]
         return grown
 
-    def _around_scans(self, block: Block) -> list[Block]:
+    def _around_scans(self, block: LoopBlock) -> list[LoopBlock]:
         """A scan cannot run in lanes, so it takes a loop of its own and leaves its neighbours theirs."""
-        parts = [Block(block.loop, [])]
+        parts = [LoopBlock(block.loop, [])]
         for item in block.body:
-            alone = Block(block.loop, [item], scans=True)
+            alone = LoopBlock(block.loop, [item], scans=True)
             if any(stmt.along and block.loop.name in self.nest.carried(stmt) for stmt in alone.stmts):
-                parts += [alone, Block(block.loop, [])]
+                parts += [alone, LoopBlock(block.loop, [])]
             else:
                 parts[-1].body.append(item)
         return [part for part in parts if part.body]
@@ -139,6 +139,6 @@ def _array(name: str, dtype: str, loops: Sequence[Loop]) -> Array:
     return Array(name, tuple(loop.name for loop in loops), Buffer.dense(dtype, (loop.extent for loop in loops)))
 
 
-def _paths(block: Block, above: tuple[Block, ...]) -> Iterator[tuple[Stmt, tuple[Block, ...]]]:
+def _paths(block: LoopBlock, above: tuple[LoopBlock, ...]) -> Iterator[tuple[Stmt, tuple[LoopBlock, ...]]]:
     for item in block.body:
-        yield from _paths(item, (*above, block)) if isinstance(item, Block) else [(item, (*above, block))]
+        yield from _paths(item, (*above, block)) if isinstance(item, LoopBlock) else [(item, (*above, block))]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.c.expressions import COSTLY
-from hotloop.tools.codegen.c.layout import Block, Layout
+from hotloop.tools.codegen.c.layout import Layout, LoopBlock
 from hotloop.tools.ir.expr import ZERO, Expr, Op, substitute, walk
 from hotloop.tools.ir.index import is_index, offset, value_at
 from hotloop.tools.ir.program import Nest, Program
@@ -29,7 +29,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class _Pass:
-    path: tuple[Block, ...]  # it ends in the SIMD loop
+    path: tuple[LoopBlock, ...]  # it ends in the SIMD loop
     streams: tuple[Prefetch, ...]  # what one run of that loop touches
 
     @property
@@ -42,7 +42,7 @@ class _Pass:
         return sum(16 if node.name in COSTLY else 1 for node in varying)
 
 
-def prefetches(program: Program, nest: Nest, layout: Layout) -> dict[Block, list[Prefetch]]:
+def prefetches(program: Program, nest: Nest, layout: Layout) -> dict[LoopBlock, list[Prefetch]]:
     paths = {
         block: path[: end + 1]
         for path in layout.paths.values()
@@ -57,7 +57,7 @@ def prefetches(program: Program, nest: Nest, layout: Layout) -> dict[Block, list
     return {block: found for passes in alike.values() for block, found in _plan(program, nest, passes).items()}
 
 
-def _plan(program: Program, nest: Nest, passes: list[_Pass]) -> dict[Block, list[Prefetch]]:
+def _plan(program: Program, nest: Nest, passes: list[_Pass]) -> dict[LoopBlock, list[Prefetch]]:
     """The busiest pass fetches for the others: the next row for those before it, and this row for those after it."""
     shared = [block.loop.name for block in passes[0].path[1:] if all(block in each.path for each in passes)]
     row = nest.volume(name for name in passes[0].loops if name not in shared)
@@ -85,7 +85,7 @@ def _step(position: Expr, loop: str) -> int:
     return value_at(position, {loop: 1}) - value_at(position, {})
 
 
-def _streams(program: Program, nest: Nest, path: tuple[Block, ...]) -> Iterator[Prefetch]:
+def _streams(program: Program, nest: Nest, path: tuple[LoopBlock, ...]) -> Iterator[Prefetch]:
     """The large tensors that a SIMD loop walks in order, and that the loop around it moves on through."""
     lanes, around = path[-1].loop, path[-2].loop.name
     outside = {block.loop.name for block in path[:-1]}

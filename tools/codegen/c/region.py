@@ -14,7 +14,7 @@ MAX_COPIES = 32  # of one statement, by cutting
 
 
 @dataclass(frozen=True)
-class Region:
+class Subspace:
     """Each loop counts from 0 over its own stretch, which is what the simplifier assumes."""
 
     extents: Mapping[str, int]
@@ -22,11 +22,11 @@ class Region:
     copies: int = 1
     certain: tuple[Expr, ...] = ()  # conditions that an enclosing `if` has tested
 
-    def narrowed(self, loop: str, stretch: range, among: int = 1) -> Region:
+    def narrowed(self, loop: str, stretch: range, among: int = 1) -> Subspace:
         shifts = {**self.shifts, loop: Var(loop) + stretch.start} if stretch.start else self.shifts
         return replace(self, extents={**self.extents, loop: len(stretch)}, shifts=shifts, copies=self.copies * among)
 
-    def over(self, *loops: Loop) -> Region:
+    def over(self, *loops: Loop) -> Subspace:
         return replace(self, extents={**self.extents, **{loop.name: loop.extent for loop in loops}})
 
     def locate(self, place: Load) -> Load:
@@ -39,7 +39,7 @@ class Region:
         known = {simplify(substitute(each, self.shifts), self.extents): TRUE for each in self.certain}
         return simplify(rewrite(expr, known.get), self.extents)
 
-    def given(self, condition: Expr) -> Region:
+    def given(self, condition: Expr) -> Subspace:
         parts = (node for node in walk(condition) if isinstance(node, Op) and node.name == "lt")
         return replace(self, certain=(*self.certain, *parts))
 

@@ -25,14 +25,13 @@ _COMPILER_THREADS = 4
 class _NoDevice:
     """As much of a Triton driver as compiling asks for."""
 
-    arch: str
+    target: Target
 
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
 
-        if self.arch.startswith("sm_"):
-            return GPUTarget("cuda", int(self.arch[3:]), 32)
-        return GPUTarget("hip", self.arch, 64)
+        gpu, arch = self.target.gpu, self.target.arch
+        return GPUTarget(gpu.backend, int(arch.removeprefix("sm_")) if gpu.backend == "cuda" else arch, gpu.warp_size)
 
     def get_current_device(self) -> int:
         return 0
@@ -46,7 +45,7 @@ def _offline(target: Target) -> Iterator[None]:
     from triton.runtime import driver
 
     previous = driver._active
-    driver.set_active(_NoDevice(target.arch))
+    driver.set_active(_NoDevice(target))
     try:
         yield
     finally:

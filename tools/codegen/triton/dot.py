@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hotloop.tools.codegen.triton.tiles import Frame, Tiles, Value
+from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.contraction import dotted, is_pair
 from hotloop.tools.ir.expr import Expr, Load, where
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
@@ -86,8 +86,8 @@ class Dot:
             value = replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})")
         return [tiles.assign(stem, value).code], ""
 
-    def result(self, tiles: Tiles, total: Value) -> Value:
+    def result(self, tiles: Tiles, total: TileValue) -> TileValue:
         """The total, with a dimension for each lane again."""
         dims = tuple((lane,) for lane in self.rows + self.columns)
         code = total.code if dims == self.dims else f"tl.reshape({total.code}, {tiles.shape(dims)})"
-        return tiles.arranged(Value(code, dims, total.depth), tiles.frame)
+        return tiles.arranged(TileValue(code, dims, total.depth), tiles.frame)

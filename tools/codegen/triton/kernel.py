@@ -12,7 +12,7 @@ from hotloop.tools.codegen.host import in_python, parameters
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.dot import Dot
 from hotloop.tools.codegen.triton.grid import programs
-from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, Value
+from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, op, where
 from hotloop.tools.ir.index import digits, linear, magnitude
@@ -52,7 +52,7 @@ class TritonWriter:
         self.pointers = [f"{name}_ptr" for name in self.tensors]
         self.tiles = Tiles(program, nest, widths, self.pointers)
         self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
-        self.totals: dict[str, list[Value]] = {}  # the running state of each reduction whose loop is open
+        self.totals: dict[str, list[TileValue]] = {}  # the running state of each reduction whose loop is open
         self.needed: list[Expr] = []  # what must hold for a program to have work, once the source is written
 
     def launch(self, name: str) -> KernelLaunch:
@@ -83,13 +83,13 @@ class TritonWriter:
         sizes = [loop.extent for loop in self.grid]
         for loop, digit in zip(self.grid, digits(Var(number), sizes), strict=True):
             code = show_expr(linear(digit, {number: math.prod(sizes)}).expr())
-            self.tiles.scopes[0].bound[loop.name] = self.tiles.assign(loop.name, Value(code))
+            self.tiles.scopes[0].bound[loop.name] = self.tiles.assign(loop.name, TileValue(code))
 
     def _enter(self) -> None:
         """The program finds its tile, and leaves at once if it has nothing to do there."""
         tiles, nest = self.tiles, self.nest
         if self.grid:
-            self._locate(tiles.assign("tile", Value("tl.program_id(0)")).code)
+            self._locate(tiles.assign("tile", TileValue("tl.program_id(0)")).code)
         if any(stmt.reducer for stmt in nest.stmts):
             shared = set(nest.limits(nest.ancestors(nest.stmts[0].store.variables)))
             shared.intersection_update(*(tiles.safety(stmt.store) for stmt in nest.stmts))
@@ -135,7 +135,7 @@ class TritonWriter:
         for stmt in begun:
             self._begin(stmt, loop)
         counter, count = tiles.name(loop.name), self._steps(block)
-        tiles.scopes.append(Scope(bound={loop.name: Value(counter, depth=len(tiles.scopes))}))
+        tiles.scopes.append(Scope(bound={loop.name: TileValue(counter, depth=len(tiles.scopes))}))
         self._items(block.body)
         body = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT)
         steps = {
@@ -169,7 +169,7 @@ class TritonWriter:
         self.totals[stmt.name] = []
         for place, (target, start) in enumerate(zip(stmt.targets, self._identity(stmt), strict=True)):
             dtype = "float32" if self.program.buffers[target].floating else "int32" if place else "int64"
-            total = Value(tiles.name(f"{target}_acc"), dims)
+            total = TileValue(tiles.name(f"{target}_acc"), dims)
             tiles.line(f"{total.code} = tl.full({tiles.shape(dims)}, {tiles.value(start).code}, tl.{dtype})")
             self.totals[stmt.name].append(total)
 
@@ -202,18 +202,18 @@ class TritonWriter:
         codes = [self._stored_as(tiles.value(part), stmt, place).code for place, part in enumerate(combined)]
         tiles.line(f"{', '.join(total.code for total in totals)} = {', '.join(codes)}")
 
-    def _stored_as(self, value: Value, stmt: Stmt, place: int) -> Value:
+    def _stored_as(self, value: TileValue, stmt: Stmt, place: int) -> TileValue:
         """A position that was read back from memory is narrowed to its accumulator's 32 bits."""
         if stmt.reducer == "argmax" and place and stmt.values[place].loads:
             return replace(value, code=f"{value.atom}.to(tl.int32)")
         return value
 
-    def _typed(self, expr: Expr, target: str) -> Value:
+    def _typed(self, expr: Expr, target: str) -> TileValue:
         """A constant is a Python number, and a loop counter has 32 bits, until it is given the type of a result."""
         value, buffer = self.tiles.value(expr), self.program.buffers[target]
         dtype = "float32" if buffer.floating else "int1" if buffer.dtype == "bool" else "int64"
         if isinstance(expr, Const):
-            return Value(f"tl.full([], {value.code}, tl.{dtype})")
+            return TileValue(f"tl.full([], {value.code}, tl.{dtype})")
         if dtype == "int64" and expr.variables <= self.nest.extents.keys() and magnitude(expr, self.nest.extents):
             return replace(value, code=f"tl.cast({value.code}, tl.int64)", level=ATOM)
         return value
@@ -228,7 +228,7 @@ class TritonWriter:
             rest: Frame = tuple(other for other in value.dims if other != dim)
             along = f"{value.code}, {value.dims.index(dim)}"
             code = f"tl.sum({along})" if how == "sum" else f"tl.reduce({along}, {tiles.helper(_COMBINERS[how])})"
-            value = Value(code, rest, value.depth)
+            value = TileValue(code, rest, value.depth)
         return tiles.bind(tiles.assign(f"{stmt.targets[-1]}_{how}" if len(stmt.targets) > 1 else stmt.name, value))
 
     def _fold(self, stmt: Stmt, state: State) -> State:
@@ -256,7 +256,7 @@ class TritonWriter:
         result: State = (tiles.bind(term),)
         if carried[-1] in tiles.widths:
             code = f"tl.cum{stmt.reducer}({term.code}, {term.dims.index((carried[-1],))})"
-            result = (tiles.bind(Value(code, term.dims, term.depth)),)
+            result = (tiles.bind(TileValue(code, term.dims, term.depth)),)
         if stmt.name in self.totals:
             result = REDUCERS[str(stmt.reducer)].combine(self._running(stmt), result)
         self._write(stmt, [tiles.value(result[0])])
@@ -271,15 +271,15 @@ class TritonWriter:
         if total:
             self.tiles.line(f"{total} = {code}")
         else:
-            self._finish_dot(dot, stmt, Value(code, dot.dims, len(self.tiles.scopes) - 1, level=0))
+            self._finish_dot(dot, stmt, TileValue(code, dot.dims, len(self.tiles.scopes) - 1, level=0))
 
-    def _finish_dot(self, dot: Dot, stmt: Stmt, total: Value) -> None:
+    def _finish_dot(self, dot: Dot, stmt: Stmt, total: TileValue) -> None:
         tiles, summed = self.tiles, self.nest.carried(stmt)
         keep = tiles.condition(c for c in self._doubts(stmt) if not self.nest.loops_of(c) & summed)
         result = tiles.bind(tiles.assign(stmt.name, dot.result(tiles, total)))
         self._write(stmt, [tiles.value(where(keep, result, 0.0))])
 
-    def _write(self, stmt: Stmt, values: Sequence[Value]) -> None:
+    def _write(self, stmt: Stmt, values: Sequence[TileValue]) -> None:
         tiles, scope = self.tiles, self.tiles.scopes[-1]
         for target, value in zip(stmt.targets, values, strict=True):
             if target in self.nest.reads:

@@ -42,7 +42,7 @@ def _guesses_first_dimension() -> bool:
 
 
 @dataclass(frozen=True)
-class Value:
+class TileValue:
     code: str
     dims: Frame = ()
     depth: int = 0  # of the innermost loop that it changes with
@@ -53,7 +53,7 @@ class Value:
     def atom(self) -> str:
         return self.code if self.level == ATOM else f"({self.code})"
 
-    def within(self, dims: Frame) -> Value:
+    def within(self, dims: Frame) -> TileValue:
         """With axes added, so that it broadcasts against a value of these dimensions."""
         if not self.dims or self.dims == dims:
             return self
@@ -66,9 +66,9 @@ class Scope:
     """The body of the kernel or of one loop."""
 
     lines: list[str] = field(default_factory=list)
-    known: dict[tuple[Expr, Frame], Value] = field(default_factory=dict)
-    bound: dict[str, Value] = field(default_factory=dict)  # loop counters and values made by a statement
-    tensors: dict[str, Value] = field(default_factory=dict)  # what this nest has written
+    known: dict[tuple[Expr, Frame], TileValue] = field(default_factory=dict)
+    bound: dict[str, TileValue] = field(default_factory=dict)  # loop counters and values made by a statement
+    tensors: dict[str, TileValue] = field(default_factory=dict)  # what this nest has written
 
 
 class Tiles:
@@ -95,14 +95,14 @@ class Tiles:
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
 
-    def assign(self, stem: str, value: Value) -> Value:
+    def assign(self, stem: str, value: TileValue) -> TileValue:
         if value.code.isidentifier():
             return value
         name = self.name(stem)
         self.scopes[value.depth].lines.append(f"{name} = {value.code}")
         return replace(value, code=name, level=ATOM)
 
-    def bind(self, value: Value) -> Var:
+    def bind(self, value: TileValue) -> Var:
         """Lets an expression refer to a value."""
         self._taken.add(name := f"#{len(self._taken)}")
         self.scopes[value.depth].bound[name] = value
@@ -137,7 +137,7 @@ class Tiles:
         doubtful = (condition for condition in conditions if condition not in self.assumed)
         return all_of(sorted(doubtful, key=lambda condition: self.dims_of(self.nest.loops_of(condition))))
 
-    def value(self, expr: Expr, frame: Frame | None = None) -> Value:
+    def value(self, expr: Expr, frame: Frame | None = None) -> TileValue:
         frame = frame or self.frame
         key = (expr, self.dims_of(self.nest.loops_of(expr), frame))
         for scope in self.scopes:
@@ -145,9 +145,9 @@ class Tiles:
                 return scope.known[key]
         if isinstance(expr, Const):
             finite = math.isfinite(expr.value)
-            return Value(repr(expr.value) if finite else f'float("{expr.value}")')
+            return TileValue(repr(expr.value) if finite else f'float("{expr.value}")')
         if isinstance(expr, Size):
-            return Value(expr.name)
+            return TileValue(expr.name)
         if isinstance(expr, Var):
             value = self._variable(expr.name, frame)
         elif isinstance(expr, Load):
@@ -158,27 +158,27 @@ class Tiles:
         self.scopes[value.depth].known[key] = value
         return value
 
-    def join(self, values: Sequence[Value], frame: Frame) -> tuple[list[Value], Value]:
+    def join(self, values: Sequence[TileValue], frame: Frame) -> tuple[list[TileValue], TileValue]:
         """The values made to broadcast together, and a blank value with their dimensions and depth."""
         dims = tuple(dim for dim in frame if any(dim in value.dims for value in values))
-        blank = Value("", dims, max(value.depth for value in values), wide=any(value.wide for value in values))
+        blank = TileValue("", dims, max(value.depth for value in values), wide=any(value.wide for value in values))
         return [value.within(dims) for value in values], blank
 
-    def spread(self, value: Value, dims: Frame) -> Value:
+    def spread(self, value: TileValue, dims: Frame) -> TileValue:
         """With all of these dimensions at their full width."""
         if value.dims == dims:
             return value
-        return Value(f"tl.broadcast_to({value.within(dims).code}, {self.shape(dims)})", dims, value.depth)
+        return TileValue(f"tl.broadcast_to({value.within(dims).code}, {self.shape(dims)})", dims, value.depth)
 
-    def arranged(self, value: Value, frame: Frame) -> Value:
+    def arranged(self, value: TileValue, frame: Frame) -> TileValue:
         dims = tuple(dim for dim in frame if dim in value.dims)
         if len(dims) != len(value.dims):
             raise Illegal("a dot over several lanes cannot take a tile made in its own nest; fission it")
         if dims == value.dims:
             return value
-        return Value(f"tl.permute({value.code}, {tuple(map(value.dims.index, dims))})", dims, value.depth)
+        return TileValue(f"tl.permute({value.code}, {tuple(map(value.dims.index, dims))})", dims, value.depth)
 
-    def _variable(self, name: str, frame: Frame) -> Value:
+    def _variable(self, name: str, frame: Frame) -> TileValue:
         for scope in self.scopes:
             if name in scope.bound:
                 return self.arranged(scope.bound[name], frame)
@@ -186,19 +186,19 @@ class Tiles:
             return self.assign(name, self.value(self.nest.definitions[name], frame))
         (dim,) = self.dims_of([name], frame)
         if len(dim) == 1:
-            return self.assign(name, Value(f"tl.arange(0, {self.widths[name]})", (dim,)))
+            return self.assign(name, TileValue(f"tl.arange(0, {self.widths[name]})", (dim,)))
         below = math.prod(self.widths[lane] for lane in dim[dim.index(name) + 1 :])
         code = f"tl.arange(0, {self.shape((dim,))[0]})" + f" // {below}" * (below > 1)
-        return self.assign(name, Value(code + f" % {self.widths[name]}" * (name != dim[0]), (dim,)))
+        return self.assign(name, TileValue(code + f" % {self.widths[name]}" * (name != dim[0]), (dim,)))
 
-    def _operation(self, expr: Op, frame: Frame) -> Value:
+    def _operation(self, expr: Op, frame: Frame) -> TileValue:
         first = expr.args[0]
         if expr.name == "checked":
             return self.value(first, frame)
         values = [self.value(arg, frame) for arg in expr.args]
         if isinstance(first, Const) and not any(arg.variables or arg.loads for arg in expr.args):
             dtype = {bool: "int1", int: "int64", float: "float32"}[type(first.value)]
-            values[0] = Value(f"tl.full([], {values[0].code}, tl.{dtype})")
+            values[0] = TileValue(f"tl.full([], {values[0].code}, tl.{dtype})")
         elif self._overflows(expr) and not any(value.wide for value in values):
             place = isinstance(first, Const)
             code = f"tl.cast({values[place].code}, tl.int64)"
@@ -226,7 +226,7 @@ class Tiles:
             return False
         return magnitude(at_bounds(expr), self.nest.extents) > _INT32
 
-    def _read(self, load: Load, frame: Frame) -> Value:
+    def _read(self, load: Load, frame: Frame) -> TileValue:
         for scope in self.scopes:
             if load.name in scope.tensors:
                 return self.arranged(scope.tensors[load.name], frame)
@@ -241,14 +241,14 @@ class Tiles:
             value = replace(value, code=f"{value.code}.to(tl.{'float32' if buffer.floating else 'int64'})")
         return self.assign(load.name, value)
 
-    def load(self, load: Load, frame: Frame) -> Value:
+    def load(self, load: Load, frame: Frame) -> TileValue:
         """In the dtype that the tensor stores."""
         pointer, mask = self.access(load, frame, ())
         masked = f", {mask.code}, other=0" if mask else ""
         depth = max(pointer.depth, mask.depth if mask else 0)
-        return self.arranged(Value(f"tl.load({pointer.code}{masked})", pointer.dims, depth), frame)
+        return self.arranged(TileValue(f"tl.load({pointer.code}{masked})", pointer.dims, depth), frame)
 
-    def access(self, access: Load, frame: Frame, conditions: Sequence[Expr]) -> tuple[Value, Value | None]:
+    def access(self, access: Load, frame: Frame, conditions: Sequence[Expr]) -> tuple[TileValue, TileValue | None]:
         """Pointers and mask, with dimensions ordered so that neighbouring threads touch neighbouring memory."""
         nest, buffer = self.nest, self.program.buffers[access.name]
         address, dims = nest.address(access, buffer), self.dims_of(nest.loops_of(access), frame)
@@ -256,7 +256,7 @@ class Tiles:
         if _guesses_first_dimension() and not (len(order) == 2 and self._runs(address, order[-1])):
             order = order[::-1]
         parts = [self.value(part, order) for part in self._by_lanes(address, order)]
-        parts, pointer = self.join([Value(f"{access.name}_ptr"), *parts], order)
+        parts, pointer = self.join([TileValue(f"{access.name}_ptr"), *parts], order)
         code = " + ".join(part.code if part.level > 4 else part.atom for part in parts)
         pointer = self.spread(replace(pointer, code=code, level=4), order)
         keep = self.condition([*self.safety(access), *conditions])

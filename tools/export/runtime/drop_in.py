@@ -2,13 +2,11 @@
 
 import copy
 import copyreg
-import functools
 import typing
 import warnings
 
 import torch
 
-from hotloop.tools.export.runtime.guard import Finding, Guard
 from hotloop.tools.export.runtime.saving import (
     blank_recipe,
     own_definition,
@@ -31,8 +29,6 @@ class DropIn(torch.nn.Module):
     _text = text_of_file()
     _live_module: typing.Any
     _owner: torch.nn.Module
-    _guard: Guard
-    _find: typing.Callable[[typing.Any], Finding]
 
     @classmethod
     def from_module(cls, module: typing.Any) -> typing.Self:
@@ -46,8 +42,7 @@ class DropIn(torch.nn.Module):
         owner = original if isinstance(original, torch.nn.Module) else torch.nn.Module()
         own = {name: value for name, value in vars(torch.nn.Module()).items() if name != "training"}
         own |= {name: vars(owner)[name] for name in own if name in SHARED_WITH_ORIGINAL or "state_dict" in name}
-        guard = Guard(functools.partial(type(self)._find, original))
-        vars(self).update(own, _live_module=original, _owner=owner, _guard=guard)
+        vars(self).update(own, _live_module=original, _owner=owner)
 
     def __getattr__(self, name: str) -> typing.Any:
         if name.startswith("__") or name == "_owner":
@@ -71,7 +66,6 @@ class DropIn(torch.nn.Module):
         return self
 
     def _apply(self, *args: typing.Any, **kwargs: typing.Any) -> typing.Self:
-        self._guard.finding = None  # it holds the old tensors
         self._owner._apply(*args, **kwargs)
         return self
 

@@ -121,7 +121,7 @@ def function_mode(device: str) -> str:
     return ""
 
 
-class Finding:
+class ModuleCheck:
     """The outcome of a full check of the module. It stands for as long as its reading holds."""
 
     def __init__(self, reading: Reading, facts: Facts, start: int, state: typing.Sequence[str]) -> None:
@@ -158,12 +158,12 @@ class Guard(types.ModuleType):
     """torch.compile does not trace into an attribute of a Python module, but reads it again before each call of a
     graph that used it. So `reason` ties a graph to all that the original reads."""
 
-    def __init__(self, find: typing.Callable[[], Finding]) -> None:
+    def __init__(self, find: typing.Callable[[], ModuleCheck]) -> None:
         super().__init__("guard")
         self.find = find
-        self.finding: Finding | None = None
+        self.finding: ModuleCheck | None = None
 
-    def current(self) -> Finding:
+    def current(self) -> ModuleCheck:
         finding = self.finding
         if finding is None or not finding.holds():
             finding = self.finding = self.find()

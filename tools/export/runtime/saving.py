@@ -1,4 +1,4 @@
-"""Pickles a drop-in with the text of its file, so that another process needs neither the file nor hotloop."""
+"""Pickles a drop-in with the text of its file, so that another process needs neither hotloop nor the file."""
 
 import functools
 import hashlib

@@ -10,11 +10,9 @@ import torch
 
 from hotloop.tools.judge.nvidia import driver
 from hotloop.tools.judge.timing import clock
+from hotloop.tools.target import detect
 
-# Dense half-precision tensor-core operations for each multiprocessor and cycle, by compute capability.
-_TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
-_OTHER_TENSOR_FLOPS = 1024
-_SUSTAINED = 0.75  # of that peak at the highest clock: an H100 reaches about 800 of 1070 TFLOP/s
+_SUSTAINED = 0.75  # of the tensor cores' peak at the highest clock: an H100 reaches about 800 of 1070 TFLOP/s
 _COPY_SHARE = 0.9  # of the rated bandwidth: a copy on an H100 reaches 0.91
 _CPU_CACHE_BYTES_PER_S = 400e9  # for each thread: more than any core loads from its first-level cache
 
@@ -50,7 +48,7 @@ def measure(device: str) -> Roofline:
         flops = 2 * 512**3 / _best_s(lambda: square @ square, device)
         return Roofline(0, copy, _CPU_CACHE_BYTES_PER_S * (os.cpu_count() or 1), flops)
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    per_cycle = _TENSOR_FLOPS.get((card.major, card.minor), _OTHER_TENSOR_FLOPS) * card.multi_processor_count
+    per_cycle = detect("cuda").gpu.tensor_flops_per_cycle * card.multi_processor_count
     peak = max(driver.peak_bytes_per_s(), copy)
     copy = max(copy, _COPY_SHARE * peak)  # it is timed once, and a process that starts on the GPU can spoil that
     return Roofline(card.L2_cache_size, copy, peak, per_cycle * driver.clock_hz() * _SUSTAINED)
