@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from hotloop.agents.search.options import Options
+from hotloop.flags import flag
 from hotloop.tasks import TaskError
 
 FILE = Path("hotloop.toml")
@@ -19,11 +20,7 @@ class _Environment(BaseSettings, Options):  # type: ignore[misc]
     """Tells pydantic-settings which variables to read."""
 
 
-def _as_flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def load_settings(spelled: Callable[[str], str] = _as_flag, /, **flags: Any) -> Options:
+def load_settings(spelled: Callable[[str], str] = flag, /, **flags: Any) -> Options:
     """A flag that is None was not given. `spelled` writes a flag's name as its user did, for errors."""
     given = {name: value for name, value in flags.items() if value is not None}
     given = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in given.items()}
@@ -40,11 +37,6 @@ def load_settings(spelled: Callable[[str], str] = _as_flag, /, **flags: Any) -> 
         if first["type"] == "extra_forbidden":
             raise TaskError(f"{where} is not a setting. There are: {', '.join(Options.model_fields)}") from None
         raise TaskError(f"{where} is {first['input']!r}: {first['msg'].removeprefix('Value error, ')}") from None
-
-
-def settings_among(arguments: Mapping[str, Any]) -> Options:
-    """From all of a command's arguments, of which some are settings."""
-    return load_settings(**{name: value for name, value in arguments.items() if name in Options.model_fields})
 
 
 def _read_file() -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """hotloop batch"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -9,13 +9,11 @@ from typer import Option
 from hotloop import flags
 from hotloop.display import terminal
 
-if TYPE_CHECKING:
-    from hotloop.agents.search.options import Options
-
 Gpus = Annotated[str | None, Option(metavar="0,1", help="Default: all.")]
 Ray = Annotated[str | None, Option(metavar="auto|ADDRESS", help="Use the nodes of a running Ray cluster.")]
 
 
+@flags.settings()
 def batch(
     suites: Annotated[list[str], typer.Argument(help="Folders of tasks, task files, or the name of our suite.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where results go. The same command resumes.")],
@@ -28,45 +26,29 @@ def batch(
     task_timeout: Annotated[str | None, Option(metavar="15m", help="Fail a task that takes longer.")] = None,
     plain: Annotated[bool, Option("--plain", help="Only generate and retry with --model: the control.")] = False,
     kernels: Annotated[Path | None, Option(metavar="DIR", help="Only judge another tool's kernels.")] = None,
-    device: flags.Device = None,
-    effort: flags.Effort = None,
-    precision: flags.Precision = None,
-    dtype: flags.Dtype = None,
-    mode: flags.Mode = None,
-    frozen_weights: flags.FrozenWeights = None,
-    cuda_graphs: flags.CudaGraphs = None,
-    search: flags.Search = None,
-    critic: flags.Critic = None,
-    model: flags.Model = None,
-    planner_model: flags.PlannerModel = None,
-    critic_model: flags.CriticModel = None,
-    api_base: flags.ApiBase = None,
-    sandbox: flags.Sandbox = None,
-    max_time: flags.MaxTime = None,
-    max_gpu_time: flags.MaxGpuTime = None,
-    max_usd: flags.MaxUsd = None,
-    max_tokens: flags.MaxTokens = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = None,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Optimise a whole suite, and score it.
 
     Budgets are totals, shared evenly among the tasks.
     """
-    given = dict(locals())
-    if kernels and (plain or model):
+    if kernels and (plain or settings["model"]):
         terminal.fail("--kernels only judges what is there: leave out --plain and --model")
     with terminal.working():
         from hotloop.display.batch import following, show_summary
         from hotloop.evals.batch.driver import Entry, run_batch
         from hotloop.evals.batch.jobs import list_jobs, with_kernels
-        from hotloop.settings import settings_among
+        from hotloop.evals.batch.reports import command_line
+        from hotloop.settings import load_settings
 
-        options = settings_among(given)
+        options = load_settings(**settings)
         numbers, timeout_s = gpu_numbers(gpus), _timeout_s(task_timeout)
         chosen = list_jobs(suites, only or (), skip or (), shard)
-        entry = Entry("kernels" if kernels else "plain" if plain else "hotloop", command=_command(given, options))
+        own = {"only": only, "skip": skip, "shard": shard, "task_timeout": task_timeout, "plain": plain}
+        given = own | {"kernels": kernels} | options.model_dump(exclude_defaults=True)
+        command = command_line(["batch", *suites], given)
+        entry = Entry("kernels" if kernels else "plain" if plain else "hotloop", command=command)
         with following() as report:
             summary = run_batch(
                 with_kernels(chosen, kernels) if kernels else chosen,
@@ -84,13 +66,6 @@ def batch(
     else:
         show_summary(summary, out)
     raise typer.Exit(130 if summary["interrupted"] else 0)
-
-
-def _command(given: dict[str, Any], options: "Options") -> str:
-    from hotloop.evals.batch.reports import command_line
-
-    flags = {name: given[name] for name in ("only", "skip", "shard", "task_timeout", "plain", "kernels")}
-    return command_line(["batch", *given["suites"]], flags | options.model_dump(exclude_defaults=True))
 
 
 def gpu_numbers(text: str | None) -> list[int]:

@@ -1,7 +1,7 @@
 """hotloop leaderboard"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -11,14 +11,15 @@ from hotloop.commands.batch import Gpus, Ray, gpu_numbers
 from hotloop.display import terminal
 
 
+@flags.settings("sandbox")
 def leaderboard(
     sources: Annotated[list[Path], typer.Argument(help="Folders of runs to rank, or one contest.toml to run.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where index.html goes, and a contest's runs.")],
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this entrant of the contest.")] = None,
     gpus: Gpus = None,
     ray: Ray = None,
-    sandbox: flags.Sandbox = None,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Rank agents: models, configurations, or other tools' kernels.
 
@@ -27,7 +28,7 @@ def leaderboard(
     is_contest = any(source.suffix.lower() == ".toml" or source.is_file() for source in sources)
     if is_contest and len(sources) > 1:
         terminal.fail("give one contest's file, or the folders of runs")
-    if not is_contest and (only or gpus or ray or sandbox):
+    if not is_contest and (only or gpus or ray or settings["sandbox"]):
         terminal.fail("--only, --gpus, --ray and --sandbox are for a contest: finished runs are only read")
     with terminal.working():
         from hotloop.display.batch import following, show_waiting
@@ -40,7 +41,7 @@ def leaderboard(
         summaries = []
         if is_contest:
             contest = read_contest(sources[0])
-            venue = Venue(sources[0], out, following, load_settings(sandbox=sandbox).sandbox, gpu_numbers(gpus), ray)
+            venue = Venue(sources[0], out, following, load_settings(**settings).sandbox, gpu_numbers(gpus), ray)
             summaries = play(contest, venue, only or ())
             if not (folders := played(contest, out)):
                 raise typer.Exit(130)  # stopped during the warm-up

@@ -29,15 +29,16 @@ MOST = 2**31
 
 
 @memory_commands.command("list")
+@flags.settings("memory")
 def list_(
     task: Task = "",
     hardware: Hardware = "",
     limit: Annotated[int, typer.Option(min=1, max=MOST, metavar="N", help="The most rows, newest first.")] = 50,
-    memory: flags.Memory = None,
     json_: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """List the remembered tasks, each with its best kernel, and the overlap strategies."""
-    with _opened(memory) as store:
+    with _opened(settings) as store:
         from hotloop.memory.catalog import listing
 
         found = listing(store, task, hardware, limit)
@@ -52,14 +53,15 @@ def list_(
 
 
 @memory_commands.command()
+@flags.settings("memory")
 def show(
     name: Annotated[str, typer.Argument(help="The start of a kernel's id, or a task's name for its best kernel.")],
     source: Annotated[bool, typer.Option("--source", help="Print the kernel's file, and nothing else.")] = False,
-    memory: flags.Memory = None,
     json_: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Show one kernel: its settings, its moves and every verdict on it."""
-    with _opened(memory) as store:
+    with _opened(settings) as store:
         from hotloop.memory.catalog import kernel
 
         found = kernel(store, name)
@@ -80,16 +82,17 @@ def show(
 
 
 @memory_commands.command()
+@flags.settings("memory")
 def export(
     out: Out,
     task: Task = "",
     hardware: Hardware = "",
     no_code: Annotated[bool, typer.Option("--no-code", help="Only moves. Code holds its task's source.")] = False,
-    memory: flags.Memory = None,
     json_: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Write the accepted kernels and the overlap strategies to a file that `import` reads."""
-    with _opened(memory) as store, _writing(out, store):
+    with _opened(settings) as store, _writing(out, store):
         from hotloop.memory.exchange import export_memory
 
         tally = export_memory(store, out, task, hardware, code=not no_code)
@@ -99,17 +102,18 @@ def export(
 
 
 @memory_commands.command("import")
+@flags.settings("memory")
 def import_(
     file: Annotated[Path, typer.Argument(help="A file that `hotloop memory export` wrote.")],
-    memory: flags.Memory = None,
     json_: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Add someone's kernels. Nothing is run now, and none is trusted until it is judged here."""
     with terminal.working():
         from hotloop.memory.exchange import import_entries, read_export
 
         entries = read_export(file)
-    with _opened(memory, create=True) as store:
+    with _opened(settings, create=True) as store:
         tally = import_entries(store, entries)
     if json_:
         return terminal.print_json(asdict(tally))
@@ -118,6 +122,7 @@ def import_(
 
 
 @memory_commands.command()
+@flags.settings("memory")
 def prune(
     task: Task = "",
     hardware: Hardware = "",
@@ -128,15 +133,15 @@ def prune(
     imported: Annotated[bool, typer.Option("--imported", help="Only what came from a file.")] = False,
     failures: Annotated[bool, typer.Option("--failures", help="Only what failed, so that it is tried again.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and remove nothing.")] = False,
-    memory: flags.Memory = None,
     json_: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Forget what meets all of the conditions given."""
     if not math.isfinite(older_than):
         terminal.fail(f"--older-than takes a number of days, not {older_than}")
     if not (task or hardware or older_than or keep or imported or failures):
         terminal.fail("say what to forget: --keep, --older-than, --task, --hardware, --imported or --failures")
-    with _opened(memory) as store:
+    with _opened(settings) as store:
         from hotloop.memory import catalog
 
         counts = catalog.prune(
@@ -149,9 +154,10 @@ def prune(
 
 
 @memory_commands.command()
-def measurements(out: Out, hardware: Hardware = "", memory: flags.Memory = None) -> None:
+@flags.settings("memory")
+def measurements(out: Out, hardware: Hardware = "", **settings: Any) -> None:
     """Export every measurement with its features, moves and times, and no source code."""
-    with _opened(memory) as store, _writing(out, store):
+    with _opened(settings) as store, _writing(out, store):
         from hotloop.memory.files import write_whole
 
         lines = [json.dumps(row, separators=(",", ":")) + "\n" for row in store.measurements(hardware)]
@@ -163,12 +169,12 @@ def measurements(out: Out, hardware: Hardware = "", memory: flags.Memory = None)
 
 
 @contextmanager
-def _opened(choice: str | None, create: bool = False) -> Iterator["Memory"]:
+def _opened(settings: dict[str, Any], create: bool = False) -> Iterator["Memory"]:
     with terminal.working():
         from hotloop.memory.store import Memory, memory_path
         from hotloop.settings import load_settings
 
-        path = memory_path(load_settings(memory=choice).memory)
+        path = memory_path(load_settings(**settings).memory)
         if path is None or not (create or path.exists()):
             terminal.fail("memory is off" if path is None else f"there is no memory at {path}")
         try:

@@ -11,13 +11,9 @@ from hotloop import flags
 from hotloop.display import terminal
 
 
+@flags.settings()
 def optimize(
     task: Annotated[str, typer.Argument(help="A KernelBench-style file, a task of our suite, or file.py:name.")],
-    device: flags.Device = None,
-    effort: flags.Effort = None,
-    precision: flags.Precision = None,
-    dtype: flags.Dtype = None,
-    mode: flags.Mode = None,
     inputs: flags.Inputs = None,
     dims: Annotated[
         list[str] | None, typer.Option("--dim", metavar="seq=1:8192", help="A size that varies, and its range.")
@@ -25,33 +21,19 @@ def optimize(
     start_from: Annotated[
         Path | None, typer.Option("--from", metavar="KERNEL", help="Your own kernel file, to beat and to improve.")
     ] = None,
-    frozen_weights: flags.FrozenWeights = None,
-    cuda_graphs: flags.CudaGraphs = None,
-    search: flags.Search = None,
-    critic: flags.Critic = None,
-    model: flags.Model = None,
-    planner_model: flags.PlannerModel = None,
-    critic_model: flags.CriticModel = None,
-    api_base: flags.ApiBase = None,
-    sandbox: flags.Sandbox = None,
-    max_time: flags.MaxTime = None,
-    max_gpu_time: flags.MaxGpuTime = None,
-    max_usd: flags.MaxUsd = None,
-    max_tokens: flags.MaxTokens = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder under hotloop-runs/.")] = None,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Find a faster kernel for one task.
 
     The same command resumes a run that was stopped. Ctrl-C ends the search, and keeps the best kernel so far.
     """
-    given, started = dict(locals()), time.monotonic()
+    started = time.monotonic()
     with terminal.working():
-        from hotloop.settings import settings_among
+        from hotloop.settings import load_settings
 
-        options = settings_among(given)
+        options = load_settings(**settings)
 
         from hotloop.agents.search.loading import in_time
         from hotloop.agents.search.machine import choose_device

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MOST_RANKS = 64  # that one command starts, or emulates
 
 
+@flags.settings("device", "effort", "dtype", "mode", "max_time", "max_gpu_time", "memory", "seed")
 def overlap(
     task: Annotated[
         str,
@@ -37,32 +38,24 @@ def overlap(
         ),
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="A rank that is silent this long has hung.")] = 60.0,
-    device: flags.Device = None,
-    effort: flags.Effort = None,
-    dtype: flags.Dtype = None,
-    mode: flags.Mode = None,
     inputs: flags.Inputs = None,
-    max_time: flags.MaxTime = None,
-    max_gpu_time: flags.MaxGpuTime = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder under hotloop-runs/.")] = None,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Overlap a module's compute with its collectives, and export the fastest way.
 
     It starts its own ranks, or takes torchrun's: torchrun --nproc-per-node 8 --no-python hotloop overlap TASK
     """
-    given = dict(locals())
     if emulate is not None and not 0 < emulate <= 100:
         terminal.fail(f"--emulate is {emulate:g}: give a ratio above 0, and at most 100")
     if not (math.isfinite(timeout) and 0 < timeout <= 86400):
         terminal.fail(f"--timeout is {timeout:g}: give a number of seconds, up to a day")
     sizes = _sizes(size) if size is not None else None
     with terminal.working():
-        from hotloop.settings import settings_among
+        from hotloop.settings import load_settings
 
-        options = settings_among(given | {"cuda_graphs": False})
+        options = load_settings(**settings, cuda_graphs=False)
 
         import torch
 

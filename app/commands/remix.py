@@ -9,35 +9,25 @@ from hotloop import flags
 from hotloop.display import terminal
 
 
+@flags.settings(
+    "effort", "precision", "search", "critic", "model", "api_base", "sandbox", *flags.BUDGETS, "memory", "seed"
+)
 def remix(
     recording: Annotated[Path, typer.Argument(metavar="REC", help="What `hotloop record` wrote.")],
-    effort: flags.Effort = None,
-    precision: flags.Precision = None,
-    search: flags.Search = None,
-    critic: flags.Critic = None,
-    model: flags.Model = None,
-    api_base: flags.ApiBase = None,
-    sandbox: flags.Sandbox = None,
-    max_time: flags.MaxTime = None,
-    max_gpu_time: flags.MaxGpuTime = None,
-    max_usd: flags.MaxUsd = None,
-    max_tokens: flags.MaxTokens = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = None,
     jobs: Annotated[int, typer.Option(metavar="N", min=1, max=32, help="Spots to search at once.")] = 1,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Find faster kernels for a recording's hot spots.
 
     Budgets are totals, shared out by each spot's share of the time; --max-time is 10m unless given. Ctrl-C keeps what
     was found, and the same command goes on.
     """
-    given = dict(locals())
     with terminal.working():
-        from hotloop.settings import settings_among
+        from hotloop.settings import load_settings
         from hotloop.tools.replay.recording import load
 
-        options = settings_among(given)
+        options = load_settings(**settings)
         load(recording)  # before the seconds that importing torch takes
 
         from hotloop.agents.models import program

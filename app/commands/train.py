@@ -24,12 +24,12 @@ REPORT_STEPS = 100
 
 
 @train_commands.command()
+@flags.settings("memory", "device", "seed")
 def critic(
     files: Annotated[
         list[Path] | None, typer.Argument(help="Pools, or files of `hotloop memory measurements`. Default: memory.")
     ] = None,
     hardware: Annotated[str, typer.Option(metavar="TEXT", help="Part of its name, if there are several.")] = "",
-    memory: flags.Memory = None,
     out: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Default: beside memory. A folder, for a language model.")
     ] = None,
@@ -40,9 +40,8 @@ def critic(
     reward: Annotated[str, typer.Option(metavar="brier|crps|both")] = "both",
     adapted: Annotated[float, typer.Option(metavar="SHARE", help="Of the layers, the last, that get LoRA.")] = 1.0,
     exam: Annotated[int, typer.Option(min=1, metavar="N", help="The most held-out questions.")] = 500,
-    device: flags.Device = None,
-    seed: flags.Seed = None,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Train a forecaster on measured kernels, and score it on kinds of op that it did not see."""
     if reward not in ("brier", "crps", "both"):
@@ -54,7 +53,7 @@ def critic(
         from hotloop.memory.store import memory_path
         from hotloop.settings import load_settings
 
-        options = load_settings(memory=memory, device=device, seed=seed)
+        options = load_settings(**settings)
         store = memory_path(options.memory)
         tasks = storage.read_tasks(files or [], store, hardware)
         try:
@@ -110,19 +109,20 @@ def _coach(
 
 
 @train_commands.command()
+@flags.settings("api_base")
 def policy(
     tasks: Annotated[list[str] | None, typer.Argument(help="Tasks to play. Default: 15 small built-in ops.")] = None,
     steps: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="Moves to play in all.")] = 720,
     state: Annotated[
         str, typer.Option(metavar="hashed|local:NAME|NAME", help="Hashed features, a Hugging Face model, or litellm's.")
     ] = "hashed",
-    api_base: flags.ApiBase = None,
     objective: Annotated[str, typer.Option(metavar="max|sum", help="Max Q-learning, or the ordinary kind.")] = "max",
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, metavar="N", help="For weights and exploration.")] = 0,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: policy.safetensors under HOTLOOP_HOME, which is used.")
     ] = None,
     json_: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Learn which moves make kernels faster, by playing on one CPU core. `--search policy` uses the result."""
     if objective not in ("max", "sum"):
@@ -138,7 +138,7 @@ def policy(
 
         out = out or own_policy_path()
         _check_writable(out)
-        agent = Agent(embedder(state, api_base), "max" if objective == "max" else "sum", seed)
+        agent = Agent(embedder(state, settings["api_base"]), "max" if objective == "max" else "sum", seed)
         games = games_for(tasks or [])
         reported = 0
         for progress in train(agent, games, steps, seed):

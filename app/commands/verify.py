@@ -13,53 +13,33 @@ if TYPE_CHECKING:
     from hotloop.tools.judge import Certificate
 
 
+@flags.settings("device", "effort", "precision", "dtype", "mode", "frozen_weights", "cuda_graphs", "sandbox", "seed")
 def verify(
     task: Annotated[str, typer.Argument(help="A task, as for optimize; or, alone, a certificate to check again.")],
     kernel: Annotated[Path | None, typer.Argument(help="A Python file that defines ModelNew.")] = None,
-    device: flags.Device = None,
-    effort: Annotated[
-        str | None, typer.Option(metavar="quick|normal|deep", help="How many cases and baselines. Default: normal.")
-    ] = None,
-    precision: flags.Precision = None,
-    dtype: flags.Dtype = None,
-    mode: flags.Mode = None,
     inputs: flags.Inputs = None,
-    frozen_weights: flags.FrozenWeights = None,
-    cuda_graphs: flags.CudaGraphs = None,
-    sandbox: flags.Sandbox = None,
-    seed: flags.Seed = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the certificate here.")] = None,
     json: flags.Json = False,
+    **settings: Any,
 ) -> None:
     """Judge anyone's kernel. Exits 0 if it is accepted, and 1 if it is rejected.
 
     The kernel runs in a sandbox. The task, and the task inside a certificate, run as your own code.
     """
-    given = dict(locals())
     if out and (out.is_dir() or not out.absolute().parent.is_dir()):
         terminal.fail(f"--out {out} must name a file in a folder that exists")
     if kernel is None:
         if not task.endswith(".json"):
             terminal.fail("give a task and a kernel, or one certificate (a .json file)")
-        for name in (
-            "device",
-            "effort",
-            "precision",
-            "dtype",
-            "mode",
-            "inputs",
-            "frozen_weights",
-            "cuda_graphs",
-            "seed",
-        ):
-            if given[name] not in (None, [], ()):
+        for name, value in (settings | {"inputs": inputs}).items():
+            if name != "sandbox" and value not in (None, [], ()):
                 terminal.fail(f"a certificate fixes its own {name.replace('_', ' ')}; leave the flag out")
     elif not kernel.is_file():
         terminal.fail(f"{kernel}: no such file")
     with terminal.working():
-        from hotloop.settings import settings_among
+        from hotloop.settings import load_settings
 
-        options = settings_among(given)
+        options = load_settings(**settings)
         old, new = _recheck(task, options) if kernel is None else (None, _certify(task, kernel, inputs, options))
     if json:
         terminal.print_json(_fields(new, old))

@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 
 import hotloop
+from hotloop.agents.search.options import Options
 from hotloop.backend import backend
 from hotloop.chat.choices import Choices
+from hotloop.flags import SETTINGS
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
 
@@ -67,3 +69,8 @@ def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("HOTLOOP_SEED", "many")
     with pytest.raises(TaskError, match="HOTLOOP_SEED is 'many'"):
         load_settings()
+
+
+def test_every_flag_in_the_table_is_a_setting_and_only_two_settings_lack_one():
+    assert SETTINGS.keys() <= Options.model_fields.keys()
+    assert Options.model_fields.keys() - SETTINGS.keys() == {"compile_baseline", "planner_api_base"}

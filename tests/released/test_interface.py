@@ -44,16 +44,16 @@ def test_every_command_keeps_its_flags_and_their_defaults(released):
 
 
 def test_every_setting_is_read_from_the_file_and_from_its_variable(released, monkeypatch):
-    from hotloop.settings import settings_among
+    from hotloop.settings import load_settings
 
     monkeypatch.delenv("HOTLOOP_DEVICE")
     monkeypatch.delenv("HOTLOOP_COMPILE_BASELINE")
-    assert settings_among({}).model_dump().items() >= released.interface["settings"].items()
+    assert load_settings().model_dump().items() >= released.interface["settings"].items()
 
     Path("hotloop.toml").write_text('effort = "quick"\nmax_time = "10m"\ncompile_baseline = false\n')
     monkeypatch.setenv("HOTLOOP_EFFORT", "deep")
     monkeypatch.setenv("HOTLOOP_PLANNER_API_BASE", "URL")
-    found = settings_among({})
+    found = load_settings()
     assert (found.effort, found.max_time, found.compile_baseline, found.planner_api_base) == ("deep", 600, False, "URL")
 
 
