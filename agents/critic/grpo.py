@@ -1,24 +1,30 @@
-"""Trains a local language model as forecaster, by group relative policy optimisation.
+"""Trains a local language model as forecaster on some kinds of op, and examines it on the others beside two controls.
 
-For each question a group of answers is sampled, and the model moves toward those that scored above the group's mean.
+The method is group relative policy optimisation: for each question a group of answers is sampled, and the model moves
+toward those that scored above the group's mean.
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hotloop.agents.critic import bins, scores
+from hotloop.agents.critic import bins, scores, training
 from hotloop.agents.critic.bins import Array
 from hotloop.agents.critic.local import LocalModel, forecasts_from
-from hotloop.agents.critic.samples import Sample
+from hotloop.agents.critic.samples import Sample, op_kind
+from hotloop.agents.critic.training import Tasks
+from hotloop.tasks import TaskError
 
 PENALTIES = {"brier": (scores.brier,), "crps": (scores.crps,), "both": (scores.brier, scores.crps)}
 GROUP = 256  # answers to each question. They share its one forward pass, so a large group costs nothing
+
+FOLDS = 3  # the seed picks which third of the kinds is held out
 
 
 class Question(NamedTuple):
@@ -84,3 +90,62 @@ def train(model: LocalModel, asked: Sequence[Question], course: Course) -> Itera
         optimiser.zero_grad()
         schedule.step()
         yield float(np.mean(earned))
+
+
+@dataclass(frozen=True)
+class Report:
+    held_out: list[str]
+    trained_on: int  # questions
+    rewards: list[float]  # the mean of each step
+    tasks: list[str]  # this and all that follows have an item for each question of the exam
+    outcomes: list[int]
+    forecasts: dict[str, list[list[float]]]  # before, after, base rates, learned
+
+    def scores(self) -> dict[str, scores.Scores]:
+        return {
+            name: scores.score([scores.Scored(*pair) for pair in zip(said, self.outcomes, strict=True)])
+            for name, said in self.forecasts.items()
+        }
+
+
+def coach(
+    tasks: Tasks, name: str, course: Course, device: str, folder: Path, progress: Callable[[str], None]
+) -> Report:
+    """Writes the adapter to `folder`."""
+    held_out = sorted({op_kind(task[0]) for task in tasks})[course.seed % FOLDS :: FOLDS]
+    taught = [task for task in tasks if op_kind(task[0]) not in held_out]
+    lessons = questions(taught, course.seed)
+    exam = questions([task for task in tasks if op_kind(task[0]) in held_out], course.seed)[: course.exam]
+    if not (lessons and exam):
+        raise TaskError(f"a language model needs measurements of at least {FOLDS} kinds of op, to hold some out")
+
+    model = LocalModel(name, device)
+    progress(f"examining {name} on {len(exam)} questions about {', '.join(held_out)}")
+    before = [model.forecast(each.incumbent, each.candidate) for each in exam]
+    torch.manual_seed(course.seed)
+    model.adapt(course.adapted)
+    earned = []
+    for step, reward in enumerate(train(model, lessons, course), 1):
+        progress(f"step {step} of {course.steps}: reward {reward:.3f}")
+        earned.append(reward)
+    model.save(folder)
+    forecasts = {
+        "before": before,
+        "after": [model.forecast(each.incumbent, each.candidate) for each in exam],
+        "base rates": [bins.base_rates([each.outcome for each in lessons])] * len(exam),
+        "learned": _learned(taught, exam),
+    }
+    return Report(
+        held_out=held_out,
+        trained_on=course.steps * course.batch,
+        rewards=np.round(earned, 4).tolist(),
+        tasks=[each.candidate.task for each in exam],
+        outcomes=[each.outcome for each in exam],
+        forecasts={name: np.round(said, 4).tolist() for name, said in forecasts.items()},
+    )
+
+
+def _learned(taught: Tasks, exam: Sequence[Question]) -> list[Array]:
+    """It too is shown only the incumbent and the candidate."""
+    learned = training.fit(taught)
+    return [learned.forecasts([each.candidate], [each.incumbent], each.incumbent.time_us or 0.0)[0] for each in exam]

@@ -1,15 +1,33 @@
-"""The forecasters together. A live search and the offline replay of a pool both ask this for its opinions."""
+"""The forecasters together, and the decision that follows from their opinions: what to measure, and what to drop.
 
+A live search and the offline replay of a pool both use it.
+"""
+
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
+from hotloop.agents.critic import bins
 from hotloop.agents.critic.bins import Array
 from hotloop.agents.critic.learned import Learned
-from hotloop.agents.critic.record import LEARNED, WINDOW, Blend, ScoredForecast, Tally, fit_blend
+from hotloop.agents.critic.record import LEARNED, WINDOW, Blend, ScoredForecast, Tally, fit_blend, sure_loser
 from hotloop.agents.critic.samples import Sample, by_task, op_kind
-from hotloop.agents.critic.selection import Opinion
 
 FAMILIAR = 12  # measurements on this hardware, after which a kind of op is no longer new
+
+AUDITED = 0.1  # of those dropped. Without an audit, the record would hold only the candidates that the critic liked
+
+Decision = Literal["queue", "measure", "defer", "audit", "drop"]
+
+
+@dataclass(frozen=True)
+class Opinion:
+    candidate: str
+    forecast: Array | None = None
+    forecasters: dict[str, Array] = field(default_factory=dict)  # before calibration and weighting
+    doubt: str = ""  # why the device must decide; never empty without a forecast
 
 
 class Panel:
@@ -63,3 +81,28 @@ class Panel:
         if self._known[kind] + len(measured) < FAMILIAR:
             return "this kind of op is new"
         return ""
+
+
+def decide(opinions: Sequence[Opinion], allowance: int | None, salt: str) -> list[tuple[Opinion, Decision]]:
+    """One candidate to measure or, once none is worth it, the fate of all the rest.
+
+    Nothing is dropped sooner, since each measurement changes the forecasts. `allowance` is how many more may be
+    measured on merit, and `salt` seeds the audit.
+    """
+    if doubted := next((each for each in opinions if each.doubt), None):
+        return [(doubted, "defer")]
+    hopeful = [
+        (each, each.forecast) for each in opinions if each.forecast is not None and not sure_loser(each.forecast)
+    ]
+    if hopeful and allowance != 0:
+        return [(max(hopeful, key=lambda pair: bins.expected_gain(pair[1]))[0], "measure")]
+    return [(each, "audit" if _drawn(f"{salt} {each.candidate}") else "drop") for each in opinions]
+
+
+def score_weight(decision: Decision) -> float:
+    """How many candidates one that is measured counts as, in a score."""
+    return 1 / AUDITED if decision == "audit" else 1.0
+
+
+def _drawn(name: str) -> bool:
+    return random.Random(name).random() < AUDITED

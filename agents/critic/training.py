@@ -10,10 +10,9 @@ import numpy as np
 from hotloop.agents.critic import bins, cost
 from hotloop.agents.critic.bins import Array
 from hotloop.agents.critic.learned import MOST_OBSERVED, Learned, Likeness, Spreads, surprise
-from hotloop.agents.critic.panel import Panel
+from hotloop.agents.critic.panel import Opinion, Panel
 from hotloop.agents.critic.record import ScoredForecast, Tally
 from hotloop.agents.critic.samples import Sample, op_kind
-from hotloop.agents.critic.selection import Opinion
 
 Tasks = Sequence[Sequence[Sample]]
 

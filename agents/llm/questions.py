@@ -6,15 +6,13 @@ import threading
 import time
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from hotloop.agents.llm import sources
 from hotloop.agents.llm.client import Messages, NoReply
 from hotloop.agents.llm.prompting import render
 from hotloop.agents.search.budget import Budget, Stopped
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.result import Result
+from hotloop.agents.search.result import read_result
 from hotloop.memory.events import CandidateJudged, CandidateWritten, Event, EventLog, Notice, read_events
 from hotloop.tasks import TaskError
 
@@ -23,10 +21,8 @@ MOST_VERDICTS = 40
 
 def ask_about(folder: Path, question: str, options: Options, stop: threading.Event | None = None) -> str:
     """The model sees the result, the verdicts and the best kernel of the run that last ended in `folder`."""
-    try:
-        result = Result.model_validate_json((folder / "result.json").read_bytes())
-    except (OSError, ValidationError):
-        raise TaskError(f"{folder} holds no finished run") from None
+    if (result := read_result(folder)) is None:
+        raise TaskError(f"{folder} holds no finished run")
     events = _last_run(folder)
     names = {event.candidate: event.strategy for event in events if isinstance(event, CandidateWritten)}
     latest = {event.candidate: event for event in events if isinstance(event, CandidateJudged)}

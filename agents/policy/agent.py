@@ -7,14 +7,16 @@ sum:  Q(s, a) = r + gamma * Q(s', a')        ordinary Q-learning, as the control
 import copy
 import math
 import random
+import statistics
 from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from hotloop.agents.policy.env import Observation
+from hotloop.agents.policy.env import Environment, Observation
 from hotloop.agents.policy.network import QNetwork, encode
 from hotloop.agents.policy.states import Embed
 
@@ -25,6 +27,11 @@ CAPACITY = 20_000
 BATCH = 64
 CAUTION = 0.1  # the pull on the move that looks best in each position, which only experience of it can resist
 FAILURE = 1 / 8  # a reward of 0 has no logarithm, so a failed kernel counts as this share of the speed before it
+
+STEPS_BETWEEN_LESSONS, UPDATES, FINAL_LESSONS = 16, 40, 12
+FIRST_EPSILON, LAST_EPSILON, COOLING_STEPS = 0.6, 0.2, 1200
+LATEST_START = 7  # moves
+GIVE_UP = 1.5  # an episode that has fallen this far behind its own best would teach only about slow programs
 
 
 @dataclass(frozen=True)
@@ -127,3 +134,41 @@ class Agent:
         future = 0.0 if step.terminated else self._staying * min(step.after.speedup * gain, self._best[step.game])
         value = max(reward, GAMMA * future) if self.objective == "max" else reward + GAMMA * future
         return math.log(value / (self._staying * step.before.speedup))
+
+
+@dataclass(frozen=True)
+class TrainingProgress:
+    steps: int
+    loss: float
+    records: dict[str, float]  # the best speedup in each game
+
+    @property
+    def geomean(self) -> float:
+        return statistics.geometric_mean(self.records.values())
+
+
+def train(agent: Agent, games: Mapping[str, Environment], steps: int, seed: int = 0) -> Iterator[TrainingProgress]:
+    """Plays the games in turn, and yields after each lesson. Half of the episodes start part of the way to a record."""
+    chance = random.Random(seed)
+    records = dict.fromkeys(games, 1.0)
+    best_moves: dict[str, Sequence[object]] = dict.fromkeys(games, ())
+    taken = episodes = 0
+    while taken < steps:
+        name = list(games)[episodes % len(games)]
+        episodes += 1
+        opening = best_moves[name][: chance.randint(1, LATEST_START) * (chance.random() < 0.5)]
+        before, _ = games[name].reset(options={"moves": opening})
+        peak, over = before.speedup, not before.moves
+        while not over and taken < steps:
+            epsilon = FIRST_EPSILON + (LAST_EPSILON - FIRST_EPSILON) * min(taken, COOLING_STEPS) / COOLING_STEPS
+            action = agent.act(before, epsilon)
+            after, reward, terminated, truncated, info = games[name].step(action)
+            agent.remember(Transition(name, before, action, reward, after, terminated))
+            if reward > records[name]:
+                records[name], best_moves[name] = reward, info["moves"]
+            before, peak, taken = after, max(peak, reward), taken + 1
+            over = terminated or truncated or reward * GIVE_UP < peak
+            if taken % STEPS_BETWEEN_LESSONS == 0:
+                yield TrainingProgress(taken, agent.learn(UPDATES), dict(records))
+    for _ in range(FINAL_LESSONS):
+        yield TrainingProgress(taken, agent.learn(UPDATES), dict(records))

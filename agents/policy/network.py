@@ -1,7 +1,6 @@
 """The Q function, and its file."""
 
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from hotloop.agents.policy.features import Words
 from hotloop.agents.policy.states import bucket
+from hotloop.memory.files import write_whole
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError
 
@@ -74,9 +74,7 @@ def policy_path() -> Path:
 def save_network(network: QNetwork, facts: dict[str, str], path: Path) -> None:
     """`facts` holds `state`, and whatever else says how it was trained."""
     tensors = {name: value.half() if name == "words.weight" else value for name, value in network.state_dict().items()}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_bytes(save(tensors, facts | {"format": FORMAT}))
-    partial.replace(path)
+    write_whole(path, save(tensors, facts | {"format": FORMAT}))
 
 
 def load_network(path: Path) -> tuple[QNetwork, dict[str, str]]:

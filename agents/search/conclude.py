@@ -5,9 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hotloop.agents.llm.contribution import merit, model_added
 from hotloop.agents.search import verifier
-from hotloop.agents.search.result import Result, Status, at_pace
+from hotloop.agents.search.result import ModelAdded, Result, Status, at_pace
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import State
 from hotloop.memory.files import write_whole
@@ -33,7 +32,7 @@ def conclude(state: State, run: TaskRun, stop_reason: str) -> Result:
             finalists += [(state.measurements[-1], passed)] if passed else []
     remember(state, run)
 
-    finalists.sort(key=lambda each: (each[1].verdict.improved, merit(each[0], run.bench.target.device)), reverse=True)
+    finalists.sort(key=lambda each: (each[1].verdict.improved, _merit(each[0], run.bench.target.device)), reverse=True)
     best, certificate = finalists[0] if finalists else (None, None)
     if best and certificate and certificate.verdict.improved:
         winner = state.candidates[best.candidate]
@@ -141,8 +140,49 @@ def _result(
         strides=run.trial.strides,
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),
-        model_added=model_added(state, run.bench.target.device) if run.models else None,
+        model_added=_model_added(state, run.bench.target.device) if run.models else None,
         task_hash=run.task.hash,
         hardware=run.problem.hardware,
         **fields,
     )
+
+
+def _merit(measurement: Measurement, device: str) -> float:
+    """Compares a model's certified kernel with the compiler's. Higher is better.
+
+    A CPU's speed drifts, so there each counts by its own race. On a GPU a model's kernel and its rival start from idle,
+    which can slow the rival more and so flatter the ratio. Its time errs only against it.
+    """
+    if device == "cpu":
+        return measurement.speedup or 0.0
+    return 1 / measurement.time_us if measurement.time_us else 0.0
+
+
+def _model_added(state: State, device: str) -> ModelAdded:
+    """A kernel is right once it has passed every case. One that a stop left unjudged counts neither way."""
+    proven = {each.candidate for each in state.measurements if each.stage != "measured" and each.accepted}
+    verdicts: list[tuple[str, bool]] = []
+    for draft in state.drafts:
+        if draft.plan.kind == "model" and draft.answered:
+            if state.objection_to(draft) is not None:
+                verdicts.append((draft.plan.name, False))
+            elif draft.candidate and draft.candidate.id in proven:
+                verdicts.append((draft.plan.name, True))
+    right = sum(is_right for _, is_right in verdicts)
+    return ModelAdded(
+        speedup=_model_speedup(state, device),
+        kernels=len(verdicts),
+        right=right,
+        share_right=right / len(verdicts) if verdicts else None,
+        plans=len(dict(verdicts)),
+        plans_right=sum(dict(verdicts).values()),
+    )
+
+
+def _model_speedup(state: State, device: str) -> float | None:
+    best = {True: 0.0, False: 0.0}
+    for each in state.measurements:
+        if each.stage == "certified" and each.speedup:
+            by_model = state.candidates[each.candidate].origin == "model"
+            best[by_model] = max(best[by_model], _merit(each, device))
+    return best[True] / best[False] if best[True] and best[False] else None

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotloop.agents.critic import bins, record, selection
+from hotloop.agents.critic import bins, record
+from hotloop.agents.critic.panel import Decision, Opinion, decide, score_weight
 from hotloop.agents.critic.record import LEARNED, ScoredForecast, sure_loser
 from hotloop.agents.critic.samples import Sample
-from hotloop.agents.critic.selection import Decision, Opinion
 from hotloop.agents.llm import model_critic
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Forecast, State, Update
@@ -53,7 +53,7 @@ def choose(state: State, run: TaskRun) -> Update:
     """Puts the next candidate to measure at the front of the queue, or leaves in it only those to audit."""
     state = state.model_copy(update={"readings": state.readings | _new_readings(state, run)})
     salt = f"{run.options.seed} {state.round}"
-    decisions = selection.decide(_opinions(state.queue, state, run), state.allowance, salt)
+    decisions = decide(_opinions(state.queue, state, run), state.allowance, salt)
     first, decision = decisions[0]
     if decision not in ("measure", "defer"):
         return _dismiss(decisions, state, run) | {"readings": state.readings}
@@ -144,7 +144,7 @@ def _announce(opinion: Opinion, decision: Decision, reason: str, state: State, r
             against_us=standings[0].time_us if standings else None,
             probabilities=[] if forecast is None else np.round(forecast, 5).tolist(),
             forecasters={name: np.round(each, 5).tolist() for name, each in opinion.forecasters.items()},
-            weight=selection.score_weight(decision),
+            weight=score_weight(decision),
         )
     )
 

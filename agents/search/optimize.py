@@ -1,13 +1,14 @@
 """Optimises one PyTorch task: the space of its kernels, and the search of it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 
-from pydantic import ValidationError
+import torch
+from torch.utils._pytree import tree_leaves
 
 from hotloop.agents.llm import model_planner
 from hotloop.agents.search import conclude, critic, planner, tuner, verifier, writer
@@ -17,18 +18,22 @@ from hotloop.agents.search.control import Control
 from hotloop.agents.search.folders import RUNS, folder_name
 from hotloop.agents.search.graph import SearchSpace
 from hotloop.agents.search.loading import out_of_time
-from hotloop.agents.search.machine import require_room
+from hotloop.agents.search.machine import CacheMended, require_room
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.prepare import prepare
-from hotloop.agents.search.result import Result
+from hotloop.agents.search.result import Result, read_result
 from hotloop.agents.search.run import TaskRun, hardware_of
 from hotloop.agents.search.state import Draft, Plan, State, Update
-from hotloop.agents.search.workbench import Workbench
-from hotloop.memory.events import Listener, RunEnded
+from hotloop.agents.search.workbench import Workbench, open_trial
+from hotloop.memory.events import BaselinesTimed, Listener, Notice, RunEnded
 from hotloop.memory.records import Candidate, Measurement
-from hotloop.tasks import Task
+from hotloop.tasks import Task, TaskError
+from hotloop.tools import compiler
+from hotloop.tools.compiler import Untraceable
 
 POLL_S = 0.1
+
+# The usual error of a baseline against float64, by the arithmetic that it uses.
+FLOAT32_ERROR, TF32_ERROR, HALF_ERROR = 1e-6, 3e-4, 3e-3
 
 
 class TaskSpace(SearchSpace):
@@ -171,11 +176,69 @@ def _unprepared(run: TaskRun, resumed: bool) -> Result:
     return run.end(Result, **result.model_dump(exclude_unset=True))
 
 
-def read_result(folder: Path) -> Result | None:
-    with suppress(OSError, ValidationError):
-        return Result.model_validate_json((folder / "result.json").read_bytes())
-    return None
-
-
 def _thread_name(task: Task, options: Options, bench: Workbench, own_kernel: str | None) -> str:
     return thread_name(task.hash, repr(bench.target), options.identity() | {"device": None}, own_kernel)
+
+
+@contextmanager
+def prepare(run: TaskRun, whole_baselines: bool = False, traced: bool = True) -> Iterator[None]:
+    """Traces the task and times the baselines, for a resumed run too. Raises Stopped if the time runs out."""
+    if traced and run.task.assumes and run.task.assumes.refusal:
+        raise TaskError(f"{run.task.name}: {run.task.assumes.refusal}")
+
+    def time_baselines() -> None:
+        terms = (run.task, run.options, run.own_kernel, cache(partial(_trace_and_start, run)) if traced else None)
+        try:
+            run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
+        except CacheMended:
+            run.log.append(Notice(text="a file in the compile caches was damaged, and is built again"))
+            run.bench.replace_judge()
+            run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
+
+    with ExitStack() as stack:
+        if run.bench.memory:
+            stack.enter_context(run.bench.memory.warning_only(run.warn))
+        run.say("verifier", "timing the baselines: eager and torch.compile")
+        with run.phase("baselines"):
+            if whole_baselines:
+                time_baselines()
+            else:
+                run.budget.bounded(time_baselines)
+        if run.trace and (trace := run.trace.with_strides(run.trial.strides)) is not run.trace:
+            run.trace = trace
+            run.scheduled.clear()
+        baselines = run.trial.baselines
+        flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)
+        if flaw and not baselines.degenerate:
+            raise TaskError(f"the kernel of --from cannot be a baseline: {flaw}")
+        run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
+        for warning in baselines.warnings:
+            run.log.append(Notice(text=warning))
+        yield
+
+
+def _trace_and_start(run: TaskRun) -> None:
+    run.say("planner", "tracing the reference")
+    with run.phase("trace"):
+        module, inputs = run.sketch
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+        run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
+        try:
+            run.trace = compiler.trace_task(run.task, (module, inputs))
+        except Untraceable as error:
+            run.untraceable = f"the compiler cannot trace the reference: {error}"
+            run.log.append(Notice(text=run.untraceable))
+    # On a CPU, compiling now would disturb the baselines' timing.
+    if run.bench.target.device == "cuda":
+        strategies = run.strategies_at(_likely_tolerance(run, module, tensors))
+        for plan in planner.first_plans(run, strategies):
+            if plan.kind != "recall":  # which may try the sandbox on the device
+                writer.write(plan, run)
+
+
+def _likely_tolerance(run: TaskRun, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:
+    """A guess at what the judge is measuring, so that compiling can start. A wrong one only wastes that start."""
+    if run.options.precision == "half" or any(x.is_floating_point() and x.itemsize == 2 for x in tensors):
+        return HALF_ERROR
+    convolves = any(isinstance(part, torch.nn.modules.conv._ConvNd) for part in module.modules())
+    return TF32_ERROR if convolves or run.options.precision == "tf32" else FLOAT32_ERROR  # cuDNN's default is TF32

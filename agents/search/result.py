@@ -1,8 +1,10 @@
 """How a run ended: the object that `--json` prints and result.json holds."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hotloop.memory.records import Origin
 
@@ -97,3 +99,9 @@ class Result(BaseModel):
     precision: str | None = None
     settings: dict[str, Any] = {}  # the options that make this run what it is, and its budgets
     folder: str | None = None
+
+
+def read_result(folder: Path) -> Result | None:
+    with suppress(OSError, ValidationError):
+        return Result.model_validate_json((folder / "result.json").read_bytes())
+    return None

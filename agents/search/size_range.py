@@ -9,9 +9,9 @@ from typing import Any
 
 from hotloop.agents.search.budget import OUT_OF_TIME
 from hotloop.agents.search.folders import own_folder
-from hotloop.agents.search.optimize import read_result, run_folder, search
+from hotloop.agents.search.optimize import run_folder, search
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.result import Bucket, JudgedSize, Result
+from hotloop.agents.search.result import Bucket, JudgedSize, Result, read_result
 from hotloop.agents.search.workbench import Workbench, open_trial
 from hotloop.memory.events import AgentActed, EventLog, Listener, Notice, RunEnded, RunStarted
 from hotloop.memory.files import write_whole

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +13,12 @@ from hotloop.agents.search import writer
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.checkpoints import resumable, thread_name
 from hotloop.agents.search.graph import SearchSpace
-from hotloop.agents.search.optimize import TaskSpace
+from hotloop.agents.search.optimize import TaskSpace, prepare
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Draft, Plan, State, Update
-from hotloop.agents.search.workbench import Workbench, open_trial
-from hotloop.memory.events import BaselinesTimed
+from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.records import Candidate, Measurement, Origin
 from hotloop.tasks import Task
 
@@ -56,18 +54,15 @@ class PlainLoop(Submissions):
     def plan(self, state: State) -> Update:
         """As many answers as the search's writers can give at this effort."""
         run, effort, tries = self.run, self.run.effort, [each for each in state.drafts if not each.postponed]
-        if run.trial.baselines.degenerate or len(tries) >= effort.model_rounds * effort.model_width * (
-            1 + effort.repairs
-        ):
+        most = effort.model_rounds * effort.model_width * (1 + effort.repairs)
+        if run.trial.baselines.degenerate or len(tries) >= most:
             return {"plans": []}
         if stop_reason := run.models["writer"].stop_reason:
             raise Stopped(stop_reason)
         last = next((each.candidate for each in reversed(tries) if each.candidate), None)
         feedback = next((_feedback(each, state) for each in reversed(tries) if each.answered), "")
-        name = f"try-{len(tries) + 1}"
-        return state.next_round(
-            [Plan(kind="model", round=state.round + 1, name=name, rejected=last, feedback=feedback)]
-        )
+        plan = Plan(kind="model", round=state.round + 1, name=f"try-{len(tries) + 1}", rejected=last, feedback=feedback)
+        return state.next_round([plan])
 
     def write(self, plan: Plan) -> Draft:
         run = self.run
@@ -110,21 +105,14 @@ def _search(
     folder: Path,
     started: float,
 ) -> Result:
-    """The task is not traced, and its baselines are never cut short."""
+    """`source` tells this run from others of the same task and options."""
     identity = [task.hash, repr(bench.target), options.identity(), source]
     name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
-    with (
-        resumable(
-            folder, thread_name("submissions", *identity), task.name, bench.target.name, first_name=name
-        ) as graph,
-        ExitStack() as stack,
-    ):
+    thread = thread_name("submissions", *identity)
+    with resumable(folder, thread, task.name, bench.target.name, first_name=name) as graph:
         run = TaskRun(task, options, bench, folder, graph.log, started)
-        with run.phase("baselines"):
-            run.trial = stack.enter_context(open_trial(bench.judge, task, options))
-        baselines = run.trial.baselines
-        run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
-        return graph.search(space(run))
+        with prepare(run, whole_baselines=True, traced=False):
+            return graph.search(space(run))
 
 
 def _feedback(draft: Draft, state: State) -> str:

@@ -95,8 +95,7 @@ def _coach(
 
     import json
 
-    from hotloop.agents.critic.coaching import coach
-    from hotloop.agents.critic.grpo import Course
+    from hotloop.agents.critic.grpo import Course, coach
     from hotloop.agents.search.machine import choose_device
     from hotloop.memory.files import write_whole
 
@@ -129,11 +128,10 @@ def policy(
         terminal.fail(f"--objective is max or sum, not {objective!r}")
     started = time.monotonic()
     with terminal.working():
-        from hotloop.agents.policy.agent import Agent
+        from hotloop.agents.policy.agent import Agent, train
         from hotloop.agents.policy.drills import games_for
         from hotloop.agents.policy.network import own_policy_path, save_network
         from hotloop.agents.policy.states import embedder
-        from hotloop.agents.policy.training import train
         from hotloop.tools.target import detect
 
         out = out or own_policy_path()

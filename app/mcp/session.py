@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from hotloop.agents.search import graph, planner, writer
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
+from hotloop.agents.search.optimize import prepare
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.prepare import prepare
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Draft, Plan, State
 from hotloop.agents.search.submission import Submissions

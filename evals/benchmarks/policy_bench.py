@@ -17,14 +17,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hotloop.agents.policy.agent import Agent, Objective, Transition
+from hotloop.agents.policy.agent import UPDATES, Agent, Objective, Transition, train
 from hotloop.agents.policy.drills import games_for, stopwatch_for
 from hotloop.agents.policy.network import save_network
 from hotloop.agents.policy.players import Player, QPlayer, greedy, wander
 from hotloop.agents.policy.rules import Position
 from hotloop.agents.policy.states import HASHED, LOCAL, Embed, embedder
 from hotloop.agents.policy.stopwatch import PositionTimer
-from hotloop.agents.policy.training import UPDATES, train
 from hotloop.evals.benchmarks.resize import at_sizes
 from hotloop.tools import compiler
 from hotloop.tools.ir.program import Program

@@ -8,13 +8,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from hotloop.agents.critic import bins, grpo, record, scores, selection, storage, training
-from hotloop.agents.critic.panel import Panel
+from hotloop.agents.critic import bins, grpo, record, scores, storage, training
+from hotloop.agents.critic.panel import Opinion, Panel, decide
 from hotloop.agents.critic.reading import forecast_in
 from hotloop.agents.critic.record import LEARNED, ScoredForecast, Tally, fit_blend
 from hotloop.agents.critic.samples import Sample, by_task, op_kind, read_samples
 from hotloop.agents.critic.scores import Scored
-from hotloop.agents.critic.selection import Opinion
 from hotloop.commands.train import train_commands
 from hotloop.evals.benchmarks.critic import replay
 from hotloop.tasks import load_task
@@ -119,12 +118,10 @@ def test_the_record_outlives_a_torn_line(tmp_path):
 
 def test_a_tenth_of_the_dropped_are_audited_and_only_once_no_hope_is_left():
     losers = [Opinion(str(number), SURE[SLOW]) for number in range(2000)]
-    assert sum(decision == "audit" for _, decision in selection.decide(losers, None, "0")) == pytest.approx(200, abs=40)
+    assert sum(decision == "audit" for _, decision in decide(losers, None, "0")) == pytest.approx(200, abs=40)
     hopes = [Opinion("good", SURE[WIN]), Opinion("better", SURE[WIN + 1])]
-    assert [(each.candidate, fate) for each, fate in selection.decide(losers + hopes, 1, "0")] == [
-        ("better", "measure")
-    ]
-    assert {fate for _, fate in selection.decide(hopes, 0, "0")} <= {"drop", "audit"}
+    assert [(each.candidate, fate) for each, fate in decide(losers + hopes, 1, "0")] == [("better", "measure")]
+    assert {fate for _, fate in decide(hopes, 0, "0")} <= {"drop", "audit"}
 
 
 def test_the_shipped_forecaster_ranks_its_pool_and_comes_from_it(pool):

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from typer import Typer
 from typer.testing import CliRunner
 
-from hotloop.agents.policy import network, training
+from hotloop.agents.policy import network
 from hotloop.agents.policy.agent import GAMMA, Agent, Transition
 from hotloop.agents.policy.env import KernelGame, Observation
 from hotloop.agents.policy.players import QPlayer, greedy, wander
@@ -17,7 +17,7 @@ from hotloop.agents.policy.states import embedder
 from hotloop.agents.policy.stopwatch import PositionTimer
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
-from hotloop.commands.train import train_policy
+from hotloop.commands.train import policy as train_policy
 from hotloop.evals.benchmarks.resize import at_sizes
 from hotloop.tasks import TaskError
 from hotloop.tools.ir.text import parse
@@ -132,7 +132,7 @@ def test_the_stopwatch_measures_once_and_refuses_other_values(start, tmp_path, m
 
 def test_the_command_trains_a_policy_that_is_then_used(tmp_path, monkeypatch):
     monkeypatch.setenv("HOTLOOP_HOME", str(tmp_path))
-    monkeypatch.setattr(training, "FINAL_LESSONS", 1)
+    monkeypatch.setattr("hotloop.agents.policy.agent.FINAL_LESSONS", 1)
     (tmp_path / "op.py").write_text(at_sizes("mse_loss", (16, 256)).source)
     app = Typer()
     app.command()(train_policy)

@@ -1,7 +1,9 @@
 import json
 import os
 import signal
+import sqlite3
 import threading
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -237,3 +239,10 @@ def test_langsmith_stays_off_whatever_the_environment_says(world, server, monkey
     world.search()
     get_env_var.cache_clear()
     assert seen == [False, False]
+
+
+def test_only_the_latest_checkpoint_is_kept(world):
+    world.offer(a=["us=50", "us=40", "us=25"])
+    world.search(max_gpu_time=2)
+    with closing(sqlite3.connect(world.folder / "checkpoints.sqlite")) as db:
+        assert db.execute("SELECT count(*) FROM checkpoints").fetchone() == (1,)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hotloop.agents.critic import bins, cost, selection
+from hotloop.agents.critic import bins, cost
 from hotloop.agents.critic.learned import Learned
-from hotloop.agents.critic.panel import Panel
+from hotloop.agents.critic.panel import Panel, decide, score_weight
 from hotloop.agents.critic.record import ScoredForecast
 from hotloop.agents.critic.samples import Sample
 from hotloop.agents.critic.training import best_us, tested
@@ -104,10 +104,10 @@ def search(task: Task, panel: Panel | None, drafts: int | None, allowance: int |
     while waiting:
         opinions = panel.opinions(list(waiting.values()), done.measured, best_us(done.measured), done.entries)
         before = list(done.measured)
-        for opinion, decision in selection.decide(opinions, allowance, str(seed)):
+        for opinion, decision in decide(opinions, allowance, str(seed)):
             candidate = waiting.pop(opinion.candidate)
             if decision != "drop":
-                done.entries += tested(opinion, candidate, before, selection.score_weight(decision))
+                done.entries += tested(opinion, candidate, before, score_weight(decision))
                 done.measured.append(candidate)
         allowance = allowance and allowance - 1
     return done
