@@ -1,7 +1,9 @@
 """The compiler as the agents see it: trace a module once, list strategies, build candidates."""
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -139,6 +141,18 @@ def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]
     return gpu_strategies.strategies(trace.lowered.program, target, tolerance)
 
 
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """Moves make many small objects. Each full collection that those set off also walks all of torch's."""
+    usual = gc.get_threshold()
+    gc.set_threshold(max(usual[0], 50_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_few_collections()
 def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
     """Raises Illegal for knobs that do not fit."""
     library = bool(knobs.get("library", target.device == "cpu"))
@@ -151,6 +165,7 @@ def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
         return build(trace, target, {**knobs, "try_fusions": 1})  # seldom, a fused nest has no form in Triton
 
 
+@_few_collections()
 def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
     """Replays moves that were stored, or that a model gave. Raises Illegal."""
     script = Script(trace.start(recipe.library).program).then(*map(parse_move, recipe.moves))

@@ -12,6 +12,8 @@ from programs import Function
 from hotloop.tools import compiler
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Program
+from hotloop.tools.ir.text import parse
+from hotloop.tools.schedules.fusing import MAX_STATEMENTS
 from hotloop.tools.target import H100, detect
 
 
@@ -38,6 +40,18 @@ def test_each_further_block_costs_as_many_calls_as_the_one_before(traces, knobs)
             compiler.rebuild(trace, target, compiler.build(trace, target, knobs).recipe)
         calls.append(pstats.Stats(profile).total_calls)
     assert calls[3] - calls[2] < 2.1 * (calls[2] - calls[1])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_long_chain_is_cut_into_kernels_of_bounded_length(device):
+    def chain(x):
+        for step in range(80):
+            x = x + (x * step).tanh().sin()
+        return x
+
+    trace = compiler.trace(Function(chain), [torch.empty(1 << 20, device="meta")])
+    nests = list(parse(compiler.build(trace, detect("cpu") if device == "cpu" else H100, {}).ir).nests)
+    assert 1 < len(nests) <= 3 and max(len(nest.stmts) for nest in nests) <= MAX_STATEMENTS
 
 
 def test_the_index_of_steps_agrees_with_a_plain_list():

@@ -213,6 +213,8 @@ def simplify(root: Expr, extents: Extents) -> Expr:
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:
+        if isinstance(node, Const) or (isinstance(node, Var) and extents[node.name] > 1):
+            return node
         if node not in done:
             if is_index(node):
                 done[node] = _canonical(node, tuple((name, extents[name]) for name in node.variables))

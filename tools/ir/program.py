@@ -288,8 +288,9 @@ class Nest:
         point = {loop: 1}
         for axis in reversed(self.derived):  # each is defined by names that were made after it
             point[axis.name] = value_at(axis.value, point)
-        moved = (value_at(at, point) - value_at(at, {}) if at.variables & point.keys() else 0 for at in load.index)
-        return abs(sum(step * stride for step, stride in zip(moved, buffer.strides, strict=True)))
+        pairs = zip(load.index, buffer.strides, strict=True)
+        moved = [(at, stride) for at, stride in pairs if not at.variables.isdisjoint(point)]
+        return abs(sum((value_at(at, point) - value_at(at, {})) * stride for at, stride in moved))
 
     def simplified(self) -> Nest:
         return replace(self, stmts=tuple(stmt.map(lambda expr: simplify(expr, self.extents)) for stmt in self.stmts))

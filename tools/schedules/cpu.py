@@ -10,8 +10,8 @@ from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, simplify
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
-from hotloop.tools.moves import Fuse, Interchange, Map, Merge, Split, SplitReduction
-from hotloop.tools.schedules.fusing import drop_copies, inline_cheap
+from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
+from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
@@ -95,7 +95,7 @@ def _fuse(script: Script, target: Target) -> Script:
 
 def _join(script: Script, at: str, target: Target) -> Script:
     """Joins a nest to those that it reads from, for as long as that costs neither threads nor SIMD."""
-    while fused := script.attempt(Fuse(at)):
+    while fused := join(script, at):
         nest = fused.nest(at)
         if _starved(fused.program, nest, target):
             break

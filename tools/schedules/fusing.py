@@ -5,10 +5,19 @@ from collections.abc import Callable
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Nest
 from hotloop.tools.moves import Fuse, Inline, Online
+from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules.script import Script
+
+MAX_STATEMENTS = 32  # a longer nest saves little more traffic, and its time to build and compile grows as its square
 
 # Given the script before a fusion, the script after it, and the label of the consumer: keep it?
 Accept = Callable[[Script, Script, str], bool]
+
+
+def join(script: Script, at: str) -> Script | None:
+    """With a nest fused into the one that it follows from, if it can be and that is not too long already."""
+    producer = producer_of(script.program, script.nest(at))
+    return script.attempt(Fuse(at)) if isinstance(producer, Nest) and len(producer.stmts) < MAX_STATEMENTS else None
 
 
 def drop_copies(script: Script) -> Script:
@@ -32,7 +41,7 @@ def make_online(script: Script) -> Script:
 def fuse_forward(script: Script, accept: Accept) -> Script:
     """Offers each nest, in order, to the nest that it follows from."""
     for at in script.labels:
-        fused = script.attempt(Fuse(at))
+        fused = join(script, at)
         if fused and accept(script, fused, at):
             script = fused
     return script

@@ -11,7 +11,7 @@ from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
 from hotloop.tools.schedules.algebra import push_sums, skip_masked
 from hotloop.tools.schedules.bands import Tiling, tile
-from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, make_online
+from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, join, make_online
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.streaming import Streaming
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, Gemm, product_of, shape_of
@@ -84,7 +84,8 @@ class _Scheduler:
 
     def pair(self, script: Script, at: str) -> Script:
         """Two products of one operand that meet in an epilogue take one kernel, and neither result is stored."""
-        fused = script.attempt(Fuse(at)) if product_of(script.nest(at)) else None
+        both = (script.nest(at), producer_of(script.program, script.nest(at)))
+        fused = script.attempt(Fuse(at)) if all(isinstance(each, Nest) and product_of(each) for each in both) else None
         parts = fused and product_of(fused.nest(at))
         paired = fused and parts and len(tensor_core.twins(fused.program, parts)) == 2
         return fused if fused and paired and self.runs_well(fused, at) else script
@@ -118,7 +119,7 @@ class _Scheduler:
         for later in program.readers(nest.writes, program.position(nest) + 1):
             if isinstance(later, Nest) and producer_of(program, later) is nest and not product_of(later):
                 at = program.label(later)
-                if (fused := script.attempt(Fuse(at))) and self.accept(script, fused, at):
+                if (fused := join(script, at)) and self.accept(script, fused, at):
                     return fused
         return None
 

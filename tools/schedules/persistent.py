@@ -13,11 +13,11 @@ from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.index import bounds
 from hotloop.tools.ir.program import Nest, Program, Step
 from hotloop.tools.megakernel.plan import MOST_TASKS, MOST_TENSORS
-from hotloop.tools.moves import Absorb, Fuse, Inline, InPlace, Persist, Splice
+from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import gpu, streaming
 from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
-from hotloop.tools.schedules.fusing import drop_copies
+from hotloop.tools.schedules.fusing import drop_copies, join
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import NVIDIA, Target
@@ -141,7 +141,7 @@ def _is_even(nest: Nest) -> bool:
 def _fused(script: Script, at: str, good: Callable[[Nest, Nest], bool]) -> Script:
     """A nest joins its producer if their nest is good. That may do the same, as a gated layer's two products do."""
     while isinstance(producer := producer_of(script.program, script.nest(at)), Nest):
-        fused = script.attempt(Fuse(at))
+        fused = join(script, at)
         if not (fused and good(producer, fused.nest(at))):
             break
         script = fused
