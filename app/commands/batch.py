@@ -37,7 +37,7 @@ def batch(
         terminal.fail("--kernels only judges what is there: leave out --plain and --model")
     with terminal.working():
         from hotloop.display.batch import following, show_summary
-        from hotloop.evals.batch.driver import Entry, run_batch
+        from hotloop.evals.batch.driver import BatchInfo, run_batch
         from hotloop.evals.batch.jobs import list_jobs, with_kernels
         from hotloop.evals.batch.reports import command_line
         from hotloop.settings import load_settings
@@ -48,13 +48,13 @@ def batch(
         own = {"only": only, "skip": skip, "shard": shard, "task_timeout": task_timeout, "plain": plain}
         given = own | {"kernels": kernels} | options.model_dump(exclude_defaults=True)
         command = command_line(["batch", *suites], given)
-        entry = Entry("kernels" if kernels else "plain" if plain else "hotloop", command=command)
+        info = BatchInfo("kernels" if kernels else "plain" if plain else "hotloop", command=command)
         with following() as report:
             summary = run_batch(
                 with_kernels(chosen, kernels) if kernels else chosen,
                 options,
                 out,
-                entry=entry,
+                info=info,
                 gpus=numbers,
                 ray=ray,
                 lanes_per_gpu=jobs,

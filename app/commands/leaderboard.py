@@ -34,15 +34,15 @@ def leaderboard(
         from hotloop.display.batch import following, show_waiting
         from hotloop.display.leaderboard import show_leaderboard
         from hotloop.evals.leaderboard.contest import read_contest
-        from hotloop.evals.leaderboard.play import Venue, play, played
+        from hotloop.evals.leaderboard.play import ContestSetup, play, played
         from hotloop.evals.leaderboard.publish import publish
         from hotloop.settings import load_settings
 
         summaries = []
         if is_contest:
             contest = read_contest(sources[0])
-            venue = Venue(sources[0], out, following, load_settings(**settings).sandbox, gpu_numbers(gpus), ray)
-            summaries = play(contest, venue, only or ())
+            setup = ContestSetup(sources[0], out, following, load_settings(**settings).sandbox, gpu_numbers(gpus), ray)
+            summaries = play(contest, setup, only or ())
             if not (folders := played(contest, out)):
                 raise typer.Exit(130)  # stopped during the warm-up
             board = publish(folders, out, contest.title, contest.note)

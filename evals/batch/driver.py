@@ -39,7 +39,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Entry:
+class BatchInfo:
     """Who does a batch's work, as a leaderboard shows it."""
 
     agent: Agent = "hotloop"
@@ -53,7 +53,7 @@ def run_batch(
     options: Options,
     folder: Path,
     *,
-    entry: Entry | None = None,
+    info: BatchInfo | None = None,
     gpus: Sequence[int] = (),
     ray: str | None = None,
     lanes_per_gpu: int | None = None,
@@ -61,8 +61,8 @@ def run_batch(
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> dict[str, Any]:
     """Returns what results.json holds. `ray` is the address of a running cluster, or "auto"."""
-    started, folder, entry = time.monotonic(), folder.absolute(), entry or Entry()
-    options = options_for(entry.agent, options)
+    started, folder, info = time.monotonic(), folder.absolute(), info or BatchInfo()
+    options = options_for(info.agent, options)
     interrupt = threading.Event()
     with ExitStack() as stack:
         if ray and gpus:
@@ -78,22 +78,22 @@ def run_batch(
         share = partial(_share, options, len(jobs), started)
         work = Work(
             options=options,
-            agent=entry.agent,
+            agent=info.agent,
             folder=folder,
             task_timeout_s=task_timeout_s or TASK_TIMEOUT_S[options.effort],
-            share=(lambda left, lanes: options) if entry.budgets_per_task else share,
+            share=(lambda left, lanes: options) if info.budgets_per_task else share,
             interrupt=interrupt,
         )
         dispatcher = ClusterDispatcher(work, lanes_per_gpu) if ray else _local(work, gpus, lanes_per_gpu)
         stack.enter_context(own_folder(folder))
         stack.enter_context(deferred_interrupt(interrupt))
-        journal = Journal(folder, options, entry.agent)
-        shared_by = 1 if entry.budgets_per_task else len(jobs) or 1
+        journal = Journal(folder, options, info.agent)
+        shared_by = 1 if info.budgets_per_task else len(jobs) or 1
         budgets = options.model_dump(include=set(BUDGETS), exclude_none=True)
         about = {
-            "agent": entry.agent,
-            "name": entry.name,
-            "command": entry.command,
+            "agent": info.agent,
+            "name": info.name,
+            "command": info.command,
             "budgets_per_task": {name: total / shared_by for name, total in budgets.items()},
             "starting_memory": journal.starting_memory,
             "warnings": dispatcher.warnings,

@@ -15,7 +15,7 @@ from hotloop.memory.files import append, write_whole
 from hotloop.tasks import TaskError
 
 
-class _Line(BaseModel):
+class _Finished(BaseModel):
     version: Literal[1] = 1
     key: str
     budgets: dict[str, float | None]
@@ -28,7 +28,7 @@ class Journal:
     def __init__(self, folder: Path, options: Options, agent: Agent) -> None:
         self._path = folder / "journal.jsonl"
         self._budgets = {name: getattr(options, name) for name in BUDGETS}
-        self._entries: dict[str, _Line] = {}
+        self._entries: dict[str, _Finished] = {}
         self.starting_memory = _claim(folder / "batch.json", options, agent)
         with self._path.open("a+b") as file:
             file.seek(0)
@@ -55,13 +55,13 @@ class Journal:
         return entry.result.stop_reason not in BUDGETS or entry.budgets == self._budgets
 
     def record(self, job: Job, result: Result) -> None:
-        entry = _Line(key=job.key, budgets=self._budgets, result=result)
+        entry = _Finished(key=job.key, budgets=self._budgets, result=result)
         append(self._path, entry.model_dump_json().encode() + b"\n", sync=True)
         self._entries[job.key] = entry
 
     def _read(self, line: bytes, number: int) -> None:
         try:
-            entry = _Line.model_validate_json(line)
+            entry = _Finished.model_validate_json(line)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise TaskError(f"{self._path}, line {number}: {problem}. Delete the line to run its task again") from None

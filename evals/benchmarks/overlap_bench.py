@@ -29,8 +29,8 @@ from hotloop.tools.overlap.team import Team
 
 RATIOS = (0.5, 1.0, 2.0)  # communication over compute
 BOTH, CONTROL = "priority and shaping", "the same, unpadded"
-FAMILIES = (BASELINE, "priority", "shaping", BOTH)  # each at its best number of chunks
-COLUMNS = ("compute", "communication", "bound", "serial", *FAMILIES, CONTROL, "winner")
+SEEDS = (BASELINE, "priority", "shaping", BOTH)  # each at its best number of chunks
+COLUMNS = ("compute", "communication", "bound", "serial", *SEEDS, CONTROL, "winner")
 PHASES = ("open", "search", "judge", "race")
 TARGET = 1.2  # the winner's time over the bound
 
@@ -49,7 +49,7 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
     marks.append(time.perf_counter())
     columns = {"winner": decide(judge, search, judge.verify).winner, "serial": SERIAL}
     marks.append(time.perf_counter())
-    columns |= {family: search.seed_leaders[family][0] for family in FAMILIES if family in search.seed_leaders}
+    columns |= {seed: search.seed_leaders[seed][0] for seed in SEEDS if seed in search.seed_leaders}
     if BOTH in columns:
         columns[CONTROL] = columns[BOTH]._replace(resident=0)
     rivals = len({columns[column] for column in ("winner", "serial", BASELINE)})

@@ -1,4 +1,4 @@
-"""Compares ways to search, at equal measurements, on ops of families that no agent has seen. All on one CPU core.
+"""Compares ways to search, at equal measurements, on kinds of op that no agent has seen. All on one CPU core.
 
 python -m hotloop.evals.benchmarks.policy_bench OUT [--steps 720] [--seeds 3] [--budget 12] [--model NAME]
 

@@ -11,7 +11,7 @@ from hotloop.agents.llm import sources
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.options import BUDGETS, Options
 from hotloop.evals.batch import snapshots
-from hotloop.evals.batch.driver import Entry, Progress, options_for, run_batch
+from hotloop.evals.batch.driver import BatchInfo, Progress, options_for, run_batch
 from hotloop.evals.batch.jobs import Job, list_jobs, with_kernels
 from hotloop.evals.batch.reports import command_line
 from hotloop.evals.leaderboard.contest import Contest, Entrant
@@ -22,7 +22,7 @@ Follow = Callable[[str], AbstractContextManager[Callable[[Progress], None]]]  # 
 
 
 @dataclass
-class Venue:
+class ContestSetup:
     """Where a contest runs. None of it belongs in the contest's file."""
 
     file: Path
@@ -33,7 +33,7 @@ class Venue:
     ray: str | None = None
 
 
-def play(contest: Contest, venue: Venue, only: Sequence[str] = ()) -> list[dict[str, Any]]:
+def play(contest: Contest, setup: ContestSetup, only: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Returns the summary of each batch that was called on. The last says whether Ctrl-C ended the contest."""
     entrants, jobs = _chosen(contest, only), list_jobs(contest.tasks, contest.only, contest.skip, None)
     warm_up = list_jobs(contest.warm_up, (), (), None) if contest.warm_up else []
@@ -45,26 +45,26 @@ def play(contest: Contest, venue: Venue, only: Sequence[str] = ()) -> list[dict[
         for model in options_for(entrant.agent, contest.options(entrant)).roles().values():
             sources.check(*model)
 
-    with own_folder(venue.out):
-        starts = {each.name: _frozen(each.memory, venue.out / "starts" / f"{each.folder}.sqlite") for each in entrants}
-        common = _frozen(contest.memory, venue.out / "start.sqlite")
-        _claim(contest, venue.out / "contest.json")
+    with own_folder(setup.out):
+        starts = {each.name: _frozen(each.memory, setup.out / "starts" / f"{each.folder}.sqlite") for each in entrants}
+        common = _frozen(contest.memory, setup.out / "start.sqlite")
+        _claim(contest, setup.out / "contest.json")
         summaries = []
         if common and warm_up and any(each.agent == "hotloop" and not each.memory for each in entrants):
             # Memory keeps the kernels' own times, so their rivals need not be compiled.
             options = Options(**contest.settings, memory=str(common)).model_copy(update={"compile_baseline": False})
-            summaries.append(_batch(venue, warm_up, options, venue.out / "warm-up", Entry(name="warm-up")))
+            summaries.append(_batch(setup, warm_up, options, setup.out / "warm-up", BatchInfo(name="warm-up")))
         # Seed by seed, so that a machine that drifts over the hours is as kind to every entrant.
         for seed in contest.seeds:
             for entrant in entrants:
                 if summaries and summaries[-1]["interrupted"]:
                     return summaries
-                folder, start = _folder(venue.out, entrant, seed), starts[entrant.name] if entrant.memory else common
+                folder, start = _folder(setup.out, entrant, seed), starts[entrant.name] if entrant.memory else common
                 own = _frozen(str(start or "off"), folder / "memory.sqlite") if entrant.agent == "hotloop" else None
                 options = contest.options(entrant).model_copy(update={"seed": seed, "memory": str(own or "off")})
-                command = command_line(["leaderboard", _as_typed(venue.file)], {"only": entrant.name})
-                entry = Entry(entrant.agent, entrant.name, command, budgets_per_task=True)
-                summaries.append(_batch(venue, lists[entrant.name], options, folder, entry))
+                command = command_line(["leaderboard", _as_typed(setup.file)], {"only": entrant.name})
+                info = BatchInfo(entrant.agent, entrant.name, command, budgets_per_task=True)
+                summaries.append(_batch(setup, lists[entrant.name], options, folder, info))
         return summaries
 
 
@@ -92,10 +92,10 @@ def _chosen(contest: Contest, only: Sequence[str]) -> list[Entrant]:
     return [entrant for entrant in contest.entrant if not only or entrant.name in only]
 
 
-def _batch(venue: Venue, jobs: Sequence[Job], options: Options, folder: Path, entry: Entry) -> dict[str, Any]:
-    options = options.model_copy(update={"sandbox": venue.sandbox})
-    with venue.follow(f"{entry.name}, seed {options.seed}") as report:
-        return run_batch(jobs, options, folder, entry=entry, gpus=venue.gpus, ray=venue.ray, report=report)
+def _batch(setup: ContestSetup, jobs: Sequence[Job], options: Options, folder: Path, info: BatchInfo) -> dict[str, Any]:
+    options = options.model_copy(update={"sandbox": setup.sandbox})
+    with setup.follow(f"{info.name}, seed {options.seed}") as report:
+        return run_batch(jobs, options, folder, info=info, gpus=setup.gpus, ray=setup.ray, report=report)
 
 
 def _frozen(memory: str | None, copy: Path) -> Path | None:

@@ -1,4 +1,4 @@
-"""The critic's ablations, offline on a pool. Each family of ops is forecast by a model that never saw it.
+"""The critic's ablations, offline on a pool. Each kind of op is forecast by a model that never saw it.
 
 python -m hotloop.evals.benchmarks.critic.ablate memory/data/cpu-pool.jsonl [--plot SVG] [--reports JSON...]
 
@@ -174,7 +174,7 @@ def tables(found: Sequence[Findings], seeds: int) -> Iterator[str]:
 def ablate(pool: Path, seeds: int, plot: Path | None) -> str:
     tasks = [task for task in storage.read_tasks([pool], None, "") if training.best_us(task[:1])]
     if not (found := [each for each in study(tasks, seeds) if each.entries]):
-        raise TaskError(f"{pool} has one family of ops, so none can be held out")
+        raise TaskError(f"{pool} has one kind of op, so none can be held out")
     if plot:
         overall = scores.score([each for task in found for each in task.scored[CRITIC]])
         write_whole(plot, reliability_plot(overall, tasks[0][0].hardware))
@@ -183,7 +183,9 @@ def ablate(pool: Path, seeds: int, plot: Path | None) -> str:
 
 def reliability_plot(scores: Scores, hardware: str) -> str:
     width, height = 2 * (SIDE + MARGIN) + 30, SIDE + 2 * MARGIN + 15
-    caption = f"{escape(hardware)}: {scores.count} forecasts on held-out families. A dot's area is its share of them."
+    caption = (
+        f"{escape(hardware)}: {scores.count} forecasts on held-out kinds of op. A dot's area is its share of them."
+    )
     shapes = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" '
         'font-size="12"><rect width="100%" height="100%" fill="white"/>',
