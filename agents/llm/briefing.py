@@ -14,7 +14,7 @@ from hotloop.agents.search.state import Elite
 from hotloop.memory.records import Candidate
 from hotloop.tools.compiler import Argument
 from hotloop.tools.ir.text import show
-from hotloop.tools.judge.nvidia.counters import Launch
+from hotloop.tools.judge.nvidia.counters import LaunchCounters
 from hotloop.tools.moves import Move
 from hotloop.tools.target import Target
 
@@ -62,7 +62,7 @@ def describe(elite: Elite, run: TaskRun) -> dict[str, Any]:
     }
 
 
-def describe_launch(launch: Launch) -> str:
+def describe_launch(launch: LaunchCounters) -> str:
     readings = {
         "{:.1f} us": launch.ns and launch.ns / 1000,
         "DRAM {:.0f}%": launch.dram_percent,

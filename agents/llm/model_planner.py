@@ -15,7 +15,7 @@ from hotloop.agents.search.state import Elite, Plan, State
 from hotloop.memory.events import Notice
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate
-from hotloop.tools.judge.nvidia.counters import MOST_LAUNCHES, Counters, Launch
+from hotloop.tools.judge.nvidia.counters import MOST_LAUNCHES, Counters, LaunchCounters
 
 KERNELS_SHOWN = 2
 MANY_LAUNCHES = 3
@@ -102,7 +102,7 @@ def _prompt_will_be_read(question: str, run: TaskRun) -> bool:
     return not (exchanged or model.stop_reason or isinstance(model, LogReplay) or logged_reply(run.log, question))
 
 
-def _launches(candidate: Candidate, run: TaskRun) -> tuple[Launch, ...]:
+def _launches(candidate: Candidate, run: TaskRun) -> tuple[LaunchCounters, ...]:
     """Each kernel is profiled once, and none after a failure."""
     path, profiles = run.folder / "counters.json", _Profiles(run=run.log.run)
     with suppress(FileNotFoundError, ValidationError):

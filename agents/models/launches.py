@@ -28,9 +28,10 @@ from hotloop.memory.records import Candidate, Measurement
 from hotloop.tools.compiler import Illegal
 from hotloop.tools.judge import Verdict
 from hotloop.tools.judge.results import CLEAR_GAIN
+from hotloop.tools.partition import Unfit, digest_of
 from hotloop.tools.replay import variants
 from hotloop.tools.replay.launch_judge import LaunchJudge
-from hotloop.tools.replay.recording import Knobs, Spot, Unfit, View, Winner, digest_of
+from hotloop.tools.replay.recording import Knobs, Spot, View, Winner
 from hotloop.tools.replay.variants import LEVELS, Level
 from hotloop.tools.target import detect
 

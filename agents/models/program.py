@@ -20,8 +20,9 @@ from hotloop.agents.search.options import Options
 from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.events import Listener
 from hotloop.tasks import TaskError
+from hotloop.tools.partition import Unfit
 from hotloop.tools.replay import recording as files
-from hotloop.tools.replay.recording import Outcome, Recording, Remix, Spot, Unfit
+from hotloop.tools.replay.recording import Outcome, Recording, Remix, Spot
 from hotloop.tools.target import detect
 
 LEAST_SHARE = 0.01

@@ -23,7 +23,7 @@ from hotloop.tools.export import kernel_source
 from hotloop.tools.judge.buffers.shared import writable
 from hotloop.tools.judge.timing import speed
 from hotloop.tools.partition.graphs import Piece
-from hotloop.tools.partition.task import region_task, task_name
+from hotloop.tools.partition.pieces import region_task, task_name
 from hotloop.tools.target import Device, detect
 
 MOST_MEASUREMENTS = 20_000  # the newest: about a thousand searches. An indexed look-up would need each piece traced

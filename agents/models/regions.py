@@ -20,10 +20,11 @@ from hotloop.tasks import Task, TaskError
 from hotloop.tasks.capture import recorded
 from hotloop.tools.judge.accuracy.rule import errors
 from hotloop.tools.judge.timing import speed
+from hotloop.tools.partition import Unfit
 from hotloop.tools.partition.graphs import forward_of
-from hotloop.tools.partition.task import region_task
+from hotloop.tools.partition.pieces import region_task
 from hotloop.tools.replay import storages
-from hotloop.tools.replay.recording import Instance, Spot, Unfit, View, Winner
+from hotloop.tools.replay.recording import Instance, Spot, View, Winner
 
 REPEATS_WITHIN = 0.02  # relative RMS: wide enough for TF32 and another count of threads. The judge does the fine work
 

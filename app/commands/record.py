@@ -25,7 +25,7 @@ def record(
     """
     from hotloop.display.program import show_recording
     from hotloop.tasks import TaskError
-    from hotloop.tools.replay import session
+    from hotloop.tools.replay import whole
     from hotloop.tools.replay.command import Command
 
     size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([kmgt]?)(?:i?b)?", max_size.strip().lower())
@@ -33,7 +33,7 @@ def record(
         terminal.fail(f"--max-size is {max_size!r}: write a size such as 500M or 2G")
     max_bytes = int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
     try:
-        status, recording = session.record(Command.parse(program or []), out, instances, max_bytes, 2 if json else None)
+        status, recording = whole.record(Command.parse(program or []), out, instances, max_bytes, 2 if json else None)
     except TaskError as error:
         terminal.fail(str(error))
     if recording and json:

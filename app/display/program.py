@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from hotloop.display.terminal import plain, reply_request, say
-from hotloop.tools.replay.recording import Outcome, Recording, Remix, Replay, Rest, Site, Spot
+from hotloop.tools.replay.recording import FunctionSite, Outcome, Recording, Remix, Replay, Rest, Spot
 
 MOST_ROWS = 12
 ORIGINS = {"inductor": "torch.compile's kernel", "model": "a model's kernel", "memory": "a kernel from memory"}
@@ -85,7 +85,7 @@ def _what(part: Spot | Rest) -> str:
     return f"{part.kind} {_where(part.sites[0])} on {inputs}" + f": {part.unfit}" * bool(part.unfit)
 
 
-def _where(site: Site) -> str:
+def _where(site: FunctionSite) -> str:
     return f"{site.name} ({os.path.basename(site.path)}:{site.line})" if site.path else site.name
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from hotloop.agents.search.options import EFFORTS
-from hotloop.tools.judge.nvidia.counters import Counters, Launch
+from hotloop.tools.judge.nvidia.counters import Counters, LaunchCounters
 from hotloop.tools.target import Target
 
 SHARES = {"dram_percent": 55.2, "sm_percent": 6.1, "tensor_percent": 0, "l2_hit_percent": 36.1, "occupancy_percent": 70}
-FOUND = Counters(launches=(Launch(name="double", ns=9216, bank_conflicts=410, **SHARES),))
+FOUND = Counters(launches=(LaunchCounters(name="double", ns=9216, bank_conflicts=410, **SHARES),))
 LINE = "- `double`: 9.2 us, DRAM 55%, SM 6%, tensor pipe 0%, L2 hits 36%, occupancy 70%, 410 bank conflicts\n"
 
 

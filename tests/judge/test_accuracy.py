@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
-from hotloop.tools.judge.buffers.shared import Region, Slot
+from hotloop.tools.judge.buffers.shared import Arena, Slot
 
 ULP = 2.0**-23
 
@@ -77,7 +77,7 @@ def test_integers_past_float64s_reach_are_exact():
 
 def test_a_region_keeps_layouts_and_names_what_changed():
     tensors = [torch.zeros(5, 7).t(), torch.zeros(1001)[1:], torch.zeros(3, dtype=torch.int64).expand(4, 3)]
-    region = Region("cpu", [Slot.like("x", tensor) for tensor in tensors])
+    region = Arena("cpu", [Slot.like("x", tensor) for tensor in tensors])
     assert [t.stride() for t in region.tensors] == [t.stride() for t in tensors]
     assert region.tensors[1].data_ptr() % 16 == 4
     before = region.fingerprint()

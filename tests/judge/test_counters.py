@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from hotloop.tools.judge.nvidia import counters
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.worker.calling import Signature
-from hotloop.tools.judge.worker.messages import Setup
+from hotloop.tools.judge.worker.messages import WorkerSetup
 
 REPORT = f"""==PROF== Connected to process 7 (/usr/bin/python3)
 "a kernel's own print
@@ -33,7 +33,7 @@ def setup(tmp_path, monkeypatch):
     task = OPS["relu"].task()
     signature = Signature.of(task.build("cpu", 0), task.draw("cpu", 0))
     terms = {"device": "cpu", "seed": 0, "precision": "match", "frozen_weights": False}
-    return Setup(task=task, signature=signature, path=str(tmp_path / "kernel.py"), **terms)
+    return WorkerSetup(task=task, signature=signature, path=str(tmp_path / "kernel.py"), **terms)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_each_launch_is_read_from_the_report(setup, ncu):
     assert "--clock-control none --profile-from-start off --launch-count 12" in Path("arguments").read_text()
     for name in ("x" * 81, "two\nlines"):  # a worker's claims
         with pytest.raises(ValidationError):
-            counters.Launch(**matmul.model_dump() | {"name": name})
+            counters.LaunchCounters(**matmul.model_dump() | {"name": name})
 
 
 @pytest.mark.parametrize(

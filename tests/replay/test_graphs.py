@@ -8,9 +8,9 @@ from torch import nn
 
 from hotloop import backend
 from hotloop.tasks import TaskError
+from hotloop.tools.partition import Unfit
 from hotloop.tools.partition.effects import Effects
 from hotloop.tools.partition.graphs import forward_of, in_place_of, piece_of
-from hotloop.tools.replay.recording import Unfit
 
 
 @pytest.fixture(autouse=True)

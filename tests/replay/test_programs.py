@@ -21,9 +21,10 @@ from hotloop.cli import app
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.results import Timing, Verdict
+from hotloop.tools.partition import Unfit
 from hotloop.tools.replay import recording, storages, variants
 from hotloop.tools.replay.launch_judge import LaunchJudge
-from hotloop.tools.replay.recording import Remix, Unfit
+from hotloop.tools.replay.recording import Remix
 from hotloop.tools.target import H100
 
 

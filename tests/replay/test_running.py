@@ -15,10 +15,10 @@ from hotloop.agents.models.program import allowance
 from hotloop.agents.search.options import Options
 from hotloop.evals.benchmarks.programs import bench
 from hotloop.tasks import TaskError
-from hotloop.tools.replay import hooks, session, whole
+from hotloop.tools.replay import hooks, whole
 from hotloop.tools.replay.command import Command, Ended
-from hotloop.tools.replay.recording import Outcome, Recording, Site, Spot, load
-from hotloop.tools.replay.recording_writer import TOO_LARGE, Keeper
+from hotloop.tools.replay.recording import FunctionSite, Outcome, Recording, Spot, load
+from hotloop.tools.replay.recording_writer import TOO_LARGE, RecordingWriter
 from hotloop.tools.replay.stopwatch import Steady
 
 INTROSPECT = "import sys; print(__name__, sys.argv, sys.path[0], sys.flags.optimize, input()); sys.exit(7)"
@@ -54,7 +54,7 @@ def test_a_bad_command_is_refused(words, cause):
 def test_a_folder_in_use_is_left_alone(tmp_path):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(TaskError, match="not empty"):
-        session.record(Command.parse([sys.executable, "-c", ""]), tmp_path, 3, 1)
+        whole.record(Command.parse([sys.executable, "-c", ""]), tmp_path, 3, 1)
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
 
 
@@ -133,7 +133,9 @@ def test_functions_are_decorated_as_their_module_runs(tmp_path, monkeypatch):
     path.write_text("class A:\n    @staticmethod\n    def f(): return 1\ng = lambda: 2\ndef h(): return 3\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    sites = [Site(name=name, path=str(path.resolve()), line=line) for name, line in (("A.f", 2), ("<lambda>", 4))]
+    sites = [
+        FunctionSite(name=name, path=str(path.resolve()), line=line) for name, line in (("A.f", 2), ("<lambda>", 4))
+    ]
     hooks.decorate_at_import(dict.fromkeys(sites, lambda function: lambda: -function()))
     module = runpy.run_module("decorated_app", run_name="__main__")
     assert (module["A"].f(), module["g"](), module["h"]()) == (-1, -2, 3)
@@ -141,16 +143,16 @@ def test_functions_are_decorated_as_their_module_runs(tmp_path, monkeypatch):
 
 def test_the_cap_goes_to_the_hottest_spots(tmp_path):
     recording = Recording(command=["python"])
-    keeper, spots = Keeper(tmp_path, recording, 3, 2500, {}), {}
+    writer, spots = RecordingWriter(tmp_path, recording, 3, 2500, {}), {}
     for digit, (name, seconds, length) in enumerate(
         [("cold", 1, 250), ("warm", 2, 250), ("hot", 9, 250), ("big", 9, 999)]
     ):
-        site = Site(name=name, path="", line=0)
+        site = FunctionSite(name=name, path="", line=0)
         spots[name] = Spot(key=str(digit) * 16, sites=[site], inputs="", device="cpu", source="", seconds=seconds)
-        keeper.add(spots[name], [])
+        writer.add(spots[name], [])
         for _ in range(16):
             x = torch.rand(length)
-            keeper.call(spots[name], lambda storages, x=x: {"x": storages.view(x)}, list)
+            writer.call(spots[name], lambda storages, x=x: {"x": storages.view(x)}, list)
     assert {name: len(spot.instances) for name, spot in spots.items()} == {"cold": 0, "warm": 1, "hot": 1, "big": 0}
     assert spots["cold"].unfit == spots["big"].unfit == TOO_LARGE
     assert sum(path.stat().st_size for path in (tmp_path / "tensors").iterdir()) <= 2500
@@ -169,7 +171,7 @@ def test_a_race_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):
     def run(command, folder, keys):
         side = "replayed" if keys else "compile" if "--compile" in command.words else "unmodified"
         seconds, output = {"unmodified": (10, "1.0"), "compile": (8, "1.0"), "replayed": (6, "1.1")}[side]
-        return whole.Run(Ended(0, seconds, False), frozenset(keys), output, "")
+        return whole.ProgramRun(Ended(0, seconds, False), frozenset(keys), output, "")
 
     monkeypatch.setattr(whole, "quiet_run", run)
     known = {"compile": {"error": None}, "remix": {"outcomes": []}, "replay": {"kept": ["a" * 16]}}
@@ -194,7 +196,7 @@ def scripted(gains, fails=False):
     def run(keys):
         status = int(fails or FATAL in keys)
         ended = Ended(status, 10.0 - sum(gains.get(key, 0) for key in keys), False)
-        return whole.Run(ended, frozenset(keys) - {UNUSED}, "sum 1.0\n", "boom" * status)
+        return whole.ProgramRun(ended, frozenset(keys) - {UNUSED}, "sum 1.0\n", "boom" * status)
 
     return run
 

@@ -18,9 +18,8 @@ from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Baselines, Effort, NotEnoughMemory, Precision, Rejected
 from hotloop.tools.judge.timing import baselines, clock, roofline
 from hotloop.tools.judge.timing.lock import DeviceLock
-from hotloop.tools.judge.worker.messages import Form, Probe, Setup, Traits
-from hotloop.tools.judge.worker.pools import Workers
-from hotloop.tools.judge.worker.remote import Remote
+from hotloop.tools.judge.worker.messages import Form, Probe, Traits, WorkerSetup
+from hotloop.tools.judge.worker.remote import Remote, Workers
 from hotloop.tools.judge.worker.variants import AUTOCAST
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
@@ -70,9 +69,9 @@ class Bench:
         except Broken as broken:
             raise TaskError(f"{self.task.name} cannot be judged on its own inputs: {broken}") from None
 
-    def setup(self, fault: str | None = None) -> Setup:
+    def setup(self, fault: str | None = None) -> WorkerSetup:
         terms = self.terms
-        return Setup(
+        return WorkerSetup(
             task=self.task,
             device=self._device,
             seed=terms.seed,

@@ -16,13 +16,13 @@ from pydantic import Field, ValidationError
 from hotloop.tasks import Task
 from hotloop.tasks.errors import first_problem
 from hotloop.tools.judge.buffers.shared import Slot
-from hotloop.tools.judge.results import Baselines, Effort, JudgeError, Precision, Result, Strength, Verdict
+from hotloop.tools.judge.results import Baselines, Effort, JudgeError, Precision, Report, Strength, Verdict
 from hotloop.tools.target import Device
 
 MAX_FILE_BYTES = 16 << 20
 
 
-class Certificate(Result):
+class Certificate(Report):
     version: Literal[1] = 1
     issued: datetime = Field(default_factory=lambda: datetime.now(UTC))
     task: Task

@@ -13,7 +13,7 @@ from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.results import Effort, JudgeError, Precision, Sandbox
 from hotloop.tools.judge.timing.lock import lock_for
 from hotloop.tools.judge.trial import Trial
-from hotloop.tools.judge.worker.pools import Workers
+from hotloop.tools.judge.worker.remote import Workers
 from hotloop.tools.target import Device, Target, detect
 
 

@@ -27,11 +27,11 @@ Outcome = Literal[
 CLEAR_GAIN = 1.02
 
 
-class Result(BaseModel):
+class Report(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Baseline(Result):
+class Baseline(Report):
     name: str  # eager, compile or max-autotune, then +cudnn.benchmark and +autocast; or user
     median_us: float | None = None
     error: float | None = None  # relative RMS against float64
@@ -39,7 +39,7 @@ class Baseline(Result):
     dropped: str | None = None  # why it does not count
 
 
-class Baselines(Result):
+class Baselines(Report):
     """What has a default is known only for a task on one device."""
 
     entries: tuple[Baseline, ...]
@@ -57,7 +57,7 @@ class Baselines(Result):
     seconds: dict[str, float] = {}  # wall time by phase
 
 
-class CaseResult(Result):
+class CaseResult(Report):
     """Errors are against float64, relative to the RMS of the truth, over the worst output."""
 
     name: str
@@ -73,7 +73,7 @@ def right_in(cases: Sequence[CaseResult]) -> str:
     return f"right in {passed} case{'s' * (passed != 1)}"
 
 
-class Timing(Result):
+class Timing(Report):
     """A race has samples of both sides and an interval. A lone measurement has neither."""
 
     method: str
@@ -89,7 +89,7 @@ class Timing(Result):
         return median(theirs / ours for ours, theirs in zip(self.candidate_us, self.baseline_us, strict=True))
 
 
-class Verdict(Result):
+class Verdict(Report):
     outcome: Outcome
     reason: str  # for a rejection: where and how, in words that a model can act on
     provisional: bool = False  # from Triton's interpreter; only a recorded launch then has a time
@@ -131,7 +131,7 @@ class Verdict(Result):
         return self.accepted and interval is not None and interval[0] > CLEAR_GAIN
 
 
-class Strength(Result):
+class Strength(Report):
     """Faults seeded into an accepted kernel, by whether this task's cases caught them."""
 
     caught: tuple[str, ...]

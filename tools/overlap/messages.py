@@ -99,7 +99,7 @@ class Prepared(Message):
     occupancy: Occupancy | None = None
 
 
-class Timed(Message):
+class RankTime(Message):
     us: float
     problem: str = ""  # what was wrong with the result
 

@@ -24,14 +24,14 @@ from hotloop.tools.judge.results import CaseResult, Effort
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.overlap.export import module_source
 from hotloop.tools.overlap.load import load
-from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, Seat, Setup, Survey, Timed
+from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, RankTime, Seat, Setup, Survey
 from hotloop.tools.overlap.runtime.drop_in import Overlapped, describe_call
 from hotloop.tools.overlap.runtime.operations import Product, library_matmul
 from hotloop.tools.overlap.runtime.scheduler import Matmul
 from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
 from hotloop.tools.overlap.stand_in import StandIn
 from hotloop.tools.overlap.subject import Subject
-from hotloop.tools.overlap.survey import Recording, SiteFinder
+from hotloop.tools.overlap.survey import OperatorLog, SiteFinder
 from hotloop.tools.target import detect
 
 _FOREVER = timedelta(days=1)  # hotloop's own deadline comes first, and says more
@@ -80,30 +80,30 @@ class Rank:
         self._subject = subject = Subject(task, self._seat.rank, setup.seed, self._on_any_rank)
         self._modules: dict[Strategy, Callable[..., Any]] = {SERIAL: subject.module}
 
-        self._recording = recording = Recording(self._device)
+        self._operators = operators = OperatorLog(self._device)
         inputs = subject.fill(subject.own)
-        with recording:
+        with operators:
             subject.call(subject.module, inputs)
-        others = ", ".join(sorted(recording.other_collectives))
-        if not recording.collectives:
+        others = ", ".join(sorted(operators.other_collectives))
+        if not operators.collectives:
             calls = f"its only collectives are {others}" if others else "it calls no collective"
             raise TaskError(f"{task.name} has no all-reduce, all-gather or reduce-scatter of one tensor: {calls}")
         if others and self._stand_in:
             raise TaskError(f"{task.name} calls {others}, which has no stand-in; run it on several ranks")
         if self._stand_in:
-            self._stand_in.dtypes = {each.source.dtype for each in recording.collectives}
+            self._stand_in.dtypes = {each.source.dtype for each in operators.collectives}
         finder, inputs = SiteFinder(self._device), subject.fill(subject.own)
         with finder.running():
             subject.call(subject.module, inputs)
 
         self._call = describe_call(inputs)
-        products = sorted(recording.products, key=lambda each: -each.x.numel() * each.w.shape[1])
-        dtype = (products[0].x if products else recording.collectives[0].source).dtype
+        products = sorted(operators.products, key=lambda each: -each.x.numel() * each.w.shape[1])
+        dtype = (products[0].x if products else operators.collectives[0].source).dtype
         return Survey(
             name=task.name,
             task_hash=task.hash,
             call=self._call,
-            collectives=[(each.kind, max(x.nbytes for x in each.tensors)) for each in recording.collectives],
+            collectives=[(each.kind, max(x.nbytes for x in each.tensors)) for each in operators.collectives],
             matmuls=[(len(each.x), len(each.w), each.w.shape[1]) for each in products],
             dtype=str(dtype).removeprefix("torch."),
             suits_triton=self._device == "cuda" and bool(products) and dtype.itemsize == 2,
@@ -127,7 +127,7 @@ class Rank:
             from hotloop.tools.overlap.occupancy import confirm
             from hotloop.tools.overlap.runtime.shaped import triton_matmul
 
-            matmul, prepared = triton_matmul, confirm(self._recording.products, strategy)
+            matmul, prepared = triton_matmul, confirm(self._operators.products, strategy)
         terms = {"device_type": self._device, "world_size": self._seat.world_size, "calls": [self._call]}
         applied: type[Overlapped] = type(
             "Candidate", (Overlapped,), {"strategy": strategy, "matmul": matmul, "strict": True, **terms}
@@ -164,16 +164,16 @@ class Rank:
         return min(launches_us, default=0.0)
 
     @validate_call
-    def time(self, strategy: Strategy, seed: int, check: bool) -> Timed:
+    def time(self, strategy: Strategy, seed: int, check: bool) -> RankTime:
         """Its values are new, so no memory that it fails to write can hold the right answer."""
         subject, case = self._subject, cases.fresh_case(seed)
         inputs = subject.fill(case)
         timed = self._time(lambda: subject.call(self._modules[strategy], inputs))
         problem = subject.problem(case, subject.results(timed.result, inputs)) if check else ""
-        return Timed(us=timed.us, problem=problem)
+        return RankTime(us=timed.us, problem=problem)
 
     def time_parts(self) -> Parts:
-        compute, communication = map(self._time, [self._recording.compute_alone, self._recording.communication_alone])
+        compute, communication = map(self._time, [self._operators.compute_alone, self._operators.communication_alone])
         return Parts(compute_us=compute.us, communication_us=communication.us)
 
     @validate_call

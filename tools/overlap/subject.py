@@ -14,12 +14,12 @@ from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.feedback import explain
-from hotloop.tools.judge.accuracy.oracle import RERUNS, relative_rms
+from hotloop.tools.judge.accuracy.oracle import RERUNS, case_result, relative_rms
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
 from hotloop.tools.judge.accuracy.truth import Truth
 from hotloop.tools.judge.buffers.shared import Slot, writable
 from hotloop.tools.judge.results import CaseResult
-from hotloop.tools.judge.worker.calling import Signature, flat_outputs, input_tensors, named_state
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states, input_tensors, named_state
 
 _RANK_STRIDE = 1_000_003  # between the seeds of two ranks
 
@@ -43,9 +43,9 @@ class Subject:
         self._signature = Signature.of(self.module, inputs)
 
         before = [tensor.clone() for tensor in self._arguments(inputs)]
-        generators = _generator_states(task.device)
+        generators = generator_states(task.device)
         outputs = self.call(self.module, inputs)
-        if not all(map(torch.equal, generators, _generator_states(task.device))):
+        if not torch.equal(generators, generator_states(task.device)):
             raise TaskError(f"{task.name}: forward draws random numbers, so no result can be checked against it")
         if not outputs or any(type(each) not in (Tensor, nn.Parameter) for each in [*outputs, *before]):
             raise TaskError(f"{task.name}: forward must return plain tensors, and the module must hold plain tensors")
@@ -115,14 +115,8 @@ class Subject:
                 break
             heard = _errors(self.run(self.module, case, jitter), expected)
             noise = [old.widened(new) for old, new in zip(noise, heard, strict=True)]
-        return CaseResult(
-            name=case.name,
-            status="passed" if wrong is None else "failed",
-            rms_error=relative_rms(found, expected),
-            worst_error=max(one.relative(float(e.worst.max())) for e, one in zip(found, expected, strict=True)),
-            reference_rms_error=reference_error,
-            note="" if wrong is None else explain(case, results[wrong], expected[wrong], found[wrong], allowed[wrong]),
-        )
+        note = "" if wrong is None else explain(case, results[wrong], expected[wrong], found[wrong], allowed[wrong])
+        return case_result(case, found, expected, reference_error, note)
 
     def _own_allowance(self) -> list[Errors]:
         expected = self._expected(self.own)
@@ -140,10 +134,6 @@ class Subject:
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Expected]) -> list[Errors]:
     return [errors(result, one.values) for result, one in zip(results, expected, strict=True)]
-
-
-def _generator_states(device: str) -> list[Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
 
 
 def _drawable(tensor: Tensor) -> bool:

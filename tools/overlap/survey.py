@@ -14,7 +14,7 @@ from hotloop.tools.overlap.runtime.scheduler import Scheduler
 from hotloop.tools.overlap.runtime.strategy import Strategy
 
 
-class Recording(TorchDispatchMode):
+class OperatorLog(TorchDispatchMode):
     """Keeps every operator with its real arguments. One that writes gets copies, so that replays do not add up."""
 
     def __init__(self, device: str) -> None:

@@ -9,12 +9,11 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotloop.tools.replay.hooks import Function
-from hotloop.tools.replay.recording import Unfit
+from hotloop.tools.partition import Function, Unfit
 
 
 @dataclass(frozen=True)
-class Result:
+class Output:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -25,13 +24,13 @@ class Result:
 
 @dataclass(frozen=True)
 class Effects:
-    results: tuple[Result, ...]
+    results: tuple[Output, ...]
     written: tuple[int, ...]
     ops: int  # not counting views
 
     @classmethod
     def of(cls, forward: Function, examples: Sequence[Tensor]) -> Self:
-        """Runs on stand-ins, which have no values."""
+        """Runs on fake tensors, which have no values."""
         with torch.inference_mode(False), torch.no_grad(), FakeTensorMode(), _Watch() as watch:
             inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
             outputs = forward(*inputs)
@@ -49,7 +48,7 @@ class Effects:
             if owner is not None and y.dtype != inputs[owner].dtype:
                 raise Unfit("it returns an input's memory as another dtype")
             is_input = owner is not None and y is inputs[owner]
-            results.append(Result(tuple(y.shape), y.stride(), y.dtype, owner, int(y.storage_offset()), is_input))
+            results.append(Output(tuple(y.shape), y.stride(), y.dtype, owner, int(y.storage_offset()), is_input))
         written = tuple(place for storage, place in owners.items() if storage in watch.written)
         if not watch.ops or not (new or written):
             raise Unfit("it computes nothing")
@@ -60,7 +59,7 @@ class Effects:
         return not self.written and all(result.view_of is None for result in self.results)
 
     def computing(self, forward: Function) -> Function:
-        """The part that a kernel stands in for, which gives only the new tensors."""
+        """The part that a kernel replaces, which gives only the new tensors."""
 
         def region(*inputs: Tensor) -> tuple[Tensor, ...]:
             pairs = zip(forward(*inputs), self.results, strict=True)
@@ -117,7 +116,7 @@ class _Watch(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def _laid_out(tensor: Tensor, result: Result) -> Tensor:
+def _laid_out(tensor: Tensor, result: Output) -> Tensor:
     """Code after the region may count on the strides, as `view` does."""
     steps = zip(result.shape, tensor.stride(), result.stride, strict=True)
     if tensor.stride() == result.stride or all(size == 1 or step == wanted for size, step, wanted in steps):
@@ -128,7 +127,7 @@ def _laid_out(tensor: Tensor, result: Result) -> Tensor:
     return laid_out
 
 
-def _view(inputs: Sequence[Tensor], result: Result) -> Tensor:
+def _view(inputs: Sequence[Tensor], result: Output) -> Tensor:
     base = inputs[result.view_of or 0]
     return (
         base if result.is_input else base.as_strided(result.shape, result.stride, base.storage_offset() + result.offset)

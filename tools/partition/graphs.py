@@ -13,9 +13,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from hotloop.tools.replay.hooks import Function
-from hotloop.tools.replay.recording import Unfit, digest_of
-from hotloop.tools.replay.storages import dtype_name
+from hotloop.tools.partition import Function, Unfit, digest_of, dtype_name
 
 _SET_GRAD = torch._C._set_grad_enabled
 _ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast

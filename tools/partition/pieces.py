@@ -1,17 +1,18 @@
-"""Finds the parts of a model's graph that a kernel may stand in for, and puts kernels there as opaque ops."""
+"""Finds the parts of a model's graph that a kernel may replace, makes each a task, and puts kernels in as ops."""
 
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor, fx
 
+from hotloop.tasks import Task, from_live
+from hotloop.tools.partition import Function, Unfit
 from hotloop.tools.partition.effects import Effects
 from hotloop.tools.partition.graphs import Piece, example, forward_of, is_whole, operations, piece_of
-from hotloop.tools.replay.hooks import Function
-from hotloop.tools.replay.recording import Unfit
 
 _kernels: dict[str, tuple[Function, Effects]] = {}
 
@@ -87,3 +88,14 @@ def _copy(tensor: Tensor) -> Tensor:
         return tensor.detach().clone()
     blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return blank.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def task_name(key: str) -> str:
+    return f"region_{key}"
+
+
+def region_task(key: str, source: str, inputs: Sequence[Tensor], folder: Path) -> Task:
+    """Its hash leaves the values out, so that memory knows the region in any program, with any weights."""
+    forward = forward_of(source)
+    task = from_live(Effects.of(forward, inputs).computing(forward), list(inputs), folder)
+    return task.model_copy(update={"name": task_name(key), "data_hash": key})

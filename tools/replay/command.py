@@ -5,19 +5,24 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import IO, Any, Self
 
 from hotloop.tasks import TaskError
-from hotloop.tools.replay import signals
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 _OPTION = re.compile(r"-([^-cmWX]*)([cmWX]?)(.*)", re.DOTALL)  # plain flags, then one that takes a value
+
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_WITNESS_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Command:
         except OSError as error:
             raise TaskError(f"cannot run {self.python[0]}: {error.strerror}") from None
 
-        with signals.passed_to(process) as heard:
+        with _signals_passed_to(process) as heard:
             status = process.wait()
             seconds = time.perf_counter() - started
         return Ended(status if status >= 0 else 128 - status, seconds, bool(heard))
@@ -88,3 +93,43 @@ def _interpreter_of(script: str) -> tuple[str, ...]:
         if any(_PYTHON.fullmatch(Path(word).name) for word in words):
             return tuple(words)
     raise TaskError(f"{script} is not Python. Give the Python command that it runs: python app.py, or python -m app")
+
+
+def _witness() -> subprocess.Popen[bytes]:
+    """A signal does not say whom it was sent to, but this idle process dies of one that reaches the group."""
+    return subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE)
+
+
+@contextmanager
+def _signals_passed_to(program: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    """The program hears each signal once, whether it was sent to hotloop alone or to their whole process group.
+
+    Gives the signals heard so far. A second copy of a Ctrl-C would cut off the program's own clean-up.
+    """
+    heard: list[int] = []
+    witnesses: list[subprocess.Popen[bytes]] = []
+
+    def has_reached_it(number: int) -> bool:
+        with suppress(IndexError, subprocess.TimeoutExpired, ProcessLookupError):
+            cause = -witnesses[-1].wait(_WITNESS_S)
+            witnesses.append(_witness())
+            return cause == number and os.getpgid(program.pid) == os.getpgrp()
+        return False
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        heard.append(number)
+        if not has_reached_it(number):
+            program.send_signal(number)
+
+    hears = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON if hears}
+    try:
+        if hears:  # only now, or it would inherit a signal that we were told to ignore
+            witnesses.append(_witness())
+        yield heard
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for witness in witnesses:
+            witness.kill()  # a fork of ours may hold its pipe open
+            witness.communicate()

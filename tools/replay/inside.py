@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.tools.replay import hooks
-from hotloop.tools.replay.capture import captured
+from hotloop.tools.replay.hooks import captured
 from hotloop.tools.replay.recording import Recording, Remix, Spot, Winner, read, save
 
 

@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hotloop.sandbox import Pool, Worker, WorkerFault, choose_runner
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, inexact, passes
-from hotloop.tools.judge.buffers.shared import Region, Slot
+from hotloop.tools.judge.buffers.shared import Arena, Slot
 from hotloop.tools.judge.certificate import Certificate, read_text
 from hotloop.tools.judge.results import (
     Baseline,
@@ -34,8 +33,10 @@ from hotloop.tools.judge.results import (
 from hotloop.tools.judge.timing import clock, speed
 from hotloop.tools.judge.timing.lock import lock_for
 from hotloop.tools.judge.timing.race import Side, compare, race
+from hotloop.tools.judge.worker.remote import Remote, Workers
+from hotloop.tools.partition import Unfit
 from hotloop.tools.replay import recording, storages
-from hotloop.tools.replay.recording import Constant, Instance, Spot, Unfit, View, Winner
+from hotloop.tools.replay.recording import Constant, Instance, Spot, View, Winner
 from hotloop.tools.target import detect
 
 COMPILE_S = 240.0
@@ -60,17 +61,16 @@ class LaunchJudge:
         assert spot.launch
         self.original = Winner(origin="user", kernel=spot.source, grid=spot.launch.grid)
         self._folder, self._spot, self._launch = folder, spot, spot.launch
-        self._precision, self._sandbox = precision, sandbox
+        self._precision = precision
         self._run_s = COMPILE_S
         interpreted = "the thread's time in Triton's interpreter"
         self._method = interpreted if self._launch.interpreted else clock.method(spot.device, drain=False)
         self._stack = ExitStack()
-        self._lock = lock_for(spot.device)
-        self._stack.callback(self._lock.close)
-        self._pools: dict[bool, Pool] = {}
-        self._workers: dict[bool, Worker] = {}
-        self._attached: dict[bool, tuple[Worker, Instance]] = {}
-        self._regions: dict[int, Region] = {}
+        self._lock = self._stack.enter_context(closing(lock_for(spot.device)))
+        self._workers = self._stack.enter_context(closing(Workers(spot.device, sandbox, _ENTRY)))
+        self._servers: dict[bool, Remote] = {}  # by whether they run trusted code
+        self._attached: dict[Remote, Instance] = {}
+        self._arenas: dict[int, Arena] = {}
         self._written: set[int] = set()  # the storages that the original has changed in any case
         self._others: list[_Case] | None = None
         self._case_seed = 2
@@ -147,9 +147,9 @@ class LaunchJudge:
             raise TaskError(f"{old.task.name} cannot be judged again: {error}") from None
 
     def _certify(self, variant: Winner, path: Path, source: str) -> Certificate:
-        spot, sandbox = self._spot, self._sandbox if variant.origin == "model" else "none"
-        for worker in self._workers.values():
-            worker.close()
+        spot = self._spot
+        for server in self._servers.values():
+            server.worker.close()
         self._others, self._case_seed = None, 3 + secrets.randbits(30)
         origin: dict[str, Any] = {"path": str(self._folder.absolute()), "data_hash": spot.key, "oracle": "original"}
         return Certificate.issue(
@@ -160,7 +160,7 @@ class LaunchJudge:
             ["accuracy against float64: the truth is what the original launch gives"],
             device=spot.device,
             hardware=detect(spot.device).name,
-            sandbox=choose_runner(sandbox, spot.device).name,
+            sandbox=self._workers.describe(trusted=variant.origin != "model"),
             precision=self._precision,
             effort="normal",
             seed=1,
@@ -253,13 +253,13 @@ class LaunchJudge:
 
     def _run(self, variant: Winner, case: _Case) -> list[Tensor]:
         """The storages after one launch. They last until the next."""
-        region = self._restore(case)
-        fingerprint = region.fingerprint()
+        arena = self._restore(case)
+        fingerprint = arena.fingerprint()
         clock.settle(self._spot.device)
         self._ask(variant, case, "run", self._run_s)
-        if overrun := region.changed(fingerprint)[1]:
+        if overrun := arena.changed(fingerprint)[1]:
             raise Rejected("wrong", f"it wrote out of bounds, next to {_name(case, overrun[0])}")
-        return region.tensors
+        return arena.tensors
 
     def _race(self, variants: Sequence[Winner], length: Effort | int) -> list[list[float]]:
         """Every launch starts from the memory of the first recorded call."""
@@ -278,44 +278,34 @@ class LaunchJudge:
         race(sides, self._spot.device, length)
         return [side.us for side in sides]
 
-    def _restore(self, case: _Case) -> Region:
-        region = self._region(case)
-        region.poison()
-        for target, storage in zip(region.tensors, case.before, strict=True):
+    def _restore(self, case: _Case) -> Arena:
+        arena = self._arena(case)
+        arena.poison()
+        for target, storage in zip(arena.tensors, case.before, strict=True):
             target.copy_(storage)
-        return region
+        return arena
 
-    def _region(self, case: _Case) -> Region:
-        if case.instance.call not in self._regions:
+    def _arena(self, case: _Case) -> Arena:
+        if case.instance.call not in self._arenas:
             slots = [Slot.like(_name(case, place), storage) for place, storage in enumerate(case.before)]
-            self._regions[case.instance.call] = Region(self._spot.device, slots)
-            self._stack.callback(self._regions[case.instance.call].close)
-        return self._regions[case.instance.call]
+            self._arenas[case.instance.call] = Arena(self._spot.device, slots)
+            self._stack.callback(self._arenas[case.instance.call].close)
+        return self._arenas[case.instance.call]
 
     def _ask(self, variant: Winner, case: _Case, do: str, timeout_s: float) -> dict[str, Any]:
-        trusted = variant.origin != "model"
-        with self._worker(trusted) as worker:
-            if self._attached.get(trusted) != (worker, case.instance):
-                region = self._region(case)
-                setup: dict[str, Any] = {"device": self._spot.device, "launch": self._launch.model_dump()}
-                setup |= case.instance.model_dump(include={"arguments"})
-                setup |= {"slots": [slot.model_dump() for slot in region.slots]}
-                _answer(worker, worker.call({"do": "attach", **setup}, [region.fd], COMPILE_S))
-                self._attached[trusted] = (worker, case.instance)
-            return _answer(worker, worker.call({"do": do, "variant": variant.model_dump()}, (), timeout_s))
-
-    @contextmanager
-    def _worker(self, trusted: bool) -> Iterator[Worker]:
         """The program's own code, and our moves on it, run in a plain worker. A model's runs in the sandbox."""
-        if trusted not in self._pools:
-            runner = choose_runner("none" if trusted else self._sandbox, self._spot.device)
-            self._pools[trusted] = self._stack.enter_context(Pool(runner, _ENTRY, self._spot.device, warm=0))
-        if trusted not in self._workers or not self._workers[trusted].alive:
-            self._workers[trusted] = self._pools[trusted].take()
-        try:
-            yield self._workers[trusted]
-        except WorkerFault as fault:
-            raise Rejected("timeout" if fault.kind == "timeout" else "crash", fault.reason) from None
+        trusted = variant.origin != "model"
+        if trusted not in self._servers or not self._servers[trusted].worker.alive:
+            self._servers[trusted] = Remote(self._workers.fresh(trusted), "kernel", COMPILE_S)
+        server = self._servers[trusted]
+        if self._attached.get(server) != case.instance:
+            arena, server.timeout_s = self._arena(case), COMPILE_S
+            setup = case.instance.model_dump(include={"arguments"}) | {"launch": self._launch.model_dump()}
+            slots = [slot.model_dump() for slot in arena.slots]
+            server.tell("attach", [arena.fd], device=self._spot.device, slots=slots, **setup)
+            self._attached[server] = case.instance
+        server.timeout_s = timeout_s
+        return server.tell(do, variant=variant.model_dump())
 
 
 def _with_other_floats(instance: Instance) -> Instance:
@@ -334,14 +324,6 @@ def _allowed(expected: Expected, noise: Errors, precision: Precision) -> Errors:
         return Errors(allowed.rms * 2.0**-29, allowed.worst * 2.0**-29)
     ulp = torch.finfo(expected.dtype).eps if inexact(expected.dtype) else 0.0
     return allowed.widened(Errors(expected.size.rms * ulp, expected.size.worst * ulp))
-
-
-def _answer(worker: Worker, reply: dict[str, Any]) -> dict[str, Any]:
-    if reply.get("lost"):  # one illegal access breaks every later call in its process
-        worker.close()
-    if "error" in reply:
-        raise Rejected("error", str(reply["error"])[-2000:])
-    return reply
 
 
 def _views(case: _Case, place: int) -> dict[str, View]:

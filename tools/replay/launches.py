@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from hotloop.tools.replay.recording import Constant, Grid, Launch, Unfit, View, digest_of
+from hotloop.tools.partition import Unfit, digest_of
+from hotloop.tools.replay.recording import Constant, Grid, RecordedLaunch, View
 from hotloop.tools.replay.storages import Storages, over
 
 MOST_BLOCKS = 3
@@ -37,7 +38,7 @@ def intercept(handler: Callable[..., Any]) -> None:
 
 
 @dataclass(frozen=True)
-class Call:
+class TritonCall:
     kernel: Any
     arguments: dict[str, Any]
     options: dict[str, Any]
@@ -77,7 +78,7 @@ class Call:
     def encode(self, storages: Storages) -> dict[str, View | Constant]:
         return {name: _encode(name, value, storages) for name, value in self.arguments.items()}
 
-    def describe(self, grid: Any) -> Launch:
+    def describe(self, grid: Any) -> RecordedLaunch:
         if not all(isinstance(value, bool | int | str | None) for value in self.options.values()):
             raise Unfit(f"its options, {self.options}, cannot be stored")
         blocks = dict(itertools.islice(self._blocks(), MOST_BLOCKS))
@@ -85,7 +86,7 @@ class Call:
         for sizes in itertools.product(*blocks.values()):
             if found := self._grid_for(grid, dict(zip(blocks, sizes, strict=True))):
                 grids[",".join(map(str, sizes))] = found
-        return Launch(
+        return RecordedLaunch(
             entry=self.kernel.fn.__name__,
             grid=self.grid,
             options=self.options,

@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor, fx
 
 from hotloop.sandbox.environment import cache_environment
+from hotloop.tools.partition import Function, Unfit
 from hotloop.tools.replay import launches
 from hotloop.tools.replay.bundle import bundle
-from hotloop.tools.replay.hooks import Function, import_text
-from hotloop.tools.replay.launches import Call
-from hotloop.tools.replay.recording import Spot, Unfit, Winner
+from hotloop.tools.replay.hooks import import_text
+from hotloop.tools.replay.launches import TritonCall
+from hotloop.tools.replay.recording import Spot, Winner
 
 
 class Player:
@@ -55,7 +56,7 @@ class Player:
     def _launch(self, launch: Function, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Any:
         if kernel.fn.__name__ not in self._entries or kernel.fn in self._replacements:
             return launch()
-        call = Call.bind(kernel, args, kwargs, grid)
+        call = TritonCall.bind(kernel, args, kwargs, grid)
         if (seen := (kernel.fn, call.facts)) not in self._launches:
             self._launches[seen] = self._load_launch(call)
         if (found := self._launches[seen]) is None:
@@ -63,7 +64,7 @@ class Player:
         replacement, winner = found
         return replacement.run(grid=winner.grid, warmup=False, **(call.arguments | call.options | winner.overrides))
 
-    def _load_launch(self, call: Call) -> tuple[Any, Winner] | None:
+    def _load_launch(self, call: TritonCall) -> tuple[Any, Winner] | None:
         try:
             key = call.key(bundle(call.kernel)[0])
         except Unfit:

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from hotloop.tools.partition import Function, Unfit
 from hotloop.tools.partition.effects import Effects
 from hotloop.tools.partition.graphs import forward_of, in_place_of, operations, piece_of
 from hotloop.tools.replay import hooks, launches
 from hotloop.tools.replay.bundle import bundle
-from hotloop.tools.replay.capture import captured
-from hotloop.tools.replay.hooks import Function
-from hotloop.tools.replay.launches import Call
-from hotloop.tools.replay.recording import Recording, Rest, Site, Spot, Unfit
-from hotloop.tools.replay.recording_writer import Keeper
-from hotloop.tools.replay.region_finder import TWO_FACED, Scout
+from hotloop.tools.replay.hooks import captured
+from hotloop.tools.replay.launches import TritonCall
+from hotloop.tools.replay.recording import FunctionSite, Recording, Rest, Spot
+from hotloop.tools.replay.recording_writer import RecordingWriter
+from hotloop.tools.replay.region_finder import DIFFERS_WHEN_TRACED, RegionFinder
 from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
 from hotloop.tools.replay.storages import Storages, in_words
 
@@ -33,66 +33,66 @@ MOST_LAYOUTS = 32  # of one Triton kernel
 class Recorder:
     def __init__(self, folder: Path, recording: Recording, instances: int, max_bytes: int) -> None:
         self._stopwatch = Stopwatch()
-        self._scout = Scout(self._stopwatch, self._capture)
-        self._keeper = Keeper(folder, recording, instances, max_bytes, self._scout.rest)
+        self._finder = RegionFinder(self._stopwatch, self._capture)
+        self._writer = RecordingWriter(folder, recording, instances, max_bytes, self._finder.rest)
         self._regions: dict[str, Spot] = {}
         self._launches: dict[Any, Spot | Rest] = {}
-        self._layouts: Counter[Site] = Counter()
-        self._two_faced: set[Site] = set()
+        self._layouts: Counter[FunctionSite] = Counter()
+        self._differ_when_traced: set[FunctionSite] = set()
         self._lock = threading.RLock()  # any thread may launch a kernel
 
     def start(self) -> None:
-        self._scout.__enter__()
+        self._finder.__enter__()
         hooks.after_import("triton", self._watch_triton)
         atexit.register(self._finish)
-        os.register_at_fork(after_in_child=self._scout.stop)
+        os.register_at_fork(after_in_child=self._finder.stop)
 
     def _finish(self) -> None:
-        if not self._scout.stopped:
-            self._scout.stop()
+        if not self._finder.stopped:
+            self._finder.stop()
             with suppress(RuntimeError):  # the program may have ended with a fault on the GPU
                 self._stopwatch.collect(wait=True)
-            self._keeper.finish()
+            self._writer.finish()
             if torch._C._len_torch_dispatch_stack() == 1:
-                self._scout.__exit__(None, None, None)
+                self._finder.__exit__(None, None, None)
 
     def _capture(self, code: CodeType) -> None:
         hooks.decorate_live(code, partial(self._watched, hooks.site_of(code)))
 
-    def _watched(self, site: Site, function: Function) -> Function:
-        traced, scout = captured(function, partial(self._backend, site)), self._scout
+    def _watched(self, site: FunctionSite, function: Function) -> Function:
+        traced, finder = captured(function, partial(self._backend, site)), self._finder
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
-            alone = torch._C._len_torch_dispatch_stack() == 1  # no other thread has the scout, and it has no company
-            if scout.paused or not alone or site in self._two_faced or in_cuda_graph():
+            alone = torch._C._len_torch_dispatch_stack() == 1  # the finder is on this thread, and is the only mode
+            if finder.paused or not alone or site in self._differ_when_traced or in_cuda_graph():
                 return function(*args, **kwargs)
-            scout.note(0)
-            reads = scout.reads
-            scout.depth += 1
+            finder.note(0)
+            reads = finder.reads
+            finder.depth += 1
             try:
                 result = traced(*args, **kwargs)
             finally:
-                scout.depth -= 1
-            if scout.always_reads.get(function.__code__) and scout.reads == reads:
+                finder.depth -= 1
+            if finder.always_reads.get(function.__code__) and finder.reads == reads:
                 self._give_up(site)
             return result
 
         return call
 
-    def _give_up(self, site: Site) -> None:
+    def _give_up(self, site: FunctionSite) -> None:
         """Code that asks whether it is being traced, and then spares itself a look at values, may give other results.
 
         transformers builds a mask where it would have found that none is needed, and its attention then changes too.
         """
-        self._two_faced.add(site)
+        self._differ_when_traced.add(site)
         for spot in self._regions.values():
             if spot.sites == [site]:
-                spot.instances, spot.unfit = [], TWO_FACED
+                spot.instances, spot.unfit = [], DIFFERS_WHEN_TRACED
 
-    def _backend(self, site: Site, graph: fx.GraphModule) -> Function:
-        with self._scout.aside():
+    def _backend(self, site: FunctionSite, graph: fx.GraphModule) -> Function:
+        with self._finder.aside():
             try:
                 piece = piece_of(graph)
                 forward = forward_of(piece.source)
@@ -104,11 +104,11 @@ class Recorder:
                 key=piece.key, sites=[], inputs=in_words(piece.examples), device=piece.device, source=piece.source
             )
             self._regions[piece.key] = spot
-            self._keeper.add(spot, [])
+            self._writer.add(spot, [])
         spot = self._regions[piece.key]
         if site not in spot.sites:
             spot.sites.append(site)
-            self._keeper.depends_on([site.path])
+            self._writer.depends_on([site.path])
         return in_place_of(graph, piece, partial(self._run_region, spot, forward, effects))
 
     def _run_region(self, spot: Spot, forward: Function, effects: Effects, *inputs: Tensor) -> Any:
@@ -119,18 +119,18 @@ class Recorder:
             with self._stopwatch.timing(spot, inputs[0].device):
                 return forward(*inputs)
 
-        self._scout.note(effects.ops)
-        with self._lock, self._scout.aside():
-            return self._keeper.call(spot, encode, run, writes=bool(effects.written))
+        self._finder.note(effects.ops)
+        with self._lock, self._finder.aside():
+            return self._writer.call(spot, encode, run, writes=bool(effects.written))
 
     def _run_unfit(self, rest: Rest, graph: fx.GraphModule, *inputs: Any) -> Any:
-        self._scout.note(len(operations(graph)))
+        self._finder.note(len(operations(graph)))
         device = next((each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda), None)
-        with self._scout.aside(), self._stopwatch.timing(rest, device, id(graph)):
+        with self._finder.aside(), self._stopwatch.timing(rest, device, id(graph)):
             return graph.forward(*inputs)
 
-    def _rest(self, site: Site, why: str) -> Rest:
-        return self._scout.rest.setdefault((site, why), Rest(site=site, why=why))
+    def _rest(self, site: FunctionSite, why: str) -> Rest:
+        return self._finder.rest.setdefault((site, why), Rest(site=site, why=why))
 
     def _watch_triton(self) -> None:
         from triton.runtime.autotuner import Autotuner
@@ -138,18 +138,18 @@ class Recorder:
         bench = Autotuner._bench
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
-            with self._scout.aside():
+            with self._finder.aside():
                 return bench(*args, **kwargs)
 
         Autotuner._bench = unwatched
         launches.intercept(self._launch)
 
     def _launch(self, launch: Function, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Any:
-        if self._scout.paused or in_cuda_graph():
+        if self._finder.paused or in_cuda_graph():
             return launch()
-        self._scout.note(1, "launches Triton kernels")
-        with self._lock, self._scout.aside():
-            call = Call.bind(kernel, args, kwargs, grid)
+        self._finder.note(1, "launches Triton kernels")
+        with self._lock, self._finder.aside():
+            call = TritonCall.bind(kernel, args, kwargs, grid)
             if (seen := (kernel.fn, call.facts)) not in self._launches:
                 self._launches[seen] = self._new_launch(call, grid)
                 kernel.run(*args, grid=grid, warmup=True, **kwargs)  # compiles it, which is no part of its time
@@ -160,9 +160,9 @@ class Recorder:
                 with self._stopwatch.timing(tally, device, seen):
                     return launch()
 
-            return self._keeper.call(tally, call.encode, run) if isinstance(tally, Spot) else run()
+            return self._writer.call(tally, call.encode, run) if isinstance(tally, Spot) else run()
 
-    def _new_launch(self, call: Call, grid: Any) -> Spot | Rest:
+    def _new_launch(self, call: TritonCall, grid: Any) -> Spot | Rest:
         site = hooks.site_of(call.kernel.fn.__code__)
         self._layouts[site] += 1
         try:
@@ -188,5 +188,5 @@ class Recorder:
         if twin := next(known, None):  # a kernel that is defined again at each call
             self._layouts[site] -= 1
             return twin
-        self._keeper.add(spot, files)
+        self._writer.add(spot, files)
         return spot

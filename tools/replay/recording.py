@@ -1,6 +1,5 @@
 """What a recording's folder holds: recording.json, remix.json, replay.json, and storages in tensors/."""
 
-import hashlib
 import importlib.util
 import json
 import os
@@ -10,6 +9,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from hotloop.tasks import TaskError
+from hotloop.tools.partition import digest_of
 
 VERSION = 1
 MOST_JSON_BYTES = 256 << 20
@@ -48,7 +48,7 @@ class Instance(Data):
     after: list[Digest]  # the same storages, then the new ones that results lie in
 
 
-class Site(Data):
+class FunctionSite(Data):
     """A function of the program."""
 
     model_config = ConfigDict(frozen=True)
@@ -58,7 +58,7 @@ class Site(Data):
     line: int
 
 
-class Launch(Data):
+class RecordedLaunch(Data):
     entry: str  # the kernel's name in the spot's source
     grid: Grid
     options: dict[str, bool | int | str | None]  # num_warps and the like, as the program gave them
@@ -71,11 +71,11 @@ class Spot(Data):
     """A region of torch ops or a Triton kernel, for arguments of one layout."""
 
     key: Digest
-    sites: list[Site]
+    sites: list[FunctionSite]
     inputs: str  # in words
     device: Literal["cpu", "cuda"]
     source: str  # a module that defines `forward`, or the kernel
-    launch: Launch | None = None
+    launch: RecordedLaunch | None = None
     calls: int = 0
     seconds: float = 0.0
     instances: list[Instance] = []
@@ -93,7 +93,7 @@ class Spot(Data):
 class Rest(Data):
     """Time in torch ops and launches that belong to no spot."""
 
-    site: Site
+    site: FunctionSite
     why: str
     seconds: float = 0.0
 
@@ -243,11 +243,3 @@ def source_hash(path: str) -> str | None:
         return digest_of(importlib.util.decode_source(Path(path).read_bytes()))
     except (OSError, SyntaxError, ValueError):
         return None
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
-
-
-class Unfit(Exception):
-    """A call that cannot be recorded or replayed alone. The message says why."""

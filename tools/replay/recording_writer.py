@@ -34,7 +34,7 @@ _STANDARD = sysconfig.get_path("stdlib")
 Encode = Callable[[Storages], dict[str, View | Constant]]
 
 
-class Keeper:
+class RecordingWriter:
     def __init__(
         self, folder: Path, recording: Recording, instances: int, max_bytes: int, rest: Mapping[object, Rest]
     ) -> None:

@@ -24,12 +24,12 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tools.partition.effects import is_random
 from hotloop.tools.replay.hooks import site_of
-from hotloop.tools.replay.recording import Rest, Site
+from hotloop.tools.replay.recording import FunctionSite, Rest
 from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
 
 MOST_OPS = 32  # not counting views
 MOST_FUNCTIONS = 200
-TWO_FACED = "it takes another path when it is traced"
+DIFFERS_WHEN_TRACED = "it takes another path when it is traced"
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMPILED = _TORCH + os.path.join("_dynamo", "eval_frame.py")
@@ -38,7 +38,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default)
 _RANDOM = "draws random numbers"
-_ELSEWHERE = Site(name="other threads", path="", line=0)
+_ELSEWHERE = FunctionSite(name="other threads", path="", line=0)
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _Call:
     flaw: str = ""
 
 
-class Scout(TorchDispatchMode):
+class RegionFinder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, stopwatch: Stopwatch, capture: Callable[[CodeType], None]) -> None:
@@ -101,7 +101,7 @@ class Scout(TorchDispatchMode):
         asks = False
         for call in reversed(self._calls if threading.get_ident() == self._thread else []):
             asks = asks or _asks_about_tracing(call.code)
-            call.flaw = call.flaw or (TWO_FACED if asks else "")
+            call.flaw = call.flaw or (DIFFERS_WHEN_TRACED if asks else "")
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -5,20 +5,20 @@ It is never told what a launch should give.
 
 import functools
 import time
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter
 
-from hotloop.tools.judge.buffers.shared import Region, Slot
+from hotloop.tools.judge.buffers.shared import Arena, Slot
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.worker import interpreter
+from hotloop.tools.judge.worker.entry import answer
 from hotloop.tools.replay.hooks import import_text
 from hotloop.tools.replay.launches import decode
-from hotloop.tools.replay.recording import Constant, Launch, View, Winner
+from hotloop.tools.replay.recording import Constant, RecordedLaunch, View, Winner
 
 Message = dict[str, Any]
 
@@ -26,35 +26,30 @@ _ARGUMENTS = TypeAdapter(dict[str, View | Constant])
 
 
 class _Server:
-    _region: Region
+    _arena: Arena
     _arguments: dict[str, Any]
+    device = "cpu"
 
-    def attach(
-        self, fds: Sequence[int], device: str, slots: list[Message], arguments: Message, launch: Message
-    ) -> Message:
-        self._launch, self._device = Launch(**launch), device
+    def attach(self, fd: int, device: str, slots: list[Message], arguments: Message, launch: Message) -> None:
+        self._launch, self.device = RecordedLaunch(**launch), device
         if self._launch.interpreted:
             interpreter.switch_on()
-        if hasattr(self, "_region"):
+        if hasattr(self, "_arena"):
             del self._arguments
-            self._region.close()
-        self._region = Region(device, [Slot(**slot) for slot in slots], fds[0])
-        self._arguments = decode(_ARGUMENTS.validate_python(arguments), self._region.tensors)
-        return {}
+            self._arena.close()
+        self._arena = Arena(device, [Slot(**slot) for slot in slots], fd)
+        self._arguments = decode(_ARGUMENTS.validate_python(arguments), self._arena.tensors)
 
-    def compile(self, fds: Sequence[int], variant: Message) -> Message:
+    def compile(self, variant: Message) -> None:
         self._bound(variant)(warmup=True)
-        return {}
 
-    def run(self, fds: Sequence[int], variant: Message) -> Message:
+    def run(self, variant: Message) -> None:
         self._bound(variant)(warmup=False)
-        clock.settle(self._device)
-        return {}
 
-    def time(self, fds: Sequence[int], variant: Message) -> Message:
+    def time(self, variant: Message) -> Message:
         launch = functools.partial(self._bound(variant), warmup=False)
         if not self._launch.interpreted:
-            return {"us": clock.time_call(launch, self._device, drain=False).us}
+            return {"us": clock.time_call(launch, self.device, drain=False).us}
         began = time.thread_time()  # all of it is this thread's Python, whatever else the machine does
         launch()
         return {"us": (time.thread_time() - began) * 1e6}
@@ -70,11 +65,6 @@ class _Server:
 _server = _Server()
 
 
-def handle(message: Message, fds: Sequence[int]) -> Message:
-    try:
-        with torch.no_grad():
-            return getattr(_server, message.pop("do"))(fds, **message)
-    except Exception as error:  # a variant may raise anything
-        causes = [each for each in (error, error.__cause__) if each]
-        text = "".join(line for cause in causes for line in traceback.format_exception_only(cause))
-        return {"error": text.strip()[-2000:], "lost": "cuda" in text.lower()}
+@torch.no_grad()
+def handle(message: Message, fds: list[int]) -> Message:
+    return answer(_server, message, fds)

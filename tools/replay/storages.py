@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hotloop.tasks import TaskError
+from hotloop.tools.partition import dtype_name
 from hotloop.tools.replay.recording import View, storage_path
 
 THREADS = 8  # that hash, read and write
@@ -86,10 +87,6 @@ def over(view: View, storages: Sequence[Tensor]) -> Tensor:
     data = storages[view.storage]
     blank = torch.empty(0, dtype=dtype, device=data.device)
     return blank.set_(data.untyped_storage(), view.offset, view.shape, view.stride)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def in_words(tensors: Sequence[Tensor]) -> str:

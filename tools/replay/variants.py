@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Literal
 
-from hotloop.tools.replay.recording import Constant, Knobs, Spot, Unfit, Winner
+from hotloop.tools.partition import Unfit
+from hotloop.tools.replay.recording import Constant, Knobs, Spot, Winner
 
 Level = Literal["launch", "compiler", "source"]
 LEVELS: tuple[Level, ...] = ("launch", "compiler", "source")

@@ -1,4 +1,4 @@
-"""Times the whole program with and without the winners, to keep only those that help it."""
+"""Runs the whole program: to record it, and to time it with and without the winners, keeping those that help it."""
 
 import math
 import re
@@ -10,8 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import IO
 
+from hotloop.tasks import TaskError
 from hotloop.tools.replay.command import Command, Ended
-from hotloop.tools.replay.recording import Replay
+from hotloop.tools.replay.recording import Recording, Replay, path_of, read, save
 
 LEAST_GAIN = 0.02  # of the whole program's time
 MOST_OUTPUT_BYTES = 1 << 20  # that are compared
@@ -29,7 +30,7 @@ class Interrupted(Exception):
 
 
 @dataclass(frozen=True)
-class Run:
+class ProgramRun:
     ended: Ended
     used: frozenset[str]
     output: str
@@ -47,7 +48,7 @@ def play(
         return command.run(job, **streams), {key for key in keys if Path(scratch, key).exists()}
 
 
-def quiet_run(command: Command, folder: Path, keys: Sequence[str]) -> Run:
+def quiet_run(command: Command, folder: Path, keys: Sequence[str]) -> ProgramRun:
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         ended, used = play(command, folder, keys, stdin=subprocess.DEVNULL, stdout=out, stderr=errors)
         if ended.interrupted:
@@ -55,11 +56,15 @@ def quiet_run(command: Command, folder: Path, keys: Sequence[str]) -> Run:
         out.seek(0)
         errors.seek(max(0, errors.seek(0, 2) - 2000))
         last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return Run(ended, frozenset(used), out.read(MOST_OUTPUT_BYTES).decode(errors="replace"), last)
+        return ProgramRun(ended, frozenset(used), out.read(MOST_OUTPUT_BYTES).decode(errors="replace"), last)
 
 
 def choose(
-    run: Callable[[Sequence[str]], Run], keys: Sequence[str], rounds: int, terms: str, inductors: Collection[str] = ()
+    run: Callable[[Sequence[str]], ProgramRun],
+    keys: Sequence[str],
+    rounds: int,
+    terms: str,
+    inductors: Collection[str] = (),
 ) -> Replay:
     """Each winner must shorten the program with the others in place, and all that are left must shorten it together.
 
@@ -128,7 +133,7 @@ def _agree(old: str, new: str, numbers: bool) -> bool:
     return old == new or (numbers and math.isclose(float(old), float(new), rel_tol=AGREEMENT))
 
 
-def working(run: Callable[[Sequence[str]], Run], keys: Sequence[str], dropped: dict[str, str]) -> list[str]:
+def working(run: Callable[[Sequence[str]], ProgramRun], keys: Sequence[str], dropped: dict[str, str]) -> list[str]:
     """The winners that the program reaches, and survives."""
     together = run(keys)
     if together.ended.status and len(keys) > 1:
@@ -141,8 +146,10 @@ def working(run: Callable[[Sequence[str]], Run], keys: Sequence[str], dropped: d
     return [key for key in keys if key not in dropped]
 
 
-def _race(run: Callable[[Sequence[str]], Run], sides: Sequence[Sequence[str]], rounds: int) -> list[list[Run]]:
-    runs: list[list[Run]] = [[] for _ in sides]
+def _race(
+    run: Callable[[Sequence[str]], ProgramRun], sides: Sequence[Sequence[str]], rounds: int
+) -> list[list[ProgramRun]]:
+    runs: list[list[ProgramRun]] = [[] for _ in sides]
     for turn in range(rounds):
         # Swap the order each round, so that a machine that drifts slows all sides equally.
         for place in range(len(sides))[:: -1 if turn % 2 else 1]:
@@ -150,9 +157,34 @@ def _race(run: Callable[[Sequence[str]], Run], sides: Sequence[Sequence[str]], r
     return runs
 
 
-def _seconds(runs: Sequence[Run]) -> float:
+def _seconds(runs: Sequence[ProgramRun]) -> float:
     return math.inf if any(each.ended.status for each in runs) else median(each.ended.seconds for each in runs)
 
 
-def _failure(run: Run) -> str:
+def _failure(run: ProgramRun) -> str:
     return f"the program exits with status {run.ended.status} with it" + f": {run.error}" * bool(run.error)
+
+
+def record(
+    command: Command, folder: Path, instances: int, max_bytes: int, stdout: IO[bytes] | int | None = None
+) -> tuple[int, Recording | None]:
+    """The program's exit status, and what was recorded. That is None if Python itself did not start."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise TaskError(f"{folder} is not empty. Delete it, or pass another --out")
+        save(folder, Recording(command=[]))
+    except OSError as error:
+        raise TaskError(f"cannot write to {folder}: {error.strerror}") from None
+    job = {"folder": str(folder.absolute()), "command": command.words, "instances": instances, "max_bytes": max_bytes}
+    try:
+        status = command.run({"do": "record", **job}, stdout=stdout).status
+    finally:
+        recording = read(folder, Recording)
+        if recording is None or not recording.command:
+            recording = None
+            path_of(folder, Recording).unlink(missing_ok=True)
+    if recording:
+        recording.status = status
+        save(folder, recording)
+    return status, recording

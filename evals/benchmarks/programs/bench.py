@@ -98,7 +98,7 @@ class Experiment:
             race["differences"][side] = race["differences"].get(side) or difference
             yield f"{side} took {run.ended.seconds:.2f} s, and printed {run.output.strip()!r}"
 
-    def _run(self, words: Sequence[str], keys: Sequence[str]) -> whole.Run:
+    def _run(self, words: Sequence[str], keys: Sequence[str]) -> whole.ProgramRun:
         return whole.quiet_run(Command.parse(words), self._folder, keys)
 
 

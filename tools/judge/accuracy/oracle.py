@@ -77,14 +77,7 @@ class Oracle(Expectations):
             pass
         note = "" if wrong is None else explain(case, results[wrong], *truths[wrong][0], self.allowed(case)[wrong])
         expected, found = zip(*(min(some, key=lambda each: each[1].total_rms) for some in truths), strict=True)
-        return CaseResult(
-            name=case.name,
-            status="passed" if wrong is None else "failed",
-            rms_error=relative_rms(found, expected),
-            worst_error=max((one.relative(float(e.worst.max())) for e, one in zip(found, expected, strict=True))),
-            reference_rms_error=self._noise.get(case, _Noise()).reference,
-            note=note,
-        )
+        return case_result(case, found, expected, self._noise.get(case, _Noise()).reference, note)
 
     def allowed(self, case: Case) -> list[Errors]:
         """By the noise heard so far."""
@@ -187,6 +180,19 @@ class Oracle(Expectations):
                 raise Broken(f"the reference overflows, or differs from itself in float64, in {one.name}")
             if found.mismatches:
                 noise.excused[index] = mismatched(results[index], one.values, one.exact).reshape(-1).nonzero()
+
+
+def case_result(
+    case: Case, found: Sequence[Errors], expected: Sequence[Expected], reference_error: float | None, complaint: str
+) -> CaseResult:
+    return CaseResult(
+        name=case.name,
+        status="failed" if complaint else "passed",
+        rms_error=relative_rms(found, expected),
+        worst_error=max(one.relative(float(e.worst.max())) for e, one in zip(found, expected, strict=True)),
+        reference_rms_error=reference_error,
+        note=complaint,
+    )
 
 
 def relative_rms(found: Sequence[Errors], expected: Sequence[Expected]) -> float:

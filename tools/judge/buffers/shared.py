@@ -48,10 +48,10 @@ class Slot(BaseModel):
         return blank.set_(storage, self.misalignment, self.shape, self.stride)
 
 
-class Region:
+class Arena:
     """One allocation that holds a tensor for each slot, each between two guard pages.
 
-    Without `fd` it is new, and poisoned. With one, it is a worker's view of the judge's region.
+    Without `fd` it is new, and poisoned. With one, it is a worker's view of the judge's arena.
     """
 
     def __init__(self, device: str, slots: Sequence[Slot], fd: int | None = None) -> None:
@@ -99,7 +99,7 @@ class Region:
         return values, guards
 
     def close(self) -> None:
-        """On a GPU, no tensor of the region may be read after this."""
+        """On a GPU, no tensor of the arena may be read after this."""
         self.tensors = []
         del self.bytes
         self._mapping = None

@@ -14,7 +14,7 @@ from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy import cases, integers
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.rule import as_real
-from hotloop.tools.judge.buffers.shared import Region, Slot, writable, write
+from hotloop.tools.judge.buffers.shared import Arena, Slot, writable, write
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock, roofline
 from hotloop.tools.judge.worker.calling import Signature, input_tensors, named_state
@@ -37,7 +37,7 @@ class Stage:
         self.outputs: Sequence[Slot] = ()
         self.mutated: list[int] = []  # the arguments that the reference changes
         self.unchanged: set[int] = set()  # the arguments for which the last case found no other integers
-        self._regions: dict[str, Region] = {}
+        self._arenas: dict[str, Arena] = {}
         self._module: nn.Module | None = None
         self._inputs: tuple[Case, int] | None = None
         self._weights = ""
@@ -86,7 +86,7 @@ class Stage:
 
     @property
     def arguments(self) -> list[Tensor]:
-        return self._region("arguments").tensors
+        return self._arena("arguments").tensors
 
     @property
     def has_float_inputs(self) -> bool:
@@ -106,20 +106,20 @@ class Stage:
             state = list(range(len(self.signature.state)))
         if not new_inputs and not state:
             return
-        region = self._region("arguments")
+        arena = self._arena("arguments")
         with self.phase("draw"), torch.no_grad():
             if self._dirty:
-                region.poison()
+                arena.poison()
             self._inputs, self._weights, self._dirty = None, "", False
             if new_inputs:
                 self._fill_inputs(case, jitter)
             self._fill_state(case, jitter, state)
-            self._print = region.fingerprint()
+            self._print = arena.fingerprint()
             if case.name == "timed" and self.repeats_own():
                 for index in self._free:
-                    with cases.as_floats(writable(region.tensors[index])) as x:
+                    with cases.as_floats(writable(arena.tensors[index])) as x:
                         cases.shake(x, self._random(case.seed + index))
-                self._print = region.fingerprint()
+                self._print = arena.fingerprint()
             elif case.name == "own" and not jitter:
                 self._own_print = self._print
             clock.settle(self.device)
@@ -127,11 +127,11 @@ class Stage:
 
     def probe(self, remote: Remote) -> Probe:
         """Learns the outputs, and what the reference changes."""
-        remote.attach("arguments", self._region("arguments"))
-        self.make_room(4 * self._regions["arguments"].size, remote)
+        remote.attach("arguments", self._arena("arguments"))
+        self.make_room(4 * self._arenas["arguments"].size, remote)
         found = remote.ask(Probe, "probe", weights=self._weights)
         remote.cached_bytes = 1  # not reported, but worth releasing
-        changed, _ = self._regions["arguments"].changed(self._print)
+        changed, _ = self._arenas["arguments"].changed(self._print)
         named = [f"input {name}" if isinstance(name, int) else name for name in self.task.mutates]
         declared = [index for index, slot in enumerate(self.signature.slots) if slot.name in named]
         self.outputs, self.mutated, self._spent = found.outputs, sorted({*changed, *found.written, *declared}), True
@@ -162,14 +162,14 @@ class Stage:
 
     def results(self, remote: Remote) -> list[Tensor]:
         """The outputs, which last until that side runs again, and copies of the arguments that should have changed."""
-        return [*self._region(remote.outputs).tensors, *(self.arguments[index].clone() for index in self.mutated)]
+        return [*self._arena(remote.outputs).tensors, *(self.arguments[index].clone() for index in self.mutated)]
 
     def check_arguments(self) -> None:
-        region = self._regions["arguments"]
-        changed, overrun = region.changed(self._print)
+        arena = self._arenas["arguments"]
+        changed, overrun = arena.changed(self._print)
         if overrun:
-            raise Rejected("wrong", f"the kernel wrote out of bounds, next to {region.slots[overrun[0]].name}")
-        if names := [region.slots[index].name for index in changed if index not in self.mutated]:
+            raise Rejected("wrong", f"the kernel wrote out of bounds, next to {arena.slots[overrun[0]].name}")
+        if names := [arena.slots[index].name for index in changed if index not in self.mutated]:
             raise Rejected("wrong", f"the kernel changed {', '.join(names)}, which the reference leaves as it is")
 
     def distrust(self) -> None:
@@ -178,8 +178,8 @@ class Stage:
 
     def wipe(self, outputs: str) -> None:
         """So that a candidate does not see what the one before it computed."""
-        if outputs in self._regions:
-            self._regions[outputs].poison()
+        if outputs in self._arenas:
+            self._arenas[outputs].poison()
 
     def make_room(self, need_bytes: int, user: Remote | None = None) -> None:
         """Each process caches what it has freed. Short of memory, cuDNN would quietly choose a slower algorithm."""
@@ -191,20 +191,20 @@ class Stage:
     def trim(self, but: Remote | None = None) -> None:
         for remote in self.remotes:
             if remote is not but:
-                remote.release(regions=False)
+                remote.release(arenas=False)
         torch.cuda.empty_cache()
 
     @property
     def resident_bytes(self) -> int:
         cached = sum(remote.cached_bytes for remote in self.remotes)
-        return cached + torch.cuda.memory_reserved() + sum(region.size for region in self._regions.values())
+        return cached + torch.cuda.memory_reserved() + sum(arena.size for arena in self._arenas.values())
 
     def vacate(self) -> None:
         """Lets go of all the memory. The next fill takes it again."""
         for remote in self.remotes:
-            remote.release(regions=True)
-        while self._regions:
-            self._regions.popitem()[1].close()
+            remote.release(arenas=True)
+        while self._arenas:
+            self._arenas.popitem()[1].close()
         self._module, self._inputs, self._weights = None, None, ""
 
     def _capture(self, remote: Remote, variant: str) -> None:
@@ -228,7 +228,7 @@ class Stage:
             self._capture(remote, variant)
         elif remote.graph and remote.graph[1] != self._weights:  # it may read what was derived from the old ones
             remote.graph = None
-        arguments, outputs = self._region("arguments"), self._region(remote.outputs)
+        arguments, outputs = self._arena("arguments"), self._arena(remote.outputs)
         remote.attach("arguments", arguments)
         remote.attach("outputs", outputs)
         self.make_room(self._need.get((remote.outputs, variant), 3 * (arguments.size + outputs.size)), remote)
@@ -240,16 +240,16 @@ class Stage:
         remote.cached_bytes, self._need[remote.outputs, variant] = ran.cached_bytes, ran.peak_bytes or 0
         return ran
 
-    def _region(self, name: str) -> Region:
-        if name not in self._regions:
+    def _arena(self, name: str) -> Arena:
+        if name not in self._arenas:
             slots = self.signature.slots if name == "arguments" else self.outputs
             with self.phase("allocate"):
                 try:
-                    self._regions[name] = Region(self.device, slots)
+                    self._arenas[name] = Arena(self.device, slots)
                 except torch.OutOfMemoryError:
                     self.trim()
-                    self._regions[name] = Region(self.device, slots)
-        return self._regions[name]
+                    self._arenas[name] = Arena(self.device, slots)
+        return self._arenas[name]
 
     def _random(self, seed: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(seed)

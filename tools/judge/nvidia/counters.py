@@ -17,8 +17,8 @@ import torch
 from pydantic import Field
 
 from hotloop.tools.judge.nvidia import sanitizer
-from hotloop.tools.judge.results import Rejected, Result
-from hotloop.tools.judge.worker.messages import Setup
+from hotloop.tools.judge.results import Rejected, Report
+from hotloop.tools.judge.worker.messages import WorkerSetup
 
 MOST_LAUNCHES = 12
 TIMEOUT_S = 60.0  # of each step
@@ -40,7 +40,7 @@ _POLL_S = 0.01
 Reading = Annotated[float, Field(ge=0, lt=1e15)] | None  # None where the GPU has no such counter
 
 
-class Launch(Result):
+class LaunchCounters(Report):
     name: Annotated[str, Field(pattern=f"^[{_NAME_ALPHABET}]*$", max_length=_NAME_CHARACTERS)]
     ns: Reading
     dram_percent: Reading
@@ -51,8 +51,8 @@ class Launch(Result):
     bank_conflicts: Reading
 
 
-class Counters(Result):
-    launches: Annotated[tuple[Launch, ...], Field(max_length=MOST_LAUNCHES)] = ()
+class Counters(Report):
+    launches: Annotated[tuple[LaunchCounters, ...], Field(max_length=MOST_LAUNCHES)] = ()
     failure: str | None = None  # why they could not be read
 
 
@@ -60,7 +60,7 @@ def find() -> str | None:
     return sanitizer.find("ncu")
 
 
-def start(setup: Setup) -> subprocess.Popen[bytes]:
+def start(setup: WorkerSetup) -> subprocess.Popen[bytes]:
     """Returns once the kernel is imported under ncu."""
     program = find()
     if program is None:
@@ -88,17 +88,17 @@ def finish(ncu: subprocess.Popen[bytes]) -> Counters:
     return Counters(launches=launches)
 
 
-def parse(output: str) -> tuple[Launch, ...]:
+def parse(output: str) -> tuple[LaunchCounters, ...]:
     """The table comes after whatever the kernel printed: a header, a row of units, and a row for each launch."""
     _, first_cell, rest = output.rpartition('"ID","Process ID"')
     rows = csv.DictReader((first_cell + rest).splitlines())
     return tuple(_launch(row) for row in rows if row.get("Kernel Name"))[:MOST_LAUNCHES]
 
 
-def _launch(row: dict[str, str]) -> Launch:
+def _launch(row: dict[str, str]) -> LaunchCounters:
     name = re.sub(f"[^{_NAME_ALPHABET}]+", " ", row["Kernel Name"].removeprefix("void "))
     readings = {field: _number(row.get(metric) or "") for field, metric in METRICS.items()}
-    return Launch(name=name[:_NAME_CHARACTERS].strip(), **readings)
+    return LaunchCounters(name=name[:_NAME_CHARACTERS].strip(), **readings)
 
 
 def _number(cell: str) -> float | None:
@@ -118,7 +118,7 @@ def _failure(ncu: subprocess.Popen[bytes]) -> Rejected:
 def _main(path: str) -> None:
     from hotloop.tools.judge.worker.entry import load_kernel, set_precision
 
-    setup = Setup.model_validate_json(Path(path).read_text())
+    setup = WorkerSetup.model_validate_json(Path(path).read_text())
     set_precision(setup)
     constructor = load_kernel(str(setup.path))
     torch.empty(1, device=setup.device)  # makes the context, which is slow under ncu

@@ -11,7 +11,7 @@ import torch
 
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock
-from hotloop.tools.judge.worker.messages import Setup
+from hotloop.tools.judge.worker.messages import WorkerSetup
 
 TOOLS = ("memcheck", "racecheck")
 _FOUND_ERRORS = 86
@@ -24,13 +24,13 @@ def find(program: str = "compute-sanitizer") -> str | None:
     return shutil.which(program, path=os.pathsep.join(folders))
 
 
-def python_command(module: str, setup: Setup) -> list[str]:
+def python_command(module: str, setup: WorkerSetup) -> list[str]:
     """What one of NVIDIA's tools is to run: the module as a program, given a file that holds the setup."""
     Path("setup.json").write_text(setup.model_dump_json())
     return [sys.executable, "-m", module, "setup.json"]
 
 
-def bound_call(setup: Setup, constructor: Callable[..., torch.nn.Module]) -> Callable[[], None]:
+def bound_call(setup: WorkerSetup, constructor: Callable[..., torch.nn.Module]) -> Callable[[], None]:
     """Builds the kernel's module and draws its inputs. The call returns once the device is done."""
     module = setup.task.build(setup.device, setup.seed, constructor)
     inputs = setup.task.draw(setup.device, setup.seed)
@@ -43,7 +43,7 @@ def bound_call(setup: Setup, constructor: Callable[..., torch.nn.Module]) -> Cal
     return call
 
 
-def check(setup: Setup, tool: str, timeout_s: float) -> str | None:
+def check(setup: WorkerSetup, tool: str, timeout_s: float) -> str | None:
     """Raises Rejected for what the tool finds. Returns the reason if it could not look."""
     program = find()
     if program is None:
@@ -71,7 +71,7 @@ def check(setup: Setup, tool: str, timeout_s: float) -> str | None:
 def _main(path: str) -> None:
     from hotloop.tools.judge.worker.entry import load_kernel
 
-    setup = Setup.model_validate_json(Path(path).read_text())
+    setup = WorkerSetup.model_validate_json(Path(path).read_text())
     bound_call(setup, load_kernel(str(setup.path)))()
 
 

@@ -1,4 +1,4 @@
-"""How a module is called: its tensors by position, and everything else as it is."""
+"""How a module is called: its tensors by position, everything else as it is, and the judge's weights as its own."""
 
 import functools
 from collections.abc import Sequence
@@ -11,11 +11,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from hotloop.tasks import TaskError, results
 from hotloop.tasks.capture import nesting
-from hotloop.tools.judge.buffers.shared import Slot
+from hotloop.tools.judge.buffers.shared import Slot, write
 
 Scalar = bool | int | float | str | None
 
 _tree = functools.lru_cache(nesting.loads)
+
+# Smaller tensors are copied, as load_state_dict would, which keeps views made in a constructor alive.
+_SHARE_BYTES = 32 << 20
 
 
 class Signature(BaseModel):
@@ -66,9 +69,68 @@ def flat_outputs(result: Any, device: str) -> list[Tensor]:
     return [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=device) for leaf in results.leaves(result)]
 
 
+def generator_states(device: str) -> Tensor:
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
+
+
 def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """All the arguments of an ATen op, defaults included."""
     return {
         argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
         for place, argument in enumerate(func._schema.arguments)
     }
+
+
+def _pair(module: nn.Module, signature: Signature) -> dict[int, Tensor]:
+    """By name; what is left, in order of creation among parameters or buffers of the same shape."""
+    own = named_state(module)
+    pairs = {}
+    for index, slot in enumerate(signature.state):
+        if slot.name in own and own[slot.name].shape == slot.shape:
+            pairs[index] = own.pop(slot.name)
+    for index, slot in enumerate(signature.state):
+        if index in pairs:
+            continue
+        for name, tensor in own.items():
+            if tensor.shape == slot.shape and isinstance(tensor, nn.Parameter) == (index < signature.parameters):
+                pairs[index] = own.pop(name)
+                break
+    return pairs
+
+
+class ModuleState:
+    def __init__(self, module: nn.Module, signature: Signature, ignored: str | None = None) -> None:
+        self._names = [slot.name for slot in signature.state]
+        self._shared: dict[int, Tensor] = {}
+        self._copied: dict[int, Tensor] = {}
+        for index, tensor in _pair(module, signature).items():
+            slot = signature.state[index]
+            if slot.name == ignored:
+                continue
+            same = tensor.dtype == slot.torch_dtype and tensor.stride() == slot.stride
+            (self._shared if same and slot.nbytes > _SHARE_BYTES else self._copied)[index] = tensor
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """By the reference's names."""
+        return {self._names[index]: tensor for index, tensor in sorted((self._shared | self._copied).items())}
+
+    def load(self, theirs: Sequence[Tensor], everything: bool, mutated: Sequence[int]) -> None:
+        """Weights that have not changed keep their version, so that a cache keyed on it stays warm."""
+        for index, tensor in self._copied.items():
+            if everything or index in mutated:
+                write(tensor, theirs[index])
+        if everything:
+            for index, tensor in self._shared.items():
+                tensor.data = theirs[index]
+                torch.autograd.graph.increment_version(tensor)
+
+    def store(self, theirs: Sequence[Tensor], mutated: Sequence[int]) -> None:
+        """Shows the judge what the call left."""
+        for index, tensor in self._copied.items():
+            if tensor.shape == theirs[index].shape and (tensor.dtype == theirs[index].dtype or index in mutated):
+                write(theirs[index], tensor)
+
+    def let_go(self) -> None:
+        for tensor in self._shared.values():
+            tensor.data = tensor.new_empty(0)

@@ -16,15 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.tools.judge.accuracy import form, seeded_faults
-from hotloop.tools.judge.buffers.shared import Region, Slot
+from hotloop.tools.judge.buffers.shared import Arena, Slot
 from hotloop.tools.judge.nvidia import counters, sanitizer
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.worker import interpreter
-from hotloop.tools.judge.worker.calling import flat_outputs
-from hotloop.tools.judge.worker.messages import Failed, Form, Ran, Repeated, Setup, Watching
+from hotloop.tools.judge.worker.calling import ModuleState, flat_outputs
+from hotloop.tools.judge.worker.messages import Failed, Form, Ran, Repeated, Watching, WorkerSetup
 from hotloop.tools.judge.worker.probe import probe
-from hotloop.tools.judge.worker.state import State
 from hotloop.tools.judge.worker.variants import Variants, under
 from hotloop.tools.judge.worker.watch import Watch
 
@@ -50,7 +49,7 @@ def load_kernel(path: str) -> Callable[..., nn.Module]:
     return module.ModelNew
 
 
-def set_precision(setup: Setup) -> None:
+def set_precision(setup: WorkerSetup) -> None:
     torch.backends.cuda.matmul.allow_tf32 = setup.precision != "match" and setup.device == "cuda"
     torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.benchmark = False
@@ -73,8 +72,8 @@ def _load_libraries(device: str, triton: bool, convolution: bool, matmul: bool) 
 
 class Session:
     def __init__(self) -> None:
-        self._regions: dict[str, Region] = {}
-        self._state: State | None = None
+        self._arenas: dict[str, Arena] = {}
+        self._state: ModuleState | None = None
         self._weights: str | None = None  # the judge's name for the values that the module holds
         self._peak_bytes: dict[str, int] = {}  # of each variant's last call
         self._graph: tuple[Callable[[], Any], list[Tensor]] | None = None  # the last capture: its replay and inputs
@@ -85,7 +84,7 @@ class Session:
     def open(self, **fields: Any) -> None:
         """Imports a kernel, or builds the reference. Neither needs the device to itself."""
         self._forget()
-        self._setup = setup = Setup(**fields)
+        self._setup = setup = WorkerSetup(**fields)
         self.device = setup.device
         clock.keep_freed_memory()
         set_precision(setup)
@@ -103,7 +102,7 @@ class Session:
         self._constructor = load_kernel(setup.path)
 
     def close(self) -> None:
-        self.release(regions=True)
+        self.release(arenas=True)
         self._forget()
 
     def compile(self, variant: str) -> None:
@@ -111,15 +110,15 @@ class Session:
         self._variants.compile_ahead(variant)
 
     def attach(self, role: str, slots: list[dict[str, Any]], fd: int) -> None:
-        self._regions[role] = Region(self.device, [Slot(**slot) for slot in slots], fd)
+        self._arenas[role] = Arena(self.device, [Slot(**slot) for slot in slots], fd)
 
-    def release(self, regions: bool) -> None:
-        if regions:
+    def release(self, arenas: bool) -> None:
+        if arenas:
             if self._state:
                 self._state.let_go()
             self._weights = self._graph = None
-            while self._regions:
-                self._regions.popitem()[1].close()
+            while self._arenas:
+                self._arenas.popitem()[1].close()
         if self.device == "cuda":
             torch.cuda.empty_cache()
 
@@ -159,7 +158,7 @@ class Session:
         if watcher and (overruns := watcher.overruns()):
             raise Rejected("wrong", f"the kernel wrote out of bounds, {overruns[0]}: mask the stores of the last tile")
         custom = watcher.custom([*outputs, *inputs]) if watcher else None
-        described = form.describe(timed.result, outputs, arguments, [x.name for x in self._regions["outputs"].slots])
+        described = form.describe(timed.result, outputs, arguments, [x.name for x in self._arenas["outputs"].slots])
         overwrote = not replay and self._overwrote(outputs, described, hold=watcher is not None)  # as every graph does
         timed = timed._replace(result=None)
         del outputs
@@ -239,14 +238,14 @@ class Session:
 
     def _adopt(self, module: nn.Module) -> None:
         self._module = module
-        self._state = State(module, self._setup.signature, seeded_faults.dropped_parameter(self._setup.fault))
+        self._state = ModuleState(module, self._setup.signature, seeded_faults.dropped_parameter(self._setup.fault))
 
     def _inputs(self) -> list[Tensor]:
         """New objects each time: a kernel may have reshaped the last ones in place."""
-        return [tensor.detach() for tensor in self._regions["arguments"].tensors[: len(self._setup.signature.inputs)]]
+        return [tensor.detach() for tensor in self._arenas["arguments"].tensors[: len(self._setup.signature.inputs)]]
 
     def _shared_state(self) -> list[Tensor]:
-        return self._regions["arguments"].tensors[len(self._setup.signature.inputs) :]
+        return self._arenas["arguments"].tensors[len(self._setup.signature.inputs) :]
 
     def _prepare(self, weights: str, mutated: Sequence[int]) -> list[Tensor]:
         setup, changed = self._setup, weights != self._weights
@@ -267,14 +266,14 @@ class Session:
 
     def _call(self, variant: str, inputs: Sequence[Tensor]) -> Callable[[], Any]:
         if self._variants:
-            function = self._variants.function(variant, self._regions["outputs"].slots)
+            function = self._variants.function(variant, self._arenas["outputs"].slots)
         else:
             function = seeded_faults.seeded(self._module, self._setup.fault)
         arguments = self._setup.signature.bind(inputs)
         return lambda: function(*arguments)
 
     def _hand_in(self, result: Any) -> list[Tensor]:
-        outputs, targets = flat_outputs(result, self.device), self._regions["outputs"]
+        outputs, targets = flat_outputs(result, self.device), self._arenas["outputs"]
         if len(outputs) != len(targets.slots):
             raise Rejected("wrong", f"forward returned {len(outputs)} tensors, not {len(targets.slots)}")
         for output, slot, target in zip(outputs, targets.slots, targets.tensors, strict=True):
@@ -301,7 +300,12 @@ _session: Session | None = None
 
 def handle(message: Reply, fds: list[int]) -> Reply:
     global _session
-    _session = session = _session or Session()
+    _session = _session or Session()
+    return answer(_session, message, fds)
+
+
+def answer(session: Any, message: Reply, fds: list[int]) -> Reply:
+    """Calls the method that the message names. What it raises becomes a report of the failure."""
     operation = message.pop("do")
     try:
         reply = getattr(session, operation)(**message, **({"fd": fds[0]} if fds else {}))

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from hotloop.tasks import Task
 from hotloop.tools.judge.buffers.shared import Slot
-from hotloop.tools.judge.results import Precision, Result
+from hotloop.tools.judge.results import Precision, Report
 from hotloop.tools.judge.worker.calling import Signature
 
 Watching = Literal["no", "guard", "trace"]
@@ -14,7 +14,7 @@ Duration = Annotated[float, Field(gt=0, lt=1e12)]
 Count = Annotated[int, Field(ge=0)]
 
 
-class Setup(BaseModel):
+class WorkerSetup(BaseModel):
     task: Task
     device: str
     seed: int
@@ -25,7 +25,7 @@ class Setup(BaseModel):
     fault: str | None = None  # to seed into the kernel
 
 
-class Traits(Result):
+class Traits(Report):
     """What in the reference plain float64 would get wrong, or could not settle."""
 
     typed: bool = False  # its meaning depends on its dtypes
@@ -44,7 +44,7 @@ class Traits(Result):
         return self.rounds or self.compares or bool(self.selections)
 
 
-class Probe(Result):
+class Probe(Report):
     """What one call of the reference does."""
 
     outputs: tuple[Slot, ...]
@@ -56,20 +56,20 @@ class Probe(Result):
     traits: Traits
 
 
-class Placement(Result):
+class Placement(Report):
     stride: tuple[int, ...]
     itself: str | None  # the argument that it is
     shares: tuple[str, ...]  # the arguments whose memory it lies in, or else the earlier results that it overlaps
 
 
-class Form(Result):
+class Form(Report):
     outline: str
     placements: tuple[Placement, ...]
     overwrote: bool = False  # the memory of an earlier call's result
     kept: bool = False  # the module holds on to a result
 
 
-class Ran(Result):
+class Ran(Report):
     us: Duration
     late_us: Annotated[float, Field(ge=0, lt=1e12)]
     launch_us: Annotated[float, Field(ge=0, lt=1e12)] = 0.0
@@ -80,12 +80,12 @@ class Ran(Result):
     form: Form
 
 
-class Repeated(Result):
+class Repeated(Report):
     launch_us: Annotated[float, Field(ge=0, lt=1e12)] = 0.0
     us: Annotated[tuple[Duration, ...], Field(min_length=1)]
     kernel_us: dict[str, float]
 
 
-class Failed(Result):
+class Failed(Report):
     failed: Literal["wrong", "error", "crash", "memory", "invalid"]
     reason: str

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from hotloop.tools.judge.accuracy.bounds import CHECKED
 from hotloop.tools.judge.accuracy.decisions import COMPARISONS, Selection, is_float, op_name, rounds, stepped
 from hotloop.tools.judge.buffers.shared import Slot
-from hotloop.tools.judge.worker.calling import Signature, flat_outputs
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states
 from hotloop.tools.judge.worker.messages import Probe, Traits
 
 _DTYPE_READS = {"dtype", "itemsize", "nbytes", "element_size", "type", "result_type"}
@@ -114,10 +114,7 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 
 def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], device: str) -> Probe:
-    def generators() -> Tensor:
-        return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
-
-    versions, before = [x._version for x in inputs], generators()
+    versions, before = [x._version for x in inputs], generator_states(device)
     with torch.no_grad(), _DtypeReads() as reads, _Observer() as seen:
         result = module(*signature.bind(inputs))
     outputs = flat_outputs(result, device)
@@ -137,6 +134,6 @@ def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], dev
         read_bytes=0 if selective else sum(read),
         flops=seen.flops,
         convolves=any("convolution" in name for name in seen.names),
-        random=not torch.equal(before, generators()),
+        random=not torch.equal(before, generator_states(device)),
         traits=Traits(selections=tuple(sorted(seen.selections)), **traits),
     )
