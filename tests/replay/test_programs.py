@@ -388,7 +388,7 @@ def test_the_backend_takes_that_kernel_from_memory(recorded, remixed, caplog):
     saved = (torch.ones(1, requires_grad=True) * u).sum()
     with caplog.at_level("INFO", backend.log.name):
         assert torch.compile(namespace["relax"], backend="hotloop")(u, wide[:, :512], wide[:, 8:]) is u
-    assert "1 kernels launch_judge in" in caplog.text
+    assert "1 kernels stand in" in caplog.text
     torch.testing.assert_close(u, expected)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.backward()
