@@ -21,7 +21,7 @@ from hotloop.tools import compiler
 from hotloop.tools.compiler import Illegal, Recipe, Untraceable
 from hotloop.tools.export import kernel_source
 from hotloop.tools.judge.buffers.shared import writable
-from hotloop.tools.judge.timing import speed
+from hotloop.tools.judge.timing.race import PROCESS_BIAS
 from hotloop.tools.partition.graphs import Piece
 from hotloop.tools.partition.pieces import region_task, task_name
 from hotloop.tools.target import Device, detect
@@ -128,7 +128,7 @@ class PieceKernels:
         return sorted(winners, key=lambda row: row["time_us"])
 
     def _gains(self, speedup: float | None) -> bool:
-        return (speedup or 0.0) > speed.PROCESS_BIAS[self._target.device]
+        return (speedup or 0.0) > PROCESS_BIAS[self._target.device]
 
     def _folder(self, piece: Piece) -> Path:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=f"hotloop-{piece.key}-")))

@@ -19,7 +19,7 @@ from hotloop.memory.files import StorageError
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.capture import recorded
 from hotloop.tools.judge.accuracy.rule import errors
-from hotloop.tools.judge.timing import speed
+from hotloop.tools.judge.timing.race import PROCESS_BIAS
 from hotloop.tools.partition import Unfit
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.partition.pieces import region_task
@@ -117,7 +117,7 @@ def _winner(
 
     In a tie with Inductor ours is taken, since it spares the program Inductor's seconds of start-up.
     """
-    times_us, bias = result.baselines_us, speed.PROCESS_BIAS[task.device]
+    times_us, bias = result.baselines_us, PROCESS_BIAS[task.device]
     reason, kernel, margin = result.reason, result.kernel, bias**2
     tied = raced and (raced.speedup or 0.0) * bias >= 1 and _over_eager(result, raced) > margin
     if not kernel and raced and tied and result.moves is not None and not options.model:

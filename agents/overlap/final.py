@@ -8,11 +8,10 @@ from hotloop.agents.overlap.levers import is_baseline
 from hotloop.agents.overlap.sweeps import Sweeps
 from hotloop.agents.search.result import Result
 from hotloop.tools.judge.results import CaseResult, Timing, Verdict
-from hotloop.tools.judge.timing import speed
-from hotloop.tools.judge.timing.race import compare
+from hotloop.tools.judge.timing.race import PROCESS_BIAS, compare
 from hotloop.tools.overlap.judge import OverlapJudge, name
 from hotloop.tools.overlap.messages import Occupancy
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 
 
 class OverlapResult(Result):
@@ -35,19 +34,21 @@ class OverlapResult(Result):
 @dataclass(frozen=True)
 class Final:
     device: str
-    verdicts: dict[Strategy, Verdict]  # the tuned one, two streams and serial, in that order, as far as they are right
+    verdicts: dict[
+        OverlapStrategy, Verdict
+    ]  # the tuned one, two streams and serial, in that order, as far as they are right
 
     @property
-    def winner(self) -> Strategy:
+    def winner(self) -> OverlapStrategy:
         """The tuned one, if it is clearly faster than both baselines."""
         ours = next(iter(self.verdicts))
         return ours if not is_baseline(ours) and self.verdicts[ours].improved else self.baseline
 
     @property
-    def baseline(self) -> Strategy:
+    def baseline(self) -> OverlapStrategy:
         """The faster of the two, and serial in a tie. This claims no gain, so it needs no interval."""
         streams = next(filter(is_baseline, self.verdicts))
-        return streams if self._timing(streams, SERIAL).speedup > speed.PROCESS_BIAS[self.device] else SERIAL
+        return streams if self._timing(streams, SERIAL).speedup > PROCESS_BIAS[self.device] else SERIAL
 
     def fields(self) -> dict[str, Any]:
         """Of the result."""
@@ -79,15 +80,15 @@ class Final:
             return "nothing else was in the race"
         return "two plain streams beat serial, and no other lever applies"
 
-    def _timing(self, ours: Strategy, theirs: Strategy) -> Timing:
+    def _timing(self, ours: OverlapStrategy, theirs: OverlapStrategy) -> Timing:
         return compare(self._samples_us(ours), self._samples_us(theirs), self.device, "", name(theirs))
 
-    def _samples_us(self, strategy: Strategy) -> tuple[float, ...]:
+    def _samples_us(self, strategy: OverlapStrategy) -> tuple[float, ...]:
         timing = self.verdicts[strategy].timing
         return timing.candidate_us if timing else ()
 
 
-def decide(judge: OverlapJudge, sweeps: Sweeps, verify: Callable[[Strategy, Strategy], object]) -> Final:
+def decide(judge: OverlapJudge, sweeps: Sweeps, verify: Callable[[OverlapStrategy, OverlapStrategy], object]) -> Final:
     """`verify` checks and races two strategies. One that fails gives way to the next of its kind."""
     while True:
         contenders = [*sweeps.ranked(baselines=False)[:1], *sweeps.ranked(baselines=True)[:1], SERIAL]

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import STAND_IN_BLOCKS
-from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, TILE_ROWS, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, TILE_ROWS, OverlapStrategy
 
 # Few chunks leave much exposed, and many pay a launch each. In between, the best count fills whole waves of tiles.
 CHUNKS = {"cuda": (*range(1, 17), 22, 32), "cpu": (1, 2, 3, 4, 6, 8, 16)}
@@ -29,15 +29,18 @@ _CUTS = re.compile(r"[1-9][0-9]?(\+[1-9][0-9]?)+")
 
 BASELINE = "two streams"
 SEEDS = {
-    BASELINE: [Strategy()],
-    "priority": [Strategy(priority=True)],
-    "shaping": [Strategy(tile=SMALL_TILE, resident=1)],
-    "priority and shaping": [Strategy(priority=True, tile=SMALL_TILE, resident=1)],
+    BASELINE: [OverlapStrategy()],
+    "priority": [OverlapStrategy(priority=True)],
+    "shaping": [OverlapStrategy(tile=SMALL_TILE, resident=1)],
+    "priority and shaping": [OverlapStrategy(priority=True, tile=SMALL_TILE, resident=1)],
     "reserved SMs": [
-        Strategy(priority=True, reserved_sms=STAND_IN_BLOCKS),
-        Strategy(priority=True, reserved_sms=STAND_IN_BLOCKS, tile=LARGE_TILE, resident=1),
+        OverlapStrategy(priority=True, reserved_sms=STAND_IN_BLOCKS),
+        OverlapStrategy(priority=True, reserved_sms=STAND_IN_BLOCKS, tile=LARGE_TILE, resident=1),
     ],
-    "three streams": [Strategy(streams=3, priority=True), Strategy(streams=3, priority=True, tile=LARGE_TILE)],
+    "three streams": [
+        OverlapStrategy(streams=3, priority=True),
+        OverlapStrategy(streams=3, priority=True, tile=LARGE_TILE),
+    ],
 }
 
 Heights = tuple[int, ...]
@@ -47,9 +50,9 @@ FEWEST_SHARES = 8  # with fewer, the even and the tapered blocks are all that th
 MOST_BLOCKS = 12  # the host launches no more in the time of a large matmul
 
 
-def is_baseline(strategy: Strategy) -> bool:
+def is_baseline(strategy: OverlapStrategy) -> bool:
     """Serial, or two plain streams with PyTorch's matmul in any number of even chunks."""
-    return strategy == SERIAL or strategy._replace(chunks=1) == Strategy()
+    return strategy == SERIAL or strategy._replace(chunks=1) == OverlapStrategy()
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class Levers:
     def of(cls, judge: OverlapJudge, quick: bool = False) -> Self:
         device, sms = judge.team.device, min(each.sms for each in judge.team.joined)
         # Counts that give the same blocks go by the least of them at every effort, or memory would not know a winner.
-        blocks = {n: str([Strategy(chunks=n).row_blocks(site.rows) for site in judge.sites]) for n in CHUNKS[device]}
+        blocks = {
+            n: str([OverlapStrategy(chunks=n).row_blocks(site.rows) for site in judge.sites]) for n in CHUNKS[device]
+        }
         least = {blocks[n]: n for n in reversed(blocks)}
         gpu, triton = device == "cuda", judge.survey.suits_triton
         levers = {
@@ -76,25 +81,25 @@ class Levers:
         tiles = max((site.rows for site in judge.sites), default=0) // TILE_ROWS
         return cls(levers, min(tiles, MOST_SHARES) if gpu and tiles >= FEWEST_SHARES else 0)
 
-    def __contains__(self, strategy: Strategy) -> bool:
+    def __contains__(self, strategy: OverlapStrategy) -> bool:
         levers = {**self.choices, "chunks": range(self.shares + 1)} if strategy.cuts else self.choices
         return strategy == _canonical(strategy) and all(getattr(strategy, each) in levers[each] for each in levers)
 
-    def sweep(self, strategy: Strategy, lever: str) -> list[Strategy]:
+    def sweep(self, strategy: OverlapStrategy, lever: str) -> list[OverlapStrategy]:
         """The strategy with each value of one lever."""
         changed = (_canonical(strategy._replace(**{lever: value})) for value in self.choices[lever])
         return [each for each in dict.fromkeys(changed) if each in self]
 
-    def heights(self, strategy: Strategy) -> Heights:
+    def heights(self, strategy: OverlapStrategy) -> Heights:
         blocks = strategy.row_blocks(self.shares * TILE_ROWS)
         return tuple(filter(None, (each.stop // TILE_ROWS - each.start // TILE_ROWS for each in blocks)))
 
-    def recut(self, strategy: Strategy, cuts: Iterable[Heights]) -> list[Strategy]:
+    def recut(self, strategy: OverlapStrategy, cuts: Iterable[Heights]) -> list[OverlapStrategy]:
         """The strategy with each of these in place of its own blocks."""
         changed = (_canonical(strategy._replace(cuts="+".join(map(str, each)))) for each in cuts)
         return [each for each in dict.fromkeys(changed) if each in self and not is_baseline(each)]
 
-    def read(self, knobs: Mapping[str, int | str]) -> Strategy | None:
+    def read(self, knobs: Mapping[str, int | str]) -> OverlapStrategy | None:
         """What memory holds may be imported, or from another space."""
         knobs = {"taper": EVEN, "cuts": "", **knobs}  # which older memories lack
         if knobs == SERIAL._asdict():
@@ -104,11 +109,11 @@ class Levers:
             levers |= {"cuts": [cuts], "chunks": [cuts.count("+") + 1]}
         if knobs.keys() != levers.keys() or any(knobs[lever] not in levers[lever] for lever in knobs):
             return None
-        strategy = Strategy(**{lever: values[values.index(knobs[lever])] for lever, values in levers.items()})
+        strategy = OverlapStrategy(**{lever: values[values.index(knobs[lever])] for lever, values in levers.items()})
         return strategy if strategy in self else None
 
 
-def _canonical(strategy: Strategy) -> Strategy:
+def _canonical(strategy: OverlapStrategy) -> OverlapStrategy:
     """One name for each thing that runs."""
     if strategy.cuts:
         chunks = strategy.cuts.count("+") + 1

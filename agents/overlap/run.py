@@ -23,7 +23,7 @@ from hotloop.memory.records import Candidate, Measurement, Overlap
 from hotloop.memory.store import Memory, memory_path
 from hotloop.tools.judge import Certificate
 from hotloop.tools.overlap.judge import OverlapJudge, name
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 from hotloop.tools.overlap.team import Team
 
 
@@ -52,7 +52,7 @@ def overlap(
 class _Unmeasured(Exception):
     """Ends a replay of the sweeps at the first that the state holds no times for."""
 
-    def __init__(self, what: str, strategies: Sequence[Strategy]) -> None:
+    def __init__(self, what: str, strategies: Sequence[OverlapStrategy]) -> None:
         self.what, self.strategies = what, strategies
 
 
@@ -103,7 +103,7 @@ class OverlapSpace(SearchSpace):
         run, judge, (sweeps, _) = self.run, self._judge, self._replay(state)
         kernel, path, certificates = run.folder / "kernel.py", run.folder / "certificate.json", list[Certificate]()
 
-        def certify(strategy: Strategy, plain: Strategy) -> None:
+        def certify(strategy: OverlapStrategy, plain: OverlapStrategy) -> None:
             certificates.append(judge.certify(strategy, run.folder / "candidate.py", plain))
             for each in dict.fromkeys([strategy, plain, SERIAL]):
                 run.record(judge.verdicts[each], _id(each), "certified")
@@ -152,7 +152,7 @@ class OverlapSpace(SearchSpace):
         for group in groups:
             recorded[tuple(each.candidate for each in group)].append(group)
 
-        def measure(strategies: Sequence[Strategy], what: str) -> list[Measurement]:
+        def measure(strategies: Sequence[OverlapStrategy], what: str) -> list[Measurement]:
             if found := recorded[tuple(map(_id, strategies))]:
                 return found.popleft()
             raise _Unmeasured(what, strategies)
@@ -164,7 +164,7 @@ class OverlapSpace(SearchSpace):
             return sweeps, sweep
         return sweeps, None
 
-    def _row(self, strategy: Strategy, sweeps: Sweeps) -> Overlap:
+    def _row(self, strategy: OverlapStrategy, sweeps: Sweeps) -> Overlap:
         return Overlap(
             **_problem(self._judge),
             strategy=name(strategy),
@@ -174,16 +174,16 @@ class OverlapSpace(SearchSpace):
             reason=sweeps.problems.get(strategy, ""),
         )
 
-    def _labelled(self, strategy: Strategy) -> str:
+    def _labelled(self, strategy: OverlapStrategy) -> str:
         return name(strategy) + f" [{self._judge.label}]" * bool(self._judge.label)
 
 
 @functools.cache
-def _id(strategy: Strategy) -> str:
+def _id(strategy: OverlapStrategy) -> str:
     return hashlib.sha256(repr(_knobs(strategy)).encode()).hexdigest()[:12]
 
 
-def _knobs(strategy: Strategy) -> dict[str, int | str]:
+def _knobs(strategy: OverlapStrategy) -> dict[str, int | str]:
     return {**strategy._asdict(), "priority": int(strategy.priority)}
 
 

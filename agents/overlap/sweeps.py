@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from hotloop.agents.overlap.levers import SEEDS, Levers, is_baseline, nearby_cuts, regular_cuts
 from hotloop.memory.records import Measurement
 from hotloop.tools.judge.results import Effort
-from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, OverlapStrategy
 
 LEADERS: dict[Effort, int] = {"quick": 0, "normal": 2, "deep": 4}  # that are tuned further
 TAPERED = 2  # leaders, at any effort
@@ -25,15 +25,15 @@ class Sweeps:
     """`time` measures strategies in turns, given what the sweep is for. The same times lead to the same sweeps."""
 
     def __init__(
-        self, levers: Levers, effort: Effort, time: Callable[[Sequence[Strategy], str], Sequence[Measurement]]
+        self, levers: Levers, effort: Effort, time: Callable[[Sequence[OverlapStrategy], str], Sequence[Measurement]]
     ) -> None:
         self._levers, self._effort, self._time = levers, effort, time
-        self.times_us: dict[Strategy, float] = {}  # the latest of each that is right
-        self.problems: dict[Strategy, str] = {}
-        self.seed_leaders: dict[str, list[Strategy]] = {}
+        self.times_us: dict[OverlapStrategy, float] = {}  # the latest of each that is right
+        self.problems: dict[OverlapStrategy, str] = {}
+        self.seed_leaders: dict[str, list[OverlapStrategy]] = {}
         self.recalled = False
 
-    def run(self, finalists: Sequence[Strategy] = (), hints: Sequence[Strategy] = ()) -> None:
+    def run(self, finalists: Sequence[OverlapStrategy] = (), hints: Sequence[OverlapStrategy] = ()) -> None:
         """`finalists` are from this very problem, and end the search if all are right. `hints` won on a like task."""
         if finalists and self._effort != "deep":
             self.measure(finalists, "memory's finalists")
@@ -56,7 +56,7 @@ class Sweeps:
         tuned, plain = self.ranked(baselines=False), self.ranked(baselines=True)
         self.measure([*tuned[:SHORTLIST], *plain[:SHORTLIST]] if tuned else [], "the shortlist")
 
-    def measure(self, strategies: Sequence[Strategy], what: str) -> Strategy | None:
+    def measure(self, strategies: Sequence[OverlapStrategy], what: str) -> OverlapStrategy | None:
         """The fastest of them. Serial runs beside them, for each one's speedup."""
         wanted = [each for each in dict.fromkeys(strategies) if each not in self.problems]
         if not wanted:
@@ -66,30 +66,30 @@ class Sweeps:
             self.record(strategy, measurement.time_us, measurement.reason)
         return min((each for each in wanted if each in self.times_us), key=self.times_us.__getitem__, default=None)
 
-    def record(self, strategy: Strategy, time_us: float | None, reason: str) -> None:
+    def record(self, strategy: OverlapStrategy, time_us: float | None, reason: str) -> None:
         if time_us is None:
             self.times_us.pop(strategy, None)
             self.problems[strategy] = reason
         else:
             self.times_us[strategy] = time_us
 
-    def standings(self) -> list[Strategy]:
+    def standings(self) -> list[OverlapStrategy]:
         return sorted(self.times_us, key=self.times_us.__getitem__)
 
-    def ranked(self, baselines: bool) -> list[Strategy]:
+    def ranked(self, baselines: bool) -> list[OverlapStrategy]:
         """Those with two plain streams, or the tuned ones."""
         return [each for each in self.standings() if each != SERIAL and is_baseline(each) == baselines]
 
-    def _chunk_counts(self, seed: Strategy) -> list[Strategy]:
+    def _chunk_counts(self, seed: OverlapStrategy) -> list[OverlapStrategy]:
         sweep = self._levers.sweep(seed, "chunks")
         return sweep[-QUICK_COUNTS:] if self._effort == "quick" and not is_baseline(seed) else sweep
 
-    def _taper(self, leaders: Sequence[Strategy]) -> None:
+    def _taper(self, leaders: Sequence[OverlapStrategy]) -> None:
         sweep = [each for leader in leaders for each in self._levers.sweep(leader, "taper")]
         if len(sweep) > len(leaders) and (best := self.measure(sweep, "tuning taper")) and best not in leaders:
             self.measure(self._chunk_counts(best), "tuning chunks")
 
-    def _tune(self, leader: Strategy) -> None:
+    def _tune(self, leader: OverlapStrategy) -> None:
         for _ in range(MOST_PASSES):
             before = leader
             for lever in reversed(list(self._levers.choices)):  # chunks last, since every other lever moves their best
@@ -107,7 +107,7 @@ class Sweeps:
         if leader := self.measure([*tuned[:1], *found], "the leaders of all cuts"):
             self._move_cuts(leader)
 
-    def _move_cuts(self, leader: Strategy) -> None:
+    def _move_cuts(self, leader: OverlapStrategy) -> None:
         """A share at a time, while that helps."""
         levers = self._levers
         for _ in range(CUT_STEPS[self._effort]):

@@ -24,7 +24,7 @@ from hotloop.tools.judge.timing.race import compare
 from hotloop.tools.overlap.judge import OverlapJudge, name
 from hotloop.tools.overlap.load import PATTERNS, check_setup
 from hotloop.tools.overlap.messages import Setup
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 from hotloop.tools.overlap.team import Team
 
 RATIOS = (0.5, 1.0, 2.0)  # communication over compute
@@ -41,7 +41,7 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
     judge = OverlapJudge(team, team.open(setup), effort)
     marks.append(time.perf_counter())
 
-    def time_in_turns(strategies: Sequence[Strategy], what: str) -> list[Measurement]:
+    def time_in_turns(strategies: Sequence[OverlapStrategy], what: str) -> list[Measurement]:
         return [Measurement.of(verdict, "", "measured") for verdict in judge.measure_all(strategies).values()]
 
     search = Sweeps(Levers.of(judge, quick=effort == "quick"), effort, time_in_turns)
@@ -59,7 +59,7 @@ def measure(team: Team, setup: Setup, effort: Effort) -> dict[str, Any]:
         raise TaskError(f"{setup.task}: {problem}")
     samples_us = {strategy: each.timing.candidate_us for strategy, each in times.items() if each.timing}
 
-    def gain(over: Strategy) -> dict[str, Any]:
+    def gain(over: OverlapStrategy) -> dict[str, Any]:
         timing = compare(samples_us[columns["winner"]], samples_us[over], team.device, "", name(over))
         return {"speedup": timing.speedup, "interval": timing.interval}
 
@@ -137,7 +137,7 @@ def main() -> None:
         with Team(choose_device(given.device), given.ranks, setups[0], timeout_s=120) as team:
             team.start()
             if team.device == "cuda":
-                shaped = [Strategy(tile=SMALL_TILE, resident=resident) for resident in (1, 0)]
+                shaped = [OverlapStrategy(tile=SMALL_TILE, resident=resident) for resident in (1, 0)]
                 team.ask("compiling", "compile_ahead", strategies=shaped)
             print(f"started and compiled in {time.perf_counter() - started:.1f} s", file=sys.stderr)
             with team.alone():

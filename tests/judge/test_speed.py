@@ -12,8 +12,9 @@ from judge.corpus.tasks import Kernel, Op
 
 from hotloop.tools.judge import Timing, Verdict
 from hotloop.tools.judge.nvidia import driver
-from hotloop.tools.judge.timing import clock, kernel_race, roofline, speed
+from hotloop.tools.judge.timing import clock, kernel_race, roofline
 from hotloop.tools.judge.timing.lock import DeviceLock
+from hotloop.tools.judge.timing.race import decided, interval
 from hotloop.tools.judge.worker.entry import Session, _describe
 
 SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
@@ -25,9 +26,9 @@ def slow_kernel(body, prelude=""):
 
 def simulated_race(random, true_speedup, spread, device, round_s=0.0):
     ratios = []
-    while not speed.decided(ratios, device, "quick", round_s * len(ratios)):
+    while not decided(ratios, device, "quick", round_s * len(ratios)):
         ratios.append(true_speedup * random.lognormvariate(0, spread))
-    return speed.interval(ratios, device)[0] > 1
+    return interval(ratios, device)[0] > 1
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -53,7 +54,7 @@ def test_a_large_gain_is_seen_on_a_busy_machine():
 
 @pytest.mark.parametrize(("speedup", "improved"), [(1.012, False), (1.025, False), (1.04, True)])
 def test_a_gain_that_another_clock_may_not_show_is_a_tie(speedup, improved):
-    timing = Timing(method="", baseline="eager", candidate_us=(), interval=speed.interval([speedup] * 12, "cuda"))
+    timing = Timing(method="", baseline="eager", candidate_us=(), interval=interval([speedup] * 12, "cuda"))
 
     assert timing.interval[0] > 1
     assert Verdict(outcome="accepted", reason="", timing=timing).improved == improved

@@ -11,7 +11,7 @@ from hotloop.agents.overlap.levers import LARGE_TILE, SMALL_TILE, TILES
 from hotloop.tools.codegen.triton import build
 from hotloop.tools.overlap.messages import STAND_IN_SHARED_BYTES
 from hotloop.tools.overlap.runtime.operations import Product
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 from hotloop.tools.overlap.stand_in import _move
 from hotloop.tools.target import H100
 
@@ -57,7 +57,7 @@ def assert_product(product, guarded):
 def test_matmul_values_in_the_interpreter(monkeypatch, programs, depth):
     kernel = interpreted(shaped.matmul_kernel, monkeypatch)
     for product, guarded in awkward_products("cpu", torch.float16, 37, depth, 19):
-        arguments, tiles = shaped.matmul_arguments(product, Strategy(tile="16x16x16x1x4"))
+        arguments, tiles = shaped.matmul_arguments(product, OverlapStrategy(tile="16x16x16x1x4"))
         kernel[(programs or tiles,)](*arguments)
         assert_product(product, guarded)
 
@@ -77,7 +77,7 @@ def test_stand_in_values_in_the_interpreter(monkeypatch, reads_count, writes_cou
 
 def test_kernels_compile_for_an_h100_with_their_padding():
     x, w, out = (torch.empty(8192, 8192, dtype=torch.bfloat16, device="meta") for _ in range(3))
-    strategy = Strategy(tile=SMALL_TILE, resident=1)
+    strategy = OverlapStrategy(tile=SMALL_TILE, resident=1)
     with build._offline(H100):
         arguments, _ = shaped.matmul_arguments(Product(x, w.T, None, out), strategy)
         matmul = shaped.compile_matmul(arguments, strategy, H100_SM_BYTES)
@@ -100,7 +100,7 @@ def test_kernels_compile_for_an_h100_with_their_padding():
 def test_matmul_values_on_a_gpu(tile, levers):
     for size in [(1301, 75, 1539), (1280, 256, 2048)]:
         for product, guarded in awkward_products("cuda", torch.bfloat16, *size):
-            shaped.triton_matmul(product, Strategy(tile=tile, **levers))
+            shaped.triton_matmul(product, OverlapStrategy(tile=tile, **levers))
             assert_product(product, guarded)
 
 
@@ -110,11 +110,11 @@ def test_the_driver_confirms_the_shaping():
 
     x, w, out = (torch.empty(1024, 1024, dtype=torch.bfloat16, device="cuda") for _ in range(3))
     products = [Product(x, w.T, None, out)]
-    padded, plain = (confirm(products, Strategy(tile=SMALL_TILE, resident=n)).occupancy for n in (1, 0))
+    padded, plain = (confirm(products, OverlapStrategy(tile=SMALL_TILE, resident=n)).occupancy for n in (1, 0))
     assert padded.blocks_per_sm == 1
     if torch.cuda.get_device_capability() == (9, 0):
         assert (plain.blocks_per_sm, plain.admits_collective, padded.admits_collective) == (2, False, True)
-    assert confirm(products, Strategy(tile=LARGE_TILE, resident=2)).refusal
+    assert confirm(products, OverlapStrategy(tile=LARGE_TILE, resident=2)).refusal
 
 
 @pytest.mark.gpu

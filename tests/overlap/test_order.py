@@ -24,7 +24,7 @@ from hotloop.tools.overlap.messages import Export, Setup
 from hotloop.tools.overlap.runtime import streams
 from hotloop.tools.overlap.runtime.operations import library_matmul
 from hotloop.tools.overlap.runtime.scheduler import Scheduler
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 from hotloop.tools.overlap.stand_in import StandIn
 
 LAYERS = ("mlp", "functional_mlp", "keeps_its_buffers", "unrelated", "awkward", "reads_raw_memory")
@@ -152,7 +152,7 @@ def pattern(name):
     return Setup(task=name, size=(22, 5, 3))
 
 
-@pytest.mark.parametrize("strategy", [Strategy(), Strategy(streams=3, chunks=4, priority=True, taper=60)])
+@pytest.mark.parametrize("strategy", [OverlapStrategy(), OverlapStrategy(streams=3, chunks=4, priority=True, taper=60)])
 def test_no_race_and_no_early_release(run, layer, strategy):
     for setup in [*map(pattern, PATTERNS), *map(layer, LAYERS)]:
         gpu = run(setup, strategy)
@@ -163,20 +163,20 @@ def test_no_race_and_no_early_release(run, layer, strategy):
 
 
 def test_inference_mode_hides_no_matmul_and_no_copy(run, layer):
-    gpu = run(layer("mlp"), Strategy(chunks=3), torch.inference_mode)
+    gpu = run(layer("mlp"), OverlapStrategy(chunks=3), torch.inference_mode)
     assert (gpu.faults, len(gpu.collectives)) == ([], 6)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_each_chunk_but_one_hides_behind_a_matmul_and_nothing_is_copied(run, name):
-    gpu = run(pattern(name), Strategy(chunks=4))
+    gpu = run(pattern(name), OverlapStrategy(chunks=4))
     assert sorted(len(gpu.beside(each)) for each in gpu.collectives) == [0, 1, 2, 3]
     assert gpu.faults == []
     assert len(gpu.launches) == 1 + 4 + 4  # the input, matmuls and collectives
 
 
 def test_an_unrelated_collective_runs_beside_the_matmuls_before_and_after_it(run, layer):
-    gpu = run(layer("unrelated"), Strategy())
+    gpu = run(layer("unrelated"), OverlapStrategy())
     assert [len(gpu.beside(each)) for each in gpu.collectives] == [2]
 
 
@@ -191,7 +191,7 @@ def test_an_unrelated_collective_runs_beside_the_matmuls_before_and_after_it(run
 )
 def test_the_detector_sees_a_missing_wait(run, monkeypatch, owner, method, name, fault):
     monkeypatch.setattr(owner, method, lambda *arguments: None)
-    assert fault in run(pattern(name), Strategy(streams=3, chunks=4)).faults
+    assert fault in run(pattern(name), OverlapStrategy(streams=3, chunks=4)).faults
 
 
 def test_an_error_in_a_chunk_leaves_the_callers_stream_current(monkeypatch):
@@ -199,7 +199,7 @@ def test_an_error_in_a_chunk_leaves_the_callers_stream_current(monkeypatch):
         if gpu.current is not gpu.main:
             raise MemoryError
 
-    gpu, strategy, task = Gpu(), Strategy(streams=3, chunks=4), load(pattern("matmul_all_reduce"), "cpu", 2)
+    gpu, strategy, task = Gpu(), OverlapStrategy(streams=3, chunks=4), load(pattern("matmul_all_reduce"), "cpu", 2)
     gpu.install(monkeypatch)
     scheduler = Scheduler(strategy, fails_on_the_second_stream, "cpu")
     scheduler.streams = streams.CudaStreams(strategy)
@@ -213,7 +213,7 @@ def test_an_error_in_a_chunk_leaves_the_callers_stream_current(monkeypatch):
 def test_sms_are_reserved_only_beside_a_collective(name, reserved):
     task, seen = load(pattern(name), "cpu", 2), []
     module, inputs = task.build("cpu"), task.draw("cpu")
-    strategy = Strategy(chunks=3, reserved_sms=16)
+    strategy = OverlapStrategy(chunks=3, reserved_sms=16)
     with Scheduler(strategy, lambda product, used: seen.append(used.reserved_sms), "cpu").running():
         module(*inputs)
     assert seen == reserved
@@ -221,7 +221,7 @@ def test_sms_are_reserved_only_beside_a_collective(name, reserved):
 
 def test_tapered_blocks_are_whole_tiles_that_cover_the_rows():
     def heights(rows, gathered=False, **levers):
-        blocks = Strategy(**levers).row_blocks(rows, gathered)
+        blocks = OverlapStrategy(**levers).row_blocks(rows, gathered)
         assert [0, *(each.stop for each in blocks)] == [*(each.start for each in blocks), rows]
         return [each.stop - each.start for each in blocks]
 
@@ -237,7 +237,7 @@ def test_tapered_blocks_are_whole_tiles_that_cover_the_rows():
 def test_a_module_with_its_own_streams_is_refused(monkeypatch):
     gpu = Gpu()
     gpu.install(monkeypatch)
-    ours = streams.CudaStreams(Strategy())
+    ours = streams.CudaStreams(OverlapStrategy())
     ours.require_main()
     gpu.set_stream(Stream(gpu))
     with pytest.raises(RuntimeError, match="stream of its own"):
@@ -248,7 +248,7 @@ def test_the_exported_module_stands_alone_and_guards_its_calls(tmp_path):
     task = load(pattern("all_gather_matmul"), "cpu", 2)
     clashes = "from __future__ import annotations\nfrom typing import *\n_share = Scheduler = len([])\n"
     task = task.model_copy(update={"source": clashes + task.source})
-    source = module_source(task, Export(strategy=Strategy(chunks=2), calls=["cpu float32[11, 5]"], note='"""'))
+    source = module_source(task, Export(strategy=OverlapStrategy(chunks=2), calls=["cpu float32[11, 5]"], note='"""'))
     assert "hotloop." not in source.partition("\nimport")[2] and "import triton" not in source
     Path(path := tmp_path / "kernel.py").write_text(source)
     spec = importlib.util.spec_from_file_location("kernel", path)

@@ -17,7 +17,7 @@ from hotloop.memory.events import read_events
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.load import PATTERNS
 from hotloop.tools.overlap.messages import RankError, Setup
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 from hotloop.tools.overlap.team import Team, Torchrun, follow
 
 
@@ -60,19 +60,19 @@ def test_users_modules_keep_their_results(judging, layer, name, pipelines):
     assert [site.kind for site in judge.sites] == pipelines
     assert {verdict.outcome for verdict in judge.measure_all(families(judge)).values()} == {"accepted"}
     if name == "mlp":
-        assert_right(judge, Strategy(chunks=4, taper=65))
-        assert_right(judge, Strategy(chunks=3, cuts="4+3+1"))
+        assert_right(judge, OverlapStrategy(chunks=4, taper=65))
+        assert_right(judge, OverlapStrategy(chunks=3, cuts="4+3+1"))
 
 
 def test_ranks_that_differ_are_not_chunked(judging, layer):
     judge = judging(layer("rank_zero_adds"))
     assert [len(survey.sites) for survey in judge.surveys] == [0, 1]
     assert Levers.of(judge).choices["chunks"] == [1]
-    assert judge.measure(Strategy()).accepted
+    assert judge.measure(OverlapStrategy()).accepted
 
 
 def test_a_wrong_schedule_is_rejected_when_timed_and_when_verified(judging, layer):
-    judge, strategy = judging(layer("blind_to_the_scheduler")), Strategy(chunks=2)
+    judge, strategy = judging(layer("blind_to_the_scheduler")), OverlapStrategy(chunks=2)
     verdicts = judge.measure_all([strategy])
     assert "output 0 [5, 37] is wrong" in verdicts[strategy].reason and len(verdicts[SERIAL].timing.candidate_us) == 3
     verdict = judge.verify(strategy)
@@ -81,7 +81,7 @@ def test_a_wrong_schedule_is_rejected_when_timed_and_when_verified(judging, laye
 
 def test_a_certificate_names_the_command_that_judges_it_again(judging, tmp_path):
     judge = judging(Setup(task="matmul_all_reduce", size=(74, 33, 41), dtype="fp32"))
-    certificate = judge.certify(Strategy(chunks=2), tmp_path / "kernel.py", plain=Strategy())
+    certificate = judge.certify(OverlapStrategy(chunks=2), tmp_path / "kernel.py", plain=OverlapStrategy())
     certificate.save(path := tmp_path / "certificate.json")
     assert certificate.verdict.accepted and certificate.verdict.timing.interval and len(certificate.verdict.cases) == 7
     assert [entry.name for entry in certificate.baselines.entries] == ["serial", "two streams"]
@@ -156,7 +156,7 @@ def test_a_leader_and_a_follower_share_a_store_as_under_torchrun():
         team.start()
         judge = OverlapJudge(team, team.open())
         judge.restart()
-        assert judge.measure(Strategy(chunks=2)).accepted
+        assert judge.measure(OverlapStrategy(chunks=2)).accepted
     follower.join(120)
     assert not follower.is_alive()
 
@@ -173,7 +173,7 @@ def test_the_command_searches_exports_and_then_recalls(tmp_path):
     result = json.loads(ran.stdout)
     assert (result["status"], result["origin"], result["world_size"]) == ("kept_baseline", "compiler", 2)
     assert result["measurements"] == 4 and len(result["race_us"]["serial"]) >= 6
-    assert f"strategy = {Strategy(**result['levers'])}" in Path(result["kernel"]).read_text()
+    assert f"strategy = {OverlapStrategy(**result['levers'])}" in Path(result["kernel"]).read_text()
     assert list(read_events(tmp_path / "events.jsonl"))[-1].kind == "run_ended"
     assert "2 strategies recalled from memory" in hotloop(*arguments).stdout
 

@@ -15,10 +15,10 @@ from hotloop.memory.events import BaselinesTimed, CandidateWritten
 from hotloop.tools.judge import Certificate
 from hotloop.tools.overlap.judge import OverlapJudge
 from hotloop.tools.overlap.messages import Joined, Setup, Site, Survey
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 
 LABEL = "one GPU, emulated communication"
-BEST = Strategy(chunks=10, priority=True, reserved_sms=24, taper=80)
+BEST = OverlapStrategy(chunks=10, priority=True, reserved_sms=24, taper=80)
 
 
 def valley(strategy):
@@ -80,7 +80,11 @@ def run(tmp_path):
 def test_it_finds_the_best_levers_and_labels_every_time(run, tmp_path):
     team, events = ScriptedTeam(), []
     result = run(team, events.append)
-    assert (result.status, Strategy(**result.levers), result.baseline) == ("improved", BEST, "two streams, 10 chunks")
+    assert (result.status, OverlapStrategy(**result.levers), result.baseline) == (
+        "improved",
+        BEST,
+        "two streams, 10 chunks",
+    )
     assert (result.speedup, result.speedup_serial, result.floor_us) == (2640 / 1600, 3000 / 1600, 1500)
     assert (tmp_path / "out" / "kernel.py").read_text() == f"# {BEST}"
     assert team.paces == [1500, 1500]  # the fresh process gets the same stand-in
@@ -95,12 +99,12 @@ def test_it_finds_the_best_levers_and_labels_every_time(run, tmp_path):
     "time_us, winner",
     [
         (lambda strategy: 1000.0 if strategy == SERIAL else 995.0, SERIAL),
-        (lambda strategy: 1000.0 if strategy == SERIAL else 800.0 - strategy.priority, Strategy()),
+        (lambda strategy: 1000.0 if strategy == SERIAL else 800.0 - strategy.priority, OverlapStrategy()),
     ],
 )
 def test_a_gain_within_the_interval_keeps_the_baseline(run, time_us, winner):
     result = run(ScriptedTeam(time_us))
-    assert (result.status, Strategy(**result.levers), result.speedup) == ("kept_baseline", winner, 1.0)
+    assert (result.status, OverlapStrategy(**result.levers), result.speedup) == ("kept_baseline", winner, 1.0)
     assert "not clearly faster" in result.reason
 
 
@@ -123,7 +127,7 @@ def test_a_wrong_leader_gives_way_and_is_not_recalled(run):
 def test_memory_serves_only_the_same_hardware_world_size_and_sizes(run):
     run(ScriptedTeam())
     again = ScriptedTeam()
-    assert (run(again).origin, set(again.timed)) == ("memory", {SERIAL, Strategy(chunks=10), BEST})
+    assert (run(again).origin, set(again.timed)) == ("memory", {SERIAL, OverlapStrategy(chunks=10), BEST})
     real = ScriptedTeam()
     real.setup = Setup(task="matmul_all_reduce")
     assert [run(team).origin for team in (real, ScriptedTeam(world_size=4))] == ["compiler"] * 2
@@ -176,8 +180,8 @@ def test_a_stored_strategy_outside_the_space_is_ignored():
     team = ScriptedTeam()
     team.start()
     space = Levers.of(OverlapJudge(team, team.open()))
-    knobs = Strategy(chunks=4, tile=SMALL_TILE, resident=1)._asdict() | {"priority": 1}
-    assert repr(space.read(knobs)) == repr(Strategy(chunks=4, priority=True, tile=SMALL_TILE, resident=1))
+    knobs = OverlapStrategy(chunks=4, tile=SMALL_TILE, resident=1)._asdict() | {"priority": 1}
+    assert repr(space.read(knobs)) == repr(OverlapStrategy(chunks=4, priority=True, tile=SMALL_TILE, resident=1))
     for change in [{"tile": "'); import os #"}, {"chunks": 10**9}, {"more": 1}, {"tile": ""}]:
         assert space.read(knobs | change) is None
     assert space.read(knobs | {"cuts": "9+9+9+1"}).cuts == "9+9+9+1"
@@ -204,7 +208,7 @@ def test_every_cut_keeps_all_rows():
     for shares in range(FEWEST_SHARES, MOST_SHARES + 1):
         found = [near for each in regular_cuts(shares) for near in (each, *nearby_cuts(each))]
         assert found and all(sum(each) == shares and min(each) > 0 for each in found)
-    blocks = Strategy(chunks=3, cuts="4+3+1").row_blocks
+    blocks = OverlapStrategy(chunks=3, cuts="4+3+1").row_blocks
     assert [each.stop for each in blocks(1030)] == [512, 896, 1030]
     assert [each.stop for each in blocks(1024, gathered=True)] == [128, 512, 1024]
 
@@ -215,11 +219,11 @@ def test_strategies_stored_without_a_taper_are_read():
     space = Levers.of(OverlapJudge(team, team.open()))
     stored = {"streams": 1, "chunks": 1, "priority": 0, "reserved_sms": 0, "tile": "", "resident": 0}
     assert space.read(stored) == SERIAL
-    assert space.read(stored | {"streams": 3, "chunks": 4}) == Strategy(streams=3, chunks=4)
+    assert space.read(stored | {"streams": 3, "chunks": 4}) == OverlapStrategy(streams=3, chunks=4)
 
 
 def test_no_time_is_under_the_hosts_and_the_hopeless_get_one_turn():
-    quick, slow = Strategy(chunks=2), Strategy(chunks=3)
+    quick, slow = OverlapStrategy(chunks=2), OverlapStrategy(chunks=3)
     team = ScriptedTeam({SERIAL: 90.0, quick: 50.0, slow: 200.0}.get)
     team.start()
     judge = OverlapJudge(team, team.open())
@@ -254,5 +258,5 @@ def test_memory_reads_back_all_that_a_quick_search_can_choose(device, rows):
     team.device = device
     team.start()
     judge = OverlapJudge(team, team.open())
-    chosen = Levers.of(judge, quick=True).sweep(Strategy(), "chunks")
+    chosen = Levers.of(judge, quick=True).sweep(OverlapStrategy(), "chunks")
     assert len(chosen) > 2 and [Levers.of(judge).read(each._asdict()) for each in chosen] == chosen

@@ -12,10 +12,10 @@ from statistics import median
 from hotloop.tasks import Task
 from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.results import Baseline, Baselines, CaseResult, Effort, Timing, Verdict, right_in
-from hotloop.tools.judge.timing import clock, speed
-from hotloop.tools.judge.timing.race import Side, compare, race, rounds
+from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.timing.race import PROCESS_BIAS, Side, compare, race, rounds
 from hotloop.tools.overlap.messages import Export, Occupancy, Parts, Prepared, RankError, Site, Survey
-from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, OverlapStrategy
 from hotloop.tools.overlap.team import Team
 
 EMULATED = {"cuda": "one GPU, emulated communication", "cpu": "one CPU process, emulated communication"}
@@ -25,7 +25,7 @@ _SWEEP_LAUNCHES, _RACE_LAUNCHES = 4, 8  # calls that show the host's time
 _HOPELESS = 1.15  # times the best of a sweep
 
 
-def name(strategy: Strategy) -> str:
+def name(strategy: OverlapStrategy) -> str:
     if strategy == SERIAL:
         return "serial"
     words = {
@@ -47,11 +47,13 @@ class OverlapJudge:
         if len({each.task_hash for each in surveys}) > 1:
             raise RankError("the ranks read different tasks: every machine needs the same file and flags")
         self.team, self.surveys, self.survey, self.effort = team, surveys, surveys[0], effort
-        self.verdicts: dict[Strategy, Verdict] = {}  # the latest of each, those of baselines too
-        self.occupancy: dict[Strategy, Occupancy | None] = {}
-        self.launch_us: dict[Strategy, float] = {}  # the host's time in one call on a GPU, which no time is under
-        self.device_us: dict[Strategy, list[float]] = {}  # every sample, before that rule
-        self._refusals: dict[Strategy, str] = {}
+        self.verdicts: dict[OverlapStrategy, Verdict] = {}  # the latest of each, those of baselines too
+        self.occupancy: dict[OverlapStrategy, Occupancy | None] = {}
+        self.launch_us: dict[
+            OverlapStrategy, float
+        ] = {}  # the host's time in one call on a GPU, which no time is under
+        self.device_us: dict[OverlapStrategy, list[float]] = {}  # every sample, before that rule
+        self._refusals: dict[OverlapStrategy, str] = {}
         self._paced_us: float | None = None
         self._case_seed = secrets.randbits(30)
         if ratio := team.setup.emulate:
@@ -96,16 +98,16 @@ class OverlapJudge:
         slowest = {part: [max(rank[part] for rank in ranks) for ranks in asked[1:]] for part in Parts.model_fields}
         return Parts(**{part: median(samples) for part, samples in slowest.items()})
 
-    def export(self, strategy: Strategy) -> str:
+    def export(self, strategy: OverlapStrategy) -> str:
         """The text of a module that applies it. Later calls of the strategy run from that text."""
         note = f"{self.team.world_size} ranks, {self.hardware}"
         export = Export(strategy=strategy, calls=sorted({each.call for each in self.surveys}), note=note)
         return self.team.ask(f"exporting {name(strategy)}", "export", export=export)[0]
 
-    def measure(self, strategy: Strategy) -> Verdict:
+    def measure(self, strategy: OverlapStrategy) -> Verdict:
         return self.measure_all([strategy])[strategy]
 
-    def measure_all(self, strategies: Sequence[Strategy]) -> dict[Strategy, Verdict]:
+    def measure_all(self, strategies: Sequence[OverlapStrategy]) -> dict[OverlapStrategy, Verdict]:
         """For a search: they take turns with serial, and each speedup is over it.
 
         Each one's first timed result is checked. One that is far behind gets no more turns.
@@ -122,7 +124,7 @@ class OverlapJudge:
             self.verdicts[strategy] = Verdict.timed(timing, median(sides[SERIAL].us) / median(timing.candidate_us))
         return {strategy: self.verdicts[strategy] for strategy in sides}
 
-    def verify(self, strategy: Strategy, plain: Strategy = SERIAL) -> Verdict:
+    def verify(self, strategy: OverlapStrategy, plain: OverlapStrategy = SERIAL) -> Verdict:
         """Every case, from its exported text, then a race with serial and with `plain`, which is checked alike."""
         self._case_seed = secrets.randbits(30)
         checked = {each: self._cases(each) for each in (strategy, plain) if each != SERIAL}
@@ -140,7 +142,7 @@ class OverlapJudge:
             self.verdicts[each] = verdict.model_copy(update={"cases": cases, "reason": reason})
         return self.verdicts[strategy]
 
-    def certify(self, strategy: Strategy, path: Path, plain: Strategy = SERIAL) -> Certificate:
+    def certify(self, strategy: OverlapStrategy, path: Path, plain: OverlapStrategy = SERIAL) -> Certificate:
         """All that `verify` does, in fresh processes. Writes the exported text to `path`."""
         self.restart()
         path.write_text(source := self.export(strategy), encoding="utf-8")
@@ -163,7 +165,7 @@ class OverlapJudge:
             command=shlex.join(["hotloop", "overlap", *team.setup.arguments(), f"--ranks={team.world_size}"]),
         )
 
-    def baselines(self, plain: Strategy = SERIAL) -> Baselines:
+    def baselines(self, plain: OverlapStrategy = SERIAL) -> Baselines:
         """Serial and `plain`, by their latest verdicts."""
         found = {name(each): self.verdicts[each] for each in (SERIAL, plain)}
         entries = tuple(
@@ -174,7 +176,7 @@ class OverlapJudge:
         fastest = min(times, key=times.__getitem__)
         return Baselines(entries=entries, fastest=fastest, fastest_us=times[fastest], eager_us=times[name(SERIAL)])
 
-    def race(self, strategies: Sequence[Strategy], rivals: int | None = None) -> dict[Strategy, Verdict]:
+    def race(self, strategies: Sequence[OverlapStrategy], rivals: int | None = None) -> dict[OverlapStrategy, Verdict]:
         """Until all, or the first `rivals`, are told apart or cannot be. Every result is checked.
 
         Each is compared with the fastest of those after it, and is improved only if it clearly beats them all.
@@ -199,7 +201,7 @@ class OverlapJudge:
                 timing = timing.model_copy(update={"interval": (low, timing.interval[1])})
             over_serial = timings[SERIAL].speedup if SERIAL in timings else None
             self.verdicts[strategy] = Verdict.timed(timing, timing.speedup, speedup_eager=over_serial)
-            if timing.speedup > speed.PROCESS_BIAS[device]:  # in a tie the simpler one stays
+            if timing.speedup > PROCESS_BIAS[device]:  # in a tie the simpler one stays
                 fastest = strategy
         return {strategy: self.verdicts[strategy] for strategy in sides}
 
@@ -207,7 +209,7 @@ class OverlapJudge:
     def _method(self) -> str:
         return f"{clock.method(self.team.device, drain=False)}, on the slowest rank"
 
-    def _cases(self, strategy: Strategy) -> tuple[CaseResult, ...]:
+    def _cases(self, strategy: OverlapStrategy) -> tuple[CaseResult, ...]:
         """The judge's cases, each as the worst rank saw it, up to the first failure."""
         self.export(strategy)
         results: list[CaseResult] = []
@@ -228,7 +230,7 @@ class OverlapJudge:
         self._paced_us = communication_us
         self.team.ask("pacing", "pace", communication_us=communication_us, collectives=self.survey.collectives)
 
-    def _prepare(self, strategy: Strategy) -> str:
+    def _prepare(self, strategy: OverlapStrategy) -> str:
         """Why it cannot run, if so."""
         if strategy not in self._refusals:
             answers = self.team.ask(f"compiling {name(strategy)}", "prepare", strategy=strategy)
@@ -239,14 +241,14 @@ class OverlapJudge:
                 self._warm(strategy, _SWEEP_LAUNCHES)
         return self._refusals[strategy]
 
-    def _warm(self, strategy: Strategy, calls: int) -> None:
+    def _warm(self, strategy: OverlapStrategy, calls: int) -> None:
         answers = self.team.ask(f"warming {name(strategy)}", "warm", strategy=strategy, calls=calls)
         self.launch_us[strategy] = max(answers)
 
-    def _sides(self, strategies: Sequence[Strategy], check_all: bool) -> dict[Strategy, Side]:
+    def _sides(self, strategies: Sequence[OverlapStrategy], check_all: bool) -> dict[OverlapStrategy, Side]:
         """From here on, one of them has a verdict only if it is refused or wrong."""
 
-        def call(strategy: Strategy) -> float:
+        def call(strategy: OverlapStrategy) -> float:
             check = strategy != SERIAL and (check_all or not sides[strategy].us)
             terms = {"strategy": strategy, "seed": secrets.randbits(30), "check": check}
             answers = self.team.ask(f"timing {name(strategy)}", "time", **terms)

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from hotloop.tasks import TaskError
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 from hotloop.tools.target import Device
 
 STAND_IN_BLOCKS = 16  # NCCL's usual footprint on an H100
@@ -116,6 +116,6 @@ class Parts(Message):
 
 
 class Export(Message):
-    strategy: Strategy
+    strategy: OverlapStrategy
     calls: list[str]
     note: str  # where it was measured

@@ -10,12 +10,12 @@ from triton.runtime.errors import OutOfResources
 from hotloop.tools.overlap.messages import Occupancy, Prepared
 from hotloop.tools.overlap.runtime.operations import Product
 from hotloop.tools.overlap.runtime.shaped import compile_matmul, matmul_arguments, suits_triton
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 
 _DRIVER_BYTES = 1024  # of shared memory, that the driver adds to each block
 
 
-def confirm(products: Sequence[Product], strategy: Strategy) -> Prepared:
+def confirm(products: Sequence[Product], strategy: OverlapStrategy) -> Prepared:
     """Compiles and loads each matmul before any collective waits on it. The occupancy is that of the largest."""
     occupancy = None
     for product in sorted(filter(suits_triton, products), key=lambda each: each.x.numel() * each.w.shape[1]):

@@ -28,7 +28,7 @@ from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, Rank
 from hotloop.tools.overlap.runtime.drop_in import Overlapped, describe_call
 from hotloop.tools.overlap.runtime.operations import Product, library_matmul
 from hotloop.tools.overlap.runtime.scheduler import Matmul
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 from hotloop.tools.overlap.stand_in import StandIn
 from hotloop.tools.overlap.subject import Subject
 from hotloop.tools.overlap.survey import OperatorLog, SiteFinder
@@ -63,7 +63,7 @@ class Rank:
         )
 
     @validate_call
-    def compile_ahead(self, strategies: list[Strategy]) -> None:
+    def compile_ahead(self, strategies: list[OverlapStrategy]) -> None:
         """The Triton kernels of the bfloat16 patterns at round sizes. Launches nothing, so it needs no device lock."""
         from hotloop.tools.overlap.occupancy import confirm
         from hotloop.tools.overlap.stand_in_kernel import compile_ahead
@@ -78,7 +78,7 @@ class Rank:
     def open(self, setup: Setup) -> Survey:
         self._task = task = load(setup, self._device, self._seat.world_size)
         self._subject = subject = Subject(task, self._seat.rank, setup.seed, self._on_any_rank)
-        self._modules: dict[Strategy, Callable[..., Any]] = {SERIAL: subject.module}
+        self._modules: dict[OverlapStrategy, Callable[..., Any]] = {SERIAL: subject.module}
 
         self._operators = operators = OperatorLog(self._device)
         inputs = subject.fill(subject.own)
@@ -119,7 +119,7 @@ class Rank:
         self._stand_in.pace(communication_us, collectives)
 
     @validate_call
-    def prepare(self, strategy: Strategy) -> Prepared:
+    def prepare(self, strategy: OverlapStrategy) -> Prepared:
         """Calls no collective, so one rank can refuse alone."""
         matmul: Matmul = library_matmul
         prepared = Prepared()
@@ -145,7 +145,7 @@ class Rank:
         return source
 
     @validate_call
-    def warm(self, strategy: Strategy, calls: int) -> float:
+    def warm(self, strategy: OverlapStrategy, calls: int) -> float:
         """A first call loads kernels and allocates. On a GPU, so many more show how long the host takes to launch it.
 
         They follow each other as in a model, since a host that has just waited for the device is several times slower.
@@ -164,7 +164,7 @@ class Rank:
         return min(launches_us, default=0.0)
 
     @validate_call
-    def time(self, strategy: Strategy, seed: int, check: bool) -> RankTime:
+    def time(self, strategy: OverlapStrategy, seed: int, check: bool) -> RankTime:
         """Its values are new, so no memory that it fails to write can hold the right answer."""
         subject, case = self._subject, cases.fresh_case(seed)
         inputs = subject.fill(case)
@@ -177,7 +177,7 @@ class Rank:
         return Parts(compute_us=compute.us, communication_us=communication.us)
 
     @validate_call
-    def verify(self, strategy: Strategy, seed: int, effort: Effort, index: int) -> CaseResult | None:
+    def verify(self, strategy: OverlapStrategy, seed: int, effort: Effort, index: int) -> CaseResult | None:
         """One of the judge's cases, or None after the last."""
         subject = self._subject
         has_weights = self._on_any_rank(bool(subject.module.state_dict()))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from hotloop.tools.overlap.messages import Site
 from hotloop.tools.overlap.runtime.operations import Collective, Product, as_collective, as_product, library_matmul
 from hotloop.tools.overlap.runtime.scheduler import Scheduler
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 
 
 class OperatorLog(TorchDispatchMode):
@@ -60,7 +60,7 @@ class SiteFinder(Scheduler):
     """Notes each pipeline and runs it as one chunk, which is safe even if the ranks do not agree on them."""
 
     def __init__(self, device: str) -> None:
-        super().__init__(Strategy(chunks=2), library_matmul, device)
+        super().__init__(OverlapStrategy(chunks=2), library_matmul, device)
         self.sites: list[Site] = []
         self._seen = 0
 

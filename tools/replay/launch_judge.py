@@ -30,9 +30,9 @@ from hotloop.tools.judge.results import (
     Timing,
     Verdict,
 )
-from hotloop.tools.judge.timing import clock, speed
+from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.lock import lock_for
-from hotloop.tools.judge.timing.race import Side, compare, race
+from hotloop.tools.judge.timing.race import MIN_ROUNDS, Side, compare, race
 from hotloop.tools.judge.worker.remote import Remote, Workers
 from hotloop.tools.partition import Unfit
 from hotloop.tools.replay import recording, storages
@@ -120,7 +120,7 @@ class LaunchJudge:
             with self._lock.hold():
                 for case in every_case:
                     self._check(variant, case)
-                ours, theirs = self._race([variant, self.original], speed.MIN_ROUNDS if interpreted else "normal")
+                ours, theirs = self._race([variant, self.original], MIN_ROUNDS if interpreted else "normal")
         except Rejected as rejected:
             return Verdict(outcome=rejected.outcome, reason=rejected.reason)
         timing = compare(ours, theirs, device, self._method, "original")

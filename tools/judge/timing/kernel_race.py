@@ -14,7 +14,7 @@ from hotloop.tools.judge.accuracy.rule import Errors, errors, passes
 from hotloop.tools.judge.bench import Bench
 from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Baselines, Effort, Rejected, Timing
-from hotloop.tools.judge.timing import clock, speed
+from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.race import Side, compare, race
 from hotloop.tools.judge.worker.messages import Ran
 from hotloop.tools.judge.worker.remote import Remote
@@ -22,6 +22,8 @@ from hotloop.tools.judge.worker.remote import Remote
 _LATE_US = 40.0  # beyond what the baseline takes to find the device idle
 _DISTURBED = {"cuda": 1.1, "cpu": 1.5}  # the baseline in a race, over its time alone
 _TRIES = 3
+_LAUNCH_US = 200.0  # the most that starting from an idle device adds
+_CALL_SLACK_US = {"cuda": 300.0, "cpu": 1000.0}
 
 
 class _Calls:
@@ -106,7 +108,7 @@ def _slowdown(device: str, theirs: _Calls, baselines: Baselines, trusted: bool) 
     """Beyond what drift explains. It is not credited: a stranger's kernel could cause it on its rival's turn."""
     if trusted and device == "cpu":  # whose speed drifts by far more, and for both sides
         return 1.0
-    return max(1.0, median(theirs.us) / (_DISTURBED[device] * baselines.fastest_us + speed.LAUNCH_US * (not trusted)))
+    return max(1.0, median(theirs.us) / (_DISTURBED[device] * baselines.fastest_us + _LAUNCH_US * (not trusted)))
 
 
 def _check(
@@ -129,11 +131,23 @@ def _timing(device: str, ours: _Calls, theirs: _Calls, baselines: Baselines, tru
     rival_us = [us / slowdown for us in theirs.us]
     if not trusted:
         overheads_us = [wall - us for wall, us in zip(theirs.wall_us, theirs.us, strict=True)]
-        own_clock = speed.by_own_clock(ours.us, ours.wall_us, overheads_us, device)
+        own_clock = _by_own_clock(ours.us, ours.wall_us, overheads_us, device)
     candidate_us = own_clock or ours.us
     check_limit(median(candidate_us), baselines)
     timing = compare(candidate_us, rival_us, device, clock.method(device, not trusted, ours.replay), baselines.fastest)
     return timing.model_copy(update={"clock": "judge"}) if own_clock else timing
+
+
+def _by_own_clock(
+    claimed_us: Sequence[float], wall_us: Sequence[float], overheads_us: Sequence[float], device: str
+) -> list[float] | None:
+    """The judge's own figures, if even the quickest round trip was too long for what the worker claims.
+
+    `overheads_us` is what the same round trips added to the baseline's times.
+    """
+    overhead = median(overheads_us)
+    at_least = min(wall_us) - 1.25 * overhead - _CALL_SLACK_US[device]
+    return [wall - overhead for wall in wall_us] if at_least > 1.1 * median(claimed_us) else None
 
 
 def check_limit(us: float, baselines: Baselines) -> None:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tools.export.runtime.drop_in import DropIn
 from hotloop.tools.overlap.runtime.scheduler import Matmul, Scheduler
-from hotloop.tools.overlap.runtime.strategy import SERIAL, Strategy
+from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 
 
 def describe_call(inputs: Any) -> str:
@@ -18,7 +18,7 @@ def describe_call(inputs: Any) -> str:
 
 
 class Overlapped(DropIn):
-    strategy: ClassVar[Strategy]
+    strategy: ClassVar[OverlapStrategy]
     matmul: ClassVar[Matmul]
     device_type: ClassVar[str]
     world_size: ClassVar[int]

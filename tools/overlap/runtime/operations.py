@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, ReduceScatterOptions
 
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 
 _RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")  # in torch 2.13
 GROUP_METHODS = {
@@ -80,7 +80,7 @@ class Product(NamedTuple):
             (torch.addmm if x.dim() == 2 else torch.baddbmm)(bias, x, w, out=out)
 
 
-def library_matmul(product: Product, strategy: Strategy) -> None:
+def library_matmul(product: Product, strategy: OverlapStrategy) -> None:
     if not strategy.reserved_sms:
         return product.run()
     # PyTorch passes its SM carve-out on to cuBLASLt only, where it is a hint.

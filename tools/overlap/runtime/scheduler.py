@@ -25,10 +25,10 @@ from hotloop.tools.overlap.runtime.pipelines import (
     matmul_reduce_scatter,
     restore_rank_order,
 )
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 from hotloop.tools.overlap.runtime.streams import CudaStreams, Streams, Wait
 
-Matmul = Callable[[Product, Strategy], None]
+Matmul = Callable[[Product, OverlapStrategy], None]
 
 _PIPELINES = {"all_reduce": matmul_all_reduce, "reduce_scatter": matmul_reduce_scatter, "all_gather": all_gather_matmul}
 _READS_NO_VALUES = {
@@ -63,7 +63,7 @@ class _ChunkOrder(NamedTuple):
 
 
 class Scheduler(TorchDispatchMode):
-    def __init__(self, strategy: Strategy, matmul: Matmul, device: str) -> None:
+    def __init__(self, strategy: OverlapStrategy, matmul: Matmul, device: str) -> None:
         super().__init__()
         self._strategy = strategy
         self._matmul = matmul

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.backends.nvidia.compiler import CUDAOptions
 
 from hotloop.tools.overlap.runtime.operations import Product, library_matmul
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 
 TRITON_DTYPES = (torch.bfloat16, torch.float16)  # float32 would need split precision to match PyTorch's accuracy
 
@@ -74,7 +74,7 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
         tl.store(out_tile, total.to(out.dtype.element_ty), (rows[:, None] < m) & (columns[None, :] < n))
 
 
-def triton_matmul(product: Product, strategy: Strategy) -> None:
+def triton_matmul(product: Product, strategy: OverlapStrategy) -> None:
     if not suits_triton(product):
         return library_matmul(product, strategy)
     x, w, bias, out = product
@@ -98,7 +98,7 @@ def suits_triton(product: Product) -> bool:
     return product.x.dtype in TRITON_DTYPES and steps_fit and (product.bias is None or product.bias.is_contiguous())
 
 
-def matmul_arguments(product: Product, strategy: Strategy) -> tuple[list[Any], int]:
+def matmul_arguments(product: Product, strategy: OverlapStrategy) -> tuple[list[Any], int]:
     """With the number of tiles."""
     x, w, bias, out = product
     if x.dim() == 2:
@@ -111,7 +111,7 @@ def matmul_arguments(product: Product, strategy: Strategy) -> tuple[list[Any], i
     return [*tensors, batches, m, n, k, *strides, bias is not None, k % depth != 0, rows, columns, depth], tiles
 
 
-def compile_matmul(arguments: Sequence[Any], strategy: Strategy, sm_shared_bytes: int) -> Any:
+def compile_matmul(arguments: Sequence[Any], strategy: OverlapStrategy, sm_shared_bytes: int) -> Any:
     *_, stages, warps = map(int, strategy.tile.split("x"))
     # The driver adds 1 KB to each block, so an exact share is the least that keeps one more block out.
     padded_bytes = sm_shared_bytes // (strategy.resident + 1) if strategy.resident else 0

@@ -8,7 +8,7 @@ TILE_ROWS = 128
 EVEN = 100
 
 
-class Strategy(NamedTuple):
+class OverlapStrategy(NamedTuple):
     streams: int = 2  # 1 is the code as written; 2 adds a stream for collectives; 3 gives chunks two streams in turn
     chunks: int = 1  # row blocks of a matmul that feeds a collective, or that a collective feeds
     priority: bool = False  # collectives get a stream of high priority
@@ -38,4 +38,4 @@ def _row_blocks(rows: int, chunks: int, taper: int, cuts: str, mirrored: bool) -
     return tuple(slice(start, stop) for start, stop in pairwise(edges))
 
 
-SERIAL = Strategy(streams=1)
+SERIAL = OverlapStrategy(streams=1)

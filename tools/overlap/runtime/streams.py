@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from hotloop.tools.overlap.runtime.operations import Collective
-from hotloop.tools.overlap.runtime.strategy import Strategy
+from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 
 Wait = Callable[[], object]  # called once; what is queued afterwards sees one collective's result
 
@@ -38,7 +38,7 @@ class CudaStreams(Streams):
     Stream contexts, `current_stream` and new events each cost the host about as much as a launch, so chunks use none.
     """
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: OverlapStrategy) -> None:
         self._device = device = torch.cuda.current_device()
         self._main = self._current = torch.cuda.current_stream(device)
         self._link = _side_stream(device, "link", -1 if strategy.priority else 0)
