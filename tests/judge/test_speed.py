@@ -16,6 +16,7 @@ from hotloop.tools.judge.timing import clock, kernel_race, roofline
 from hotloop.tools.judge.timing.lock import DeviceLock
 from hotloop.tools.judge.timing.race import decided, interval
 from hotloop.tools.judge.worker.entry import Session, _describe
+from hotloop.tools.target import H100
 
 SLOW = Op("torch.rand(8, 8)", "import time\ntime.sleep(0.03)\nreturn x + 1")
 
@@ -107,6 +108,7 @@ def test_a_disturbed_copy_does_not_raise_a_gpus_floor(monkeypatch):
     monkeypatch.setattr(torch, "ones", lambda *size, device: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(roofline, "detect", lambda device: H100)
     monkeypatch.setattr(driver, "peak_bytes_per_s", lambda: 3e12)
     monkeypatch.setattr(driver, "clock_hz", lambda: 2e9)
     monkeypatch.setattr(roofline, "_best_s", lambda call, device: 1.0)
