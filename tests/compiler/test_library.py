@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw
 from torch.testing import assert_close
 
+from hotloop.evals.differential.backends import run_here
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Illegal
@@ -87,3 +88,17 @@ def test_one_product_goes_to_the_library_and_the_other_stays_ours(interpreter):
     assert built.library_ops == ("aten.einsum.default",) and "tl.dot" in built.source
     assert_close(interpreter.run(built.source, inputs)[0], mlp(*inputs), atol=1e-4, rtol=1e-5)
     assert show(Script(trace.lowered.program).then(*map(parse_move, built.recipe.moves)).program) == built.ir
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("choices", [("library", "shared"), ("64x64x64x3x4x0x1", "library"), ("library", "library")])
+def test_on_a_gpu_libraries_and_our_kernels_take_turns(choices):
+    def network(x, filters, w):
+        return F.linear(F.conv2d(x, filters, padding=1).relu().flatten(2), w).tanh()
+
+    x, filters, w = (each.cuda().bfloat16() for each in draw((4, 16, 16, 16), (32, 16, 3, 3), (64, 256)))
+    inputs = [x, filters / 12, w / 16]
+    knobs = {"arithmetic": "f16", "product1": choices[0], "product2": choices[1]}
+    built = compiler.build(compiler.trace(Function(network), inputs), H100, knobs)
+    assert len(built.library_ops) == choices.count("library")
+    assert_close(run_here(built.source, inputs)[0], network(*inputs), atol=0.03, rtol=0.03)
