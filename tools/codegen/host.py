@@ -1,7 +1,7 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
 import importlib.util
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
 from hotloop.tools.ir.call import ASSUMPTION, Call
 from hotloop.tools.ir.canonical import Canonical, canonical
-from hotloop.tools.ir.donation import spends
+from hotloop.tools.ir.donation import donates
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
 from hotloop.tools.ir.text import show_expr
@@ -71,7 +71,7 @@ def functions(
     lines: list[str | KernelLaunch] = []
     for step in steps:
         if isinstance(step, Call):
-            lines += _call(program, replace(step, op="aten.addmm_.default") if spends(program, step) else step, inputs)
+            lines += _call(program, replace(step, op="aten.addmm_.default") if donates(program, step) else step, inputs)
         else:
             written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
             lines += [f"{name} = {_allocation(program.buffers[name])}" for name in written if name not in ready]
@@ -80,14 +80,14 @@ def functions(
         last = (name for name in step.reads | step.writes if last_use[name] is step and name not in kept)
         if (done := sorted(name for name in last if name in program.stored)) and step is not steps[-1]:
             lines.append(f"del {', '.join(done)}")
-    run = _function("run", program, device, [*lines, f"return {_tuple(program.outputs)}"])
+    run = _function("run", program, device, [*lines, f"return {tuple_of(program.outputs)}"])
     return (run,) if program.assumes else (results_like(program, device), run)
 
 
 def results_like(program: Program, device: str) -> HostFunction:
     """A function that takes what `run` does and only allocates the results, which is all that tracing needs."""
     blanks = [_allocation(program.buffers[name]) for name in program.outputs]
-    return _function("results_like", program, device, [f"return {_tuple(blanks)}"])
+    return _function("results_like", program, device, [f"return {tuple_of(blanks)}"])
 
 
 def _function(title: str, program: Program, device: str, body: Sequence[str | KernelLaunch]) -> HostFunction:
@@ -96,7 +96,8 @@ def _function(title: str, program: Program, device: str, body: Sequence[str | Ke
     return HostFunction(title, program.inputs, (*head, *body))
 
 
-def _tuple(items: Sequence[str]) -> str:
+def tuple_of(parts: Iterable[str]) -> str:
+    items = list(parts)
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
@@ -106,7 +107,7 @@ def in_python(size: int | Expr) -> str:
 
 def _allocation(buffer: Buffer) -> str:
     kind = f"dtype=torch.{TORCH_DTYPES[buffer.dtype]}, device=device"
-    shape, strides = (_tuple([*map(in_python, part)]) for part in (buffer.actual_shape, buffer.actual_strides))
+    shape, strides = (tuple_of(map(in_python, part)) for part in (buffer.actual_shape, buffer.actual_strides))
     if not buffer.contiguous:
         return f"torch.empty_strided({shape}, {strides}, {kind})"
     return f"torch.empty({shape[1:-1].rstrip(',') or '()'}, {kind})"  # a tuple takes torch longer to read

@@ -20,7 +20,7 @@ class Kernel:
     helpers: frozenset[str]  # those of the back end's prelude that it calls
     signature: tuple[str | int, ...] = ()  # for Triton: the dtype of each tensor, then the bound of each size
     options: tuple[tuple[str, int], ...] = ()  # the keywords of each launch
-    checks: bool = False  # it tests indices that come from data
+    checks: bool = False  # for C: it returns whether an index from data was out of range
     functions: tuple[tuple[str, str], ...] = ()  # the name and text of others that it calls
 
     @property

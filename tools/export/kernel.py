@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
@@ -16,6 +16,7 @@ from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tasks.formats.syntax import SourceFile
 from hotloop.tasks.reads import check
+from hotloop.tools.codegen.host import tuple_of
 from hotloop.tools.codegen.module import BUILTINS, ENTRIES
 from hotloop.tools.compiler import Built
 from hotloop.tools.export.call import layout, literal, verified_call
@@ -133,8 +134,8 @@ def _wrapper(
         names=tuple(call.names),
         defaults=call.defaults,
         nesting=call.nesting,
-        leaves=_tuple(leaf.expression for leaf in call.leaves),
-        tensors=_tuple(f"values[{place}]" for place in tensors),
+        leaves=tuple_of(leaf.expression for leaf in call.leaves),
+        tensors=tuple_of(f"values[{place}]" for place in tensors),
         scalars=[(at, leaf.name, literal(leaf.value)) for at, leaf in enumerate(call.leaves) if at not in tensors],
         expected=[
             *((leaf.name, layout(leaf.value, _varying(task, place))) for place, leaf in tensors.items()),
@@ -146,9 +147,9 @@ def _wrapper(
             for place, leaf in tensors.items()
             if place not in distinct
         ],
-        written=_tuple(f"values[{place}]" for place in distinct if place in task.mutates).removeprefix("()"),
-        unwritten=_tuple(f"values[{place}]" for place in distinct if place not in task.mutates),
-        written_state=_tuple(code for name, code in state.items() if name in task.mutates).removeprefix("()"),
+        written=tuple_of(f"values[{place}]" for place in distinct if place in task.mutates).removeprefix("()"),
+        unwritten=tuple_of(f"values[{place}]" for place in distinct if place not in task.mutates),
+        written_state=tuple_of(code for name, code in state.items() if name in task.mutates).removeprefix("()"),
         versioned=[place for place, argument in enumerate(built.arguments) if argument.key in announced],
         facts=[BANNED_WORDS.sub(lambda word: f"\\x{ord(word[0][0]):x}{word[0][1:]}", fact) for fact in facts],
         digests=call.digests,
@@ -159,11 +160,6 @@ def _wrapper(
 
 def _varying(task: Task, place: int) -> dict[int, str]:
     return {axis: dim.name for dim in task.dims for at, axis in dim.axes if at == place}
-
-
-def _tuple(items: Iterable[str]) -> str:
-    items = list(items)
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _op(task: Task, built: Built) -> _Op:

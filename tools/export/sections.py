@@ -25,7 +25,8 @@ class Section:
     def of(script: SourceFile) -> "Section":
         """Takes the script apart."""
         script.body = [statement for statement in script.body if not is_docstring(statement)]
-        defined, mentioned, imports = script.defined(), frozenset(script.mentioned()), script.take_future_imports()
+        defined, mentioned = script.defined(), frozenset(script.mentioned())
+        imports = script.take_future_imports()
         while script.body and is_import(script.body[0]):
             imports.append(script.body.pop(0))
         return Section(tuple(map(ast.unparse, imports)), script.render(), defined, mentioned)

@@ -6,7 +6,7 @@ from hotloop.tools.ir.program import Program
 AS_MATRIX = "{}.flatten(0, -2)"
 
 
-def spends(program: Program, call: Call) -> bool:
+def donates(program: Program, call: Call) -> bool:
     """Whether the call adds a product to a whole temporary that nothing needs afterwards, under any name."""
     if call.op != "aten.addmm.default":
         return False

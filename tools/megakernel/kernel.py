@@ -82,20 +82,15 @@ class Megakernel:
         # The driver refuses a cooperative launch that cannot be resident.
         options += [("launch_cooperative_grid", self.static), *ASSERTING]
         dtypes = [*(self.plan.program.buffers[each].dtype for each in self.tensors), *(d for d, _ in self.own.values())]
-        tail = self._tail()
-        functions = [*device.functions(self.helpers), *{each.name: each.text for each in self.functions}.items()]
-        return Kernel(
-            name, JIT, tail, frozenset(self.helpers), tuple(dtypes), tuple(options), functions=tuple(functions)
-        )
+        tail = self._tail()  # this finds the helpers
+        functions = (*device.functions(self.helpers), *{each.name: each.text for each in self.functions}.items())
+        return Kernel(name, JIT, tail, frozenset(self.helpers), tuple(dtypes), tuple(options), functions=functions)
 
     def _tail(self) -> str:
-        plan, buffers = self.plan, self.plan.program.buffers
-        types = [f"{tensor}:~{buffers[tensor].dtype}{list(buffers[tensor].shape)}" for tensor in self.tensors]
-        types += [f"{tensor}:~{dtype}[{size}]" for tensor, (dtype, size) in self.own.items()]
-        listed = textwrap.fill("  ".join(each.replace(" ", "~") for each in types), _WIDTH).replace("~", " ")
-        how = "take them in turn" if self.static else "take the next when free"
-        lines = [f'"""{len(plan.stages)} kernels as {plan.tasks} tasks. {self.programs} programs {how}.', ""]
-        lines += [*listed.splitlines(), '"""', f"failed = {self.counters}_ptr + {FAILED}".removesuffix(" + 0")]
+        """The kernel's text after its name."""
+        plan, how = self.plan, "take them in turn" if self.static else "take the next when free"
+        lines = [f'"""{len(plan.stages)} kernels as {plan.tasks} tasks. {self.programs} programs {how}."""']
+        lines.append(f"failed = {self.counters}_ptr + {FAILED}".removesuffix(" + 0"))
         lines += ["first = 0  # the number of the stage's first task"] * (self.timed or not self.static)
         lines.append(f"tile = {'tl.program_id(0)' if self.static else self._ticket()}")
         kinds = [(function.name, *_pattern(stage)) for function, stage in zip(self.functions, plan.stages, strict=True)]

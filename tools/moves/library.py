@@ -7,7 +7,7 @@ from string import ascii_letters
 from hotloop.tools.ir.call import Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import Contraction, contraction
-from hotloop.tools.ir.donation import AS_MATRIX, spends
+from hotloop.tools.ir.donation import AS_MATRIX, donates
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
 from hotloop.tools.ir.program import FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
@@ -108,7 +108,7 @@ class Accumulate(Move):
         if program.writers(call.reads, program.position(call), program.position(nest)):
             raise Illegal(f"an operand of {call.targets[0]} is overwritten before {self.at}")
         direct, adding = _adding(program, nest, call, start)
-        if spends(direct, adding):
+        if donates(direct, adding):
             return direct
 
         copy = fresh(f"{start}_copy", program.buffers)

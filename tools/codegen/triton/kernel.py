@@ -60,9 +60,7 @@ class TritonWriter:
         options = (("num_warps", self.nest.warps), ("enable_fp_fusion", True), *ASSERTING * checks)
         dtypes = [self.program.buffers[tensor].dtype for tensor in self.tensors]
         signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes))
-        kernel = replace(
-            self._function(name, [*self.pointers, *sizes]), signature=signature, options=options, checks=checks
-        )
+        kernel = replace(self._function(name, [*self.pointers, *sizes]), signature=signature, options=options)
         return KernelLaunch(kernel, self.tensors, sizes, in_python(programs(self.nest, self.needed)))
 
     def _function(self, name: str, arguments: Sequence[str]) -> Kernel:
