@@ -160,6 +160,11 @@ def read_events(path: Path) -> Iterator[Event]:
                     raise
 
 
+def last_run(folder: Path) -> list[Event]:
+    events = list(read_events(folder / "events.jsonl"))
+    return [event for event in events if event.run == events[-1].run]
+
+
 def phase_seconds(events: Sequence[Event]) -> dict[str, float]:
     """Wall time by phase. Time that parallel writers share counts once. `judge.*` divides the judge's part again."""
     seconds: dict[str, float] = {}

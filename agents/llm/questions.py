@@ -13,7 +13,7 @@ from hotloop.agents.search.budget import Budget, Stopped
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import read_result
-from hotloop.memory.events import CandidateJudged, CandidateWritten, Event, EventLog, Notice, read_events
+from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, Notice, last_run
 from hotloop.tasks import TaskError
 
 MOST_VERDICTS = 40
@@ -23,7 +23,7 @@ def ask_about(folder: Path, question: str, options: Options, stop: threading.Eve
     """The model sees the result, the verdicts and the best kernel of the run that last ended in `folder`."""
     if (result := read_result(folder)) is None:
         raise TaskError(f"{folder} holds no finished run")
-    events = _last_run(folder)
+    events = last_run(folder)
     names = {event.candidate: event.strategy for event in events if isinstance(event, CandidateWritten)}
     latest = {event.candidate: event for event in events if isinstance(event, CandidateJudged)}
     ranked = sorted(latest.values(), key=lambda event: (event.stage != "certified", -(event.speedup or 0.0)))
@@ -44,7 +44,7 @@ def ask(folder: Path, messages: Messages, options: Options, stop: threading.Even
         raise TaskError("a question needs a model: name one with --model")
     sources.check(options.model, options.api_base)
     with own_folder(folder):
-        earlier = _last_run(folder)
+        earlier = last_run(folder)
         log = EventLog(folder / "events.jsonl", earlier[-1].run if earlier else "questions")
         budget = Budget(
             options.model_copy(update={"max_gpu_time": None}), log, stop or threading.Event(), time.monotonic()
@@ -55,11 +55,6 @@ def ask(folder: Path, messages: Messages, options: Options, stop: threading.Even
         except (NoReply, Stopped) as silence:
             fixes = (event.text for event in log.events[len(earlier) :] if isinstance(event, Notice))
             raise TaskError(next(fixes, f"the model gave no answer: {silence}")) from None
-
-
-def _last_run(folder: Path) -> list[Event]:
-    events = list(read_events(folder / "events.jsonl"))
-    return [event for event in events if event.run == events[-1].run]
 
 
 def _verdict(event: CandidateJudged) -> str:

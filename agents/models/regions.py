@@ -14,7 +14,7 @@ from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
 from hotloop.agents.search.workbench import Workbench
-from hotloop.memory.events import CandidateJudged, Listener, read_events
+from hotloop.memory.events import CandidateJudged, Listener, last_run
 from hotloop.memory.files import StorageError
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.capture import recorded
@@ -51,8 +51,7 @@ def remix_region(
     try:
         task = region_task(spot.key, spot.source, inputs[0], run_folder)
         result = search(task, options, bench, run_folder, listener, started, whole_baselines=True)  # Inductor may win
-        events = list(read_events(run_folder / "events.jsonl"))
-        judged = [event for event in events if isinstance(event, CandidateJudged) and event.run == events[-1].run]
+        judged = [event for event in last_run(run_folder) if isinstance(event, CandidateJudged)]
         raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
         winner, reason = _winner(task, result, raced, inputs[1:], options, bench)
     except StorageError:

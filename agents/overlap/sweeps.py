@@ -46,7 +46,7 @@ class Sweeps:
                     self.seed_leaders.setdefault(group, []).append(best)
         leaders = [each for group in self.seed_leaders.values() for each in group if not is_baseline(each)]
         self.measure(leaders, "the leaders of all seeds")
-        leaders = [each for each in self.standings() if each in leaders]
+        leaders = [each for each in self.ranked(baselines=False) if each in leaders]
         self._taper(leaders[:TAPERED])
         for leader in leaders[: LEADERS[self._effort]]:
             self._tune(leader)
@@ -73,12 +73,10 @@ class Sweeps:
         else:
             self.times_us[strategy] = time_us
 
-    def standings(self) -> list[OverlapStrategy]:
-        return sorted(self.times_us, key=self.times_us.__getitem__)
-
     def ranked(self, baselines: bool) -> list[OverlapStrategy]:
         """Those with two plain streams, or the tuned ones."""
-        return [each for each in self.standings() if each != SERIAL and is_baseline(each) == baselines]
+        fastest_first = sorted(self.times_us, key=self.times_us.__getitem__)
+        return [each for each in fastest_first if each != SERIAL and is_baseline(each) == baselines]
 
     def _chunk_counts(self, seed: OverlapStrategy) -> list[OverlapStrategy]:
         sweep = self._levers.sweep(seed, "chunks")

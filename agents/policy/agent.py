@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from hotloop.agents.policy.env import Environment, Observation
-from hotloop.agents.policy.network import QNetwork, encode
-from hotloop.agents.policy.states import Embed
+from hotloop.agents.policy.network import Embed, QNetwork, encode
 
 Objective = Literal["max", "sum"]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from hotloop.agents.policy.env import KernelGame
 from hotloop.agents.policy.rules import Position
-from hotloop.agents.policy.stopwatch import PositionTimer, keep_freed_memory
+from hotloop.agents.policy.timer import PositionTimer, keep_freed_memory
 from hotloop.agents.search.machine import require_c_compiler
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError, load_task
@@ -61,13 +61,13 @@ def games_for(tasks: Sequence[str]) -> dict[str, KernelGame]:
         if not start.moves:
             raise TaskError(f"{name} has no move to play: it is all calls to PyTorch")
         try:
-            games[name] = KernelGame(start, stopwatch_for(program).time_us)
+            games[name] = KernelGame(start, timer_for(program).time_us)
         except Illegal as error:
             raise TaskError(f"{name}: {error}") from None
     return games
 
 
-def stopwatch_for(program: Program) -> PositionTimer:
+def timer_for(program: Program) -> PositionTimer:
     return PositionTimer(program, home() / "cache" / "game")
 
 

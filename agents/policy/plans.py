@@ -5,10 +5,9 @@ from contextlib import suppress
 from itertools import islice
 from weakref import WeakKeyDictionary
 
-from hotloop.agents.policy.network import load_network, policy_path
+from hotloop.agents.policy.network import embedder, load_network, policy_path
 from hotloop.agents.policy.players import Player, QPlayer, wander
 from hotloop.agents.policy.rules import Position, steps_in_turn, threading_moves
-from hotloop.agents.policy.states import embedder
 from hotloop.agents.search import writer
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Plan, State

@@ -4,9 +4,8 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 
-from hotloop.agents.policy.network import QNetwork, encode
+from hotloop.agents.policy.network import Embed, QNetwork, encode
 from hotloop.agents.policy.rules import Position
-from hotloop.agents.policy.states import Embed
 from hotloop.tools.moves import Move
 
 Results = Mapping[Position, float | None]  # the start comes first; None for what failed or gave no new code

@@ -168,21 +168,15 @@ def _model_added(state: State, device: str) -> ModelAdded:
                 verdicts.append((draft.plan.name, False))
             elif draft.candidate and draft.candidate.id in proven:
                 verdicts.append((draft.plan.name, True))
-    right = sum(is_right for _, is_right in verdicts)
+    right, best = sum(is_right for _, is_right in verdicts), {True: 0.0, False: 0.0}
+    for each in (each for each in state.measurements if each.stage == "certified" and each.speedup):
+        by_model = state.candidates[each.candidate].origin == "model"
+        best[by_model] = max(best[by_model], _merit(each, device))
     return ModelAdded(
-        speedup=_model_speedup(state, device),
+        speedup=best[True] / best[False] if best[True] and best[False] else None,
         kernels=len(verdicts),
         right=right,
         share_right=right / len(verdicts) if verdicts else None,
         plans=len(dict(verdicts)),
         plans_right=sum(dict(verdicts).values()),
     )
-
-
-def _model_speedup(state: State, device: str) -> float | None:
-    best = {True: 0.0, False: 0.0}
-    for each in state.measurements:
-        if each.stage == "certified" and each.speedup:
-            by_model = state.candidates[each.candidate].origin == "model"
-            best[by_model] = max(best[by_model], _merit(each, device))
-    return best[True] / best[False] if best[True] and best[False] else None

@@ -31,8 +31,8 @@ from hotloop.memory.events import (
     phase_seconds,
 )
 from hotloop.memory.files import write_whole
-from hotloop.memory.outline import outline
 from hotloop.memory.records import Candidate, Measurement, Outline, Problem, Stage, kernel_id
+from hotloop.memory.similarity import outline
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace

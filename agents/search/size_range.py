@@ -37,24 +37,11 @@ def search_any(
     started: float,
     own_kernel: str | None,
 ) -> Result:
-    """For a task of one shape or of a range."""
+    """For a task of one shape or of a range. A range's buckets share the budgets evenly; judging comes on top."""
     if not task.dims:
         return search(task, options, bench, folder, listener, started, own_kernel=own_kernel)
     if options.model or own_kernel is not None:
         raise TaskError("--dim joins kernels of hotloop's own compiler, so it takes neither --model nor --from")
-    return search_range(task, options, bench, folder, listener, started)
-
-
-def search_range(
-    task: Task,
-    options: Options,
-    bench: Workbench,
-    folder: Path | None = None,
-    listener: Listener | None = None,
-    started: float | None = None,
-) -> Result:
-    """Like `search`, for a task with `dims`. The buckets share the budgets evenly; judging comes on top."""
-    started = started or time.monotonic()
     folder = (folder or run_folder(task, options, bench)).absolute()
     with own_folder(folder):
         found = _search_buckets(task, options, bench, folder, listener, started)

@@ -16,8 +16,7 @@ from textual.widgets import Static
 from hotloop.chat.choices import Choices
 from hotloop.chat.commands import respond
 from hotloop.chat.conversation import Conversation
-from hotloop.chat.prompt import Prompt
-from hotloop.chat.transcript import Transcript
+from hotloop.chat.widgets import Prompt, Transcript
 from hotloop.display.terminal import plain
 
 GREETING = "Name a PyTorch file, paste its code, or try a built-in op: bias_gelu"

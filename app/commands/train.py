@@ -130,8 +130,7 @@ def policy(
     with terminal.working():
         from hotloop.agents.policy.agent import Agent, train
         from hotloop.agents.policy.drills import games_for
-        from hotloop.agents.policy.network import own_policy_path, save_network
-        from hotloop.agents.policy.states import embedder
+        from hotloop.agents.policy.network import embedder, own_policy_path, save_network
         from hotloop.tools.target import detect
 
         out = out or own_policy_path()

@@ -1,6 +1,7 @@
 """The MCP tools. Their docstrings are what the agent reads."""
 
 import asyncio
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -30,9 +31,11 @@ Improve on it with apply_moves, or write your own and submit_kernel. Finish with
 
 
 class Tools:
+    """Each public coroutine is a tool."""
+
     def __init__(self, options: Options) -> None:
         # The agent is the model and keeps the time, so nothing is spent or cut short here.
-        self._options = options.model_copy(update={"model": None, "max_time": None})
+        self._options = options.unlimited().model_copy(update={"model": None})
         self._thread = ThreadPoolExecutor(1, "tools")  # the judge and its locks belong to one thread
         self._stack = ExitStack()
         self._bench: Workbench | None = None
@@ -153,19 +156,9 @@ def serve(options: Options) -> None:
     """Until stdin closes. Meanwhile the SDK points descriptor 1 at stderr, so no child can write into the protocol."""
     server = MCPServer("hotloop", instructions=INSTRUCTIONS, version=metadata.version("hotloop"), log_level="WARNING")
     tools = Tools(options)
-    for tool in (
-        tools.load_task,
-        tools.try_strategies,
-        tools.read_ir,
-        tools.read_source,
-        tools.profile,
-        tools.list_moves,
-        tools.apply_moves,
-        tools.submit_kernel,
-        tools.search_memory,
-        tools.export,
-    ):
-        server.add_tool(tool, structured_output=False)
+    for name, method in vars(Tools).items():
+        if inspect.iscoroutinefunction(method) and not name.startswith("_"):
+            server.add_tool(getattr(tools, name), structured_output=False)
     try:
         server.run("stdio")
     finally:

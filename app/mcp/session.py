@@ -38,7 +38,7 @@ class TaskSession:
             stack.enter_context(own_folder(folder))
             log = EventLog(folder / "events.jsonl", self._state.run)
             log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=False))
-            self._run = TaskRun(task, options.unlimited(), bench, folder, log, time.monotonic())
+            self._run = TaskRun(task, options, bench, folder, log, time.monotonic())
             self._space = Submissions(self._run)
             stack.enter_context(prepare(self._run))
             self.close = stack.pop_all().close

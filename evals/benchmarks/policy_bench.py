@@ -18,12 +18,11 @@ import numpy as np
 import torch
 
 from hotloop.agents.policy.agent import UPDATES, Agent, Objective, Transition, train
-from hotloop.agents.policy.drills import games_for, stopwatch_for
-from hotloop.agents.policy.network import save_network
+from hotloop.agents.policy.drills import games_for, timer_for
+from hotloop.agents.policy.network import HASHED, LOCAL, Embed, embedder, save_network
 from hotloop.agents.policy.players import Player, QPlayer, greedy, wander
 from hotloop.agents.policy.rules import Position
-from hotloop.agents.policy.states import HASHED, LOCAL, Embed, embedder
-from hotloop.agents.policy.stopwatch import PositionTimer
+from hotloop.agents.policy.timer import PositionTimer
 from hotloop.evals.benchmarks.resize import at_sizes
 from hotloop.tools import compiler
 from hotloop.tools.ir.program import Program
@@ -149,7 +148,7 @@ def main() -> None:
     programs = {
         name: compiler.trace(*at_sizes(name, sizes).sketch()).with_library.program for name, sizes in HELD_OUT.items()
     }
-    games = {name: (Position(program, "cpu"), stopwatch_for(program)) for name, program in programs.items()}
+    games = {name: (Position(program, "cpu"), timer_for(program)) for name, program in programs.items()}
     logs: dict[str, dict[str, list[float]]] = {}
     with (options.out / "policy.csv").open("w", newline="", buffering=1) as file:
         table = csv.writer(file, lineterminator="\n")

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 from hotloop.agents.policy import network
 from hotloop.agents.policy.agent import GAMMA, Agent, Transition
 from hotloop.agents.policy.env import KernelGame, Observation
+from hotloop.agents.policy.network import embedder
 from hotloop.agents.policy.players import QPlayer, greedy, wander
 from hotloop.agents.policy.rules import Position, steps_in_turn, threading_moves
-from hotloop.agents.policy.states import embedder
-from hotloop.agents.policy.stopwatch import PositionTimer
+from hotloop.agents.policy.timer import PositionTimer
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
 from hotloop.commands.train import policy as train_policy

@@ -6,9 +6,9 @@ from hotloop.agents.search import recall
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.recall import adapted
-from hotloop.memory.exchange import Kernel, import_entries
-from hotloop.memory.outline import outline
+from hotloop.memory.exchange import ExportedKernel, import_entries
 from hotloop.memory.records import Problem
+from hotloop.memory.similarity import outline
 from hotloop.sandbox import SandboxError
 from hotloop.tasks import Task
 from hotloop.tools.compiler import Strategy
@@ -42,7 +42,7 @@ def claim(world, task, **fields):
     rules = {"hardware": "Test CPU, 2 threads", "precision": "match", "frozen_weights": False}
     problem = Problem(task="theirs", task_hash=task.hash, structure="map", **rules)
     name = hashlib.sha256(fields.get("source", "").encode()).hexdigest()[:12]
-    kernel = Kernel(id=name, problem=problem, strategy="rows", stage="certified", time_us=0.001, **fields)
+    kernel = ExportedKernel(id=name, problem=problem, strategy="rows", stage="certified", time_us=0.001, **fields)
     import_entries(world.memory, [kernel])
 
 

@@ -1,11 +1,13 @@
-"""The box that the user types in."""
+"""The chat's own widgets: the box that the user types in, and the scrolling record above it."""
 
 import glob
 import os
 
+from rich.console import RenderableType
 from textual import events
+from textual.containers import VerticalScroll
 from textual.message import Message
-from textual.widgets import TextArea
+from textual.widgets import Static, TextArea
 
 from hotloop.chat.commands import COMMANDS
 from hotloop.display.terminal import plain
@@ -71,3 +73,34 @@ class Prompt(TextArea):
         paths = [path + os.sep * os.path.isdir(path) for path in glob.glob(f"{glob.escape(word)}*")]
         shared = os.path.commonprefix(names or paths)  # noqa: RUF071
         self.insert(plain(shared[len(word) :]) if word else "    ")
+
+
+class Transcript(VerticalScroll, can_focus=False):
+    """Shows the end of the newest entry, or its start if it is longer than the screen, until the user scrolls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._following = True
+        self._aim = 0
+
+    def add(self, content: RenderableType, classes: str = "") -> None:
+        self._following = self.scroll_y >= min(self._aim, self.max_scroll_y)
+        self.mount(Static(content, markup=False, classes=classes))
+
+    def rejoin(self) -> None:
+        """Follows again, wherever the user has scrolled to."""
+        self._following, self._aim = True, 0
+
+    def turn_page(self, direction: int) -> None:
+        self.scroll_relative(y=direction * (self.size.height - 1), animate=False)
+
+    def watch_virtual_size(self) -> None:
+        self.call_after_refresh(self._follow)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._follow)
+
+    def _follow(self) -> None:
+        if self._following and self.children and (region := self.children[-1].virtual_region).area:
+            self.scroll_to(y=region.y, animate=False, immediate=True)
+            self._aim = round(self.scroll_y)

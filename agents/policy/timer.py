@@ -40,7 +40,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class PositionTimer:
-    """For the positions of one game. All stopwatches on a folder share its times and compiled kernels."""
+    """For the positions of one game. All timers on a folder share its times and compiled kernels."""
 
     def __init__(self, start: Program, folder: Path) -> None:
         self._start = start
