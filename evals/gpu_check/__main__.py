@@ -1,9 +1,10 @@
 """Checks hotloop on a GPU. Run it from the root of a checkout. It exits with 1 if any stage fails.
 
 programs    random programs, against eager
-tests       the judge's corpus and the other tests marked `gpu`; these two stages run side by side
+tests       the tests marked `gpu` that do not depend on times; these two stages run side by side
+corpus      the wrong and right kernels of the judge's corpus that only a GPU can run
 speed       a dozen tasks, whose speedups may be at most 3% below those published for an H100
-exclusive   only if named: the slow tests that need the device to themselves
+exclusive   only if named: all other tests marked `gpu`, which are slow and need the device to themselves
 """
 
 import argparse
@@ -31,7 +32,7 @@ TASKS = (
     *(str(HERE / name) for name in ("bf16_conv.py", "bf16_head.py")),
 )
 # These assert on measured times, or start ranks.
-EXCLUSIVE = ("overlap", "replay", "leaderboard", "test_graph_race.py", "test_model_for_real.py")
+EXCLUSIVE = ("judge", "overlap", "replay", "leaderboard", "test_graph_race.py", "test_model_for_real.py")
 
 Report = tuple[bool, str]  # whether it passed, and what to print
 
@@ -42,17 +43,18 @@ def _python(*arguments: object) -> Report:
     return ended.returncode == 0, ended.stdout
 
 
-def _pytest(exclusive: bool, *arguments: object) -> Report:
-    """Collects only files with a GPU test, since others import what a GPU machine may lack."""
+def _files(exclusive: bool) -> list[Path]:
+    """Only files with a GPU test, since others import what a GPU machine may lack."""
 
     def wanted(path: Path) -> bool:
         marked = any(each.exists() and "mark.gpu" in each.read_text() for each in (path, path.with_name("conftest.py")))
         return marked and exclusive == any(part in EXCLUSIVE for part in path.parts)
 
-    files = sorted(filter(wanted, Path("tests").rglob("test_*.py")))
-    if not files:
-        return False, "there are no tests here: run this from the root of a checkout"
-    return _python("-m", "pytest", "-q", "-m", "gpu", "-rfEs", "--tb=short", "--durations=5", *arguments, *files)
+    return sorted(filter(wanted, Path("tests").rglob("test_*.py")))
+
+
+def _pytest(*arguments: object) -> Report:
+    return _python("-m", "pytest", "-q", "-m", "gpu", "-rfEs", "--tb=short", "--durations=5", *arguments)
 
 
 def programs() -> Report:
@@ -61,12 +63,16 @@ def programs() -> Report:
 
 
 def tests() -> Report:
-    """Each worker gets neighbouring tests, so that the corpus's kernels for one op share a trial."""
-    return _pytest(False, "-n", min(10, usable_cores()), "--dist", "worksteal")
+    return _pytest("-n", min(8, usable_cores()), *_files(exclusive=False))
+
+
+def corpus() -> Report:
+    """Some cheats show only in their times, so these workers take turns on the device, and nothing else uses it."""
+    return _pytest("-n", min(4, usable_cores()), "-k", "cuda_only", "tests/judge/test_corpus.py")
 
 
 def exclusive() -> Report:
-    return _pytest(True)
+    return _pytest(*_files(exclusive=True))
 
 
 def speed() -> Report:
@@ -121,7 +127,7 @@ def _timed(stage: Callable[[], Report]) -> bool:
 
 
 def main() -> None:
-    stages = {stage.__name__: stage for stage in (programs, tests, speed, exclusive)}
+    stages = {stage.__name__: stage for stage in (programs, tests, corpus, speed, exclusive)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stage", nargs="?", choices=stages, help="run only this one")
     parser.add_argument("--publish", type=Path, metavar="RESULTS.JSON", help="take a batch's speedups as published")
@@ -130,8 +136,10 @@ def main() -> None:
         return publish(options.publish)
     if choose_device(None) != "cuda":
         parser.exit(2, "gpu-check needs a GPU, and torch sees none. See `hotloop doctor`\n")
+    if not _files(exclusive=False):
+        parser.exit(2, "there are no tests here: run this from the root of a checkout\n")
     with ThreadPoolExecutor() as pool:
-        groups = [[stages[options.stage]]] if options.stage else [[programs, tests], [speed]]
+        groups = [[stages[options.stage]]] if options.stage else [[programs, tests], [corpus], [speed]]
         passes = [passed for group in groups for passed in pool.map(_timed, group)]
     print(f"gpu-check {'passed' if all(passes) else 'FAILED'} in {time.monotonic() - started:.0f} s")
     sys.exit(not all(passes))

@@ -1,4 +1,3 @@
-import os
 import tempfile
 
 import pytest
@@ -22,8 +21,7 @@ class Courtroom:
         self.adjourn()
         if device not in self.judges:
             with pytest.MonkeyPatch.context() as patch:
-                # Tests queue neither behind a real run on this CPU, nor behind each other on a GPU.
-                if device == "cpu" or "PYTEST_XDIST_WORKER" in os.environ:
+                if device == "cpu":  # so that tests do not queue behind a real run
                     patch.setattr(tempfile, "tempdir", str(self.folder))
                 self.judges[device] = Judge(device, self.sandbox)
         return self.judges[device]

@@ -12,7 +12,7 @@ GOOD = [*RIGHT, *RIGHT_MEANINGS, *RIGHT_ON_GPU]
 
 # Sorted by op, so that its kernels share one trial. The bad come first: the good must pass after their crashes.
 ENTRIES = [
-    pytest.param(kernel, device, id=f"{device}-{kernel.op}-{kernel.name}", marks=marks)
+    pytest.param(kernel, device, id=f"{device}{'_only' * bool(kernel.device)}-{kernel.op}-{kernel.name}", marks=marks)
     for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
     for kernel in sorted([*BAD, *GOOD], key=lambda kernel: kernel.op)
     if kernel.device in (None, device)
