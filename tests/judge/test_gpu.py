@@ -121,7 +121,7 @@ def test_a_search_with_cuda_graphs_says_so_and_so_does_its_certificate(court, tm
     def chain(x):
         return ((x * 2 + 1).relu() * x).sigmoid() + x
 
-    x, options = torch.randn(256, 256, device="cuda"), {"effort": "quick", "compile_baseline": False, "memory": "off"}
+    x, options = torch.randn(4096, 4096, device="cuda"), {"effort": "quick", "compile_baseline": False, "memory": "off"}
     result = hotloop.optimize(chain, [x], cuda_graphs=True, out=tmp_path / "run", **options)
 
     assert result.status == "improved" and result.hardware.endswith("as CUDA graphs"), result.reason
