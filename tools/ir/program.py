@@ -247,6 +247,16 @@ class Nest:
         """The points of its grid, at the largest run-time sizes."""
         return self.volume(loop.name for loop in self.loops if loop.kind == "grid")
 
+    @property
+    def points(self) -> int:
+        """Those of its largest statement."""
+        return max(self.volume(stmt.loops) for stmt in self.stmts)
+
+    @cached_property
+    def parallel(self) -> tuple[str, ...]:
+        """The loops that every statement runs under, and none reduces or scans."""
+        return self.ordered(frozenset.intersection(*(stmt.loops - self.carried(stmt) for stmt in self.stmts)))
+
     def ancestors(self, names: Iterable[str]) -> frozenset[str]:
         """These names, and all that they are computed from."""
         found = frozenset(names)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from hotloop.tools.ir.expr import ZERO, Var
+from hotloop.tools.ir.expr import ZERO, Load, Var
 from hotloop.tools.ir.program import Illegal, Nest, Program
 
 
@@ -64,9 +64,14 @@ def parse_move(text: str) -> Move:
 
 def is_whole(program: Program, nest: Nest) -> bool:
     """Whether a nest is one plain assignment to every element of a tensor."""
-    stmt, shape = nest.stmts[0], program.buffers[nest.stmts[0].name].shape
-    sizes = tuple(nest.extents[at.name] if isinstance(at, Var) else int(at == ZERO) for at in stmt.index)
-    return len(nest.stmts) == 1 and not (stmt.reducer or stmt.when) and sizes == shape
+    stmt = nest.stmts[0]
+    return len(nest.stmts) == 1 and not (stmt.reducer or stmt.when) and covers(program, nest, stmt.store)
+
+
+def covers(program: Program, nest: Nest, access: Load) -> bool:
+    """Whether each position of an index is a loop over all of its dimension."""
+    sizes = tuple(nest.extents[at.name] if isinstance(at, Var) else int(at == ZERO) for at in access.index)
+    return sizes == program.buffers[access.name].shape
 
 
 def require_fixed_sizes(program: Program, action: str) -> None:

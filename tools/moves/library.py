@@ -12,7 +12,7 @@ from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
 from hotloop.tools.ir.program import FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import size_operand
-from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes, require_untiled
+from hotloop.tools.moves.base import Move, covers, is_whole, require_fixed_sizes, require_untiled
 
 EINSUM, CONVOLUTION = "aten.einsum.default", "aten.convolution.default"
 
@@ -31,8 +31,8 @@ class Library(Move):
         require_fixed_sizes(program, "give one nest to a library")
         parts, buffer = contraction(nest, stmt), program.buffers[stmt.name]
         left, right = parts.operands
-        plain = replace(nest, stmts=tuple(replace(each, reducer=None) for each in nest.stmts))
-        whole = is_whole(program, plain) and program.written_once(stmt.name) and buffer.contiguous
+        alone = len(nest.stmts) == 1 and not stmt.when and program.written_once(stmt.name)
+        whole = alone and buffer.contiguous and covers(program, nest, stmt.store)
         if not (whole and isinstance(left, Load) and isinstance(right, Load) and parts.depth == parts.summed):
             raise Illegal(f"{self.at} must be a whole product of two stored tensors, alone in its nest")
         dtype, other = (program.buffers[load.name].dtype for load in (left, right))

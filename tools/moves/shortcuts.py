@@ -10,7 +10,7 @@ from hotloop.tools.ir.index import bounds, inside, linear, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
-from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes, require_untiled
+from hotloop.tools.moves.base import Move, covers, is_whole, require_fixed_sizes, require_untiled
 
 
 @dataclass(frozen=True)
@@ -137,8 +137,11 @@ class Absorb(Move):
         """Each of the statistic's loops in terms of the reader's."""
         (reader, stmt), (source, statistic) = program.find(self.at), program.find(self.tensor)
         summed, shape = reader.carried(stmt), program.buffers[self.tensor].shape
-        sizes = tuple(source.extents[at.name] if isinstance(at, Var) else int(at == ZERO) for at in statistic.index)
-        if sizes != shape or load.variables & summed or inside(load.index, shape, reader.extents):
+        if (
+            not covers(program, source, statistic.store)
+            or load.variables & summed
+            or inside(load.index, shape, reader.extents)
+        ):
             raise Illegal(f"{self.at} must read one element of {self.tensor} for each of its own")
         bindings = {own.name: at for own, at in zip(statistic.index, load.index, strict=True) if isinstance(own, Var)}
         spare = list(reader.ordered(summed))

@@ -1,8 +1,7 @@
 """Pushes sums, means and average pools through the contractions that feed them, and skips what a mask drops."""
 
 from hotloop.tools.ir.program import Nest, Program, fresh
-from hotloop.tools.moves import Distribute, Factor, Fuse
-from hotloop.tools.moves.masks import Skip
+from hotloop.tools.moves import Distribute, Factor, Fuse, Skip
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
 

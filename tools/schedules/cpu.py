@@ -61,21 +61,13 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     return script
 
 
-def _points(nest: Nest) -> int:
-    return max(nest.volume(stmt.loops) for stmt in nest.stmts)
-
-
-def _parallel(nest: Nest) -> tuple[str, ...]:
-    return nest.ordered(frozenset.intersection(*(stmt.loops - nest.carried(stmt) for stmt in nest.stmts)))
-
-
 def _starved(program: Program, nest: Nest, target: Target) -> bool:
     """Whether a nest is worth threads, yet would leave half of them idle."""
-    if _points(nest) < _THREADED_POINTS:
+    if nest.points < _THREADED_POINTS:
         return False
     lanes = _lanes(program, nest)
     shares = (
-        max(1, nest.extents[name] // (4 * _LINE)) if name in lanes else nest.extents[name] for name in _parallel(nest)
+        max(1, nest.extents[name] // (4 * _LINE)) if name in lanes else nest.extents[name] for name in nest.parallel
     )
     return 2 * math.prod(shares) <= target.cores
 
@@ -83,7 +75,7 @@ def _starved(program: Program, nest: Nest, target: Target) -> bool:
 def _fuse(script: Script, target: Target) -> Script:
     for at in script.labels:
         nest, stmt = script.program.find(at)
-        if stmt.reduces and len(nest.loops) > 1 and not _parallel(nest) and _points(nest) >= _THREADED_POINTS:
+        if stmt.reduces and len(nest.loops) > 1 and not nest.parallel and nest.points >= _THREADED_POINTS:
             # A total over all rows can join the nest of those rows once each row has a total of its own.
             rows = script.attempt(SplitReduction(at, (nest.loops[0].name,))) or script
             part = fresh(f"{stmt.name}_part", script.program.buffers)
@@ -122,7 +114,7 @@ def _lanes(program: Program, nest: Nest) -> list[str]:
     """For each large statement, a loop that walks its tensors most nearly in order. The largest choose first."""
     chosen: list[str] = []
     for stmt in sorted(nest.stmts, key=lambda stmt: -nest.volume(stmt.loops)):
-        if stmt.loops and stmt.loops.isdisjoint(chosen) and nest.volume(stmt.loops) * _MIN_LANES > _points(nest):
+        if stmt.loops and stmt.loops.isdisjoint(chosen) and nest.volume(stmt.loops) * _MIN_LANES > nest.points:
             alike = [other for other in nest.stmts if other.loops == stmt.loops]
             costs = {loop: sum(_cost(program, nest, each, loop) for each in alike) for loop in nest.ordered(stmt.loops)}
             chosen.append(min(reversed(costs), key=costs.__getitem__))
@@ -182,7 +174,7 @@ def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Scri
         across = bool(carried) and lane not in carried
         window = across and nest.volume(carried) <= _MAX_WINDOW and not any(stmt.along for stmt in under)
         if across and not window:
-            others = nest.volume(set(_parallel(nest)) - {lane})
+            others = nest.volume(set(nest.parallel) - {lane})
             pieces = max(-(-nest.extents[lane] // tile), -(-target.cores // others))
             factor = -(-nest.extents[lane] // (pieces * width)) * width
             if split := script.attempt(Split(at, lane, factor)):
@@ -195,12 +187,12 @@ def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Scri
 
     nest = script.nest(at)
     inner = [*strips, *sorted(kinds, key=lambda name: kinds[name] == "unroll")]
-    parallel = [name for name in _parallel(nest) if name not in inner]
+    parallel = [name for name in nest.parallel if name not in inner]
     order = (*parallel, *(loop.name for loop in nest.loops if loop.name not in (*parallel, *inner)), *inner)
     if order != nest.ordered(order):
         script = script.attempt(Interchange(at, order)) or script
     for count, name in enumerate(parallel):
-        if _points(nest) >= _THREADED_POINTS and nest.volume(parallel[:count]) < target.cores * _TASKS_PER_THREAD:
+        if nest.points >= _THREADED_POINTS and nest.volume(parallel[:count]) < target.cores * _TASKS_PER_THREAD:
             kinds[name] = "grid"
     for name, kind in kinds.items():
         script = script.attempt(Map(at, name, kind)) or script

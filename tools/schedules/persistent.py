@@ -127,10 +127,6 @@ def _shortened(script: Script) -> Script:
     return script
 
 
-def _parallel(nest: Nest) -> tuple[str, ...]:
-    return nest.ordered(frozenset.intersection(*(stmt.loops - nest.carried(stmt) for stmt in nest.stmts)))
-
-
 def _is_even(nest: Nest) -> bool:
     """Whether all of its statements keep the same axes, and those that reduce do so over the same axes."""
     kept = {stmt.loops - nest.carried(stmt) for stmt in nest.stmts}
@@ -150,7 +146,7 @@ def _fused(script: Script, at: str, good: Callable[[Nest, Nest], bool]) -> Scrip
 
 def _is_another_pass(producer: Nest, fused: Nest) -> bool:
     """Over rows that the producer has walked, as in a softmax that nothing absorbed. It costs no parallelism."""
-    sizes = [(nest.volume(nest.extents), nest.volume(_parallel(nest))) for nest in (producer, fused)]
+    sizes = [(nest.volume(nest.extents), nest.volume(nest.parallel)) for nest in (producer, fused)]
     return sizes[0] == sizes[1] and not any(stmt.along for stmt in fused.stmts)
 
 
@@ -200,7 +196,7 @@ def _tiled(script: Script, target: Target, settings: Settings) -> Script:
 
 def _tiling(program: Program, nest: Nest, settings: Settings) -> Tiling | None:
     """A few results, each with the whole of its sum if that fits. None for a nest that streaming tiles better."""
-    parallel = _parallel(nest)
+    parallel = nest.parallel
     summed = tuple(axis for axis in nest.extents if axis not in parallel)
     if not _is_even(nest) or _slides(nest):
         return None

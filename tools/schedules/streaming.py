@@ -27,7 +27,7 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tili
     uses = accesses(program, nest)
     heavy = [use for use in uses if use.nbytes * (64 if use.writes else 8) >= uses[0].nbytes]
     axes = sorted(nest.extents, key=lambda axis: -(uses[0].stride(axis) or math.inf))
-    parallel = tuple(axis for axis in axes if all(axis in s.loops - nest.carried(s) for s in nest.stmts))
+    parallel = tuple(axis for axis in axes if axis in nest.parallel)
     dense = [axis for use in sorted(heavy, key=lambda use: use.writes) if (axis := use.densest)]
     inner = classes(nest, (axis for axis in axes if axis not in parallel), nest.stmts)
     windows = [group for group in inner if _is_window(nest, group, parallel, dense)]
@@ -129,7 +129,7 @@ def _balanced(nest: Nest, tiling: Tiling, target: Target, knobs: Streaming, heav
     looped = [
         band for band in tiling.bands if band.outer == "serial" and band.count(nest) > 1 and band.axes not in windows
     ]
-    programs, work = tiling.programs(nest), max(nest.volume(stmt.loops) for stmt in nest.stmts)
+    programs, work = tiling.programs(nest), nest.points
     if any(condition.loads for stmt in nest.stmts for condition in stmt.when):
         # Its programs usually leave at once, so there should be few of them.
         longest = max(tiling.bands, key=lambda band: band.count(nest) * (band.lanes > 1))
