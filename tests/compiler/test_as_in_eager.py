@@ -83,6 +83,7 @@ def filled_in_a_loop(x):
 CASES = {
     "filled_in_a_loop": (filled_in_a_loop, X),
     "rolled_then_gathered": (lambda x, at: x.roll(2, 1)[:, at], X, torch.tensor([0, 1, 2, -1])),
+    "bags_of_strided_indices": (lambda x, at: F.embedding_bag((at % 6)[:, ::2], x, mode="max") * 2, X, IDS.long()),
     "casts": (residual, X),
     "sentinels": (
         lambda x, m: (torch.where(m == -10000.0, 0.0, x), m.clamp(min=-0.1).float(), m.masked_fill(x > 0, 0.1).float()),

@@ -27,7 +27,8 @@ from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untrace
 from hotloop.tools.lower.layouts import hint, is_dense
 from hotloop.tools.lower.sizes import float_of, size_of
 
-_BADLY_DECOMPOSED = ("linspace", "logspace", "index_fill")  # torch's forms round otherwise, or do not trace
+# torch's forms of these round otherwise, do not trace, or give strided indices to a kernel that takes them as dense.
+_BADLY_DECOMPOSED = ("linspace", "logspace", "index_fill", "embedding_bag")
 _RAISING = ("inverse", "linalg_inv", "linalg_cholesky", "linalg_solve", "linalg_lu_factor")  # 2.11 drops their checks
 LOWERED_OPS = frozenset({*RULES, *RECURRENT, *_BADLY_DECOMPOSED, *_RAISING})  # tracing keeps these whole
 MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
