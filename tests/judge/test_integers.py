@@ -3,14 +3,14 @@ import torch
 import torch.nn.functional as F
 
 from hotloop.tools.judge.accuracy.bounds import Bounds
-from hotloop.tools.judge.accuracy.integers import vary
+from hotloop.tools.judge.accuracy.cases import vary_integers
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def varied(x, way="drawn", is_weight=False):
     x = x.clone()
-    return x if vary(x, way, is_weight, torch.Generator().manual_seed(0)) else None
+    return x if vary_integers(x, way, is_weight, torch.Generator().manual_seed(0)) else None
 
 
 def test_full_lengths_become_any_length_but_zero():

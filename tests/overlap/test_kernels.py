@@ -113,7 +113,8 @@ def test_the_driver_confirms_the_shaping():
     padded, plain = (confirm(products, OverlapStrategy(tile=SMALL_TILE, resident=n)).occupancy for n in (1, 0))
     assert padded.blocks_per_sm == 1
     if torch.cuda.get_device_capability() == (9, 0):
-        assert (plain.blocks_per_sm, plain.admits_collective, padded.admits_collective) == (2, False, True)
+        assert plain.blocks_per_sm == 2
+        assert plain.free_bytes < STAND_IN_SHARED_BYTES <= padded.free_bytes
     assert confirm(products, OverlapStrategy(tile=LARGE_TILE, resident=2)).refusal
 
 

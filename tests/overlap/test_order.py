@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tools.overlap.export import module_source
 from hotloop.tools.overlap.load import PATTERNS, load
-from hotloop.tools.overlap.messages import Export, Setup
+from hotloop.tools.overlap.messages import Setup
 from hotloop.tools.overlap.runtime import streams
 from hotloop.tools.overlap.runtime.operations import library_matmul
 from hotloop.tools.overlap.runtime.scheduler import Scheduler
@@ -248,7 +248,7 @@ def test_the_exported_module_stands_alone_and_guards_its_calls(tmp_path):
     task = load(pattern("all_gather_matmul"), "cpu", 2)
     clashes = "from __future__ import annotations\nfrom typing import *\n_share = Scheduler = len([])\n"
     task = task.model_copy(update={"source": clashes + task.source})
-    source = module_source(task, Export(strategy=OverlapStrategy(chunks=2), calls=["cpu float32[11, 5]"], note='"""'))
+    source = module_source(task, OverlapStrategy(chunks=2), calls=["cpu float32[11, 5]"], measured_on='"""')
     assert "hotloop." not in source.partition("\nimport")[2] and "import triton" not in source
     Path(path := tmp_path / "kernel.py").write_text(source)
     spec = importlib.util.spec_from_file_location("kernel", path)

@@ -63,7 +63,7 @@ class ScriptedTeam:
             case "task":
                 return [{"name": "t", "source": ""}]
             case "export":
-                return [f"# {arguments['export'].strategy}"]
+                return [f"# {strategy}"]
             case "verify":
                 case = {"name": "own", "status": "failed" if self.wrong(strategy) else "passed", "note": "it is wrong"}
                 return [None if arguments["index"] else case]

@@ -17,8 +17,8 @@ from hotloop.evals.benchmarks.programs import bench
 from hotloop.tasks import TaskError
 from hotloop.tools.replay import hooks, whole
 from hotloop.tools.replay.command import Command, Ended
+from hotloop.tools.replay.recorder import TOO_LARGE, RecordingWriter
 from hotloop.tools.replay.recording import FunctionSite, Outcome, Recording, Spot, load
-from hotloop.tools.replay.recording_writer import TOO_LARGE, RecordingWriter
 from hotloop.tools.replay.stopwatch import Steady
 
 INTROSPECT = "import sys; print(__name__, sys.argv, sys.path[0], sys.flags.optimize, input()); sys.exit(7)"

@@ -6,25 +6,29 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge.accuracy.cases import lively_case, own_case
+from hotloop.tools.judge.accuracy.cases import Case, integer_case, lively_case, own_case
 from hotloop.tools.judge.accuracy.expectations import Broken
-from hotloop.tools.judge.accuracy.oracle import Oracle
-from hotloop.tools.judge.accuracy.rule import FLOORS
+from hotloop.tools.judge.accuracy.oracle import Oracle, relative_rms
+from hotloop.tools.judge.accuracy.rule import FLOORS, Errors, errors
 from hotloop.tools.judge.buffers.stage import Stage
-from hotloop.tools.judge.results import Baselines, Effort, NotEnoughMemory, Precision, Rejected
-from hotloop.tools.judge.timing import baselines, clock, roofline
+from hotloop.tools.judge.results import Baseline, Baselines, Effort, NotEnoughMemory, Precision, Rejected
+from hotloop.tools.judge.timing import clock, roofline
 from hotloop.tools.judge.timing.lock import DeviceLock
-from hotloop.tools.judge.worker.messages import Form, Probe, Traits, WorkerSetup
+from hotloop.tools.judge.worker.messages import Form, Probe, WorkerSetup
 from hotloop.tools.judge.worker.remote import Remote, Workers
-from hotloop.tools.judge.worker.variants import AUTOCAST
+from hotloop.tools.judge.worker.variants import AUTOCAST, variant_names
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
 _PLENTY_FREE = 0.75  # of the memory: enough for a task with tensors a tenth of its size
+# The relative RMS error that each arithmetic explains. They are generous: to drop a baseline is to flatter a kernel.
+_FLOAT32, _TF32, _HALF = 1e-4, 3e-3, 3e-2
+_WORSE_THAN_EAGER = 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,6 @@ class Terms:
 class Bench:
     oracle: Oracle
     baselines: Baselines
-    traits: Traits
     form: Form  # of eager's result
 
     def __init__(self, task: Task, terms: Terms, device: str, workers: Workers, lock: DeviceLock) -> None:
@@ -48,8 +51,8 @@ class Bench:
         self.terms = terms
         self.workers = workers
         self.stage = Stage(task, device, terms.seed)
-        self._device = device
-        self._lock = lock
+        self.device = device
+        self.lock = lock
 
     def prepare(self, meanwhile: Callable[[], object] | None) -> None:
         if self.task.oracle != "float64" or self.task.world_size != 1:
@@ -73,7 +76,7 @@ class Bench:
         terms = self.terms
         return WorkerSetup(
             task=self.task,
-            device=self._device,
+            device=self.device,
             seed=terms.seed,
             signature=self.stage.signature,
             precision=terms.precision,
@@ -85,7 +88,7 @@ class Bench:
     def turn(self) -> Iterator[None]:
         """Holds the device."""
         asked = time.perf_counter()
-        with self._lock.hold():
+        with self.lock.hold():
             self.stage.seconds["wait"] += time.perf_counter() - asked
             try:
                 yield
@@ -93,7 +96,7 @@ class Bench:
                 self.stage.distrust()
                 raise
             finally:
-                if self._lock.depth == 1:
+                if self.lock.depth == 1:
                     self._give_way()
 
     def revive(self) -> None:
@@ -110,13 +113,13 @@ class Bench:
                     remote.tell("close")
         self.stage.remotes.clear()
         vars(self).pop("oracle", None)
-        if self._device == "cuda":
+        if self.device == "cuda":
             torch.cuda.empty_cache()
 
     def _give_way(self) -> None:
-        clock.settle(self._device)
+        clock.settle(self.device)
         stage, share = self.stage, _SHARE_OF_MEMORY * self.stage.memory_bytes
-        if self._device == "cpu" or stage.resident_bytes <= share or not self._lock.shared():
+        if self.device == "cpu" or stage.resident_bytes <= share or not self.lock.shared():
             return
         if torch.cuda.mem_get_info()[0] < _PLENTY_FREE * stage.memory_bytes:
             with stage.phase("allocate"):
@@ -133,7 +136,7 @@ class Bench:
                 self.reference = Remote(self.workers.kept("reference"), "reference", _REFERENCE_TIMEOUT_S)
                 self.stage.remotes.append(self.reference)
                 self.reference.open(self.setup())
-                names = baselines.variants(self.terms.precision, "quick", self.terms.compiled, cudnn=False)
+                names = variant_names(self.terms.precision, "quick", self.terms.compiled, cudnn=False)
                 for name in (name for name in names if name.removesuffix(AUTOCAST) == "compile"):
                     self.reference.tell("compile", variant=name)
 
@@ -150,7 +153,7 @@ class Bench:
                 raise
 
     def _time_baselines(self) -> None:
-        stage, terms, on_gpu = self.stage, self.terms, self._device == "cuda"
+        stage, terms = self.stage, self.terms
         stage.fill(own_case(terms.seed))
         with stage.phase("warm-up"):
             probe = stage.probe(self.reference)
@@ -159,14 +162,7 @@ class Bench:
         if not probe.outputs and not stage.mutated:
             raise TaskError(f"{self.task.name}: forward returns no tensor and changes none")
         self.oracle = oracle = Oracle(stage, self.reference, terms.precision, probe)
-        self.traits = probe.traits
-        cudnn = on_gpu and probe.convolves
-        names = baselines.variants(terms.precision, terms.effort, terms.compiled, cudnn)
-        tf32 = cudnn or (on_gpu and terms.precision != "match")
-        timed = baselines.time_baselines(
-            stage, oracle, self.reference, names, tf32, terms.cuda_graphs, self.workers.settle
-        )
-        entries, found, self.form = timed
+        entries, found = self._time_variants(cudnn=self.device == "cuda" and probe.convolves)
         times = {entry.name: entry.median_us for entry in entries if entry.median_us}
         oracle.fastest = fastest = min(times, key=times.__getitem__)
         degenerate, warnings = self._constancy()
@@ -195,20 +191,103 @@ class Bench:
             seconds=dict(stage.seconds),
         )
 
+    def _time_variants(self, cudnn: bool) -> tuple[list[Baseline], dict[str, list[Errors]]]:
+        """Eager comes first. Also returns the errors of each baseline that counts."""
+        stage, oracle, reference, own = self.stage, self.oracle, self.reference, self.oracle.own
+        entries: dict[str, Baseline] = {}
+        found: dict[str, list[Errors]] = {}
+        for name in variant_names(self.terms.precision, self.terms.effort, self.terms.compiled, cudnn):
+            stage.fill(own)
+            try:
+                with stage.phase("warm-up"):
+                    ran = stage.run(reference, name)
+            except Rejected as rejected:
+                if name == "eager" or rejected.outcome == "memory" or not reference.worker.alive:
+                    raise
+                entries[name] = Baseline(name=name, dropped=f"it failed: {rejected.reason[:500]}")
+                continue
+            if name == "eager":
+                self.form = ran.form
+            results = stage.results(reference)
+            mine = oracle.hear(own, (name, 0), results) if name == "eager" else oracle.compare(own, results)
+            error = relative_rms(mine, oracle.expected(own))
+            entries[name] = Baseline(name=name, error=error, peak_bytes=ran.peak_bytes)
+            explained = max(self._explained_error(name, cudnn), _WORSE_THAN_EAGER * (entries["eager"].error or 0))
+            if name != "eager" and (error > explained or any(one.mismatches for one in mine)):
+                dropped = "it is less accurate than its precision flags explain"
+                entries[name] = entries[name].model_copy(update={"dropped": dropped})
+            else:
+                found[name] = mine
+        times: dict[str, list[float]] = {name: [] for name in found}
+        with stage.phase("wait"):
+            self.workers.settle()
+        with stage.phase("time"):
+            for _ in range(1 if stage.device == "cuda" else 3):  # a CPU's speed drifts, so its baselines take turns
+                for name in reversed(times):
+                    stage.make_room(entries[name].peak_bytes or 0, reference)
+                    give_up_us = 2 * min((median(us) for us in times.values() if us), default=0.0) or None
+                    times[name] += stage.repeat(reference, name, self.terms.cuda_graphs, give_up_us).us
+        for name, us in times.items():
+            entries[name] = entries[name].model_copy(update={"median_us": median(us)})
+        return list(entries.values()), found
+
+    def _explained_error(self, variant: str, cudnn: bool) -> float:
+        dtypes = {slot.torch_dtype for slot in self.stage.signature.slots}
+        if AUTOCAST in variant or dtypes & {torch.float16, torch.bfloat16}:
+            return _HALF
+        return _TF32 if cudnn or (self.device == "cuda" and self.terms.precision != "match") else _FLOAT32
+
     def _constancy(self) -> tuple[bool, tuple[str, ...]]:
-        arguments = (self.stage, self.oracle, self.reference)
-        if not baselines.constant(*arguments, new_weights=False):
+        if not self._constant(new_weights=False):
             return False, ()
         has_weights = self.stage.has_weights or self.stage.integer_weights
-        if self.terms.frozen_weights or not has_weights or baselines.constant(*arguments, new_weights=True):
+        if self.terms.frozen_weights or not has_weights or self._constant(new_weights=True):
             return True, ()
         return False, ("with the task's own weights the output is constant; only other weights make it vary",)
 
+    def _constant(self, new_weights: bool) -> bool:
+        """Whether the outputs stay as they are under other inputs, mild and wild."""
+        stage, oracle = self.stage, self.oracle
+        own, count = oracle.expected(oracle.own), len(stage.outputs)
+        if not count or any(index < len(stage.signature.inputs) for index in stage.mutated):
+            return False
+        allowed, evidence = oracle.allowed(oracle.own), False
+
+        def moves_truth(case: Case) -> bool:
+            pairs = zip(oracle.expected(case)[:count], own, strict=False)
+            moved = ((errors(new.values, one.values), one.size.worst) for new, one in pairs)
+            return any(found.mismatches or (found.worst > 1e-12 + 2e-7 * size).any() for found, size in moved)
+
+        for turn, spread in enumerate((1.0, 30.0, None)):
+            case = lively_case(stage.seed + 101 + turn, spread, new_weights)
+            try:
+                if oracle.traits.indexes:  # before eager, which a GPU would stop for good
+                    oracle.expected(case)
+                stage.fill(case)
+                stage.run(self.reference, "eager")
+                outputs = stage.results(self.reference)[:count]
+                moved = [errors(got, one.values) for got, one in zip(outputs, own, strict=False)]
+                if any(e.total_rms > 100 * limit.total_rms for e, limit in zip(moved, allowed, strict=False)):
+                    return False
+                if moves_truth(case):  # too close to call in the task's own precision
+                    return False
+                evidence = True
+            except Broken:
+                continue
+            except Rejected as rejected:
+                if rejected.outcome != "error":
+                    raise
+        if indices := stage.integer_weights if new_weights else stage.integer_inputs:
+            case = oracle.with_integers(integer_case(stage.seed, new_weights), indices)
+            all_varied = len(case.integers) == len(indices)
+            return evidence and all_varied and not moves_truth(case)
+        return evidence
+
     def _bounds(self, probe: Probe, moved_bytes: int) -> tuple[float, float]:
-        roof = roofline.measure(self._device)
+        roof = roofline.measure(self.device)
         wide = any(slot.dtype == "float32" for slot in self.stage.signature.slots)
         # A float32 matmul at full accuracy takes three half-precision products. cuDNN's default, TF32, takes one.
-        split = self._device == "cuda" and wide and self.terms.precision == "match" and not probe.convolves
+        split = self.device == "cuda" and wide and self.terms.precision == "match" and not probe.convolves
         written_bytes = sum(slot.nbytes for slot in probe.outputs)
         floor_us = roof.floor_us(moved_bytes, probe.flops * (3 if split else 1))
         return floor_us, roof.limit_us(probe.read_bytes, written_bytes)

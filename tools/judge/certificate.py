@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from pydantic import Field, ValidationError
 
 from hotloop.tasks import Task
@@ -111,8 +112,6 @@ def text_hash(text: str) -> str:
 
 
 def _versions(device: str) -> dict[str, str]:
-    import torch
-
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("hotloop", "triton"):
         with suppress(metadata.PackageNotFoundError):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Self
 
 import torch
 
@@ -22,7 +21,7 @@ def check_graphs(device: Device, cuda_graphs: bool) -> None:
         raise JudgeError("CUDA graphs need an NVIDIA GPU, and the device is the CPU: leave out --cuda-graphs")
 
 
-class Judge:
+class Judge(AbstractContextManager["Judge"]):
     """Serves many tasks in turn, from one thread at a time. Workers start at once, so create it early.
 
     `timeout_s` bounds a candidate's import and each of its calls, compilation included.
@@ -71,7 +70,7 @@ class Judge:
         check_graphs(self.device, cuda_graphs)
         terms = Terms(precision, effort, seed, frozen_weights, compiled, cuda_graphs)
         bench = Bench(task, terms, self.device, self._workers, self._lock)
-        trial = Trial(bench, self.target, self._lock, self._timeout_s)
+        trial = Trial(bench, self.target, self._timeout_s)
         try:
             bench.prepare(meanwhile)
             if own_kernel is not None:
@@ -92,9 +91,6 @@ class Judge:
     def close(self) -> None:
         self._workers.close()
         self._lock.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

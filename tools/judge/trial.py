@@ -2,10 +2,10 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from statistics import median
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -32,7 +32,6 @@ from hotloop.tools.judge.results import (
 )
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.kernel_race import check_limit, race_kernel
-from hotloop.tools.judge.timing.lock import DeviceLock
 from hotloop.tools.judge.worker.messages import Form, Watching
 from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.target import Target
@@ -43,14 +42,13 @@ _MOST_NAMES = 12
 _IN_A_GRAPH = "This was a replay of its CUDA graph, which repeats only what was launched on torch's current stream."
 
 
-class Trial:
-    def __init__(self, bench: Bench, target: Target, lock: DeviceLock, timeout_s: float) -> None:
+class Trial(AbstractContextManager["Trial"]):
+    def __init__(self, bench: Bench, target: Target, timeout_s: float) -> None:
         self._bench = bench
         self._stage = bench.stage
         self._target = target
-        self._lock = lock
         self._timeout_s = timeout_s
-        self._held_before_s = lock.held_s
+        self._held_before_s = bench.lock.held_s
         self._best_us: float | None = None
         self._user: Remote | None = None
 
@@ -66,7 +64,7 @@ class Trial:
     @property
     def gpu_seconds(self) -> float:
         """How long this trial has held the device."""
-        return self._lock.held_s - self._held_before_s
+        return self._bench.lock.held_s - self._held_before_s
 
     def measure(self, source: str, trusted: bool = False) -> Verdict:
         """For a search: the task's own inputs, and a time. A stranger's kernel is raced all the same."""
@@ -154,16 +152,13 @@ class Trial:
             self._user.worker.close()
         self._bench.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _cases(self, seed: int) -> list[Case]:
-        stage, traits = self._stage, self._bench.traits
+        stage, traits = self._stage, self._bench.oracle.traits
         cases = [own_case(seed), *stress_cases(seed, self._bench.terms.effort, stage.has_weights)]
-        if traits.jumps and stage.has_float_inputs:
+        if traits.jumps and stage.float_inputs:
             cases += exact_cases(seed, traits.exponents)
         return cases + [integer_case(seed, weights) for weights in (False, True) if self._integers(weights)]
 
@@ -221,7 +216,7 @@ class Trial:
         workers, kept = self._bench.workers, trusted and not fresh
         with self._stage.phase("worker"):
             remote = Remote(workers.kept("kernel") if kept else workers.fresh(trusted), "kernel", self._timeout_s)
-            if self._lock.shared():  # or others would wait for the device while this trial waits for a worker
+            if self._bench.lock.shared():  # or others would wait for the device while this trial waits for a worker
                 workers.settle()
         previous = next((other for other in self._stage.remotes if other.worker is remote.worker), None)
         remote = previous or remote

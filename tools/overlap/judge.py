@@ -14,7 +14,7 @@ from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.results import Baseline, Baselines, CaseResult, Effort, Timing, Verdict, right_in
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.race import PROCESS_BIAS, Side, compare, race, rounds
-from hotloop.tools.overlap.messages import Export, Occupancy, Parts, Prepared, RankError, Site, Survey
+from hotloop.tools.overlap.messages import Occupancy, Parts, Prepared, RankError, Site, Survey
 from hotloop.tools.overlap.runtime.strategy import EVEN, SERIAL, OverlapStrategy
 from hotloop.tools.overlap.team import Team
 
@@ -49,9 +49,7 @@ class OverlapJudge:
         self.team, self.surveys, self.survey, self.effort = team, surveys, surveys[0], effort
         self.verdicts: dict[OverlapStrategy, Verdict] = {}  # the latest of each, those of baselines too
         self.occupancy: dict[OverlapStrategy, Occupancy | None] = {}
-        self.launch_us: dict[
-            OverlapStrategy, float
-        ] = {}  # the host's time in one call on a GPU, which no time is under
+        self.launch_us: dict[OverlapStrategy, float] = {}  # the host's time in a call on a GPU: no time is under it
         self.device_us: dict[OverlapStrategy, list[float]] = {}  # every sample, before that rule
         self._refusals: dict[OverlapStrategy, str] = {}
         self._paced_us: float | None = None
@@ -100,9 +98,9 @@ class OverlapJudge:
 
     def export(self, strategy: OverlapStrategy) -> str:
         """The text of a module that applies it. Later calls of the strategy run from that text."""
-        note = f"{self.team.world_size} ranks, {self.hardware}"
-        export = Export(strategy=strategy, calls=sorted({each.call for each in self.surveys}), note=note)
-        return self.team.ask(f"exporting {name(strategy)}", "export", export=export)[0]
+        calls, where = sorted({each.call for each in self.surveys}), f"{self.team.world_size} ranks, {self.hardware}"
+        terms = {"strategy": strategy, "calls": calls, "measured_on": where}
+        return self.team.ask(f"exporting {name(strategy)}", "export", **terms)[0]
 
     def measure(self, strategy: OverlapStrategy) -> Verdict:
         return self.measure_all([strategy])[strategy]

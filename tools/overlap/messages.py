@@ -5,7 +5,6 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from hotloop.tasks import TaskError
-from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 from hotloop.tools.target import Device
 
 STAND_IN_BLOCKS = 16  # NCCL's usual footprint on an H100
@@ -89,10 +88,6 @@ class Occupancy(Message):
     shared_bytes: int  # of one block
     free_bytes: int  # of an SM's shared memory, beside those blocks
 
-    @property
-    def admits_collective(self) -> bool:
-        return self.free_bytes >= STAND_IN_SHARED_BYTES
-
 
 class Prepared(Message):
     refusal: str = ""
@@ -113,9 +108,3 @@ class Parts(Message):
     @property
     def bound_us(self) -> float:
         return max(self.compute_us, self.communication_us)
-
-
-class Export(Message):
-    strategy: OverlapStrategy
-    calls: list[str]
-    note: str  # where it was measured

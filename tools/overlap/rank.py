@@ -9,12 +9,16 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from pydantic import BaseModel, validate_call
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.errors import blame
@@ -24,14 +28,13 @@ from hotloop.tools.judge.results import CaseResult, Effort
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.overlap.export import module_source
 from hotloop.tools.overlap.load import load
-from hotloop.tools.overlap.messages import Export, Joined, Parts, Prepared, RankTime, Seat, Setup, Survey
+from hotloop.tools.overlap.messages import Joined, Parts, Prepared, RankTime, Seat, Setup, Site, Survey
 from hotloop.tools.overlap.runtime.drop_in import Overlapped, describe_call
-from hotloop.tools.overlap.runtime.operations import Product, library_matmul
-from hotloop.tools.overlap.runtime.scheduler import Matmul
+from hotloop.tools.overlap.runtime.operations import Collective, Product, as_collective, as_product, library_matmul
+from hotloop.tools.overlap.runtime.scheduler import Matmul, Scheduler
 from hotloop.tools.overlap.runtime.strategy import SERIAL, OverlapStrategy
 from hotloop.tools.overlap.stand_in import StandIn
 from hotloop.tools.overlap.subject import Subject
-from hotloop.tools.overlap.survey import OperatorLog, SiteFinder
 from hotloop.tools.target import detect
 
 _FOREVER = timedelta(days=1)  # hotloop's own deadline comes first, and says more
@@ -39,9 +42,8 @@ _HEAD_STARTS = 3  # a host that has just woken takes milliseconds over a call of
 
 
 class Rank:
-    """Each public method is an order."""
+    """Each public method is an order, whose arguments are parsed by their annotations."""
 
-    @validate_call
     def join(self, seat: Seat) -> Joined:
         self._seat, self._device = seat, seat.device
         os.chdir(seat.folder)
@@ -62,7 +64,6 @@ class Rank:
             sms=target.cores if card else 0,
         )
 
-    @validate_call
     def compile_ahead(self, strategies: list[OverlapStrategy]) -> None:
         """The Triton kernels of the bfloat16 patterns at round sizes. Launches nothing, so it needs no device lock."""
         from hotloop.tools.overlap.occupancy import confirm
@@ -74,13 +75,12 @@ class Rank:
         if self._stand_in:
             compile_ahead(x.dtype, self._seat.world_size)
 
-    @validate_call
     def open(self, setup: Setup) -> Survey:
         self._task = task = load(setup, self._device, self._seat.world_size)
         self._subject = subject = Subject(task, self._seat.rank, setup.seed, self._on_any_rank)
         self._modules: dict[OverlapStrategy, Callable[..., Any]] = {SERIAL: subject.module}
 
-        self._operators = operators = OperatorLog(self._device)
+        self._operators = operators = _OperatorLog(self._device)
         inputs = subject.fill(subject.own)
         with operators:
             subject.call(subject.module, inputs)
@@ -92,7 +92,7 @@ class Rank:
             raise TaskError(f"{task.name} calls {others}, which has no stand-in; run it on several ranks")
         if self._stand_in:
             self._stand_in.dtypes = {each.source.dtype for each in operators.collectives}
-        finder, inputs = SiteFinder(self._device), subject.fill(subject.own)
+        finder, inputs = _SiteFinder(self._device), subject.fill(subject.own)
         with finder.running():
             subject.call(subject.module, inputs)
 
@@ -113,12 +113,10 @@ class Rank:
     def task(self) -> Task:
         return self._task
 
-    @validate_call
     def pace(self, communication_us: float, collectives: list[tuple[str, int]]) -> None:
         assert self._stand_in
         self._stand_in.pace(communication_us, collectives)
 
-    @validate_call
     def prepare(self, strategy: OverlapStrategy) -> Prepared:
         """Calls no collective, so one rank can refuse alone."""
         matmul: Matmul = library_matmul
@@ -135,16 +133,14 @@ class Rank:
         self._modules.setdefault(strategy, applied.from_module(self._subject.module))
         return prepared
 
-    @validate_call
-    def export(self, export: Export) -> str:
+    def export(self, strategy: OverlapStrategy, calls: list[str], measured_on: str) -> str:
         """From here on, the strategy runs from this text."""
-        source = module_source(self._task, export)
+        source = module_source(self._task, strategy, calls, measured_on)
         model = import_text(source, Path(tempfile.mkdtemp())).ModelNew
         model.strict = True
-        self._modules[export.strategy] = model.from_module(self._subject.module)
+        self._modules[strategy] = model.from_module(self._subject.module)
         return source
 
-    @validate_call
     def warm(self, strategy: OverlapStrategy, calls: int) -> float:
         """A first call loads kernels and allocates. On a GPU, so many more show how long the host takes to launch it.
 
@@ -163,7 +159,6 @@ class Rank:
         clock.settle(self._device)
         return min(launches_us, default=0.0)
 
-    @validate_call
     def time(self, strategy: OverlapStrategy, seed: int, check: bool) -> RankTime:
         """Its values are new, so no memory that it fails to write can hold the right answer."""
         subject, case = self._subject, cases.fresh_case(seed)
@@ -176,7 +171,6 @@ class Rank:
         compute, communication = map(self._time, [self._operators.compute_alone, self._operators.communication_alone])
         return Parts(compute_us=compute.us, communication_us=communication.us)
 
-    @validate_call
     def verify(self, strategy: OverlapStrategy, seed: int, effort: Effort, index: int) -> CaseResult | None:
         """One of the judge's cases, or None after the last."""
         subject = self._subject
@@ -196,6 +190,65 @@ class Rank:
         return bool(count)
 
 
+class _OperatorLog(TorchDispatchMode):
+    """Keeps a call's operators, to time its halves apart. One that writes gets copies, so replays do not add up."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
+        self._compute: list[Callable[[], object]] = []
+        self.collectives: list[Collective] = []
+        self.products: list[Product] = []
+        self.other_collectives: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.name(), kwargs or {}
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented
+        if "c10d" in func.namespace:
+            self._note_collective(name, args)
+        elif not func.is_view:
+            kept = tree_map_only(Tensor, Tensor.clone, (args, kwargs)) if func._schema.is_mutable else (args, kwargs)
+            self._compute.append(partial(func, *kept[0], **kept[1]))
+            if (product := as_product(name, args, kwargs)) and product.x.device.type == self._device:
+                self.products.append(product)
+        return func(*args, **kwargs)
+
+    def compute_alone(self) -> None:
+        for operator in self._compute:
+            operator()
+
+    def communication_alone(self) -> None:
+        for collective in self.collectives:
+            collective.run()
+
+    def _note_collective(self, name: str, args: Any) -> None:
+        collective = as_collective(name, args)
+        if collective and collective.source.device.type == self._device:
+            target = collective.target.clone()
+            source = target if collective.kind == "all_reduce" else collective.source.clone()
+            self.collectives.append(collective._replace(source=source, target=target))
+        elif "wait_tensor" not in name and "_wrap_" not in name:
+            self.other_collectives.add(name.partition("::")[2].strip("_"))
+
+
+class _SiteFinder(Scheduler):
+    """Notes each pipeline and runs it as one chunk, which is safe even if the ranks do not agree on them."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__(OverlapStrategy(chunks=2), library_matmul, device)
+        self.sites: list[Site] = []
+        self._seen = 0
+
+    def _take_collective(self, collective: Collective) -> None:
+        self._seen += 1
+        super()._take_collective(collective)
+
+    def row_blocks(self, collective: Collective, rows: int) -> Sequence[slice]:
+        self.sites.append(Site(position=self._seen, kind=collective.kind, rows=rows))
+        return [slice(0, rows)]
+
+
 def _take_gpu(seat: Seat) -> Any:
     gpus = torch.cuda.device_count()
     if seat.local_size > gpus:
@@ -213,6 +266,7 @@ def _store(seat: Seat) -> dist.Store:
 
 
 _rank = Rank()
+_orders = {name: validate_call(getattr(_rank, name)) for name in vars(Rank) if not name.startswith("_")}
 
 
 def handle(message: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
@@ -220,7 +274,7 @@ def handle(message: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
     alarm.start()
     try:
         with blame("it"), torch.no_grad():
-            answer = getattr(_rank, message["order"])(**message["arguments"])
+            answer = _orders[message["order"]](**message["arguments"])
     except TaskError as error:
         return {"error": str(error)}
     finally:

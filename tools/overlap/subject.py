@@ -13,22 +13,14 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
-from hotloop.tools.judge.accuracy.feedback import explain
 from hotloop.tools.judge.accuracy.oracle import RERUNS, case_result, relative_rms
-from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
+from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, explain, passes
 from hotloop.tools.judge.accuracy.truth import Truth
 from hotloop.tools.judge.buffers.shared import Slot, writable
 from hotloop.tools.judge.results import CaseResult
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states, input_tensors, named_state
 
 _RANK_STRIDE = 1_000_003  # between the seeds of two ranks
-
-
-class _WholeTruth(Truth):
-    """One rank cannot turn to slices or to the host alone."""
-
-    def of(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return self._whole(module, arguments)
 
 
 class Subject:
@@ -54,7 +46,7 @@ class Subject:
         self._mutated = [index for index, (old, new) in enumerate(changes) if errors(new, old).worst.any()]
         slots = [Slot.like(f"output {index}", output) for index, output in enumerate(outputs)]
         self._slots = [*slots, *(self._signature.slots[index] for index in self._mutated)]
-        self._truth = _WholeTruth(self._signature, slots, self._mutated, whole_bytes=0)
+        self._truth = Truth(self._signature, slots, self._mutated, whole_bytes=0)
         self._allowed = self._own_allowance()
 
     def fill(self, case: Case, jitter: int = 0) -> list[Any]:
@@ -124,7 +116,8 @@ class Subject:
         return [one.allowed(heard, "match") for one, heard in zip(expected, noise, strict=True)]
 
     def _expected(self, case: Case) -> list[Expected]:
-        values = self._truth.of(self.module, self._arguments(self.fill(case)))
+        """Always whole: one rank cannot turn to slices or to the host alone."""
+        values = self._truth.whole(self.module, self._arguments(self.fill(case)))
         values = [each.wait() if isinstance(each, AsyncCollectiveTensor) else each for each in values]
         return [Expected.of(slot.name, true, slot.torch_dtype) for slot, true in zip(self._slots, values, strict=True)]
 

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -155,7 +155,7 @@ def follow(torchrun: Torchrun, device: Device, setup: Setup, timeout_s: float) -
                 return
 
 
-class Team:
+class Team(AbstractContextManager["Team"]):
     """`timeout_s` bounds each order. With `setup.emulate`, one worker plays all the ranks."""
 
     def __init__(
@@ -216,9 +216,6 @@ class Team:
 
     def close(self) -> None:
         self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

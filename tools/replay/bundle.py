@@ -16,7 +16,7 @@ _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline
 
 def bundle(kernel: Any) -> tuple[str, frozenset[str]]:
     """The module's text, which ends with the kernel, and the files that it came from."""
-    return _bundle(kernel.fn, tuple(map(repr, map(_options(kernel).get, _JIT_OPTIONS))))
+    return _bundle(kernel.fn, _options(kernel))
 
 
 @functools.cache
@@ -28,8 +28,9 @@ def _bundle(function: Callable[..., Any], options: tuple[str, ...]) -> tuple[str
     return "\n\n\n".join(["\n".join(header), *module.functions]) + "\n", frozenset(module.files)
 
 
-def _options(kernel: Any) -> dict[str, Any]:
-    return getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter keeps them unread
+def _options(kernel: Any) -> tuple[str, ...]:
+    given = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter keeps them unread
+    return tuple(repr(given.get(name)) for name in _JIT_OPTIONS)
 
 
 class _Module:
@@ -64,7 +65,7 @@ class _Module:
         if name not in self.names:
             self.names[name] = identity
             if _is_kernel(value) and not _in_triton(value.fn.__module__):
-                self.add_function(name, value.fn, tuple(map(repr, map(_options(value).get, _JIT_OPTIONS))))
+                self.add_function(name, value.fn, _options(value))
             else:
                 self.lines.add(_definition(name, value))
         return name

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.tools.replay import hooks
-from hotloop.tools.replay.hooks import captured
 from hotloop.tools.replay.recording import Recording, Remix, Spot, Winner, read, save
 
 
@@ -35,7 +34,7 @@ def replay(folder: str, keys: list[str], scratch: str) -> None:
         return Player(spots, winners, Path(scratch))
 
     def decorator(function: Callable[..., Any]) -> Callable[..., Any]:
-        return captured(function, lambda graph: player().region(graph))
+        return hooks.captured(function, lambda graph: player().region(graph))
 
     hooks.decorate_at_import({site: decorator for spot in spots if not spot.launch for site in spot.sites})
     if any(spot.launch for spot in spots):

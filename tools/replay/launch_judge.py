@@ -15,21 +15,12 @@ import torch
 from torch import Tensor
 
 from hotloop.tasks import Task, TaskError
+from hotloop.tools.judge import Baselines, Certificate, Timing, Verdict
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, inexact, passes
 from hotloop.tools.judge.buffers.shared import Arena, Slot
-from hotloop.tools.judge.certificate import Certificate, read_text
-from hotloop.tools.judge.results import (
-    Baseline,
-    Baselines,
-    CaseResult,
-    Effort,
-    Precision,
-    Rejected,
-    Sandbox,
-    Timing,
-    Verdict,
-)
+from hotloop.tools.judge.certificate import read_text
+from hotloop.tools.judge.results import Baseline, CaseResult, Effort, Precision, Rejected, Sandbox
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.lock import lock_for
 from hotloop.tools.judge.timing.race import MIN_ROUNDS, Side, compare, race
@@ -52,6 +43,22 @@ class _Case:
     instance: Instance
     before: list[Tensor]  # each storage's bytes, on the device
     expected: dict[int, tuple[Expected, Errors]] = field(default_factory=dict)  # for the storages that change
+
+    def name_of(self, place: int) -> str:
+        return " and ".join(self._views(place))
+
+    def typed(self, place: int, storage: Tensor) -> Tensor:
+        """A whole storage in the dtype of its tensors, or as bytes where they differ."""
+        dtypes = {getattr(torch, view.dtype, torch.uint8) for view in self._views(place).values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.uint8
+        return storage if storage.numel() % dtype.itemsize or not storage.numel() else storage.view(dtype)
+
+    def floats(self) -> list[Tensor]:
+        return list(filter(_drawable, (self.typed(place, storage) for place, storage in enumerate(self.before))))
+
+    def _views(self, place: int) -> dict[str, View]:
+        arguments = self.instance.arguments
+        return {name: each for name, each in arguments.items() if isinstance(each, View) and each.storage == place}
 
 
 class LaunchJudge:
@@ -201,7 +208,7 @@ class LaunchJudge:
         instance = case.instance if scale_only else _with_other_floats(case.instance)
         new = _Case(name, instance, [storage.clone() for storage in case.before])
         random = torch.Generator(self._spot.device).manual_seed(seed)
-        for values in _floats(new):
+        for values in new.floats():
             if scale_only:
                 cases.shake(values, random)
             else:
@@ -211,26 +218,26 @@ class LaunchJudge:
     def _zeroed(self, case: _Case) -> Iterator[_Case]:
         """Integers cannot be drawn, since they may be indices. Zeros show whether they are read or written at all."""
         for place, storage in enumerate(case.before):
-            if not _drawable(_typed(case, place, storage)):
+            if not _drawable(case.typed(place, storage)):
                 before = [*case.before[:place], torch.zeros_like(storage), *case.before[place + 1 :]]
-                yield _Case(f"zeros in {_name(case, place)}", case.instance, before)
+                yield _Case(f"zeros in {case.name_of(place)}", case.instance, before)
 
     def _learn(self, case: _Case) -> _Case:
         with self._lock.hold():
             after = self._run(self.original, case)
             self._written |= {place for place, new in enumerate(after) if not torch.equal(new, case.before[place])}
-            truths = {place: _typed(case, place, after[place].clone()) for place in self._written}
+            truths = {place: case.typed(place, after[place].clone()) for place in self._written}
             noise: dict[int, Errors] = {}
             for rerun in range(RERUNS):
                 jittered = _Case(case.name, case.instance, [storage.clone() for storage in case.before])
-                for values in _floats(jittered):
+                for values in jittered.floats():
                     cases.jitter(values, torch.Generator(self._spot.device).manual_seed(rerun))
                 after = self._run(self.original, jittered)
                 for place, truth in truths.items():
-                    found = errors(_typed(case, place, after[place]), truth)
+                    found = errors(case.typed(place, after[place]), truth)
                     noise[place] = found.widened(noise.get(place, found))
         for place, truth in truths.items():
-            expected = Expected.of(_name(case, place), truth, truth.dtype)
+            expected = Expected.of(case.name_of(place), truth, truth.dtype)
             case.expected[place] = (expected, _allowed(expected, noise[place], self._precision))
         return case
 
@@ -242,13 +249,13 @@ class LaunchJudge:
         for place, storage in enumerate(after):
             if place in case.expected:
                 expected, allowed = case.expected[place]
-                found = errors(_typed(case, place, storage), expected.values)
+                found = errors(case.typed(place, storage), expected.values)
                 if not passes(found, allowed):
                     worst = expected.relative(float(found.worst.max()))
                     how = f"{found.mismatches} values" if found.mismatches else f"up to {worst:.1e} of its RMS"
                     return f"with {case.name}, {expected.name} differs from the original's by {how}"
             elif not torch.equal(storage, case.before[place]):
-                return f"with {case.name}, it changes {_name(case, place)}, which the original leaves as it is"
+                return f"with {case.name}, it changes {case.name_of(place)}, which the original leaves as it is"
         return None
 
     def _run(self, variant: Winner, case: _Case) -> list[Tensor]:
@@ -258,7 +265,7 @@ class LaunchJudge:
         clock.settle(self._spot.device)
         self._ask(variant, case, "run", self._run_s)
         if overrun := arena.changed(fingerprint)[1]:
-            raise Rejected("wrong", f"it wrote out of bounds, next to {_name(case, overrun[0])}")
+            raise Rejected("wrong", f"it wrote out of bounds, next to {case.name_of(overrun[0])}")
         return arena.tensors
 
     def _race(self, variants: Sequence[Winner], length: Effort | int) -> list[list[float]]:
@@ -287,7 +294,7 @@ class LaunchJudge:
 
     def _arena(self, case: _Case) -> Arena:
         if case.instance.call not in self._arenas:
-            slots = [Slot.like(_name(case, place), storage) for place, storage in enumerate(case.before)]
+            slots = [Slot.like(case.name_of(place), storage) for place, storage in enumerate(case.before)]
             self._arenas[case.instance.call] = Arena(self._spot.device, slots)
             self._stack.callback(self._arenas[case.instance.call].close)
         return self._arenas[case.instance.call]
@@ -326,25 +333,5 @@ def _allowed(expected: Expected, noise: Errors, precision: Precision) -> Errors:
     return allowed.widened(Errors(expected.size.rms * ulp, expected.size.worst * ulp))
 
 
-def _views(case: _Case, place: int) -> dict[str, View]:
-    arguments = case.instance.arguments
-    return {name: each for name, each in arguments.items() if isinstance(each, View) and each.storage == place}
-
-
-def _name(case: _Case, place: int) -> str:
-    return " and ".join(_views(case, place))
-
-
-def _typed(case: _Case, place: int, storage: Tensor) -> Tensor:
-    """A whole storage in the dtype of its tensors, or as bytes where they differ."""
-    dtypes = {getattr(torch, view.dtype, torch.uint8) for view in _views(case, place).values()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.uint8
-    return storage if storage.numel() % dtype.itemsize or not storage.numel() else storage.view(dtype)
-
-
 def _drawable(values: Tensor) -> bool:
     return values.is_floating_point() and values.itemsize > 1
-
-
-def _floats(case: _Case) -> list[Tensor]:
-    return list(filter(_drawable, (_typed(case, place, storage) for place, storage in enumerate(case.before))))

@@ -99,9 +99,8 @@ def _calls(tree: ast.AST, *names: str) -> list[ast.Call]:
 def _hint(tree: ast.Module, function: str, hints: Mapping[str, str], choice: int | str | None) -> None:
     """tl.load(p)  ->  tl.load(p, eviction_policy="evict_first"), unless the author has given a hint."""
     for call in _calls(tree, function) if choice else []:
-        if len(call.args) <= 3 and not {"eviction_policy", "cache_modifier", "volatile"} & {
-            k.arg for k in call.keywords
-        }:
+        hinted = any(each.arg in ("eviction_policy", "cache_modifier", "volatile") for each in call.keywords)
+        if len(call.args) <= 3 and not hinted:
             call.keywords.append(ast.keyword(hints[str(choice)], ast.Constant(choice)))
 
 

@@ -4,15 +4,19 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 
-from hotloop.tools.judge.accuracy.integers import Way
 from hotloop.tools.judge.results import Effort
 
 Draw = Callable[[Tensor, Generator], object]
+Way = Literal["drawn", "distinct", "shifted", "shuffled"]
 
+WAYS: tuple[Way, ...] = ("drawn", "distinct", "shifted", "shuffled")  # the boldest first
+_DRAWS = 8  # a single number may well be drawn again
+_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # have few ops
 _CHUNK = 1 << 26  # elements
 
 
@@ -26,10 +30,6 @@ class Case:
     hint: str = ""  # what it usually means when this is the first case to fail
     exact: bool = False  # its values lie on ties and boundaries, and must not be moved off them
     integers: tuple[tuple[int, Way], ...] = ()  # the arguments that get other integers, and how
-
-
-def _signed(x: Tensor, random: Generator) -> None:
-    x.normal_(generator=random)
 
 
 @functools.cache  # equal cases must compare equal
@@ -84,8 +84,8 @@ def stress_cases(seed: int, effort: Effort, has_weights: bool) -> list[Case]:
     ends = "Look for skipped first or last elements, or for float16 overflow."
     large = "normal inputs times 50" + ", with redrawn parameters and buffers" * has_weights
     cases = [
-        Case("signed", "standard normal inputs", seed + 1, _signed, hint=negative),
-        Case("weights", "redrawn parameters and buffers", seed + 2, _signed, new_weights=True, hint=stale),
+        Case("signed", "standard normal inputs", seed + 1, _normal(0, 1), hint=negative),
+        Case("weights", "redrawn parameters and buffers", seed + 2, _normal(0, 1), new_weights=True, hint=stale),
         # New weights again: behind a threshold, they show only under large inputs.
         Case("scaled", large, seed + 3, _normal(0, 50), has_weights, f"{overflow} {stale * has_weights}"),
         Case("offset", "normal inputs around -100", seed + 4, _normal(-100, 1), hint=cancel),
@@ -139,7 +139,22 @@ def made_positive(case: Case) -> Case | None:
     return replace(case, name=f"{case.name}+", what=f"{case.what}, made positive", draw=positive)
 
 
-def is_mask(buffer: Tensor) -> bool:
+def drawable(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+
+
+def is_mask(weight: Tensor) -> bool:
+    """Whether a weight is part of the model's structure. One of integers is if it holds only 0 and 1."""
+    if drawable(weight):
+        plain_buffer = not (isinstance(weight, nn.Parameter) or weight.is_complex() or weight.element_size() == 1)
+        return plain_buffer and _is_float_mask(weight)
+    if weight.dtype == torch.bool:
+        return True
+    low, high = weight.view(_UNSIGNED.get(weight.dtype, weight.dtype)).aminmax()
+    return weight.dim() > 1 and (int(low), int(high)) == (0, 1)
+
+
+def _is_float_mask(buffer: Tensor) -> bool:
     low, high = buffer.aminmax()
     return not bool(low.isfinite() & high.isfinite()) or bool(
         (low != high) & ((buffer == low) | (buffer == high)).all()
@@ -150,7 +165,7 @@ def redraw_weight(weight: Tensor, is_buffer: bool, random: Generator) -> None:
     """New values of about the old size. A variance stays positive, and a mask stays as it is."""
     low, high = (float(end) for end in weight.aminmax())
     size = max(abs(low), abs(high))
-    if not size < float("inf") or (is_buffer and is_mask(weight)):
+    if not size < float("inf") or (is_buffer and _is_float_mask(weight)):
         return
     if is_buffer and low > 0:
         weight.uniform_(high / 4, high * 2, generator=random)
@@ -173,3 +188,68 @@ def shake(x: Tensor, random: Generator) -> None:
 def _perturb(x: Tensor, low: float, high: float, random: Generator) -> None:
     for part in x.view(-1).split(_CHUNK) if x.is_contiguous() else [x]:
         part.mul_(torch.empty_like(part).uniform_(1 + low, 1 + high, generator=random))
+
+
+def is_sorted(x: Tensor) -> bool:
+    """Whether its rows rise, as offsets and positions do."""
+    if not x.dim() or x.shape[-1] < 2 or x.dtype not in (torch.int16, torch.int32, torch.int64):
+        return False
+    steps = x.diff()
+    return bool((steps >= 0).all() & (steps > 0).any()) and (x.numel() > 2 or int(x.min()) == 0) and int(x.max()) > 1
+
+
+def vary_integers(x: Tensor, way: Way, is_weight: bool, random: Generator) -> bool:
+    """In place, also for bools and masks of infinities. False if this way does not suit them, or gives no others."""
+    x = x.view(_UNSIGNED.get(x.dtype, x.dtype))
+    for _ in range(_DRAWS):
+        new = _other_integers(x, way, is_weight, random)
+        if new is None:
+            return False
+        if not torch.equal(new, x):
+            x.copy_(new)
+            return True
+    return False
+
+
+def _other_integers(x: Tensor, way: Way, is_weight: bool, random: Generator) -> Tensor | None:
+    rises = is_sorted(x)
+    counts = rises and bool((x.diff() == 1).all())  # positions, which need no order
+    if way == "shuffled":
+        if rises and not counts:
+            return None
+        new = x.flatten()[torch.randperm(x.numel(), generator=random, device=x.device)].view(x.shape)
+        return _visible(new, x) if x.is_floating_point() else new
+    if x.is_floating_point():
+        return None
+    if way == "shifted":
+        return x + int(torch.randint(1, 4, (), generator=random, device=x.device)) if counts else None
+    low, high = _integer_range(x, is_weight)
+    if way == "drawn":
+        new = torch.empty_like(x).random_(low, min(high + 1, 2**63 - 1), generator=random)
+    elif x.dim() and x.numel() <= high - low + 1 <= 1 << 24:
+        new = (torch.randperm(high - low + 1, generator=random, device=x.device)[: x.numel()] + low).view(x.shape).to(x)
+    else:
+        return None
+    if rises:
+        first, last = x[..., :1], x[..., -1:]
+        new = torch.cat([first, new[..., 1:-1].clamp(first, last).sort().values, last], -1)
+    return _visible(new, x) if (low, high) == (0, 1) else new
+
+
+def _integer_range(x: Tensor, is_weight: bool) -> tuple[int, int]:
+    """Both ends included. It reaches down to 1 as a length may, and never above the values that the task has."""
+    if x.dtype == torch.bool:
+        return 0, 1
+    low, high = (int(end) for end in x.aminmax())
+    if is_weight and low == high and x.dim() > 1:  # packed weights that were never loaded
+        return torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    if low == high and high <= 1:
+        return min(low, 0), max(high, int(low == 0))
+    return min(low, 1), high
+
+
+def _visible(new: Tensor, own: Tensor) -> Tensor:
+    """A mask keeps its first column, whichever of its values hides: a row that sees nothing has no softmax."""
+    if own.dim() > 1 and own.shape[-1] > 1:
+        new[..., 0] = own[..., 0]
+    return new

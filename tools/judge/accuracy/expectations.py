@@ -8,8 +8,7 @@ from torch import Tensor
 
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tools.judge.accuracy.bounds import Bounds
-from hotloop.tools.judge.accuracy.cases import Case, own_case
-from hotloop.tools.judge.accuracy.integers import WAYS, Way
+from hotloop.tools.judge.accuracy.cases import WAYS, Case, Way, own_case
 from hotloop.tools.judge.accuracy.rule import FLOORS, Errors, Expected, as_real, errors, inexact, passes, share_unlike
 from hotloop.tools.judge.accuracy.shadow import Leaning
 from hotloop.tools.judge.accuracy.truth import Truth
@@ -39,7 +38,7 @@ class _Known:
 class Expectations:
     def __init__(self, stage: Stage, traits: Traits, precision: Precision) -> None:
         self._stage = stage
-        self._traits = traits
+        self.traits = traits
         self._precision = precision
         self._truth = Truth(stage.signature, stage.outputs, stage.mutated, whole_bytes=stage.memory_bytes // 10)
         self._slots = [*stage.outputs, *(stage.signature.slots[index] for index in stage.mutated)]
@@ -58,10 +57,6 @@ class Expectations:
             self._has_near_ties &= self._typed
             own = self.expected(self.own)
         self._has_nan, self._has_fills = _has_nan(own), any(one.fills is not None for one in own)
-
-    @property
-    def checks_indices(self) -> bool:
-        return self._traits.indexes
 
     def expected(self, case: Case) -> list[Expected]:
         if case not in self._known:
@@ -104,7 +99,7 @@ class Expectations:
         `thorough` also tries ties between more than two, which takes many more runs.
         """
         expected = self.expected(case)
-        if not self._has_near_ties or (thorough and not self._traits.selections):
+        if not self._has_near_ties or (thorough and not self.traits.selections):
             return expected
         bands = self._known[case].bands.get(thorough) or self._bands(
             case, results[: len(self._stage.outputs)], thorough
@@ -142,13 +137,13 @@ class Expectations:
         return list(groups.values())
 
     def _leaning(self, side: int, theirs: Sequence[Tensor] = ()) -> Leaning:
-        return Leaning(side, FLOORS[self._precision], self._traits.selections, theirs, self._traits.autograd)
+        return Leaning(side, FLOORS[self._precision], self.traits.selections, theirs, self.traits.autograd)
 
     def _compute(self, case: Case, leaning: Leaning | None) -> list[Tensor]:
         stage = self._stage
         stage.fill(case)
         stage.make_room(self._truth.need_bytes * (2 if leaning else 1))
-        bounds = Bounds(strict=bool(case.integers)) if case.integers or self._traits.indexes else None
+        bounds = Bounds(strict=bool(case.integers)) if case.integers or self.traits.indexes else None
         try:
             with stage.phase("truth"), blame(f"{stage.task.name}: the reference in float64"):
                 values = self._truth(stage.reference, stage.arguments, stage.device, leaning, bounds)
@@ -171,7 +166,7 @@ class Expectations:
         """Indices that are returned are checked and then followed. Any other jump is leaned on from both sides."""
         known = self._known[case]
         centre, theirs = [one.values for one in known.expected], outputs[:0]
-        if self._traits.selections and not all(inexact(output.dtype) for output in outputs):
+        if self.traits.selections and not all(inexact(output.dtype) for output in outputs):
             following = self._leaning(0, outputs)
             values = self._try(case, following)
             if values and following.followed:
@@ -201,7 +196,7 @@ class Expectations:
             values = self._try(case, leaning)
             if leaning.free and case.exact:
                 raise Broken("its ties may go too many ways")
-            if values and not leaning.unsettled and not self._traits.selections:
+            if values and not leaning.unsettled and not self.traits.selections:
                 self._has_near_ties = False  # it only rounds or compares its arguments
                 break
             for place, value in enumerate(values):

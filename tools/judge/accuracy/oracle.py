@@ -1,5 +1,6 @@
 """Holds results against truth and noise, one case at a time."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,8 +9,7 @@ from torch import Tensor
 
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.expectations import Broken, Expectations
-from hotloop.tools.judge.accuracy.feedback import explain
-from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, inexact, mismatched, passes
+from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, explain, inexact, mismatched, passes
 from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import CaseResult, Precision, Rejected
 from hotloop.tools.judge.worker.messages import Probe
@@ -38,7 +38,7 @@ class Oracle(Expectations):
     def __init__(self, stage: Stage, reference: Remote, precision: Precision, probe: Probe) -> None:
         super().__init__(stage, probe.traits, precision)
         self._reference = reference
-        self._noise: dict[Case, _Noise] = {}
+        self._noise: dict[Case, _Noise] = defaultdict(_Noise)
         self._mixed = probe.traits.narrow or precision != "match" or (stage.device == "cuda" and probe.convolves)
         self._lively: set[bool] = set()  # the values of `Case.new_weights` for which the output is not constant
         self.fastest = "eager"
@@ -77,26 +77,26 @@ class Oracle(Expectations):
             pass
         note = "" if wrong is None else explain(case, results[wrong], *truths[wrong][0], self.allowed(case)[wrong])
         expected, found = zip(*(min(some, key=lambda each: each[1].total_rms) for some in truths), strict=True)
-        return case_result(case, found, expected, self._noise.get(case, _Noise()).reference, note)
+        return case_result(case, found, expected, self._noise[case].reference, note)
 
     def allowed(self, case: Case) -> list[Errors]:
         """By the noise heard so far."""
         expected, spread = self.expected(case), self.spread.get(case, {})
-        noise = self._noise.get(case, _Noise()).errors or [None] * len(expected)
+        noise = self._noise[case].errors or [None] * len(expected)
         allowed = [one.allowed(heard, self._precision) for one, heard in zip(expected, noise, strict=True)]
         return [limit.plus(spread[place]) if place in spread else limit for place, limit in enumerate(allowed)]
 
     def listen_to_reference(self, case: Case) -> None:
         """So that a verdict can show the reference's error beside the candidate's."""
-        if not self._noise.get(case, _Noise()).sources:
+        if not self._noise[case].sources:
             self.listen(case)
 
     def listen(self, case: Case) -> bool:
         """Runs the next source of noise, if one is left."""
-        stage, noise = self._stage, self._noise.setdefault(case, _Noise())
+        stage, noise = self._stage, self._noise[case]
         wide = (torch.float32, torch.float64, torch.complex64)
         # Jitter could carry a value that becomes an index out of range.
-        movable = not case.exact and not (self._traits.indexes and self._traits.rounds)
+        movable = not case.exact and not (self.traits.indexes and self.traits.rounds)
         jittered = movable and any(slot.torch_dtype in wide for slot in stage.signature.slots)
         sources = [("eager", 0), (self.fastest, 0), *(("eager", n + 1) for n in range(RERUNS if jittered else 0))]
         source = next((source for source in sources if source not in noise.sources), None)
@@ -116,13 +116,13 @@ class Oracle(Expectations):
     def relative_noise(self, case: Case) -> float:
         """Of eager and the fastest baseline."""
         self.expected(case)
-        while (self.fastest, 0) not in self._noise.get(case, _Noise()).sources:
+        while (self.fastest, 0) not in self._noise[case].sources:
             self.listen(case)
         heard = [found for found in self._noise[case].errors if found]
         return relative_rms(heard, self.expected(case))
 
     def hear(self, case: Case, source: Source, results: Sequence[Tensor]) -> list[Errors]:
-        noise, measured = self._noise.setdefault(case, _Noise()), self._measure_baseline(case, results)
+        noise, measured = self._noise[case], self._measure_baseline(case, results)
         found = [each for _, each in measured]
         if source == ("eager", 0):
             if excess := self._excess(case, found):
@@ -136,14 +136,14 @@ class Oracle(Expectations):
         noise = self._noise[case]
         noise.sources.append(source)
         # torch.compile drops casts, and jitter moves a sentinel off its value. Neither is noise.
-        drops_casts = source[0] != "eager" and self._traits.casts and self._precision == "match"
+        drops_casts = source[0] != "eager" and self.traits.casts and self._precision == "match"
         if noise.errors and (drops_casts or self._excess(case, found)):
             return
         before = noise.errors or found
         noise.errors = [new.widened(old or new) for new, old in zip(found, before, strict=True)]
 
     def _measure(self, case: Case, results: Sequence[Tensor], expected: Sequence[Expected]) -> list[Measured]:
-        excused = self._noise.get(case, _Noise()).excused
+        excused = self._noise[case].excused
         self._stage.make_room(max((min(4 * result.nbytes, 16 << 30) for result in results), default=0))
         with self._stage.phase("compare"):
             truths = [one.excusing(results[place], excused.get(place)) for place, one in enumerate(expected)]
@@ -153,7 +153,7 @@ class Oracle(Expectations):
         measured = self._measure(case, results, self.expected(case))
         for one, found in measured:
             # In a 16-bit result, the flip of a cast is as small as the rounding errors around it.
-            shows = self._traits.jumps or one.dtype.itemsize > 2 or one.relative(found.total_rms) > _CEILING_MIXED
+            shows = self.traits.jumps or one.dtype.itemsize > 2 or one.relative(found.total_rms) > _CEILING_MIXED
             if shows and not passes(found, one.allowed(None, self._precision)):
                 nearest = self.nearest(case, results)
                 return measured if nearest is self.expected(case) else self._measure(case, results, nearest)

@@ -19,7 +19,7 @@ _SLICE_BYTES = 1 << 30  # of float64 inputs and outputs
 _SLOW_S = 0.08
 
 
-def stored(dtype: torch.dtype) -> torch.dtype:
+def _stored(dtype: torch.dtype) -> torch.dtype:
     """Truth is kept in float32 unless the result is wider. That costs half an ulp, against a floor of 32."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
 
@@ -66,21 +66,21 @@ class Truth:
     def _wherever_it_fits(
         self, build: Callable[[str], nn.Module], arguments: Sequence[Tensor], device: str
     ) -> list[Tensor]:
-        for attempt in ("as planned", "sliced"):
+        while True:
             try:
                 return self._on_device(build(device), arguments, device)
             except torch.OutOfMemoryError:
-                if attempt == "sliced" or self._large:
+                if self._large:
                     break
-                self._large = True
+                self._large = True  # so the second try is in slices
         torch.cuda.empty_cache()
-        results = self._whole(build("cpu"), [argument.cpu() for argument in arguments])
+        results = self.whole(build("cpu"), [argument.cpu() for argument in arguments])
         return [result.to(device) for result in results]
 
     def _on_device(self, module: nn.Module, arguments: Sequence[Tensor], device: str) -> list[Tensor]:
         if self._large and self._batched is None:
             self._batched = self._find_batched(module, arguments)
-        compute = self._sliced if self._batched else self._whole
+        compute = self._sliced if self._batched else self.whole
         if device == "cpu" or self._leaning:  # which measures eager's noise, so needs eager's cuDNN
             return compute(module, arguments)
         # Few of cuDNN's float64 convolutions are tuned. Where one is slow, torch's own gets a try.
@@ -117,21 +117,21 @@ class Truth:
                 result = forward()
         return [*flat_outputs(result, device), *written]
 
-    def _whole(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def whole(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
         tensors = [self._prepared(t.clone() if i in self._mutated else t) for i, t in enumerate(arguments)]
         results = self._forward(module, tensors, ...)
         del tensors
         dtypes = [slot.torch_dtype for slot in self._outputs] + [arguments[i].dtype for i in self._mutated]
         # Always a copy: a result may be a view of the shared buffers, which are about to be overwritten.
         return [
-            result.to(stored(dtype), memory_format=torch.contiguous_format, copy=True)
+            result.to(_stored(dtype), memory_format=torch.contiguous_format, copy=True)
             for result, dtype in zip(results, dtypes, strict=True)
         ]
 
     def _sliced(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
         batched = self._batched or []
         rows, device = self._outputs[0].shape[0], arguments[0].device
-        results = [torch.empty(slot.shape, dtype=stored(slot.torch_dtype), device=device) for slot in self._outputs]
+        results = [torch.empty(slot.shape, dtype=_stored(slot.torch_dtype), device=device) for slot in self._outputs]
         shared = [t if i in batched else self._prepared(t) for i, t in enumerate(arguments)]
         step = max(1, rows * _SLICE_BYTES // self._bytes)
         for start in range(0, rows, step):

@@ -8,19 +8,17 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from hotloop.tools.judge.nvidia import driver
+from hotloop.tools.judge.results import Report
 
 PAGE = 4096  # the size of a guard, and of one entry of a fingerprint
 POISON = 0xFF  # NaN in every float format, -1 in the signed integers
 
 
-class Slot(BaseModel):
+class Slot(Report):
     """The layout of one tensor."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     shape: tuple[int, ...]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge.accuracy import cases, integers
+from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
-from hotloop.tools.judge.accuracy.rule import as_real
+from hotloop.tools.judge.accuracy.rule import as_real, inexact
 from hotloop.tools.judge.buffers.shared import Arena, Slot, writable, write
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock, roofline
@@ -55,18 +55,18 @@ class Stage:
         self.mode: Literal["train", "eval", "mixed"] = "mixed" if len(modes) > 1 else "train" if any(modes) else "eval"
         self._saved = set(module.state_dict())
         tensors = input_tensors(inputs)
-        self._free = [i for i, x in enumerate(tensors) if _drawable(x) and _finite(x)]
+        self.float_inputs = [i for i, x in enumerate(tensors) if cases.drawable(x) and _finite(x)]
         # With them go the masks of infinities, which new floats would destroy.
-        self.integer_inputs = [i for i, x in enumerate(tensors) if x.numel() and i not in self._free]
-        self.rising = [f"input {i}" for i in self.integer_inputs if integers.is_sorted(tensors[i])]
+        self.integer_inputs = [i for i, x in enumerate(tensors) if x.numel() and i not in self.float_inputs]
+        self.rising = [f"input {i}" for i in self.integer_inputs if cases.is_sorted(tensors[i])]
         self.integer_weights: list[int] = []
         self.constants: list[str] = []  # the state that no case varies
         for index, (name, tensor) in enumerate(named_state(module).items(), self._count):
             if not tensor.numel() or name.endswith("num_batches_tracked"):
                 continue
-            if name not in self._saved or _is_mask(tensor):
+            if name not in self._saved or cases.is_mask(tensor):
                 self.constants.append(name)
-            elif not _drawable(tensor):
+            elif not cases.drawable(tensor):
                 self.integer_weights.append(index)
 
     def reference(self, device: str) -> nn.Module:
@@ -87,10 +87,6 @@ class Stage:
     @property
     def arguments(self) -> list[Tensor]:
         return self._arena("arguments").tensors
-
-    @property
-    def has_float_inputs(self) -> bool:
-        return bool(self._free)
 
     @property
     def has_weights(self) -> bool:
@@ -116,7 +112,7 @@ class Stage:
             self._fill_state(case, jitter, state)
             self._print = arena.fingerprint()
             if case.name == "timed" and self.repeats_own():
-                for index in self._free:
+                for index in self.float_inputs:
                     with cases.as_floats(writable(arena.tensors[index])) as x:
                         cases.shake(x, self._random(case.seed + index))
                 self._print = arena.fingerprint()
@@ -256,7 +252,7 @@ class Stage:
 
     def _fill_inputs(self, case: Case, jitter: int) -> None:
         targets = self.arguments[: self._count]
-        if case.draw is None or len(self._free) < len(targets):
+        if case.draw is None or len(self.float_inputs) < len(targets):
             self.make_room(2 * sum(slot.nbytes for slot in self.signature.inputs))
             drawn = input_tensors(self.task.draw(self.device, case.seed))
             if [x.shape for x in drawn] != [x.shape for x in targets]:
@@ -264,7 +260,7 @@ class Stage:
             for target, x in zip(targets, drawn, strict=True):
                 write(target, x)
         random, nudges = self._random(case.seed), self._random(case.seed + 1000 * jitter + 500)
-        for index in self._free if case.draw or jitter else ():
+        for index in self.float_inputs if case.draw or jitter else ():
             with cases.as_floats(writable(targets[index])) as x:
                 if case.draw:
                     case.draw(x, random)
@@ -276,7 +272,7 @@ class Stage:
         for index, way in case.integers:
             if index in indices:
                 x, random = writable(self.arguments[index]), self._random(case.seed + 104729 * (index + 1))
-                changed = integers.vary(x, way, index >= self._count, random)
+                changed = cases.vary_integers(x, way, index >= self._count, random)
                 self.unchanged = self.unchanged - {index} if changed else self.unchanged | {index}
 
     def _fill_state(self, case: Case, jitter: int, indices: Sequence[int]) -> None:
@@ -288,7 +284,7 @@ class Stage:
                 random = self._random(case.seed + 7919 * (index + 1))
                 with cases.as_floats(writable(target)) as weight:
                     cases.redraw_weight(weight, index >= self.signature.parameters, random)
-            if jitter and _drawable(target):
+            if jitter and cases.drawable(target):
                 with cases.as_floats(writable(target)) as weight:
                     cases.jitter(weight, self._random(case.seed + 1000 * jitter + index))
         self._vary_integers(case, {self._count + index for index in indices})
@@ -296,24 +292,12 @@ class Stage:
     def _redrawn(self, index: int) -> bool:
         """What a state_dict does not hold cannot change."""
         slot = self.signature.state[index]
-        return slot.name in self._saved and _drawable(torch.empty(slot.shape, dtype=slot.torch_dtype, device="meta"))
+        return slot.name in self._saved and inexact(slot.torch_dtype) and slot.nbytes > 0
 
     def repeats_own(self) -> bool:
         """Whether the arguments hold what they held in the task's own case."""
         return self._own_print is not None and torch.equal(self._print, self._own_print)
 
 
-def _drawable(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
-
-
 def _finite(x: Tensor) -> bool:
     return all(end.isfinite() for end in as_real(x.float() if x.element_size() == 1 else x).aminmax())
-
-
-def _is_mask(weight: Tensor) -> bool:
-    if not _drawable(weight):
-        return integers.is_mask(weight)
-    if isinstance(weight, nn.Parameter) or weight.is_complex() or weight.element_size() == 1:
-        return False
-    return cases.is_mask(weight)

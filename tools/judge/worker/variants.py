@@ -1,4 +1,4 @@
-"""The free baselines, inside a worker: eager and torch.compile, with cudnn.benchmark and autocast."""
+"""The free baselines, as a worker runs them: eager and torch.compile, with cudnn.benchmark and autocast."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hotloop.tools.judge.buffers.shared import Slot
+from hotloop.tools.judge.results import Effort, Precision
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs
 
 T = TypeVar("T")
@@ -24,6 +25,15 @@ _benchmark_thread = ThreadPoolExecutor(1)
 
 class _OnlyCompiling(Exception):
     """Stops a compiled function before it runs."""
+
+
+def variant_names(precision: Precision, effort: Effort, compiled: bool, cudnn: bool) -> list[str]:
+    names = ["eager"]
+    if compiled:
+        names += ["compile"] if effort == "quick" else ["compile", "max-autotune"]
+    if precision == "half":
+        names += [name + AUTOCAST for name in names]
+    return names + [name + BENCHMARK for name in names] if cudnn else names
 
 
 def under(variant: str, job: Callable[[], T]) -> T:

@@ -1,7 +1,6 @@
 """One call under observation: poisoned and guarded allocations, and who wrote the result."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,12 +21,6 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if leaf.layout == torch.strided and not leaf.is_meta and leaf.numel()]
 
 
-@dataclass
-class _Origin:
-    checksum: int
-    custom: bool
-
-
 class Watch(TorchDispatchMode):
     """Memory from `torch.empty` and its kin comes full of NaN, between guards.
 
@@ -41,7 +34,7 @@ class Watch(TorchDispatchMode):
     def __init__(self, arguments: Iterable[Tensor], trace: bool) -> None:
         super().__init__()
         self._trace = trace
-        self._origins: dict[StorageWeakRef, _Origin] = {}
+        self._checksums: dict[StorageWeakRef, int | None] = {}  # as PyTorch left each storage; None if it is custom
         self._guarded: list[tuple[StorageWeakRef, Tensor, list[int]]] = []
         self._overruns: list[str] = []
         if trace:
@@ -83,15 +76,15 @@ class Watch(TorchDispatchMode):
 
     def _note(self, tensor: Tensor, custom: bool) -> None:
         storage = tensor.untyped_storage()
-        self._origins[StorageWeakRef(storage)] = _Origin(0 if custom else checksum(storage), custom)
+        self._checksums[StorageWeakRef(storage)] = None if custom else checksum(storage)
 
     def _is_custom(self, tensor: Tensor, unknown: bool) -> bool:
-        origin = self._origins.get(StorageWeakRef(tensor.untyped_storage()))
-        if origin is None:
+        storage = tensor.untyped_storage()
+        if (key := StorageWeakRef(storage)) not in self._checksums:
             self._note(tensor, unknown)
-            return unknown
-        origin.custom = origin.custom or origin.checksum != checksum(tensor.untyped_storage())
-        return origin.custom
+        elif self._checksums[key] is not None and self._checksums[key] != checksum(storage):
+            self._note(tensor, custom=True)
+        return self._checksums[key] is None
 
     def _guard(self, size: int, dtype: torch.dtype, device: torch.device, shape: Any, stride: Any) -> Tensor:
         self._inspect(everything=False)
