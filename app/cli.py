@@ -13,9 +13,7 @@ from hotloop.commands.mcp import mcp
 from hotloop.commands.memory import memory_commands
 from hotloop.commands.optimize import optimize
 from hotloop.commands.overlap import overlap
-from hotloop.commands.record import record
-from hotloop.commands.remix import remix
-from hotloop.commands.replay import replay
+from hotloop.commands.program import record, remix, replay
 from hotloop.commands.train import train_commands
 from hotloop.commands.verify import verify
 from hotloop.display import terminal
@@ -41,7 +39,7 @@ def hotloop(context: typer.Context) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
         print(context.get_help())
         return
-    from hotloop.chat.launch import chat
+    from hotloop.chat.screen import chat
 
     raise typer.Exit(chat())
 

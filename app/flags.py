@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from hotloop.agents.search.options import Options
 
 Inputs = Annotated[
     list[str] | None, Option("--input", metavar="SPEC", help="An argument of file.py:name, like 'x=bf16[8,4096]'.")
@@ -55,3 +58,10 @@ def settings(*names: str) -> Callable[[Any], Any]:
         return command
 
     return add
+
+
+def options(**given: Any) -> "Options":
+    """The settings under a command's flags. Reading them takes pydantic, which --help should not wait for."""
+    from hotloop.settings import load_settings
+
+    return load_settings(**given)

@@ -2,9 +2,8 @@
 
 from hotloop.sandbox.choose import choose_runner
 from hotloop.sandbox.environment import cache_environment, home
-from hotloop.sandbox.pool import Pool
+from hotloop.sandbox.pool import Pool, Worker
 from hotloop.sandbox.runner import Limits, Runner, SandboxError, WorkerFault
-from hotloop.sandbox.worker import Worker
 
 __all__ = [
     "Limits",

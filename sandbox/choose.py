@@ -10,10 +10,9 @@ from pathlib import Path
 
 from hotloop.sandbox.container import DockerRunner
 from hotloop.sandbox.local import BubblewrapRunner, PlainRunner
-from hotloop.sandbox.pool import Pool
+from hotloop.sandbox.pool import Pool, without_frames
 from hotloop.sandbox.runner import Runner, SandboxError, WorkerFault
 from hotloop.sandbox.wire import Message
-from hotloop.sandbox.worker import without_frames
 
 # Bubblewrap comes first: its workers fork in milliseconds, and run the very torch that timed the baselines.
 CONFINED: dict[str, Callable[[], Runner]] = {"bwrap": BubblewrapRunner, "docker": DockerRunner}

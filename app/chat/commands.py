@@ -119,7 +119,7 @@ COMMANDS = {
     "why": SlashCommand("", "why the kernel is faster, or is not", lambda chat, rest: chat.ask(_why(rest))),
     "export": SlashCommand("[FOLDER]", "copy kernel.py and its certificate there", _export),
     "help": SlashCommand("", "show this", _help),
-    "quit": SlashCommand("", "leave; a run is stopped first", lambda chat, rest: chat.screen.leave()),
+    "quit": SlashCommand("", "leave; a run is stopped first", lambda chat, rest: chat.screen.exit()),
 }
 
 

@@ -38,7 +38,7 @@ class Screen(Protocol):
     def soon(self, action: Callable[[], object]) -> None:
         """From any thread: has the screen's thread take the action."""
 
-    def leave(self) -> None: ...
+    def exit(self) -> None: ...
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""One typer function a file. Each imports torch and the rest inside the function, so that --help is instant."""
+"""The commands, as typer functions. Each imports torch and the rest inside itself, so that --help is instant."""

@@ -40,9 +40,8 @@ def batch(
         from hotloop.evals.batch.driver import BatchInfo, run_batch
         from hotloop.evals.batch.jobs import list_jobs, with_kernels
         from hotloop.evals.batch.reports import command_line
-        from hotloop.settings import load_settings
 
-        options = load_settings(**settings)
+        options = flags.options(**settings)
         numbers, timeout_s = gpu_numbers(gpus), _timeout_s(task_timeout)
         chosen = list_jobs(suites, only or (), skip or (), shard)
         own = {"only": only, "skip": skip, "shard": shard, "task_timeout": task_timeout, "plain": plain}

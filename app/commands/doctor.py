@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -61,15 +62,11 @@ def _package(name: str, purpose: str) -> str:
 
 
 def _settings() -> str:
-    from hotloop.settings import load_settings
-
-    chosen = load_settings().model_dump(exclude_defaults=True, exclude={"api_base"})
+    chosen = flags.options().model_dump(exclude_defaults=True, exclude={"api_base"})
     return ", ".join(f"{name}={value}" for name, value in chosen.items()) or "the defaults"
 
 
 def _c_compiler() -> str:
-    import subprocess
-
     from hotloop.agents.search.machine import require_c_compiler
 
     program = require_c_compiler()
@@ -109,17 +106,15 @@ def _nsight_compute() -> str:
 def _sandbox() -> str:
     from hotloop.agents.search.machine import choose_device
     from hotloop.sandbox import choose_runner
-    from hotloop.settings import load_settings
 
-    settings = load_settings()
+    settings = flags.options()
     return choose_runner(settings.sandbox, choose_device(settings.device)).describe()
 
 
 def _memory() -> str:
     from hotloop.memory.store import Memory, memory_path
-    from hotloop.settings import load_settings
 
-    path = memory_path(load_settings().memory)
+    path = memory_path(flags.options().memory)
     return str(Memory(path).path) if path else "off"
 
 

@@ -33,15 +33,13 @@ def leaderboard(
     with terminal.working():
         from hotloop.display.batch import following, show_waiting
         from hotloop.display.leaderboard import show_leaderboard
-        from hotloop.evals.leaderboard.contest import read_contest
-        from hotloop.evals.leaderboard.play import ContestSetup, play, played
+        from hotloop.evals.leaderboard.contest import ContestSetup, play, played, read_contest
         from hotloop.evals.leaderboard.publish import publish
-        from hotloop.settings import load_settings
 
         summaries = []
         if is_contest:
             contest = read_contest(sources[0])
-            setup = ContestSetup(sources[0], out, following, load_settings(**settings).sandbox, gpu_numbers(gpus), ray)
+            setup = ContestSetup(sources[0], out, following, flags.options(**settings).sandbox, gpu_numbers(gpus), ray)
             summaries = play(contest, setup, only or ())
             if not (folders := played(contest, out)):
                 raise typer.Exit(130)  # stopped during the warm-up

@@ -14,7 +14,6 @@ def mcp(**settings: Any) -> None:
         terminal.fail("the MCP server needs one more package: pip install 'mcp>=2.4,<3'")
     with terminal.working():
         from hotloop.mcp.server import serve
-        from hotloop.settings import load_settings
 
-        options = load_settings(**settings)
+        options = flags.options(**settings)
     serve(options)

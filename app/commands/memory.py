@@ -92,9 +92,10 @@ def export(
     **settings: Any,
 ) -> None:
     """Write the accepted kernels and the overlap strategies to a file that `import` reads."""
-    with _opened(settings) as store, _writing(out, store):
+    with _opened(settings) as store:
         from hotloop.memory.exchange import export_memory
 
+        _prepare_to_write(out, store)
         tally = export_memory(store, out, task, hardware, code=not no_code)
     if json_:
         return terminal.print_json({key: count for key, count in asdict(tally).items() if key != "known"})
@@ -144,9 +145,8 @@ def prune(
     with _opened(settings) as store:
         from hotloop.memory import catalog
 
-        counts = catalog.prune(
-            store, catalog.KernelFilter(task, hardware, older_than, keep, imported, failures), dry_run
-        )
+        conditions = catalog.KernelFilter(task, hardware, older_than, keep, imported, failures)
+        counts = catalog.prune(store, conditions, dry_run)
     if json_:
         return terminal.print_json(counts | {"dry_run": dry_run})
     what = "{kernels} kernels, {measurements} measurements and {overlaps} overlap strategies".format(**counts)
@@ -157,9 +157,10 @@ def prune(
 @flags.settings("memory")
 def measurements(out: Out, hardware: Hardware = "", **settings: Any) -> None:
     """Export every measurement with its features, moves and times, and no source code."""
-    with _opened(settings) as store, _writing(out, store):
+    with _opened(settings) as store:
         from hotloop.memory.files import write_whole
 
+        _prepare_to_write(out, store)
         lines = [json.dumps(row, separators=(",", ":")) + "\n" for row in store.measurements(hardware)]
         if not lines:
             like = f" on hardware like {hardware!r}" if hardware else ""
@@ -172,9 +173,8 @@ def measurements(out: Out, hardware: Hardware = "", **settings: Any) -> None:
 def _opened(settings: dict[str, Any], create: bool = False) -> Iterator["Memory"]:
     with terminal.working():
         from hotloop.memory.store import Memory, memory_path
-        from hotloop.settings import load_settings
 
-        path = memory_path(load_settings(**settings).memory)
+        path = memory_path(flags.options(**settings).memory)
         if path is None or not (create or path.exists()):
             terminal.fail("memory is off" if path is None else f"there is no memory at {path}")
         try:
@@ -183,8 +183,7 @@ def _opened(settings: dict[str, Any], create: bool = False) -> Iterator["Memory"
             terminal.fail("an argument is not valid text")
 
 
-@contextmanager
-def _writing(out: Path, store: "Memory") -> Iterator[None]:
+def _prepare_to_write(out: Path, store: "Memory") -> None:
     if str(out.resolve()) in (f"{store.path.resolve()}{suffix}" for suffix in ("", "-wal", "-shm")):
         terminal.fail(f"{out} is the memory itself: name another file")
     if out.exists() and not out.is_file():
@@ -195,7 +194,6 @@ def _writing(out: Path, store: "Memory") -> Iterator[None]:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         terminal.fail(f"cannot write {out}: {error.strerror}")
-    yield
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -31,9 +31,7 @@ def optimize(
     """
     started = time.monotonic()
     with terminal.working():
-        from hotloop.settings import load_settings
-
-        options = load_settings(**settings)
+        options = flags.options(**settings)
 
         from hotloop.agents.search.loading import in_time
         from hotloop.agents.search.machine import choose_device
@@ -45,22 +43,16 @@ def optimize(
         own_kernel = read_text(start_from) if start_from else None
         with watching(options) as listener:
             device = choose_device(options.device)
-            how: dict[str, Any] = {
-                "inputs": inputs or (),
-                "dims": dims or (),
-                "dtype": options.dtype,
-                "mode": options.mode,
-            }
-            loaded = in_time(partial(load_task, task, device=device, **how), task, options, started)
+            load = partial(load_task, task, device=device, dtype=options.dtype, mode=options.mode)
+            loaded = in_time(partial(load, inputs=inputs or (), dims=dims or ()), task, options, started)
             if isinstance(loaded, Result):
                 result = loaded
             else:
                 from hotloop.agents.search.workbench import Workbench
 
                 with Workbench(options) as bench:
-                    from hotloop.agents.search.size_range import (
-                        search_any,  # takes seconds, while the judge's workers start
-                    )
+                    # This import takes seconds, during which the judge's workers start.
+                    from hotloop.agents.search.size_range import search_any
 
                     result = search_any(loaded, options, bench, out, listener, started, own_kernel)
     if json:

@@ -53,9 +53,7 @@ def overlap(
         terminal.fail(f"--timeout is {timeout:g}: give a number of seconds, up to a day")
     sizes = _sizes(size) if size is not None else None
     with terminal.working():
-        from hotloop.settings import load_settings
-
-        options = load_settings(**settings, cuda_graphs=False)
+        options = flags.options(**settings, cuda_graphs=False)
 
         import torch
 

@@ -1,8 +1,10 @@
 """hotloop train"""
 
 import dataclasses
-import sys
+import json
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +21,6 @@ train_commands = typer.Typer(help="Train the critic or the policy.", no_args_is_
 
 REPORT = "report.json"
 _SHOWN = ("count", "brier", "crps", "log_loss", "calibration_error")
-
 REPORT_STEPS = 100
 
 
@@ -40,7 +41,7 @@ def critic(
     reward: Annotated[str, typer.Option(metavar="brier|crps|both")] = "both",
     adapted: Annotated[float, typer.Option(metavar="SHARE", help="Of the layers, the last, that get LoRA.")] = 1.0,
     exam: Annotated[int, typer.Option(min=1, metavar="N", help="The most held-out questions.")] = 500,
-    json: flags.Json = False,
+    json_: flags.Json = False,
     **settings: Any,
 ) -> None:
     """Train a forecaster on measured kernels, and score it on kinds of op that it did not see."""
@@ -51,9 +52,8 @@ def critic(
     with terminal.working():
         from hotloop.agents.critic import storage
         from hotloop.memory.store import memory_path
-        from hotloop.settings import load_settings
 
-        options = load_settings(**settings)
+        options = flags.options(**settings)
         store = memory_path(options.memory)
         tasks = storage.read_tasks(files or [], store, hardware)
         try:
@@ -65,7 +65,7 @@ def critic(
         except OSError as error:
             terminal.fail(f"cannot write {out or store}: {error.strerror}")
     found |= {"hardware": tasks[0][0].hardware, "tasks": len(tasks), "measurements": sum(map(len, tasks))}
-    if json:
+    if json_:
         terminal.print_json(found | {"scores": {name: dataclasses.asdict(each) for name, each in scored.items()}})
         return
     terminal.say(*(f"{name}: {value}" for name, value in found.items()))
@@ -93,16 +93,11 @@ def _coach(
         terminal.fail("--language-model needs --out, a folder for the adapter")
     out.mkdir(parents=True, exist_ok=True)
 
-    import json
-
     from hotloop.agents.critic.grpo import Course, coach
     from hotloop.agents.search.machine import choose_device
     from hotloop.memory.files import write_whole
 
-    def progress(line: str) -> None:
-        print(terminal.plain(line), file=sys.stderr)
-
-    report = coach(tasks, name, Course(**course), choose_device(device), out, progress)
+    report = coach(tasks, name, Course(**course), choose_device(device), out, partial(terminal.say, stderr=True))
     write_whole(out / REPORT, json.dumps(dataclasses.asdict(report)))
     return {"path": str(out), "held_out": report.held_out, "questions": report.trained_on}, report.scores()
 
@@ -148,14 +143,11 @@ def policy(
     if json_:
         seconds = round(time.monotonic() - started, 1)
         return terminal.print_json(facts | {"policy": str(out), "best_speedups": progress.records, "seconds": seconds})
-    said = f"Wrote {out}. Its best kernels ran {progress.geomean:.2f}x as fast as the unscheduled loops."
-    terminal.say(said)
+    terminal.say(f"Wrote {out}. Its best kernels ran {progress.geomean:.2f}x as fast as the unscheduled loops.")
 
 
 def _check_writable(out: Path) -> None:
     """Before the minutes of training, not after."""
-    import tempfile
-
     if out.exists() and not (out.is_file() and out.suffix == ".safetensors"):
         terminal.fail(f"{out} exists, and is not a .safetensors file: name another")
     try:

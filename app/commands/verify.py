@@ -37,14 +37,12 @@ def verify(
     elif not kernel.is_file():
         terminal.fail(f"{kernel}: no such file")
     with terminal.working():
-        from hotloop.settings import load_settings
-
-        options = load_settings(**settings)
+        options = flags.options(**settings)
         old, new = _recheck(task, options) if kernel is None else (None, _certify(task, kernel, inputs, options))
     if json:
         terminal.print_json(_fields(new, old))
     else:
-        terminal.console().print(terminal.plain("\n".join(_lines(new, old))), soft_wrap=True)
+        terminal.say(*_lines(new, old))
     if out:
         try:
             new.save(out)

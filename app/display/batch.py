@@ -1,7 +1,7 @@
 """Shows a batch: a line for each task, under a progress bar on a terminal, then the suite's figures."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,7 @@ def following(heading: str = "") -> Iterator[Callable[[Progress], None]]:
         line = _line(progress) if screen.is_terminal else f"{_line(progress)}  {eta}".rstrip()
         screen.print(plain(line), soft_wrap=True)
 
-    if not screen.is_terminal:
-        yield report
-        return
-    with bar:
+    with bar if screen.is_terminal else nullcontext():
         yield report
 
 

@@ -71,11 +71,9 @@ def show_replay(replay: Replay, remix: Remix) -> None:
 
 
 def _table(*right: str, left: tuple[str, ...]) -> Table:
-    columns = [
-        *(Column(name, justify="right", no_wrap=True) for name in right),
-        *(Column(name, overflow="fold") for name in left),
-    ]
-    return Table(*columns, box=None, pad_edge=False)
+    figures = [Column(name, justify="right", no_wrap=True) for name in right]
+    words = [Column(name, overflow="fold") for name in left]
+    return Table(*figures, *words, box=None, pad_edge=False)
 
 
 def _what(part: Spot | Rest) -> str:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from rich.console import Group, RenderableType
@@ -119,11 +119,8 @@ def watching(options: Options) -> Iterator[Listener]:
         if line and event.at >= since and (not screen.is_terminal or isinstance(event, events.Notice)):
             screen.print(plain(line), soft_wrap=True)
 
-    if not screen.is_terminal:
-        yield listen
-        return
     # Each redraw takes a core from a kernel that is being timed on the CPU, so there are few.
-    with Live(board, console=screen, refresh_per_second=2, transient=True):
+    with Live(board, console=screen, refresh_per_second=2, transient=True) if screen.is_terminal else nullcontext():
         yield listen
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tenacity import retry, retry_if_exception_message, stop_after_attempt
 
-from hotloop.evals.cluster.nodes import QUIET
+from hotloop.evals.cluster.ray_lanes import QUIET
 
 # New namespaces: the network's has only loopback, and the processes' ends them all with the first.
 _UNSHARE = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child")

@@ -15,9 +15,8 @@ import numpy as np
 from hotloop.agents.critic.scores import score_log
 from hotloop.agents.search.budget import spent
 from hotloop.evals.benchmarks.critic.ablate import table
-from hotloop.evals.leaderboard.attempts import Attempt
-from hotloop.evals.leaderboard.intervals import geometric_mean
-from hotloop.evals.leaderboard.runs import EntrantRun, read_runs
+from hotloop.evals.leaderboard.runs import Attempt, EntrantRun, read_runs
+from hotloop.evals.leaderboard.standings import geometric_mean
 from hotloop.memory.events import CandidateForecast, CandidateJudged, Event, PhaseTimed
 from hotloop.tasks import TaskError
 

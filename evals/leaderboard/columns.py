@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotloop.evals.leaderboard.intervals import Estimate
-from hotloop.evals.leaderboard.standings import THRESHOLDS, Row
+from hotloop.evals.leaderboard.standings import THRESHOLDS, Estimate, Row
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def offline(name: str, out: Path) -> Iterator[Row]:
         trace = compiler.trace(*_FULL[name]())
     variant = variants.build(trace.ir, H100, True, _first_seed(trace, H100))
     (out / f"{name}.py").write_text(variant.source, encoding="utf-8")
-    yield {"knobs": variant.knobs, **dict(variant.facts), "error": variant.error}
+    yield {"knobs": variant.knobs, **variant.facts, "error": variant.error}
 
 
 def measured(name: str, options: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -126,7 +126,7 @@ def _final(bench: ModuleBench, sources: Mapping[str, str], allowed: float, round
 def _variant_row(bench: ModuleBench, variant: Variant, allowed: float, rounds: int) -> Row:
     from triton.runtime.errors import OutOfResources
 
-    row = {"knobs": variant.knobs, **dict(variant.facts)}
+    row = {"knobs": variant.knobs, **variant.facts}
     if variant.error:
         return row | {"refused": variant.error}
     ours, theirs = (bench.call(bench.load(source)) for source in (variant.source, variant.apart))

@@ -1,7 +1,7 @@
 """Builds a program with one setting of the knobs, as a megakernel and as the same tiles in separate kernels."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from hotloop.tools import compiler, megakernel
 from hotloop.tools.codegen import triton
@@ -18,7 +18,7 @@ class Variant:
     ir: str = ""
     source: str = ""
     apart: str = ""  # the same tiles, with a launch for each nest
-    facts: tuple[tuple[str, float], ...] = ()
+    facts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
 
 
@@ -44,19 +44,19 @@ def build(ir: str, target: Target, compiles: bool, knobs: Knobs) -> Variant:
     except Illegal as refusal:
         return Variant(knobs, error=str(refusal))
     found = list(plans(program))
-    facts = {
+    facts: dict[str, float] = {
         "nests": len(program.steps),
         "launches": len(program.steps) - sum(len(plan.stages) - 1 for plan in found),
         "tasks": sum(plan.tasks for plan in found),
         "lines": module.source.count("\n"),
     }
-    variant = Variant(knobs, show(program), module.source, triton.generate(program).source, tuple(facts.items()))
+    variant = Variant(knobs, show(program), module.source, triton.generate(program).source, facts)
     if not compiles:
         return variant
     start_s = _cpu_s()
     compiled = compiler.precompile(module.unit(), target)
-    more = (*compiled.stats.items(), ("compile_cpu_s", round(_cpu_s() - start_s, 1)))
-    return replace(variant, facts=variant.facts + more, error=compiled.error)
+    more = {**compiled.stats, "compile_cpu_s": round(_cpu_s() - start_s, 1)}
+    return replace(variant, facts=facts | more, error=compiled.error)
 
 
 def _cpu_s() -> float:

@@ -11,7 +11,7 @@ from hotloop.evals.batch import dispatch
 from hotloop.evals.leaderboard import layers
 from hotloop.evals.leaderboard.contest import read_contest
 from hotloop.evals.leaderboard.divisions import divide
-from hotloop.evals.leaderboard.page import details
+from hotloop.evals.leaderboard.page import describe
 from hotloop.evals.leaderboard.runs import read_runs
 from hotloop.memory.records import Candidate, Measurement, Problem
 from hotloop.memory.store import Memory
@@ -135,7 +135,7 @@ def test_a_page_takes_no_file_from_outside_its_run(runs, tmp_path):
     folder = runs.add("a", [2.0])
     (folder / "tasks/0/kernel.py").symlink_to(tmp_path / "private.txt")
     (division,) = divide(read_runs([folder]))
-    assert details.describe(division.runs[0].attempts["t0"])["code"] is None
+    assert describe(division.runs[0].attempts["t0"])["code"] is None
 
 
 def test_another_tools_kernels_meet_the_real_judge(hotloop):

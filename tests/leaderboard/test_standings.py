@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hotloop.agents.search.result import Bucket, ModelAdded, Result
-from hotloop.evals.leaderboard import intervals
+from hotloop.evals.leaderboard import standings
 from hotloop.evals.leaderboard.publish import publish
 from hotloop.memory.events import CandidateForecast, CandidateJudged, PhaseTimed, RunStarted
 from hotloop.tasks import TaskError
@@ -50,11 +50,11 @@ def test_pairing_tells_apart_what_the_separate_intervals_cannot(runs):
 
 
 def test_the_interval_covers_the_truth_about_as_often_as_it_says(monkeypatch):
-    monkeypatch.setattr(intervals, "RESAMPLES", 1000)
+    monkeypatch.setattr(standings, "RESAMPLES", 1000)
     suites = np.random.default_rng(1).normal(0.5, 0.4, (400, 8))
-    ends = np.log([intervals.geometric_mean(logs).interval for logs in suites])
+    ends = np.log([standings.geometric_mean(logs).interval for logs in suites])
     assert 0.92 <= np.mean((ends[:, 0] < 0.5) & (ends[:, 1] > 0.5)) <= 0.98
-    assert intervals.geometric_mean(suites[0][:4]).interval is None
+    assert standings.geometric_mean(suites[0][:4]).interval is None
 
 
 def test_seeds_are_one_entrant_and_other_runs_of_a_name_are_not(runs):
