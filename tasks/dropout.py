@@ -5,6 +5,8 @@ import re
 
 from torch import nn
 
+from hotloop.tasks.formats.syntax import imported_names
+
 DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout([123]d)?_?")
 
 
@@ -34,31 +36,19 @@ def has_dropout_calls(source: str) -> bool:
 
 def without_dropout_calls(tree: ast.Module) -> ast.Module:
     """Set the rate of every call to torch's dropout and attention functions to zero, in place."""
-    from_torch = _torch_names(tree)
+    from_torch = {name: path for name, path in imported_names(ast.walk(tree)) if path.partition(".")[0] == "torch"}
     for call in ast.walk(tree):
         if not isinstance(call, ast.Call):
             continue
         root, *attributes = ast.unparse(call.func).removesuffix(".default").split(".")
         if root not in from_torch:
             continue
-        function = attributes[-1] if attributes else from_torch[root]
+        function = attributes[-1] if attributes else from_torch[root].rpartition(".")[2]
         if DROPOUT.fullmatch(function):
             _set_zero(call, 1, "p", add=True)
         elif function == "scaled_dot_product_attention":
             _set_zero(call, 4, "dropout_p", add=False)
     return ast.fix_missing_locations(tree)
-
-
-def _torch_names(tree: ast.Module) -> dict[str, str]:
-    """Local name -> real name, for all that is imported from torch."""
-    names: dict[str, str] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            ours = [alias for alias in node.names if alias.name.partition(".")[0] == "torch"]
-            names |= {alias.asname or "torch": alias.name for alias in ours}
-        elif isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "torch":
-            names |= {alias.asname or alias.name: alias.name for alias in node.names}
-    return names
 
 
 def _set_zero(call: ast.Call, position: int, name: str, add: bool) -> None:

@@ -1,5 +1,6 @@
 """The one error that bad input raises."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,11 +25,6 @@ def blame(what: str) -> Iterator[None]:
     except TaskError:
         raise
     except (Exception, SystemExit) as error:
-        raise TaskError(f"{what} raised {type(error).__name__}: {error}{_statement(error)}") from error
-
-
-def _statement(error: BaseException) -> str:
-    import traceback
-
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("<task ")]
-    return f" (at `{frames[-1].line}`)" if frames and frames[-1].line else ""
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("<task ")]
+        statement = f" (at `{frames[-1].line}`)" if frames and frames[-1].line else ""
+        raise TaskError(f"{what} raised {type(error).__name__}: {error}{statement}") from error

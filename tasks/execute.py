@@ -1,4 +1,4 @@
-"""Runs a task's source, and puts what it makes on a device."""
+"""Runs a task's source, and makes the modules and tensors that it gives ready for a call."""
 
 import ast
 import hashlib
@@ -6,7 +6,7 @@ import linecache
 import random
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hotloop.tasks.dropout import without_dropout_calls
+from hotloop.tasks.errors import TaskError
 
 KEPT_MODULES = 32  # a long batch must not hold on to the globals of every task
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -40,15 +41,19 @@ def execute(source: str, path: str | None) -> ModuleType:
 
 def _run(source: str, path: str | None, digest: str) -> ModuleType:
     filename = f"<task {digest}>.py"
-    # Tracebacks, torch.compile and triton.jit all read source through linecache.
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     module = ModuleType(f"hotloop_task_{digest}")
     module.__file__ = path or filename
     sys.modules[module.__name__] = module
-    code = compile(without_dropout_calls(ast.parse(source)), filename, "exec", dont_inherit=True)
-    with seeded("cpu", 0):  # constants drawn at import are the same in every process
-        exec(code, module.__dict__)
+    run_source(source, filename, vars(module), without_dropout_calls(ast.parse(source)))
     return module
+
+
+def run_source(source: str, filename: str, namespace: dict[str, Any], edited: ast.Module | None = None) -> None:
+    # Tracebacks, torch.compile and triton.jit all read source through linecache.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    code = compile(edited or source, filename, "exec", dont_inherit=True)
+    with seeded("cpu", 0):  # constants drawn at import are the same in every process
+        exec(code, namespace)
 
 
 @contextmanager
@@ -114,3 +119,40 @@ def place_module(module: nn.Module, device: str, dtype: str | None) -> None:
 def _convert(tensor: torch.Tensor, device: str, dtype: str | None) -> torch.Tensor:
     wanted = getattr(torch, dtype) if dtype and tensor.dtype in _CASTABLE else tensor.dtype
     return tensor.to(device=device, dtype=wanted)
+
+
+def named_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def loose_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that are held as plain attributes, by their dotted names."""
+    held = ((f"{path}.{name}", value) for path, part in module.named_modules() for name, value in vars(part).items())
+    return {name.removeprefix("."): value for name, value in held if isinstance(value, torch.Tensor)}
+
+
+def lazy_layers(module: nn.Module) -> list[str]:
+    """Those that have not been called yet. A lazy layer gets its weights, and its final class, at its first call."""
+    return [path for path, part in module.named_modules() if "_initialize_hook" in vars(part)]
+
+
+def first_call(module: nn.Module, inputs: Sequence[Any]) -> None:
+    """Lets a module set itself up, by one call that leaves the inputs and the buffers as they were."""
+    saved: dict[torch.Tensor, torch.Tensor] = {}
+
+    def save_buffers(part: nn.Module, _: Any = None) -> None:
+        ready = (buffer for buffer in part.buffers() if buffer not in saved and not nn.parameter.is_lazy(buffer))
+        saved.update({buffer: buffer.clone() for buffer in ready})
+
+    hooks = [module.get_submodule(path).register_forward_pre_hook(save_buffers) for path in lazy_layers(module)]
+    with torch.no_grad():
+        save_buffers(module)
+        try:
+            module(*tree_map_only(torch.Tensor, torch.clone, list(inputs)))
+        finally:
+            for hook in hooks:
+                hook.remove()
+            for buffer, value in saved.items():
+                buffer.copy_(value)
+    if unused := [name for name, each in module.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]:
+        raise TaskError(f"{unused[0]} has no shape yet, since forward never calls its lazy layer")

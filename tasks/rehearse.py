@@ -1,24 +1,31 @@
-"""Runs a new task once, to fail early and to learn what it changes and depends on."""
+"""Calls a new task a few times: to fail early, to learn what it changes, and to say what a kernel must assume."""
 
-import linecache
+import ast
+import inspect
+import operator
+import random
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_structure
 
 from hotloop.tasks import dropout, results
 from hotloop.tasks.errors import TaskError, blame
-from hotloop.tasks.execute import seeded
-from hotloop.tasks.reads.observe import Undo, observe
+from hotloop.tasks.execute import first_call, lazy_layers, named_state, run_source, seeded
+from hotloop.tasks.reads.graph import Graph
 from hotloop.tasks.reads.record import Reads
-from hotloop.tasks.task import Task
+from hotloop.tasks.task import Assumptions, Task
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_ASKS_IF_TRACED = {"is_compiling", "is_exporting"}
 
 
 def rehearse(task: Task) -> Task:
@@ -52,12 +59,12 @@ def _observe(task: Task, device: str) -> Task:
 def _with_writes(task: Task, device: str) -> Task:
     module, inputs = task.build(device), task.draw(device)
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
-    tensors: dict[Any, torch.Tensor] = {**watched, **_state(module)}
+    tensors: dict[Any, torch.Tensor] = {**watched, **named_state(module)}
     versions = {key: tensor._version for key, tensor in tensors.items()}
     with blame(f"{task.name}: the reference"), torch.no_grad(), redirect_stdout(sys.stderr):
         output = module(*inputs)
 
-    after: dict[Any, torch.Tensor] = {**watched, **_state(module)}
+    after: dict[Any, torch.Tensor] = {**watched, **named_state(module)}
     changed = {key for key in tensors if after.get(key) is not tensors[key] or tensors[key]._version != versions[key]}
     statistics = _running_statistics(module)
     if not changed and not any(isinstance(leaf, torch.Tensor) for leaf in results.leaves(output)):
@@ -84,17 +91,14 @@ def _assumed_in_file(task: Task, device: str, reads: Reads) -> dict[str, Any]:
         task.prepare(module, device)
     inputs = task.draw(device)
     with blame(f"{task.name}: the reference"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr):
-        fields = observe(module, module, inputs, task.device, reads)
+        fields = _observe_calls(module, module, inputs, task.device, reads)
     return fields | {"dropout": has_layers or has_calls}
 
 
 def _as_written(task: Task) -> dict[str, Any]:
     """The task's own namespace has zero in the place of each dropout rate, and so reads less than the user's code."""
     namespace = {"__name__": task.namespace().__name__, "__file__": task.namespace().__file__}
-    filename = f"<task {task.hash[:16]} as written>.py"
-    linecache.cache[filename] = (len(task.source), None, task.source.splitlines(keepends=True), filename)
-    with seeded("cpu", 0):
-        exec(compile(task.source, filename, "exec", dont_inherit=True), namespace)
+    run_source(task.source, f"<task {task.hash[:16]} as written>.py", namespace)
     return namespace
 
 
@@ -105,8 +109,8 @@ def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Seque
     dropout.switch_off(stand_in)
     root = stand_in if isinstance(original, nn.Module) else original
     name = getattr(original, "__name__", type(original).__name__)
-    with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), Undo():
-        fields = observe(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu", Reads())
+    with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), _Undo():
+        fields = _observe_calls(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu", Reads())
     if refusal := fields["assumes"].refusal:
         raise TaskError(f"{name}: {refusal}")
     return fields | {"dropout": has_dropout}
@@ -114,10 +118,6 @@ def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Seque
 
 def _gpus(inputs: Sequence[Any]) -> list[torch.device]:
     return list({leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_cuda})
-
-
-def _state(module: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def _running_statistics(module: nn.Module) -> set[str]:
@@ -128,3 +128,162 @@ def _running_statistics(module: nn.Module) -> set[str]:
         if isinstance(part, nn.modules.batchnorm._NormBase) and part.training
         for name in ("running_mean", "running_var")
     }
+
+
+@torch.no_grad()
+def _observe_calls(
+    root: Callable[..., Any], module: nn.Module, inputs: Sequence[Any], device: str, reads: Reads
+) -> dict[str, Any]:
+    """Fields of a Task. `root` is `module`, or the function that it stands for.
+
+    The first call may set things up, and shows whose classes to watch. What the second changes, every call changes.
+    """
+
+    def run(classes: set[type]) -> bool:
+        """Whether the call left the lists and dicts among its arguments alone."""
+        arguments = tree_map_only(torch.Tensor, torch.clone, list(inputs))
+        leaves, nesting = tree_flatten(arguments)
+        reads.run(partial(root, *arguments), classes)
+        return tree_structure(arguments) == nesting and all(map(operator.is_, tree_leaves(arguments), leaves))
+
+    if is_lazy := bool(lazy_layers(module)):
+        first_call(module, inputs)
+    cold = _surface(module)
+    keeps_arguments = run({type(part) for part in module.modules()})
+    graph = Graph(root, reads)
+    on_meta = any(leaf.is_meta for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
+    if on_meta and (graph.unreadable() or graph.asks_for_device()):
+        raise TaskError("what it reads can only be seen on a real device")
+    set_up = [key for key, _ in _surface(module).items() ^ cold.items() if key not in reads.derived]
+    settles = bool(is_lazy or reads.written or set_up)
+
+    generators, lines = _generators(), reads.line_count()
+    run(graph.classes())
+    changed, took_new_path = graph.changed(), reads.line_count() > lines
+    if (took_new_path and not changed) or _has_ranks():  # ranks may communicate, so all must call equally often
+        graph = Graph(root, reads)
+        run(graph.classes())
+        changed = graph.changed()
+    if _generators() != generators:
+        changed = "the state of a random generator"
+    if not keeps_arguments:
+        changed = "a list or a dict among its arguments"
+    if graph.mentioned & _ASKS_IF_TRACED:  # the trace may take another path, and read other things
+        with suppress(Exception), _as_if_exporting():
+            run(set())
+
+    graph = Graph(root, reads)
+    assumes = Assumptions(
+        facts=graph.facts(device),
+        refusal=_refusal(changed, graph.unreadable()),
+        settles=settles,
+        memoises=graph.has_own_cache() or (bool(reads.written) and ("values", None) in graph.steps()),
+        drops=reads.drops,
+        switches=tuple(sorted(reads.switches.items())),
+        default_dtype=str(torch.get_default_dtype()),
+        **_signature(root),
+    )
+    return {
+        "assumes": assumes,
+        "reads_mode": any(key == "training" for _, key in graph.steps()),
+        "training": tuple(path for path, part in module.named_modules() if part.training),
+    }
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _refusal(changed: str, unreadable: str) -> str:
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "a hook is registered for all modules, and a kernel would not run it; remove it first"
+    if changed:
+        advice = "return the value instead, or keep it in a buffer that is updated in place"
+        return f"every call changes {changed}, which a kernel would leave as it is; {advice}"
+    return unreadable and f"the values of {unreadable} cannot be compared; make it an input or a buffer"
+
+
+def _surface(module: nn.Module) -> dict[tuple[int, str], object]:
+    """Enough of each layer to see that a call has set something up."""
+
+    def mark(value: object) -> object:
+        return len(value) if isinstance(value, list | dict | set) else id(value)
+
+    marks = {(id(part), name): mark(value) for part in module.modules() for name, value in vars(part).items()}
+    buffers = ((id(part), name, value) for part in module.modules() for name, value in part._buffers.items())
+    return marks | {(owner, name): getattr(value, "shape", None) for owner, name, value in buffers}
+
+
+def _generators() -> object:
+    _, key, *position = numpy.random.get_state()
+    return random.getstate(), numpy.asarray(key).tobytes(), position
+
+
+@contextmanager
+def _as_if_exporting() -> Iterator[None]:
+    flags = {name: vars(torch.compiler)[name] for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    vars(torch.compiler).update(dict.fromkeys(flags, True))
+    try:
+        yield
+    finally:
+        vars(torch.compiler).update(flags)
+
+
+def _signature(root: Callable[..., Any]) -> dict[str, Any]:
+    """Nothing where a hook or a `__call__` sees the arguments first, since it can tell a keyword from a position."""
+    if isinstance(root, nn.Module):
+        if root._forward_hooks or root._forward_pre_hooks or type(root).__call__ is not nn.Module.__call__:
+            return {}
+        root = root.forward
+    try:
+        parameters = inspect.signature(root).parameters.values()
+    except ValueError:  # one of torch's builtins
+        return {}
+    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {
+        "positional": tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD),
+        "keywords": tuple(each.name for each in parameters if each.kind in by_keyword),
+        "defaults": tuple((each.name, repr(each.default)) for each in parameters if _is_literal(each.default)),
+    }
+
+
+def _is_literal(value: object) -> bool:
+    """Whether it has a literal, and cannot change."""
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    with suppress(ValueError):  # inf and nan
+        return type(value) in (type(None), bool, int, float, str) and ast.literal_eval(repr(value)) == value
+    return False
+
+
+class _Undo(TorchDispatchMode):
+    """On exit, puts back what was written into memory that was there before."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._new: set[int] = set()
+        self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else []
+        given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+        names = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+        for key, storage in _storages([given.get(name) for name in (*names, "running_mean", "running_var")]).items():
+            if key not in self._new and key not in self._saved:  # a norm's schema does not say that it writes
+                self._saved[key] = storage, storage.clone()
+        result = func(*args, **kwargs)
+        self._new |= _storages(result).keys() - _storages([args, kwargs]).keys()
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for storage, before in self._saved.values():
+            storage[: len(before)].copy_(before)
+
+
+def _storages(nest: Any) -> dict[int, torch.UntypedStorage]:
+    plain = (leaf for leaf in tree_leaves(nest) if type(leaf) in (torch.Tensor, nn.Parameter))
+    return {leaf.untyped_storage()._cdata: leaf.untyped_storage() for leaf in plain if leaf.layout == torch.strided}

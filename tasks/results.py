@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from hotloop.tasks.capture import rebuild
 from hotloop.tasks.capture.rebuild import RESULT_BASES, ClassKey, class_home, is_installed_module, plain_class_name
 from hotloop.tasks.errors import TaskError
+from hotloop.tasks.formats.syntax import tuple_of
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -33,6 +34,11 @@ _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 def leaves(result: Any) -> list[Any]:
     """The tensors and numbers, in order. An object that is held twice counts once."""
     return [value for value in _values(_Reader().read(result)) if isinstance(value, (Tensor, *_NUMBERS, *_SYMBOLS))]
+
+
+def traced_leaves(result: Any) -> list[Any]:
+    """Those of a result's leaves that a graph computes."""
+    return [leaf for leaf in leaves(result) if not isinstance(leaf, int | float | complex)]
 
 
 def outline(result: Any) -> str:
@@ -162,11 +168,8 @@ def _values(tree: Any) -> Iterator[Any]:
 
 
 def _name(kind: type) -> str:
-    return f"torch.return_types.{kind.__name__}" if kind.__module__ == "torch.return_types" else _short(kind)
-
-
-def _short(kind: type) -> str:
-    return plain_class_name(kind.__name__)
+    is_torchs = kind.__module__ == "torch.return_types"
+    return f"torch.return_types.{kind.__name__}" if is_torchs else plain_class_name(kind.__name__)
 
 
 def _outline(tree: Any, numbered: dict[_Nest, int]) -> str:
@@ -193,7 +196,7 @@ def _outline(tree: Any, numbered: dict[_Nest, int]) -> str:
 
 def _outline_constant(value: Any) -> str:
     if isinstance(value, enum.Enum):
-        return f"{_short(type(value))}.{value.name}"
+        return f"{plain_class_name(type(value).__name__)}.{value.name}"
     if type(value) is tuple:
         return f"({', '.join(map(_outline_constant, value))},)"
     return f"class {_name(value)}" if isinstance(value, type) else repr(value)
@@ -228,7 +231,7 @@ class _Speller:
         if nest.base in ("dict", "OrderedDict"):
             items = _dict(nest.items, parts)
         else:
-            items = f"[{', '.join(parts)}]" if nest.base == "list" else _tuple(parts)
+            items = f"[{', '.join(parts)}]" if nest.base == "list" else tuple_of(parts)
         if nest.kind in (tuple, list, dict):
             return items
         if _is_torch_tuple(nest.kind):
@@ -245,14 +248,10 @@ def constant(value: Any) -> str:
     if isinstance(value, type):
         return _class(value)
     if type(value) is tuple:
-        return _tuple([constant(item) for item in value])
+        return tuple_of([constant(item) for item in value])
     if isinstance(value, complex):
         return f"complex({constant(value.real)}, {constant(value.imag)})"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
-
-
-def _tuple(parts: list[str]) -> str:
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
 
 
 def _dict(keys: dict[Any, Any], parts: list[str]) -> str:

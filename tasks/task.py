@@ -159,13 +159,12 @@ class Task(BaseModel):
             return task.build(self.device), task.draw(self.device)
 
     def _initialised(self, module: nn.Module, device: str, seed: int) -> nn.Module:
-        from hotloop.tasks import lazy
-        from hotloop.tasks.execute import seeded
+        from hotloop.tasks.execute import first_call, lazy_layers, seeded
 
-        if lazy.waiting(module) or (self.assumes and self.assumes.settles and not self.tensors):
+        if lazy_layers(module) or (self.assumes and self.assumes.settles and not self.tensors):
             inputs = self.draw(device)
             with seeded(device, seed):
-                lazy.initialise(module, inputs)
+                first_call(module, inputs)
         return module
 
     def _call_for_list(self, function: str) -> list[Any]:

@@ -52,11 +52,11 @@ def capture_guarded(capture: Callable[[], Task], target: object) -> Task:
     """The same for `from_live` on `target`, which only a fork can see. Where forking is unsafe, it is captured here."""
     from torch import nn
 
-    from hotloop.tasks import lazy
+    from hotloop.tasks.execute import lazy_layers
 
     with _workers() as pool:
         task = _capture_in_fork(capture, name_of(target)) if crash.can_fork() else None
-        if task is None or (isinstance(target, nn.Module) and lazy.waiting(target)):  # it must get its weights here
+        if task is None or (isinstance(target, nn.Module) and lazy_layers(target)):  # it must get its weights here
             task = capture()
         _try_in_worker(pool, task.name, {"task": task.model_dump(mode="json")})
     return task

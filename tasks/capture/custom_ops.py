@@ -62,9 +62,8 @@ def _registration(op: OpOverload, kernels: dict[str, FunctionType], fake: Any, e
             copied = f"torch._library.triton.set_wrap_triton_enabled(False)({copied})"
         lines.append(f"op_copies.impl({name!r}, {device!r}, {copied})")
     if fake or not op._schema.returns:
-        lines.append(
-            f"op_copies.register_fake({name!r}, {extract.function(fake) if fake else 'lambda *_, **__: None'})"
-        )
+        copied = extract.function(fake) if fake else "lambda *_, **__: None"
+        lines.append(f"op_copies.register_fake({name!r}, {copied})")
     return lines
 
 

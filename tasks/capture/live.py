@@ -13,14 +13,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from hotloop.tasks import dropout, lazy
+from hotloop.tasks import dropout
 from hotloop.tasks.axes import Axes, declared
 from hotloop.tasks.capture import custom_ops, recorded
 from hotloop.tasks.capture.program import RESERVED, ProgramPrinter
 from hotloop.tasks.capture.tracing import calls, capture, written
 from hotloop.tasks.dims import Ranges, dims_from
 from hotloop.tasks.errors import TaskError, blame
-from hotloop.tasks.execute import place, place_module
+from hotloop.tasks.execute import first_call, lazy_layers, loose_tensors, named_state, place, place_module
 from hotloop.tasks.load import checked_options
 from hotloop.tasks.rehearse import assumptions, rehearse
 from hotloop.tasks.task import Task
@@ -56,9 +56,9 @@ def from_live(
     if any(torch.is_autocast_enabled(each) for each in ("cpu", "cuda")):
         raise TaskError("autocast is on, and no kernel runs under it; switch it on inside the module or function")
 
-    if isinstance(target, nn.Module) and lazy.waiting(target):
+    if isinstance(target, nn.Module) and lazy_layers(target):
         with blame(f"{name}: the first call"):
-            lazy.initialise(target, inputs)
+            first_call(target, inputs)
     module = _stand_in(target) if isinstance(target, nn.Module) else _Function(target)
     if mode:
         module.train(mode == "train")
@@ -94,13 +94,12 @@ class _Function(nn.Module):
 
 def _stand_in(module: nn.Module) -> nn.Module:
     """A copy whose tensors share the original's memory, so that changing its mode or dtype harms nobody."""
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+    for name, tensor in named_state(module).items():
         recorded.check_tensor(name, tensor)
     shared: dict[int, Any] = {id(buffer): buffer.detach() for buffer in module.buffers()}
     for each in module.parameters():
         shared[id(each)] = nn.Parameter(each.detach(), each.requires_grad and not each.is_inference())
-    attributes = (value for part in module.modules() for value in vars(part).values())
-    shared |= {id(value): value.detach() for value in attributes if isinstance(value, torch.Tensor)}
+    shared |= {id(tensor): tensor.detach() for tensor in loose_tensors(module).values()}
     with blame(f"copying the {type(module).__name__}"):
         return copy.deepcopy(module, shared)
 
@@ -108,10 +107,7 @@ def _stand_in(module: nn.Module) -> nn.Module:
 def _state_of(module: nn.Module, exported: ExportedProgram) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     state |= dict(module.named_buffers(remove_duplicate=False))
-    for path, part in module.named_modules():
-        attributes = {f"{path}.{name}".removeprefix("."): value for name, value in vars(part).items()}
-        state |= {name: value for name, value in attributes.items() if name in exported.constants}
-    return state
+    return state | {name: tensor for name, tensor in loose_tensors(module).items() if name in exported.constants}
 
 
 def _updated(exported: ExportedProgram, state: dict[str, torch.Tensor]) -> list[int | str]:

@@ -15,9 +15,8 @@ def dumps(tree: pytree.TreeSpec) -> str:
     def marked(value: Any) -> Any:
         if not is_named_tuple(value):
             return value
-        return {
-            _MARK + json.dumps(class_key(type(value))): pytree.tree_map(marked, list(value), is_leaf=is_named_tuple)
-        }
+        key = _MARK + json.dumps(class_key(type(value)))
+        return {key: pytree.tree_map(marked, list(value), is_leaf=is_named_tuple)}
 
     return pytree.treespec_dumps(pytree.tree_structure(pytree.tree_map(marked, _blank(tree), is_leaf=is_named_tuple)))
 

@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
 from hotloop.tasks import results
-from hotloop.tasks.capture.branches import OTHER_PATH
+from hotloop.tasks.capture.tracing import OTHER_PATH
 from hotloop.tasks.errors import TaskError
 
 MAX_CONSTANT_ELEMENTS = 4096
@@ -79,7 +79,8 @@ class ProgramPrinter:
         written = self._write_graph(self._exported.graph_module, [_Code(value) for value in values])
         kinds = [spec.kind for spec in signature.output_specs]
         outputs = [output for output, kind in zip(written, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
-        texts = {id(leaf): self._spell(output) for leaf, output in zip(traced_leaves(result), outputs, strict=True)}
+        traced = results.traced_leaves(result)
+        texts = {id(leaf): self._spell(output) for leaf, output in zip(traced, outputs, strict=True)}
         returned = results.spell(result, lambda tensor: texts[id(tensor)], lambda symbol: texts[id(symbol)])
         self._write(f"return {returned}")
 
@@ -163,18 +164,13 @@ class ProgramPrinter:
         if any(each.name == "dtype" for each in op._schema.arguments[len(args) :]):
             return str(op), args, {**kwargs, "dtype": dtype}
         are_tensors = [isinstance(each, fx.Node) and torch.is_tensor(each.meta.get("val")) for each in node.args]
+        operands = list(zip(args, are_tensors, strict=True))
         if op.overloadpacket is not torch.ops.aten.where:
-            return (
-                str(op),
-                [_Code(f"{x}.to({dtype})") if cast else x for x, cast in zip(args, are_tensors, strict=True)],
-                kwargs,
-            )
-        filled = [_Code(f"{args[0]}.new_full((), {self._spell(each)}, dtype={dtype})") for each in args]
-        return (
-            "aten.where.self",
-            [x if kept else full for x, kept, full in zip(args, are_tensors, filled, strict=True)],
-            kwargs,
-        )
+            cast = [_Code(f"{x}.to({dtype})") if tensor else x for x, tensor in operands]
+            return str(op), cast, kwargs
+        full = f"{args[0]}.new_full"
+        filled = [x if tensor else _Code(f"{full}((), {self._spell(x)}, dtype={dtype})") for x, tensor in operands]
+        return "aten.where.self", filled, kwargs
 
     def _write_autocast(self, device: str, dtype: Any, enabled: bool, _: Any, body: fx.GraphModule, *args: Any) -> Any:
         if not enabled and not self._autocasts:  # no kernel runs under a caller's autocast
@@ -247,11 +243,6 @@ def arithmetic(function: Any, arguments: list[str]) -> str | None:
         return None
     left, right = arguments
     return f"({f'({left})' if left.startswith('-') else left} {_INFIX[function]} {right})"
-
-
-def traced_leaves(result: Any) -> list[Any]:
-    """Those of a result's leaves that a graph computes."""
-    return [leaf for leaf in results.leaves(result) if not isinstance(leaf, int | float | complex)]
 
 
 def tensor_literal(tensor: torch.Tensor, device: str) -> str:

@@ -5,9 +5,10 @@ import ast
 from functools import cache
 from pathlib import Path
 
-from hotloop.tasks.formats.syntax import SourceFile, bound_name, is_docstring
+from hotloop.tasks.formats.syntax import SourceFile, imported_names, is_docstring
 
 _DEFINING = {"custom_op", "triton_op", "define", "Library"}
+_PLACEHOLDER = "<op_copies>"
 
 
 @cache
@@ -38,20 +39,10 @@ def registering_copies(source: str) -> str:
     return "\n\n".join([*head, ours.render(), script.render()])
 
 
-_PLACEHOLDER = "<op_copies>"
-
-
 class _Redirect(ast.NodeTransformer):
     def __init__(self, script: SourceFile) -> None:
         self.used: set[str] = set()
-        self._imported: dict[str, str] = {}
-        for node in (node for statement in script.body for node in ast.walk(statement)):
-            if isinstance(node, ast.Import):
-                self._imported |= {
-                    bound_name(each): (each.asname and each.name) or bound_name(each) for each in node.names
-                }
-            elif isinstance(node, ast.ImportFrom):
-                self._imported |= {bound_name(each): f"{node.module}.{each.name}" for each in node.names}
+        self._imported = dict(imported_names(script.walk()))
 
     def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
         module, _, function = self._path(node).rpartition(".")
@@ -61,8 +52,7 @@ class _Redirect(ast.NodeTransformer):
         self.used.add(function)
         return ast.Attribute(ast.Name(_PLACEHOLDER, ast.Load()), function, ast.Load())
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        return self.visit_Name(node)
+    visit_Attribute = visit_Name
 
     def _path(self, node: ast.expr) -> str:
         if isinstance(node, ast.Attribute):

@@ -108,22 +108,22 @@ class _Imports(ast.NodeTransformer):
 
     def rewrite(self, script: SourceFile) -> None:
         self.spell_out_stars(script)
-        self._dotted = [alias.name for node in _walk(script) if isinstance(node, ast.Import) for alias in node.names]
-        self._attributes: set[object] = {node.attr for node in _walk(script) if isinstance(node, ast.Attribute)}
-        self._attributes |= {node.value for node in _walk(script) if isinstance(node, ast.Constant)}  # for getattr
+        self._dotted = [alias.name for node in script.walk() if isinstance(node, ast.Import) for alias in node.names]
+        self._attributes: set[object] = {node.attr for node in script.walk() if isinstance(node, ast.Attribute)}
+        self._attributes |= {node.value for node in script.walk() if isinstance(node, ast.Constant)}  # for getattr
         script.body = self.visit(ast.Module(script.body, [])).body
 
     def spell_out_stars(self, script: SourceFile) -> None:
         wanted = script.mentioned() | {"Model", "get_inputs", "get_init_inputs"}
-        for node in _walk(script):
-            if isinstance(node, ast.ImportFrom) and _is_star(node) and (file := self._source_of(node)):
+        for node in script.walk():
+            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and (file := self._source_of(node)):
                 public = {name for name in self.bundle.exports(file) if not name.startswith("_")}
                 passes_on = self.path != self.bundle.main_path  # others may import them from this file
                 node.names = [ast.alias(name) for name in sorted(public if passes_on else public & wanted)]
 
     def local_names(self, script: SourceFile) -> list[str]:
         names: list[str] = []
-        for node in _walk(script):
+        for node in script.walk():
             if isinstance(node, ast.ImportFrom) and self._source_of(node):
                 names += map(bound_name, node.names)
             elif isinstance(node, ast.Import):
@@ -146,9 +146,8 @@ class _Imports(ast.NodeTransformer):
         file = self._source_of(node)
         if file is None:
             return [node]
-        return ast.parse(
-            "\n".join(f"{bound_name(alias)} = {self._member(file, alias.name)}" for alias in node.names)
-        ).body
+        lines = [f"{bound_name(alias)} = {self._member(file, alias.name)}" for alias in node.names]
+        return ast.parse("\n".join(lines)).body
 
     def _member(self, file: Path, name: str) -> str:
         submodule = _module_file(file.parent / name) if file.name == "__init__.py" else None
@@ -196,14 +195,6 @@ class _Imports(ast.NodeTransformer):
 def _is_installed(package: str) -> bool:
     spec = find_spec(package)
     return spec is not None and spec.has_location
-
-
-def _is_star(node: ast.ImportFrom) -> bool:
-    return any(alias.name == "*" for alias in node.names)
-
-
-def _walk(script: SourceFile) -> list[ast.AST]:
-    return [node for statement in script.body for node in ast.walk(statement)]
 
 
 def _module_file(stem: Path) -> Path | None:

@@ -1,25 +1,22 @@
-"""One workload of a SOL-ExecBench or flashinfer-bench definition as a task."""
+"""One workload of a SOL-ExecBench or flashinfer-bench definition as a task. The two share one schema."""
 
 import ast
 import glob
 import hashlib
+import io
+import json
 import keyword
+import operator
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from hotloop.tasks.errors import TaskError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from hotloop.tasks.errors import TaskError, first_problem
 from hotloop.tasks.formats.files import read_bytes
-from hotloop.tasks.formats.schema import (
-    Definition,
-    Operand,
-    Source,
-    Workload,
-    evaluate,
-    read_definition,
-    read_workload,
-    workload_lines,
-)
 from hotloop.tasks.formats.syntax import SourceFile, unused_name
 from hotloop.tasks.task import Task
 
@@ -40,6 +37,126 @@ def {get_inputs}():
 {inputs}
     ]
 """
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: pow,
+}
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+class Axis(BaseModel):
+    type: Literal["const", "var", "expr"]
+    value: NonNegativeInt | None = None
+    expression: str | None = None
+
+
+class Operand(BaseModel):
+    shape: list[str | int] | None  # None: a Python scalar
+    dtype: str
+
+
+class Source(BaseModel):
+    type: Literal["random", "scalar", "safetensors", "custom"]
+    value: bool | int | float | None = None
+    path: str = ""
+    tensor_key: str = ""
+
+
+class Workload(BaseModel):
+    uuid: str
+    axes: dict[str, NonNegativeInt]
+    inputs: dict[str, Source]
+
+
+class Definition(BaseModel):
+    name: str
+    op_type: str | None = None
+    axes: dict[str, Axis]
+    inputs: dict[str, Operand]
+    outputs: dict[str, Operand]
+    reference: str
+    custom_inputs_entrypoint: str | None = None
+
+    def sizes(self, workload: Workload) -> dict[str, int]:
+        sizes = {}
+        for name, axis in self.axes.items():
+            size = axis.value if axis.type == "const" else workload.axes.get(name)
+            if axis.type != "expr" and size is None:
+                giver = "the definition" if axis.type == "const" else f"workload {workload.uuid}"
+                raise TaskError(f"{self.name}: {giver} gives no size for the axis {name}")
+            if size is not None:
+                sizes[name] = size
+        for name, axis in self.axes.items():
+            if axis.type == "expr":
+                sizes[name] = _evaluate(axis.expression or "", sizes)
+        return sizes
+
+
+def _evaluate(expression: str, sizes: Mapping[str, int]) -> int:
+    """Arithmetic over axes."""
+
+    def value_of(node: ast.expr) -> float:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return float(number)  # a float overflows at once, where an integer power would run for hours
+            case ast.Name(name) if name in sizes:
+                return float(sizes[name])
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value_of(operand)
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](value_of(left), value_of(right))
+        raise ValueError(f"{ast.unparse(node)} is neither an axis nor arithmetic")
+
+    try:
+        value = value_of(ast.parse(expression.strip(), mode="eval").body)
+        if value < 0 or not value.is_integer():
+            raise ValueError(f"it gives {value}")
+    except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        raise TaskError(f"the size {expression!r} is not valid: {error}") from None
+    return int(value)
+
+
+def read_definition(path: Path) -> Definition:
+    return _validated(Definition, _parsed(_text(path), str(path)), str(path))
+
+
+def _workload_lines(path: Path) -> list[tuple[str, str]]:
+    """Where each workload is, and its text. They are parsed one by one, so that a bad line costs one task."""
+    lines = enumerate(io.StringIO(_text(path), newline=None), start=1)
+    return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
+
+
+def _read_workload(where: str, line: str) -> Workload:
+    record = _parsed(line, where)
+    is_trace = isinstance(record, dict) and "workload" in record  # flashinfer-bench wraps each in a trace
+    return _validated(Workload, record["workload"] if is_trace else record, where)
+
+
+def _text(path: Path) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise TaskError(f"{path} is not UTF-8: {error}") from None
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TaskError(f"{where} is not valid JSON: {error}") from None
+
+
+def _validated(model: type[_Record], record: Any, where: str) -> _Record:
+    try:
+        return model.model_validate(record)
+    except ValidationError as error:
+        raise TaskError(f"{where} is not a {model.__name__.lower()}: {first_problem(error)}") from None
 
 
 def is_definition(spec: str) -> bool:
@@ -60,7 +177,7 @@ def is_definition_file(path: Path) -> bool:
 def workload_specs(spec: str) -> list[str]:
     file, selector = _split(spec)
     try:
-        count = 0 if selector else len(workload_lines(_workload_file(file, read_definition(file))))
+        count = 0 if selector else len(_workload_lines(_workload_file(file, read_definition(file))))
     except TaskError:
         count = 0  # loading it will say why
     return [f"{file}#{number}" for number in range(1, count + 1)] or [spec]
@@ -120,16 +237,16 @@ def _workload_file(file: Path, definition: Definition) -> Path:
 
 
 def _select(file: Path, definition: Definition, selector: str) -> tuple[int, Workload]:
-    lines = workload_lines(_workload_file(file, definition))
+    lines = _workload_lines(_workload_file(file, definition))
     if not lines:
         raise TaskError(f"{_workload_file(file, definition)} is empty")
     if not selector and len(lines) > 1:
         raise TaskError(f"{file} has {len(lines)} workloads; name one as {file}#1, or use `hotloop batch` for all")
     selector = selector or "1"
     if selector.isdecimal() and 1 <= int(selector) <= len(lines):
-        return int(selector), read_workload(*lines[int(selector) - 1])
+        return int(selector), _read_workload(*lines[int(selector) - 1])
     for number, (where, line) in enumerate(lines, start=1):
-        if selector in line and (workload := read_workload(where, line)).uuid == selector:
+        if selector in line and (workload := _read_workload(where, line)).uuid == selector:
             return number, workload
     raise TaskError(f"{file} has no workload {selector!r}; give a uuid, or a number from 1 to {len(lines)}")
 
@@ -172,7 +289,7 @@ class _Drawer:
             return self._stored(source)
         if operand.shape is None:  # a kernel bakes scalars in, so this one must not change with the seed
             return {"bool": "True"}.get(operand.dtype, "1" if operand.dtype in _INTEGER_BOUNDS else "0.5")
-        drawn = self._random(tuple(evaluate(str(axis), self._sizes) for axis in operand.shape), operand.dtype)
+        drawn = self._random(tuple(_evaluate(str(axis), self._sizes) for axis in operand.shape), operand.dtype)
         return f"{drawn}.softmax(-1)" if (self._definition.op_type, name) == ("sampling", "probs") else drawn
 
     def _random(self, shape: tuple[int, ...], dtype: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from hotloop.tasks.errors import TaskError
+from hotloop.tasks.formats.syntax import tuple_of
 
 _SPELLINGS = {
     "float32": ("f32", "fp32", "float"),
@@ -56,7 +57,7 @@ def _tensor(match: re.Match[str], dims: Collection[str]) -> str:
         if size not in dims and (not size.isdecimal() or int(size) == 0):
             advice = f"; give it a range, like --dim {size}=1:4096" if size.isidentifier() else ""
             raise ValueError(f"the size {size!r} is not a positive whole number{advice}")
-    shape = f"({', '.join(size if size in dims else str(int(size)) for size in sizes)}{',' * (len(sizes) == 1)})"
+    shape = tuple_of(size if size in dims else str(int(size)) for size in sizes)
     if dtype == "bool":
         return f"torch.rand({shape}) < 0.5"
     if match["low"] is None:

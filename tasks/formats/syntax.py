@@ -42,6 +42,9 @@ class SourceFile:
         """The globals and builtins that it defines or uses."""
         return mentions(self.body)
 
+    def walk(self) -> list[ast.AST]:
+        return [node for statement in self.body for node in ast.walk(statement)]
+
     def rename(self, names: Mapping[str, str]) -> None:
         """Rename globals, leaving alone the locals, attributes and keywords that are spelled the same."""
         for node, name in list(_global_names(self.body, frozenset(), frozenset())):
@@ -72,6 +75,16 @@ def unused_name(wanted: str, taken: Iterable[str]) -> str:
     while wanted in taken:
         wanted += "_"
     return wanted
+
+
+def tuple_of(parts: Iterable[str]) -> str:
+    items = list(parts)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def imported_names(nodes: Iterable[ast.AST]) -> list[tuple[str, str]]:
+    """Each name that an import among these nodes binds, and the dotted path of what it imports."""
+    return [(name, str(path)) for name, path in _bindings(filter(is_import, nodes))]
 
 
 def is_import(node: ast.AST) -> bool:

@@ -15,6 +15,7 @@ from torch import nn
 
 from hotloop.tasks.capture.rebuild import is_installed_module
 from hotloop.tasks.errors import TaskError
+from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.reads.check import ABSENT, Reading, extended_path, global_names, in_library, is_plain, nested_code
 from hotloop.tasks.reads.record import Reads
 
@@ -359,9 +360,5 @@ def _state_names(root: object) -> dict[int, str]:
     """The first name of each layer, and of each tensor that a kernel may take as an argument."""
     if not isinstance(root, nn.Module):
         return {}
-    parts = list(root.named_modules())
-    held = [(f"{path}.{name}".lstrip("."), each) for path, part in parts for name, each in vars(part).items()]
-    loose = [(name, each) for name, each in held if isinstance(each, torch.Tensor)]
-    return {
-        id(each): name for name, each in reversed([*parts[1:], *root.named_parameters(), *root.named_buffers(), *loose])
-    }
+    named = [*list(root.named_modules())[1:], *named_state(root).items(), *loose_tensors(root).items()]
+    return {id(each): name for name, each in reversed(named)}

@@ -21,9 +21,9 @@ from hotloop.tools.ir.program import Buffer, Illegal
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.megakernel import timeline
 from hotloop.tools.megakernel.device import MOST_POLLS
+from hotloop.tools.megakernel.kernel import Repeat, by_turn, repeats
 from hotloop.tools.megakernel.plan import Groups, plans
 from hotloop.tools.megakernel.regions import clashes, overlaps
-from hotloop.tools.megakernel.repeats import Repeat, by_turn, repeats
 from hotloop.tools.megakernel.simulator import Unsafe, simulate
 from hotloop.tools.moves import InPlace, Map, Persist, Split
 from hotloop.tools.schedules import persistent

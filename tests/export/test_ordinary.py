@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from hotloop.tasks import TaskError, from_live, lazy, load_task, results
+from hotloop.tasks import TaskError, from_live, load_task, results
+from hotloop.tasks.execute import first_call
 from hotloop.tools.compiler import Argument
 
 FORMS = {
@@ -86,7 +87,7 @@ def test_a_lazy_layer_that_is_never_called_is_named():
     module = nn.Identity()
     module.spare = nn.LazyLinear(2)
     with pytest.raises(TaskError, match=r"spare\.weight has no shape"):
-        lazy.initialise(module, [torch.ones(2)])
+        first_call(module, [torch.ones(2)])
 
 
 @torch.no_grad()

@@ -1,11 +1,12 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
 import importlib.util
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hotloop.tasks.formats.syntax import tuple_of
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
 from hotloop.tools.ir.call import ASSUMPTION, Call
 from hotloop.tools.ir.canonical import Canonical, canonical
@@ -94,11 +95,6 @@ def _function(title: str, program: Program, device: str, body: Sequence[str | Ke
     head = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
     head += [f"{size.name} = {name}.shape[{axis}]" for size, (name, axis) in program.sizes.items()]
     return HostFunction(title, program.inputs, (*head, *body))
-
-
-def tuple_of(parts: Iterable[str]) -> str:
-    items = list(parts)
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def in_python(size: int | Expr) -> str:

@@ -21,10 +21,8 @@ def combine(kernels: Mapping[Dims, Built]) -> Built:
     calls: dict[str, list[tuple[Dims, str]]] = {entry: [] for entry in ENTRIES}
     for bucket, built in kernels.items():
         assert built.module
-        suffix, taken = (
-            "_".join(["_to", *(str(dim.high) for dim in bucket)]),
-            {kernel.name for kernel in known.values()},
-        )
+        suffix = "_".join(["_to", *(str(dim.high) for dim in bucket)])
+        taken = {kernel.name for kernel in known.values()}
         for kernel in built.module.kernels:
             known.setdefault(kernel, replace(kernel, name=kernel.name + suffix * (kernel.name in taken)))
         for function in built.module.host:

@@ -14,9 +14,8 @@ import torch
 from hotloop.tasks import Task, results
 from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dims, ranges_of
-from hotloop.tasks.formats.syntax import SourceFile
+from hotloop.tasks.formats.syntax import SourceFile, tuple_of
 from hotloop.tasks.reads import check
-from hotloop.tools.codegen.host import tuple_of
 from hotloop.tools.codegen.module import BUILTINS, ENTRIES
 from hotloop.tools.compiler import Built
 from hotloop.tools.export.call import layout, literal, verified_call

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from hotloop.tasks import Task, TaskError
-from hotloop.tasks.formats.schema import read_definition
+from hotloop.tasks.formats.definitions import read_definition
 
 _ENTRY = '''"""Calls the kernel that was made for the workload. Any other workload runs the reference."""
 

@@ -18,10 +18,9 @@ from hotloop.tools.ir.expr import Load, Op, Var
 from hotloop.tools.ir.index import is_index, linear, offset
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest
 from hotloop.tools.ir.text import size_operand
-from hotloop.tools.lower.aliases import storage_of
 from hotloop.tools.lower.builder import Builder, Value, stem_of, varies
 from hotloop.tools.lower.export import Untraceable
-from hotloop.tools.lower.layouts import is_dense, is_fixed, overlaps
+from hotloop.tools.lower.layouts import is_dense, is_fixed, overlaps, storage_of
 
 # What these give depends on how their argument lies in memory. So may what an op from outside ATen gives.
 _READ_LAYOUT = ("aten.as_strided", "aten.view.dtype", "aten.view_copy.dtype", "aten.view_as_complex")

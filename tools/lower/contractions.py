@@ -9,8 +9,7 @@ from hotloop.tools.ir.expr import Expr, Index, all_of, op, where
 from hotloop.tools.ir.index import digits, largest
 from hotloop.tools.ir.program import FLOATS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
-from hotloop.tools.lower.pools import spatial
-from hotloop.tools.lower.reductions import exponentials
+from hotloop.tools.lower.reductions import exponentials, spatial
 
 LIBRARY = ("mm", "bmm", "addmm", "linear", "convolution", "scaled_dot_product_attention")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # always calls: cuDNN and oneDNN run all the steps in one
@@ -111,9 +110,8 @@ def _direct(
     def term(index: Index, inner: Index) -> Expr:
         (n, group, channel, *pixel), (*taps, source) = index, inner
         at = (i * stride + tap * gap - pad for i, tap, (stride, pad, gap) in zip(pixel, taps, geometry, strict=True))
-        return x.padded((n, group * inputs + source, *at), 0.0, 2) * weight.at(
-            (group * outputs + channel, source, *taps)
-        )
+        factor = weight.at((group * outputs + channel, source, *taps))
+        return x.padded((n, group * inputs + source, *at), 0.0, 2) * factor
 
     shape = (b.shape[0], groups, outputs, *b.shape[2:])
     letters = ("ngc" + "dhw"[-rank:], "trs"[-rank:] + "k")
@@ -143,11 +141,9 @@ def _transposed(
         factor = where(exact, weight.padded((group * inputs + source, channel, *weight_at), 0.0, 2), 0.0)
         return x.padded((n, group * inputs + source, *at), 0.0, 2) * factor
 
-    rows = [
-        n
-        for size, a in zip(b.shape[2:], axes, strict=True)
-        for n in ((size + a.shift + a.stride - 1) // a.stride, a.stride)
-    ]
+    rows = []
+    for size, axis in zip(b.shape[2:], axes, strict=True):
+        rows += [(size + axis.shift + axis.stride - 1) // axis.stride, axis.stride]
     letters = ("ngc" + "dzhywx"[-2 * rank :], "trs"[-rank:] + "k")
     window = [axis.window for axis in axes]
     y = b.reduce("sum", (b.shape[0], groups, outputs, *rows), [*window, inputs], term, "dot", letters=letters)

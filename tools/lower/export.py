@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import sympy
 import torch
@@ -21,8 +21,8 @@ from hotloop.tasks import TaskError, results
 from hotloop.tasks.capture import tracing
 from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dim, dynamic_shapes
-from hotloop.tools.lower.aliases import Aliases
-from hotloop.tools.lower.layouts import is_other_layout, layout_of
+from hotloop.tasks.execute import loose_tensors, named_state
+from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 
 
 class Untraceable(Exception):
@@ -71,7 +71,7 @@ class Exported:
 def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims: Sequence[Dim] = ()) -> Exported:
     """Decomposes all ops but those named in `keep`."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
-    state = _state(module)
+    state = named_state(module) | loose_tensors(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
     described: list[Any] = []
@@ -113,20 +113,11 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
             names = " or ".join(dim.name for dim in dims)
             advice = "do not branch on it, and write x.shape[0] for len(x) and n ** 0.5 for math.sqrt(n)"
             raise Untraceable(f"the code does not take the same path for every {names}: {advice}") from error
-        kind = (
-            NeedsTensors if real is None and "device" in str(error) else Untraceable
-        )  # a table that was built as meta
+        has_meta_table = real is None and "device" in str(error)  # a constant that was built on the meta device
+        kind = NeedsTensors if has_meta_table else Untraceable
         raise kind(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
     returns, places = described[-1]
     return Exported(program, tuple(tensors), returns, tuple(dim for dim in dims if dim.low < dim.high), places)
-
-
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    for prefix, part in module.named_modules():
-        loose = {name: value for name, value in vars(part).items() if isinstance(value, Tensor)}
-        state |= {f"{prefix}.{name}".lstrip("."): value for name, value in loose.items()}
-    return state
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -140,11 +131,10 @@ def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[
         f"values[{argument.key}]" if argument.kind == "input" else attribute(str(argument.key).split(".")): tensor
         for argument, tensor in given.items()
     }
-    shapes: dict[str, Any] = {code: tensor.shape for code, tensor in named.items()}
     sizes = {
         size.node.expr: sympy.Symbol(f"{code}.shape[{axis}]", integer=True, positive=True)
-        for code, shape in shapes.items()
-        for axis, size in enumerate(shape)
+        for code, tensor in named.items()
+        for axis, size in enumerate(cast(Any, tensor.shape))
         if isinstance(size, torch.SymInt)
     }
 

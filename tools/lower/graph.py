@@ -12,13 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from hotloop.tasks.capture.branches import OTHER_PATH
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
+from hotloop.tasks.capture.tracing import OTHER_PATH
 from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.program import Buffer, Nest, Program
-from hotloop.tools.lower import scatters  # noqa: F401 (registers its rules)
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
@@ -133,9 +132,8 @@ class _Lowering:
         buffer = self._buffer(node.meta["val"])
         if buffer.varying and not is_dense(node.meta["val"]):
             raise Untraceable("an input with a varying size must be dense: no gaps, and no element seen twice")
-        stem = (
-            f"x{argument.key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(argument.key), flags=re.A)
-        )
+        key = argument.key
+        stem = f"x{key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(key), flags=re.A)
         name = self.b.declare(stem if stem[0].isalpha() else f"p{stem}", buffer)
         self.inputs[name] = argument
         return self.b.read(name)
@@ -199,11 +197,10 @@ class _Lowering:
         """Those on shapes and dtypes hold for every call that the kernel takes. Those on data stay."""
         name = op_name(node.target)
         from_data = any(getattr(self.values[source], "from_data", False) for source in node.all_input_nodes)
+        on_sizes = "_scalar" in name and not from_data
         if node.args[-1:] == (OTHER_PATH,):
             self.calls.assume(node.all_input_nodes[0])
-        elif not name.startswith(("aten._assert_tensor_metadata", "aten.sym_")) and (
-            from_data or "_scalar" not in name
-        ):
+        elif not (on_sizes or name.startswith(("aten._assert_tensor_metadata", "aten.sym_"))):
             self.calls.call(node)
 
     def _as_in_eager(self, node: Node, value: Value) -> Value:

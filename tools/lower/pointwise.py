@@ -9,17 +9,7 @@ import torch
 
 from hotloop.tools.ir.expr import Const, Expr, Index, Number, op, where
 from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES
-from hotloop.tools.lower.builder import (
-    COMPUTED,
-    DTYPES,
-    RULES,
-    Builder,
-    Unsupported,
-    Value,
-    constant,
-    narrowed,
-    rule,
-)
+from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, narrowed, rule
 
 Operand = Value | Number
 

@@ -1,8 +1,8 @@
-"""Reductions and scans, and the softmaxes and norms that are made of them."""
+"""Reductions and scans, and the softmaxes, norms and pools that are made of them."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Var, op, product, where
@@ -13,6 +13,7 @@ from hotloop.tools.lower.pointwise import power
 from hotloop.tools.lower.views import reshape
 
 Dims = int | Sequence[int] | None
+Sizes = Sequence[int]
 _RMS_EPSILON = 2.0**-23  # what torch uses when none is given
 
 
@@ -20,7 +21,7 @@ def _join(dims: Sequence[int], outer: Index, inner: Index) -> Index:
     return tuple(inner[dims.index(dim)] if dim in dims else position for dim, position in enumerate(outer))
 
 
-def over(b: Builder, reducer: str, x: Value, dims: Dims, element: Element | None = None, stem: str = "") -> Value:
+def _over(b: Builder, reducer: str, x: Value, dims: Dims, element: Element | None = None, stem: str = "") -> Value:
     """Reduces x, or a function of its index, and keeps the reduced dimensions with size 1."""
     if x.dtype == "bool":
         raise Unsupported
@@ -46,7 +47,7 @@ def _finish(b: Builder, kept: Value, element: Element | None = None) -> Value:
 
 
 def _plain(reducer: str, b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
-    return _finish(b, over(b, reducer, x.cast(b.dtype), dims))
+    return _finish(b, _over(b, reducer, x.cast(b.dtype), dims))
 
 
 def _extreme(reducer: str, b: Builder, x: Value, dims: Dims, *_: Any) -> tuple[Value, Value]:
@@ -81,18 +82,18 @@ for _reducer in ("max", "min"):
 
 @rule("any.dim", "any.dims", "any.default")
 def _any(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
-    return reshape(over(b, "max", x.to("bool").to("i64"), dims).to(b.dtype), b.shape)
+    return reshape(_over(b, "max", x.to("bool").to("i64"), dims).to(b.dtype), b.shape)
 
 
 @rule("mean.dim")
-def mean(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
-    total = over(b, "sum", x.cast(b.dtype), dims)
+def _mean(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
+    total = _over(b, "sum", x.cast(b.dtype), dims)
     return _finish(b, total, lambda index: total.at(index) / _count(x, dims))
 
 
 @rule("mean.default")
 def _mean_of_all(b: Builder, x: Value, *_: Any) -> Value:
-    return mean(b, x, None)
+    return _mean(b, x, None)
 
 
 @rule("linalg_vector_norm")
@@ -100,9 +101,9 @@ def _norm(b: Builder, x: Value, order: float, dims: Dims, *_: Any) -> Value:
     if order not in (1, 2, math.inf):
         raise Unsupported
     if order == 2:
-        squares = over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
+        squares = _over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
         return _finish(b, squares, lambda index: op("sqrt", squares.at(index)))
-    return _finish(b, over(b, "sum" if order == 1 else "max", x, dims, lambda index: op("abs", x.at(index))))
+    return _finish(b, _over(b, "sum" if order == 1 else "max", x, dims, lambda index: op("abs", x.at(index))))
 
 
 def _scan(reducer: str, b: Builder, x: Value, dim: int, *_: Any) -> Value:
@@ -123,8 +124,8 @@ RULES.update(cumsum=partial(_scan, "sum"), cumprod=partial(_scan, "prod"))
 def exponentials(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value, Value]:
     """x, its maximum, and the sum of exp(x - maximum)."""
     x = b.shared(x.to("f32") if x.dtype not in FLOATS else x)
-    top = over(b, "max", x, dims)
-    return x, top, over(b, "sum", x, dims, lambda index: op("exp", x.at(index) - top.broadcast(index)))
+    top = _over(b, "max", x, dims)
+    return x, top, _over(b, "sum", x, dims, lambda index: op("exp", x.at(index) - top.broadcast(index)))
 
 
 @rule("softmax", "_softmax")
@@ -159,9 +160,9 @@ def _moments(b: Builder, x: Value, dims: Dims, correction: float = 0.0) -> tuple
 
 
 def _spread(b: Builder, x: Value, dims: Dims, correction: float) -> tuple[Value, Value]:
-    count, total = _count(x, dims), over(b, "sum", x, dims)
+    count, total = _count(x, dims), _over(b, "sum", x, dims)
     center = Value("f32", total.shape, lambda index: total.at(index) / count)
-    spread = over(b, "sum", x, dims, lambda index: power(x.at(index) - center.broadcast(index), 2), "spread")
+    spread = _over(b, "sum", x, dims, lambda index: power(x.at(index) - center.broadcast(index), 2), "spread")
     return center, Value("f32", total.shape, lambda index: spread.at(index) / _at_least(count - correction, 0.0))
 
 
@@ -180,7 +181,7 @@ def _var(b: Builder, *args: Any) -> Value:
 def _std_mean(b: Builder, x: Value, dims: Dims, correction: float | None, *_: Any) -> tuple[Value, Value]:
     """In units of the largest value, since squares leave float32's range long before their root does."""
     x = b.shared(x)
-    peak = over(b, "max", x, dims, lambda index: op("abs", x.at(index)))
+    peak = _over(b, "max", x, dims, lambda index: op("abs", x.at(index)))
 
     def unit(index: Index) -> Expr:
         return op("min", op("max", op("binade", peak.broadcast(index)), 2.0**-126), 2.0**126)
@@ -226,7 +227,7 @@ def _layer_norm(b: Builder, x: Value, shape: Sequence[int], weight: Value, bias:
 @rule("rms_norm")
 def _rms_norm(b: Builder, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Value:
     x, dims = b.shared(x), range(-len(shape), 0)
-    squares = over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
+    squares = _over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
     floor = _RMS_EPSILON if eps is None else float(eps)
     scale = Value("f32", squares.shape, lambda index: op("rsqrt", squares.at(index) / _count(x, dims) + floor))
     return _affine(b, b.result(lambda index: x.at(index) * scale.broadcast(index)), weight, None)
@@ -261,3 +262,60 @@ def _batch_norm(b: Builder, x: Value, weight: Value, bias: Value, *rest: Any) ->
 
     updates = map(blended, running, (center, variance), (1.0, count / _at_least(count - 1.0, 1.0)))
     return _channel_affine(b, _normalized(x, center, variance, eps), weight, bias), None, None, *updates
+
+
+def spatial(setting: int | Sizes, rank: int) -> list[int]:
+    """ATen lets one number stand for every spatial dimension."""
+    listed = [setting] if isinstance(setting, int) else list(setting)
+    return listed * rank if len(listed) == 1 else listed
+
+
+def _pool(b: Builder, reducer: str, x: Value, window: Sizes, stride: Sizes, pad: Sizes, gap: Sizes) -> Value:
+    if x.dtype not in FLOATS:
+        raise Unsupported
+    first = x.rank - len(window)
+
+    def term(index: Index, taps: Index) -> Expr:
+        at = (i * s + tap * g - p for i, tap, s, p, g in zip(index[first:], taps, stride, pad, gap, strict=True))
+        return x.padded((*index[:first], *at), -math.inf if reducer == "max" else 0.0, first)
+
+    return b.reduce(reducer, b.shape, window, term)
+
+
+def _max_pool(rank: int, b: Builder, x: Value, window: Sizes, stride: Sizes, pad: Sizes, gap: Sizes, _: bool) -> Value:
+    return b.result(_pool(b, "max", x, *(spatial(each, rank) for each in (window, stride or window, pad, gap))).at)
+
+
+def _avg_pool(rank: int, b: Builder, x: Value, window: Sizes, stride: Sizes, pad: Sizes, *options: Any) -> Value:
+    _ceil_mode, count_padding, override = (*options, None)[:3]
+    window, stride, pad = (spatial(each, rank) for each in (window, stride or window, pad))
+    total = _pool(b, "sum", x, window, stride, pad, [1] * rank)
+
+    def covered(dim: int, position: Expr) -> Expr | int:
+        margin = pad[dim] if count_padding else 0
+        start, size = position * stride[dim] - pad[dim], x.shape[dim]
+        if margin == pad[dim] and (total.shape[dim] - 1) * stride[dim] - pad[dim] + window[dim] <= size + margin:
+            return window[dim]
+        return op("min", start + window[dim], size + margin) - op("max", start, -margin)
+
+    def element(index: Index) -> Expr:
+        count = override or reduce(lambda a, b: a * b, (covered(dim, index[dim]) for dim in range(-rank, 0)))
+        return total.at(index) / op("float", count)
+
+    return b.result(element)
+
+
+def _adaptive_avg_pool(b: Builder, x: Value, sizes: Sizes) -> Value:
+    rank = len(sizes)
+    if all(size == 1 for size in sizes):
+        return _mean(b, x, range(-rank, 0))
+    if any(old % new for old, new in zip(x.shape[-rank:], sizes, strict=True)):
+        raise Unsupported
+    window = [old // new for old, new in zip(x.shape[-rank:], sizes, strict=True)]
+    return _avg_pool(rank, b, x, window, window, [0], False, True)
+
+
+for _rank in (1, 2, 3):
+    RULES[f"max_pool{_rank}d"] = partial(_max_pool, _rank)
+    RULES[f"avg_pool{_rank}d"] = partial(_avg_pool, _rank)
+    RULES[f"adaptive_avg_pool{_rank}d"] = _adaptive_avg_pool

@@ -1,4 +1,4 @@
-"""Ops that only move elements: views, slices, joins, padding and gathers."""
+"""Ops that only move elements: views, slices, joins, padding, gathers and scatters."""
 
 import itertools
 import math
@@ -6,10 +6,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.tools.ir.expr import ZERO, Expr, Index, Number, all_of, lift, op, product, where
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Number, all_of, lift, op, product, where
 from hotloop.tools.ir.index import digits, flatten, inside, value_at
 from hotloop.tools.ir.program import Buffer
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, constant, narrowed, put, rule, varies
+
+MOST_POSITIONS = 8  # that one index_put writes; each element is compared with all of them
 
 
 def reshape(x: Value, shape: Shape) -> Value:
@@ -178,25 +180,21 @@ def _pad(b: Builder, x: Value, pads: Sequence[int], fill: Number) -> Value:
     return b.result(element)
 
 
-def checked(position: Expr, size: Any) -> Expr:
+def _checked(position: Expr, size: Any) -> Expr:
     """One that does not come from memory was in range when the reference ran."""
     return op("checked", position, size) if position.loads else position
-
-
-def from_either_end(position: Expr, size: Any) -> Expr:
-    return checked(where(op("lt", position, ZERO), position + size, position), size)
 
 
 @rule("gather")
 def _gather(b: Builder, x: Value, dim: int, positions: Value, *_: Any) -> Value:
     if not (x.rank and positions.rank):
         raise Unsupported
-    return b.result(lambda index: x.at(put(index, dim % x.rank, checked(positions.at(index), x.shape[dim]))))
+    return b.result(lambda index: x.at(put(index, dim % x.rank, _checked(positions.at(index), x.shape[dim]))))
 
 
 @rule("embedding")
 def _embedding(b: Builder, table: Value, rows: Value, *_: Any) -> Value:
-    return b.result(lambda index: table.at((checked(rows.at(index[:-1]), table.shape[0]), index[-1])))
+    return b.result(lambda index: table.at((_checked(rows.at(index[:-1]), table.shape[0]), index[-1])))
 
 
 @rule("index_select")
@@ -204,21 +202,54 @@ def _index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
     if not x.rank:
         raise Unsupported
     dim %= x.rank
-    return b.result(lambda index: x.at(put(index, dim, checked(positions.broadcast((index[dim],)), x.shape[dim]))))
+    return b.result(lambda index: x.at(put(index, dim, _checked(positions.broadcast((index[dim],)), x.shape[dim]))))
+
+
+def _selection(selectors: Sequence[Value | None]) -> tuple[dict[int, Value], int, int]:
+    """The index tensors by dimension, the rank that they broadcast to, and where the selection has those axes."""
+    used = {dim: selector for dim, selector in enumerate(selectors) if selector is not None}
+    if any(selector.dtype not in ("i32", "i64") for selector in used.values()):
+        raise Unsupported
+    are_adjacent = max(used) - min(used) < len(used)
+    return used, max(selector.rank for selector in used.values()), min(used) if are_adjacent else 0
+
+
+def _selected(x: Value, used: dict[int, Value], point: Index) -> dict[int, Expr]:
+    """The position in each indexed dimension of x. A negative one counts from the end."""
+    picked = {dim: (selector.broadcast(point), x.shape[dim]) for dim, selector in used.items()}
+    return {dim: _checked(where(op("lt", at, ZERO), at + size, at), size) for dim, (at, size) in picked.items()}
 
 
 @rule("index.Tensor", "_unsafe_index")
 def _index(b: Builder, x: Value, selectors: Sequence[Value | None]) -> Value:
-    used = {dim: selector for dim, selector in enumerate(selectors) if selector is not None}
-    if any(selector.dtype not in ("i32", "i64") for selector in used.values()):
-        raise Unsupported
-    rank = max(selector.rank for selector in used.values())
-    start = min(used) if max(used) - min(used) < len(used) else 0
+    used, rank, start = _selection(selectors)
 
     def element(index: Index) -> Expr:
         plain = iter((*index[:start], *index[start + rank :]))
-        picked = {dim: selector.broadcast(index[start : start + rank]) for dim, selector in used.items()}
-        wrapped = {dim: from_either_end(at, x.shape[dim]) for dim, at in picked.items()}
-        return x.at(tuple(wrapped[dim] if dim in used else next(plain) for dim in range(x.rank)))
+        picked = _selected(x, used, index[start : start + rank])
+        return x.at(tuple(picked[dim] if dim in used else next(plain) for dim in range(x.rank)))
 
     return b.result(element)
+
+
+@rule("index_put")
+def _index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Value, accumulate: bool) -> Value:
+    """Writes at a few positions that a tensor gives, as a decode step does in its cache."""
+    if accumulate and x.dtype == "bool":
+        raise Unsupported
+    used, rank, start = _selection(selectors)
+    shapes = [(1,) * (rank - selector.rank) + selector.shape for selector in used.values()]
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    if math.prod(shape) > MOST_POSITIONS or new.rank > x.rank - len(used) + rank:
+        raise Unsupported
+
+    def element(index: Index) -> Expr:
+        plain = [position for dim, position in enumerate(index) if dim not in used]
+        result = x.at(index)
+        for point in itertools.product(*(map(Const, range(size)) for size in shape)):
+            hit = all_of(op("eq", index[dim], at) for dim, at in _selected(x, used, point).items())
+            value = new.cast(x.dtype).broadcast((*plain[:start], *point, *plain[start:]))
+            result = where(hit, result + value if accumulate else value, result)
+        return result
+
+    return b.store(b.result(element))

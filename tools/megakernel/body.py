@@ -10,7 +10,7 @@ from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.canonical import renamed, tensors_of
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Program, fresh
-from hotloop.tools.megakernel.device import NAMES
+from hotloop.tools.megakernel.device import HELPERS
 from hotloop.tools.megakernel.plan import TaskStage
 from hotloop.tools.target import NVIDIA
 
@@ -59,7 +59,7 @@ class Body(TritonWriter):
         stored = tuple(new for old, new in names.items() if old in program.stored)
         buffers = {new: program.buffers[old] for old, new in names.items()}
         super().__init__(Program(buffers, stored, (), (nest,)), nest)
-        self.tiles: _EarlyTiles = _EarlyTiles(self.program, nest, self.tiles.widths, [*self.pointers, *NAMES])
+        self.tiles: _EarlyTiles = _EarlyTiles(self.program, nest, self.tiles.widths, [*self.pointers, *HELPERS])
         self.tiles.early = {}
         self.early = {new: stage.waits_before(old) for old, new in names.items() if old not in stage.nest.writes}
         self.tile = self.tiles.name("tile")

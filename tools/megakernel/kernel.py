@@ -5,7 +5,8 @@ nothing from call to call, so it can be captured in a CUDA graph or run on sever
 """
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 from hotloop.tools.codegen.host import Merged, parameters
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
@@ -13,7 +14,6 @@ from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
 from hotloop.tools.ir.program import TORCH_DTYPES, Illegal, fresh
 from hotloop.tools.megakernel import device
 from hotloop.tools.megakernel.plan import FAILED, MOST_TENSORS, TICKETS, Groups, TaskPlan, TaskStage
-from hotloop.tools.megakernel.repeats import Repeat, by_turn, pointer_by_turn, repeats
 from hotloop.tools.target import NVIDIA
 
 MARKS = 4  # for each task of a timed kernel: its multiprocessor, and when it started, stopped waiting and ended
@@ -21,6 +21,19 @@ _SPACING = 32  # each counter has a cache line to itself, so that polls of one d
 _ALIGNMENT = 128  # elements
 _WIDTH = 104
 _GAVE_UP = "a megakernel gave up waiting for a tile, so its results are wrong"
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Equal layers in the sequence of stages. Their code is written and compiled once."""
+
+    start: int
+    period: int
+    turns: int
+
+    def places(self, offset: int) -> range:
+        """Where one stage of the period stands in each turn."""
+        return range(self.start + offset, self.start + self.period * self.turns, self.period)
 
 
 class Megakernel:
@@ -83,7 +96,8 @@ class Megakernel:
         options += [("launch_cooperative_grid", self.static), *ASSERTING]
         dtypes = [*(self.plan.program.buffers[each].dtype for each in self.tensors), *(d for d, _ in self.own.values())]
         tail = self._tail()  # this finds the helpers
-        functions = (*device.functions(self.helpers), *{each.name: each.text for each in self.functions}.items())
+        texts = {helper: text for helper, text in device.HELPERS.items() if helper in self.helpers}
+        functions = (*texts.items(), *{each.name: each.text for each in self.functions}.items())
         return Kernel(name, JIT, tail, frozenset(self.helpers), tuple(dtypes), tuple(options), functions=functions)
 
     def _tail(self) -> str:
@@ -113,7 +127,7 @@ class Megakernel:
         stage, programs = stages[0], self.programs
         arguments = ["tile"]
         for tensors in zip(*(parameters(program, each.nest) for each in stages), strict=True):
-            arguments.append(pointer_by_turn([self.places[tensor] for tensor in tensors]))
+            arguments.append(_pointer_by_turn([self.places[tensor] for tensor in tensors]))
         for waits in zip(*(each.waits for each in stages), strict=True):
             target = by_turn([wait.target for wait in waits])
             arguments.append(self._counter([wait.counter for wait in waits], waits[0].groups, stage))
@@ -135,7 +149,7 @@ class Megakernel:
         return lines + [f"first += {stage.tiles}"] * (self.timed or not self.static)
 
     def _counter(self, firsts: Sequence[int], groups: Groups, stage: TaskStage) -> str:
-        code = pointer_by_turn([(f"{self.counters}_ptr", first * _SPACING) for first in firsts])
+        code = _pointer_by_turn([(f"{self.counters}_ptr", first * _SPACING) for first in firsts])
         if groups.count == 1:
             return code
         digit = "tile" + f" // {groups.step}" * (groups.step > 1)
@@ -161,3 +175,39 @@ def _call(head: str, arguments: Sequence[str]) -> list[str]:
         lines[-1] += f"{argument}, "
     wrapped = [part for line in lines for part in textwrap.wrap(line, _WIDTH + 2, subsequent_indent=INDENT)]
     return [f"{head}(", *_indented(wrapped), ")"]
+
+
+def repeats(kinds: Sequence[Hashable]) -> Iterator[Repeat]:
+    """Covers the sequence from the left, each time with the repeat that saves the most."""
+    numbers: dict[Hashable, int] = {}
+    codes = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
+    start = 0
+    while start < len(codes):
+        periods = range(1, (len(codes) - start) // 2 + 1)
+        found = [Repeat(start, 1, 1), *(Repeat(start, period, _turns(codes, start, period)) for period in periods)]
+        best = max(found, key=lambda repeat: repeat.period * (repeat.turns - 1))
+        yield best
+        start += best.period * best.turns
+
+
+def _turns(codes: Sequence[int], start: int, period: int) -> int:
+    end = start + period
+    while end < len(codes) and codes[end] == codes[end - period]:
+        end += 1
+    return (end - start) // period
+
+
+def by_turn(values: Sequence[int]) -> str:
+    """Code for values[turn]."""
+    step = values[1] - values[0] if len(values) > 1 else 0
+    if any(value != values[0] + step * turn for turn, value in enumerate(values)):
+        return f"pick(turn, {tuple(values)})"
+    return f"{values[0]} + turn * {step}".removeprefix("0 + ") if step else str(values[0])
+
+
+def _pointer_by_turn(places: Sequence[tuple[str, int]]) -> str:
+    """Code for one of these pointers, each with its offset."""
+    if len({pointer for pointer, _ in places}) == 1:
+        return f"{places[0][0]} + {by_turn([offset for _, offset in places])}".removesuffix(" + 0")
+    options = (f"{pointer} + {offset}" if offset else pointer for pointer, offset in places)
+    return f"pick(turn, ({', '.join(options)}))"

@@ -183,7 +183,7 @@ class Expressions:
         assert isinstance(expr, Op)
         name, args, kind = expr.name, expr.args, self.kind(expr)
         whole = kind in ("_Bool", "int64_t")
-        if name == "checked":
+        if name == "checked" or (whole and name in ("floor", "ceil")):
             return self._write(args[0], depth)
         if kind == "int64_t" and name in ("add", "sub", "mul", "neg") and expr.loads:
             return self._call(f"hl_int_{name}", args, depth)
@@ -204,9 +204,7 @@ class Expressions:
         if name in _BINDING and (name not in ("floordiv", "mod") or is_index(expr)):
             return self._infix(expr, depth)
         if whole and name != "int32":
-            return (
-                self._write(args[0], depth) if name in ("floor", "ceil") else self._call(f"hl_int_{name}", args, depth)
-            )
+            return self._call(f"hl_int_{name}", args, depth)
         return self._call(f"__builtin_{_BUILTINS[name]}" if name in _BUILTINS else f"hl_{name}", args, depth)
 
     def _infix(self, expr: Op, depth: int) -> Text:

@@ -1,13 +1,12 @@
 """Writes one nest as one C function."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from hotloop.tools.codegen import host
-from hotloop.tools.codegen.c.access import Addressing, cell
 from hotloop.tools.codegen.c.expressions import C_TYPES, Expressions
-from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Array, Layout, LoopBlock
+from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Addressing, Array, Layout, LoopBlock
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Subspace
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
@@ -209,7 +208,7 @@ class CWriter:
         source, target = (self._row(each, loop, region) for each in (term, place))
         if not (source and target and counts == within == TRUE):
             return False
-        state = region.locate(cell(self.layout.accumulators[stmt].arrays[0]))
+        state = region.locate(self.layout.accumulators[stmt].cells[0])
         total, product = self.out.element(state), int(stmt.reducer == "prod")
         scan = self.out.helper("hl_scan")
         self.out.line(f"{total} = {scan}({source}, {target}, {region.extents[loop]}, {total}, {product});")
@@ -232,9 +231,7 @@ class CWriter:
         when = region.resolve(when)
         if when == FALSE:
             return
-        with ExitStack() as stack:
-            if when != TRUE:
-                stack.enter_context(self.out.scope(f"if ({self.out.value(when)})"))
+        with nullcontext() if when == TRUE else self.out.scope(f"if ({self.out.value(when)})"):
             self.out.store([*map(region.locate, places)], [*map(region.resolve, values)])
 
     def _write(self, stmt: Stmt, values: Sequence[Expr], region: Subspace, when: Expr) -> None:
@@ -247,7 +244,7 @@ class CWriter:
             self.out.line(f"fault |= {self.out.value(region.resolve(self.access.lower(fault)))};")
         if stmt.reducer:
             accumulator = self.layout.accumulators[stmt]
-            state = tuple(map(cell, accumulator.arrays))
+            state = accumulator.cells
             for each in state:
                 self.out.wrote(each.name)  # by the step before, so no read of it may leave the loop
             terms = tuple(where(counts, *pair) for pair in zip(values, accumulator.identity, strict=True))
@@ -267,10 +264,10 @@ class CWriter:
     def _start(self, accumulator: Accumulator, region: Subspace) -> None:
         lanes = [accumulator.lanes] if accumulator.lanes else []
         with self._each([*accumulator.kept, *lanes]):
-            self._store([*map(cell, accumulator.arrays)], accumulator.identity, region.over(*lanes))
+            self._store(accumulator.cells, accumulator.identity, region.over(*lanes))
 
     def _finish(self, stmt: Stmt, accumulator: Accumulator, region: Subspace) -> None:
-        state: tuple[Expr, ...] = tuple(map(cell, accumulator.arrays))
+        state: tuple[Expr, ...] = accumulator.cells
         lanes, kept = accumulator.lanes, accumulator.kept
         with self._each([replace(loop, kind="serial") for loop in kept] if lanes else kept):
             if lanes:
@@ -281,7 +278,7 @@ class CWriter:
 
     def _fold(self, stmt: Stmt, accumulator: Accumulator, lanes: Loop, region: Subspace) -> None:
         """Combines the upper half of the lanes into the lower, until one is left."""
-        low = tuple(map(cell, accumulator.arrays))
+        low = accumulator.cells
         high = tuple(substitute(each, {lanes.name: Var(lanes.name) + Var(_HALF)}) for each in low)
         counters, fold = self._counters(lanes.name, _HALF), self.out.helper("HL_FOLD")
         with self.out.scope(f"{fold}({', '.join(counters.values())}, {lanes.extent},", counters=counters, end="})"):

@@ -1,4 +1,5 @@
-"""The loops of one C function, and the arrays that live among them: accumulators, and tensors that are never stored."""
+"""The loops of one C function, the arrays that live among them (accumulators, and tensors that are never stored), and
+where each element lies."""
 
 from __future__ import annotations
 
@@ -7,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from hotloop.tools.ir import tree
-from hotloop.tools.ir.expr import Const, Expr
+from hotloop.tools.ir.expr import TRUE, ZERO, Const, Expr, Load, Var, all_of, walk, where, with_children
+from hotloop.tools.ir.index import bounds, inside, is_index, offset
 from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
@@ -46,6 +48,12 @@ class Array:
     loops: tuple[str, ...]  # one for each dimension
     buffer: Buffer
 
+    @property
+    def cell(self) -> Load:
+        """The element that belongs to the current steps of its loops."""
+        steps = (Var(loop) * stride for loop, stride in zip(self.loops, self.buffer.strides, strict=True))
+        return Load(self.name, (sum(steps, ZERO), TRUE) if self.loops else ())
+
 
 @dataclass(frozen=True)
 class Accumulator:
@@ -56,6 +64,10 @@ class Accumulator:
     around: LoopBlock | Stmt  # it is set before this, and a reduction is finished after it
     kept: tuple[Loop, ...]  # the loops inside `around` that each have their own result
     lanes: Loop | None  # a SIMD loop that is reduced: each lane accumulates alone, and they are combined at the end
+
+    @property
+    def cells(self) -> tuple[Load, ...]:
+        return tuple(array.cell for array in self.arrays)
 
 
 class Layout:
@@ -142,3 +154,48 @@ def _array(name: str, dtype: str, loops: Sequence[Loop]) -> Array:
 def _paths(block: LoopBlock, above: tuple[LoopBlock, ...]) -> Iterator[tuple[Stmt, tuple[LoopBlock, ...]]]:
     for item in block.body:
         yield from _paths(item, (*above, block)) if isinstance(item, LoopBlock) else [(item, (*above, block))]
+
+
+class Addressing:
+    """Rewrites a nest's expressions in terms of its loops alone, with each load as an offset and a condition."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.nest, self.locals = layout.nest, layout.locals
+        self.buffers = layout.program.buffers
+        self._lowered: dict[Expr, Expr] = {}
+
+    def lower(self, expr: Expr) -> Expr:
+        if expr not in self._lowered:
+            if isinstance(expr, Var):
+                self._lowered[expr] = self.nest.expand(expr)
+            elif isinstance(expr, Load):
+                place, within = self.place(expr)
+                local = expr.name in self.locals
+                zero = self.buffers[expr.name].zero
+                self._lowered[expr] = where(within, place, zero) if local else Load(expr.name, (place.index[0], within))
+            else:
+                self._lowered[expr] = with_children(expr, map(self.lower, expr.children))
+        return self._lowered[expr]
+
+    def place(self, element: Load) -> tuple[Load, Expr]:
+        """Where an element lies, and whether it is inside its tensor."""
+        index, buffer = tuple(map(self.lower, element.index)), self.buffers[element.name]
+        extents = self.nest.extents
+        if element.name in self.locals:
+            return self.locals[element.name].cell, all_of(inside(index, buffer.shape, extents))
+        position = offset(Load(element.name, index), buffer.actual_strides, extents)
+        return Load(element.name, (position, TRUE)), all_of(inside(index, buffer.actual_shape, extents))
+
+    def counts(self, stmt: Stmt) -> Expr:
+        return self.lower(all_of(self.nest.guards(stmt)))
+
+    def parts(self, stmt: Stmt) -> list[Expr]:
+        return [self.counts(stmt), *map(self.lower, (stmt.store, *stmt.values))]
+
+    @property
+    def counter(self) -> str:
+        """The C type of loop counters. Vectors hold twice as many of 32 bits, so these are used where they are safe."""
+        nodes = walk(*(part for stmt in self.nest.stmts for part in self.parts(stmt)))
+        ends = [abs(end) for node in nodes if is_index(node) for end in bounds(node, self.nest.extents)]
+        points = [self.nest.volume(stmt.loops) for stmt in self.nest.stmts]
+        return "int" if max(*ends, *points, 0) < 2**30 else "int64_t"

@@ -73,12 +73,9 @@ def _repeated(program: Program, nest: Nest) -> tuple[Op, list[Stmt]] | None:
     paths = Layout(program, nest).paths
     for place, first in enumerate(nest.stmts):
         for value in reversed([*walk(*first.values)]):
-            if (
-                isinstance(value, Op)
-                and value.name in COSTLY
-                and not value.checks
-                and nest.loops_of(value) == first.loops
-            ):
+            if not isinstance(value, Op) or value.name not in COSTLY:
+                continue
+            if not value.checks and nest.loops_of(value) == first.loops:
                 users = [*_users(nest.stmts[place:], value)]
                 row = math.prod(block.loop.extent for block in paths[first] if block not in paths[users[-1]])
                 if 1 < row <= MAX_ROW:

@@ -11,11 +11,10 @@ from functools import partial
 from hotloop.tools.codegen.host import in_python, parameters
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.dot import Dot
-from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
-from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, op, where
-from hotloop.tools.ir.index import digits, linear, magnitude
+from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Op, Var, all_of, op, where
+from hotloop.tools.ir.index import digits, largest, linear, magnitude, simplify
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS, State
 from hotloop.tools.ir.text import ATOM, show_expr
@@ -61,7 +60,7 @@ class TritonWriter:
         dtypes = [self.program.buffers[tensor].dtype for tensor in self.tensors]
         signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes))
         kernel = replace(self._function(name, [*self.pointers, *sizes]), signature=signature, options=options)
-        return KernelLaunch(kernel, self.tensors, sizes, in_python(programs(self.nest, self.needed)))
+        return KernelLaunch(kernel, self.tensors, sizes, in_python(_programs(self.nest, self.needed)))
 
     def _function(self, name: str, arguments: Sequence[str]) -> Kernel:
         buffers = [(tensor, self.program.buffers[tensor]) for tensor in self.tensors]
@@ -184,9 +183,7 @@ class TritonWriter:
         terms = [where(keep, value, empty) for value, empty in zip(stmt.values, self._identity(stmt), strict=True)]
         if len(terms) == 1:
             return (terms[0],)
-        return tuple(
-            term if not term.variables else tiles.bind(tiles.assign("term", tiles.value(term))) for term in terms
-        )
+        return tuple(tiles.bind(tiles.assign("term", tiles.value(term))) if term.variables else term for term in terms)
 
     def _running(self, stmt: Stmt) -> State:
         depth = len(self.tiles.scopes) - 1
@@ -248,9 +245,8 @@ class TritonWriter:
         tiles, carried = self.tiles, self.nest.ordered(self.nest.carried(stmt))
         if any(name in tiles.widths for name in carried[:-1]):
             raise Illegal(f"only the innermost part of the scan {stmt.name} can be a lane")
-        term = tiles.assign(
-            "term", tiles.spread(self._typed(self._terms(stmt)[0], stmt.name), tiles.dims_of(stmt.loops))
-        )
+        term = self._typed(self._terms(stmt)[0], stmt.name)
+        term = tiles.assign("term", tiles.spread(term, tiles.dims_of(stmt.loops)))
         result: State = (tiles.bind(term),)
         if carried[-1] in tiles.widths:
             code = f"tl.cum{stmt.reducer}({term.code}, {term.dims.index((carried[-1],))})"
@@ -290,3 +286,38 @@ class TritonWriter:
             if target in stmt.reads:  # what was worked out from its old value no longer holds
                 for each in tiles.scopes:
                     each.known = {key: known for key, known in each.known.items() if stmt.store not in key[0].loads}
+
+
+def _programs(nest: Nest, needed: Sequence[Expr]) -> int | Expr:
+    """How many a launch needs. The grid is laid out for the largest sizes, and a program for which not all that is
+    `needed` holds leaves at once but still takes time, so those at the end of the grid are not started."""
+    grid = [loop for loop in nest.loops if loop.kind == "grid" and loop.extent > 1]
+    inner = nest.volume(loop.name for loop in grid[1:])
+    for condition in _conjuncts(needed) if grid else ():
+        if not (isinstance(condition, Op) and condition.name == "lt"):
+            continue
+        value, limit = simplify(nest.expand(condition.args[0]), nest.extents), condition.args[1]
+        if not limit.variables and limit.sizes:
+            steps = _steps_below(value, limit, grid[0].name)
+            if steps is not None and largest(steps) <= grid[0].extent:
+                return steps * inner if inner > 1 else steps
+    return nest.tiles
+
+
+def _conjuncts(conditions: Sequence[Expr]) -> list[Expr]:
+    found = []
+    for each in conditions:
+        found += _conjuncts(each.args) if isinstance(each, Op) and each.name == "and" else [each]
+    return found
+
+
+def _steps_below(value: Expr, limit: Expr, loop: str) -> Expr | None:
+    """For how many of the loop's first steps the value is under the limit. After them it never is."""
+    match value:
+        case Var(name) if name == loop:
+            return limit
+        case Op("mul", (inside, Const(int(factor))) | (Const(int(factor)), inside)) if factor > 0:
+            return _steps_below(inside, (limit + (factor - 1)) // factor, loop)
+        case Op("floordiv", (inside, Const(int(divisor)))) if divisor > 0:
+            return _steps_below(inside, limit * divisor, loop)
+    return None

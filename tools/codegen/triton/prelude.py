@@ -2,76 +2,72 @@
 
 from collections.abc import Set
 
-HELPERS = {
-    "maximum": """
+_SOURCE = '''
 def maximum(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-""",
-    "minimum": """
+
 def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-""",
-    "multiply": """
+
 def multiply(a, b):
     return a * b
-""",
-    "floor_mod": """
+
 def floor_mod(a, b):
     # Triton's own % and // round towards zero.
     return (a % b + b) % b
-""",
-    "floor_div": """
+
 def floor_div(a, b):
     return (a - floor_mod(a, b)) // b
-""",
-    "sigmoid": """
+
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
-""",
-    "expm1": """
+
 def expm1(x):
     # exp(x) - 1 cancels near zero, where the series is exact to float32.
     tail = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040 + x * (1 / 40320))))
     return tl.where(tl.abs(x) < 0.5, x + x * x * (0.5 + x * (1 / 6 + x * tail)), tl.exp(x) - 1.0)
-""",
-    "log1p": """
+
 def log1p(x):
     # The second term puts back what rounding 1 + x lost.
     u = 1.0 + x
     return tl.log(u) + tl.where((u > 0.0) & (u < 4.0), (x - (u - 1.0)) / u, 0.0)
-""",
-    "tanh": """
+
 def tanh(x):
     # The exponential form cancels near zero, where the series is exact to float32.
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
-""",
-    "mish": """
+
 def mish(x):
     # tanh(log(1 + e)) is n / (n + 2) for n = e * (e + 2), and rounds to 1 past x = 20.
     e = tl.exp(tl.minimum(x, 20.0))
     n = e * (e + 2.0)
     return x * (n / (n + 2.0))
-""",
-    "binade": '''
+
 def binade(x):
     """The largest power of two not above |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-''',
-    "split_halves": '''
+
 def split_halves(x, axis: tl.constexpr):
     """x = (high + low) * unit, where unit is a power of two that suits each line along the axis to float16."""
     unit = tl.maximum(binade(tl.max(tl.abs(x), axis, keep_dims=True)), 2.0**-110) * 2.0**-14
     scaled = x * (1.0 / unit)
     high = scaled.to(tl.float16)
     return high, (scaled - high.to(tl.float32)).to(tl.float16), unit
-''',
-}
+'''
 _CALLS = {"floor_div": "floor_mod", "split_halves": "binade"}
+
+
+def jit_functions(source: str) -> dict[str, str]:
+    """Each paragraph as a Triton function, by its name."""
+    texts = source.strip().split("\n\n")
+    return {text.removeprefix("def ").partition("(")[0]: f"@triton.jit\n{text}\n" for text in texts}
+
+
+HELPERS = jit_functions(_SOURCE)
 
 
 def helpers(names: Set[str]) -> dict[str, str]:
     """The text of these, and of those that they call."""
     wanted = {*names, *map(_CALLS.get, names)}
-    return {name: "@triton.jit" + text for name, text in HELPERS.items() if name in wanted}
+    return {name: text for name, text in HELPERS.items() if name in wanted}
