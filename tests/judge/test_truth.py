@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+from hotloop.tasks.execute import named_state
 from hotloop.tools.judge.accuracy import truth
 from hotloop.tools.judge.accuracy.shadow import Leaning
 from hotloop.tools.judge.buffers.shared import Slot
-from hotloop.tools.judge.worker.calling import Signature, flat_outputs, named_state
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs
 
 
 class Function(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from hotloop.tasks import Task, TaskError
+from hotloop.tasks.execute import named_state
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.oracle import RERUNS, case_result, relative_rms
@@ -18,7 +19,7 @@ from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, explain,
 from hotloop.tools.judge.accuracy.truth import Truth
 from hotloop.tools.judge.buffers.shared import Slot, writable
 from hotloop.tools.judge.results import CaseResult
-from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states, input_tensors, named_state
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states, input_tensors
 
 _RANK_STRIDE = 1_000_003  # between the seeds of two ranks
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.tasks import Task, TaskError
+from hotloop.tasks.execute import named_state
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.rule import as_real, inexact
 from hotloop.tools.judge.buffers.shared import Arena, Slot, writable, write
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock, roofline
-from hotloop.tools.judge.worker.calling import Signature, input_tensors, named_state
+from hotloop.tools.judge.worker.calling import Signature, input_tensors
 from hotloop.tools.judge.worker.messages import Probe, Ran, Repeated, Watching
 from hotloop.tools.judge.worker.remote import Remote
 

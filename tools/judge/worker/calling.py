@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from hotloop.tasks import TaskError, results
 from hotloop.tasks.capture import nesting
+from hotloop.tasks.execute import named_state
 from hotloop.tools.judge.buffers.shared import Slot, write
 
 Scalar = bool | int | float | str | None
@@ -54,10 +55,6 @@ class Signature(BaseModel):
         """Forward's arguments."""
         remaining = iter(tensors)
         return tree_unflatten([next(remaining) if isinstance(x, Slot) else x for x in self.leaves], _tree(self.tree))
-
-
-def named_state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def input_tensors(inputs: Sequence[Any]) -> list[Tensor]:
