@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
@@ -49,6 +50,9 @@ __all__ = [
     "trace",
     "trace_task",
 ]
+
+
+_MODULES: WeakValueDictionary[str, Module] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -175,6 +179,7 @@ def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
 def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
     start, program, moves = trace.start(library), script.program, script.moves
     module = c.generate(program, target) if target.device == "cpu" else megakernel.generate(program)
+    module = _MODULES.setdefault(module.source, module)
     chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection((EINSUM, CONVOLUTION))
     return Built(
         recipe=Recipe(tuple(map(str, moves)), library),
@@ -191,8 +196,12 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
     )
 
 
-def precompile(unit: CompileUnit, target: Target) -> Compiled:
-    """Compiles our own kernels on the CPU, into the cache that trusted workers share."""
+def precompile(source: CompileUnit | str, target: Target) -> Compiled:
+    """Compiles our own kernels on the CPU, into the cache that trusted workers share.
+
+    Text must be the `source` of a `Built` that is still alive.
+    """
+    unit = _MODULES[source].unit() if isinstance(source, str) else source
     os.environ.update(cache_environment())
     try:
         return Compiled((c.precompile if target.device == "cpu" else triton_build.precompile)(unit, target))

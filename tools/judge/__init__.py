@@ -2,7 +2,28 @@
 
 from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.judge import Judge
-from hotloop.tools.judge.results import Baselines, JudgeError, NotEnoughMemory, Timing, Verdict
+from hotloop.tools.judge.results import (
+    Baseline,
+    Baselines,
+    CaseResult,
+    JudgeError,
+    NotEnoughMemory,
+    Strength,
+    Timing,
+    Verdict,
+)
 from hotloop.tools.judge.trial import Trial
 
-__all__ = ["Baselines", "Certificate", "Judge", "JudgeError", "NotEnoughMemory", "Timing", "Trial", "Verdict"]
+__all__ = [
+    "Baseline",
+    "Baselines",
+    "CaseResult",
+    "Certificate",
+    "Judge",
+    "JudgeError",
+    "NotEnoughMemory",
+    "Strength",
+    "Timing",
+    "Trial",
+    "Verdict",
+]
