@@ -1,6 +1,7 @@
 """All that the README and docs/ showed at ae9b6be. The fields of `--json` are held in test_stored.py."""
 
 import asyncio
+import importlib
 import runpy
 import sys
 from pathlib import Path
@@ -110,6 +111,8 @@ def test_the_example_of_the_compiler():
 
     assert trace.ir.startswith("hotloop ir ") and built.recipe.moves and "@grid" in built.ir
     assert "@triton.jit" in str(built.source)
+    compiled = compiler.precompile(built.source, H100)
+    assert compiled.error is None and compiled.stats["registers"] > 0
 
 
 def test_the_examples_of_tasks_the_judge_and_the_kernel(released):
@@ -150,6 +153,22 @@ def test_the_example_of_the_sandbox(tmp_path, monkeypatch):
     runner = choose_runner("none", "cpu")
     with Pool(runner, "doubling:double", "cpu", Limits(memory_bytes=2**32)) as pool, pool.take() as worker:
         assert worker.call({"size": 1024}, fds=[], timeout_s=10) == {"size": 2048}
+
+
+EXPORTED = {
+    "": "Optimized TaskError optimize",
+    ".sandbox": "Limits Pool Runner SandboxError Worker WorkerFault cache_environment choose_runner home",
+    ".tasks": "Task TaskError expand from_live load_task suite_names",
+    ".tools.compiler": "Argument Built Compiled Illegal Knobs Recipe Strategy Trace Untraceable build rebuild",
+    ".tools.export": "combine kernel_source solution_file",
+    ".tools.judge": "Baseline Baselines CaseResult Certificate JudgeError NotEnoughMemory Strength Timing Verdict",
+}
+
+
+@pytest.mark.parametrize("package", EXPORTED)
+def test_a_package_keeps_what_it_exported(package):
+    module = importlib.import_module(f"hotloop{package}")
+    assert [name for name in EXPORTED[package].split() if not hasattr(module, name)] == []
 
 
 def test_the_other_names():
