@@ -83,7 +83,7 @@ def candidate_of(row: sqlite3.Row) -> Candidate:
 
 
 def measurement_of(row: sqlite3.Row) -> Measurement:
-    return Measurement(**{name: row[name] for name in _VERDICT}, kernel_us={})
+    return Measurement(**{name: row[name] for name in _VERDICT})
 
 
 def lesson_of(task: str, row: sqlite3.Row) -> Lesson:

@@ -66,7 +66,8 @@ JOIN candidates ON candidates.problem = measurements.problem AND candidates.id =
 JOIN problems ON problems.id = measurements.problem
 WHERE measurements.rowid IN (
     SELECT measurements.rowid FROM measurements CROSS JOIN problems ON problems.id = problem
-    WHERE instr(lower(hardware), lower(?)) AND NOT imported ORDER BY measurements.rowid DESC LIMIT ?
+    WHERE instr(lower(hardware), lower(:hardware)) AND (NOT :exact OR hardware = :hardware) AND NOT imported
+    ORDER BY measurements.rowid DESC LIMIT :latest
 ) ORDER BY measurements.rowid
 """
 
@@ -181,13 +182,17 @@ class Memory:
         failures = [each for each in best.values() if each.candidate.idea and not each.evidence.accepted][: most // 4]
         return [each for each in best.values() if each.evidence.accepted][: most - len(failures)] + failures
 
-    def measurements(self, hardware: str = "", latest: int | None = None) -> Iterator[dict[str, Any]]:
+    def measurements(
+        self, hardware: str = "", latest: int | None = None, exact: bool = False
+    ) -> Iterator[dict[str, Any]]:
         """Rows to train on: features, moves and times. Sources and error messages, which can quote them, stay out.
 
-        So do imported times, which nobody here has measured. `latest` keeps only so many of the newest.
+        So do imported times, which nobody here has measured. `latest` keeps only so many of the newest. `hardware` is
+        any part of a name, or with `exact` the whole of one.
         """
+        which = {"hardware": hardware, "exact": exact, "latest": -1 if latest is None else latest}
         with self.connect() as db:
-            for row in db.execute(_ALL_MEASUREMENTS, (hardware, -1 if latest is None else latest)):
+            for row in db.execute(_ALL_MEASUREMENTS, which):
                 fields = dict(row)
                 candidate = Candidate.model_validate_json(fields.pop("record"))
                 fields["frozen_weights"] = bool(fields["frozen_weights"])

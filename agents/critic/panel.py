@@ -96,13 +96,10 @@ def decide(opinions: Sequence[Opinion], allowance: int | None, salt: str) -> lis
     ]
     if hopeful and allowance != 0:
         return [(max(hopeful, key=lambda pair: bins.expected_gain(pair[1]))[0], "measure")]
-    return [(each, "audit" if _drawn(f"{salt} {each.candidate}") else "drop") for each in opinions]
+    draws = [(each, random.Random(f"{salt} {each.candidate}").random()) for each in opinions]
+    return [(each, "audit" if draw < AUDITED else "drop") for each, draw in draws]
 
 
 def score_weight(decision: Decision) -> float:
     """How many candidates one that is measured counts as, in a score."""
     return 1 / AUDITED if decision == "audit" else 1.0
-
-
-def _drawn(name: str) -> bool:
-    return random.Random(name).random() < AUDITED

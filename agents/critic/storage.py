@@ -34,7 +34,7 @@ def open_panel(hardware: str, device: Device, memory: Memory | None, run: str) -
     """Without memory, only what is shipped counts."""
     if memory is None:
         return Panel(hardware, shipped(device))
-    remembered = [each for each in from_rows(memory.measurements(hardware, REMEMBERED)) if each.hardware == hardware]
+    remembered = from_rows(memory.measurements(hardware, REMEMBERED, exact=True))
     record = [entry for entry in read_entries(record_path(memory.path), hardware) if entry.run != run]
     path = trained_path(memory.path, hardware)
     return Panel(hardware, _read(path) if path.exists() else shipped(device), remembered, record)
@@ -46,6 +46,8 @@ def read_tasks(files: Sequence[Path], memory: Path | None, hardware: str) -> lis
     if not files and memory and memory.exists():
         samples = from_rows(Memory(memory).measurements(hardware, MOST_TRAINING_ROWS))
     tasks = [task for task in by_task(samples) if hardware.lower() in task[0].hardware.lower() and len(task) > 1]
+    # One name can be part of another, as a GPU's is of the name for its times as CUDA graphs.
+    tasks = [task for task in tasks if task[0].hardware.lower() == hardware.lower()] or tasks
     if len(names := sorted({task[0].hardware for task in tasks})) > 1:
         raise TaskError(f"these measurements are from {' and '.join(map(repr, names))}: choose one with --hardware")
     if (count := sum(map(len, tasks))) < FEWEST_TRAINING_ROWS:

@@ -1,1 +1,1 @@
-"""Language models: the client, the sources of replies, the prompts, and the roles that a model can take."""
+"""Language models: the client, the sources of replies, the prompts, and a model as the critic."""

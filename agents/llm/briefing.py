@@ -5,6 +5,8 @@ import inspect
 import re
 from typing import Any
 
+import torch
+
 from hotloop.agents.llm.client import Messages, PromptTooLong
 from hotloop.agents.llm.prompting import render
 from hotloop.agents.llm.sources import LanguageModel
@@ -81,7 +83,7 @@ def _messages(template: str, run: TaskRun, values: dict[str, Any], brief: bool) 
         "system",
         target=target,
         triton=_triton_version() if target.device == "cuda" else None,
-        simd=_simd() if target.device == "cpu" else None,
+        simd=torch.backends.cpu.get_cpu_capability() if target.device == "cpu" else None,
         precision=run.options.precision,
         frozen_weights=run.options.frozen_weights,
         cuda_graphs=run.options.cuda_graphs,
@@ -106,7 +108,7 @@ def _messages(template: str, run: TaskRun, values: dict[str, Any], brief: bool) 
     return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
-def _argument(argument: Argument, tensor: Any) -> str:
+def _argument(argument: Argument, tensor: torch.Tensor) -> str:
     source = f"input {argument.key} of forward" if argument.kind == "input" else f"self.{argument.key}"
     layout = "contiguous" if tensor.is_contiguous() else f"strides {tensor.stride()}"
     return f"{source}: {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}, {layout}"
@@ -133,9 +135,3 @@ def _triton_version() -> tuple[int, ...]:
     import triton
 
     return tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
-
-
-def _simd() -> str:
-    import torch
-
-    return torch.backends.cpu.get_cpu_capability()

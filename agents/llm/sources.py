@@ -13,6 +13,7 @@ from hotloop.tasks import TaskError
 
 FILES = "files"
 REPLAY = "replay:"
+LOCAL = "local:"  # only for --critic-model: a folder that `hotloop train critic` wrote
 AWAITING = "awaiting_replies"
 MOST_REPLY_BYTES = 1 << 20
 
@@ -25,10 +26,20 @@ class LanguageModel(Protocol):
 
 
 def check(name: str, api_base: str | None) -> None:
+    """Finds out, before the baselines are timed, whether `name` is a model."""
     if name.startswith(REPLAY):
         _recorded(Path(name.removeprefix(REPLAY)))
     elif name != FILES:
         check_model(name, api_base)
+
+
+def check_critic(name: str, api_base: str | None) -> None:
+    if name.startswith(LOCAL):
+        from hotloop.agents.critic.local import loaded
+
+        loaded(Path(name.removeprefix(LOCAL)))
+    else:
+        check(name, api_base)
 
 
 def connect(name: str, api_base: str | None, budget: Budget, log: EventLog, folder: Path) -> LanguageModel:

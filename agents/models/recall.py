@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,21 +31,15 @@ MOST_MEASUREMENTS = 20_000  # the newest: about a thousand searches. An indexed 
 Row = dict[str, Any]
 
 
-class PieceKernels:
+class PieceKernels(ExitStack):
     """Only moves come out of memory. Its text is never run here, since nothing says who wrote it."""
 
     def __init__(self, options: Options, device: Device) -> None:
+        super().__init__()
         self._options, self._target = options.model_copy(update={"device": device}), detect(device)
         self._hardware = hardware_of(self._target)
         path = memory_path(options.memory)
         self._memory = Memory(path) if path and path.exists() else None
-        self._stack = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
 
     @property
     def has_winners(self) -> bool:
@@ -110,14 +104,13 @@ class PieceKernels:
 
     @cached_property
     def _bench(self) -> Workbench:
-        return self._stack.enter_context(Workbench(self._options))
+        return self.enter_context(Workbench(self._options))
 
     @cached_property
     def _latest(self) -> list[Row]:
         """Each candidate's last verdict above a first timing, on this hardware and at this precision."""
-        terms = (self._hardware, self._options.precision, False)
-        rows = self._memory.measurements(self._hardware, latest=MOST_MEASUREMENTS) if self._memory else ()
-        fitting = (row for row in rows if (row["hardware"], row["precision"], row["frozen_weights"]) == terms)
+        rows = self._memory.measurements(self._hardware, MOST_MEASUREMENTS, exact=True) if self._memory else ()
+        fitting = (row for row in rows if row["precision"] == self._options.precision and not row["frozen_weights"])
         proofs = (row for row in fitting if row["stage"] == "certified" or row["outcome"] == "wrong")
         return list({(row["task_hash"], row["candidate"]): row for row in proofs}.values())
 
@@ -131,7 +124,7 @@ class PieceKernels:
         return (speedup or 0.0) > PROCESS_BIAS[self._target.device]
 
     def _folder(self, piece: Piece) -> Path:
-        return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=f"hotloop-{piece.key}-")))
+        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix=f"hotloop-{piece.key}-")))
 
     def _trace(self, piece: Piece) -> tuple[Task, compiler.Trace] | None:
         blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in piece.examples]

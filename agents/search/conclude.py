@@ -5,7 +5,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hotloop.agents.search import verifier
 from hotloop.agents.search.result import ModelAdded, Result, Status, at_pace
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import State
@@ -21,9 +20,8 @@ WORTH_A_RACE = {"cuda": 0.95, "cpu": 0.0}
 def conclude(state: State, run: TaskRun, stop_reason: str) -> Result:
     run.bench.compilers.forget()
     if run.trial.baselines.degenerate:
-        return _result(
-            state, run, "degenerate", stop_reason, reason="the output is the same for all inputs and weights"
-        )
+        reason = "the output is the same for all inputs and weights"
+        return _result(state, run, "degenerate", stop_reason, reason=reason)
     # A first timing can flatter a model's kernel, so the best one without the model is certified beside it.
     finalists: list[tuple[Measurement, Certificate]] = []
     with run.phase("certify"):
@@ -67,7 +65,7 @@ def _certify_leaders(state: State, run: TaskRun, by_model: bool) -> Certificate 
             break
         run.say("verifier", f"certifying {candidate.strategy} in a fresh process")
         certificate = run.trial.certify(run.kernel_path(candidate.id), trusted=candidate.trusted)
-        measurement = verifier.record(certificate.verdict, candidate, "certified", run)
+        measurement = run.record_trial(certificate.verdict, candidate, "certified")
         state.measurements.append(measurement)
         if measurement.accepted:
             return certificate

@@ -5,6 +5,7 @@ and drops nothing on their word.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -107,10 +108,7 @@ def _opinions(names: Sequence[str], state: State, run: TaskRun) -> list[Opinion]
     }
     waiting = [_sample(state.candidates[name], None, run) for name in names]
     opinions = run.panel.opinions(waiting, _measured(state, run), against_us, _record(state, run), readings)
-    return [
-        Opinion(each.candidate, each.forecast, each.forecasters, _duty(each.candidate, state) or each.doubt)
-        for each in opinions
-    ]
+    return [replace(each, doubt=_duty(each.candidate, state) or each.doubt) for each in opinions]
 
 
 def _duty(name: str, state: State) -> str:

@@ -52,9 +52,8 @@ def from_code(run: TaskRun, text: str, **fields: Any) -> Candidate:
         arguments, returns = signature(run)
         source = _c_support(script, code) + code
         built = Built(Recipe(()), "", source, tuple(arguments), returns, (), (), False, {})
-        if (
-            run.trace and not run.trace.lowered.program.assumes and "results_like" not in script.mentioned()
-        ):  # with it, the kernel registers as an op
+        # With `results_like`, the kernel registers as an op.
+        if run.trace and not run.trace.lowered.program.assumes and "results_like" not in script.mentioned():
             blanks = results_like(run.trace.lowered.program, run.task.device).text()
             built = replace(built, source=f"{source}\n\nimport torch\n\n\n{blanks}", written=run.trace.lowered.written)
         try:
@@ -163,9 +162,8 @@ def _launch_settings(text: str) -> Iterator[_Site]:
             continue
         if (parameters := kernels.get(ast.unparse(call.func.value))) is None:
             continue
-        given = dict(zip(parameters, call.args, strict=False)) | {
-            each.arg or "**": each.value for each in call.keywords
-        }
+        given = dict(zip(parameters, call.args, strict=False))
+        given |= {each.arg or "**": each.value for each in call.keywords}
         for name, argument in given.items():
             literal = _literal(argument, nodes)
             if literal and isinstance(value := literal.value, int) and (choices := _choices(name, value)):

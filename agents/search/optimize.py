@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from hotloop.agents.llm import model_planner
-from hotloop.agents.search import conclude, critic, planner, tuner, verifier, writer
+from hotloop.agents.search import conclude, critic, planner, tuner, writer
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.checkpoints import resumable, thread_name
 from hotloop.agents.search.control import Control
@@ -21,11 +20,12 @@ from hotloop.agents.search.loading import out_of_time
 from hotloop.agents.search.machine import CacheMended, require_room
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result, read_result
-from hotloop.agents.search.run import TaskRun, hardware_of
+from hotloop.agents.search.run import BROKEN, TaskRun, hardware_of
 from hotloop.agents.search.state import Draft, Plan, State, Update
 from hotloop.agents.search.workbench import Workbench, open_trial
 from hotloop.memory.events import BaselinesTimed, Listener, Notice, RunEnded
 from hotloop.memory.records import Candidate, Measurement
+from hotloop.sandbox.caches import drop_damaged
 from hotloop.tasks import Task, TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
@@ -52,7 +52,7 @@ class TaskSpace(SearchSpace):
             run.bench.compilers.cancel_waiting()  # what `prepare` guessed: those still wanted are asked for again
         if plans := planner.keyless_plans(state, run):
             return state.next_round(plans)
-        return planner.model_round(state, run, partial(model_planner.fresh_plans, state, run))
+        return planner.model_round(state, run, partial(planner.fresh_plans, state, run))
 
     def write(self, plan: Plan) -> Draft:
         unnamed = {"user": "your kernel", "recall": "memory's best kernel"}
@@ -85,16 +85,33 @@ class TaskSpace(SearchSpace):
         return critic.choose(state, self.run)
 
     def measure(self, queue: list[Candidate]) -> list[Measurement]:
-        self.run.say("verifier", f"measuring {queue[0].strategy}, {len(queue) - 1} more to go")
-        measurement = verifier.measure(queue[0], self.run)
-        critic.keep_score(measurement, self.run)
+        """One case for each candidate. Only a would-be winner meets them all."""
+        run, candidate = self.run, queue[0]
+        run.say("verifier", f"measuring {candidate.strategy}, {len(queue) - 1} more to go")
+        verdict = run.trial.measure(run.kernel(candidate.id), trusted=candidate.trusted)
+        if verdict.outcome in BROKEN and candidate.trusted and drop_damaged(verdict.reason):
+            verdict = run.trial.measure(run.kernel(candidate.id), trusted=True)
+        measurement = run.record_trial(verdict, candidate, "measured")
+        critic.keep_score(measurement, run)
         return [measurement]
 
     def next_to_verify(self, state: State) -> Candidate | None:
-        return verifier.next_to_verify(state, self.run)
+        """Each of a model's answers, so that it is repaired before it is tuned. Then the fastest candidate."""
+        if answer := state.first_unverified(state.answers()):
+            return answer
+        standings = state.standings()
+        # With no later rounds to build on the leader, certification runs the same cases anyway.
+        if not standings or not (self.run.effort.tuning_rounds or self.run.models):
+            return None
+        leader = state.candidates[standings[0].candidate]
+        proven = {each.candidate for each in state.measurements if each.stage == "verified" and each.accepted}
+        # Another tiling of a proven strategy does the same arithmetic, and can wait for certification.
+        can_wait = leader.trusted and any(state.candidates[name].strategy == leader.strategy for name in proven)
+        return None if leader.id in proven or can_wait else leader
 
     def verify(self, candidate: Candidate) -> Measurement:
-        return verifier.verify(candidate, self.run)
+        verdict = self.run.trial.verify(self.run.kernel(candidate.id), trusted=candidate.trusted)
+        return self.run.record_trial(verdict, candidate, "verified")
 
     def remember(self, state: State) -> None:
         conclude.remember(state, self.run)

@@ -1,6 +1,6 @@
 """Plans from memory: the best kernel for this very task, then what won on the tasks most like it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hotloop.agents.search.run import TaskRun
@@ -25,9 +25,7 @@ def opening(run: TaskRun, strategies: Sequence[Strategy]) -> tuple[list[Plan], s
     if memory is None:
         return [], set()
     ours, theirs = memory.best(run.problem), memory.best(run.problem, claimed=True)
-    plans = [Plan(kind="recall", round=1)] * bool(ours) + [Plan(kind="recall", round=1, strategy=CLAIMED)] * bool(
-        theirs
-    )
+    plans = [Plan(kind="recall", round=1, strategy=name) for name, best in (("", ours), (CLAIMED, theirs)) if best]
     precedents = memory.similar(run.problem, PRECEDENTS)
     suspects = next((_suspects(each) for each in precedents if _same_program(each, run)), set())
     if not (ours and ours[0].trusted):
@@ -39,10 +37,14 @@ def transfers(
     run: TaskRun, strategies: Sequence[Strategy], precedents: Sequence[Precedent], suspects: set[str], most: int
 ) -> list[Plan]:
     """A schedule is built anew from its settings. Other moves are replayed, as far as they fit the new sizes."""
-    ranked = sorted(_ranked(precedents), key=lambda each: each[0])
+    ranked = [
+        (precedent.distance + PLACE_DISTANCE * place, precedent, lesson.candidate)
+        for precedent in precedents
+        for place, lesson in enumerate(precedent.winners)
+    ]
     by_name = {strategy.name: strategy for strategy in strategies}
     plans: list[Plan] = []
-    for _, precedent, winner in ranked:
+    for _, precedent, winner in sorted(ranked, key=lambda each: each[0]):
         if len(plans) == most:
             break
         plan = Plan(kind="schedule", round=1, strategy=winner.strategy, origin="memory")
@@ -76,12 +78,6 @@ def objection_to_code(candidate: Candidate, run: TaskRun) -> str | None:
     except SandboxError:
         return "imported code runs only in a sandbox, and none works here: see `hotloop doctor`"
     return None
-
-
-def _ranked(precedents: Sequence[Precedent]) -> Iterator[tuple[float, Precedent, Candidate]]:
-    for precedent in precedents:
-        for place, lesson in enumerate(precedent.winners):
-            yield precedent.distance + PLACE_DISTANCE * place, precedent, lesson.candidate
 
 
 def _same_program(precedent: Precedent, run: TaskRun) -> bool:

@@ -14,22 +14,13 @@ from torch import nn
 
 from hotloop.agents.critic import storage
 from hotloop.agents.critic.panel import Panel
-from hotloop.agents.critic.reading import LOCAL
-from hotloop.agents.llm.sources import FileExchange, LanguageModel, connect
+from hotloop.agents.llm.sources import LOCAL, FileExchange, LanguageModel, connect
 from hotloop.agents.search.budget import Budget, spent
+from hotloop.agents.search.machine import require_room
 from hotloop.agents.search.options import EFFORTS, Options
 from hotloop.agents.search.result import Result
 from hotloop.agents.search.workbench import Workbench
-from hotloop.memory.events import (
-    AgentActed,
-    CandidateJudged,
-    EventLog,
-    Notice,
-    PhaseTimed,
-    RunEnded,
-    Steered,
-    phase_seconds,
-)
+from hotloop.memory import events
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate, Measurement, Outline, Problem, Stage, kernel_id
 from hotloop.memory.similarity import outline
@@ -41,6 +32,8 @@ from hotloop.tools.target import Target
 
 R = TypeVar("R", bound=Result)
 
+BROKEN = ("error", "crash")  # the outcomes that a full disk or a damaged cache can cause
+
 
 class Run:
     """What every kind of search has. `started` is by time.monotonic, and `gpu_seconds` reads the judge's total."""
@@ -49,7 +42,7 @@ class Run:
         self,
         options: Options,
         folder: Path,
-        log: EventLog,
+        log: events.EventLog,
         started: float,
         gpu_seconds: Callable[[], float],
         interrupt: threading.Event | None = None,
@@ -68,14 +61,14 @@ class Run:
 
     @property
     def wishes(self) -> list[str]:
-        return [event.text for event in list(self.log.events) if isinstance(event, Steered)]
+        return [event.text for event in list(self.log.events) if isinstance(event, events.Steered)]
 
     def record(self, verdict: Verdict, candidate: str, stage: Stage, baseline_us: float | None = None) -> Measurement:
         """Logs a verdict, and returns what the state and memory keep of it."""
         self.verdicts[candidate] = verdict
         measurement = Measurement.of(verdict, candidate, stage, baseline_us)
         judged = measurement.model_dump(exclude={"baseline_us", "kernel_us"})
-        self.log.append(CandidateJudged(**judged, speedup=measurement.speedup, seconds=verdict.seconds))
+        self.log.append(events.CandidateJudged(**judged, speedup=measurement.speedup, seconds=verdict.seconds))
         return measurement
 
     def end(self, kind: type[R], **fields: Any) -> R:
@@ -88,14 +81,14 @@ class Run:
             "tokens": cost.tokens,
             "gpu_s": round(cost.gpu_s, 3),
             "seconds": round(time.monotonic() - self.started, 3),
-            "phases": phase_seconds(self.log.events),
+            "phases": events.phase_seconds(self.log.events),
             "precision": self.options.precision,
             "folder": str(self.folder),
             "settings": self.options.stated(),
         }
         result = kind(**facts | fields)
         write_whole(self.folder / "result.json", result.model_dump_json(indent=2))
-        self.log.append(RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
+        self.log.append(events.RunEnded(status=result.status, speedup=result.speedup, stop_reason=result.stop_reason))
         return result
 
     def keep(self, kernel: str) -> str:
@@ -113,23 +106,22 @@ class Run:
         return self.kernel_path(candidate).read_text(encoding="utf-8")
 
     def say(self, agent: str, doing: str) -> None:
-        self.log.append(AgentActed(agent=agent, doing=doing))
+        self.log.append(events.AgentActed(agent=agent, doing=doing))
 
     def warn(self, text: str) -> None:
-        if not any(isinstance(event, Notice) and event.text == text for event in self.log.events[self._earlier :]):
-            self.log.append(Notice(text=text))
+        if not any(isinstance(each, events.Notice) and each.text == text for each in self.log.events[self._earlier :]):
+            self.log.append(events.Notice(text=text))
             if not self.log.heard:
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        started, gpu_s = time.monotonic(), self._gpu_seconds()
+        started, gpu_before = time.monotonic(), self._gpu_seconds()
         try:
             yield
         finally:
-            self.log.append(
-                PhaseTimed(phase=name, seconds=time.monotonic() - started, gpu_s=self._gpu_seconds() - gpu_s)
-            )
+            seconds, gpu_s = time.monotonic() - started, self._gpu_seconds() - gpu_before
+            self.log.append(events.PhaseTimed(phase=name, seconds=seconds, gpu_s=gpu_s))
 
 
 class TaskRun(Run):
@@ -146,7 +138,7 @@ class TaskRun(Run):
         options: Options,
         bench: Workbench,
         folder: Path,
-        log: EventLog,
+        log: events.EventLog,
         started: float,
         interrupt: threading.Event | None = None,
         own_kernel: str | None = None,
@@ -185,6 +177,12 @@ class TaskRun(Run):
         if self.trace is None:
             return []
         return compiler.strategies(self.trace, self.bench.target, tolerance)
+
+    def record_trial(self, verdict: Verdict, candidate: Candidate, stage: Stage) -> Measurement:
+        """Raises StorageError, and records nothing, if the verdict may be the disk's doing."""
+        if verdict.outcome in BROKEN:
+            require_room(verdict.reason, candidate.trusted)
+        return self.record(verdict, candidate.id, stage, self.trial.baselines.fastest_us)
 
 
 def hardware_of(target: Target, cuda_graphs: bool = False) -> str:

@@ -121,9 +121,8 @@ class State(BaseModel):
     def tuned_us(self, draft: Draft) -> float | None:
         """The best time of any setting of the draft's kernel."""
         text = self.candidates[draft.candidate.id].strategy if draft.candidate else None
-        return next(
-            (each.time_us for each in self.standings() if self.candidates[each.candidate].strategy == text), None
-        )
+        settings = (each for each in self.standings() if self.candidates[each.candidate].strategy == text)
+        return next((each.time_us for each in settings), None)
 
     def standings(self) -> list[Measurement]:
         """The first timing of every candidate that no verdict has rejected, fastest first."""

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from hotloop.agents.llm.answers import code_in
-from hotloop.agents.llm.model_writer import MOST_FEEDBACK_CHARACTERS
 from hotloop.agents.llm.prompting import render
 from hotloop.agents.search import writer
 from hotloop.agents.search.budget import Stopped
@@ -73,7 +72,7 @@ class PlainLoop(Submissions):
             options=run.options,
             baselines=run.trial.baselines,
             kernel=plan.rejected and plan.rejected.text,
-            feedback=(plan.feedback or "")[-MOST_FEEDBACK_CHARACTERS:],
+            feedback=(plan.feedback or "")[-writer.MOST_FEEDBACK_CHARACTERS :],
         )
 
         def build(reply: str) -> Candidate:

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Self
 
-from hotloop.agents.critic import reading
 from hotloop.agents.llm import sources
 from hotloop.agents.search.compile_pool import CompilePool
 from hotloop.agents.search.machine import choose_device, require_c_compiler, require_sound_caches, usable_cores
@@ -21,8 +19,9 @@ from hotloop.tools.target import detect
 MOST_COMPILE_WORKERS = 16
 
 
-class Workbench:
+class Workbench(ExitStack):
     def __init__(self, options: Options, compile_workers: int | None = None) -> None:
+        super().__init__()
         device = choose_device(options.device)
         check_graphs(device, options.cuda_graphs)
         require_c_compiler()
@@ -38,20 +37,14 @@ class Workbench:
             for name, api_base in options.roles().values():
                 sources.check(name, api_base)
             if options.critic != "off" and options.critic_model:
-                reading.check(options.critic_model, options.api_base)
+                sources.check_critic(options.critic_model, options.api_base)
             if options.model:
                 choose_runner(options.sandbox, device)  # find out before paying for code that could not be run
-            self._stack = stack.pop_all()
+            self.enter_context(stack.pop_all())
 
     def replace_judge(self) -> None:
         self.judge.close()
         self.judge = self._new_judge()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
 
 
 @contextmanager

@@ -6,13 +6,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from hotloop.agents.llm import model_writer
-from hotloop.agents.llm.briefing import uses_library
+from hotloop.agents.llm import briefing
+from hotloop.agents.llm.answers import answer_in, check_syntax
 from hotloop.agents.llm.client import NoReply
 from hotloop.agents.search import external_code, recall
 from hotloop.agents.search.budget import OUT_OF_TIME, Stopped
-from hotloop.agents.search.external_code import with_knobs
-from hotloop.agents.search.recall import adapted
 from hotloop.agents.search.run import Run, TaskRun
 from hotloop.agents.search.state import Draft, Plan
 from hotloop.memory.records import Candidate, Origin
@@ -23,6 +21,8 @@ from hotloop.tools.export import kernel_source
 
 BUILD_S = 120.0  # to schedule one candidate and generate its code
 ROUND_S = 60.0  # after so much of that in one round, a strategy starts no other
+MOST_FEEDBACK_CHARACTERS = 4000
+MOST_QUOTED_CHARACTERS = 20_000
 
 
 def write(plan: Plan, run: TaskRun, paced: bool = False) -> Draft:
@@ -35,7 +35,7 @@ def write(plan: Plan, run: TaskRun, paced: bool = False) -> Draft:
             start_compiling(made, run)
         return made
 
-    return draft(plan, run, partial(model_writer.ask, plan, run), candidate)
+    return draft(plan, run, partial(_ask, plan, run), candidate)
 
 
 def start_compiling(candidate: Candidate, run: TaskRun) -> Future[Compiled]:
@@ -95,22 +95,27 @@ def _in_limits(plan: Plan, run: TaskRun) -> Candidate:
     if run.building_s[turn] > ROUND_S:
         raise Illegal(f"building this strategy's other kernels took over {ROUND_S:g} s in this round")
     try:
-        return within(started + BUILD_S, partial(_WRITERS[plan.kind], plan, run))
+        return within(started + BUILD_S, partial(_keyless, plan, run))
     except OutOfTime:
         raise Illegal(f"building it took over {BUILD_S:g} s: optimise a part of the program instead") from None
     finally:
         run.building_s[turn] += time.monotonic() - started
 
 
-def _schedule(plan: Plan, run: TaskRun) -> Candidate:
+def _keyless(plan: Plan, run: TaskRun) -> Candidate:
+    match plan.kind:
+        case "recall":
+            return _recall(plan, run)
+        case "variant":
+            return _variant(plan, run)
+        case "user":
+            assert run.own_kernel is not None
+            return external_code.from_code(run, **external_code.identify(run.own_kernel, "user"))
     assert run.trace is not None
-    built = compiler.build(run.trace, run.bench.target, plan.knobs)
-    return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
-
-
-def _moves(plan: Plan, run: TaskRun) -> Candidate:
-    assert run.trace is not None
-    built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(plan.moves), plan.library))
+    if plan.kind == "schedule":
+        built = compiler.build(run.trace, run.bench.target, plan.knobs)
+    else:
+        built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(plan.moves), plan.library))
     return candidate_from(run, built, plan.origin, plan.strategy, plan.knobs)
 
 
@@ -126,24 +131,52 @@ def _recall(plan: Plan, run: TaskRun) -> Candidate:
         return stored.model_copy(update={"id": run.keep(source), "origin": "memory"})
     if run.trace is None:
         raise Illegal(run.untraceable)
-    moves = adapted(run.trace.start(stored.library).program, stored.moves) if stored.imported else stored.moves
+    moves = recall.adapted(run.trace.start(stored.library).program, stored.moves) if stored.imported else stored.moves
     if stored.moves and not moves:
         raise Illegal("the imported moves do not fit this program")
     built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(moves), stored.library))
     return candidate_from(run, built, "memory", stored.strategy, stored.knobs)
 
 
-def _own(plan: Plan, run: TaskRun) -> Candidate:
-    assert run.own_kernel is not None
-    return external_code.from_code(run, **external_code.identify(run.own_kernel, "user"))
+def _ask(plan: Plan, run: TaskRun) -> str:
+    """Raises NoReply."""
+    parent, feedback = plan.parent, plan.feedback
+    if feedback and len(feedback) > MOST_FEEDBACK_CHARACTERS:  # a compiler names the cause first, and Python last
+        feedback = f"{feedback[: MOST_FEEDBACK_CHARACTERS // 2]}\n...\n{feedback[-MOST_FEEDBACK_CHARACTERS // 2 :]}"
+    with run.writing:  # these parse code, and Python 3.11.5 to 3.11.7 raise SystemError if two threads do so at once
+        kernels = {
+            "parent": briefing.describe(parent, run) if parent and not plan.rejected else None,
+            "inspiration": briefing.describe(plan.inspiration, run) if plan.inspiration and not feedback else None,
+            "rejected": plan.rejected and (plan.rejected.text if plan.rejected.trusted else _code_to_edit(plan, run)),
+        }
+    return briefing.consult(
+        run.models["writer"],
+        plan.question,
+        "write",
+        run,
+        library=briefing.uses_library(parent.candidate if parent else None, run),
+        rejected_moves=plan.rejected and plan.rejected.trusted,
+        unusable=plan.unusable[-MOST_QUOTED_CHARACTERS:],
+        idea=plan.idea,
+        feedback=feedback,
+        **kernels,
+    )
+
+
+def _code_to_edit(plan: Plan, run: TaskRun) -> str | None:
+    candidate = plan.rejected or (plan.parent.candidate if plan.parent else None)
+    return external_code.code_of(candidate, run) if candidate else None
 
 
 def _answered(reply: str, plan: Plan, run: TaskRun) -> Candidate:
-    answer, parent = model_writer.read(reply, plan, run), plan.parent
+    """A model answers with moves, an edit or a new kernel."""
+    answer, parent = answer_in(reply, _code_to_edit(plan, run)), plan.parent
+    if not answer.is_moves:
+        check_syntax(answer.text)
     fields = external_code.identify(answer.text, "model")
     fields.update(idea=plan.idea, parent_us=parent.timing.time_us if parent else None)
     if answer.is_moves:
-        return _from_moves(run, uses_library(parent.candidate if parent else None, run), **fields)
+        return _from_moves(run, briefing.uses_library(parent.candidate if parent else None, run), **fields)
     return external_code.from_code(run, **fields)
 
 
@@ -159,7 +192,7 @@ def _from_moves(run: TaskRun, library: bool, origin: Origin, strategy: str, knob
     """A model's moves are data that the compiler checks, so the code is the compiler's own."""
     if run.trace is None:
         raise Illegal(f"moves need an IR, and {run.untraceable}")
-    lines = (line.partition("#")[0].strip() for line in with_knobs(fields["text"], knobs).splitlines())
+    lines = (line.partition("#")[0].strip() for line in external_code.with_knobs(fields["text"], knobs).splitlines())
     built = compiler.rebuild(run.trace, run.bench.target, Recipe(tuple(filter(None, lines)), library))
     return candidate_from(run, built, origin, strategy, knobs).model_copy(update=fields)
 
@@ -180,6 +213,3 @@ def candidate_from(run: TaskRun, built: Built, origin: Origin, strategy: str, kn
         library_ops=list(built.library_ops),
         features=dict(built.features),
     )
-
-
-_WRITERS = {"schedule": _schedule, "moves": _moves, "recall": _recall, "user": _own, "variant": _variant}

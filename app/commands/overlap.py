@@ -12,7 +12,7 @@ from hotloop import flags
 from hotloop.display import terminal
 
 if TYPE_CHECKING:
-    from hotloop.agents.overlap.final import OverlapResult
+    from hotloop.agents.overlap.run import OverlapResult
 
 MOST_RANKS = 64  # that one command starts, or emulates
 

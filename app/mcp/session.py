@@ -146,7 +146,7 @@ class TaskSession:
         memory = run.bench.memory
         if memory is None:
             raise TaskError("memory is off: the server was started with --memory off")
-        found = _memories_text(memory.measurements(run.problem.hardware), run.problem, query)
+        found = _memories_text(memory.measurements(run.problem.hardware, exact=True), run.problem, query)
         if query or not memory.best(run.problem):
             return found
         draft = writer.write(Plan(kind="recall", round=1), run)

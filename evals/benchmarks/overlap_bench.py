@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-from hotloop.agents.overlap.final import decide
 from hotloop.agents.overlap.levers import BASELINE, SMALL_TILE, Levers
+from hotloop.agents.overlap.run import decide
 from hotloop.agents.overlap.sweeps import Sweeps
 from hotloop.agents.search.machine import choose_device
 from hotloop.memory.records import Measurement

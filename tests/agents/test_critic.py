@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hotloop.agents.critic import bins, local, reading, record, scores, storage
+from hotloop.agents.critic import bins, local, record, scores, storage
 from hotloop.agents.critic.learned import Spreads
+from hotloop.agents.llm import sources
 from hotloop.agents.llm.sources import reply_path
 from hotloop.agents.search import options, planner
 from hotloop.agents.search.state import Plan
@@ -145,7 +146,7 @@ def test_a_cap_silences_the_critics_model_but_not_the_search(tunable, server):
 
 def test_a_local_model_reads_the_moves_and_a_wrong_folder_is_named(tunable, tmp_path, monkeypatch):
     with pytest.raises(TaskError, match="is not a folder that this version"):
-        reading.check(f"local:{tmp_path}", None)
+        sources.check_critic(f"local:{tmp_path}", None)
 
     def forecast(incumbent, candidate):
         asked.append((incumbent.moves, candidate.moves))

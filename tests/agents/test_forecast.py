@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from hotloop.agents.critic import bins, grpo, record, scores, storage, training
 from hotloop.agents.critic.panel import Opinion, Panel, decide
-from hotloop.agents.critic.reading import forecast_in
 from hotloop.agents.critic.record import LEARNED, ScoredForecast, Tally, fit_blend
 from hotloop.agents.critic.samples import Sample, by_task, op_kind, read_samples
 from hotloop.agents.critic.scores import Scored
+from hotloop.agents.llm.model_critic import forecast_in
 from hotloop.commands.train import train_commands
 from hotloop.evals.benchmarks.critic import replay
 from hotloop.tasks import load_task
@@ -207,6 +207,14 @@ def test_bad_training_data_is_named(tmp_path, text, flags, cause):
     done = train(tmp_path / "pool.jsonl", "--out", tmp_path / "out.json", *flags)
     assert done.exit_code == 2 and cause in done.stderr
     assert not (tmp_path / "out.json").exists()
+
+
+def test_hardware_can_be_chosen_whose_name_is_part_of_another(pool, tmp_path):
+    names, path = [H100.name, f"{H100.name}, as CUDA graphs"], tmp_path / "both.jsonl"
+    rows = (each.model_copy(update={"hardware": name}) for name in names for task in pool[:2] for each in task)
+    path.write_text("\n".join(each.model_dump_json() for each in rows))
+    for name in names:
+        assert [task[0].hardware for task in storage.read_tasks([path], None, name)] == [name, name]
 
 
 def test_rewards_by_hand():

@@ -62,6 +62,13 @@ def test_exported_rows_hold_moves_and_times_but_no_source(memory):
     assert "secret" not in json.dumps(row)
 
 
+def test_times_as_cuda_graphs_are_not_among_those_of_the_plain_name(memory):
+    remember(memory, "plain", 5.0)
+    remember(memory, "graphed", 1.0, problem=PROBLEM.model_copy(update={"hardware": "H100, as CUDA graphs"}))
+    assert [row["candidate"] for row in memory.measurements("H100", latest=1, exact=True)] == ["plain"]
+    assert [row["candidate"] for row in memory.measurements("H100")] == ["plain", "graphed"]
+
+
 def test_an_infinite_feature_survives(memory):
     candidate = Candidate(id="a", origin="compiler", strategy="s", features={"intensity": math.inf})
     timed = Measurement(candidate="a", stage="measured", outcome="accepted", time_us=1.0)
