@@ -224,6 +224,12 @@ def test_a_loop_that_fills_a_tensor_writes_only_its_parts():
     assert torch.equal(run_here(first_choice(trace, detect("cpu")).source, [X])[0], X + torch.arange(40))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float16])
+def test_other_bytes_than_0_and_1_in_a_bool_argument_are_refused(dtype):
+    with pytest.raises(compiler.Untraceable, match="bool tensor through a view"):
+        compiler.trace(Function(lambda flags: flags.view(dtype).add_(1)), [X > 0])
+
+
 def test_eager_s_own_strides_replace_those_of_the_trace():
     trace = compiler.trace(Function(lambda x: x * 2), [X]).with_strides([(1, 6)])
     (y,) = run_here(first_choice(trace, detect("cpu")).source, [X])

@@ -89,6 +89,10 @@ class _Lowering:
         if not self.inputs.keys() >= {name for name, _ in changed}:
             raise Untraceable("forward changes a tensor that is neither an argument nor part of the module")
         self.calls.overwritten = {name for name, _ in changed}
+        as_bits = graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+        flags = any(self.b.buffers[name].dtype == "bool" for name, _ in changed)
+        if flags and any(node.args[1] == torch.bool for node in as_bits):  # no copy keeps a bool that holds 2
+            raise Untraceable("forward writes to a bool tensor through a view of another dtype")
         for node in graph.nodes:
             if node.op == "call_function":
                 self.values[node] = self._node(node)
