@@ -116,6 +116,18 @@ class Compiled:
     error: str | None = None
 
 
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """Tracing and moves make many small objects. Each full collection that those set off also walks all of torch's."""
+    usual = gc.get_threshold()
+    gc.set_threshold(max(usual[0], 50_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_few_collections()
 def trace(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Trace:
     """Meta tensors will do, unless the code depends on values or on its device. Raises Untraceable.
 
@@ -138,22 +150,12 @@ def export_graph(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] =
     return export(module, inputs, LOWERED_OPS, dims)
 
 
+@_few_collections()
 def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]:
     """The likeliest first. `tolerance` is the baselines' relative RMS error against float64."""
     if target.device == "cpu":
         return cpu.strategies(trace.with_library.program, target)
     return gpu_strategies.strategies(trace.lowered.program, target, tolerance)
-
-
-@contextmanager
-def _few_collections() -> Iterator[None]:
-    """Moves make many small objects. Each full collection that those set off also walks all of torch's."""
-    usual = gc.get_threshold()
-    gc.set_threshold(max(usual[0], 50_000), *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 @_few_collections()

@@ -175,7 +175,7 @@ def lift(value: Expr | Number) -> Expr:
 def op(name: str, *args: Expr | Number) -> Expr:
     if ARITY.get(name) != len(args):
         raise ValueError(f"there is no operation {name} of {len(args)} arguments")
-    return Op(name, tuple(lift(arg) for arg in args))
+    return Op(name, tuple(map(lift, args)))
 
 
 def where(condition: Expr, yes: Expr | Number, no: Expr | Number) -> Expr:

@@ -165,7 +165,9 @@ class Stmt:
 
     def map(self, change: Callable[[Expr], Expr]) -> Stmt:
         when = tuple(condition for condition in dict.fromkeys(map(change, self.when)) if condition != TRUE)
-        return replace(self, index=tuple(map(change, self.index)), values=tuple(map(change, self.values)), when=when)
+        index, values = tuple(map(change, self.index)), tuple(map(change, self.values))
+        unchanged = (index, values, when) == (self.index, self.values, self.when)
+        return self if unchanged else replace(self, index=index, values=values, when=when)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ K = TypeVar("K")
 V = TypeVar("V")
 Place = tuple[int, ...]  # sorts as the steps do, and stays the same when other steps come or go
 ASSERTION = ""  # what a step that writes no tensor is listed as writing
-_END = 1 << 62
 
 
 class Overlay(Mapping[K, V], Generic[K, V]):
@@ -88,12 +87,14 @@ class Steps(Sequence["Step"]):
 
     def using(self, tensors: Iterable[str], writes: bool, start: int = 0, stop: int | None = None) -> list[Step]:
         """Those of steps[start:stop] that write, or that read, any of the tensors."""
-        low, high = (self._order[at] if at is not None and at < len(self) else (_END,) for at in (start, stop))
         found: set[Place] = set()
         for tensor in tensors:
             places = self._users.get((tensor, writes), ())
-            found.update(places[bisect_left(places, low) : bisect_left(places, high)])
+            found.update(places[start and self._before(places, start) : stop and self._before(places, stop)])
         return [self._steps[place] for place in sorted(found)]
+
+    def _before(self, places: Sequence[Place], position: int) -> int:
+        return bisect_left(places, self._order[position]) if position < len(self) else len(places)
 
     def count_using(self, tensor: str, writes: bool) -> int:
         return len(self._users.get((tensor, writes), ()))

@@ -46,7 +46,7 @@ def _waits(nest: Nest, stmt: Stmt, earlier: Sequence[Stmt], loop: Loop) -> bool:
 
 
 def check(nest: Nest) -> Nest:
-    """Every move ends here. Returns the nest, or says why running it as written would be wrong."""
+    """Returns the nest, or says why running it as written would be wrong. A move that could cause that ends here."""
     written: set[str] = set()
     for stmt in nest.stmts:
         if written.intersection(stmt.targets):

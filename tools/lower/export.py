@@ -101,6 +101,7 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = tracing.export(Functional(), fakes, shapes, real)
+            program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
             program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
     except tracing.NeedsValues as error:
         raise (Untraceable if real or varying else NeedsTensors)(str(error)) from error

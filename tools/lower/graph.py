@@ -69,6 +69,7 @@ class _Lowering:
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
         self.exact = exact_nodes(exported.program.graph)
+        self.mutated = set(exported.program.graph_signature.user_inputs_to_mutate.values())
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
         self.inputs: dict[str, Argument] = {}
         self.fallback_ops: list[str] = []
@@ -110,8 +111,8 @@ class _Lowering:
         return Lowered(program, used, tuple(dict.fromkeys(self.fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
 
     def _name_sizes(self) -> None:
-        program = self.exported.program
-        nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        names = set(self.exported.program.graph_signature.user_inputs)
+        nodes = [node for node in self.exported.program.graph.nodes if node.name in names]
         examples = {argument: node.meta["val"] for argument, node in zip(self.exported.arguments, nodes, strict=True)}
         for dim in self.exported.dims:
             for place, axis in dim.axes:
@@ -129,9 +130,8 @@ class _Lowering:
         return _strided(Buffer.dense(DTYPES[example.dtype], shape), tuple(map(hint, example.stride())))
 
     def _argument(self, node: Node, argument: Argument) -> Value | None:
-        mutated = self.exported.program.graph_signature.user_inputs_to_mutate.values()
         sized = argument.kind == "input" and any(argument.key == at for dim in self.exported.dims for at, _ in dim.axes)
-        if not node.users and node.name not in mutated and not sized:
+        if not node.users and node.name not in self.mutated and not sized:
             return None
         buffer = self._buffer(node.meta["val"])
         if buffer.varying and not is_dense(node.meta["val"]):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, substitute, walk
-from hotloop.tools.ir.index import inside, is_index, linear, simplify
-from hotloop.tools.ir.program import Illegal, Loop, Nest, fresh
+from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
+from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.moves.loops import exchange
 
 _MAX_SPLITS = 24
@@ -14,7 +14,6 @@ _APART = "reads {} through windows that overlap, skip or are indirect, so the ne
 
 def align(producer: Nest, consumer: Nest) -> Nest:
     """One nest with the statements of both. The caller checks it."""
-    consumer = _rebound(consumer, {loop.name: Var(f"{loop.name}'") for loop in consumer.loops})
     for _ in range(_MAX_SPLITS):
         load = max(_shared_loads(producer, consumer), key=lambda load: len(load.variables))
         wanted = _wanted(producer, consumer, load)
@@ -34,10 +33,9 @@ def reindex(nest: Nest, axis: str, factor: int, shift: int = 0) -> Nest:
     """Writes axis as outer * factor + inner - shift in the statements themselves, so that their indices simplify."""
     if any(stmt.along == axis for stmt in nest.stmts):
         raise Illegal(f"a scan runs along {axis}, so it cannot be cut up to fuse")
-    extent, stem, mark = nest.extents[axis], axis.rstrip("'"), "'" * axis.endswith("'")
-    taken = {name.rstrip("'") for name in nest.extents}
-    outer = Loop(fresh(f"{stem}o", taken) + mark, -(-(extent + shift) // factor))
-    inner = Loop(fresh(f"{stem}i", taken) + mark, factor)
+    extent = nest.extents[axis]
+    outer = Loop(fresh(f"{axis}o", nest.extents), -(-(extent + shift) // factor))
+    inner = Loop(fresh(f"{axis}i", nest.extents), factor)
     split = exchange(nest, [axis], [outer, inner])
     value = Var(outer.name) * factor + Var(inner.name) - shift
     when = inside([value], [extent], split.extents)
@@ -87,7 +85,10 @@ def _joined(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr]) -> Nest:
         if [abs(step) for step in form.terms.values()] != [1] or value.variables <= bindings.keys():
             raise Illegal(_APART.format("its input"))
         (own,), (sign,) = value.variables, form.terms.values()
-        bindings[own] = Var(axis) - form.constant if sign > 0 else form.constant - Var(axis)
+        bindings[own] = Linear({Var(axis): sign}, -sign * form.constant).expr()
+
+    if scan := next((stmt for stmt in consumer.stmts if stmt.along in bindings), None):
+        raise Illegal(f"the scan {scan.name} cannot run along an axis that it shares with its input's nest")
 
     # Any pairing of the other axes is right. Equal extents in order let a second pass reuse what the first loaded.
     spare = [loop for loop in producer.loops if loop.name not in wanted]
@@ -98,26 +99,18 @@ def _joined(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr]) -> Nest:
             if twin:
                 spare.remove(twin)
             else:
-                twin = Loop(fresh(loop.name.rstrip("'"), {other.name for other in loops}), loop.extent)
+                twin = Loop(fresh(loop.name, {other.name for other in loops}), loop.extent)
                 loops.append(twin)
             bindings[loop.name] = Var(twin.name)
 
     extents = {loop.name: loop.extent for loop in loops}
-    stmts = []
-    for old, stmt in zip(consumer.stmts, _rebound(consumer, bindings).stmts, strict=True):
-        own_axes = consumer.ordered(old.loops)
-        when = inside([bindings[name] for name in own_axes], [consumer.extents[name] for name in own_axes], extents)
-        stmts.append(replace(stmt, when=stmt.when + when).map(lambda expr: simplify(expr, extents)))
-    return Nest(tuple(loops), (*producer.stmts, *stmts))
+    return Nest(tuple(loops), (*producer.stmts, *(_rebound(consumer, s, bindings, extents) for s in consumer.stmts)))
 
 
-def _rebound(nest: Nest, bindings: Mapping[str, Expr]) -> Nest:
-    """Each axis becomes an expression of one other axis."""
-    names = {axis: next(iter(value.variables)) for axis, value in bindings.items()}
-    stmts = []
-    for stmt in nest.stmts:
-        if stmt.along and not isinstance(bindings[stmt.along], Var):
-            raise Illegal(f"the scan {stmt.name} would have to run shifted or backwards")
-        renamed = replace(stmt, loops=frozenset(names[name] for name in stmt.loops), along=names.get(stmt.along or ""))
-        stmts.append(renamed.map(lambda expr: substitute(expr, bindings)))
-    return Nest(tuple(Loop(names[loop.name], loop.extent) for loop in nest.loops), tuple(stmts))
+def _rebound(nest: Nest, stmt: Stmt, bindings: Mapping[str, Expr], extents: Mapping[str, int]) -> Stmt:
+    """Each axis becomes an expression of one other axis, which has one of the new extents."""
+    names = {axis: min(bindings[axis].variables) for axis in nest.ordered(stmt.loops)}
+    when = inside([bindings[axis] for axis in names], [nest.extents[axis] for axis in names], extents)
+    moved = stmt.map(lambda expr: substitute(expr, bindings))
+    moved = replace(moved, loops=frozenset(names.values()), along=names.get(stmt.along or ""), when=moved.when + when)
+    return moved.map(lambda expr: simplify(expr, extents))

@@ -42,7 +42,7 @@ class Split(Move):
         outer, inner = Loop(f"{self.loop}.o", -(-loop.extent // self.factor)), Loop(f"{self.loop}.i", self.factor)
         whole = Derived(self.loop, loop.extent, Var(outer.name) * self.factor + Var(inner.name))
         split = exchange(nest, [self.loop], [outer, inner])
-        return program.swap(nest, check(replace(split, derived=(*nest.derived, whole))))
+        return program.swap(nest, replace(split, derived=(*nest.derived, whole)))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
@@ -160,7 +161,7 @@ class Access:
     buffer: Buffer
     writes: bool
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         share = min(self.nest.volume(self.nest.loops_of(self.load)) / self.buffer.numel, 1)
         return int(self.buffer.nbytes * share)
@@ -168,11 +169,13 @@ class Access:
     def stride(self, axis: str) -> int:
         return self.nest.stride(self.load, self.buffer, axis)
 
-    @property
+    @cached_property
     def densest(self) -> str | None:
         """The axis along which neighbouring lanes should lie."""
-        moving = [axis for axis in self.nest.ordered(self.nest.loops_of(self.load)) if self.stride(axis)]
-        return min(moving, key=lambda axis: (self.stride(axis), -self.nest.extents[axis]), default=None)
+        moving = {
+            axis: step for axis in self.nest.ordered(self.nest.loops_of(self.load)) if (step := self.stride(axis))
+        }
+        return min(moving, key=lambda axis: (moving[axis], -self.nest.extents[axis]), default=None)
 
 
 def accesses(program: Program, nest: Nest) -> list[Access]:
