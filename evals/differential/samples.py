@@ -18,7 +18,8 @@ Call = tuple[Callable[..., Any], list[Tensor]]
 @cache
 def operators() -> dict[str, Any]:
     """Less those whose results are random or left unwritten, and those that need a C++ compiler for the GPU."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # or the import freezes the flags of cuDNN for good
+        from torch.testing._internal.common_methods_invocations import op_db
 
     def repeatable(info: Any) -> bool:
         seeded = "wrapper_set_seed" in getattr(getattr(info.op, "__code__", None), "co_names", ())
