@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_structure
 
 from hotloop.tasks import dropout, results
+from hotloop.tasks.arguments import STATISTICS, tensors_in, written_arguments
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import first_call, lazy_layers, named_state, run_source, seeded
 from hotloop.tasks.reads.graph import Graph
@@ -117,7 +118,7 @@ def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Seque
 
 
 def _gpus(inputs: Sequence[Any]) -> list[torch.device]:
-    return list({leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_cuda})
+    return list({tensor.device for tensor in tensors_in(inputs) if tensor.is_cuda})
 
 
 def _running_statistics(module: nn.Module) -> set[str]:
@@ -151,7 +152,7 @@ def _observe_calls(
     cold = _surface(module)
     keeps_arguments = run({type(part) for part in module.modules()})
     graph = Graph(root, reads)
-    on_meta = any(leaf.is_meta for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
+    on_meta = any(tensor.is_meta for tensor in tensors_in(inputs))
     if on_meta and (graph.unreadable() or graph.asks_for_device()):
         raise TaskError("what it reads can only be seen on a real device")
     set_up = [key for key, _ in _surface(module).items() ^ cold.items() if key not in reads.derived]
@@ -268,11 +269,9 @@ class _Undo(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else []
-        given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
-        names = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
-        for key, storage in _storages([given.get(name) for name in (*names, "running_mean", "running_var")]).items():
-            if key not in self._new and key not in self._saved:  # a norm's schema does not say that it writes
+        written = written_arguments(func, args, kwargs, STATISTICS) if isinstance(func, torch._ops.OpOverload) else []
+        for key, storage in _storages(written).items():
+            if key not in self._new and key not in self._saved:
                 self._saved[key] = storage, storage.clone()
         result = func(*args, **kwargs)
         self._new |= _storages(result).keys() - _storages([args, kwargs]).keys()

@@ -10,7 +10,7 @@ from hotloop.agents.llm import sources
 from hotloop.agents.llm.client import Messages, NoReply
 from hotloop.agents.llm.prompting import render
 from hotloop.agents.search.budget import Budget, Stopped
-from hotloop.agents.search.folders import own_folder
+from hotloop.agents.search.folders import candidate_path, own_folder
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import read_result
 from hotloop.memory.events import CandidateJudged, CandidateWritten, EventLog, Notice, last_run
@@ -27,7 +27,7 @@ def ask_about(folder: Path, question: str, options: Options, stop: threading.Eve
     names = {event.candidate: event.strategy for event in events if isinstance(event, CandidateWritten)}
     latest = {event.candidate: event for event in events if isinstance(event, CandidateJudged)}
     ranked = sorted(latest.values(), key=lambda event: (event.stage != "certified", -(event.speedup or 0.0)))
-    best = next((folder / "candidates" / f"{event.candidate}.py" for event in ranked if event.time_us), None)
+    best = next((candidate_path(folder, event.candidate) for event in ranked if event.time_us), None)
     prompt = render(
         "explain",
         result=result.model_dump_json(exclude_defaults=True, exclude={"phases", "folder", "kernel", "certificate"}),

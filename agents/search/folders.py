@@ -18,6 +18,10 @@ def folder_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:80].strip("-") or "task"
 
 
+def candidate_path(folder: Path, candidate: str) -> Path:
+    return folder / "candidates" / f"{candidate}.py"
+
+
 @contextmanager
 def own_folder(folder: Path) -> Iterator[None]:
     try:

@@ -8,7 +8,6 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from hotloop.agents.search import conclude, critic, planner, tuner, writer
 from hotloop.agents.search.budget import Stopped
@@ -27,6 +26,7 @@ from hotloop.memory.events import BaselinesTimed, Listener, Notice, RunEnded
 from hotloop.memory.records import Candidate, Measurement
 from hotloop.sandbox.caches import drop_damaged
 from hotloop.tasks import Task, TaskError
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
 
@@ -238,7 +238,7 @@ def _trace_and_start(run: TaskRun) -> None:
     run.say("planner", "tracing the reference")
     with run.phase("trace"):
         module, inputs = run.sketch
-        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_in(inputs)
         run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
         try:
             run.trace = compiler.trace_task(run.task, (module, inputs))

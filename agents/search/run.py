@@ -16,6 +16,7 @@ from hotloop.agents.critic import storage
 from hotloop.agents.critic.panel import Panel
 from hotloop.agents.llm.sources import LOCAL, FileExchange, LanguageModel, connect
 from hotloop.agents.search.budget import Budget, spent
+from hotloop.agents.search.folders import candidate_path
 from hotloop.agents.search.machine import require_room
 from hotloop.agents.search.options import EFFORTS, Options
 from hotloop.agents.search.result import Result
@@ -100,7 +101,7 @@ class Run:
         return candidate
 
     def kernel_path(self, candidate: str) -> Path:
-        return self.folder / "candidates" / f"{candidate}.py"
+        return candidate_path(self.folder, candidate)
 
     def kernel(self, candidate: str) -> str:
         return self.kernel_path(candidate).read_text(encoding="utf-8")

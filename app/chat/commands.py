@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from hotloop.agents.search.folders import candidate_path
 from hotloop.chat import kernels, reading
 from hotloop.chat.conversation import Conversation, SearchCall
 from hotloop.display.terminal import plain
@@ -75,7 +76,7 @@ def _code(chat: Conversation, rest: str) -> None:
     attempt, folder = _with_kernels(chat)
     row = attempt.progress.find(rest) if rest else attempt.progress.ranked()[0]
     heading = Text(plain(f"{row.candidate[:6]} {row.strategy}: {row.objection or row.stage}"), "bold")
-    path = kernels.path_of(folder, row.candidate)
+    path = candidate_path(folder, row.candidate)
     chat.screen.show(Group(heading, kernels.listing(path), Text(plain(f"From {os.path.relpath(path)}"), "dim")))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.syntax import Syntax
 
+from hotloop.agents.search.folders import candidate_path
 from hotloop.agents.search.result import Result
 from hotloop.display.run import duration
 from hotloop.display.terminal import plain
@@ -23,10 +24,6 @@ def highlighted(code: str, language: str = "python") -> Syntax:
     return Syntax(plain(code).rstrip(), language, theme="ansi_dark", word_wrap=True, background_color="default")
 
 
-def path_of(folder: Path, candidate: str) -> Path:
-    return folder / "candidates" / f"{candidate}.py"
-
-
 def listing(path: Path) -> Syntax:
     """Without the helpers and the wrapper that the compiler puts around every kernel."""
     text = path.read_text(encoding="utf-8")
@@ -37,7 +34,7 @@ def listing(path: Path) -> Syntax:
 
 
 def difference(folder: Path, old: str, new: str) -> Syntax:
-    before, after = (path_of(folder, name).read_text(encoding="utf-8").splitlines() for name in (old, new))
+    before, after = (candidate_path(folder, name).read_text(encoding="utf-8").splitlines() for name in (old, new))
     lines = difflib.unified_diff(before, after, old[:6], new[:6], n=2, lineterm="")
     return highlighted("\n".join(lines) or "They are the same.", "diff")
 

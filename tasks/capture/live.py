@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from hotloop.tasks import dropout
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.axes import Axes, declared
 from hotloop.tasks.capture import custom_ops, recorded
 from hotloop.tasks.capture.program import RESERVED, ProgramPrinter
@@ -46,7 +46,7 @@ def from_live(
         raise TaskError(f"the inputs must be a tensor or a list of arguments, not a {type(inputs).__name__}")
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
     recorded.check_inputs(inputs)
-    tensors = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in(inputs)
     if not tensors:
         raise TaskError("the inputs hold no tensor")
     varying = declared(dims_from(dims or {}), axes, inputs)

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from hotloop.tasks.arguments import written_arguments
 from hotloop.tasks.axes import resized
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.dropout import DROPOUT
@@ -167,9 +168,8 @@ def written(exported: ExportedProgram) -> set[str]:
     targets: list[Any] = []
     for node in calls(exported):
         op: Any = node.target
-        given = dict(zip((each.name for each in op._schema.arguments), node.args, strict=False)) | node.kwargs
-        writes = (each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
-        targets += pytree.tree_leaves([given.get(name) for name in writes if torch.Tag.inplace_view not in op.tags])
+        if torch.Tag.inplace_view not in op.tags:
+            targets += written_arguments(op, node.args, node.kwargs)
     storages = set(map(_storage, targets)) - {None}
     return {node.name for node in exported.graph.find_nodes(op="placeholder") if _storage(node) in storages}
 

@@ -17,7 +17,7 @@ from hotloop.tasks.capture.rebuild import plain_class_name
 from hotloop.tasks.reads.check import code_digest, functions_in, is_plain
 from hotloop.tasks.rehearse import rehearse
 from hotloop.tasks.task import Assumptions
-from hotloop.tools.export.original import trimmed
+from hotloop.tools.export.sections import trimmed
 
 _UNKNOWN = Assumptions(facts=(repr(("as it was traced, since that was not recorded", ())),))
 

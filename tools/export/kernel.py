@@ -19,9 +19,8 @@ from hotloop.tasks.reads import check
 from hotloop.tools.codegen.module import BUILTINS, ENTRIES
 from hotloop.tools.compiler import Built
 from hotloop.tools.export.call import layout, literal, verified_call
-from hotloop.tools.export.original import BANNED_WORDS, original_of
 from hotloop.tools.export.runtime import drop_in, guard, saving
-from hotloop.tools.export.sections import Section, copy_of, file_text, names_in
+from hotloop.tools.export.sections import BANNED_WORDS, Section, copy_of, file_text, names_in, original_of
 
 
 @dataclass(frozen=True)

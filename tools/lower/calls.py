@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.capture.program import arithmetic
 from hotloop.tools.ir.call import ASSUMPTION, DEVICE, Call, Code, Operand
 from hotloop.tools.ir.expr import Load, Op, Var
@@ -254,7 +254,7 @@ def _as_strided(tensor: str, shape: Iterable[object], strides: Iterable[int], st
 
 
 def _examples(nodes: list[Node]) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves([node.meta.get("val") for node in nodes]) if torch.is_tensor(leaf)]
+    return tensors_in([node.meta.get("val") for node in nodes])
 
 
 def _may_alias(node: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
@@ -21,7 +21,6 @@ from hotloop.tools.ir.program import Buffer, Nest, Program
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
-from hotloop.tools.lower.exact import exact_nodes
 from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable
 from hotloop.tools.lower.layouts import hint, is_dense
 from hotloop.tools.lower.sizes import float_of, size_of
@@ -34,6 +33,7 @@ MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call mak
 MAX_CHOICES = 8  # writes to parts of a tensor that are one expression; later ones are done in place
 _PART_WRITES = (torch.ops.aten.slice_scatter.default, torch.ops.aten.select_scatter.default)
 MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
+_STEP_OPS = "floor ceil round trunc frac sign sgn heaviside fmod remainder floor_divide frexp sort topk view.dtype"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Lowering:
         self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
-        self.exact = exact_nodes(exported.program.graph)
+        self.exact = _exact_nodes(exported.program.graph)
         self.mutated = set(exported.program.graph_signature.user_inputs_to_mutate.values())
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
         self.inputs: dict[str, Argument] = {}
@@ -317,3 +317,33 @@ class _Lowering:
                 self.b.write(name, value)
             else:
                 self.b.steps.append(Call((name,), "aten.copy_.default", (name, new)))
+
+
+def _exact_nodes(graph: Graph) -> set[Node]:
+    """The values that decide something discrete: a comparison, an integer, an order, a floor.
+
+    Elsewhere a kernel may be more accurate than eager. Here the last bit shows, so each op rounds as it does in eager.
+    They reach back to the last contraction, whose sum no kernel takes in eager's order.
+    """
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        name = getattr(node.target, "__name__", "")
+        if _is_step(node, name) or (node in found and name.partition(".")[0] not in LIBRARY):
+            found.update(source for source in node.all_input_nodes if not _is_discrete(source.meta.get("val")))
+    return found
+
+
+def _is_step(node: Node, name: str) -> bool:
+    example = node.meta.get("val")
+    if node.target is operator.getitem:
+        return False
+    if isinstance(example, tuple | list):
+        return any(_is_discrete(user.meta.get("val")) and user.users for user in node.users)
+    stepped = not {name, name.partition(".")[0]}.isdisjoint(_STEP_OPS.split()) or bool(node.kwargs.get("rounding_mode"))
+    return stepped or (_is_discrete(example) and "_like" not in name)
+
+
+def _is_discrete(example: Any) -> bool:
+    return isinstance(example, Tensor) and (
+        example.element_size() == 1 or not (example.is_floating_point() or example.is_complex())
+    )

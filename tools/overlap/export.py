@@ -2,9 +2,8 @@
 
 from hotloop.tasks import Task
 from hotloop.tasks.formats.syntax import SourceFile
-from hotloop.tools.export.original import original_of
 from hotloop.tools.export.runtime import drop_in, saving
-from hotloop.tools.export.sections import Section, copy_of, file_text, names_in
+from hotloop.tools.export.sections import Section, copy_of, file_text, names_in, original_of
 from hotloop.tools.overlap.runtime.strategy import OverlapStrategy
 
 _RUNTIME = ("strategy", "operations", "shaped", "streams", "pipelines", "scheduler", "drop_in")

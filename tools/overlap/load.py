@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks import Task, TaskError, load_task
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.load import checked_options
 from hotloop.tools.overlap.messages import Setup
 
@@ -49,7 +49,7 @@ class _InStep(TorchDispatchMode):
     """Loading tries meta tensors, then real ones. A rank that alone needed real ones would communicate alone."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace and any(isinstance(each, Tensor) and each.is_meta for each in tree_leaves(args)):
+        if "c10d" in func.namespace and any(tensor.is_meta for tensor in tensors_in(args)):
             raise RuntimeError("a collective needs real tensors")
         result = func(*args, **(kwargs or {}))
         if func.namespace == "_c10d_functional" and type(result) is Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from hotloop.tasks import Task, TaskError
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.execute import named_state
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
@@ -19,7 +20,7 @@ from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, explain,
 from hotloop.tools.judge.accuracy.truth import Truth
 from hotloop.tools.judge.buffers.shared import Slot, writable
 from hotloop.tools.judge.results import CaseResult
-from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states, input_tensors
+from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states
 
 _RANK_STRIDE = 1_000_003  # between the seeds of two ranks
 
@@ -55,7 +56,7 @@ class Subject:
         seed, device = case.seed + self._offset, self._task.device
         random, nudges = (torch.Generator(device).manual_seed(seed + n) for n in (0, 1000 * jitter + 500))
         inputs, saved = self._task.draw(device, seed), self.module.state_dict().keys()
-        for x in map(writable, filter(_drawable, input_tensors(inputs))):
+        for x in map(writable, filter(_drawable, tensors_in(inputs))):
             if case.draw and not x.isinf().any():  # an additive mask stays as it is
                 case.draw(x, random)
             if jitter:
@@ -123,7 +124,7 @@ class Subject:
         return [Expected.of(slot.name, true, slot.torch_dtype) for slot, true in zip(self._slots, values, strict=True)]
 
     def _arguments(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return [*input_tensors(inputs), *named_state(self.module).values()]
+        return [*tensors_in(inputs), *named_state(self.module).values()]
 
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Expected]) -> list[Errors]:

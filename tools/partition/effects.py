@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hotloop.tasks.arguments import STATISTICS, named_arguments, written_arguments
 from hotloop.tools.partition import Function, Unfit
 
 
@@ -87,12 +88,7 @@ def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Attention carries the tag whether or not it drops anything."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
-    return bool(_bound(op, args, kwargs).get("dropout_p", True))
-
-
-def _bound(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    defaults = {each.name: each.default_value for each in op._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return bool(named_arguments(op, args, kwargs).get("dropout_p", True))
 
 
 class _Watch(TorchDispatchMode):
@@ -106,13 +102,9 @@ class _Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         self.random |= is_random(func, args, kwargs)
         self.ops += func.namespace == "aten" and not func.is_view and "empty" not in func.__name__
-        given = _bound(func, args, kwargs)
-        names = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-        if "batch_norm" in func.__name__ and given.get("training"):  # its schema does not say so
-            names += ["running_mean", "running_var"]
-        for tensor in torch.utils._pytree.tree_leaves([given.get(name) for name in names]):
-            if tensor is not None:
-                self.written[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        trains_norm = "batch_norm" in func.__name__ and named_arguments(func, args, kwargs).get("training")
+        for tensor in written_arguments(func, args, kwargs, STATISTICS if trains_norm else ()):
+            self.written[id(tensor.untyped_storage())] = tensor.untyped_storage()
         return func(*args, **kwargs)
 
 

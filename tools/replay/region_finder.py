@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tools.partition.effects import is_random
 from hotloop.tools.replay.hooks import site_of
 from hotloop.tools.replay.recording import FunctionSite, Rest
@@ -83,7 +83,7 @@ class RegionFinder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.paused or getattr(func, "is_view", False) or in_cuda_graph():
             return func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             flaw = "needs gradients"
         else:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hotloop.tasks.arguments import named_arguments
 from hotloop.tools.judge.accuracy.decisions import op_name
-from hotloop.tools.judge.worker.calling import named_arguments
 
 _ALONG_DIM = {
     *("gather", "scatter", "scatter_add", "scatter_reduce"),

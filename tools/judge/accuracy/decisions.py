@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hotloop.tasks.arguments import named_arguments
 from hotloop.tools.judge.accuracy.rule import NOISE_FACTOR, NOISE_FACTOR_16_BIT_RMS
-from hotloop.tools.judge.worker.calling import named_arguments
 
 ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from hotloop.tasks.arguments import named_arguments, tensors_in, written_arguments
 from hotloop.tools.judge.accuracy.decisions import (
     COMPARISONS,
     ROUNDINGS,
@@ -28,7 +29,7 @@ from hotloop.tools.judge.accuracy.decisions import (
 from hotloop.tools.judge.accuracy.float64 import WIDER, call_in_float64, widen
 from hotloop.tools.judge.accuracy.rule import FLOORS, share_unlike
 from hotloop.tools.judge.buffers.shared import write
-from hotloop.tools.judge.worker.calling import flat_outputs, named_arguments
+from hotloop.tools.judge.worker.calling import flat_outputs
 
 aten = torch.ops.aten
 
@@ -77,10 +78,6 @@ def run(
 
 def _narrow(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in WIDER
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _over(storage: UntypedStorage, like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -152,7 +149,7 @@ class _Shadowed(TorchDispatchMode):
         return self._mirror(func, *_with_defaults(func, args, kwargs))
 
     def _mirror(self, func: Any, args: Any, kwargs: Any) -> Any:
-        tensors, written = _tensors((args, kwargs)), _written(func, args, kwargs)
+        tensors, written = tensors_in((args, kwargs)), tensors_in(written_arguments(func, args, kwargs))
         if written and not any(map(_narrow, tensors)):
             return func(*args, **kwargs)
         for tensor in written:
@@ -160,7 +157,7 @@ class _Shadowed(TorchDispatchMode):
         copies = {id(tensor): widen(tensor.clone()) for tensor in written if not self._is_shadowed(tensor)}
         true_args, true_kwargs = tree_map(lambda x: copies[id(x)] if id(x) in copies else self.true(x), (args, kwargs))
         result = func(*args, **kwargs)
-        if not any(map(_narrow, [*tensors, *_tensors(result)])) or (not tensors and result.element_size() == 2):
+        if not any(map(_narrow, [*tensors, *tensors_in(result)])) or (not tensors and result.element_size() == 2):
             return result  # integers wrap as they are, and a 16-bit constant is the value that it was rounded to
         try:
             true = _as_wide_as_it_goes(func, true_args, true_kwargs)
@@ -174,11 +171,11 @@ class _Shadowed(TorchDispatchMode):
             if id(tensor) in copies:
                 write(tensor, copies[id(tensor)])
         old = {id(tensor.untyped_storage()) for tensor in tensors}
-        for own, wide in zip(_tensors(result), _tensors(true), strict=True):
+        for own, wide in zip(tensors_in(result), tensors_in(true), strict=True):
             if own.shape == wide.shape and id(own.untyped_storage()) not in old:
                 self._keep(own, wide)
-        self._note_rounding([*_tensors(result), *written], tensors)
-        return result if _tensors(result) else true
+        self._note_rounding([*tensors_in(result), *written], tensors)
+        return result if tensors_in(result) else true
 
     def _note_rounding(self, results: Sequence[Any], sources: Sequence[Tensor]) -> None:
         """By descent, since two roundings can cancel in eager and not in a kernel."""
@@ -220,7 +217,7 @@ class _Shadowed(TorchDispatchMode):
         if not leaning.side or (slack := self._slack(x, unit_steps)) is None:
             return plain
         leaned = decide(true.add(slack, alpha=1 if leaning.side > 0 else -1).float())
-        flipped = share_unlike(_tensors(leaned)[0], _tensors(plain)[0])
+        flipped = share_unlike(tensors_in(leaned)[0], tensors_in(plain)[0])
         if flipped > at_most:
             return plain
         leaning.flipped = max(leaning.flipped, flipped)
@@ -329,14 +326,6 @@ def _as_wide_as_it_goes(func: Any, args: Any, kwargs: Any) -> Any:
         if func._schema.is_mutable or isinstance(error, torch.OutOfMemoryError):
             raise
     return tree_map(widen, func(*tree_map(single, args), **tree_map(single, kwargs)))
-
-
-def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    if not func._schema.is_mutable:
-        return []
-    given = named_arguments(func, args, kwargs)
-    names = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return _tensors([given[name] for name in names])
 
 
 def _with_defaults(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

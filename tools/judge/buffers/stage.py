@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.tasks import Task, TaskError
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.execute import named_state
 from hotloop.tools.judge.accuracy import cases
 from hotloop.tools.judge.accuracy.cases import Case
@@ -18,7 +19,7 @@ from hotloop.tools.judge.accuracy.rule import as_real, inexact
 from hotloop.tools.judge.buffers.shared import Arena, Slot, writable, write
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock, roofline
-from hotloop.tools.judge.worker.calling import Signature, input_tensors
+from hotloop.tools.judge.worker.calling import Signature
 from hotloop.tools.judge.worker.messages import Probe, Ran, Repeated, Watching
 from hotloop.tools.judge.worker.remote import Remote
 
@@ -55,7 +56,7 @@ class Stage:
         modes = {part.training for part in module.modules() if "Dropout" not in type(part).__name__}
         self.mode: Literal["train", "eval", "mixed"] = "mixed" if len(modes) > 1 else "train" if any(modes) else "eval"
         self._saved = set(module.state_dict())
-        tensors = input_tensors(inputs)
+        tensors = tensors_in(inputs)
         self.float_inputs = [i for i, x in enumerate(tensors) if cases.drawable(x) and _finite(x)]
         # With them go the masks of infinities, which new floats would destroy.
         self.integer_inputs = [i for i, x in enumerate(tensors) if x.numel() and i not in self.float_inputs]
@@ -255,7 +256,7 @@ class Stage:
         targets = self.arguments[: self._count]
         if case.draw is None or len(self.float_inputs) < len(targets):
             self.make_room(2 * sum(slot.nbytes for slot in self.signature.inputs))
-            drawn = input_tensors(self.task.draw(self.device, case.seed))
+            drawn = tensors_in(self.task.draw(self.device, case.seed))
             if [x.shape for x in drawn] != [x.shape for x in targets]:
                 raise TaskError(f"{self.task.name}: the shapes of the inputs change from one draw to the next")
             for target, x in zip(targets, drawn, strict=True):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hotloop.tasks import TaskError, results
 from hotloop.tasks.capture import nesting
@@ -57,10 +57,6 @@ class Signature(BaseModel):
         return tree_unflatten([next(remaining) if isinstance(x, Slot) else x for x in self.leaves], _tree(self.tree))
 
 
-def input_tensors(inputs: Sequence[Any]) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, Tensor)]
-
-
 def flat_outputs(result: Any, device: str) -> list[Tensor]:
     """What forward returned, flattened. Python numbers become tensors."""
     return [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=device) for leaf in results.leaves(result)]
@@ -68,14 +64,6 @@ def flat_outputs(result: Any, device: str) -> list[Tensor]:
 
 def generator_states(device: str) -> Tensor:
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
-
-
-def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All the arguments of an ATen op, defaults included."""
-    return {
-        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
-        for place, argument in enumerate(func._schema.arguments)
-    }
 
 
 def _pair(module: nn.Module, signature: Signature) -> dict[int, Tensor]:
