@@ -66,9 +66,8 @@ def mismatch(built: compiler.Built, module: nn.Module, inputs: Sequence[Any], ru
         if (result.shape, result.dtype) != (reference.shape, reference.dtype):
             return f"result {place} is {result.dtype}{list(result.shape)}"
         error, noise = (_distance(each, truth) for each in (result, reference))
-        if not error <= max(
-            8 * noise, _FLOOR.get(result.dtype, 0.0) * float(truth.double().nan_to_num(0, 0, 0).abs().max())
-        ):
+        largest = float(truth.double().nan_to_num(0, 0, 0).abs().max())
+        if not error <= max(8 * noise, _FLOOR.get(result.dtype, 0.0) * largest):
             return f"result {place} errs by {error:.2g}, and PyTorch by {noise:.2g}"
     return None
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from hotloop.evals.differential import programs, samples
-from hotloop.evals.differential.backends import Finding, Status, check, run_here
+from hotloop.evals.differential.compare import Finding, Status, check, run_here
 from hotloop.tools.codegen.triton.interpreter import run_on_cpu, switch_on
 
 _WORST_LAST: tuple[Status, ...] = get_args(Status)
@@ -89,10 +89,8 @@ def main() -> None:
                 if each.note:
                     print(f"{each.status}: {label}: {each.note}\n", flush=True)
     print(f"{options.what}: {', '.join(f'{counts[status]} {status}' for status in (*_WORST_LAST, 'not run'))}")
-    both = len(lowered & left)
-    print(
-        f"ATen ops: {len(lowered) - both} always lowered, {both} for some dtypes or arguments, {len(left) - both} never"
-    )
+    always, some, never = map(len, (lowered - left, lowered & left, left - lowered))
+    print(f"ATen ops: {always} always lowered, {some} for some dtypes or arguments, {never} never")
     sys.exit(bool(counts["wrong"]))
 
 

@@ -5,9 +5,14 @@ The tolerance comes from eager itself, run again with an error put into each res
 
 import copy
 import itertools
+import random
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +21,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotloop.evals.benchmarks import coverage
 from hotloop.tasks import results
-from hotloop.tools.compiler import Built
+from hotloop.tools import compiler
+from hotloop.tools.codegen.host import load
+from hotloop.tools.target import H100, detect
 
-Run = Callable[
-    [str, list[Tensor]], Sequence[Tensor] | None
-]  # generated source and its arguments, to what `run` returns
+Run = Callable[[str, list[Tensor]], Sequence[Tensor] | None]  # calls the `run` of generated source
+Status = Literal["lowered", "left", "untraceable", "wrong"]
 
 _RERUNS = 64  # at most: each can only widen the tolerance, so they stop once it is wide enough
 _EPSILON = 2.0**-23
@@ -40,8 +46,42 @@ class Function(nn.Module):
         return self.function(*self.layers, *inputs)
 
 
+@dataclass(frozen=True)
+class Finding:
+    status: Status  # left: right, with at least one op that stays a call to PyTorch
+    note: str = ""
+    lowered: frozenset[str] = frozenset()  # ATen ops
+    left: frozenset[str] = frozenset()
+
+
+def run_here(source: str, tensors: list[Tensor]) -> Sequence[Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        return load(source, Path(folder)).run(*tensors)
+
+
+def check(function: Callable[..., Any], inputs: list[Tensor], backend: str, seed: int, run: Run = run_here) -> Finding:
+    """`backend` is c or triton. The seed chooses among the schedules that a search starts from."""
+    module, chance = Function(function), random.Random(seed)
+    try:
+        trace = compiler.trace(module, inputs)
+    except compiler.Untraceable as refusal:
+        return Finding("untraceable", str(refusal))
+    eager = results.leaves(module(*copy.deepcopy(inputs)))
+    trace = trace.with_strides([torch.as_tensor(leaf).stride() for leaf in eager])
+    # With one multiprocessor to fill, a small program gets the fusions that a large one would.
+    target = detect("cpu") if backend == "c" else replace(H100, cores=chance.choice([1, H100.cores]))
+    strategies = compiler.strategies(trace, target, tolerance=0.0)
+    seeds = [knobs for each in strategies for knobs in each.seeds if knobs.get("arithmetic") != "f16"]
+    built = compiler.build(trace, target, chance.choice(seeds or strategies[0].seeds))
+    left = frozenset(built.fallback_ops)
+    names = (str(node.target) for node in trace.exported.program.graph.nodes if node.meta.get("val") is not None)
+    lowered = frozenset(name for name in names if name.startswith("aten.")) - left - {*built.library_ops}
+    note = difference(built, module, inputs, run)
+    return Finding("wrong" if note else "left" if left else "lowered", note or "", lowered, left)
+
+
 @torch.no_grad()
-def difference(built: Built, module: nn.Module, inputs: Sequence[Any], run: Run) -> str | None:
+def difference(built: compiler.Built, module: nn.Module, inputs: Sequence[Any], run: Run) -> str | None:
     def kernel(twin: nn.Module, *given: Any) -> Any:
         return coverage.call(built, twin, given, lambda *tensors: run(built.source, [*tensors]))
 
@@ -104,9 +144,8 @@ def _gap(found: Tensor, wanted: Tensor) -> Tensor:
     """Infinite where integers, infinities or NaNs differ."""
     found, wanted = _wide(found), _wide(wanted)
     same = (found == wanted) | (found.isnan() & wanted.isnan())
-    return torch.where(
-        same, 0.0, (found - wanted).abs().nan_to_num(torch.inf, torch.inf) if _is_inexact(found) else torch.inf
-    )
+    apart = (found - wanted).abs().nan_to_num(torch.inf, torch.inf) if _is_inexact(found) else torch.inf
+    return torch.where(same, 0.0, apart)
 
 
 def _size(tensor: Tensor) -> Tensor:
@@ -126,14 +165,13 @@ def _floor(value: Tensor) -> Tensor:
 
 
 def _reruns(module: nn.Module, inputs: Sequence[Any]) -> Iterator[dict[str, Tensor]]:
+    def call(seed: int, twin: nn.Module, *given: Any) -> Any:
+        with _Rounding(seed):
+            return twin(*given)
+
     for seed in range(_RERUNS):
-
-        def call(twin: nn.Module, *given: Any, seed: int = seed) -> Any:
-            with _Rounding(seed):
-                return twin(*given)
-
         with suppress(RuntimeError, IndexError):  # the errors may leave an op's domain
-            yield _outcome(call, module, inputs)[1]
+            yield _outcome(partial(call, seed), module, inputs)[1]
 
 
 class _Rounding(TorchDispatchMode):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -23,12 +24,8 @@ def operators() -> dict[str, Any]:
 
     def repeatable(info: Any) -> bool:
         seeded = "wrapper_set_seed" in getattr(getattr(info.op, "__code__", None), "co_names", ())
-        return not (
-            seeded
-            or getattr(info, "has_nondeterministic_output", False)
-            or "empty" in info.name
-            or "jiterator" in info.name
-        )
+        varies = seeded or getattr(info, "has_nondeterministic_output", False)
+        return not (varies or "empty" in info.name or "jiterator" in info.name)
 
     return {info.full_name: info for info in op_db if repeatable(info)}
 
@@ -41,7 +38,7 @@ def calls(name: str, dtype: str, device: str, most: int) -> list[Call]:
     samples = list(info.sample_inputs(device, getattr(torch, dtype)))
     random.Random(0).shuffle(samples)
     found = (call for sample in samples if _runs(call := _call(info.op, (sample.input, *sample.args), sample.kwargs)))
-    return [call for _, call in zip(range(most), found, strict=False)]
+    return list(islice(found, most))
 
 
 def joined(parts: list[Call]) -> Call:

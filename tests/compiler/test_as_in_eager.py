@@ -11,8 +11,7 @@ from programs import SMALL_GPU, Function, draw
 from torch import nn
 
 from hotloop.evals.benchmarks.coverage import call, first_choice
-from hotloop.evals.differential.backends import run_here
-from hotloop.evals.differential.compare import difference
+from hotloop.evals.differential.compare import difference, run_here
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse

@@ -5,8 +5,7 @@ from programs import Function, draw
 
 from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.evals.differential import programs, samples
-from hotloop.evals.differential.backends import check, run_here
-from hotloop.evals.differential.compare import difference
+from hotloop.evals.differential.compare import check, difference, run_here
 from hotloop.tools import compiler
 from hotloop.tools.target import detect
 

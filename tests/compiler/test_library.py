@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw
 from torch.testing import assert_close
 
-from hotloop.evals.differential.backends import run_here
+from hotloop.evals.differential.compare import run_here
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Illegal
@@ -79,6 +79,13 @@ def test_each_shape_of_product_takes_its_own_tile():
     assert lanes(shared, "linear_dot") == [128, 128] and lanes(own, "linear_dot") == [32, 64]
     assert lanes(own, "linear_dot2") == lanes(shared, "linear_dot2")
     assert strategy.seeds[-1]["product1"] == "shared" != strategy.seeds[-1]["product2"]
+
+
+@pytest.mark.parametrize("choice", ["128x64", "0x64x64x3x4x0x1", "64x64xbigx3x4x0x1", "cublas"])
+def test_a_malformed_choice_for_a_product_is_refused(choice):
+    trace = compiler.trace(Function(mlp), draw((16, 24), (40, 24), (16, 40)))
+    with pytest.raises(Illegal, match=f"shared, library or a tile .* not {choice}"):
+        compiler.build(trace, H100, {"product1": choice})
 
 
 def test_one_product_goes_to_the_library_and_the_other_stays_ours(interpreter):

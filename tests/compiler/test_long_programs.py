@@ -13,6 +13,7 @@ from hotloop.tools import compiler
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import parse
+from hotloop.tools.moves import Pack
 from hotloop.tools.schedules.fusing import MAX_STATEMENTS
 from hotloop.tools.target import H100, detect
 
@@ -40,6 +41,15 @@ def test_each_further_block_costs_as_many_calls_as_the_one_before(traces, knobs)
             compiler.rebuild(trace, target, compiler.build(trace, target, knobs).recipe)
         calls.append(pstats.Stats(profile).total_calls)
     assert calls[3] - calls[2] < 2.1 * (calls[2] - calls[1])
+
+
+def test_packing_one_product_costs_no_more_in_a_long_program(traces):
+    calls = []
+    for trace in [traces[0], *traces]:  # the first fills the caches
+        with cProfile.Profile() as profile:
+            Pack("linear_dot", "f16x2", "f16x2").apply(trace.lowered.program)
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[3] < 1.02 * calls[1]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

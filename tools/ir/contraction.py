@@ -66,13 +66,13 @@ def is_pair(operand: Expr) -> bool:
     return isinstance(operand, Op) and operand.name == "pair"
 
 
-def _is_product(stmt: Stmt) -> bool:
+def is_product(stmt: Stmt) -> bool:
     term = stmt.values[0]
     return stmt.reduces and stmt.reducer == "sum" and isinstance(term, Op) and term.name == "mul"
 
 
 def contraction(nest: Nest, stmt: Stmt) -> Contraction:
-    if not _is_product(stmt):
+    if not is_product(stmt):
         raise Illegal(f"{stmt.name} is not a sum of products")
     first, second = stmt.values[0].children
     left, right = nest.loops_of(first), nest.loops_of(second)
@@ -87,7 +87,7 @@ def dotted(nest: Nest, loop: str) -> list[Contraction]:
     places = [place for place, stmt in enumerate(nest.stmts) if loop in stmt.loops]
     under = nest.stmts[places[0] : places[-1] + 1]
     made = {target for stmt in under for target in stmt.targets}
-    found = [contraction(nest, stmt) for stmt in under if _is_product(stmt) and stmt.reads.isdisjoint(made)]
+    found = [contraction(nest, stmt) for stmt in under if is_product(stmt) and stmt.reads.isdisjoint(made)]
     alike = len({(frozenset((each.rows, each.columns)), each.stmt.loops) for each in found}) == 1
     if len(found) < len(under) or not alike:
         raise Illegal(f"only products of one shape, side by side, can share the dot {loop}; fission the others first")

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeGuard
 
 from hotloop.tools.ir.expr import (
     FALSE,
@@ -39,6 +40,11 @@ def is_index(expr: Expr) -> bool:
             return isinstance(expr.args[1], Const) and expr.args[1].value > 0
         return expr.name != "mul" or not all(arg.variables for arg in expr.args)
     return isinstance(expr, Var) or (isinstance(expr, Const) and type(expr.value) is int)
+
+
+def is_digit(expr: Expr) -> TypeGuard[Op]:
+    """Whether it is a quotient or a remainder."""
+    return isinstance(expr, Op) and expr.name in ("floordiv", "mod")
 
 
 def bounds(expr: Expr, extents: Extents) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import UNCOUNTED, Op, walk
-from hotloop.tools.ir.index import is_index
+from hotloop.tools.ir.index import is_digit, is_index
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
 from hotloop.tools.ir.tree import Block, tree
 
@@ -105,8 +105,7 @@ def _work(program: Program, nest: Nest, stmt: Stmt, blocks: Sequence[Block]) -> 
     plain, special = 1 + len(names) + len(stmt.loads), sum(name in _SPECIAL for name in names)
     stored = [load for load in (*stmt.loads, stmt.store) if load.name in program.stored]
     strides = [nest.stride(load, program.buffers[load.name], inner.name) for load in stored]
-    carried = nest.carried(stmt)
-    digits = [axis for axis in nest.derived if isinstance(axis.value, Op) and axis.value.name in ("floordiv", "mod")]
+    carried, digits = nest.carried(stmt), filter(is_digit, nest.definitions.values())
     return {
         "vector_ops": steps * (plain + SPECIAL_COST * special) * vector,
         "scalar_ops": steps * plain * (not vector),
@@ -117,7 +116,7 @@ def _work(program: Program, nest: Nest, stmt: Stmt, blocks: Sequence[Block]) -> 
         "chained": (points / inner.extent if vector else points) * (inner.name in carried),
         "loop_entries": points / inner.extent,
         "folds": nest.volume(stmt.loops - carried) * inner.extent * (vector and inner.name in carried),
-        "divides": steps * sum(inner.name in nest.loops_of(axis.value) for axis in digits),
+        "divides": steps * sum(inner.name in nest.loops_of(digit) for digit in digits),
     }
 
 

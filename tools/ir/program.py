@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import Any
 
 from hotloop.tools.ir.call import ASSUMPTION, Call
-from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Size, Var, op, product, substitute, variables
-from hotloop.tools.ir.index import inside, largest, offset, simplify, value_at
+from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Size, Var, op, product, substitute, variables
+from hotloop.tools.ir.index import inside, is_digit, largest, offset, simplify, value_at
 from hotloop.tools.ir.steps import Overlay, Steps
 
 TORCH_DTYPES = {
@@ -254,6 +254,11 @@ class Nest:
         """Those of its largest statement."""
         return max(self.volume(stmt.loops) for stmt in self.stmts)
 
+    @property
+    def conditional(self) -> bool:
+        """Whether data decides where a statement runs."""
+        return any(condition.loads for stmt in self.stmts for condition in stmt.when)
+
     @cached_property
     def parallel(self) -> tuple[str, ...]:
         """The loops that every statement runs under, and none reduces or scans."""
@@ -292,7 +297,7 @@ class Nest:
 
     def address(self, load: Load, buffer: Buffer) -> Expr:
         """The offset of an element, with merged axes joined up again where the layout allows."""
-        index = tuple(self.expand(position, only=_is_digit) for position in load.index)
+        index = tuple(self.expand(position, only=is_digit) for position in load.index)
         return offset(Load(load.name, index), buffer.actual_strides, self.extents)
 
     def stride(self, load: Load, buffer: Buffer, loop: str) -> int:
@@ -315,12 +320,21 @@ class Nest:
         derived = tuple(axis for axis in self.derived if self.loops_of(axis.value) <= used)
         return replace(self, loops=loops, stmts=kept, derived=derived)
 
+    def making(self, tensors: Iterable[str]) -> Nest:
+        """With only the statements that these tensors depend on."""
+        wanted, needed = set(tensors), list[Stmt]()
+        for stmt in reversed(self.stmts):
+            if wanted.intersection(stmt.targets):
+                needed.insert(0, stmt)
+                wanted |= stmt.reads
+        return self if len(needed) == len(self.stmts) else self.with_stmts(needed)
+
+    def with_loop(self, new: Loop) -> Nest:
+        """In place of the loop of that name."""
+        return replace(self, loops=tuple(new if loop.name == new.name else loop for loop in self.loops))
+
     def swap(self, old: Stmt, *new: Stmt) -> Nest:
         return self.with_stmts(each for stmt in self.stmts for each in (new if stmt is old else (stmt,)))
-
-
-def _is_digit(definition: Expr) -> bool:
-    return isinstance(definition, Op) and definition.name in ("floordiv", "mod")
 
 
 Step = Nest | Call
@@ -402,9 +416,7 @@ class Program:
     def _with(self, steps: Steps, buffers: Mapping[str, Buffer | None]) -> Program:
         program = object.__new__(Program)  # what is cached follows from the inputs and outputs, so it holds
         _ = self._ends, self.sizes
-        vars(program).update(
-            vars(self), steps=steps, buffers=self.buffers.updated(buffers) if buffers else self.buffers
-        )
+        vars(program).update(vars(self), steps=steps, buffers=self.buffers.updated(buffers))
         return program
 
     def pruned(self, tensors: Iterable[str] | None = None) -> Program:
@@ -428,14 +440,9 @@ class Program:
     def _needed(self, step: Step) -> Step | None:
         later = self.position(step) + 1
         live = {name for name in step.writes if name in self._ends or self.readers([name], later)}
-        if isinstance(step, Call):
-            return step if live else None
-        needed: list[Stmt] = []
-        for stmt in reversed(step.stmts):
-            if live.intersection(stmt.targets):
-                needed.insert(0, stmt)
-                live |= stmt.reads
-        return step if len(needed) == len(step.stmts) else step.with_stmts(needed) if needed else None
+        if not live:
+            return None
+        return step if isinstance(step, Call) else step.making(live)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from hotloop.tools.ir.program import Step
@@ -17,7 +17,7 @@ Place = tuple[int, ...]  # sorts as the steps do, and stays the same when other 
 ASSERTION = ""  # what a step that writes no tensor is listed as writing
 
 
-class Overlay(Mapping[K, V], Generic[K, V]):
+class Overlay(Mapping[K, V]):
     """An immutable mapping whose updated copies share all but their latest changes."""
 
     def __init__(self, base: Mapping[K, V], changes: Mapping[K, V | None] | None = None) -> None:
@@ -25,6 +25,8 @@ class Overlay(Mapping[K, V], Generic[K, V]):
 
     def updated(self, changes: Mapping[K, V | None]) -> Overlay[K, V]:
         """None deletes a key."""
+        if not changes:
+            return self
         result = Overlay(self._base, {**self._changes, **changes})
         return Overlay(result._whole) if len(result._changes) ** 2 > 16 * len(self._base) else result
 

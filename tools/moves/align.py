@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, substitute, walk
-from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
+from hotloop.tools.ir.expr import Const, Expr, Load, Var, substitute, walk
+from hotloop.tools.ir.index import Linear, inside, is_digit, is_index, linear, simplify
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.moves.loops import exchange
 
@@ -68,7 +68,7 @@ def _wanted(producer: Nest, consumer: Nest, load: Load) -> dict[str, Expr]:
 def _tangle(consumer: Nest, wanted: Mapping[str, Expr]) -> tuple[str, int, int] | None:
     """The split of a consumer axis that removes a quotient or a remainder, if there is one."""
     for node in walk(*wanted.values()):
-        if isinstance(node, Op) and node.name in ("floordiv", "mod") and isinstance(node.args[1], Const):
+        if is_digit(node) and isinstance(node.args[1], Const):
             form, divisor = linear(node.args[0], consumer.extents), int(node.args[1].value)
             for atom, step in sorted(form.terms.items(), key=lambda term: -term[1]):
                 (axis,) = atom.variables

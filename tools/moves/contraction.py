@@ -37,8 +37,7 @@ class Tensorize(Move):
         if self.loop not in contraction(nest, stmt).depth or any(loop.kind == "dot" for loop in nest.loops):
             raise Illegal(f"tensorize one loop of a nest, which {self.at} sums and both operands use")
         dotted(nest, self.loop)
-        loops = tuple(Loop(loop.name, loop.extent, "dot", self.format) if each is loop else each for each in nest.loops)
-        return program.swap(nest, check_grid(replace(nest, loops=loops)))
+        return program.swap(nest, check_grid(nest.with_loop(replace(loop, kind="dot", option=self.format))))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
@@ -72,8 +71,8 @@ class Pack(Move):
         if not parts.depth or stmt.reads & nest.writes or any(map(is_pair, parts.operands)):
             raise Illegal(f"{self.at} needs two unpacked operands from outside its nest, with a summed axis in common")
 
-        nest, limit = self._padded(nest, stmt, parts)
-        packer = _Packer(program, contraction(nest, stmt), limit)
+        padded, limit = self._padded(nest, stmt, parts)
+        packer = _Packer(program, contraction(padded, stmt), limit)
         packed = [packer.pack(operand, format) for operand, format in zip(parts.operands, formats, strict=True)]
         product = replace(stmt, values=(packed[0][0] * packed[1][0],))
         stmts = [product]
@@ -85,8 +84,7 @@ class Pack(Move):
             when = tuple(condition for condition in stmt.when if condition.variables.isdisjoint(nest.carried(stmt)))
             rescale = Stmt(stmt.targets, stmt.index, (value,), stmt.loops - nest.carried(stmt), when=when)
             stmts = [replace(product, targets=(raw,)), rescale]
-        old, _ = program.find(self.at)
-        return program.swap(old, *packer.nests, check(nest.swap(stmt, *stmts)), buffers=packer.buffers)
+        return program.swap(nest, *packer.nests, check(padded.swap(stmt, *stmts)), buffers=packer.declared)
 
     def _padded(self, nest: Nest, stmt: Stmt, parts: Contraction) -> tuple[Nest, Expr]:
         loop = nest.loop(parts.depth[-1])
@@ -94,8 +92,7 @@ class Pack(Move):
         others = [other for other in nest.stmts if other is not stmt]
         if extent > loop.extent and (loop.name in parts.taps or any(loop.name in other.loops for other in others)):
             raise Illegal(f"{loop.name} cannot be padded; use an align of 1")
-        loops = tuple(replace(loop, extent=extent) if each is loop else each for each in nest.loops)
-        return replace(nest, loops=loops), op("lt", Var(loop.name), loop.extent)
+        return nest.with_loop(replace(loop, extent=extent)), op("lt", Var(loop.name), loop.extent)
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
@@ -109,12 +106,14 @@ class _Packer:
 
     def __init__(self, program: Program, parts: Contraction, limit: Expr) -> None:
         self.nest, self.parts, self.limit = parts.nest, parts, limit
-        self.buffers = dict(program.buffers)
+        self.declared: dict[str, Buffer] = {}
+        self.buffers = program.buffers
         self.nests: list[Nest] = []
 
     def declare(self, stem: str, dtype: str, shape: Sequence[int]) -> str:
         name = fresh(stem, self.buffers)
-        self.buffers[name] = Buffer.dense(dtype, shape)
+        self.declared[name] = Buffer.dense(dtype, shape)
+        self.buffers = self.buffers.updated(self.declared)
         return name
 
     def pack(self, operand: Expr, format: str) -> tuple[Expr, Expr | None]:

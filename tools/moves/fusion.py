@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hotloop.tools.ir.canonical import renamed
-from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where, with_children
+from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Step, Stmt, fresh
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align
@@ -84,29 +85,24 @@ class Inline(Move):
         for reader in readers:
             if not isinstance(reader, Nest):
                 raise Illegal(f"{reader.op} needs {self.at} in memory")
-            stmts = tuple(other.map(_Inliner(program, stmt, reader)) for other in reader.stmts)
+            inline = partial(_inlined, stmt, program.buffers[stmt.name], reader)
+            stmts = tuple(other.map(inline) for other in reader.stmts)
             if max(value.depth for other in stmts for value in other.values) > MAX_DEPTH:
                 raise Illegal(f"with {self.at} inlined, an expression would be over {MAX_DEPTH} deep")
             program = program.swap(reader, check(replace(reader, stmts=stmts)))
         return program.pruned(nest.writes.union(*(reader.reads for reader in readers)))
 
 
-@dataclass(frozen=True)
-class _Inliner:
-    program: Program
-    source: Stmt
-    reader: Nest
-
-    def __call__(self, expr: Expr) -> Expr:
-        return rewrite(expr, self._replace)
-
-    def _replace(self, node: Expr) -> Expr | None:
-        if not (isinstance(node, Load) and node.name == self.source.name):
+def _inlined(source: Stmt, buffer: Buffer, reader: Nest, expr: Expr) -> Expr:
+    def computed(node: Expr) -> Expr | None:
+        if not (isinstance(node, Load) and node.name == source.name):
             return None
-        index, buffer = with_children(node, map(self, node.index)).children, self.program.buffers[node.name]
-        bindings = {own.name: at for own, at in zip(self.source.index, index, strict=True) if isinstance(own, Var)}
-        within = all_of(inside(index, buffer.shape, self.reader.extents))
-        return simplify(where(within, substitute(self.source.values[0], bindings), buffer.zero), self.reader.extents)
+        index = [rewrite(position, computed) for position in node.index]
+        bindings = {own.name: at for own, at in zip(source.index, index, strict=True) if isinstance(own, Var)}
+        within = all_of(inside(index, buffer.shape, reader.extents))
+        return simplify(where(within, substitute(source.values[0], bindings), buffer.zero), reader.extents)
+
+    return rewrite(expr, computed)
 
 
 @dataclass(frozen=True)
@@ -120,11 +116,7 @@ class Recompute(Move):
         source, _ = program.find(self.tensor)
         if self.tensor not in reader.reads - reader.writes or not program.written_once(self.tensor):
             raise Illegal(f"{self.at} must read {self.tensor}, which one other nest must write")
-        needed: list[Stmt] = []
-        for stmt in reversed(source.stmts):
-            if self.tensor in stmt.targets or any(later.reads.intersection(stmt.targets) for later in needed):
-                needed.insert(0, stmt)
-        copy = source.with_stmts(needed)
+        copy = source.making([self.tensor])
         overwritten = program.writers(copy.reads - copy.writes, program.position(source), program.position(reader))
         if overwritten or not copy.writes.isdisjoint(program.inputs):
             raise Illegal(f"what {self.tensor} is made from is overwritten before {self.at}")

@@ -159,14 +159,10 @@ def _adding(program: Program, nest: Nest, call: Call, start: str) -> tuple[Progr
     *rows, columns = total.actual_shape
     if len(rows) == 1:
         adding = Call((name,), "aten.addmm.default", (start, left, right))
-        return _without(program.swap(nest, adding), call), adding
+        return program.swap(nest, adding).swap(call).pruned(call.targets), adding
     flat = fresh(f"{name}_flat", program.buffers)
     adding = Call((flat,), "aten.addmm.default", (Code(AS_MATRIX, (start,)), Code(AS_MATRIX, (left,)), right))
     # Autograd must not take the result for a view, or a caller could not add to it in place.
     view = Call((name,), "aten._unsafe_view.default", (flat, tuple(map(size_operand, total.actual_shape))))
     buffers = {flat: Buffer.dense(total.dtype, (product(rows), columns))}
-    return _without(program.swap(nest, adding, view, buffers=buffers), call), adding
-
-
-def _without(program: Program, call: Call) -> Program:
-    return program.swap(call).pruned(call.targets)
+    return program.swap(nest, adding, view, buffers=buffers).swap(call).pruned(call.targets), adding

@@ -121,8 +121,7 @@ class Map(Move):
         if self.kind == "unroll" and loop.extent > 128:
             raise Illegal(f"{self.loop} has {loop.extent} steps; split it, then unroll at most 128")
         mapped = Loop(loop.name, loop.extent, self.kind, self.stages or None)
-        loops = tuple(mapped if each is loop else each for each in nest.loops)
-        return program.swap(nest, check_grid(replace(nest, loops=loops)))
+        return program.swap(nest, check_grid(nest.with_loop(mapped)))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

@@ -137,11 +137,8 @@ class Absorb(Move):
         """Each of the statistic's loops in terms of the reader's."""
         (reader, stmt), (source, statistic) = program.find(self.at), program.find(self.tensor)
         summed, shape = reader.carried(stmt), program.buffers[self.tensor].shape
-        if (
-            not covers(program, source, statistic.store)
-            or load.variables & summed
-            or inside(load.index, shape, reader.extents)
-        ):
+        may_leave = inside(load.index, shape, reader.extents)
+        if may_leave or load.variables & summed or not covers(program, source, statistic.store):
             raise Illegal(f"{self.at} must read one element of {self.tensor} for each of its own")
         bindings = {own.name: at for own, at in zip(statistic.index, load.index, strict=True) if isinstance(own, Var)}
         spare = list(reader.ordered(summed))

@@ -7,8 +7,9 @@ across rows accumulates at once; `fuse` says whether nests are joined; `library`
 import math
 
 from hotloop.tools.ir.call import Call
-from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
-from hotloop.tools.ir.index import inside, simplify
+from hotloop.tools.ir.expr import ZERO, Expr, Load, rewrite, walk
+from hotloop.tools.ir.index import inside, is_digit, simplify
+from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
@@ -20,7 +21,6 @@ _SPACE = {"lanes": (16, 32, 64, 128), "tile": (256, 1024, 4096), "fuse": (0, 1)}
 _THREADED_POINTS = 1 << 15  # waking threads costs more than a smaller nest takes
 _TASKS_PER_THREAD = 8  # so that an uneven share costs little
 _MIN_LANES = 8
-_LINE = 16  # floats in a cache line
 _MAX_WINDOW = 49  # taps that are unrolled inside a SIMD loop
 _THIN_DEPTH = 49  # a contraction of no more terms is bound by memory, and may gain more by fusing than by a library
 
@@ -67,7 +67,7 @@ def _starved(program: Program, nest: Nest, target: Target) -> bool:
         return False
     lanes = _lanes(program, nest)
     shares = (
-        max(1, nest.extents[name] // (4 * _LINE)) if name in lanes else nest.extents[name] for name in nest.parallel
+        max(1, nest.extents[name] // (4 * LINE)) if name in lanes else nest.extents[name] for name in nest.parallel
     )
     return 2 * math.prod(shares) <= target.cores
 
@@ -101,8 +101,8 @@ def _join(script: Script, at: str, target: Target) -> Script:
 def _cost(program: Program, nest: Nest, stmt: Stmt, lane: str) -> float:
     """The accesses of a statement with this loop innermost. One that skips elements costs what it skips."""
     steps = [nest.stride(load, program.buffers[load.name], lane) for load in (*stmt.loads, stmt.store)]
-    empty = max(1.0, _LINE / nest.extents[lane]) * (_LINE if nest.extents[lane] < _MIN_LANES else 1)
-    return nest.volume(stmt.loops) * empty * sum(min(max(step, 1), _LINE) for step in steps)
+    empty = max(1.0, LINE / nest.extents[lane]) * (LINE if nest.extents[lane] < _MIN_LANES else 1)
+    return nest.volume(stmt.loops) * empty * sum(min(max(step, 1), LINE) for step in steps)
 
 
 def _traffic(program: Program, nest: Nest) -> float:
@@ -130,7 +130,7 @@ def _divides(program: Program, nest: Nest) -> int:
             exprs += [nest.address(load, buffer), *inside(load.index, buffer.shape, nest.extents)]
         exprs += [rewrite(expr, _without_loads) for expr in (*stmt.values, *stmt.when)]
     nodes = walk(*(simplify(nest.expand(expr), nest.extents) for expr in exprs))
-    return sum(isinstance(node, Op) and node.name in ("floordiv", "mod") for node in nodes)
+    return sum(map(is_digit, nodes))
 
 
 def _without_loads(node: Expr) -> Expr | None:

@@ -1,15 +1,15 @@
-"""The GPU schedule: fuse, pack, then tile each nest. Also the strategies that say which knobs to search."""
+"""The GPU schedule: fuse, pack, then tile each nest."""
 
+import re
 from dataclasses import fields
 from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
-from hotloop.tools.moves import Accumulate, Fission, Fuse, Library, Recompute
+from hotloop.tools.moves import Accumulate, Distribute, Factor, Fission, Fuse, Library, Recompute, Skip
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
-from hotloop.tools.schedules.algebra import push_sums, skip_masked
 from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, join, make_online
 from hotloop.tools.schedules.script import Knobs, Script
@@ -27,18 +27,28 @@ def settings(kind: Any, knobs: Knobs) -> Any:
     return kind(**{field.name: knobs[field.name] for field in fields(kind) if field.name in knobs})
 
 
+def _tile_knobs(choice: str) -> Knobs:
+    if choice == "shared":
+        return {}
+    if not re.fullmatch(r"([1-9]\d*x){5}[01]x[1-9]\d*", choice):
+        raise Illegal(f"a product's knob is shared, library or a tile such as 128x256x64x3x8x0x1, not {choice}")
+    return dict(zip(TILE_KNOBS, map(int, choice.split("x")), strict=True))
+
+
 class _Scheduler:
     def __init__(self, program: Program, target: Target, knobs: Knobs) -> None:
         self.target = target
         products = tensor_core.products_by_knob(program)
-        self.choices = {shape_of(parts): str(knobs[knob]) for knob, parts in products.items() if knob in knobs}
+        own = {shape_of(parts): str(knobs[knob]) for knob, parts in products.items() if knob in knobs}
+        self.called = {shape for shape, choice in own.items() if choice == "library"}
+        self.tiles = {shape: _tile_knobs(choice) for shape, choice in own.items() if shape not in self.called}
         self.streaming: Streaming = settings(Streaming, knobs)
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
         script = make_online(self.accumulate(drop_copies(self.call_libraries(script))))
         if self.knobs.get("algebra"):
-            script = skip_masked(fuse_forward(push_sums(script), self.accept))
+            script = _skip_masked(fuse_forward(_push_sums(script), self.accept))
         else:
             script = fuse_forward(script, self.accept)
         for at in script.labels:
@@ -59,13 +69,11 @@ class _Scheduler:
         return script
 
     def gemm(self, parts: Contraction) -> Gemm:
-        choice = self.choices.get(shape_of(parts), "")
-        own = dict(zip(TILE_KNOBS, map(int, choice.split("x")), strict=True)) if choice[:1].isdigit() else {}
-        return settings(Gemm, {**self.knobs, **own})
+        return settings(Gemm, {**self.knobs, **self.tiles.get(shape_of(parts), {})})
 
     def call_libraries(self, script: Script) -> Script:
-        for at in script.labels if "library" in self.choices.values() else ():
-            if (parts := product_of(script.nest(at))) and self.choices.get(shape_of(parts)) == "library":
+        for at in script.labels if self.called else ():
+            if (parts := product_of(script.nest(at))) and shape_of(parts) in self.called:
                 script = script.attempt(Library(at)) or script
         return script
 
@@ -75,10 +83,8 @@ class _Scheduler:
             followed = any(isinstance(step, Nest) for step in script.program.readers([at]))
             if followed or not (moved := script.attempt(Accumulate(at))):
                 continue
-            added = moved.program.writers(
-                [fresh(f"{name}_copy", script.program.buffers) for name in script.nest(at).reads]
-            )
-            if all(self.with_follower(moved, copy) for copy in added):
+            copies = [fresh(f"{name}_copy", script.program.buffers) for name in script.nest(at).reads]
+            if all(self.with_follower(moved, copy) for copy in moved.program.writers(copies)):
                 script = moved
         return script
 
@@ -102,7 +108,7 @@ class _Scheduler:
     def recompute(self, script: Script) -> Script:
         """A norm after a cheap contraction runs it twice, once for the statistics, and never stores its result."""
         for at in script.labels:
-            for tensor in second_passes(script.program, script.nest(at)):
+            for tensor in _second_passes(script.program, script.nest(at)):
                 copied = script.attempt(Recompute(at, tensor))
                 if copied and (fused := copied.attempt(Fuse(at))) and self.accept(copied, fused, at):
                     script = fused
@@ -126,13 +132,10 @@ class _Scheduler:
     def accept(self, before: Script, after: Script, at: str) -> bool:
         """Whether a nest does well to join the one before it."""
         consumer, nest = before.nest(at), after.nest(at)
-        if product_of(consumer) or any(condition.loads for stmt in nest.stmts for condition in stmt.when):
+        if product_of(consumer) or nest.conditional:
             return False
-        if (
-            product_of(nest)
-            and not self.knobs.get("fuse_reductions", 1)
-            and any(stmt.reducer for stmt in consumer.stmts)
-        ):
+        reduces = any(stmt.reducer for stmt in consumer.stmts)
+        if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):
             return False
         return self.runs_well(after, at)
 
@@ -149,7 +152,7 @@ class _Scheduler:
         return tiling.efficient
 
 
-def second_passes(program: Program, nest: Nest) -> list[str]:
+def _second_passes(program: Program, nest: Nest) -> list[str]:
     """The tensors that a nest reads back whole from a contraction's epilogue, which has also reduced them."""
     nests = (step for step in program.writers(nest.reads) if isinstance(step, Nest) and step is not nest)
     sources = [other for other in nests if len(other.writes & nest.reads) > 1]
@@ -165,3 +168,34 @@ def _has_window(nest: Nest) -> bool:
         for load in stmt.loads
         for position in load.index
     )
+
+
+def _push_sums(script: Script) -> Script:
+    """Pushes sums, means and average pools through the contractions that feed them."""
+    for at in script.labels:
+        if script.program.find(at)[1].reducer != "sum":
+            continue
+        if not (pushed := script.attempt(Fuse(at), Distribute(at))):
+            continue
+        product = fresh(f"{script.program.find(at)[1].name}_dot", script.program.buffers)
+        nest, distributed = pushed.nest(product), pushed
+        for loop in nest.ordered(nest.carried(nest.stmts[0])):
+            pushed = pushed.attempt(Factor(product, loop)) or pushed
+        if pushed is not distributed:
+            script = pushed
+    return script
+
+
+def _skip_masked(script: Script) -> Script:
+    for at in script.labels:
+        if product_of(script.nest(at)):
+            script = script.attempt(Skip(at)) or script
+    return script
+
+
+def algebra_applies(program: Program) -> bool:
+    start = Script(program)
+    products = [nest for nest in program.nests if product_of(nest)]
+    pairs = ((first, then) for first in products for then in program.readers(first.writes) if isinstance(then, Nest))
+    masked = (start.attempt(Fuse(program.label(then)), Skip(program.label(first))) for first, then in pairs)
+    return _push_sums(start) is not start or any(masked)

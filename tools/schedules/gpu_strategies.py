@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from hotloop.tools.ir.contraction import Contraction, contraction
-from hotloop.tools.ir.program import Illegal, Nest, Program
-from hotloop.tools.schedules import algebra, gpu, persistent
+from hotloop.tools.ir.contraction import Contraction, contraction, is_product
+from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.schedules import gpu, persistent
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
 from hotloop.tools.target import Target
@@ -94,7 +94,7 @@ def _for_each_kernel(program: Program, tolerance: float) -> list[Strategy]:
     found = [likely]
     if not narrow and (rounded or windowed):
         found.append(replace(other, seeds=other.seeds[:1]))
-    if algebra.applies(program):
+    if gpu.algebra_applies(program):
         why = "push sums and means through the contraction, so that most of it cancels"
         seeds = tuple({**each.seeds[0], "algebra": 1} for each in found)
         found.insert(0, Strategy("algebra", why, {**likely.space, "algebra": (1,)}, seeds))
@@ -104,10 +104,9 @@ def _for_each_kernel(program: Program, tolerance: float) -> list[Strategy]:
 
 
 def _is_matrix_vector(nest: Nest) -> bool:
-    try:
-        parts = contraction(nest, nest.stmts[0])
-    except Illegal:
+    if not is_product(nest.stmts[0]):
         return False
+    parts = contraction(nest, nest.stmts[0])
     few, many = sorted(map(nest.volume, (parts.rows, parts.columns)))
     return few < 4 and many >= 8 and bool(parts.depth) and not parts.taps
 

@@ -13,7 +13,7 @@ Space = Mapping[str, tuple[int | str, ...]]
 
 @dataclass(frozen=True)
 class Strategy:
-    """A family of schedules. Its knobs are what the tuner searches."""
+    """Schedules that differ only in their knobs, which the tuner searches."""
 
     name: str
     why: str

@@ -130,7 +130,7 @@ def _balanced(nest: Nest, tiling: Tiling, target: Target, knobs: Streaming, heav
         band for band in tiling.bands if band.outer == "serial" and band.count(nest) > 1 and band.axes not in windows
     ]
     programs, work = tiling.programs(nest), nest.points
-    if any(condition.loads for stmt in nest.stmts for condition in stmt.when):
+    if nest.conditional:
         # Its programs usually leave at once, so there should be few of them.
         longest = max(tiling.bands, key=lambda band: band.count(nest) * (band.lanes > 1))
         return _with(tiling, longest, replace(longest, steps=32))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.contraction import Contraction, contraction, dotted, is_pair
+from hotloop.tools.ir.contraction import Contraction, contraction, dotted, is_pair, is_product
 from hotloop.tools.ir.expr import Expr, Load
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import Pack
@@ -34,10 +34,9 @@ TILE_KNOBS = ("block_m", "block_n", "block_k", "stages", "warps", "transposed", 
 
 def product_of(nest: Nest) -> Contraction | None:
     """The nest's first statement, if it is a contraction that is large enough in every direction for tensor cores."""
-    try:
-        parts = contraction(nest, nest.stmts[0])
-    except Illegal:
+    if not is_product(nest.stmts[0]):
         return None
+    parts = contraction(nest, nest.stmts[0])
     sides = sorted((nest.volume(parts.rows), nest.volume(parts.columns)))
     plain = parts.depth == parts.summed and all(operand.loads for operand in parts.operands)
     return parts if plain and sides[0] >= 4 and sides[1] >= 8 and nest.volume(parts.depth) >= 4 else None
@@ -120,9 +119,7 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     packed = [not (isinstance(each, Load) and _dtype(program, each) == "f32") for each in parts.operands]
     length = nest.volume(parts.depth)
     # Small steps waste less on a ragged sum, large ones pipeline better.
-    block_k = min(
-        (size for size in (min(knobs.block_k, 128), 32, 16)), key=lambda size: -(-length // size) * (size + 6)
-    )
+    block_k = min(min(knobs.block_k, 128), 32, 16, key=lambda size: -(-length // size) * (size + 6))
     if length <= knobs.block_k and knobs.block_k > 64:
         block_k = power_of_two(length)
         windows = any(band.outer == "serial" and band.lanes == 1 for band in rows)
@@ -212,9 +209,7 @@ def _worthwhile(parts: Contraction, tiling: Tiling, spread: list[Stmt], area: in
     """Whether the epilogue leaves the contraction its speed."""
     nest = parts.nest
     lanes = [band for band in tiling.bands if band.lanes > 1 and not band.dot]
-    looped = nest.volume(
-        axis for band in tiling.bands if band.outer != "grid" and band.lanes == 1 for axis in band.axes
-    )
+    looped = math.prod(nest.volume(band.axes) for band in tiling.bands if band.outer != "grid" and band.lanes == 1)
     for stmt in spread:
         if math.prod(band.lanes for band in lanes if nest.carried(stmt).issuperset(band.axes)) < 8:
             return False
