@@ -185,6 +185,12 @@ def _checked(position: Expr, size: Any) -> Expr:
     return op("checked", position, size) if position.loads else position
 
 
+@rule("one_hot")
+def _one_hot(b: Builder, x: Value, *_: Any) -> Value:
+    """torch 2.11's own form does not check the classes."""
+    return b.result(lambda index: op("int", op("eq", _checked(x.at(index[:-1]), b.shape[-1]), index[-1])))
+
+
 @rule("gather")
 def _gather(b: Builder, x: Value, dim: int, positions: Value, *_: Any) -> Value:
     if not (x.rank and positions.rank):
