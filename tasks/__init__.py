@@ -1,15 +1,16 @@
-"""The Task type, readers for task formats, and our own suite. Importing this does not import torch."""
+"""The Task type, readers for task formats, and our own suites. Importing this does not import torch."""
 
 from typing import TYPE_CHECKING, Any
 
 from hotloop.tasks.errors import TaskError
-from hotloop.tasks.load import expand, load_task, suite_names
+from hotloop.tasks.load import expand, load_task
+from hotloop.tasks.suites import is_ours, suite_names
 from hotloop.tasks.task import Task
 
 if TYPE_CHECKING:
     from hotloop.tasks.capture.live import from_live
 
-__all__ = ["Task", "TaskError", "expand", "from_live", "load_task", "suite_names"]
+__all__ = ["Task", "TaskError", "expand", "from_live", "is_ours", "load_task", "suite_names"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,5 @@
-"""From what a user types to tasks: our own suite of ops, files and folders."""
+"""From what a user types to tasks: our own suites, files and folders."""
 
-import ast
 import difflib
 import os
 import re
@@ -14,27 +13,8 @@ from hotloop.tasks.formats import definitions
 from hotloop.tasks.formats.bundle import read_program
 from hotloop.tasks.formats.files import read_bytes
 from hotloop.tasks.formats.inputs import float_dtype, parse_inputs
+from hotloop.tasks.suites import SUITE, WORKLOADS, is_ours, suite_names, suite_source
 from hotloop.tasks.task import Task
-
-_FOLDER = Path(__file__).parent / "ops"
-_SIZES = re.compile(r'^SIZES = (?P<table>\{.*?\})\n(?P<names>[\w, ]+) = SIZES\["cpu"\]$', re.MULTILINE | re.DOTALL)
-
-SUITE = "suite"
-
-
-def suite_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("[a-z]*.py"))
-
-
-def suite_source(name: str, size: str) -> str:
-    """The op's file, with one row of its table of sizes in place of the table."""
-    source = (_FOLDER / f"{name}.py").read_text(encoding="utf-8")
-    match = _SIZES.search(source)
-    assert match, f"{name} has no table of sizes"
-    table = ast.literal_eval(match["table"])
-    if size not in table:
-        raise TaskError(f"there is no size {size!r}; choose {', '.join(table)}")
-    return source.replace(match[0], f"{match['names']} = {', '.join(map(str, table[size]))}")
 
 
 def load_task(
@@ -48,9 +28,9 @@ def load_task(
     dims: Sequence[str] = (),
     program: str | None = None,
 ) -> Task:
-    """Read a task, and run it once on shapes alone. `size` (tiny, cpu or cuda) is for our own ops.
+    """Read a task, and run it once on shapes alone. `size` (tiny, cpu or cuda) is for our own tasks.
 
-    `spec` is one of our ops, a KernelBench file, `file.py:name`, or a JSON definition with an optional `#workload`.
+    `spec` is one of our tasks, a KernelBench file, `file.py:name`, or a JSON definition with an optional `#workload`.
     `program` is a Python file as `read_program` gave it, for a machine that lacks the file.
     """
     spec, device = os.fspath(spec), device.partition(":")[0]
@@ -59,11 +39,11 @@ def load_task(
     options = checked_options(device, dtype, mode)
     file, name = _split(spec)
     if expressions and name is None and file.suffix != ".py":
-        if spec not in suite_names() and not definitions.is_definition(spec):
+        if not is_ours(spec) and not definitions.is_definition(spec):
             raise TaskError(f"{spec}: no such Python file; --input goes with file.py:name")
         raise TaskError(f"{spec} has its own inputs; --input goes with file.py:name")
 
-    if spec in suite_names():
+    if is_ours(spec):
         task = Task(name=spec, source=suite_source(spec, size or device))
     elif definitions.is_definition(spec):
         task = definitions.read_task(spec)
@@ -90,17 +70,17 @@ def checked_options(device: str, dtype: str | None, mode: str | None) -> dict[st
 
 
 def expand(folder_or_suite: str | os.PathLike[str]) -> list[str]:
-    """The specs of our suite, of a folder and those below it, or of a definition's workloads, in natural order."""
+    """The specs of our suites, of a folder and those below it, or of a definition's workloads, in natural order."""
     spec = os.fspath(folder_or_suite)
     folder = Path(os.path.expanduser(spec))
     if not os.path.isdir(folder):
-        if spec == SUITE:
-            return suite_names()
+        if names := suite_names(spec):
+            return names
         if definitions.is_definition(spec):
             return definitions.workload_specs(spec)
-        if spec in suite_names() or os.path.isfile(_split(spec)[0]):
+        if is_ours(spec) or os.path.isfile(_split(spec)[0]):
             return [spec]
-        raise TaskError(f"{spec}: no such folder; our own ops are called {SUITE!r}")
+        raise TaskError(f"{spec}: no such folder; our own ops are called {SUITE!r}, and our workloads {WORKLOADS!r}")
     files = sorted((path for path in folder.rglob("*") if _is_visible(path.relative_to(folder))), key=_natural_order)
     described = [path for path in files if path.suffix == ".json" and definitions.is_definition_file(path)]
     specs = [spec for path in described for spec in definitions.workload_specs(str(path))]
@@ -121,9 +101,8 @@ def _split(spec: str) -> tuple[Path, str | None]:
 def _python_task(file: Path, name: str | None, inputs: dict[str, str], program: str | None) -> Task:
     if os.path.isdir(file):
         raise TaskError(f"{file} is a folder; name one task in it, or use `hotloop batch`")
-    if program is None and not file.suffix and len(file.parts) == 1 and not os.path.exists(file):
-        close = difflib.get_close_matches(file.name, suite_names()) or suite_names()
-        raise TaskError(f"{file}: no such file, and no op of ours; did you mean {', '.join(close)}?")
+    if program is None and not file.suffix and not os.path.exists(file):
+        _refuse_near_ours(file)
     label = file.stem if name is None else f"{file.stem}.{name}"
     source = registering_copies(read_program(file) if program is None else program)
     task = Task(name=label, source=source, path=str(file.absolute()))
@@ -137,6 +116,14 @@ def _python_task(file: Path, name: str | None, inputs: dict[str, str], program: 
     if not callable(namespace.get("get_inputs")):
         raise TaskError(f"{file} defines no get_inputs(); add it, or describe each like --input 'x=f32[64,128]'")
     return task if "get_init_inputs" in namespace else task.model_copy(update={"get_init_inputs": None})
+
+
+def _refuse_near_ours(spec: Path) -> None:
+    if group := suite_names(str(spec)):
+        raise TaskError(f"{spec} holds {len(group)} tasks; name one, such as {group[0]}, or use `hotloop batch`")
+    if names := suite_names(spec.parts[0] if len(spec.parts) > 1 else SUITE):
+        close = difflib.get_close_matches(str(spec), names) or names
+        raise TaskError(f"{spec}: no such file, and no op of ours; did you mean {', '.join(close)}?")
 
 
 def _is_visible(path: Path) -> bool:

@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hotloop.tasks import TaskError, suite_names
+from hotloop.tasks import TaskError, is_ours
 
 _COMMAND = re.compile(r"/([a-z?]*)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 _FILE = re.compile(r".+\.(py(:[\w.]+)?|json(#\w+)?)")
@@ -45,7 +45,7 @@ def task_in(text: str) -> Request | None:
     words = [word.rstrip(",") for word in words if word not in ("", "--input") and word.lower() not in _VERBS]
     spec = next(filter(_FILE.fullmatch, words), words[0] if words else "")
     flags = [word for word in words if word.startswith("--")]
-    if not (_FILE.fullmatch(spec) or (spec in suite_names() and flags) or len(words) == 1):
+    if not (_FILE.fullmatch(spec) or (is_ours(spec) and flags) or len(words) == 1):
         return None
     if flags:
         raise TaskError(f"the chat takes no {flags[0]}: change a setting first, like /set effort quick")

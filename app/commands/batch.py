@@ -15,7 +15,7 @@ Ray = Annotated[str | None, Option(metavar="auto|ADDRESS", help="Use the nodes o
 
 @flags.settings()
 def batch(
-    suites: Annotated[list[str], typer.Argument(help="Folders of tasks, task files, or the name of our suite.")],
+    suites: Annotated[list[str], typer.Argument(help="Folders of tasks, task files, suite, or workloads[/GROUP].")],
     out: Annotated[Path, Option(metavar="DIR", help="Where results go. The same command resumes.")],
     only: Annotated[list[str] | None, Option(metavar="GLOB", help="Names to take, such as '*conv*' or 1,12.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Names to leave out.")] = None,

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 from hotloop.agents.search.folders import folder_name
-from hotloop.tasks import TaskError, expand, suite_names
+from hotloop.tasks import TaskError, expand, is_ours
 from hotloop.tasks.formats import definitions
 from hotloop.tasks.formats.bundle import read_program
 from hotloop.tasks.formats.files import read_bytes
-from hotloop.tasks.load import suite_source
+from hotloop.tasks.suites import suite_source
 
 Agent = Literal["hotloop", "plain", "kernels"]  # our search; the generate-and-retry control; another tool's kernels
 
@@ -45,9 +45,9 @@ def list_jobs(sources: Sequence[str], only: Sequence[str], skip: Sequence[str], 
 
 
 def _job(spec: str) -> Job:
-    """A spec is the name of an op of ours, or a file that `:name` or `#workload` may follow."""
+    """A spec is the name of a task of ours, or a file that `:name` or `#workload` may follow."""
     name, identity = spec, spec
-    if spec in suite_names():
+    if is_ours(spec):
         identity += suite_source(spec, "cpu") + suite_source(spec, "cuda")
     elif text := next(filter(os.path.isfile, (spec, spec.rpartition(":")[0], spec.rpartition("#")[0])), None):
         file, part = Path(text).absolute(), spec.removeprefix(text)

@@ -26,7 +26,7 @@ from hotloop.evals.cluster import ray_lanes
 from hotloop.evals.cluster.loopback import isolated, loopback_cluster
 from hotloop.evals.cluster.remote_lane import Delivery, Order, RemoteLane, pack
 from hotloop.memory.store import Memory
-from hotloop.tasks.load import suite_source
+from hotloop.tasks.suites import suite_source
 
 
 def echo_lane(delivery: Delivery) -> type[RemoteLane]:

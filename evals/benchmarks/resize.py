@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from hotloop.tasks import Task, load_task
-from hotloop.tasks.load import suite_source
+from hotloop.tasks.suites import suite_source
 
 _KEPT = 11  # windows, strides, paddings and axis numbers are no larger than this
 _ODD = (5, 7, 9, 13, 17, 19, 23, 29, 31, 35, 37, 41, 43, 47)

@@ -21,7 +21,7 @@ from hotloop.evals.batch.dispatch import Lane
 from hotloop.evals.batch.jobs import Agent, Job
 from hotloop.evals.batch.snapshots import Snapshot, restore
 from hotloop.memory.store import Memory
-from hotloop.tasks import TaskError, suite_names
+from hotloop.tasks import TaskError, is_ours
 from hotloop.tasks.formats import definitions
 from hotloop.tasks.formats.bundle import read_program
 
@@ -53,7 +53,7 @@ def order_for(job: Job, options: Options, timeout_s: float, folder: Path, log: P
     contents: dict[str, Any] = {}
     if definitions.is_definition(job.spec):
         contents["task"] = definitions.read_task(job.spec).model_dump()
-    elif job.spec not in suite_names():
+    elif not is_ours(job.spec):
         file = job.spec if Path(job.spec).is_file() else job.spec.rpartition(":")[0] or job.spec
         contents["program"] = read_program(Path(file).expanduser())
         job = replace(job, spec=str(Path(job.spec).expanduser().absolute()))

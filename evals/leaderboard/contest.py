@@ -20,9 +20,9 @@ from hotloop.evals.batch.jobs import Agent, Job, list_jobs, with_kernels
 from hotloop.evals.batch.reports import command_line
 from hotloop.evals.leaderboard.divisions import RULES
 from hotloop.memory.files import write_whole
-from hotloop.tasks import TaskError, suite_names
+from hotloop.tasks import TaskError, is_ours, suite_names
 from hotloop.tasks.formats.files import read_bytes
-from hotloop.tasks.load import SUITE
+from hotloop.tasks.suites import SUITE
 
 MOST_ENTRANTS = 64
 FOR_ALL = ("device", "dtype", "mode", "cuda_graphs", *RULES)  # settings in which entrants may not differ
@@ -106,12 +106,17 @@ def _tidied(value: Any, folder: Path, key: str = "") -> Any:
         return [_tidied(each, folder, key) for each in value]
     if not isinstance(value, str):
         return value
-    words = {"tasks": [SUITE, *suite_names()], "warm_up": [SUITE, *suite_names()], "memory": ["off", "empty"]}
-    if key == "kernels" or (key in words and value not in words[key]):
+    is_word = value in ("off", "empty") if key == "memory" else _names_our_tasks(value, folder)
+    if key == "kernels" or (key in ("tasks", "warm_up", "memory") and not is_word):
         return str(folder.absolute() / os.path.expanduser(value))
     if key.endswith("model") and value.startswith(sources.REPLAY):
         return f"{sources.REPLAY}{folder / os.path.expanduser(value.removeprefix(sources.REPLAY))}"
     return value
+
+
+def _names_our_tasks(word: str, folder: Path) -> bool:
+    """A folder beside the contest's file keeps its name, even if that is `workloads`."""
+    return word == SUITE or is_ours(word) or (bool(suite_names(word)) and not (folder / word).exists())
 
 
 def _problem(contest: Contest) -> str | None:

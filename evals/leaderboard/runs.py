@@ -16,7 +16,7 @@ from hotloop.agents.search.result import Result
 from hotloop.evals.batch.jobs import Agent
 from hotloop.evals.batch.reports import command_line
 from hotloop.memory.events import CandidateJudged, Event, PhaseTimed, RunEnded, RunStarted, read_events
-from hotloop.tasks import TaskError, suite_names
+from hotloop.tasks import TaskError, is_ours
 from hotloop.tasks.errors import first_problem
 from hotloop.tasks.formats.files import read_bytes
 
@@ -235,7 +235,7 @@ def _read_single(name: str, folder: Path) -> EntrantRun:
     result = _load(Result, folder / "result.json")
     defaults = json.loads(json.dumps(Options().stated()))
     chosen = {key: value for key, value in result.settings.items() if value != defaults.get(key)}
-    task = result.task if result.task in suite_names() else "TASK"  # a result does not say where its task lies
+    task = result.task if is_ours(result.task) else "TASK"  # a result does not say where its task lies
     return EntrantRun(
         name=name,
         agent="hotloop",

@@ -1,0 +1,1 @@
+"""What serving a model takes: quantised weights, experts, caches and sampling."""

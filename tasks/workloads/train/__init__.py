@@ -1,0 +1,1 @@
+"""The blocks of models that people train, apart from attention."""
