@@ -79,6 +79,19 @@ def filled_in_a_loop(x):
     return out, *kept
 
 
+def quotients(*numbers):
+    return [
+        result
+        for n in numbers
+        for result in (n // 7, n % 7, n.div(7, rounding_mode="trunc"), n.fmod(7), n // 1, n % torch.tensor(4))
+    ]
+
+
+def quotients_of_positions(x):
+    behind = torch.arange(6, device=x.device)[:, None] - torch.arange(40, device=x.device)
+    return *quotients(behind, 3 - behind.abs()), behind.abs() // 3 * 2**30, x.masked_fill(behind % 3 == 1, 0.0)
+
+
 CASES = {
     "filled_in_a_loop": (filled_in_a_loop, X),
     "rolled_then_gathered": (lambda x, at: x.roll(2, 1)[:, at], X, torch.tensor([0, 1, 2, -1])),
@@ -112,6 +125,33 @@ CASES = {
         lambda x, n: (x.log2().floor(), (10.0**n).log10().floor(), (n * n).sqrt().long(), (n * 49 / (n + 0)).floor()),
         POWERS,
         torch.arange(1.0, 11.0),
+    ),
+    "quotients": (quotients, torch.tensor([-(2**63), 1 - 2**63, -9, -7, -1, 0, 6, 7, 2**63 - 1]), IDS - 25_000),
+    "quotients_of_positions": (quotients_of_positions, X),
+    "powers_of_two": (
+        lambda x, n: (
+            2.0 ** (x * 9),
+            x.bfloat16().exp2(),
+            torch.tensor(2.0) ** x,
+            (2.0**n * 2.0**-n).long(),
+            n.exp2() > 0,
+        ),
+        X,
+        torch.arange(-127, 128),
+    ),
+    "signs": (lambda x, n: (x.sign(), x.log().sign(), (x.bfloat16() * 3 - 1).sign(), (n - 25_000).sign()), X, IDS),
+    "arithmetic_on_bools": (
+        lambda x, y: (
+            (x > 0) ^ (y > 0) ^ (x > y),
+            torch.logical_xor(x.relu(), y.relu()),
+            (x > 0) * (y > 0) + (x > y),
+            torch.maximum(x > 0, torch.minimum(y > 0, x > y)),
+            x.log().isfinite(),
+            x.masked_fill(torch.ones(6, 40).tril(2) == 0, 3.0),
+            x.masked_fill(~torch.ones(6, 40, dtype=torch.bool).triu(), 3.0),
+        ),
+        X,
+        Y,
     ),
     "extreme_deviations": (lambda x: ((x * 1e30).std(1) * 1e-30, (x * 1e-30).std(0) * 1e30, *torch.std_mean(x, 1)), X),
     "constant_scans": (
@@ -193,6 +233,27 @@ def run_case(name, *inputs):
 def test_a_cast_leaves_a_remainder_that_gives_the_value_back():
     high, low, _ = run_case("casts", torch.full((6, 40), 1.002))
     assert high.unique().item() == 1.75 and low.unique().item() == pytest.approx(0.003, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["quotients", "quotients_of_positions", "powers_of_two", "signs", "arithmetic_on_bools"]
+)
+def test_the_ops_of_masks_and_scores_are_all_lowered(name):
+    assert not trace_of(name).lowered.fallback_ops
+
+
+def test_other_divisors_and_bases_stay_calls():
+    trace = compiler.trace(Function(lambda x, n: (n // -3, n % n, x.fmod(2), 10.0**x)), [X, IDS])
+    assert len(trace.lowered.fallback_ops) == 4
+
+
+def test_exp2_is_exact_at_whole_numbers():
+    assert run_case("powers_of_two")[3].tolist() == [1] * 255
+
+
+def test_mending_the_nans_of_a_softmax_rounds_no_scores():
+    trace = compiler.trace(Function(lambda x: (x / 3).softmax(-1).nan_to_num()), [X.bfloat16()])
+    assert "div_rn" not in trace.ir and "bfloat" not in trace.ir
 
 
 def test_log2_is_exact_at_powers_of_two():

@@ -153,7 +153,9 @@ def test_random_moves_keep_the_values(name):
     assert_means(program, program)
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "mish", "sin", "cos"])
+@pytest.mark.parametrize(
+    "name", ["exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "mish", "sin", "cos"]
+)
 def test_functions_are_within_a_few_ulps_everywhere(name):
     everywhere = torch.arange(-(2**31), 2**31, 8191).int().view(torch.float32)
     x = torch.cat(

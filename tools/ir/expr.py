@@ -14,7 +14,7 @@ INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
-_UNARY = "neg invert abs floor ceil sqrt rsqrt exp expm1 log log2 log1p sin cos tanh erf sigmoid mish float int"
+_UNARY = "neg invert abs floor ceil sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid mish float int"
 # By dtype, the operation that gives the value which a tensor of it would hold: the nearest float, or the low 32 bits.
 NARROWING = {"f16": "half", "bf16": "bfloat", "i32": "int32"}
 ARITY = {

@@ -15,6 +15,7 @@ from hotloop.tools.ir.expr import (
     Const,
     Expr,
     Load,
+    Number,
     Op,
     Size,
     Var,
@@ -77,6 +78,8 @@ def magnitude(expr: Expr, extents: Extents) -> float:
     """A bound on an integer that is made of indices, also by choosing or multiplying. Anything else counts as 0."""
     if is_index(expr):
         return max(map(abs, bounds(expr, extents)))
+    if is_digit(expr):
+        return magnitude(expr.args[expr.name == "mod"], extents)
     if not isinstance(expr, Op) or expr.name not in ("add", "sub", "mul", "neg", "abs", "max", "min", "where"):
         return 0
     parts = [magnitude(arg, extents) for arg in expr.args]
@@ -247,7 +250,13 @@ def _fold(node: Expr, extents: Extents) -> Expr:
             return Const(holds.pop()) if len(holds) == 1 else node
         if low == high or low > 0 or high < 0:
             return Const((low == 0) == (node.name == "eq"))
+    elif node.name in (*_COMPARISONS, "eq", "ne") and isinstance(last, Const) and (choice := _choice(first, last)):
+        condition, *values = choice  # as in ones.tril() == 0
+        holds_if = (Const(getattr(operator, node.name)(value, last.value)) for value in values)
+        return _fold(where(condition, *holds_if), extents)
     elif node.name == "where":
+        if {*node.args[1:]} == {TRUE, FALSE} and not isinstance(first, Const):
+            return first if last == FALSE else op("invert", first)
         return where(*node.args)
     elif node.name in ("and", "or"):
         neutral, decisive = (TRUE, FALSE) if node.name == "and" else (FALSE, TRUE)
@@ -265,6 +274,14 @@ def _fold(node: Expr, extents: Extents) -> Expr:
     elif node.name == "float" and isinstance(first, Const):
         return Const(float(first.value))
     return linear(node, extents).expr() if is_index(node) else node
+
+
+def _choice(expr: Expr, other: Const) -> tuple[Expr, Number, Number] | None:
+    """If it chooses between two constants. They and the other must be 0 or 1, which compare alike in every dtype."""
+    match expr:
+        case Op("where", (condition, Const(yes), Const(no))) if {yes, no, other.value} <= {0, 1}:
+            return condition, yes, no
+    return None
 
 
 def inside(index: Iterable[Expr], shape: Sequence[int | Expr], extents: Extents | None = None) -> tuple[Expr, ...]:

@@ -1,5 +1,6 @@
 """Walks an exported graph and lowers each op by its rule. An op without one stays a call to PyTorch."""
 
+import math
 import operator
 import re
 from contextlib import suppress
@@ -335,12 +336,22 @@ def _exact_nodes(graph: Graph) -> set[Node]:
 
 def _is_step(node: Node, name: str) -> bool:
     example = node.meta.get("val")
-    if node.target is operator.getitem:
+    if node.target is operator.getitem or _checks_softmax(node, name):
         return False
     if isinstance(example, tuple | list):
         return any(_is_discrete(user.meta.get("val")) and user.users for user in node.users)
     stepped = not {name, name.partition(".")[0]}.isdisjoint(_STEP_OPS.split()) or bool(node.kwargs.get("rounding_mode"))
     return stepped or (_is_discrete(example) and "_like" not in name)
+
+
+def _checks_softmax(node: Node, name: str) -> bool:
+    """Whether it asks if a softmax is finite, as nan_to_num does. Short of float16's overflow, no rounding decides."""
+    if not (name == "isnan.default" or (name == "eq.Scalar" and node.args[1] in (math.inf, -math.inf))):
+        return False
+    source = node.all_input_nodes[0]
+    if source.target is torch.ops.aten._to_copy.default:
+        source = source.all_input_nodes[0]
+    return source.target is torch.ops.aten.softmax.int and source.meta["val"].dtype != torch.float16
 
 
 def _is_discrete(example: Any) -> bool:

@@ -1,13 +1,14 @@
 """Elementwise ops."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from hotloop.tools.ir.expr import Const, Expr, Index, Number, op, where
+from hotloop.tools.ir.expr import Const, Expr, Index, Number, lift, op, where
 from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, narrowed, rule
 
@@ -78,7 +79,17 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "elu": (1, _elu),
     "softplus": (1, _softplus),
 }
-RULES.update({name: partial(_elementwise, formula, count) for name, (count, formula) in _FORMULAS.items()})
+_ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
+
+
+def _by_formula(name: str, b: Builder, *args: Any) -> Value:
+    if b.dtype == "bool" and name in _ON_BOOLS and all(alpha == 1 for alpha in args[2:]):
+        return _logical(_ON_BOOLS[name], b, *args[:2])
+    count, formula = _FORMULAS[name]
+    return _elementwise(formula, count, b, *args)
+
+
+RULES.update({name: partial(_by_formula, name) for name in _FORMULAS})
 
 
 @rule("clamp", "hardtanh")
@@ -118,6 +129,60 @@ def _pow(b: Builder, x: Value, exponent: float) -> Value:
     return _elementwise(power, 1, b, x, exponent)
 
 
+@rule("exp2")
+def _exp2(b: Builder, x: Value) -> Value:
+    def keeping_subnormals(exponent: Expr) -> Expr:
+        """A GPU flushes them, and a quantiser may divide by 2 ** -127."""
+        tiny = op("lt", exponent, -126.0)
+        return op("exp2", exponent + where(tiny, 64.0, 0.0)) * where(tiny, 2.0**-64, 1.0)
+
+    return _elementwise(keeping_subnormals if b.exact else partial(op, "exp2"), 1, b, x)
+
+
+@rule("pow.Scalar", "pow.Tensor_Tensor")
+def _power_of_two(b: Builder, base: Operand, exponent: Value) -> Value:
+    """With another base, the rounding of exponent * log2(base) would cost many ulps."""
+    if b.dtype not in FLOATS or _number(b, base) != 2:
+        raise Unsupported
+    return _exp2(b, exponent if exponent.dtype in FLOATS and exponent.rank else exponent.cast(b.dtype))
+
+
+def _number(b: Builder, operand: Operand) -> Any:
+    """The number, also if a constant tensor holds it. Otherwise None."""
+    element = b.element(operand) if isinstance(operand, Value) else lift(operand)
+    return element.value if isinstance(element, Const) else None
+
+
+def _truncated(x: Expr, divisor: int) -> Expr:
+    return where(op("lt", x, 0), (x + (divisor - 1)) // divisor, x // divisor)
+
+
+def _divide_integers(formula: Callable[[Expr, int], Expr], b: Builder, x: Operand, y: Operand) -> Value:
+    """By a positive constant, so that an index stays an index. Twice the divisor must fit in 32 bits."""
+    divisor = _number(b, y)
+    if b.dtype in FLOATS or type(divisor) is not int or not 0 < divisor < 2**30:
+        raise Unsupported
+    return _elementwise(formula, 1, b, _held(x, b.dtype), divisor)
+
+
+@rule("div.Tensor_mode", "div.Scalar_mode")
+def _divide(b: Builder, x: Operand, y: Operand, rounding: str | None) -> Value:
+    if rounding is None:
+        return _by_formula("div.Tensor", b, x, y)
+    return _divide_integers(operator.floordiv if rounding == "floor" else _truncated, b, x, y)
+
+
+RULES["remainder"] = partial(_divide_integers, operator.mod)
+RULES["fmod"] = partial(_divide_integers, lambda x, divisor: x - _truncated(x, divisor) * divisor)
+
+
+@rule("sign")
+def _sign(b: Builder, x: Value) -> Value:
+    """It is 0 for NaN."""
+    low, zero, high = (constant(number, b.dtype) for number in (-1, 0, 1))
+    return _elementwise(lambda a: where(op("gt", a, zero), high, where(op("lt", a, zero), low, zero)), 1, b, x)
+
+
 def _compare(name: str, b: Builder, x: Value, y: Operand) -> Value:
     """Both sides are first cast to their common dtype, in which -10000.0 may be -9984."""
     common = DTYPES[torch.result_type(*map(_like, (x, y)))]
@@ -144,6 +209,7 @@ RULES.update({name: partial(_rounded, name) for name in ("floor", "ceil")})
 RULES.update({name: partial(_compare, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")})
 for _kind in ("logical", "bitwise"):
     RULES.update({f"{_kind}_{name}": partial(_logical, name) for name in ("and", "or")})
+    RULES[f"{_kind}_xor"] = partial(_logical, "ne")
     RULES[f"{_kind}_not"] = partial(_logical, "invert")
 
 

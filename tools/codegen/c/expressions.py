@@ -18,7 +18,8 @@ C_TYPES = {
     **{"i64": "int64_t", "i32": "int32_t", "i16": "int16_t", "i8": "int8_t", "u8": "uint8_t"},
 }
 COSTLY = frozenset(
-    {"exp", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish", "sqrt", "sqrt_rn", "rsqrt"}
+    {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish"}
+    | {"sqrt", "sqrt_rn", "rsqrt"}
 )
 _KINDS = ("_Bool", "int64_t", "float", "double")  # what values compute in, narrowest first
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

@@ -117,6 +117,14 @@ HL_INLINE float hl_exp(float x) {
     return hl_where(x < -104.0f, 0.0f, hl_where(x > 89.0f, __builtin_inff(), y));
 }
 
+/* The nearest whole power is split off exactly, so whole arguments give exact results. */
+HL_INLINE float hl_exp2(float x) {
+    const float magic = 0x1.8p23f + 254, rounded = x + magic;
+    const uint32_t n = hl_bits(rounded);
+    const float y = hl_exp((x - (rounded - magic)) * 0.693147181f) * hl_float(n >> 1 << 23);
+    return hl_where(x < -151.0f, 0.0f, hl_where(x > 129.0f, __builtin_inff(), y * hl_float((n - (n >> 1)) << 23)));
+}
+
 HL_INLINE float hl_expm1(float x) {
     uint32_t n;
     const float q = hl_exp_parts(x, 126, &n), scale = hl_float(n << 23);

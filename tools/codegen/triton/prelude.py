@@ -17,7 +17,7 @@ def floor_mod(a, b):
     return (a % b + b) % b
 
 def floor_div(a, b):
-    return (a - floor_mod(a, b)) // b
+    return tl.where(a % b < 0, a // b - 1, a // b)
 
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
@@ -55,7 +55,7 @@ def split_halves(x, axis: tl.constexpr):
     high = scaled.to(tl.float16)
     return high, (scaled - high.to(tl.float32)).to(tl.float16), unit
 '''
-_CALLS = {"floor_div": "floor_mod", "split_halves": "binade"}
+_CALLS = {"split_halves": "binade"}
 
 
 def jit_functions(source: str) -> dict[str, str]:
