@@ -26,6 +26,7 @@ from hotloop.tools.ir.text import show
 from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable, export
 from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
+from hotloop.tools.moves.attention import SDPA
 from hotloop.tools.moves.library import CONVOLUTION, EINSUM
 from hotloop.tools.schedules import cpu, gpu_strategies
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
@@ -182,7 +183,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
     start, program, moves = trace.start(library), script.program, script.moves
     module = c.generate(program, target) if target.device == "cpu" else megakernel.generate(program)
     module = _MODULES.setdefault(module.source, module)
-    chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection((EINSUM, CONVOLUTION))
+    chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection((EINSUM, CONVOLUTION, SDPA))
     return Built(
         recipe=Recipe(tuple(map(str, moves)), library),
         ir=show(program),

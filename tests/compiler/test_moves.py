@@ -34,6 +34,7 @@ PROGRAMS = {
     "transposed_conv": (lambda x, w: F.conv_transpose1d(x, w, stride=2, padding=1).mean(2), (2, 2, 3), (2, 3, 3)),
     "scan": (lambda x: x.flip(1).cumsum(1).flip(1)[:, 1:].argmax(1), (3, 11)),
     "masked_matmul": (lambda x, w: (x @ w).tril(1).exp(), (5, 9), (9, 6)),
+    "attention": (lambda q, k, bias: (q @ k.mT / 2 + bias).softmax(-1) @ k, (2, 3, 4), (2, 5, 4), (3, 5)),
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
 }
@@ -57,6 +58,8 @@ def walk(name, seed):
         first = ["Fuse", "Skip"]
     if name in ("summed_matmul", "pooled_conv") and seed % 4 == 3:
         first = ["Library", *first]
+    if name == "attention" and seed % 2:
+        first = ["Attention", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "decode":
@@ -153,6 +156,7 @@ REFUSALS = [
     ("matmul", "Fuse('y'); Skip('mm_dot')", "under a mask"),
     ("matmul", "Accumulate('y')", "a library's matrix product"),
     ("matmul", "Fuse('y'); Library('mm_dot')", "alone in its nest"),
+    ("matmul", "Attention('mm_dot')", "neither operand of mm_dot is a softmax"),
     ("matmul", "Splice('y')", "not written in parts"),
     ("matmul", "Absorb('y', 'mm_dot')", "must be a reduction"),
     ("summed_matmul", "Absorb('sum_sum', 'linear_dot')", "one element of linear_dot"),

@@ -89,6 +89,11 @@ class Call:
         return hash(self._text)
 
 
+def as_strided(tensor: str, shape: Iterable[object], strides: Iterable[int], start: int) -> Code:
+    moved = f", {{0}}.storage_offset() + {start}" if start else ""
+    return Code(f"{{0}}.as_strided({list(shape)}, {list(strides)}{moved})", (tensor,))
+
+
 def _tensors(operands: Iterable[Operand]) -> Iterator[str]:
     for operand in operands:
         if isinstance(operand, str):

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.capture.program import arithmetic
-from hotloop.tools.ir.call import ASSUMPTION, DEVICE, Call, Code, Operand
+from hotloop.tools.ir.call import ASSUMPTION, DEVICE, Call, Code, Operand, as_strided
 from hotloop.tools.ir.expr import Load, Op, Var
 from hotloop.tools.ir.index import is_index, linear, offset
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest
@@ -193,7 +193,7 @@ class Calls:
         if root is node:
             return name
         start = example.storage_offset() - whole.storage_offset()
-        return _as_strided(name, example.shape, example.stride(), start)
+        return as_strided(name, example.shape, example.stride(), start)
 
     def _strided_view(self, value: Value) -> Code | None:
         """A value that is a view of a stored tensor, so that a call can take it without a copy."""
@@ -208,7 +208,7 @@ class Calls:
         if form is None or not all(isinstance(atom, Var) and stride > 0 for atom, stride in form.terms.items()):
             return None
         strides = [form.terms.get(axis, 0) if isinstance(axis, Var) else 1 for axis in index]
-        return _as_strided(load.name, value.shape, strides, form.constant)
+        return as_strided(load.name, value.shape, strides, form.constant)
 
 
 def op_name(target: Any) -> str:
@@ -246,11 +246,6 @@ def _commas(operands: Sequence[Operand]) -> Code:
 def _layout(value: Value) -> tuple[Operand, Operand]:
     """Its shape and its dtype."""
     return tuple(map(size_operand, value.shape)), Code(f"torch.{TORCH_DTYPES[value.dtype]}")
-
-
-def _as_strided(tensor: str, shape: Iterable[object], strides: Iterable[int], start: int) -> Code:
-    moved = f", {{0}}.storage_offset() + {start}" if start else ""
-    return Code(f"{{0}}.as_strided({list(shape)}, {list(strides)}{moved})", (tensor,))
 
 
 def _examples(nodes: list[Node]) -> list[Tensor]:

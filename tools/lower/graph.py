@@ -268,7 +268,10 @@ class _Lowering:
             raise Unsupported
         declared = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
         args = (*node.args, *(node.kwargs.get(each.name, each.default_value) for each in declared))
-        result = rule(b, *map_arg(args, self.values.__getitem__))
+        given: Any = map_arg(args, self.values.__getitem__)
+        if narrow := _widened_operands(node):
+            given = tuple(replace(value, dtype=narrow) for value in given)
+        result = rule(b, *given)
         parts = result if isinstance(result, tuple | list) else [result]
         wanted = [user.args[1] for user in node.users if user.target is operator.getitem] or [0]
         for place in wanted:
@@ -318,6 +321,22 @@ class _Lowering:
                 self.b.write(name, value)
             else:
                 self.b.steps.append(Call((name,), "aten.copy_.default", (name, new)))
+
+
+def _widened_operands(node: Node) -> str | None:
+    """The 16-bit dtype that both operands of a product were just cast from, as baddbmm's are. It holds them whole."""
+
+    def before(operand: Any) -> Any:
+        while getattr(operand.target, "is_view", False) or operand.target is torch.ops.aten.clone.default:
+            operand = operand.args[0]
+        cast = operand.target is torch.ops.aten._to_copy.default and operand.meta["val"].dtype == example.dtype
+        return operand.args[0].meta["val"].dtype if cast else None
+
+    example = node.meta["val"]
+    if node.target not in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default) or example.dtype != torch.float32:
+        return None
+    left, right = map(before, node.args)
+    return DTYPES[left] if left == right and left in (torch.float16, torch.bfloat16) else None
 
 
 def _exact_nodes(graph: Graph) -> set[Node]:

@@ -1,6 +1,7 @@
 """Moves: frozen values that list where they apply, and return a new program or refuse with a reason."""
 
 from hotloop.tools.moves.algebra import Distribute, Factor, Skip
+from hotloop.tools.moves.attention import Attention
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.contraction import Pack, Tensorize
 from hotloop.tools.moves.fusion import Fission, Fuse, Inline, Recompute
@@ -13,6 +14,7 @@ from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 __all__ = [
     "Absorb",
     "Accumulate",
+    "Attention",
     "Distribute",
     "Factor",
     "Fission",
