@@ -194,7 +194,7 @@ def test_a_first_timing_is_neither_one_stall_nor_a_cold_host(monkeypatch, calls,
 )
 def test_a_race_counts_a_slow_host_however_long_the_call(us, launch_us, time_us):
     stage = SimpleNamespace(repeat=lambda *args: SimpleNamespace(launch_us=launch_us - 50))
-    side = kernel_race._Calls(stage, None, "kernel", replay=False)
+    side = kernel_race.Calls(stage, None, "kernel", replay=False)
     side.us, side.ran = [us] * 6, [SimpleNamespace(launch_us=launch_us)] * 6
     side.count_launches()
     assert side.us == [time_us] * 6

@@ -8,10 +8,12 @@ from hotloop.tools.judge.results import (
     CaseResult,
     JudgeError,
     NotEnoughMemory,
+    Raced,
     Strength,
     Timing,
     Verdict,
 )
+from hotloop.tools.judge.timing.rivals import Rival
 from hotloop.tools.judge.trial import Trial
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "Judge",
     "JudgeError",
     "NotEnoughMemory",
+    "Raced",
+    "Rival",
     "Strength",
     "Timing",
     "Trial",

@@ -27,7 +27,7 @@ _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
 _PLENTY_FREE = 0.75  # of the memory: enough for a task with tensors a tenth of its size
 # The relative RMS error that each arithmetic explains. They are generous: to drop a baseline is to flatter a kernel.
-_FLOAT32, _TF32, _HALF = 1e-4, 3e-3, 3e-2
+_FLOAT32, _TF32, HALF = 1e-4, 3e-3, 3e-2
 _WORSE_THAN_EAGER = 16
 
 
@@ -234,7 +234,7 @@ class Bench:
     def _explained_error(self, variant: str, cudnn: bool) -> float:
         dtypes = {slot.torch_dtype for slot in self.stage.signature.slots}
         if AUTOCAST in variant or dtypes & {torch.float16, torch.bfloat16}:
-            return _HALF
+            return HALF
         return _TF32 if cudnn or (self.device == "cuda" and self.terms.precision != "match") else _FLOAT32
 
     def _constancy(self) -> tuple[bool, tuple[str, ...]]:

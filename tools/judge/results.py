@@ -131,6 +131,20 @@ class Verdict(Report):
         return self.accepted and interval is not None and interval[0] > CLEAR_GAIN
 
 
+class Raced(Report):
+    """One side of a race among many."""
+
+    outcome: Literal["right", "inaccurate", "wrong", "failed"] = "right"
+    reason: str = ""
+    us: float | None = None  # the median
+    error: float | None = None  # of a rival: relative RMS against float64
+    extra_bytes: int | None = None  # the GPU memory that one call takes, beyond its outputs
+
+    @property
+    def counts(self) -> bool:
+        return self.outcome in ("right", "inaccurate")
+
+
 class Strength(Report):
     """Faults seeded into an accepted kernel, by whether this task's cases caught them."""
 

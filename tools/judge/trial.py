@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,6 +24,7 @@ from hotloop.tools.judge.results import (
     Effort,
     JudgeError,
     Outcome,
+    Raced,
     Rejected,
     Strength,
     Timing,
@@ -32,6 +33,7 @@ from hotloop.tools.judge.results import (
 )
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.kernel_race import check_limit, race_kernel
+from hotloop.tools.judge.timing.rivals import Invited, Rival, invite, race_all
 from hotloop.tools.judge.worker.messages import Form, Watching
 from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.target import Target
@@ -131,6 +133,16 @@ class Trial(AbstractContextManager["Trial"]):
                     return kernel.ask(Counters, "read_counters")
         except Rejected as rejected:
             return Counters(failure=rejected.reason)
+
+    def invite(self, rivals: Sequence[Rival]) -> list[Invited]:
+        """Starts to compile them, for `race_beside`."""
+        return invite(self._bench, rivals, self._timeout_s)
+
+    def race_beside(self, source: str | None, rivals: Sequence[Invited]) -> dict[str, Raced]:
+        """Times a trusted kernel that has been judged, if there is one, in turn with the baselines and the rivals."""
+        self._bench.revive()
+        with self._kernel(source, trusted=True, fresh=False) if source else nullcontext() as kernel:
+            return race_all(self._bench, kernel, rivals)
 
     def enter_own_kernel(self, source: str) -> None:
         """The user's kernel joins the baselines, if it is right."""

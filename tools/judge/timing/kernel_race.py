@@ -26,7 +26,7 @@ _LAUNCH_US = 200.0  # the most that starting from an idle device adds
 _CALL_SLACK_US = {"cuda": 300.0, "cpu": 1000.0}
 
 
-class _Calls:
+class Calls:
     """What one worker reported in a race, a call a round."""
 
     def __init__(self, stage: Stage, remote: Remote, variant: str, replay: bool) -> None:
@@ -59,9 +59,9 @@ def race_kernel(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
     return _timing(device, ours, theirs, bench.baselines, trusted)
 
 
-def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> tuple[_Calls, _Calls]:
+def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, trusted: bool) -> tuple[Calls, Calls]:
     stage, oracle, drain, replay = bench.stage, bench.oracle, not trusted, bench.terms.cuda_graphs
-    ours, theirs = _Calls(stage, kernel, "kernel", replay), _Calls(stage, rival, bench.baselines.fastest, replay)
+    ours, theirs = Calls(stage, kernel, "kernel", replay), Calls(stage, rival, bench.baselines.fastest, replay)
     if stage.device == "cuda" and stage.resident_bytes > stage.memory_bytes / 2:
         oracle.forget(keep_own=False)
     stage.fill(case := fresh_case(secrets.randbits(31)))
@@ -104,7 +104,7 @@ def _take_turns(bench: Bench, kernel: Remote, rival: Remote, effort: Effort, tru
     return ours, theirs
 
 
-def _slowdown(device: str, theirs: _Calls, baselines: Baselines, trusted: bool) -> float:
+def _slowdown(device: str, theirs: Calls, baselines: Baselines, trusted: bool) -> float:
     """Beyond what drift explains. It is not credited: a stranger's kernel could cause it on its rival's turn."""
     if trusted and device == "cpu":  # whose speed drifts by far more, and for both sides
         return 1.0
@@ -126,7 +126,7 @@ def _check(
         raise Rejected("wrong", result.note)
 
 
-def _timing(device: str, ours: _Calls, theirs: _Calls, baselines: Baselines, trusted: bool) -> Timing:
+def _timing(device: str, ours: Calls, theirs: Calls, baselines: Baselines, trusted: bool) -> Timing:
     own_clock, slowdown = None, _slowdown(device, theirs, baselines, trusted)
     rival_us = [us / slowdown for us in theirs.us]
     if not trusted:
