@@ -81,7 +81,7 @@ def expand(folder_or_suite: str | os.PathLike[str]) -> list[str]:
         if is_ours(spec) or os.path.isfile(_split(spec)[0]):
             return [spec]
         raise TaskError(f"{spec}: no such folder; our own ops are called {SUITE!r}, and our workloads {WORKLOADS!r}")
-    files = sorted((path for path in folder.rglob("*") if _is_visible(path.relative_to(folder))), key=_natural_order)
+    files = sorted((path for path in folder.rglob("*") if _is_visible(path.relative_to(folder))), key=natural_order)
     described = [path for path in files if path.suffix == ".json" and definitions.is_definition_file(path)]
     specs = [spec for path in described for spec in definitions.workload_specs(str(path))]
     homes = {path.parent for path in described}  # a reference.py or kernel.py lies beside a definition
@@ -130,7 +130,7 @@ def _is_visible(path: Path) -> bool:
     return not any(part.startswith((".", "__")) for part in path.parts)
 
 
-def _natural_order(path: Path) -> list[str | int]:
+def natural_order(path: Path | str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -89,7 +89,7 @@ def run_batch(
         dispatcher = ClusterDispatcher(work, lanes_per_gpu) if ray else _local(work, gpus, lanes_per_gpu)
         stack.enter_context(own_folder(folder))
         stack.enter_context(deferred_interrupt(interrupt))
-        journal = Journal(folder, options, info.agent)
+        journal = Journal(folder, options, info.agent, started)
         shared_by = 1 if info.budgets_per_task else len(jobs) or 1
         budgets = options.model_dump(include=set(BUDGETS), exclude_none=True)
         about = {
@@ -122,7 +122,7 @@ def run_batch(
 
 
 def options_for(agent: Agent, options: Options) -> Options:
-    """Only our own search has a memory, a planner and a critic."""
+    """Only the agent "hotloop" has a memory, and models that plan and forecast."""
     if agent == "hotloop":
         return options
     if agent == "plain" and not options.model:
@@ -162,29 +162,26 @@ def _share(options: Options, tasks: int, started: float, left: int, lanes: int) 
     return options.model_copy(update=shares)
 
 
-class _Finished(BaseModel):
+class Finished(BaseModel):
     version: Literal[1] = 1
     key: str
     budgets: dict[str, float | None]
     result: Result
+    wall_s: float | None = None  # since the line before it, or since its call began: all lines add up to the batch's
 
 
 class Journal:
     """One line for each finished job, written by one process. The last line for a job stands, so none counts twice."""
 
-    def __init__(self, folder: Path, options: Options, agent: Agent) -> None:
+    def __init__(self, folder: Path, options: Options, agent: Agent, started: float) -> None:
         self._path = folder / "journal.jsonl"
         self._budgets = {name: getattr(options, name) for name in BUDGETS}
-        self._entries: dict[str, _Finished] = {}
+        self._last = started
         self.starting_memory = _claim(folder / "batch.json", options, agent)
         with self._path.open("a+b") as file:
             file.seek(0)
-            whole = 0
-            for number, line in enumerate(file, 1):
-                if line.endswith(b"\n"):
-                    self._read(line, number)
-                    whole += len(line)
-            file.truncate(whole)  # a kill may have cut the last line short
+            file.truncate(file.read().rfind(b"\n") + 1)  # a kill may have cut the last line short
+        self._entries = {entry.key: entry for entry in read_journal(folder)}
 
     def result(self, job: Job) -> Result | None:
         entry = self._entries.get(job.key)
@@ -202,17 +199,21 @@ class Journal:
         return entry.result.stop_reason not in BUDGETS or entry.budgets == self._budgets
 
     def record(self, job: Job, result: Result) -> None:
-        entry = _Finished(key=job.key, budgets=self._budgets, result=result)
+        before, self._last = self._last, time.monotonic()
+        entry = Finished(key=job.key, budgets=self._budgets, result=result, wall_s=round(self._last - before, 3))
         append(self._path, entry.model_dump_json().encode() + b"\n", sync=True)
         self._entries[job.key] = entry
 
-    def _read(self, line: bytes, number: int) -> None:
+
+def read_journal(folder: Path) -> Iterator[Finished]:
+    """Its whole lines, in order. The batch may be running, or may have been killed."""
+    path = folder / "journal.jsonl"
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
-            entry = _Finished.model_validate_json(line)
+            yield Finished.model_validate_json(line)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
-            raise TaskError(f"{self._path}, line {number}: {problem}. Delete the line to run its task again") from None
-        self._entries[entry.key] = entry
+            raise TaskError(f"{path}, line {number}: {problem}. Delete the line to run its task again") from None
 
 
 def _claim(path: Path, options: Options, agent: Agent) -> str | None:

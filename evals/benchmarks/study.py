@@ -2,6 +2,7 @@
 
 python -m hotloop.evals.benchmarks.study sample KERNELBENCH DIR    the fixed random tasks, also with odd sizes
 python -m hotloop.evals.benchmarks.study autotune CERTIFICATE...   races certified kernels against max-autotune as well
+python -m hotloop.evals.benchmarks.study rows BATCH_DIR            a CSV of the tasks so far, and each level's means
 python -m hotloop.evals.benchmarks.study plot RESULTS_CSV          an SVG of every task's speedup
 """
 
@@ -10,14 +11,24 @@ import csv
 import json
 import math
 import random
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby
 from pathlib import Path
 
+from hotloop.agents.search.result import Result
+from hotloop.evals.batch.driver import read_journal
+from hotloop.evals.batch.reports import as_csv, score
 from hotloop.evals.benchmarks.resize import made_odd
+from hotloop.tasks.load import natural_order
 
 _SEED = 0
+_COLUMNS = (
+    *("task", "status", "speedup", "low", "high", "speedup_compile", "speedup_eager", "baseline", "baseline_us"),
+    *("time_us", "strategy", "algebraic", "seconds", "wall_s"),
+)
 _WIDTH, _HEIGHT, _MARGIN = 440, 260, 40
 
 
@@ -47,6 +58,35 @@ def autotune(paths: Sequence[Path]) -> Iterator[dict[str, object]]:
                 verdict = trial.measure(Path(certificate.kernel).read_text(encoding="utf-8"), trusted=True)
                 times = {entry.name: entry.median_us or entry.dropped for entry in trial.baselines.entries}
             yield {"task": certificate.task.name, "outcome": verdict.outcome, "kernel": verdict.median_us, **times}
+
+
+def finished(folder: Path) -> list[tuple[Result, float]]:
+    """Each task that ran to its end, and its part of the batch's wall time, earlier tries included."""
+    results, wall_s = {}, defaultdict[str, float](float)
+    for entry in read_journal(folder):
+        wall_s[entry.result.task] += entry.wall_s or 0.0
+        if entry.result.stop_reason != "interrupted":
+            results[entry.result.task] = entry.result
+    return [(results[name], wall_s[name]) for name in sorted(results, key=natural_order)]
+
+
+def rows(tasks: Sequence[tuple[Result, float]]) -> str:
+    """`seconds` is from a task's start to its end, while others were in flight too."""
+    table = []
+    for result, wall_s in tasks:
+        low, high = result.speedup_interval or (None, None)
+        more = {"low": low, "high": high, "baseline_us": result.baselines_us.get(result.baseline or "")}
+        row = result.model_dump() | more | {"wall_s": wall_s}
+        table.append({name: float(f"{cell:.4g}") if isinstance(cell, float) else cell for name, cell in row.items()})
+    return as_csv(_COLUMNS, table).replace("\r\n", "\n")
+
+
+def means(tasks: Sequence[tuple[Result, float]]) -> Iterator[str]:
+    for level, group in groupby(tasks, key=lambda task: task[0].task.rpartition("/")[0]):
+        results, walls_s = zip(*group, strict=True)
+        scores = score(results)
+        figures = [f"{name} {value:.3f}" for name, value in scores.items() if name.startswith("geomean") and value]
+        yield f"{level}: {scores['counts']}, {', '.join(figures)}, {sum(walls_s) / len(results):.2f} s a task"
 
 
 def plot(path: Path) -> str:
@@ -80,12 +120,16 @@ def plot(path: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=("sample", "autotune", "plot"))
+    parser.add_argument("part", choices=("sample", "autotune", "rows", "plot"))
     parser.add_argument("paths", nargs="+", type=Path)
     options = parser.parse_args()
     if options.part == "autotune":
         for row in autotune(options.paths):
             print(json.dumps(row), flush=True)
+    elif options.part == "rows":
+        tasks = finished(options.paths[0])
+        print(rows(tasks), end="")
+        print(*means(tasks), sep="\n", file=sys.stderr)
     elif options.part == "plot":
         print(plot(options.paths[0]))
     elif len(options.paths) == 2:

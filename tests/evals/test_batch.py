@@ -1,4 +1,6 @@
+import csv
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from hotloop.agents.search.options import Options
 from hotloop.evals.batch import dispatch, driver
 from hotloop.evals.batch.driver import run_batch
 from hotloop.evals.batch.jobs import list_jobs
+from hotloop.evals.benchmarks import study
 from hotloop.tasks import TaskError
 
 
@@ -140,3 +143,24 @@ def test_every_task_asks_in_one_call_and_only_those_with_a_reply_go_on(suite):
     (suite.tasks / "b.reply.md").write_text("a plan")
     assert [row["stop_reason"] for row in suite.run().values()] == ["awaiting_replies", "finished"]
     assert [len(suite.starts(name)) for name in "ab"] == [1, 2]
+
+
+def test_a_batch_that_was_cut_off_gives_its_rows_and_resumes_from_its_journal_alone(suite, tmp_path):
+    suite.write(**{"1_a": "slow", "2_b": "dies", "10_c": "slow"})
+    suite.run()
+    journal = (suite.out / "journal.jsonl").read_bytes()
+    (moved := tmp_path / "elsewhere").mkdir()
+    shutil.copy(suite.out / "batch.json", moved)
+    (moved / "journal.jsonl").write_bytes(journal[:-20])
+
+    def rows():
+        return list(csv.DictReader(study.rows(study.finished(moved)).splitlines()))
+
+    assert [(row["task"], row["speedup"]) for row in rows()] == [("suite/1_a", "2.0"), ("suite/10_c", "2.0")]
+    first_s = sum(float(row["wall_s"]) for row in rows())
+    assert 0.6 <= first_s <= suite.summary["seconds"] + 0.01
+    suite.out = moved
+    suite.run()
+    assert [len(suite.starts(name)) for name in ("1_a", "2_b", "10_c")] == [1, 2, 1]
+    assert [row["status"] for row in rows()] == ["improved", "failed", "improved"]
+    assert f"geomean {4 ** (1 / 3):.3f}" in next(study.means(study.finished(moved)))
