@@ -153,6 +153,7 @@ def search(
     control: Control | None = None,
     own_kernel: str | None = None,
     whole_baselines: bool = False,
+    space: Callable[[TaskRun], TaskSpace] = TaskSpace,
 ) -> Result:
     """Resumes the folder's unfinished run of this task with these options, or starts one.
 
@@ -171,7 +172,7 @@ def search(
             stack.enter_context(prepare(run, whole_baselines))
         except Stopped:
             return _unprepared(run, graph.resumed)
-        return graph.search(TaskSpace(run))
+        return graph.search(space(run))
 
 
 def run_folder(task: Task, options: Options, bench: Workbench, own_kernel: str | None = None) -> Path:

@@ -17,7 +17,8 @@ from hotloop.tasks.formats.bundle import read_program
 from hotloop.tasks.formats.files import read_bytes
 from hotloop.tasks.suites import suite_source
 
-Agent = Literal["hotloop", "plain", "kernels"]  # our search; the generate-and-retry control; another tool's kernels
+# Our search; the generate-and-retry control; another tool's kernels; our search, then a race beside libraries.
+Agent = Literal["hotloop", "plain", "kernels", "raced"]
 
 _PROBLEM = re.compile(r"level(\d+)/(\d+)_")
 

@@ -85,6 +85,10 @@ def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
             return plain_loop(task, options, bench, folder, started)
         if agent == "kernels":
             return judge_submission(task, options, bench, folder, started, order["kernel"])
+        if agent == "raced":
+            from hotloop.evals.benchmarks.workloads.space import RacedSpace
+
+            return search(task, options, bench, folder, started=started, space=RacedSpace)
         return search(task, options, bench, folder, started=started)
     except StorageError:
         raise
