@@ -20,6 +20,7 @@ from hotloop.tools.judge import Rival
 
 Forward = Callable[..., Any]
 Writer = Callable[[Any, ModuleType, list[Tensor]], Forward]  # from the model, the task's globals and its inputs
+Written = dict[str, tuple[Writer, tuple[str, ...]]]  # a task's rivals by name, and how each is run
 
 EAGER, COMPILE = ("eager",), ("compile",)
 _WARM_UP_ROWS = 16
@@ -49,29 +50,35 @@ def _cudnn_attention(model: Any, task: ModuleType, inputs: list[Tensor]) -> Forw
     return _warmed(forward, inputs)
 
 
-def _flex_documents(model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
+def _flex(small_tiles: bool, visible: Callable[..., Tensor], q: Tensor, batch: int | None, **promises: bool) -> Forward:
+    """With its block mask, and with its own tiles or those that suit plain Triton best on an H100."""
+    block, length = 64 if small_tiles else 128, q.shape[2]
+    mask = create_block_mask(visible, batch, None, length, length, q.device, BLOCK_SIZE=block)
+    options: Any = promises | ({"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3} if small_tiles else {})
+    return partial(flex_attention, block_mask=mask, kernel_options=options)
+
+
+def _flex_documents(small_tiles: bool, model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
     document = inputs[3].int()
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (document[batch, query] == document[batch, key]) & (query >= key)
 
-    mask = create_block_mask(visible, task.BATCH, None, task.SEQ, task.SEQ, document.device)
-    return lambda q, k, v, _: flex_attention(q, k, v, block_mask=mask)
+    attend = _flex(small_tiles, visible, inputs[0], task.BATCH)
+    return lambda q, k, v, _: attend(q, k, v)
 
 
-def _flex_sinks(model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
-    mask = create_block_mask(lambda b, h, query, key: query >= key, None, None, task.SEQ, task.SEQ, inputs[0].device)
-    promises: Any = {"ROWS_GUARANTEED_SAFE": True}
+def _flex_sinks(small_tiles: bool, model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
+    attend = _flex(small_tiles, lambda b, h, query, key: query >= key, inputs[0], None, ROWS_GUARANTEED_SAFE=True)
 
     def forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        wanted = AuxRequest(lse=True)
-        mixed, more = flex_attention(q, k, v, block_mask=mask, kernel_options=promises, return_aux=wanted)
+        mixed, more = attend(q, k, v, return_aux=AuxRequest(lse=True))
         return (mixed * torch.sigmoid(more.lse - model.sinks[:, None])[..., None]).to(q.dtype)
 
     return forward
 
 
-def _flex_capped_window(model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
+def _flex_capped_window(small_tiles: bool, model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
     window = task.WINDOW
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -80,8 +87,8 @@ def _flex_capped_window(model: Any, task: ModuleType, inputs: list[Tensor]) -> F
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return 50 * torch.tanh(score * (1 / 50))
 
-    mask = create_block_mask(visible, None, None, task.SEQ, task.SEQ, inputs[0].device)
-    return lambda q, k, v: flex_attention(q, k, v, capped, mask)
+    attend = _flex(small_tiles, visible, inputs[0], None)
+    return lambda q, k, v: attend(q, k, v, capped)
 
 
 def _sdpa_pair_bias(backend: SDPBackend, model: Any, task: ModuleType, inputs: list[Tensor]) -> Forward:
@@ -158,17 +165,21 @@ def _liger_swiglu(model: Any, liger: Any) -> Forward:
     return lambda x: model.down(liger.liger_swiglu(model.gate(x), model.up(x)))
 
 
-def _by_backend(write: Callable[..., Forward], variants: tuple[str, ...]) -> dict[str, tuple[Writer, tuple[str, ...]]]:
+def _by_tiles(write: Callable[..., Forward]) -> Written:
+    return {"flex": (partial(write, False), COMPILE), "flex-64": (partial(write, True), COMPILE)}
+
+
+def _by_backend(write: Callable[..., Forward], variants: tuple[str, ...]) -> Written:
     backends = {"sdpa-cudnn": SDPBackend.CUDNN_ATTENTION, "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION}
     return {name: (partial(write, backend), variants) for name, backend in backends.items()}
 
 
-RIVALS: dict[str, dict[str, tuple[Writer, tuple[str, ...]]]] = {
+RIVALS: dict[str, Written] = {
     "attention/causal_gqa": {"cudnn": (_cudnn_attention, EAGER)},
-    "attention/packed_documents": {"flex": (_flex_documents, COMPILE)},
+    "attention/packed_documents": _by_tiles(_flex_documents),
     "attention/pair_bias": _by_backend(_sdpa_pair_bias, EAGER + COMPILE),
-    "attention/sinks": {"flex": (_flex_sinks, COMPILE)},
-    "attention/softcap_window": {"flex": (_flex_capped_window, COMPILE)},
+    "attention/sinks": _by_tiles(_flex_sinks),
+    "attention/softcap_window": _by_tiles(_flex_capped_window),
     "attention/swin_window": _by_backend(_sdpa_windows, EAGER),
     "serve/fp8_block_linear": {"scaled_mm": (_scaled_mm, EAGER)},
     "serve/int4_linear": {"tinygemm": (_tinygemm, EAGER)},
@@ -180,7 +191,7 @@ RIVALS: dict[str, dict[str, tuple[Writer, tuple[str, ...]]]] = {
 }
 
 
-def _written_for(task: Task) -> dict[str, tuple[Writer, tuple[str, ...]]]:
+def _written_for(task: Task) -> Written:
     return RIVALS.get(task.name.partition("/")[2], {}) if is_ours(task.name) else {}
 
 

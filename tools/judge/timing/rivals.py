@@ -11,7 +11,7 @@ from statistics import median
 
 from hotloop.tasks import Task
 from hotloop.tools.judge.bench import HALF, Bench
-from hotloop.tools.judge.results import Raced, Rejected
+from hotloop.tools.judge.results import NotEnoughMemory, Raced, Rejected
 from hotloop.tools.judge.timing.kernel_race import Calls
 from hotloop.tools.judge.timing.race import Side, race
 from hotloop.tools.judge.worker.remote import Remote
@@ -72,6 +72,7 @@ def race_all(bench: Bench, kernel: Remote | None, invited: Sequence[Invited]) ->
                 each.ready.result()
                 entrants[name] = Calls(stage, each.remote, variant, bench.terms.cuda_graphs)
             except Rejected as rejected:
+                _require_memory(bench, rejected)
                 found[name] = Raced(outcome="failed", reason=rejected.reason)
     if kernel:
         entrants[OURS] = Calls(stage, kernel, "kernel", bench.terms.cuda_graphs)
@@ -97,13 +98,15 @@ def _race(bench: Bench, entrants: dict[str, Calls]) -> dict[str, Raced]:
         try:
             entrants[name].run(oracle.own, drain=False)
         except Rejected as rejected:
+            _require_memory(bench, rejected)
             raise _Failed(name, rejected.reason) from None
         return entrants[name].ran[-1].us
 
     for name, calls in entrants.items():
-        oracle.expected(oracle.own)
+        if is_rival := calls.remote.outputs == "rival":  # the others have been judged
+            oracle.expected(oracle.own)
         timed(name)
-        found[name] = _accuracy(bench, calls) if calls.remote.outputs == "rival" else Raced()
+        found[name] = _accuracy(bench, calls) if is_rival else Raced()
         calls.us.clear()
     bench.workers.settle()
     race([Side(partial(timed, name), calls.us) for name, calls in entrants.items()], bench.device, _ROUNDS)
@@ -114,6 +117,12 @@ def _race(bench: Bench, entrants: dict[str, Calls]) -> dict[str, Raced]:
         extra_bytes = None if peak_bytes is None else max(0, peak_bytes - output_bytes)
         found[name] = found[name].model_copy(update={"us": median(calls.us), "extra_bytes": extra_bytes})
     return found
+
+
+def _require_memory(bench: Bench, rejected: Rejected) -> None:
+    """To drop a rival that another process crowded out would flatter the kernel."""
+    if rejected.outcome == "memory" and bench.lock.shared():
+        raise NotEnoughMemory(f"{bench.task.name}: not enough memory for the race: {rejected.reason}")
 
 
 def _accuracy(bench: Bench, calls: Calls) -> Raced:
