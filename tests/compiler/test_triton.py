@@ -96,6 +96,20 @@ def test_split_precision_has_float32_accuracy_at_any_magnitude(rows, columns, in
     assert relative_error(interpreter.run(built.source, [x, w])[0], x.double() @ w.double()) < 5e-7
 
 
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("size", [260, 20], ids=["packed", "in registers"])
+@pytest.mark.parametrize(("arithmetic", "limit"), [("f16x3", 5e-7), ("f16", 5e-4)])
+def test_split_precision_overflows_only_where_float32_does(arithmetic, limit, size, transposed, interpreter):
+    """The decays of a state-space model, exp(cumsum(a)), reach the top of float32's range and beyond."""
+    x, w = draw((size, 40), (40, size))
+    built = build(torch.matmul, [x, w], arithmetic=arithmetic, block_k=32, transposed=transposed)
+    for left, right in [(x * 3e37, w * 0.01), (x * 0.01, w * 3e37)]:
+        assert relative_error(interpreter.run(built.source, [left, right])[0], left.double() @ right.double()) < limit
+    x[1, 2], w[35, 3] = math.inf, -math.inf
+    (result,) = interpreter.run(built.source, [x, w])
+    torch.testing.assert_close(result, x @ w, atol=40 * limit, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(("arithmetic", "limit"), [("f16x3", 5e-7), ("f16", 5e-4)])
 def test_an_image_that_does_not_suit_the_guessed_scale_is_packed_again(arithmetic, limit, interpreter):
     x, w = draw((4, 8, 23, 23), (8, 8, 3, 3))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, dotted, is_pair
 from hotloop.tools.ir.expr import Expr, Load, Var, op, where
@@ -78,9 +79,7 @@ class Pack(Move):
         stmts = [product]
         if units := [unit for _, unit in packed if unit]:
             raw = packer.declare(f"{stmt.name}_scaled", "f32", program.buffers[stmt.name].shape)
-            value: Expr = Load(raw, stmt.index)
-            for unit in units:
-                value = value * unit
+            value = Load(raw, stmt.index) * reduce(Expr.__mul__, units)  # one unit alone could overflow it
             when = tuple(condition for condition in stmt.when if condition.variables.isdisjoint(nest.carried(stmt)))
             rescale = Stmt(stmt.targets, stmt.index, (value,), stmt.loops - nest.carried(stmt), when=when)
             stmts = [replace(product, targets=(raw,)), rescale]
@@ -136,7 +135,9 @@ class _Packer:
         )
 
         def writes(scaled: Expr, *when: Expr) -> Iterator[Stmt]:
-            values = (op("half", scaled), scaled - op("half", scaled))
+            # An infinity goes in the low part, which meets only the other operand's high part and so keeps its sign.
+            high = op("half", op("min", op("max", scaled, -2 * _TOP), 2 * _TOP) if len(halves) > 1 else scaled)
+            values = (high, scaled - high)
             return (_assign(name, here, part, *when) for name, part in zip(halves, values, strict=False))
 
         size = op("abs", value)

@@ -46,7 +46,8 @@ class Dot:
         for key, frame in zip(keys, frames, strict=True):
             self._ready[key] = self._ready.get(key) or self._operand(tiles, key[0], frame, key[1:])
         (a, a_unit), (b, b_unit) = (self._ready[key] for key in keys)
-        units = "".join(f" * {unit}" for unit in (a_unit, b_unit) if unit)
+        # The units are multiplied first. A large one alone could overflow a result that the other brings back.
+        units = f" * ({a_unit} * {b_unit})" if a_unit and b_unit else f" * {a_unit}{b_unit}" * bool(a_unit or b_unit)
         if self.format != "f16x3" and not units:
             precision = {"f32": ', input_precision="ieee"', "tf32": ', input_precision="tf32"'}.get(self.format, "")
             return f"tl.dot({', '.join([a[0], b[0], *([total] if total else [])])}{precision})"
@@ -78,9 +79,8 @@ class Dot:
         narrow = all(tiles.program.buffers[load.name].dtype == "f16" for load in operand.loads)
         if native == "f16" and not (narrow and self.format == "f16"):
             high, low, unit = (tiles.name(f"{stem}_{part}") for part in ("hi", "lo", "unit"))
-            tiles.line(
-                f"{high}, {low}, {unit} = {tiles.helper('split_halves')}({value.code}, {frame.index(self.depth)})"
-            )
+            arguments = f"{value.code}, {frame.index(self.depth)}, {self.format == 'f16x3'}"
+            tiles.line(f"{high}, {low}, {unit} = {tiles.helper('split_halves')}({arguments})")
             return [high, low] if self.format == "f16x3" else [high], unit
         if native in _DTYPES:
             value = replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})")

@@ -48,11 +48,12 @@ def binade(x):
     """The largest power of two not above |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
-def split_halves(x, axis: tl.constexpr):
+def split_halves(x, axis: tl.constexpr, both: tl.constexpr = True):
     """x = (high + low) * unit, where unit is a power of two that suits each line along the axis to float16."""
-    unit = tl.maximum(binade(tl.max(tl.abs(x), axis, keep_dims=True)), 2.0**-110) * 2.0**-14
+    unit = tl.clamp(binade(tl.max(tl.abs(x), axis, keep_dims=True)), 2.0**-110, 2.0**127) * 2.0**-14
     scaled = x * (1.0 / unit)
-    high = scaled.to(tl.float16)
+    # An infinity goes in the low part, which meets only the other operand's high part and so keeps its sign.
+    high = (tl.clamp(scaled, -32768.0, 32768.0) if both else scaled).to(tl.float16)
     return high, (scaled - high.to(tl.float32)).to(tl.float16), unit
 '''
 _CALLS = {"split_halves": "binade"}
