@@ -134,7 +134,7 @@ class Tiles:
 
     def condition(self, conditions: Iterable[Expr]) -> Expr:
         """All of them that are in doubt, with those on fewer lanes joined first."""
-        doubtful = (condition for condition in conditions if condition not in self.assumed)
+        doubtful = _tightest([condition for condition in conditions if condition not in self.assumed])
         return all_of(sorted(doubtful, key=lambda condition: self.dims_of(self.nest.loops_of(condition))))
 
     def value(self, expr: Expr, frame: Frame | None = None) -> TileValue:
@@ -195,6 +195,8 @@ class Tiles:
         first = expr.args[0]
         if expr.name == "checked":
             return self.value(first, frame)
+        if expr.name == "where" and self._is_padding(*expr.args):
+            return self.value(expr.args[1], frame)
         values = [self.value(arg, frame) for arg in expr.args]
         if isinstance(first, Const) and not any(arg.variables or arg.loads for arg in expr.args):
             dtype = {bool: "int1", int: "int64", float: "float32"}[type(first.value)]
@@ -219,6 +221,12 @@ class Tiles:
         if (self._uses[expr] > 1 and not is_index(expr)) or len(code) > _LONG_CODE:
             return self.assign("ok" if expr.name in ("and", "lt", "ge") else "t", result)
         return result
+
+    def _is_padding(self, condition: Expr, load: Expr, fill: Expr) -> bool:
+        """Whether a choice only gives the zero that the load's own mask does."""
+        if not (isinstance(load, Load) and load.name not in self.nest.writers and fill == Const(0.0)):
+            return False
+        return condition == all_of(inside(load.index, self.program.buffers[load.name].actual_shape, self.nest.extents))
 
     def _overflows(self, expr: Op) -> bool:
         """Whether arithmetic on loop counters, which have 32 bits, may need more."""
@@ -287,6 +295,17 @@ class Tiles:
             groups[dims] = groups.get(dims, Linear({})) + Linear({atom: factor})
         ordered = sorted(groups, key=lambda dims: [frame.index(dim) for dim in dims])
         return [groups[dims].expr() for dims in ordered if groups[dims] != Linear({})]
+
+
+def _tightest(conditions: Sequence[Expr]) -> list[Expr]:
+    """Without i < 9 beside i < 8. A mask that may change within a vector makes Triton access its elements singly."""
+    limits = {
+        each: (each.args[0], each.args[1].value)
+        for each in conditions
+        if isinstance(each, Op) and each.name == "lt" and isinstance(each.args[1], Const)
+    }
+    loose = {each for each, (at, end) in limits.items() if any(at == a and e < end for a, e in limits.values())}
+    return [each for each in conditions if each not in loose]
 
 
 def _may_be_negative(expr: Expr) -> bool:
