@@ -25,7 +25,15 @@ def decode(x, w, cache, position):
     return cache.sum(0)
 
 
+def rotary(x, r):
+    y = F.rms_norm(x + r, (6,))
+    return torch.cat([-y[:, 3:], y[:, :3]], 1) * y, x + r
+
+
 PROGRAMS = {
+    "rotary": (rotary, (5, 6), (5, 6)),
+    "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=2).amax(1), (1, 2, 5, 3), (2, 1, 3, 2)),
+    "biased_conv": (lambda x, w, b: F.conv2d(x.exp(), w, b).relu(), (2, 2, 3, 4), (3, 2, 2, 2), (3,)),
     "softmax": (lambda x: (x * x + x.sin() + 1).softmax(1), (3, 9)),
     "layer_norm": (lambda x: F.layer_norm(x, (6,)).amax(0), (3, 5, 6)),
     "matmul": (lambda x, w: (x @ w).relu(), (4, 9), (9, 3)),
@@ -44,7 +52,7 @@ OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost 
 
 @cache
 def start(name):
-    return lowered(*PROGRAMS[name], library=name == "residual")
+    return lowered(*PROGRAMS[name], library=name in ("residual", "biased_conv"))
 
 
 @cache
@@ -62,6 +70,12 @@ def walk(name, seed):
         first = ["Attention", *first]
     if name == "residual":
         first = ["Accumulate", *first]
+    if name == "rotary":
+        first = ["Splice", "ShareLoads", "FuseSibling", *first, "FuseSibling"]
+    if name == "depthwise":
+        first = [*["Fuse"] * (seed % 2), "Copy", "Layout", "Jam"]
+    if name == "biased_conv":
+        first = ["SplitBias", "Layout", "Layout", *first]
     if name == "decode":
         first = chance.choices(["Inline", "Inline", "Absorb", "Splice", "InPlace", "Fuse"], k=8)
     for kind in [*first, *chance.choices(late, k=12), "Persist"]:
@@ -125,6 +139,16 @@ def test_sites_are_the_legal_places():
 
 
 REFUSALS = [
+    ("matmul", "FuseSibling('y', 'x')", "must both read x"),
+    ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),
+    ("matmul", "Layout('x', (1, 0))", "not a temporary"),
+    ("matmul", "Layout('mm_dot', (0, 0))", "each of the 2 dimensions"),
+    ("residual", "Layout('linear', (2, 1, 0))", "needs linear as it lies"),
+    ("matmul", "Copy('y', 'x')", "must read x"),
+    ("matmul", "Jam('mm_dot', 'k', 'm', 2)", "must keep k and reduce m"),
+    ("matmul", "Jam('y', 'i', 'j', 2)", "plain reduction"),
+    ("matmul", "ShareLoads('y')", "does not choose"),
+    ("residual", "SplitBias('linear')", "library's convolution"),
     ("matmul", "Split('mm_dot', 'k', 9)", "below that"),
     ("matmul", "Split('nothing', 'k', 2)", "no statement writes nothing"),
     ("matmul", "Fuse('y'); Merge('y', ('n', 'k'))", "only some"),

@@ -126,10 +126,22 @@ def _laid_out(call: Call, code: str, buffer: Buffer) -> str:
     """A kernel takes a bare pointer, and a trace is not sure of a call's strides, nor for every op of its dtype."""
     if buffer.dtype == ANY:
         return code
+    if call.allocates and (layout := _channels_last(buffer)):
+        return f"{code}.contiguous(memory_format=torch.{layout})"
     if not buffer.contiguous:
         return f"{_allocation(buffer)}.copy_({code})"
     sure = call.allocates or call.op in (*_FUNCTIONS, "aten._unsafe_view.default")
     return code + f".to(torch.{TORCH_DTYPES[buffer.dtype]})" * (not sure) + ".contiguous()"
+
+
+def _channels_last(buffer: Buffer) -> str | None:
+    """torch's name for its layout, if it has that one."""
+    layout = {4: "channels_last", 5: "channels_last_3d"}.get(len(buffer.shape))
+    if not layout or buffer.contiguous:
+        return None
+    batch, channels, *pixels = buffer.shape
+    first, *middle, last = Buffer.dense(buffer.dtype, (batch, *pixels, channels)).strides
+    return layout if buffer.strides == (first, last, *middle) else None
 
 
 def load(source: str, folder: Path) -> Any:

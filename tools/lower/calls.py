@@ -195,7 +195,7 @@ class Calls:
         start = example.storage_offset() - whole.storage_offset()
         return as_strided(name, example.shape, example.stride(), start)
 
-    def _strided_view(self, value: Value) -> Code | None:
+    def _strided_view(self, value: Value) -> Code | str | None:
         """A value that is a view of a stored tensor, so that a call can take it without a copy."""
         index, loops = self.b.axes(value.shape)
         load, extents = value.at(index), Nest(loops, ()).extents
@@ -203,6 +203,8 @@ class Calls:
             return None
         if varies(value.shape) or self.b.buffers[load.name].varying:
             return None
+        if (load.index, self.b.buffers[load.name].shape) == (index, value.shape):
+            return load.name
         position = offset(load, self.b.buffers[load.name].strides, extents)
         form = linear(position, extents) if is_index(position) else None
         if form is None or not all(isinstance(atom, Var) and stride > 0 for atom, stride in form.terms.items()):

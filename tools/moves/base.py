@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ast
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from hotloop.tools.ir.expr import ZERO, Load, Var
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.expr import ZERO, Expr, Index, Load, Var, variables
+from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,13 @@ def is_whole(program: Program, nest: Nest) -> bool:
     """Whether a nest is one plain assignment to every element of a tensor."""
     stmt = nest.stmts[0]
     return len(nest.stmts) == 1 and not (stmt.reducer or stmt.when) and covers(program, nest, stmt.store)
+
+
+def elementwise(name: str, buffer: Buffer, element: Callable[[Index], Expr]) -> Nest:
+    """A nest that assigns every element of a tensor."""
+    loops = tuple(Loop(f"i{place}", size) for place, size in enumerate(buffer.shape) if size > 1)
+    index = tuple(Var(f"i{place}") if size > 1 else ZERO for place, size in enumerate(buffer.shape))
+    return Nest(loops, (Stmt((name,), index, (element(index),), variables(index)),)).simplified()
 
 
 def covers(program: Program, nest: Nest, access: Load) -> bool:

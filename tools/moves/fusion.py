@@ -42,13 +42,17 @@ class Fuse(Move):
                     raise Illegal(f"{load.name} is written in several places, so its readers must wait for all")
                 if load.name in producer.writers and _may_leave(program, consumer, stmt, load):
                     raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
-        fused = check(align(producer, consumer))
-        between = program.position(producer) + 1, program.position(consumer)
-        if _independent(program, consumer, *between) and not program.writers([ASSERTION], *between):
-            return program.swap(consumer).swap(producer, fused)
-        if _independent(program, producer, *between):
-            return program.swap(producer).swap(consumer, fused)
-        raise Illegal(f"a step between {producer.stmts[0].name} and {self.at} must stay between them")
+        return joined(program, producer, consumer, check(align(producer, consumer)))
+
+
+def joined(program: Program, first: Nest, second: Nest, both: Nest) -> Program:
+    """With one nest for two, in the place of whichever the other can move to."""
+    between = program.position(first) + 1, program.position(second)
+    if _independent(program, second, *between) and not program.writers([ASSERTION], *between):
+        return program.swap(second).swap(first, both)
+    if _independent(program, first, *between):
+        return program.swap(first).swap(second, both)
+    raise Illegal(f"a step between {first.stmts[0].name} and {second.stmts[0].name} must stay between them")
 
 
 def _may_leave(program: Program, nest: Nest, stmt: Stmt, load: Load) -> bool:

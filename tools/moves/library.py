@@ -1,6 +1,7 @@
 """Moves that give a contraction to the libraries behind PyTorch."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from string import ascii_letters
 
@@ -12,7 +13,7 @@ from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
 from hotloop.tools.ir.program import FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import size_operand
-from hotloop.tools.moves.base import Move, covers, is_whole, require_fixed_sizes, require_untiled
+from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
 
 EINSUM, CONVOLUTION = "aten.einsum.default", "aten.convolution.default"
 
@@ -92,6 +93,30 @@ def _convolution(program: Program, parts: Contraction, target: str) -> tuple[Cal
         return None
     settings: tuple[Operand, ...] = (*zip(*geometry, strict=True), False, (0,) * len(sizes), groups)
     return Call((target,), CONVOLUTION, (image.name, weight.name, None, *settings)), [batch, filters, *sizes]
+
+
+@dataclass(frozen=True)
+class SplitBias(Move):
+    """y = convolution(x, w, b)  ->  t = convolution(x, w); y[n, c, h] = t[n, c, h] + b[c], which can then fuse
+
+    PyTorch adds the bias to cuDNN's result in a pass of its own.
+    """
+
+    def apply(self, program: Program) -> Program:
+        call = next(iter(program.writers([self.at])), None)
+        biased = isinstance(call, Call) and call.op == CONVOLUTION and program.written_once(self.at)
+        if not (biased and isinstance(call, Call) and isinstance(bias := call.arguments[2], str)):
+            raise Illegal(f"{self.at} is not the result of a library's convolution with a stored bias")
+        buffer, name = program.buffers[self.at], fresh(f"{self.at}_dot", program.buffers)
+        if not buffer.floating:
+            raise Illegal(f"kernels do not compute in {buffer.dtype}")
+        bare = replace(call, targets=(name,), arguments=(*call.arguments[:2], None, *call.arguments[3:]))
+        adding = elementwise(self.at, buffer, lambda index: Load(name, index) + Load(bias, index[1:2]))
+        return program.swap(call, bare, adding, buffers={name: buffer})
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return map(cls, sorted(nest.reads))
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from hotloop.tools.ir.canonical import renamed
-from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, all_of, rewrite, substitute, variables, where
+from hotloop.tools.ir.expr import Expr, Load, Op, Var, all_of, rewrite, substitute, variables, where
 from hotloop.tools.ir.index import bounds, inside, linear, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
-from hotloop.tools.moves.base import Move, covers, is_whole, require_fixed_sizes, require_untiled
+from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,14 @@ class Splice(Move):
         passed = program.position(parts[0]), program.position(parts[-1]) + 1
         if program.readers([name], *passed) or program.writers(sources, *passed):
             raise Illegal(f"{self.at} is read, or what it is made from is overwritten, between its parts")
-        loops = tuple(Loop(f"i{place}", size) for place, size in enumerate(buffer.shape) if size > 1)
-        index = tuple(Var(f"i{place}") if size > 1 else ZERO for place, size in enumerate(buffer.shape))
-        value = _part(parts[-1], index)[1]
-        for nest in reversed(parts[:-1]):
-            value = where(*_part(nest, index), value)
-        whole = Nest(loops, (Stmt((name,), index, (value,), variables(index)),)).simplified()
+
+        def element(index: tuple[Expr, ...]) -> Expr:
+            value = _part(parts[-1], index)[1]
+            for nest in reversed(parts[:-1]):
+                value = where(*_part(nest, index), value)
+            return value
+
+        whole = elementwise(name, buffer, element)
         for nest in parts[:-1]:
             program = program.swap(nest)
         return program.swap(parts[-1], check(whole))

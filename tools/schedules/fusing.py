@@ -3,12 +3,15 @@
 from collections.abc import Callable
 
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Nest
-from hotloop.tools.moves import Fuse, Inline, Online
+from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.moves import Fuse, FuseSibling, Inline, Online, ShareLoads, Splice
 from hotloop.tools.moves.fusion import producer_of
+from hotloop.tools.moves.siblings import sibling_of
+from hotloop.tools.schedules.bands import accesses
 from hotloop.tools.schedules.script import Script
 
 MAX_STATEMENTS = 32  # a longer nest saves little more traffic, and its time to build and compile grows as its square
+_MOST_PARTS = 4  # each element of a spliced tensor computes them all
 
 # Given the script before a fusion, the script after it, and the label of the consumer: keep it?
 Accept = Callable[[Script, Script, str], bool]
@@ -29,6 +32,32 @@ def drop_copies(script: Script) -> Script:
     return script
 
 
+def splice_shuffles(script: Script, may_inline_into: Callable[[Nest], bool]) -> Script:
+    """A `cat` that only rearranges one tensor, as a rotary embedding's does, becomes a choice between loads.
+
+    No nest can make an element where another is read, so that tensor is computed again at each load if that is cheap.
+    """
+    for name in dict.fromkeys(nest.stmts[0].name for nest in script.program.nests):
+        program = script.program
+        parts = [step for step in program.writers([name]) if isinstance(step, Nest) and step.reads]
+        sources = {max(sorted(part.reads), key=lambda each: program.buffers[each].nbytes) for part in parts}
+        if not (1 < len(parts) <= _MOST_PARTS and len(sources) == 1 and (spliced := script.attempt(Splice(name)))):
+            continue
+        script, (source,) = spliced.attempt(ShareLoads(name)) or spliced, sources
+        for tensor in (name, source):
+            readers = script.program.readers([tensor])
+            takers = all(isinstance(step, Nest) and may_inline_into(step) for step in readers)
+            if takers and (tensor == name or _is_light(script.program, tensor)):
+                script = script.attempt(Inline(tensor)) or script
+    return script
+
+
+def _is_light(program: Program, tensor: str) -> bool:
+    """Whether it is made from hardly more bytes than it has."""
+    uses = (use for step in program.writers([tensor]) if isinstance(step, Nest) for use in accesses(program, step))
+    return sum(use.nbytes for use in uses if not use.writes) <= 1.25 * program.buffers[tensor].nbytes
+
+
 def make_online(script: Script) -> Script:
     """Softmax sums and variances take one pass over their input."""
     for at in script.labels:
@@ -44,6 +73,20 @@ def fuse_forward(script: Script, accept: Accept) -> Script:
         fused = join(script, at)
         if fused and accept(script, fused, at):
             script = fused
+    return script
+
+
+def fuse_siblings(script: Script, accept: Accept) -> Script:
+    """Offers each nest to an earlier one that reads the same large tensor, as a residual sum and its norm do."""
+    for at in script.labels:
+        program, nest = script.program, script.nest(at)
+        uses = accesses(program, nest)
+        for use in (use for use in uses if not use.writes and use.nbytes * 4 >= uses[0].nbytes):
+            sibling = sibling_of(program, nest, use.load.name)
+            short = sibling and len(sibling.stmts) + len(nest.stmts) <= MAX_STATEMENTS
+            if short and (fused := script.attempt(FuseSibling(at, use.load.name))) and accept(script, fused, at):
+                script = fused
+                break
     return script
 
 

@@ -11,10 +11,20 @@ from hotloop.tools.moves import Accumulate, Distribute, Factor, Fission, Fuse, L
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import streaming, tensor_core
 from hotloop.tools.schedules.bands import Tiling, tile
-from hotloop.tools.schedules.fusing import drop_copies, fuse_forward, inline_cheap, join, make_online
+from hotloop.tools.schedules.fusing import (
+    drop_copies,
+    fuse_forward,
+    fuse_siblings,
+    inline_cheap,
+    join,
+    make_online,
+    splice_shuffles,
+)
+from hotloop.tools.schedules.layouts import keep_channels_last, split_biases
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.streaming import Streaming
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, Gemm, product_of, shape_of
+from hotloop.tools.schedules.windows import jam_windows
 from hotloop.tools.target import Target
 
 
@@ -46,7 +56,8 @@ class _Scheduler:
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
-        script = make_online(self.accumulate(drop_copies(self.call_libraries(script))))
+        script = keep_channels_last(split_biases(drop_copies(self.call_libraries(script))))
+        script = make_online(splice_shuffles(self.accumulate(script), _reads_once))
         if self.knobs.get("algebra"):
             script = _skip_masked(fuse_forward(_push_sums(script), self.accept))
         else:
@@ -55,7 +66,8 @@ class _Scheduler:
             script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
-        script = inline_cheap(script, lambda nest: not product_of(nest) and not _has_window(nest))
+        script = fuse_siblings(inline_cheap(script, _reads_once), self.accept_sibling)
+        script = jam_windows(script, self.streaming.jam)
         position = 0
         while position < len(script.program.steps):
             nest = script.program.steps[position]
@@ -139,6 +151,9 @@ class _Scheduler:
             return False
         return self.runs_well(after, at)
 
+    def accept_sibling(self, before: Script, after: Script, at: str) -> bool:
+        return not product_of(after.nest(at)) and self.accept(before, after, at)
+
     def runs_well(self, after: Script, at: str) -> bool:
         """Whether a nest can be tiled well, and with `try_fusions` also written as Triton, which is slow to learn."""
         nest = after.nest(at)
@@ -158,6 +173,10 @@ def _second_passes(program: Program, nest: Nest) -> list[str]:
     sources = [other for other in nests if len(other.writes & nest.reads) > 1]
     found = [stmt for other in sources if product_of(other) for stmt in other.stmts if stmt.name in nest.reads]
     return [stmt.name for stmt in found if not stmt.reducer]
+
+
+def _reads_once(nest: Nest) -> bool:
+    return not product_of(nest) and not _has_window(nest)
 
 
 def _has_window(nest: Nest) -> bool:

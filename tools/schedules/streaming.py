@@ -21,6 +21,7 @@ class Streaming:
     tile: int = 2048  # elements of a program's tile
     per_thread: int = 16
     reread: int = 0  # rows up to this long are read twice by one program, the second time from the L2 cache
+    jam: int = 1  # at most so many overlapping windows are computed from the same loads
 
 
 def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tiling:
@@ -30,6 +31,8 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tili
     parallel = tuple(axis for axis in axes if axis in nest.parallel)
     dense = [axis for use in sorted(heavy, key=lambda use: use.writes) if (axis := use.densest)]
     inner = classes(nest, (axis for axis in axes if axis not in parallel), nest.stmts)
+    jammed = [group for group in inner if _is_jammed(nest, group)]
+    inner = [group for group in inner if group not in jammed]
     windows = [group for group in inner if _is_window(nest, group, parallel, dense)]
     dense = [parallel[-1] if any(axis in group for group in windows) else axis for axis in dense]
 
@@ -52,7 +55,8 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tili
             # A large operand that the front axes share is read once from memory if they vary fastest.
             shared = any(use.nbytes > _CACHED and not any(map(use.stride, front)) for use in uses)
             bands += [Band(front), Band(back, lanes=lanes[group])][:: -1 if shared else 1]
-    bands += _window_bands(nest, windows)
+    bands += _window_bands(nest, windows, math.prod(map(nest.volume, jammed)))
+    bands += [Band(group, "unroll") for group in jammed]
 
     size = math.prod(lanes.values())
     warps = min(max(size // (32 * knobs.per_thread // (2 if windows else 1)), 1), 16 if size > 4096 else 8)
@@ -61,6 +65,13 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Streaming) -> Tili
     if any(all(group[0] not in nest.carried(stmt) for stmt in nest.stmts) for group in inner):
         return replace(tiling, efficient=False)
     return _balanced(nest, tiling, target, knobs, heavy)
+
+
+def _is_jammed(nest: Nest, group: Axes) -> bool:
+    """Whether it is the axis along which `Jam` has put results side by side."""
+    stmt = next(stmt for stmt in nest.stmts if group[0] in stmt.loops)
+    chooses = len(stmt.reads) == nest.volume(group) and stmt.reads <= nest.writes
+    return chooses and not stmt.reducer and not any(group[0] in load.variables for load in stmt.loads)
 
 
 def _is_window(nest: Nest, group: Axes, parallel: Axes, dense: Sequence[str]) -> bool:
@@ -76,8 +87,8 @@ def _wants_tree(nest: Nest, group: Axes) -> bool:
     return nest.volume(group) > _UNROLLED and nest.volume(nest.extents) <= 4 * _ALONE
 
 
-def _window_bands(nest: Nest, windows: Sequence[Axes]) -> list[Band]:
-    bands, unrolled = [], 1
+def _window_bands(nest: Nest, windows: Sequence[Axes], unrolled: int) -> list[Band]:
+    bands = []
     for axis in reversed([axis for group in windows for axis in group]):
         unrolled *= nest.extents[axis]
         bands.append(Band((axis,), "unroll" if unrolled <= _UNROLLED else "serial"))

@@ -1,0 +1,140 @@
+"""Kernels that are bound by memory make few passes, and keep the layout that they are given."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import SMALL_GPU, Function, draw, lowered, triton_mismatch
+from torch import nn
+
+from hotloop.tools import compiler
+from hotloop.tools.codegen.triton.build import compile_kernels
+from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.text import parse
+from hotloop.tools.moves import FuseSibling
+from hotloop.tools.target import H100
+
+
+def checked(interpreter, module, inputs, target=SMALL_GPU, **knobs):
+    module = module if isinstance(module, nn.Module) else Function(module)
+    built = compiler.build(compiler.trace(module, inputs), target, knobs)
+    assert triton_mismatch(interpreter, built, module, inputs) is None
+    return built
+
+
+def channels_last(*shape):
+    return draw(shape)[0].movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def blanks(*shapes):
+    return [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, r: (F.rms_norm(x + r, (24,)), x + r),
+        lambda x, r: (x + r, F.layer_norm(x + r, (24,))),
+        lambda x, r: (F.group_norm(x * r, 3), x * r),
+        lambda x, r: (x.amax(2), (x * r).sum(2)),
+    ],
+)
+def test_results_that_read_the_same_tensors_share_one_pass(function, interpreter):
+    built = checked(interpreter, function, draw((5, 9, 24), (5, 9, 24)))
+    assert built.features["kernels"] == built.source.count("tl.load(x_ptr") == 1
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        (slice(0, 4), slice(4, 8)),
+        (slice(0, 4), slice(0, 8)),
+        (slice(0, 8), slice(2, 6)),
+        (slice(0, 4), slice(1, 5)),
+    ],
+)
+def test_nests_over_different_parts_of_a_tensor_are_not_siblings(parts):
+    program, _ = lowered(lambda x: (x[parts[0]].exp(), x[parts[1]].sin()), (8, 3))
+    with pytest.raises(Illegal, match="different parts"):
+        FuseSibling("y2", "x").apply(program)
+
+
+def halves(y, cos, sin):
+    low, high = y.chunk(2, -1)
+    return y * cos + torch.cat((-high, low), -1) * sin
+
+
+def halves_last(y, cos, sin):
+    (low, high), cos, sin = y.chunk(2, -1), cos[:, :8], sin[:, :8]
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
+
+
+def pairs(y, cos, sin):
+    return y * cos + torch.stack((-y[..., 1::2], y[..., ::2]), -1).flatten(-2) * sin
+
+
+@pytest.mark.parametrize("rotate", [halves, halves_last, pairs])
+def test_a_norm_and_its_rotary_embedding_are_one_pass(rotate, interpreter):
+    def function(x, weight, cos, sin):
+        return rotate(F.rms_norm(x, (16,), weight).transpose(1, 2), cos, sin)
+
+    built = checked(interpreter, function, draw((2, 7, 3, 16), (16,), (7, 16), (7, 16)))
+    assert built.features["kernels"] == 1
+    assert built.source.count("tl.load(x_ptr") == 2 + (rotate is halves_last)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1))
+        self.head = nn.Conv2d(16, 8, 3, groups=2, bias=False)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(torch.cat([(x + self.body(x)).relu(), x], 1)).tanh()
+
+
+@pytest.mark.parametrize("library", [0, 1])
+def test_a_channels_last_network_keeps_its_layout(library, interpreter):
+    module = Residual().eval().to(memory_format=torch.channels_last)
+    built = checked(interpreter, module, [channels_last(2, 3, 13, 11)], library=library)
+    program = parse(built.ir)
+    images = [program.buffers[name] for name in program.stored if program.buffers[name].shape[-2:] == (6, 5)]
+    assert images and all(each.strides[-1] >= 8 for each in images)
+    assert built.source.count("memory_format=torch.channels_last") == 4 * library
+    assert ".contiguous()" not in built.source and "copy_(" not in built.source
+
+
+def test_a_library_convolution_leaves_its_bias_to_the_kernel_after_it(interpreter):
+    def function(x, w, b):
+        return F.max_pool2d(F.conv2d(x, w, b), 3, 1, 1) + F.avg_pool2d(F.conv2d(-x, w, b), 3, 1, 1)
+
+    built = checked(interpreter, function, draw((2, 3, 6, 7), (4, 3, 2, 2), (4,)), library=1)
+    assert built.source.count(", x1, None, ") == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (
+            lambda x, w: F.layer_norm(F.conv2d(x, w, padding=2, groups=12).permute(0, 2, 3, 1), (12,)),
+            [channels_last(2, 12, 11, 9), *draw((12, 1, 5, 5))],
+        ),
+        (lambda x, w: F.conv2d(x, w, stride=2, groups=3), draw((2, 3, 23, 35), (3, 1, 3, 3))),
+        (lambda x: F.max_pool2d(x - 9, 4, 1, 1), draw((2, 3, 14, 37))),
+        (lambda x: F.avg_pool2d(x, (3, 1), 1, (1, 0)), draw((2, 3, 13, 37))),
+    ],
+)
+def test_overlapping_windows_share_their_loads(function, inputs, interpreter):
+    built = checked(interpreter, function, inputs, jam=4)
+    assert any(move.startswith("Jam(") for move in built.recipe.moves)
+
+
+def test_a_causal_convolution_of_tokens_first_data_has_only_wide_accesses():
+    def function(x, w):
+        return F.silu(F.conv1d(x.mT, w, padding=3, groups=512)[..., :1024])
+
+    built = compiler.build(compiler.trace(Function(function), blanks((8, 1024, 512), (512, 1, 4))), H100, {})
+    *_, kernel = compile_kernels(built.unit(), H100).values()
+    accesses = [word for word in kernel.asm["ptx"].split() if word.startswith(("ld.global", "st.global"))]
+    assert accesses and all(".v4." in each for each in accesses)

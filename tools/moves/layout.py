@@ -1,0 +1,65 @@
+"""Moves that change how a tensor lies in memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.canonical import renamed
+from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
+from hotloop.tools.moves.base import Move, elementwise
+from hotloop.tools.moves.library import CONVOLUTION
+
+
+@dataclass(frozen=True)
+class Layout(Move):
+    """A temporary's dimensions lie in memory in this order, outermost first. (0, 2, 3, 1) is channels-last."""
+
+    order: tuple[int, ...]
+
+    def apply(self, program: Program) -> Program:
+        writers = program.writers([self.at])
+        if not writers or self.at in program.inputs or self.at in program.outputs:
+            raise Illegal(f"{self.at} is not a temporary, so its strides are fixed; copy it first")
+        buffer = program.buffers[self.at]
+        if sorted(self.order) != list(range(len(buffer.shape))):
+            raise Illegal(f"name each of the {len(buffer.shape)} dimensions of {self.at} once, counting from 0")
+        for step in (*writers, *program.readers([self.at])):
+            if isinstance(step, Call) and not _takes_any_strides(step, self.at):
+                raise Illegal(f"{step.op} needs {self.at} as it lies")
+        sizes = [buffer.shape[dim] for dim in self.order]
+        strides = tuple(math.prod(sizes[self.order.index(dim) + 1 :]) for dim in range(len(sizes)))
+        return program.swap(writers[0], writers[0], buffers={self.at: replace(buffer, strides=strides)})
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(name, tuple(reversed(range(len(stmt.index))))) for name, stmt in nest.writers.items())
+
+
+def _takes_any_strides(call: Call, tensor: str) -> bool:
+    """An argument that is written as a view of the tensor has its strides built in."""
+    return call.op == CONVOLUTION and call.tensors.count(tensor) == call.arguments.count(tensor)
+
+
+@dataclass(frozen=True)
+class Copy(Move):
+    """A nest reads a copy of `tensor`, which is made just before it and can then take another layout."""
+
+    tensor: str
+
+    def name(self, program: Program) -> str:
+        return fresh(f"{self.tensor}_copy", program.buffers)
+
+    def apply(self, program: Program) -> Program:
+        nest, _ = program.find(self.at)
+        if self.tensor not in nest.reads - nest.writes or nest.persist:
+            raise Illegal(f"{self.at} must read {self.tensor} from memory, in a kernel of its own")
+        name, buffer = self.name(program), program.buffers[self.tensor]
+        copy = elementwise(name, buffer, lambda index: Load(self.tensor, index))
+        buffers = {name: Buffer.dense(buffer.dtype, buffer.actual_shape)}
+        return program.swap(nest, copy, renamed(nest, {self.tensor: name}), buffers=buffers)
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
