@@ -21,6 +21,7 @@ from hotloop.tasks import dropout, results
 from hotloop.tasks.arguments import STATISTICS, tensors_in, written_arguments
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import first_call, lazy_layers, named_state, run_source, seeded
+from hotloop.tasks.flex import unfused, with_checked_blocks
 from hotloop.tasks.reads.graph import Graph
 from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.task import Assumptions, Task
@@ -62,7 +63,12 @@ def _with_writes(task: Task, device: str) -> Task:
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
     tensors: dict[Any, torch.Tensor] = {**watched, **named_state(module)}
     versions = {key: tensor._version for key, tensor in tensors.items()}
-    with blame(f"{task.name}: the reference"), torch.no_grad(), redirect_stdout(sys.stderr):
+    with (
+        blame(f"{task.name}: the reference"),
+        torch.no_grad(),
+        redirect_stdout(sys.stderr),
+        unfused(with_checked_blocks),
+    ):
         output = module(*inputs)
 
     after: dict[Any, torch.Tensor] = {**watched, **named_state(module)}

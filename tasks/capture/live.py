@@ -69,9 +69,9 @@ def from_live(
     dropout.switch_off(module)
     exported, result = capture(name, module, inputs, varying)
     state = _state_of(module, exported)
-    updated = _updated(exported, state)
     ops = custom_ops.copies([node.target for node in calls(exported)], str(options["device"]))
     source = ProgramPrinter(exported, state, _parameter_names(target, len(inputs))).program(name, result, ops)
+    updated = _updated(exported, state)
     path, digest = recorded.store(Path(folder), state, inputs)
 
     task = Task(name=name, source=source, get_init_inputs=None, get_inputs=None, tensors=str(path), data_hash=digest)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hotloop.tasks.flex import unfused
 from hotloop.tasks.reads.check import ABSENT, in_library
 
 _IMMUTABLE_TYPE = 1 << 8
@@ -49,6 +50,7 @@ class Reads:
         with ExitStack() as self._undo:
             if "torch._dynamo" in sys.modules:
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._undo.enter_context(unfused())
             methods = [(kind, kind.__getattribute__, kind.__setattr__) for kind in self.classes]
             for kind, get, put in methods:
                 self._undo.enter_context(_replaced(kind, "__getattribute__", self._getter(get)))

@@ -22,6 +22,8 @@ from hotloop.tasks.capture import tracing
 from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
+from hotloop.tasks.flex import unfused
+from hotloop.tools.lower import flex
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 
 
@@ -102,7 +104,8 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = tracing.export(Functional(), fakes, shapes, real)
             program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
-            program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
+            with unfused(flex.attention):
+                program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
     except tracing.NeedsValues as error:
         raise (Untraceable if real or varying else NeedsTensors)(str(error)) from error
     except Untraceable:

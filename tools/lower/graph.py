@@ -18,7 +18,7 @@ from hotloop.tasks.capture.tracing import OTHER_PATH
 from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
-from hotloop.tools.ir.program import Buffer, Nest, Program
+from hotloop.tools.ir.program import Buffer, Nest, Program, Step
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
@@ -73,7 +73,7 @@ class _Lowering:
         self.mutated = set(exported.program.graph_signature.user_inputs_to_mutate.values())
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
         self.inputs: dict[str, Argument] = {}
-        self.fallback_ops: list[str] = []
+        self.fallback_ops: list[tuple[str, Step]] = []  # each with its call, which no result may turn out to need
         self.library_ops: list[str] = []
 
     def run(self) -> Lowered:
@@ -109,7 +109,9 @@ class _Lowering:
         touched |= {name for name, _ in program.sizes.values()}
         program = replace(program, inputs=tuple(name for name in self.inputs if name in touched)).pruned()
         used = tuple(self.inputs[name] for name in program.inputs)
-        return Lowered(program, used, tuple(dict.fromkeys(self.fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
+        kept = set(map(id, program.steps))
+        fallback_ops = (name for name, call in self.fallback_ops if id(call) in kept)
+        return Lowered(program, used, tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
 
     def _name_sizes(self) -> None:
         names = set(self.exported.program.graph_signature.user_inputs)
@@ -244,8 +246,9 @@ class _Lowering:
             if isinstance(refusal, TypeError) and not self.symbols:
                 raise
             del b.steps[steps:]
-            self.fallback_ops.append(full)
-            return self.calls.call(node)
+            result = self.calls.call(node)
+            self.fallback_ops += [(full, step) for step in b.steps[steps:] if isinstance(step, Call)][-1:]
+            return result
 
     def _by_rule(self, node: Node, full: str) -> Any:
         b, example = self.b, node.meta["val"]
@@ -364,13 +367,16 @@ def _is_step(node: Node, name: str) -> bool:
 
 
 def _checks_softmax(node: Node, name: str) -> bool:
-    """Whether it asks if a softmax is finite, as nan_to_num does. Short of float16's overflow, no rounding decides."""
+    """Whether it asks if a softmax or a row's top score is finite. Short of float16's overflow, no rounding decides."""
     if not (name == "isnan.default" or (name == "eq.Scalar" and node.args[1] in (math.inf, -math.inf))):
         return False
     source = node.all_input_nodes[0]
     if source.target is torch.ops.aten._to_copy.default:
         source = source.all_input_nodes[0]
-    return source.target is torch.ops.aten.softmax.int and source.meta["val"].dtype != torch.float16
+    return (
+        source.target in (torch.ops.aten.softmax.int, torch.ops.aten.amax.default)
+        and source.meta["val"].dtype != torch.float16
+    )
 
 
 def _is_discrete(example: Any) -> bool:

@@ -230,8 +230,9 @@ def _where(b: Builder, condition: Value, yes: Value, no: Value) -> Value:
 
 
 @rule("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
-def _copy(b: Builder, x: Value, *_: Any) -> Value:
-    return x.cast(b.dtype)
+def _copy(b: Builder, x: Operand, *_: Any) -> Value:
+    """Under vmap, torch casts Python numbers too."""
+    return _held(x, b.dtype)
 
 
 @rule("copy")

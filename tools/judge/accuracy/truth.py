@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotloop.tasks.flex import unfused
 from hotloop.tools.judge.accuracy import shadow
 from hotloop.tools.judge.accuracy.float64 import Float64, widen
 from hotloop.tools.judge.accuracy.shadow import Leaning
@@ -109,7 +110,7 @@ class Truth:
             return torch.func.functional_call(module, state, tuple(self._signature.bind(tensors[:count])))
 
         device = str(tensors[0].device) if tensors else "cpu"
-        with torch.no_grad(), self._bounds:
+        with torch.no_grad(), unfused(), self._bounds:
             if leaning:
                 theirs = [result[rows] for result in leaning.theirs] if rows else []
                 return shadow.run(forward, device, written, leaning, theirs)

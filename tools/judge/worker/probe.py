@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from hotloop.tasks.flex import unfused
 from hotloop.tools.judge.accuracy.bounds import CHECKED
 from hotloop.tools.judge.accuracy.decisions import COMPARISONS, Selection, is_float, op_name, rounds, stepped
 from hotloop.tools.judge.buffers.shared import Slot
@@ -115,7 +116,7 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], device: str) -> Probe:
     versions, before = [x._version for x in inputs], generator_states(device)
-    with torch.no_grad(), _DtypeReads() as reads, _Observer() as seen:
+    with torch.no_grad(), unfused(), _DtypeReads() as reads, _Observer() as seen:
         result = module(*signature.bind(inputs))
     outputs = flat_outputs(result, device)
     if isinstance(result, str):
