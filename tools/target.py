@@ -16,6 +16,8 @@ class Gpu:
     warp_size: int
     megakernels: bool  # their waits and their assembly are NVIDIA's
     generation: str = ""
+    tma: bool = False
+    quick_math: bool = False  # whether it has tanh as one instruction
     registers: int = 1 << 16
     warps: int = 64
     sector_bytes: int = 32  # the least that memory delivers
@@ -25,11 +27,12 @@ class Gpu:
 
 
 NVIDIA, AMD = Gpu("cuda", 32, megakernels=True), Gpu("hip", 64, megakernels=False)
+_RECENT = replace(NVIDIA, tma=True, quick_math=True)
 GPUS = {
-    "sm_80": replace(NVIDIA, generation="Ampere", tensor_flops_per_cycle=2048),
-    "sm_90": replace(NVIDIA, generation="Hopper", tensor_flops_per_cycle=4096),
-    "sm_100": replace(NVIDIA, generation="Blackwell", tensor_flops_per_cycle=8192),
-    "sm_103": replace(NVIDIA, generation="Blackwell", tensor_flops_per_cycle=8192),
+    "sm_80": replace(NVIDIA, generation="Ampere", quick_math=True, tensor_flops_per_cycle=2048),
+    "sm_90": replace(_RECENT, generation="Hopper", tensor_flops_per_cycle=4096),
+    "sm_100": replace(_RECENT, generation="Blackwell", tensor_flops_per_cycle=8192),
+    "sm_103": replace(_RECENT, generation="Blackwell", tensor_flops_per_cycle=8192),
 }
 
 

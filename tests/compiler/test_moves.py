@@ -14,7 +14,7 @@ from hotloop.tools.codegen.host import load
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import parse, show
-from hotloop.tools.moves import Move, parse_move
+from hotloop.tools.moves import ListTiles, Move, parse_move
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.target import detect
 
@@ -30,6 +30,12 @@ def rotary(x, r):
     return torch.cat([-y[:, 3:], y[:, :3]], 1) * y, x + r
 
 
+def sinks(q, k, v, sink):
+    scores = (q @ k.T).masked_fill(torch.arange(7)[:, None] < torch.arange(7), -torch.inf)
+    return torch.cat([scores, sink], 1).softmax(1)[:, :-1] @ v
+
+
+EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
     "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=2).amax(1), (1, 2, 5, 3), (2, 1, 3, 2)),
@@ -45,6 +51,22 @@ PROGRAMS = {
     "attention": (lambda q, k, bias: (q @ k.mT / 2 + bias).softmax(-1) @ k, (2, 3, 4), (2, 5, 4), (3, 5)),
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
+    "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
+    "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
+    "halves": (lambda x, w: (x @ w).float().exp(), *(each.bfloat16() for each in (EYE[:5], EYE.repeat(1, 8) / 2))),
+}
+# Chance would seldom get far enough for some moves. A walk starts with a part of its program's opening, or all of it.
+OPENINGS = {
+    "sinks": "Splice('cat'); Inline('cat'); Inline('mm_in'); Fuse('softmax_sum'); Online('softmax_sum'); "
+    "Hoist('mm_dot2', 'k'); Peel('softmax_max', 'k', 7); Chain('softmax_max_top', 'mm_dot'); "
+    "Chain('mm_dot2_top', 'mm_dot'); Predicate('mm_dot'); Split('mm_dot', 'm', 2); Split('mm_dot', 'n', 2); "
+    "Interchange('mm_dot', ('n.o', 'm.i')); Map('mm_dot', 'm.o', 'grid'); Map('mm_dot', 'm.i', 'lane'); "
+    "Map('mm_dot', 'n.i', 'lane'); Map('mm_dot', 'n2', 'lane'); Reverse('mm_dot', 'm.o'); ListTiles('mm_dot', 'n.o')",
+    "picked": "Pick('y', 'mm_dot')",
+    "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
+    "Map('y', 'n.o', 'grid'); "
+    "Map('y', 'm', 'lane'); Map('y', 'n.i', 'lane'); Tensorize('y', 'k', 'bf16'); Tma('y', ('x', 'x1', 'y')); "
+    "GridStride('y', 1); SplitEpilogue('y', 'n.i'); Approximate('y')",
 }
 SEEDS = range(8)
 OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost part of the scan|a dot needs"
@@ -78,6 +100,9 @@ def walk(name, seed):
         first = ["SplitBias", "Layout", "Layout", *first]
     if name == "decode":
         first = chance.choices(["Inline", "Inline", "Absorb", "Splice", "InPlace", "Fuse"], k=8)
+    if name in OPENINGS:
+        opening = [*map(parse_move, OPENINGS[name].split("; "))]
+        script, first = script.then(*opening[: chance.randint(1, len(opening)) if seed % 2 else None]), []
     for kind in [*first, *chance.choices(late, k=12), "Persist"]:
         program = script.program
         moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
@@ -97,7 +122,7 @@ def test_random_moves_keep_values_in_the_interpreter_and_in_c(name, tmp_path):
     for seed in SEEDS:
         script = walk(name, seed)
         assert_close(interpret(script.program, inputs), expected(name))
-        if seed < 3:
+        if seed < 3 and not any(isinstance(move, ListTiles) for move in script.moves):
             assert_close(load(c.generate(script.program, detect("cpu")).source, tmp_path).run(*inputs), expected(name))
 
 
@@ -117,6 +142,11 @@ def test_random_moves_keep_values_in_triton(name, interpreter):
         assert_close(interpreter.run(source, start(name)[1]), expected(name))
         depths.append(depth)
     assert sum(depths) > 4 * len(SEEDS)
+
+
+def test_c_refuses_a_list_of_tiles():
+    with pytest.raises(Illegal, match="only for GPUs"):
+        c.generate(walk("sinks", 0).program, detect("cpu"))
 
 
 def test_the_walks_take_every_kind_of_move():
@@ -184,6 +214,19 @@ REFUSALS = [
     ("matmul", "Splice('y')", "not written in parts"),
     ("matmul", "Absorb('y', 'mm_dot')", "must be a reduction"),
     ("summed_matmul", "Absorb('sum_sum', 'linear_dot')", "one element of linear_dot"),
+    ("matmul", "Chain('mm_dot', 'y')", "must read y"),
+    ("matmul", "Hoist('mm_dot', 'k')", "must read a reduction"),
+    ("layer_norm", "Hoist('layer_norm_spread', 'k')", "at most one exp"),
+    ("matmul", "Peel('mm_dot', 'k', 9)", "from 1 to 8"),
+    ("matmul", "Predicate('mm_dot')", "zero or -inf"),
+    ("matmul", "ListTiles('mm_dot', 'k')", "share a mask"),
+    ("matmul", "Pick('y', 'mm_dot')", "must gather"),
+    ("matmul", "Narrow('mm_dot')", "16-bit tensors"),
+    ("matmul", "Reverse('y', 'i')", "only a grid loop"),
+    ("matmul", "Map('y', 'i', 'lane'); Map('y', 'j', 'lane'); Tma('y', ('y',))", "aligned boxes"),
+    ("matmul", "Map('y', 'i', 'grid'); GridStride('y', 4)", "fewer than that"),
+    ("halves", "Map('y', 'j', 'lane'); SplitEpilogue('y', 'j')", "only products"),
+    ("softmax", "Approximate('y')", "no 16-bit tensor"),
 ]
 
 

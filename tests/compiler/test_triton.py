@@ -16,10 +16,10 @@ from hotloop.tools import compiler
 from hotloop.tools.codegen import triton
 from hotloop.tools.codegen.host import load
 from hotloop.tools.codegen.triton.build import compile_kernels
-from hotloop.tools.ir.expr import TRUE, Const, substitute
+from hotloop.tools.ir.expr import Const, substitute
 from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Illegal
-from hotloop.tools.ir.skipping import unmasked
+from hotloop.tools.ir.spans import Spans
 from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import parse_move
 from hotloop.tools.schedules.script import Script
@@ -209,9 +209,10 @@ def test_tiles_under_a_triangular_mask_do_no_sum(function, tiles, interpreter):
     assert "tl.range(tl.where(" in built.source
     *_, nest = parse(built.ir).nests
     grid = [loop.name for loop in nest.loops if loop.kind == "grid"]
-    test = unmasked(nest, nest.stmts[:1], grid)
+    (mask,), (depth,) = nest.stmts[0].when, [loop for loop in nest.loops if loop.kind == "pipeline"]
+    steps = Spans(parse(built.ir), nest, depth, grid).live(mask).stop
     points = ({grid[0]: Const(row), grid[1]: Const(column)} for row in range(3) for column in range(3))
-    assert sum(simplify(substitute(test, point), {}) == TRUE for point in points) == tiles
+    assert sum(simplify(substitute(steps, point), {}) != Const(0) for point in points) == tiles
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 from hotloop.tasks.formats.syntax import tuple_of
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
 from hotloop.tools.ir.call import ASSUMPTION, Call
-from hotloop.tools.ir.canonical import Canonical, canonical
+from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
 from hotloop.tools.ir.donation import donates
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
@@ -54,7 +54,7 @@ class _Kernels:
 
 def parameters(program: Program, nest: Nest) -> tuple[str, ...]:
     """The stored tensors that a nest's kernel takes: those that it only reads, then those that it writes."""
-    read = (load.name for stmt in nest.stmts for load in stmt.loads if load.name not in nest.writers)
+    read = (name for name in tensors_of(nest) if name not in nest.writers)
     return tuple(dict.fromkeys([*read, *(name for name in nest.writers if name in program.stored)]))
 
 

@@ -11,6 +11,16 @@ BUILTINS = ("IndexError", "complex", "float", "len", "range")  # all that genera
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A view of one of a kernel's tensors, whose boxes TMA copies."""
+
+    tensor: int  # its place among the launch's
+    shape: tuple[str, ...]  # these two are Python
+    strides: tuple[str, ...]
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Two that differ only in their names are equal."""
 
@@ -18,10 +28,12 @@ class Kernel:
     head: str  # its text up to the name
     tail: str  # and after it
     helpers: frozenset[str]  # those of the back end's prelude that it calls
-    signature: tuple[str | int, ...] = ()  # for Triton: the dtype of each tensor, then the bound of each size
+    # For Triton: the dtype of each tensor, the bound of each size, and each descriptor's dtype and block.
+    signature: tuple[str | int, ...] = ()
     options: tuple[tuple[str, int], ...] = ()  # the keywords of each launch
     checks: bool = False  # for C: it returns whether an index from data was out of range
     functions: tuple[tuple[str, str], ...] = ()  # the name and text of others that it calls
+    descriptors: tuple[Descriptor, ...] = ()
 
     @property
     def text(self) -> str:

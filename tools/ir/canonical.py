@@ -35,7 +35,8 @@ def _numbered(letter: str, names: tuple[str, ...]) -> dict[str, str]:
 
 def tensors_of(nest: Nest) -> tuple[str, ...]:
     """In the order of their first use."""
-    return tuple(dict.fromkeys(name for stmt in nest.stmts for name in (*(x.name for x in stmt.loads), *stmt.targets)))
+    used = (name for stmt in nest.stmts for name in (*(load.name for load in stmt.loads), *stmt.targets))
+    return tuple(dict.fromkeys([*used, *sorted(nest.reads)]))
 
 
 def renamed(nest: Nest, tensors: Mapping[str, str], axes: Mapping[str, str] | None = None) -> Nest:
@@ -59,4 +60,5 @@ def renamed(nest: Nest, tensors: Mapping[str, str], axes: Mapping[str, str] | No
         loops=tuple(replace(loop, name=axis(loop.name)) for loop in nest.loops),
         stmts=tuple(map(stmt, nest.stmts)),
         derived=tuple(replace(each, name=axis(each.name), value=expr(each.value)) for each in nest.derived),
+        tma=tuple(tensors.get(name, name) for name in nest.tma),
     )

@@ -1,10 +1,10 @@
 """Recognises a sum of products, and sorts its loops by which operand uses them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.expr import Expr, Index, Op, Var, rewrite
+from hotloop.tools.ir.expr import Const, Expr, Index, Op, Var, op, rewrite
 from hotloop.tools.ir.index import bounds, is_index, simplify
-from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt, fresh
 
 FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3")
 
@@ -66,6 +66,17 @@ def is_pair(operand: Expr) -> bool:
     return isinstance(operand, Op) and operand.name == "pair"
 
 
+def dtype_of(program: Program, operand: Expr) -> str:
+    """That of its cast or of its tensors if it has 16 bits, and otherwise f32."""
+    match operand:
+        case Op("where", (_, value, Const(0.0))) if not operand.children[0].loads:
+            return dtype_of(program, value)
+        case Op("half" | "bfloat" as cast):
+            return {"half": "f16", "bfloat": "bf16"}[cast]
+    dtypes = {program.buffers[load.name].dtype for load in operand.loads}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes < {"f16", "bf16"} else "f32"
+
+
 def is_product(stmt: Stmt) -> bool:
     term = stmt.values[0]
     return stmt.reduces and stmt.reducer == "sum" and isinstance(term, Op) and term.name == "mul"
@@ -82,15 +93,44 @@ def contraction(nest: Nest, stmt: Stmt) -> Contraction:
     return Contraction(nest, stmt, (first, second), *map(nest.ordered, groups))
 
 
-def dotted(nest: Nest, loop: str) -> list[Contraction]:
-    """The statements under a loop that runs on tensor cores: neighbouring products that all sum over it."""
-    places = [place for place, stmt in enumerate(nest.stmts) if loop in stmt.loops]
-    under = nest.stmts[places[0] : places[-1] + 1]
-    made = {target for stmt in under for target in stmt.targets}
-    found = [contraction(nest, stmt) for stmt in under if is_product(stmt) and stmt.reads.isdisjoint(made)]
-    alike = len({(frozenset((each.rows, each.columns)), each.stmt.loops) for each in found}) == 1
-    if len(found) < len(under) or not alike:
-        raise Illegal(f"only products of one shape, side by side, can share the dot {loop}; fission the others first")
-    if stray := next((each for each in found if loop not in each.depth), None):
-        raise Illegal(f"a dot needs {stray.stmt.name} to sum over {loop}, in both operands")
-    return found
+def weighted(nest: Nest, stmt: Stmt) -> Stmt:
+    """A softmax's sum as the sum of products that it is. The factors that vary as the scores do go on the left."""
+    if stmt.reducer != "softmax" or stmt.along:
+        return stmt
+    scores, factor = stmt.values
+    left = op("exp", scores)
+    if isinstance(factor, Op) and factor.name == "mul" and nest.loops_of(factor.args[0]) <= nest.loops_of(scores):
+        left, factor = left * factor.args[0], factor.args[1]
+    return replace(stmt, values=(left * factor,), reducer="sum")
+
+
+def dotted(nest: Nest, loop: str) -> dict[Stmt, Contraction]:
+    """The statements that run on tensor cores if the loop does: products with rows and columns, which sum over it."""
+    sums = {stmt: weighted(nest, stmt) for stmt in nest.stmts if loop in stmt.loops}
+    products = {stmt: contraction(nest, as_sum) for stmt, as_sum in sums.items() if is_product(as_sum)}
+    return {stmt: parts for stmt, parts in products.items() if loop in parts.depth and parts.rows and parts.columns}
+
+
+def split_epilogue(nest: Nest) -> tuple[Loop, int] | None:
+    """The lane that an epilogue takes in parts, if there is one, and the place of the epilogue's first statement."""
+    split = [loop for loop in nest.loops if loop.kind != "dot" and loop.kind != "pipeline" and loop.option]
+    if not split:
+        return None
+    lane, parts = split[0], split[0].option
+    if (
+        split[1:]
+        or lane.kind != "lane"
+        or parts not in (2, 4)
+        or lane.extent not in (16 * int(parts) << n for n in range(4))
+    ):
+        raise Illegal("an epilogue takes one lane in 2 or 4 parts, each of 16, 32, 64 or 128")
+    summed = nest.carried(nest.stmts[0])
+    place = next((place for place, stmt in enumerate(nest.stmts) if not stmt.loops & summed), len(nest.stmts))
+    serial = {loop.name for loop in nest.loops if loop.kind in ("serial", "unroll", "pipeline")}
+    mapped = all(
+        lane.name in stmt.loops - nest.carried(stmt) and not stmt.loops & serial for stmt in nest.stmts[place:]
+    )
+    products = all(is_product(stmt) and nest.carried(stmt) == summed for stmt in nest.stmts[:place])
+    if not (place and products and mapped and serial <= summed and lane.name not in summed):
+        raise Illegal(f"only products may have serial loops, and all statements must keep {lane.name}")
+    return lane, place

@@ -106,17 +106,21 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Loop:
-    """`grid` runs across GPU programs or CPU threads, `lane` across a tile or a SIMD vector, `dot` on tensor cores."""
+    """`grid` runs across GPU programs or CPU threads, and `lane` across a tile or a SIMD vector. `dot` is a lane too,
+    but the products that sum over it run on tensor cores."""
 
     name: str
     extent: int
     kind: str = "serial"
-    option: int | str | None = None  # the stages of a pipeline, or the number format of a dot
+    option: int | str | None = None  # the stages of a pipeline, the format of a dot, or a lane's parts
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A former loop, now computed from other names. Points at which it reaches its extent are skipped."""
+    """A former loop, now computed from other names. Points at which it reaches its extent are skipped.
+
+    One that is read from memory is a permutation of its last index.
+    """
 
     name: str
     extent: int
@@ -203,6 +207,9 @@ class Nest:
     derived: tuple[Derived, ...] = ()
     warps: int = 4
     persist: Persistence | None = None
+    tma: tuple[str, ...] = ()  # the tensors whose tiles a GPU copies by TMA
+    programs: int = 0  # that walk the grid, if there is not one for each tile
+    approximate: bool = False  # whether a GPU may use cheap forms of exp and the like
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -222,7 +229,8 @@ class Nest:
 
     @cached_property
     def reads(self) -> frozenset[str]:
-        return frozenset().union(*(stmt.reads for stmt in self.stmts))
+        tables = {load.name for axis in self.derived for load in axis.value.loads}
+        return frozenset(tables).union(*(stmt.reads for stmt in self.stmts))
 
     @cached_property
     def _above(self) -> dict[str, frozenset[str]]:
@@ -280,7 +288,7 @@ class Nest:
 
     def limits(self, names: Container[str]) -> tuple[Expr, ...]:
         """The conditions that keep these derived axes within their extents."""
-        axes = [axis for axis in self.derived if axis.name in names]
+        axes = [axis for axis in self.derived if axis.name in names and not axis.value.loads]
         ragged = [axis for axis in axes if inside([axis.value], [axis.extent], self.extents)]
         return tuple(op("lt", Var(axis.name), axis.extent) for axis in ragged)
 

@@ -1,9 +1,9 @@
-"""Finds the steps of a schedule that a back end can skip: those past a run-time size, and those under a mask."""
+"""Finds the steps of a schedule that a back end can skip: those past a run-time size."""
 
 from collections.abc import Collection, Iterable
 
 from hotloop.tools.ir.expr import ZERO, Expr, Op, Var, all_of, op, substitute
-from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
+from hotloop.tools.ir.index import is_index, linear, simplify
 from hotloop.tools.ir.program import Nest, Program, Stmt
 
 
@@ -19,22 +19,6 @@ def needed(program: Program, nest: Nest, stmts: Iterable[Stmt], outer: Collectio
         if inner != position.variables and _never_falls(position, inner, nest):
             first = simplify(substitute(position, dict.fromkeys(inner, ZERO)), nest.extents)
             conditions.append(op("lt", first, size))
-    return all_of(conditions)
-
-
-def unmasked(nest: Nest, stmts: Iterable[Stmt], outer: Collection[str]) -> Expr:
-    """A condition on the `outer` loops. Where it fails, the statements' own conditions fail at every point inside."""
-    conditions = []
-    for test in sorted(set.intersection(*(set(stmt.when) for stmt in stmts)), key=repr):
-        if not (isinstance(test, Op) and test.name in ("lt", "le", "gt", "ge") and all(map(is_index, test.args))):
-            continue
-        small, large = test.args if test.name in ("lt", "le") else test.args[::-1]
-        form = linear(nest.expand(large - small), nest.extents)
-        fixed = Linear({atom: step for atom, step in form.terms.items() if atom.variables <= set(outer)})
-        if fixed.terms and small.variables and large.variables:  # a ragged edge leaves too few tiles out
-            most = int(bounds((form + fixed * -1).expr(), nest.extents)[1])
-            widest = (fixed + Linear({}, most)).expr()
-            conditions.append(simplify(op("gt" if test.name in ("lt", "gt") else "ge", widest, 0), nest.extents))
     return all_of(conditions)
 
 

@@ -40,6 +40,7 @@ _OPERATORS = {
 _BY_SYMBOL = {reducer.symbol: name for name, reducer in REDUCERS.items()}
 _BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")
 _LOOP = re.compile(r"([\w.]+):(\d+)(?:@(\w+)(?:\((\w+)\))?)?")
+_NEST = re.compile(r"nest (.*); warps (\d+)(?:; tma ([\w ]+))?(?:; programs (\d+))?(; approximate)?(?:; persist (.*))?")
 _STMT = re.compile(r"([\w, ]+)(\[.*?\]) (\w*[+*]?=) (.*?)(?: along ([\w.]+))?(?: when (.*))?")
 
 
@@ -99,6 +100,18 @@ def _show_items(items: Sequence[Block | Stmt], bars: str) -> Iterator[str]:
         yield from _show_items(item.body, bars + "| ")
 
 
+def _settings(nest: Nest) -> Iterator[str]:
+    yield f"warps {nest.warps}"
+    if nest.tma:
+        yield f"tma {' '.join(nest.tma)}"
+    if nest.programs:
+        yield f"programs {nest.programs}"
+    if nest.approximate:
+        yield "approximate"
+    if nest.persist:
+        yield "persist {} {}x{} {} {} {}".format(*astuple(nest.persist))
+
+
 def show(program: Program) -> str:
     lines = [HEADER, " ".join(["inputs", *program.inputs]), " ".join(["outputs", *program.outputs])]
     for name, buffer in program.buffers.items():
@@ -109,8 +122,7 @@ def show(program: Program) -> str:
         if isinstance(step, Call):
             lines.append(f"call {step}")
             continue
-        persist = "; persist {} {}x{} {} {} {}".format(*astuple(step.persist)) if step.persist else ""
-        lines.append(f"nest {' '.join(loop.name for loop in step.loops)}; warps {step.warps}{persist}")
+        lines.append("; ".join([f"nest {' '.join(loop.name for loop in step.loops)}", *_settings(step)]))
         lines += [f"let {axis.name}:{axis.extent} = {show_expr(axis.value)}" for axis in step.derived]
         lines += _show_items(tree(step), "")
     return "\n".join(lines) + "\n"
@@ -212,7 +224,7 @@ def _parse_persistence(text: str) -> Persistence:
 
 
 def _parse_nest(lines: Sequence[str]) -> Nest:
-    order, warps, persist = _match(r"nest (.*); warps (\d+)(?:; persist (.*))?", lines[0])
+    order, warps, tma, programs, approximate, persist = _match(_NEST, lines[0])
     loops: dict[str, Loop] = {}
     derived, stmts = [], []
     enclosing: list[list[Loop]] = []
@@ -233,6 +245,7 @@ def _parse_nest(lines: Sequence[str]) -> Nest:
         stmt = Stmt(tuple(targets.split(", ")), _parse_exprs(index[1:-1]), _parse_exprs(values), names, reducer)
         stmts.append(replace(stmt, along=along or None, when=_parse_exprs(when)))
     nest = Nest(tuple(loops[name] for name in order.split()), tuple(stmts), tuple(derived), int(warps))
+    nest = replace(nest, tma=tuple(tma.split()), programs=int(programs or 0), approximate=bool(approximate))
     return check(replace(nest, persist=_parse_persistence(persist) if persist else None))
 
 

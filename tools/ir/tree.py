@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hotloop.tools.ir.expr import Var, variables
+from hotloop.tools.ir.expr import Load, Var, variables
 from hotloop.tools.ir.index import is_index, linear, value_at
-from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.program import Derived, Illegal, Loop, Nest, Stmt
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,16 @@ def _check_loops(nest: Nest, stmt: Stmt) -> None:
             raise Illegal(f"the scan {stmt.name} must walk {stmt.along} in order; keep its outer part outside")
 
 
+def _sources(axis: Derived) -> frozenset[str]:
+    """The other indices of a permutation only choose it."""
+    return (axis.value.index[-1] if isinstance(axis.value, Load) else axis.value).variables
+
+
 def _decided(nest: Nest, names: frozenset[str]) -> frozenset[str]:
     """What follows from knowing these names: both parts of a split axis, or a merged one given all of its parts."""
     found = set(names)
     for name in nest.ancestors(names) - names:
-        users = [axis.name for axis in nest.derived if name in axis.value.variables]
+        users = [axis.name for axis in nest.derived if name in _sources(axis)]
         if names.issuperset(users):
             found.add(name)
     return names if found == names else _decided(nest, frozenset(found))

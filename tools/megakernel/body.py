@@ -88,7 +88,7 @@ class Body(TritonWriter):
         memory of its own, since the compiler moves none across a reduction's barrier. The largest go first.
         """
         nest, serial = self.nest, {loop.name for loop in self.serial}
-        stmts = [stmt for stmt in nest.stmts if not (self.dot and stmt in self.dot)]
+        stmts = [stmt for stmt in nest.stmts if stmt not in self.dots]
         loads = [
             load
             for load in dict.fromkeys(load for stmt in stmts for load in stmt.loads)

@@ -4,12 +4,15 @@ from hotloop.tools.moves.algebra import Distribute, Factor, Skip
 from hotloop.tools.moves.attention import Attention
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.choices import ShareLoads
-from hotloop.tools.moves.contraction import Pack, Tensorize
-from hotloop.tools.moves.fusion import Fission, Fuse, Inline, Recompute
+from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
+from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
+from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
+from hotloop.tools.moves.hoisting import Hoist, Peel
 from hotloop.tools.moves.jam import Jam
 from hotloop.tools.moves.layout import Copy, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
-from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Split
+from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
+from hotloop.tools.moves.masks import ListTiles, Predicate
 from hotloop.tools.moves.persist import Persist
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
@@ -18,13 +21,17 @@ from hotloop.tools.moves.siblings import FuseSibling
 __all__ = [
     "Absorb",
     "Accumulate",
+    "Approximate",
     "Attention",
+    "Chain",
     "Copy",
     "Distribute",
     "Factor",
     "Fission",
     "Fuse",
     "FuseSibling",
+    "GridStride",
+    "Hoist",
     "InPlace",
     "Inline",
     "Interchange",
@@ -32,19 +39,27 @@ __all__ = [
     "Launch",
     "Layout",
     "Library",
+    "ListTiles",
     "Map",
     "Merge",
     "Move",
+    "Narrow",
     "Online",
     "Pack",
+    "Peel",
     "Persist",
+    "Pick",
+    "Predicate",
     "Recompute",
+    "Reverse",
     "ShareLoads",
     "Skip",
     "Splice",
     "Split",
     "SplitBias",
+    "SplitEpilogue",
     "SplitReduction",
     "Tensorize",
+    "Tma",
     "parse_move",
 ]

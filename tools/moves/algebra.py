@@ -12,7 +12,7 @@ from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, require_untiled
 
-_OPPOSITE = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
+OPPOSITE = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,8 @@ def _masks(root: Expr, load: Load) -> frozenset[Expr]:
         masks = frozenset.intersection(*found) if found else frozenset()
         if isinstance(node, Op) and node.name == "where" and len(found) == 1:
             test, yes, _ = node.args
-            if isinstance(test, Op) and test.name in _OPPOSITE and all(map(is_index, test.args)):
-                masks |= {test if load in yes.loads else Op(_OPPOSITE[test.name], test.args)}
+            if isinstance(test, Op) and test.name in OPPOSITE and all(map(is_index, test.args)):
+                masks |= {test if load in yes.loads else Op(OPPOSITE[test.name], test.args)}
         return masks
 
     return visit(root)

@@ -12,8 +12,9 @@ _MAX_SPLITS = 24
 _APART = "reads {} through windows that overlap, skip or are indirect, so the nests cannot share loops"
 
 
-def align(producer: Nest, consumer: Nest) -> Nest:
-    """One nest with the statements of both. The caller checks it."""
+def align(producer: Nest, consumer: Nest, pair: bool = True) -> Nest:
+    """One nest with the statements of both. With `pair`, other axes of equal extents are shared too. The caller
+    checks it."""
     for _ in range(_MAX_SPLITS):
         load = max(_shared_loads(producer, consumer), key=lambda load: len(load.variables))
         wanted = _wanted(producer, consumer, load)
@@ -25,7 +26,7 @@ def align(producer: Nest, consumer: Nest) -> Nest:
                 raise Illegal(_APART.format(load.name))
             producer = reindex(producer, coarse, steps[1])
         else:
-            return _joined(producer, consumer, wanted)
+            return _joined(producer, consumer, wanted, pair)
     raise Illegal(_APART.format(load.name))
 
 
@@ -78,7 +79,7 @@ def _tangle(consumer: Nest, wanted: Mapping[str, Expr]) -> tuple[str, int, int] 
     return None
 
 
-def _joined(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr]) -> Nest:
+def _joined(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr], pair: bool) -> Nest:
     bindings: dict[str, Expr] = {}
     for axis, value in wanted.items():
         form = linear(value, consumer.extents)
@@ -91,7 +92,7 @@ def _joined(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr]) -> Nest:
         raise Illegal(f"the scan {scan.name} cannot run along an axis that it shares with its input's nest")
 
     # Any pairing of the other axes is right. Equal extents in order let a second pass reuse what the first loaded.
-    spare = [loop for loop in producer.loops if loop.name not in wanted]
+    spare = [loop for loop in producer.loops if pair and loop.name not in wanted]
     loops = list(producer.loops)
     for loop in consumer.loops:
         if loop.name not in bindings:

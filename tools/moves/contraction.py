@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, dotted, is_pair
+from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, dotted, dtype_of, is_pair, is_product
 from hotloop.tools.ir.expr import Expr, Load, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check, check_grid
@@ -24,20 +24,20 @@ class Tensorize(Move):
 
     Formats: `f32` (no tensor cores), `tf32`, `f16`, `bf16`, and `f16x3`: three float16 products of high and low
     parts, about as accurate as float32. With `f16x3`, an operand that is not packed is split in registers.
-    Neighbouring products of one shape may share the loop.
+    Products may share the loop, and other statements take it as a lane, so one product can feed the next.
     """
 
     loop: str
     format: str
 
     def apply(self, program: Program) -> Program:
-        nest, stmt = program.find(self.at)
+        nest, _ = program.find(self.at)
         loop = nest.loop(self.loop)
         if self.format not in FORMATS:
             raise Illegal(f"the format is one of {', '.join(FORMATS)}")
-        if self.loop not in contraction(nest, stmt).depth or any(loop.kind == "dot" for loop in nest.loops):
-            raise Illegal(f"tensorize one loop of a nest, which {self.at} sums and both operands use")
-        dotted(nest, self.loop)
+        summed = {name for parts in dotted(nest, self.loop).values() for name in parts.summed}
+        if not summed or any(nest.loop(name).kind == "dot" for name in summed):
+            raise Illegal("tensorize one loop of a matrix product, which it sums and both operands use")
         return program.swap(nest, check_grid(nest.with_loop(replace(loop, kind="dot", option=self.format))))
 
     @classmethod
@@ -45,6 +45,20 @@ class Tensorize(Move):
         for stmt in nest.stmts:
             for name in nest.ordered(nest.carried(stmt)):
                 yield from (cls(program.label(nest, stmt), name, format) for format in ("f32", "f16x3"))
+
+
+@dataclass(frozen=True)
+class Narrow(Move):
+    """The product of two 16-bit tensors is stored in their dtype, as eager stores it, and not in float32."""
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        dtypes = {dtype_of(program, operand) for operand in stmt.values[0].children}
+        buffer, readers = program.buffers[stmt.name], program.readers([stmt.name])
+        ours = stmt.name not in program.outputs and all(isinstance(step, Nest) for step in readers)
+        if not (is_product(stmt) and ours and buffer.dtype == "f32" and dtypes in ({"f16"}, {"bf16"})):
+            raise Illegal(f"{self.at} must be a float32 product of 16-bit tensors, which only nests read")
+        return program.swap(nest, nest, buffers={stmt.name: replace(buffer, dtype=dtypes.pop())})
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from hotloop.tools.ir.canonical import renamed
-from hotloop.tools.ir.expr import Expr, Load, Var, all_of, rewrite, substitute, where
-from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.expr import Expr, Load, Op, Var, all_of, op, rewrite, substitute, where
+from hotloop.tools.ir.index import inside, is_index, simplify
+from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Step, Stmt, fresh
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align
-from hotloop.tools.moves.base import Move, require_untiled
+from hotloop.tools.moves.base import Move, covers, require_untiled
 
 MAX_DEPTH = 100  # expressions are walked by recursion, here and in Python's and Triton's parsers
 
@@ -34,6 +34,9 @@ class Fuse(Move):
         producer = producer_of(program, consumer)
         if not isinstance(producer, Nest):
             raise Illegal(f"{self.at} does not follow a nest that it reads from")
+        return self.fused(program, producer, consumer, pair=True)
+
+    def fused(self, program: Program, producer: Nest, consumer: Nest, pair: bool) -> Program:
         require_untiled(producer, "fuse")
         require_untiled(consumer, "fuse")
         for stmt in consumer.stmts:
@@ -42,7 +45,7 @@ class Fuse(Move):
                     raise Illegal(f"{load.name} is written in several places, so its readers must wait for all")
                 if load.name in producer.writers and _may_leave(program, consumer, stmt, load):
                     raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
-        return joined(program, producer, consumer, check(align(producer, consumer)))
+        return joined(program, producer, consumer, check(align(producer, consumer, pair)))
 
 
 def joined(program: Program, first: Nest, second: Nest, both: Nest) -> Program:
@@ -53,6 +56,24 @@ def joined(program: Program, first: Nest, second: Nest, both: Nest) -> Program:
     if _independent(program, first, *between):
         return program.swap(first).swap(second, both)
     raise Illegal(f"a step between {first.stmts[0].name} and {second.stmts[0].name} must stay between them")
+
+
+@dataclass(frozen=True)
+class Chain(Fuse):
+    """A nest joins the one that writes `tensor`, and keeps its other axes apart from that one's, even equal ones. A
+    product's columns can so become the depth of the next."""
+
+    tensor: str
+
+    def apply(self, program: Program) -> Program:
+        (consumer, _), (producer, _) = program.find(self.at), program.find(self.tensor)
+        if self.tensor not in consumer.reads or program.position(producer) >= program.position(consumer):
+            raise Illegal(f"{self.at} must read {self.tensor}, which an earlier nest must write")
+        return self.fused(program, producer, consumer, pair=False)
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
 
 
 def _may_leave(program: Program, nest: Nest, stmt: Stmt, load: Load) -> bool:
@@ -132,3 +153,58 @@ class Recompute(Move):
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
+
+
+@dataclass(frozen=True)
+class Pick(Move):
+    """t[m, n] += a[m, k] * b[n, k]; y[m] = t[m, label[m]]  ->  u[m] += a[m, k] * b[label[m], k]; y[m] = u[m]
+
+    A nest that gathers from a sum gets the elements that it needs summed anew, so the rest need not be stored for it.
+    """
+
+    tensor: str
+
+    def apply(self, program: Program) -> Program:
+        (reader, stmt), (source, total) = program.find(self.at), program.find(self.tensor)
+        require_untiled(reader, "pick")
+        require_untiled(source, "pick")
+        loads = [load for load in stmt.loads if load.name == self.tensor and not all(map(is_index, load.index))]
+        alone = len(source.stmts) == 1 and total.reduces and total.reducer == "sum" and program.written_once(total.name)
+        if not (len(loads) == 1 and alone and covers(program, source, total.store)):
+            raise Illegal(f"{self.at} must gather, in one way, from a sum that is alone in its nest")
+        (load,), start = loads, program.position(source)
+        if program.writers(source.reads, start, program.position(reader)) or reader.writes & {
+            x.name for x in load.loads
+        }:
+            raise Illegal(f"what {self.tensor} is made from is overwritten, or its indices are made with {self.at}")
+
+        def unchecked(node: Expr) -> Expr | None:
+            return rewrite(node.args[0], unchecked) if isinstance(node, Op) and node.name == "checked" else None
+
+        index = [rewrite(position, unchecked) for position in load.index]
+        kept = [loop for loop in reader.loops if loop.name in load.variables]
+        summed = {
+            axis: Loop(fresh(axis, reader.extents), source.extents[axis])
+            for axis in source.ordered(source.carried(total))
+        }
+        bindings = {own.name: at for own, at in zip(total.index, index, strict=True) if isinstance(own, Var)}
+        bindings |= {axis: Var(loop.name) for axis, loop in summed.items()}
+        loops, name = (*kept, *summed.values()), fresh(f"{self.tensor}_picked", program.buffers)
+        picked = total.map(lambda expr: substitute(expr, bindings))
+        when = (*picked.when, *inside(index, program.buffers[self.tensor].shape, reader.extents))
+        here, names = tuple(Var(loop.name) for loop in kept), frozenset(loop.name for loop in loops)
+        picked = replace(picked, targets=(name,), index=here, loops=names, when=when)
+        value = where(
+            all_of(op("ge", at, 0) for at in load.index if at.checks), picked.store, 0.0
+        )  # it keeps its checks
+        changed = reader.swap(stmt, stmt.map(lambda expr: rewrite(expr, {load: value}.get)))  # type: ignore[arg-type]
+        buffers = {name: Buffer.dense("f32", [loop.extent for loop in kept])}
+        return program.swap(reader, check(Nest(loops, (picked,))), check(changed), buffers=buffers).pruned(
+            [self.tensor]
+        )
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> "Iterator[Pick]":
+        for stmt in nest.stmts:
+            gathered = {load.name for load in stmt.loads if not all(map(is_index, load.index))}
+            yield from (cls(program.label(nest, stmt), tensor) for tensor in sorted(gathered))

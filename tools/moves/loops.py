@@ -84,6 +84,26 @@ class Merge(Move):
 
 
 @dataclass(frozen=True)
+class Reverse(Move):
+    """m:9  ->  m.r:9, with m = 8 - m.r"""
+
+    loop: str
+
+    def apply(self, program: Program) -> Program:
+        nest, _ = program.find(self.at)
+        loop = nest.loop(self.loop)
+        if loop.kind != "grid" or nest.persist:
+            raise Illegal("only a grid loop can be reversed, outside a megakernel")
+        back = replace(loop, name=f"{loop.name}.r")
+        whole = Derived(loop.name, loop.extent, loop.extent - 1 - Var(back.name))
+        return program.swap(nest, replace(exchange(nest, [loop.name], [back]), derived=(*nest.derived, whole)))
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), loop.name) for loop in nest.loops if loop.kind == "grid")
+
+
+@dataclass(frozen=True)
 class Interchange(Move):
     """The named loops take this order, in the places that they held."""
 

@@ -35,6 +35,8 @@ class Persist(Move):
                 raise Illegal(f"{step.op} is a PyTorch call; persist the nests on each side of it apart")
             if step.persist:
                 raise Illegal(f"{step.stmts[0].name} is already in a persistent kernel")
+            if step.tma or step.programs or step.approximate:
+                raise Illegal(f"{step.stmts[0].name} has TMA, a grid-stride loop or cheap forms; a megakernel has none")
             nests.append(step)
         warps = max(nest.warps for nest in nests)
         if warps * self.per_sm > NVIDIA.warps:

@@ -7,10 +7,24 @@ from typing import Any
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
-from hotloop.tools.moves import Accumulate, Distribute, Factor, Fission, Fuse, Library, Recompute, Skip
+from hotloop.tools.moves import (
+    Accumulate,
+    Attention,
+    Chain,
+    Distribute,
+    Factor,
+    Fission,
+    Fuse,
+    Library,
+    Narrow,
+    Pick,
+    Recompute,
+    Skip,
+)
 from hotloop.tools.moves.fusion import producer_of
-from hotloop.tools.schedules import streaming, tensor_core
+from hotloop.tools.schedules import chains, hardware, one_pass, streaming, tensor_core
 from hotloop.tools.schedules.bands import Tiling, tile
+from hotloop.tools.schedules.chains import Chaining
 from hotloop.tools.schedules.fusing import (
     drop_copies,
     fuse_forward,
@@ -51,19 +65,34 @@ class _Scheduler:
         products = tensor_core.products_by_knob(program)
         own = {shape_of(parts): str(knobs[knob]) for knob, parts in products.items() if knob in knobs}
         self.called = {shape for shape, choice in own.items() if choice == "library"}
+        if knobs.get("products") == "library":
+            chained = {shape_of(each) for pair in chains.pairs(program) for each in pair}
+            self.called |= set(map(shape_of, products.values())) - chained
         self.tiles = {shape: _tile_knobs(choice) for shape, choice in own.items() if shape not in self.called}
         self.streaming: Streaming = settings(Streaming, knobs)
+        self.chaining: Chaining = settings(Chaining, knobs)
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
-        script = keep_channels_last(split_biases(drop_copies(self.call_libraries(script))))
-        script = make_online(splice_shuffles(self.accumulate(script), _reads_once))
+        if self.knobs.get("attention") == "library":
+            for _, second in chains.pairs(script.program):
+                script = script.attempt(Attention(second.stmt.name)) or script
+        script = self.call_libraries(script)
+        if self.knobs.get("narrow"):
+            script = self.adapted(_narrowed(script))
+        if self.knobs.get("chain"):
+            script = chains.chained(script, self.chaining)
+        script = keep_channels_last(split_biases(drop_copies(script)))
+        script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
+        if self.knobs.get("one_pass"):
+            script = one_pass.hoisted(script, self.accept)
         if self.knobs.get("algebra"):
             script = _skip_masked(fuse_forward(_push_sums(script), self.accept))
         else:
             script = fuse_forward(script, self.accept)
         for at in script.labels:
-            script = self.pack(self.pair(script, at), at)
+            if not chains.shape(script.nest(at)):
+                script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
         script = fuse_siblings(inline_cheap(script, _reads_once), self.accept_sibling)
@@ -76,9 +105,20 @@ class _Scheduler:
                 if fused := self.with_follower(script, nest):
                     script = fused
                     continue
-                script = tile(script, script.program.label(nest), self.plan(script.program, nest))
+                script, position = self.tiled(script, nest, position)
             position += 1
         return script
+
+    def tiled(self, script: Script, nest: Nest, position: int) -> tuple[Script, int]:
+        """With the nest's place, which is later if it has gained nests before it."""
+        at, tiling = script.program.label(nest), self.plan(script.program, nest)
+        if chained := chains.shape(nest):
+            script = chains.tiled(script, at, tiling, self.chaining)
+            position = script.program.position(script.nest(at))
+        else:
+            script = tile(script, at, tiling)
+        own: Knobs = {"tma": self.chaining.chain_tma, "resident": 0, "parts": 1} if chained else {}
+        return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position
 
     def gemm(self, parts: Contraction) -> Gemm:
         return settings(Gemm, {**self.knobs, **self.tiles.get(shape_of(parts), {})})
@@ -103,10 +143,23 @@ class _Scheduler:
     def pair(self, script: Script, at: str) -> Script:
         """Two products of one operand that meet in an epilogue take one kernel, and neither result is stored."""
         both = (script.nest(at), producer_of(script.program, script.nest(at)))
-        fused = script.attempt(Fuse(at)) if all(isinstance(each, Nest) and product_of(each) for each in both) else None
+        wanted = self.knobs.get("pair", 1) and all(isinstance(each, Nest) and product_of(each) for each in both)
+        fused = script.attempt(Fuse(at)) if wanted else None
         parts = fused and product_of(fused.nest(at))
         paired = fused and parts and len(tensor_core.twins(fused.program, parts)) == 2
         return fused if fused and paired and self.runs_well(fused, at) else script
+
+    def adapted(self, script: Script) -> Script:
+        """A short product that meets a long one runs in its epilogue."""
+        for at in script.labels:
+            program, nest = script.program, script.nest(at)
+            made = (product_of(step) for step in program.writers(nest.reads - nest.writes) if isinstance(step, Nest))
+            both = sorted(filter(None, made), key=lambda parts: parts.nest.volume(parts.depth))
+            if len(both) == 2 and not nest.stmts[0].reducer and tensor_core.is_short(program, both[0]):
+                fused = script.attempt(*(Chain(at, parts.stmt.name) for parts in both))
+                plain = not both[1].taps and len(both[1].depth) == 1 and both[1].nest.volume(both[1].depth) > 256
+                script = fused if fused and plain and self.runs_well(fused, at) else script
+        return script
 
     def pack(self, script: Script, at: str) -> Script:
         parts = product_of(script.nest(at))
@@ -128,6 +181,8 @@ class _Scheduler:
         return script
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
+        if found := chains.shape(nest):
+            return chains.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         return streaming.plan(program, nest, self.target, self.streaming)
@@ -144,7 +199,7 @@ class _Scheduler:
     def accept(self, before: Script, after: Script, at: str) -> bool:
         """Whether a nest does well to join the one before it."""
         consumer, nest = before.nest(at), after.nest(at)
-        if product_of(consumer) or nest.conditional:
+        if product_of(consumer) or (nest.conditional and not chains.shape(nest)):
             return False
         reduces = any(stmt.reducer for stmt in consumer.stmts)
         if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):
@@ -165,6 +220,28 @@ class _Scheduler:
         except Illegal:
             return False
         return tiling.efficient
+
+
+def _narrowed(script: Script) -> Script:
+    for at in script.labels:
+        if product_of(script.nest(at)):
+            script = script.attempt(Narrow(at)) or script
+    return script
+
+
+def _picked(script: Script) -> Script:
+    """A loss needs one logit of each row, so only the row's statistics have to leave the product's kernel."""
+    for at in script.labels:
+        program, nest = script.program, script.nest(at)
+        for move in Pick.proposals(program, nest):
+            source = next(iter(program.writers([move.tensor])), None)
+            if (
+                isinstance(source, Nest)
+                and product_of(source)
+                and 64 * nest.points <= program.buffers[move.tensor].numel
+            ):
+                script = script.attempt(move) or script
+    return script
 
 
 def _second_passes(program: Program, nest: Nest) -> list[str]:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from hotloop.tools.ir.contraction import Contraction, contraction, is_product
+from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
+from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.program import Nest, Program
-from hotloop.tools.schedules import gpu, persistent
+from hotloop.tools.moves import Attention
+from hotloop.tools.schedules import chains, gpu, one_pass, persistent
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
 from hotloop.tools.target import Target
@@ -56,6 +58,29 @@ _SEED_TILES = {
     ],
     "f16x3": [(128, 128, 64, 3, 8, 0, 1), (128, 64, 32, 3, 4, 0, 1)],
 }
+# For 16-bit products on a GPU with TMA. The first is within 3% of cuBLAS on an H100.
+_WIDE: Knobs = dict(zip(TILE_KNOBS, (128, 256, 64, 4, 8, 0, 1), strict=True))
+_TMA_SEEDS: tuple[Knobs, ...] = (
+    {**_WIDE, "tma": 3, "resident": 1, "parts": 2, "pair": 0},
+    {**_WIDE, "tma": 2, "resident": 0, "parts": 2, "pair": 0},
+    {**_WIDE, "tma": 2, "resident": 1, "parts": 4, "pair": 0},
+)
+_PLAIN: Knobs = {"tma": 0, "resident": 0, "parts": 1, "pair": 1}
+_HARDWARE = {"tma": (0, 1, 2, 3), "resident": (0, 1, 2), "parts": (1, 2, 4), "pair": (0, 1)}
+_CHAIN = {
+    "chain_m": (64, 128),
+    "chain_n": (32, 64, 128),
+    "chain_stages": (2, 3, 4),
+    "chain_warps": (4, 8),
+    "chain_tma": (0, 1, 2, 3),
+    "chain_steps": (1, 4, 8, 16),
+}
+# In the order of _CHAIN, by the bytes of a key and its value. The best few on an H100.
+_CHAIN_TILES = {
+    128: [(64, 64, 3, 4, 2, 8), (128, 64, 3, 4, 2, 8), (64, 64, 2, 4, 2, 8), (64, 64, 3, 4, 0, 1)],
+    512: [(64, 64, 3, 4, 2, 8), (64, 64, 2, 4, 2, 8), (128, 64, 2, 8, 3, 8), (64, 64, 3, 4, 0, 1)],
+    4096: [(128, 64, 2, 8, 2, 8), (64, 32, 2, 4, 2, 8), (128, 32, 3, 8, 2, 8), (64, 32, 2, 4, 0, 1)],
+}
 _OWN_KNOBS = 4  # products of further shapes share the common tile
 _WHY = {
     "f16": "contractions on tensor cores with 16-bit operands, as accurate as TF32",
@@ -67,6 +92,12 @@ _LIBRARY = Strategy(
     {**_STREAMING, "library": (1,)},
     ({**_STREAMING_SEEDS[0], "library": 1},),
 )
+_ONE_PASS = Strategy(
+    "one-pass",
+    "sum what a softmax weighs in the same pass as the softmax's own sums",
+    {**_STREAMING, "one_pass": (1,)},
+    tuple({**_STREAMING_SEEDS[0], "tile": tile, "per_thread": 32, "one_pass": 1} for tile in (1024, 4096)),
+)
 
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
@@ -76,31 +107,87 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
-    return [*_for_each_kernel(program, tolerance), *persistent.strategies(program, target)]
+    return [*_for_each_kernel(program, target, tolerance), *persistent.strategies(program, target)]
 
 
-def _for_each_kernel(program: Program, tolerance: float) -> list[Strategy]:
+def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
         why = "bound by memory: fuse the passes, and keep rows on chip"
         streaming = Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)
-        return [streaming, _LIBRARY] if any(map(_is_matrix_vector, program.nests)) else [streaming]
+        found = [_approximating(program, streaming), *[_LIBRARY] * any(map(_is_matrix_vector, program.nests))]
+        return [_ONE_PASS, *found] if one_pass.applies(program) else found
 
     largest = max(products, key=lambda parts: parts.nest.volume(parts.stmt.loops))
     windowed = len(largest.depth) > 1
-    narrow = all(program.buffers[name].dtype != "f32" for parts in products for name in parts.stmt.reads)
+    made = {parts.stmt.name for parts in products}  # such a total is float32 until it is narrowed
+    given = (each for parts in products for each in parts.operands if made.isdisjoint(x.name for x in each.loads))
+    narrow = all(dtype_of(program, operand) != "f32" for operand in given)
     rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
     likely, other = (_tensor_cores(program, largest, each) for each in ("f16", "f16x3")[:: 1 if rounded else -1])
-    found = [likely]
+    found = [_in_16_bits(largest, target, likely) if narrow else likely]
     if not narrow and (rounded or windowed):
         found.append(replace(other, seeds=other.seeds[:1]))
     if gpu.algebra_applies(program):
         why = "push sums and means through the contraction, so that most of it cancels"
         seeds = tuple({**each.seeds[0], "algebra": 1} for each in found)
-        found.insert(0, Strategy("algebra", why, {**likely.space, "algebra": (1,)}, seeds))
+        found.insert(0, Strategy("algebra", why, {**found[0].space, "algebra": (1,)}, seeds))
     if (rounded and not windowed) or narrow or len(products) > 2:
-        found.append(_LIBRARY)
+        found.append(_approximating(program, _LIBRARY))
+    if pairs := list(chains.pairs(program)):
+        usual = next(each for each in found if each.name == likely.name)
+        chained = {parts.stmt.name for pair in pairs for parts in pair}
+        chain = _chain(program, pairs, usual, 2 if narrow or rounded else 4, others=chained != made)
+        if chained == made:  # storing the scores seldom wins, so it gets one try
+            found = [replace(each, seeds=each.seeds[:1]) for each in found if each.name in (usual.name, "library")]
+        found.insert(0, chain)
     return found
+
+
+def _approximating(program: Program, strategy: Strategy) -> Strategy:
+    """With cheap exp and sigmoid for 16-bit values. Cheap tanh and erf lose accuracy, which only a product repays."""
+    names = {node.name for nest in program.nests for node in walk(*nest.stmts[0].values) if isinstance(node, Op)}
+    narrow = any(program.buffers[name].dtype in ("f16", "bf16") for name in program.outputs)
+    if not narrow or names.isdisjoint(("exp", "sigmoid")) or not names.isdisjoint(("tanh", "erf")):
+        return strategy
+    return _with_seeds(strategy, [{**seed, "approximate": 1} for seed in strategy.seeds], {"approximate": (0, 1)})
+
+
+def _with_seeds(strategy: Strategy, seeds: Sequence[Knobs], more: Space) -> Strategy:
+    return replace(strategy, space={**strategy.space, **more}, seeds=tuple(seeds))
+
+
+def _in_16_bits(parts: Contraction, target: Target, strategy: Strategy) -> Strategy:
+    """The first seed for pointers keeps the accurate functions, in case the judge refuses the cheap ones."""
+    seeds: list[Knobs] = [{**seed, **_PLAIN, "narrow": 1, "approximate": 1} for seed in strategy.seeds]
+    quick = [{**seeds[0], **seed} for seed in _TMA_SEEDS] if _seed_tiles(parts, "f16") is _SEED_TILES["f16"] else []
+    quick = quick or [{**seeds[0], "tma": 1}]
+    seeds.insert(1, {**seeds[0], "narrow": 0, "approximate": 0})
+    if target.gpu.tma and len(parts.depth) == 1:
+        seeds = [*quick[:2], *seeds[1::-1], *quick[2:], *seeds[2:]]
+    return _with_seeds(strategy, seeds, {**_HARDWARE, "narrow": (0, 1), "approximate": (0, 1)})
+
+
+def _chain(program: Program, pairs: Sequence[chains.Pair], usual: Strategy, itemsize: int, others: bool) -> Strategy:
+    """Any other products take the usual strategy's first seed, or go to the library. So may attention."""
+    first, second = max(pairs, key=lambda pair: pair[0].nest.points)
+    depth = first.nest.volume(first.depth)
+    width = depth + second.nest.points * depth // first.nest.points
+    tiles = next(tiles for most, tiles in _CHAIN_TILES.items() if width * itemsize <= most)
+    fixed: Knobs = {**usual.seeds[0], "chain": 1, "skip": "list", "products": "ours", "attention": "ours"}
+    seeds: list[Knobs] = [{**fixed, **dict(zip(_CHAIN, tile, strict=True))} for tile in tiles]
+    seeds[-1] = {**seeds[-1], "skip": "bounds", **({"approximate": 0} if "approximate" in fixed else {})}
+    calls = {"products": others, "attention": Script(program).attempt(Attention(second.stmt.name)) is not None}
+    seeds[1:1] = [{**seeds[0], knob: "library"} for knob, possible in calls.items() if possible]
+    seeds.insert(-2, {**seeds[0], "skip": "biases"})
+    space: Space = {
+        **(usual.space if others else {knob: (fixed[knob],) for knob in usual.space}),
+        **{knob: ("ours", "library")[: 1 + possible] for knob, possible in calls.items()},
+        **{**_CHAIN, "chain": (1,), "skip": ("bounds", "list", "biases")},
+        **({"approximate": (0, 1)} if "approximate" in fixed else {}),
+    }
+    why = "chain two products in one kernel, so that the scores between them are never stored"
+    return Strategy("chain", why, space, tuple(seeds))
 
 
 def _is_matrix_vector(nest: Nest) -> bool:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.contraction import Contraction, contraction, dotted, is_pair, is_product
+from hotloop.tools.ir.contraction import Contraction, contraction, dotted, dtype_of, is_pair, is_product
 from hotloop.tools.ir.expr import Expr, Load
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import Pack
@@ -14,6 +14,8 @@ from hotloop.tools.target import Target
 _WIDEST = 256  # columns of one tile
 _LOOPED = 256  # points of an epilogue's window that one program walks
 _TOTALS = 1 << 15  # running sums that fit the registers of one program
+_SHORT = 64  # terms of a product that an epilogue takes in one dot, as it does a low-rank adapter's
+_TILE_COST = 48  # a tile takes as long as if it had this many more columns, on an H100
 _REUSE = 256  # an operand whose elements are used no more often than this is not worth a pass to pack it
 
 
@@ -27,6 +29,8 @@ class Gemm:
     warps: int = 8
     transposed: int = 0  # columns go on the dot's left
     steps: int = 1  # tiles of rows for each program, when one dot takes the whole sum and the other operand can stay
+    resident: int = 0  # these two are as in `hardware.Choices`
+    parts: int = 1
 
 
 TILE_KNOBS = ("block_m", "block_n", "block_k", "stages", "warps", "transposed", "steps")
@@ -60,24 +64,27 @@ def products_by_knob(program: Program) -> dict[str, Contraction]:
 
 def twins(program: Program, parts: Contraction) -> list[Contraction]:
     """The products that open the nest, as a gated layer's do, if they share an operand and none needs packing."""
-    try:
-        found = dotted(parts.nest, parts.depth[0])
-    except Illegal:
+    nest, found = parts.nest, list(dotted(parts.nest, parts.depth[0]).values())
+    under = [stmt for stmt in nest.stmts if parts.depth[0] in stmt.loops]
+    apart = under == [each.stmt for each in found] == [*nest.stmts[: len(found)]] and not any(
+        s.reads & nest.writes for s in under
+    )
+    if not apart or len({(frozenset((each.rows, each.columns)), each.stmt.loops) for each in found}) != 1:
         return [parts]
     operands = {operand for each in found for operand in each.operands}
-    plain = len(parts.depth) == 1 and not parts.taps and all(_dtype(program, each) != "f32" for each in operands)
-    alike = len({_dtype(program, each) for each in operands}) == 1 and len(operands) == len(found) + 1
+    plain = len(parts.depth) == 1 and not parts.taps and all(dtype_of(program, each) != "f32" for each in operands)
+    alike = len({dtype_of(program, each) for each in operands}) == 1 and len(operands) == len(found) + 1
     return found if plain and alike else [parts]
 
 
-def _dtype(program: Program, operand: Expr) -> str:
-    dtypes = {program.buffers[load.name].dtype for load in operand.loads}
-    return dtypes.pop() if len(dtypes) == 1 and dtypes < {"f16", "bf16"} else "f32"
+def is_short(program: Program, parts: Contraction) -> bool:
+    narrow = {dtype_of(program, each) for each in parts.operands} in ({"f16"}, {"bf16"})
+    return narrow and len(parts.summed) == 1 and not parts.taps and parts.nest.volume(parts.summed) <= _SHORT
 
 
 def packing(program: Program, parts: Contraction, knobs: Gemm) -> Pack | None:
     nest, at = parts.nest, program.label(parts.nest)
-    narrow = all(_dtype(program, operand) != "f32" for operand in parts.operands)
+    narrow = all(dtype_of(program, operand) != "f32" for operand in parts.operands)
     format = "same" if narrow else {"f16x3": "f16x2", "f16": "f16"}[knobs.arithmetic]
     wanted = [nest.volume(others) > _REUSE and not narrow for others in (parts.columns, parts.rows)]
     if parts.taps or len(parts.depth) > 1:
@@ -101,6 +108,12 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     nest, products = parts.nest, twins(program, parts)
     epilogue = nest.stmts[len(products) :]
     kept = {*parts.rows, *parts.columns, *parts.batch}
+    later = (contraction(nest, stmt) for stmt in epilogue if is_product(stmt) and stmt.reads.isdisjoint(nest.writes))
+    sides = {parts.rows, parts.columns}
+    adapters = [each for each in later if is_short(program, each) and {each.rows, each.columns} == sides]
+    epilogue = tuple(
+        stmt for stmt in epilogue if all(stmt is not each.stmt for each in adapters if each.summed != parts.summed)
+    )
     if any(stmt.along or not stmt.loops <= kept for stmt in epilogue):
         raise Illegal("an epilogue may only map and reduce the contraction's own axes")
     spread = [stmt for stmt in epilogue if is_final(nest, stmt) and not _fits_one_program(parts, stmt)]
@@ -108,6 +121,8 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     if any(not kept - inner <= stmt.loops for stmt in epilogue):
         raise Illegal("an epilogue's reductions must nest")
 
+    if knobs.resident:
+        knobs = _in_even_waves(parts, target, knobs)
     columns = _column_bands(program, parts, inner, knobs)
     width = math.prod(power_of_two(band.lanes) for band in columns)
     area = knobs.block_m * max(knobs.block_n, 64)
@@ -115,8 +130,8 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     height = math.prod(power_of_two(band.lanes) for band in rows)
     batch = [Band((axis,), "serial" if axis in inner else "grid") for axis in parts.batch]
 
-    formats = [_format(program, operand, knobs) for operand in parts.operands]
-    packed = [not (isinstance(each, Load) and _dtype(program, each) == "f32") for each in parts.operands]
+    formats = [format_of(program, operand, knobs.arithmetic) for operand in parts.operands]
+    packed = [not (isinstance(each, Load) and dtype_of(program, each) == "f32") for each in parts.operands]
     length = nest.volume(parts.depth)
     # Small steps waste less on a ragged sum, large ones pipeline better.
     block_k = min(min(knobs.block_k, 128), 32, 16, key=lambda size: -(-length // size) * (size + 6))
@@ -130,7 +145,12 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     loaded = {operand for each in products for operand in each.operands}
     lines = sum(width if nest.loops_of(operand).isdisjoint(parts.rows) else height for operand in loaded)
     stage_bytes = lines * block_k * (2 if depth.dot in ("f16", "bf16") and all(packed) else 4)
-    stages = max(min(knobs.stages, (target.shared_bytes - 2048) // stage_bytes), 1)
+    room = (target.shared_bytes - 2048) // max(knobs.resident, 1)
+    if knobs.resident:  # the epilogue's tiles lie beside the stages, which are already filling for the next tile
+        whole = [use for use in accesses(program, nest) if all(nest.loops_of(use.load) & set(side) for side in sides)]
+        room -= sum(height * width // knobs.parts * use.buffer.itemsize for use in whole)
+        room -= sum((height + width) * 2 * power_of_two(nest.volume(each.summed)) for each in adapters)
+    stages = max(min(knobs.stages, room // stage_bytes), 1)
 
     down, across = (math.prod(band.count(nest) for band in side if band.lanes > 1) for side in (rows, columns))
     if down > 1 and across > 4:
@@ -138,9 +158,26 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed
     totals = height * width * len(products)
     warps = max(min(knobs.warps, totals // 1024), 4) if totals <= 1 << 14 else 8
-    tiling = Tiling((*batch, *rows, *columns, depth), warps, stages, parts.columns if transposed else ())
+    shorts = (
+        Band(each.summed, "serial", nest.volume(each.summed), dot=dtype_of(program, each.operands[0]))
+        for each in adapters
+    )
+    tiling = Tiling((*batch, *rows, *columns, depth, *shorts), warps, stages, parts.columns if transposed else ())
     fits = len(products) == 1 or (totals <= _TOTALS and stages >= min(knobs.stages, 3))
     return replace(tiling, efficient=fits and _worthwhile(parts, tiling, spread, height * width, target))
+
+
+def _in_even_waves(parts: Contraction, target: Target, knobs: Gemm) -> Gemm:
+    """With a narrower tile, where the wide one would leave many multiprocessors idle in the last wave."""
+    batch, rows, columns = map(parts.nest.volume, (parts.batch, parts.rows, parts.columns))
+
+    def time(width: int) -> float:
+        tiles = batch * -(-rows // knobs.block_m) * -(-columns // width)
+        return -(-tiles // (target.cores * knobs.resident)) * (width + _TILE_COST)
+
+    return replace(
+        knobs, block_n=min((knobs.block_n, max(knobs.block_n // 2, 64), max(knobs.block_n // 4, 64)), key=time)
+    )
 
 
 def _resident(band: Band, steps: int) -> Band:
@@ -150,10 +187,10 @@ def _resident(band: Band, steps: int) -> Band:
     return replace(band, steps=steps) if band.lanes > 1 else band
 
 
-def _format(program: Program, operand: Expr, knobs: Gemm) -> str:
+def format_of(program: Program, operand: Expr, arithmetic: str) -> str:
     if is_pair(operand):
         return "f16x3"
-    return knobs.arithmetic if (dtype := _dtype(program, operand)) == "f32" else dtype
+    return arithmetic if (dtype := dtype_of(program, operand)) == "f32" else dtype
 
 
 def _fits_one_program(parts: Contraction, stmt: Stmt) -> bool:

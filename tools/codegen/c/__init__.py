@@ -45,6 +45,8 @@ class CModule(Module):
 
 def generate(program: Program, target: Target) -> Module:
     """The C is the same for every CPU; the machine that runs it compiles it for itself."""
+    if any(axis.value.loads for nest in program.nests for axis in nest.derived):
+        raise Illegal("ListTiles is only for GPUs")
     program = in_place(program)
 
     def write(nest: Nest, name: str) -> KernelLaunch:

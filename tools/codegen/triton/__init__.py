@@ -8,11 +8,14 @@ from hotloop.tools.codegen.triton import prelude
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.program import Program
 
+_DESCRIPTORS = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
+
 
 class TritonModule(Module):
     @property
     def preamble(self) -> str:
-        return "import torch\nimport triton\nimport triton.language as tl\n"
+        tma = any(kernel.descriptors for kernel in self.kernels)
+        return "import torch\nimport triton\nimport triton.language as tl\n" + _DESCRIPTORS * tma
 
     def device_code(self) -> dict[str, str]:
         found = prelude.helpers(self.helpers)
@@ -22,7 +25,13 @@ class TritonModule(Module):
 
     def show(self, launch: KernelLaunch) -> str:
         options = (f"{name}={value}" for name, value in launch.kernel.options)
-        return f"{launch.kernel.name}[({launch.programs},)]({', '.join([*launch.tensors, *launch.sizes, *options])})"
+        descriptors = (
+            f"TensorDescriptor({launch.tensors[each.tensor]}, [{', '.join(each.shape)}], [{', '.join(each.strides)}], "
+            f"{list(each.block)})"
+            for each in launch.kernel.descriptors
+        )
+        arguments = [*launch.tensors, *launch.sizes, *descriptors, *options]
+        return f"{launch.kernel.name}[({launch.programs},)]({', '.join(arguments)})"
 
     def unit(self, file: str = "") -> CompileUnit:
         """Each function is at the line that it has in the file, since that number is part of Triton's cache key."""

@@ -65,6 +65,17 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def stand_in(entry: str | int) -> Any:
+    """For an entry of a signature: 4096 is a size, bf16 a tensor, and `bf16 64 128` a descriptor."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    if isinstance(entry, int):
+        return entry
+    name, *sizes = entry.split()
+    dtype, block = getattr(torch, TORCH_DTYPES[name]), [*map(int, sizes)]
+    return TensorDescriptor.from_tensor(torch.empty(block, dtype=dtype, device="cpu"), block) if block else dtype
+
+
 @_no_collection()
 def compile_kernels(unit: CompileUnit, target: Target) -> dict[str, Any]:
     """Triton's compiled form of each kernel."""
@@ -72,9 +83,8 @@ def compile_kernels(unit: CompileUnit, target: Target) -> dict[str, Any]:
         module = load(unit.code, Path(folder))
 
         def build(name: str, signature: Sequence[str | int], options: Mapping[str, int]) -> Any:
-            arguments = [getattr(torch, TORCH_DTYPES[each]) if isinstance(each, str) else each for each in signature]
             try:
-                return getattr(module, name).warmup(*arguments, grid=(1,), **options)
+                return getattr(module, name).warmup(*map(stand_in, signature), grid=(1,), **options)
             except Exception as error:  # Triton's passes and assemblers share no class of error
                 raise Illegal(f"{name} does not compile: {error}") from error
 

@@ -1,51 +1,60 @@
 """Sums of products on tensor cores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
-from hotloop.tools.ir.contraction import dotted, is_pair
-from hotloop.tools.ir.expr import Expr, Load, where
+from hotloop.tools.ir.contraction import Contraction, dotted, is_pair
+from hotloop.tools.ir.expr import Const, Expr, Load, Op, rewrite, where
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
 
 _SMALLEST = 16  # of each dimension of a dot
 _DTYPES = {"f16": "float16", "bf16": "bfloat16"}
 
 
-class Dot:
-    """The operand that owns the first lane goes on the left, where Hopper can take it from registers."""
+def dots_of(nest: Nest) -> "dict[Stmt, Dot]":
+    found: dict[Stmt, Dot] = {}
+    for loop in (loop for loop in nest.loops if loop.kind == "dot"):
+        if not (products := dotted(nest, loop.name)):  # a move since Tensorize has changed the nest
+            raise Illegal(f"a dot needs a product to sum over {loop.name}, in both operands")
+        found |= {stmt: Dot(parts, loop) for stmt, parts in products.items()}
+    return found
 
-    def __init__(self, nest: Nest, loop: Loop) -> None:
-        products = dotted(nest, loop.name)  # a move since Tensorize may have changed the nest
-        parts = products[0]
-        lanes = [each.name for each in nest.loops if each.kind == "lane" and each.name in parts.stmt.loops]
+
+class Dot:
+    """One statement's product. The operand that owns the first lane goes on the left, where Hopper can take it from
+    registers."""
+
+    def __init__(self, parts: Contraction, loop: Loop) -> None:
+        nest = parts.nest
+        tiled = (each.name for each in nest.loops if each.kind in ("lane", "dot") and each is not loop)
+        lanes = [name for name in tiled if name in parts.stmt.loops]
         sides = [tuple(lane for lane in lanes if lane in side) for side in (parts.rows, parts.columns)]
         if not all(sides) or sum(map(len, sides)) != len(lanes):
             raise Illegal(f"a dot needs lanes for the rows and for the columns of {parts.stmt.name}, and no others")
         self.rows, self.columns = sides if lanes[0] in sides[0] else sides[::-1]
-        self.operands = {each.stmt: each.operands[:: 1 if lanes[0] in each.rows else -1] for each in products}
+        self.stmt, self.operands = parts.stmt, parts.operands[:: 1 if lanes[0] in parts.rows else -1]
         self.depth, self.format = (loop.name,), str(loop.option)
         self.dims: Frame = (self.rows, self.columns)
-        self._ready: dict[tuple[Expr, ...], tuple[list[str], str]] = {}  # an operand that products share is loaded once
-
-    def __contains__(self, stmt: Stmt) -> bool:
-        return stmt in self.operands
 
     def widen(self, widths: dict[str, int]) -> None:
         for dim in (self.rows, self.columns, self.depth):
             widths[dim[0]] *= max(_SMALLEST // math.prod(widths[lane] for lane in dim), 1)
 
-    def product(self, tiles: Tiles, stmt: Stmt, conditions: list[Expr], total: str | None) -> str:
-        """Code for one step's product, added to `total` if there is one."""
+    def product(self, tiles: Tiles, conditions: list[Expr], total: str | None, known: Mapping[Expr, Expr]) -> str:
+        """Code for one step's product, added to `total` if there is one. `known` parts meet the conditions already."""
         frames = ((self.rows, self.depth), (self.depth, self.columns))
         fits = [[c for c in conditions if tiles.nest.loops_of(c).isdisjoint(side)] for side in self.dims[::-1]]
         if not set(conditions) <= {*fits[0], *fits[1]}:
-            raise Illegal(f"a condition on {stmt.name} ties its rows to its columns")
-        keys = [(operand, *fit) for operand, fit in zip(self.operands[stmt], fits, strict=True)]
-        for key, frame in zip(keys, frames, strict=True):
-            self._ready[key] = self._ready.get(key) or self._operand(tiles, key[0], frame, key[1:])
-        (a, a_unit), (b, b_unit) = (self._ready[key] for key in keys)
+            raise Illegal(f"a condition on {self.stmt.name} ties its rows to its columns")
+        ready = []
+        for operand, frame, fit, theirs in zip(self.operands, frames, fits, fits[::-1], strict=True):
+            if self.stmt.reads & tiles.nest.writes and tiles.nest.writes.isdisjoint(x.name for x in operand.loads):
+                # A mask on the scores would cost the other operand a trip through the registers.
+                fit = [c for c in fit if c.sizes or c not in self.stmt.when or c not in theirs]
+            ready.append(self._shared(tiles, rewrite(operand, known.get), frame, [] if operand in known else fit))
+        (a, a_unit), (b, b_unit) = ready
         # The units are multiplied first. A large one alone could overflow a result that the other brings back.
         units = f" * ({a_unit} * {b_unit})" if a_unit and b_unit else f" * {a_unit}{b_unit}" * bool(a_unit or b_unit)
         if self.format != "f16x3" and not units:
@@ -61,9 +70,26 @@ class Dot:
             tiles.line("# Tensor cores truncate as they add, so each step is summed apart from the total.")
         return f"{total} + " * bool(total) + f"tl.dot({a[0]}, {b[0]}{small}){units}"
 
-    def _operand(self, tiles: Tiles, operand: Expr, frame: Frame, conditions: Sequence[Expr]) -> tuple[list[str], str]:
-        """Names for its high part and any low part, and for the unit that they are scaled by."""
+    def _shared(self, tiles: Tiles, operand: Expr, frame: Frame, conditions: list[Expr]) -> tuple[list[str], str]:
+        """An operand that products or loops share is loaded once."""
+        key = (operand, frame, self.format, tiles.condition(conditions))
+        for scope in tiles.scopes:
+            if key in scope.operands:
+                return scope.operands[key]
+        parts, unit = self._operand(tiles, operand, frame, conditions)
+        found = tiles.scopes[max(part.depth for part in parts)].operands[key] = [part.code for part in parts], unit
+        return found
+
+    def _operand(
+        self, tiles: Tiles, operand: Expr, frame: Frame, conditions: list[Expr]
+    ) -> tuple[list[TileValue], str]:
+        """Its high part and any low part, and the name of the unit that they are scaled by."""
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
+        match operand:
+            case Op("where", (test, Load() as load, Const(0.0))) if test in tiles.safety(load):
+                operand = load
+            case Op("bfloat", (inner,)) if native == "bf16":
+                operand = inner
         split = is_pair(operand) and self.format == "f16x3"
         parts = operand.children if split else [operand]
         stored = [part for part in parts if isinstance(part, Load) and part.name not in tiles.nest.writers]
@@ -71,7 +97,7 @@ class Dot:
             rest = tiles.condition(c for c in conditions if c not in tiles.safety(stored[0]))
             values = [tiles.assign(load.name, tiles.load(load, frame)) for load in stored]
             kept = (tiles.value(where(rest, tiles.bind(value), 0), frame) for value in values)
-            return [tiles.assign(stem, tiles.spread(value, frame)).code for value in kept], ""
+            return [tiles.assign(stem, tiles.spread(value, frame)) for value in kept], ""
 
         masked = set(tiles.safety(operand)) if isinstance(operand, Load) and stored else set()
         rest = tiles.condition(c for c in conditions if c not in masked)
@@ -81,10 +107,11 @@ class Dot:
             high, low, unit = (tiles.name(f"{stem}_{part}") for part in ("hi", "lo", "unit"))
             arguments = f"{value.code}, {frame.index(self.depth)}, {self.format == 'f16x3'}"
             tiles.line(f"{high}, {low}, {unit} = {tiles.helper('split_halves')}({arguments})")
-            return [high, low] if self.format == "f16x3" else [high], unit
+            halves = [TileValue(name, frame, len(tiles.scopes) - 1) for name in (high, low)]
+            return halves if self.format == "f16x3" else halves[:1], unit
         if native in _DTYPES:
             value = replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})")
-        return [tiles.assign(stem, value).code], ""
+        return [tiles.assign(stem, value)], ""
 
     def result(self, tiles: Tiles, total: TileValue) -> TileValue:
         """The total, with a dimension for each lane again."""

@@ -158,8 +158,10 @@ def _interleave_programs() -> None:
         return tl.tensor(interpreter.TensorHandle(np.array([number], dtype.name), dtype), dtype)
 
     def assembly(text: str, _constraints: str, tiles: Any, dtype: Any, **_: Any) -> Any:
+        if function := {"tanh.approx.f32": np.tanh, "rcp.approx.ftz.f32": np.reciprocal}.get(text.split()[0]):
+            return tl.tensor(interpreter.TensorHandle(function(tiles[0].handle.data), dtype), tiles[0].type)
         if not (text.startswith("shl.b32") and tiles[0].dtype == tl.bfloat16):
-            raise NotImplementedError("the only assembly that can be interpreted is ours, which widens bfloat16")
+            raise NotImplementedError("the only assembly that can be interpreted is that of our own kernels")
         return tiles[0].to(dtype)
 
     interpreter.GridExecutor.__call__ = launch

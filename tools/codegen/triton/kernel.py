@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from hotloop.tools.codegen.host import in_python, parameters
-from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
-from hotloop.tools.codegen.triton.dot import Dot
+from hotloop.tools.codegen.module import INDENT, Descriptor, Kernel, KernelLaunch
+from hotloop.tools.codegen.triton.approximate import approximated
+from hotloop.tools.codegen.triton.dot import dots_of
+from hotloop.tools.codegen.triton.loops import passes
+from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
-from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Op, Var, all_of, op, where
+from hotloop.tools.ir.contraction import split_epilogue
+from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Op, Var, all_of, lift, op, where
 from hotloop.tools.ir.index import digits, largest, linear, magnitude, simplify
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS, State
@@ -35,14 +39,15 @@ def power_of_two(size: int) -> int:
 
 class TritonWriter:
     def __init__(self, program: Program, nest: Nest) -> None:
+        nest = approximated(nest) if nest.approximate else nest
         self.program, self.nest = program, nest
         self.grid = [loop for loop in nest.loops if loop.kind == "grid"]
         widths = {loop.name: power_of_two(loop.extent) for loop in nest.loops if loop.kind in ("lane", "dot")}
-        self.dot = next((Dot(nest, loop) for loop in nest.loops if loop.kind == "dot"), None)
-        if self.dot:
-            self.dot.widen(widths)
+        self.dots = dots_of(nest)
+        for dot in self.dots.values():
+            dot.widen(widths)
         for stmt in nest.stmts:
-            lanes = stmt.loops.intersection(widths).difference(self.dot.depth if self.dot else ())
+            lanes = stmt.loops.intersection(widths).difference(self.dots[stmt].depth if stmt in self.dots else ())
             if math.prod(widths[lane] for lane in lanes) > MAX_TILE:
                 raise Illegal(f"the tile of {stmt.name} has over {MAX_TILE} elements; split a lane")
         if nest.tiles >= 2**31:
@@ -52,41 +57,94 @@ class TritonWriter:
         self.tiles = Tiles(program, nest, widths, self.pointers)
         self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
         self.totals: dict[str, list[TileValue]] = {}  # the running state of each reduction whose loop is open
+        self.split = split_epilogue(nest)
+        self.maxima: dict[Hashable, RunningMaximum] = {}
         self.needed: list[Expr] = []  # what must hold for a program to have work, once the source is written
 
     def launch(self, name: str) -> KernelLaunch:
         checks, sizes = any(stmt.checks for stmt in self.nest.stmts), tuple(size.name for size in self.program.sizes)
         options = (("num_warps", self.nest.warps), ("enable_fp_fusion", True), *ASSERTING * checks)
+        kernel = self._function(name, [*self.pointers, *sizes])
         dtypes = [self.program.buffers[tensor].dtype for tensor in self.tensors]
-        signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes))
-        kernel = replace(self._function(name, [*self.pointers, *sizes]), signature=signature, options=options)
-        return KernelLaunch(kernel, self.tensors, sizes, in_python(_programs(self.nest, self.needed)))
+        descriptors = tuple(self._descriptors())
+        blocks = (" ".join([dtypes[each.tensor], *map(str, each.block)]) for each in descriptors)
+        signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes), *blocks)
+        kernel = replace(kernel, signature=signature, options=options, descriptors=descriptors)
+        return KernelLaunch(
+            kernel, self.tensors, sizes, in_python(self.nest.programs or _programs(self.nest, self.needed))
+        )
+
+    def _descriptors(self) -> Iterator[Descriptor]:
+        for tensor, sides, block in self.tiles.descriptors:
+            shape, strides = zip(*((in_python(side.size), in_python(side.stride)) for side in sides), strict=True)
+            yield Descriptor(self.tensors.index(tensor), shape, strides, block)
 
     def _function(self, name: str, arguments: Sequence[str]) -> Kernel:
         buffers = [(tensor, self.program.buffers[tensor]) for tensor in self.tensors]
         tensors = [f"{tensor}: {buffer.dtype}{list(buffer.shape)}" for tensor, buffer in buffers]
         sizes = [f"{size.name}: at most {size.bound}" for size in self.program.sizes]
         body = textwrap.indent("\n".join(['"""', *tensors, *sizes, '"""', *self.statements()]), INDENT)
+        arguments = [*arguments, *self.tiles.descriptors.values()]
         return Kernel(name, JIT, f"({', '.join(arguments)}):\n{body}\n", frozenset(self.tiles.helpers))
 
     def statements(self) -> list[str]:
         self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
-        self._enter()
-        self._items(tree(self.nest, self.serial))
+        if self.nest.programs:
+            self._stride()
+        else:
+            self._enter()
+            self._tile()
         return self.tiles.scopes[0].lines
+
+    def _stride(self) -> None:
+        """Flattened with the loop inside it, so that one pipeline runs through all of a program's tiles."""
+        tiles, nest = self.tiles, self.nest
+        count = tiles.value(lift(_programs(nest, self._needed()))).code
+        tiles.scopes.append(Scope())
+        self._locate(number := tiles.name("tile"))
+        self._tile()
+        body = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT)
+        flatten = ", flatten=True" * any(loop.kind == "pipeline" for loop in self.serial)
+        tiles.line(f"for {number} in tl.range(tl.program_id(0), {count}, {nest.programs}{flatten}):\n{body}")
+
+    def _tile(self) -> None:
+        items = tree(self.nest, self.serial)
+        if not self.split:
+            self._items(items)
+            return
+        tiles, (lane, place) = self.tiles, self.split
+        epilogue, scope, count = self.nest.stmts[place:], tiles.scopes[-1], int(lane.option or 1)
+        self._items(items[: len(items) - len(epilogue)])
+        made = {name: tiles.parts(value, lane.name, count) for name, value in scope.tensors.items()}
+        tiles.widths[lane.name] //= count
+        for part in range(count):
+            tiles.forget(lane.name)
+            tiles.offsets[lane.name] = part * tiles.widths[lane.name]
+            scope.tensors = {name: parts[part] for name, parts in made.items()}
+            for name in filter(self.program.stored.__contains__, made):
+                tiles.store(self.nest.writers[name].store, scope.tensors[name], ())
+            self._items(epilogue)
 
     def _locate(self, number: str) -> None:
         """Finds a tile's place in the grid from the name of its number."""
         sizes = [loop.extent for loop in self.grid]
         for loop, digit in zip(self.grid, digits(Var(number), sizes), strict=True):
             code = show_expr(linear(digit, {number: math.prod(sizes)}).expr())
-            self.tiles.scopes[0].bound[loop.name] = self.tiles.assign(loop.name, TileValue(code))
+            value = TileValue(code, depth=len(self.tiles.scopes) - 1)
+            self.tiles.scopes[-1].bound[loop.name] = self.tiles.assign(loop.name, value)
 
     def _enter(self) -> None:
         """The program finds its tile, and leaves at once if it has nothing to do there."""
-        tiles, nest = self.tiles, self.nest
+        tiles = self.tiles
         if self.grid:
             self._locate(tiles.assign("tile", TileValue("tl.program_id(0)")).code)
+        self.needed = self._needed()
+        if self.needed:
+            tiles.line(f"if not {tiles.value(tiles.condition(self.needed)).atom}:\n{INDENT}return")
+            tiles.assumed.update(self.needed)
+
+    def _needed(self) -> list[Expr]:
+        tiles, nest = self.tiles, self.nest
         if any(stmt.reducer for stmt in nest.stmts):
             shared = set(nest.limits(nest.ancestors(nest.stmts[0].store.variables)))
             shared.intersection_update(*(tiles.safety(stmt.store) for stmt in nest.stmts))
@@ -96,10 +154,7 @@ class TritonWriter:
         needed = [c for c in nest.guards(nest.stmts[0]) if c in shared and nest.loops_of(c) <= grid and not c.checks]
         if (wanted := skipping.needed(self.program, nest, nest.stmts, grid)) != TRUE:
             needed.append(wanted)
-        self.needed = needed
-        if needed:
-            tiles.line(f"if not {tiles.value(tiles.condition(needed)).atom}:\n{INDENT}return")
-            tiles.assumed.update(needed)
+        return needed
 
     def _items(self, items: Sequence[Block | Stmt]) -> None:
         for item in items:
@@ -109,8 +164,10 @@ class TritonWriter:
                 self._loop(item)
             elif item.along:
                 self._scan(item)
-            elif self.dot and item in self.dot:
-                self._dot(self.dot, item)
+            elif self._maximum(item):
+                self._softmax(item)
+            elif item in self.dots:
+                self._dot(item)
             elif item.reducer:
                 self._reduce(item)
             else:
@@ -131,40 +188,39 @@ class TritonWriter:
         begun = [s for s in block.stmts if loop.name in self.nest.carried(s) and s.name not in self.totals]
         for stmt in begun:
             self._begin(stmt, loop)
-        counter, count = tiles.name(loop.name), self._steps(block)
-        tiles.scopes.append(Scope(bound={loop.name: TileValue(counter, depth=len(tiles.scopes))}))
-        self._items(block.body)
-        body = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT)
-        steps = {
-            "unroll": f"tl.static_range({loop.extent})",
-            "pipeline": f"tl.range({count}, num_stages={loop.option})",
-        }.get(loop.kind, f"range({count})")
-        if body:
-            tiles.line(f"for {counter} in {steps}:\n{body}")
+        summed = [stmt for stmt in block.stmts if loop.name in self.nest.carried(stmt)]
+        for each in passes(tiles, block, [self._doubts(stmt) for stmt in summed]):
+            with each:
+                self._items(block.body)
         for stmt in begun:
             state = [replace(total, depth=len(tiles.scopes) - 1) for total in self.totals.pop(stmt.name)]
-            if self.dot and stmt in self.dot:
-                self._finish_dot(self.dot, stmt, state[0])
+            if self._maximum(stmt):
+                self._finish_softmax(stmt, state)
+            elif stmt in self.dots:
+                self._write(stmt, [self._dot_result(stmt, state[0])])
             elif stmt.reduces:
-                self._finish(stmt, tuple(map(tiles.bind, state)), folded=stmt.reducer in _FOLDED_EACH_STEP)
+                self._finish(stmt, tuple(map(tiles.bind, state)), folded=self._folds_each_step(stmt))
 
-    def _steps(self, block: Block) -> str:
-        """A sum takes no step in a tile that its mask covers."""
-        outer = {name for scope in self.tiles.scopes for name in scope.bound}
-        summing = all(stmt.reduces and block.loop.name in self.nest.carried(stmt) for stmt in block.stmts)
-        wanted = skipping.unmasked(self.nest, block.stmts, outer) if summing else TRUE
-        return self.tiles.value(where(wanted, block.loop.extent, 0)).code
+    def _folds_each_step(self, stmt: Stmt) -> bool:
+        """Also beside a dot, which leaves no registers for a tile of running sums."""
+        return stmt.reducer in _FOLDED_EACH_STEP or self._reduces_depth(stmt)
+
+    def _reduces_depth(self, stmt: Stmt) -> bool:
+        return stmt.reduces and any(dot.depth[0] in self.nest.carried(stmt) for dot in self.dots.values())
 
     def _begin(self, stmt: Stmt, loop: Loop) -> None:
         tiles, carried = self.tiles, self.nest.carried(stmt)
         for inner in self.serial[self.serial.index(loop) :]:
             if inner.name in stmt.loops - carried:
                 raise Illegal(f"{stmt.name} accumulates over {loop.name} outside {inner.name}; interchange them")
-        dims = tiles.dims_of(stmt.loops - carried if stmt.along or stmt.reducer in _FOLDED_EACH_STEP else stmt.loops)
-        if self.dot and stmt in self.dot:
-            dims = self.dot.dims
+        dims = tiles.dims_of(stmt.loops - carried if stmt.along or self._folds_each_step(stmt) else stmt.loops)
+        if stmt in self.dots:
+            dims = self.dots[stmt].dims
         self.totals[stmt.name] = []
-        for place, (target, start) in enumerate(zip(stmt.targets, self._identity(stmt), strict=True)):
+        starts = list(enumerate(zip(stmt.targets, self._identity(stmt), strict=True)))
+        if maximum := self._maximum(stmt):
+            maximum.begin()
+        for place, (target, start) in starts[bool(maximum) :]:
             dtype = "float32" if self.program.buffers[target].floating else "int32" if place else "int64"
             total = TileValue(tiles.name(f"{target}_acc"), dims)
             tiles.line(f"{total.code} = tl.full({tiles.shape(dims)}, {tiles.value(start).code}, tl.{dtype})")
@@ -236,7 +292,7 @@ class TritonWriter:
         if stmt.name not in self.totals:
             self._finish(stmt, terms, folded=False)
         else:
-            self._advance(stmt, self._fold(stmt, terms) if stmt.reducer in _FOLDED_EACH_STEP else terms)
+            self._advance(stmt, self._fold(stmt, terms) if self._folds_each_step(stmt) else terms)
 
     def _finish(self, stmt: Stmt, state: State, folded: bool) -> None:
         self._write(stmt, [self.tiles.value(part) for part in (state if folded else self._fold(stmt, state))])
@@ -257,32 +313,71 @@ class TritonWriter:
         if stmt.name in self.totals:
             self._advance(stmt, self._fold(stmt, (tiles.bind(term),)))
 
-    def _dot(self, dot: Dot, stmt: Stmt) -> None:
-        summed = self.nest.carried(stmt)
+    def _product(self, stmt: Stmt, total: str | None, known: Mapping[Expr, Expr]) -> TileValue:
+        dot, summed = self.dots[stmt], self.nest.carried(stmt)
         conditions = [c for c in self._doubts(stmt) if self.nest.loops_of(c) & summed]
-        total = self.totals[stmt.name][0].code if stmt.name in self.totals else None
-        code = dot.product(self.tiles, stmt, conditions, total)
-        if total:
-            self.tiles.line(f"{total} = {code}")
-        else:
-            self._finish_dot(dot, stmt, TileValue(code, dot.dims, len(self.tiles.scopes) - 1, level=0))
+        return TileValue(dot.product(self.tiles, conditions, total, known), dot.dims, len(self.tiles.scopes) - 1, 0)
 
-    def _finish_dot(self, dot: Dot, stmt: Stmt, total: TileValue) -> None:
+    def _dot(self, stmt: Stmt) -> None:
+        if stmt.name in self.totals:
+            total = self.totals[stmt.name][0].code
+            self.tiles.line(f"{total} = {self._product(stmt, total, {}).code}")
+        else:
+            self._write(stmt, [self._dot_result(stmt, self._product(stmt, None, {}))])
+
+    def _dot_result(self, stmt: Stmt, total: TileValue) -> TileValue:
         tiles, summed = self.tiles, self.nest.carried(stmt)
         keep = tiles.condition(c for c in self._doubts(stmt) if not self.nest.loops_of(c) & summed)
-        result = tiles.bind(tiles.assign(stmt.name, dot.result(tiles, total)))
-        self._write(stmt, [tiles.value(where(keep, result, 0.0))])
+        result = tiles.bind(tiles.assign(stmt.targets[-1], self.dots[stmt].result(tiles, total)))
+        return tiles.value(where(keep, result, 0.0))
+
+    def _maximum(self, stmt: Stmt) -> RunningMaximum | None:
+        """That of a softmax or a maximum across a dot's depth, or of softmaxes with the same scores."""
+        if stmt.reducer not in ("softmax", "max") or stmt.along:
+            return None
+        shared = sum(each.reducer == "softmax" and each.values[0] == stmt.values[0] for each in self.nest.stmts) > 1
+        if not (self._reduces_depth(stmt) or (shared and stmt.reducer == "softmax")):
+            return None
+        doubts, carried = self._doubts(stmt), self.nest.carried(stmt)
+        key = (stmt.values[0], frozenset(doubts), carried)
+        if key not in self.maxima and self.program.buffers[stmt.name].floating:
+            self.maxima[key] = RunningMaximum(
+                self.tiles, stmt.name, stmt.values[0], doubts, self.tiles.dims_of(carried)
+            )
+        return self.maxima.get(key)
+
+    def _softmax(self, stmt: Stmt) -> None:
+        tiles, maximum, totals = self.tiles, self._maximum(stmt), self.totals.get(stmt.name)
+        assert maximum
+        weights, sums = maximum.step(), []
+        if stmt.reducer == "softmax":
+            old = self._running(stmt)[0] * weights.decay if weights.decay else None
+            if stmt in self.dots:
+                start = tiles.value(old, self.dots[stmt].dims).code if old else None
+                sums = [self._product(stmt, start, {op("exp", stmt.values[0]): weights.values})]
+            else:
+                factor = stmt.values[1]
+                kept = weights.values * where(tiles.condition(maximum.conditions), factor, 0.0)
+                added = self._over(stmt, "sum", weights.values if factor == Const(1.0) else kept)
+                sums = [tiles.value(old + added if old else added)]
+        if totals is None:
+            self._finish_softmax(stmt, sums)
+        elif totals:
+            tiles.line(f"{totals[0].code} = {sums[0].code}")
+
+    def _finish_softmax(self, stmt: Stmt, sums: Sequence[TileValue]) -> None:
+        maximum = self._maximum(stmt)
+        assert maximum
+        self._write(stmt, [maximum.result(), *([self._dot_result(stmt, sums[0])] if stmt in self.dots else sums)])
 
     def _write(self, stmt: Stmt, values: Sequence[TileValue]) -> None:
         tiles, scope = self.tiles, self.tiles.scopes[-1]
         for target, value in zip(stmt.targets, values, strict=True):
-            if target in self.nest.reads:
+            in_parts = self.split and stmt in self.nest.stmts[: self.split[1]]
+            if target in self.nest.reads or in_parts:
                 value = scope.tensors[target] = replace(tiles.assign(target, value), depth=len(tiles.scopes) - 1)
-            if target in self.program.stored:
-                guards = () if stmt.reduces else self.nest.guards(stmt)
-                pointer, mask = tiles.access(Load(target, stmt.index), tiles.frame, guards)
-                stored = tiles.arranged(value, pointer.dims).within(pointer.dims)
-                tiles.line(f"tl.store({pointer.code}, {stored.code}{f', {mask.code}' if mask else ''})")
+            if target in self.program.stored and not in_parts:
+                tiles.store(Load(target, stmt.index), value, () if stmt.reduces else self.nest.guards(stmt))
             if target in stmt.reads:  # what was worked out from its old value no longer holds
                 for each in tiles.scopes:
                     each.known = {key: known for key, known in each.known.items() if stmt.store not in key[0].loads}

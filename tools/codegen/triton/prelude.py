@@ -1,4 +1,4 @@
-"""Helper functions for generated kernels. They use core Triton alone, so they run on any back end and interpreted."""
+"""Helper functions for generated kernels. All but the quick ones are core Triton, so they run on any back end."""
 
 from collections.abc import Set
 
@@ -37,6 +37,12 @@ def tanh(x):
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+
+def quick_tanh(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+def quick_reciprocal(x):
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 def mish(x):
     # tanh(log(1 + e)) is n / (n + 2) for n = e * (e + 2), and rounds to 1 past x = 20.

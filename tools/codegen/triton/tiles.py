@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
+from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, value_at
 from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
@@ -69,6 +70,7 @@ class Scope:
     known: dict[tuple[Expr, Frame], TileValue] = field(default_factory=dict)
     bound: dict[str, TileValue] = field(default_factory=dict)  # loop counters and values made by a statement
     tensors: dict[str, TileValue] = field(default_factory=dict)  # what this nest has written
+    operands: dict[Hashable, tuple[list[str], str]] = field(default_factory=dict)  # of dots, which may share them
 
 
 class Tiles:
@@ -79,7 +81,9 @@ class Tiles:
         self.frame: Frame = tuple((lane,) for lane in widths)
         self.scopes = [Scope()]
         self.assumed: set[Expr] = {TRUE}
+        self.offsets: dict[str, int] = {}  # where a lane starts, while it is taken in parts
         self.helpers: set[str] = set()
+        self.descriptors: dict[tuple[str, tuple[Side, ...], tuple[int, ...]], str] = {}  # by tensor, view and block
         self._taken = {*taken, *HELPERS, "tl", "range", "float", *(size.name for size in program.sizes)}
         self._uses: Counter[Expr] = Counter()
 
@@ -107,6 +111,12 @@ class Tiles:
         self._taken.add(name := f"#{len(self._taken)}")
         self.scopes[value.depth].bound[name] = value
         return Var(name)
+
+    def forget(self, lane: str) -> None:
+        """Drops the values that have this lane, which is about to change."""
+        for scope in self.scopes:
+            scope.known = {key: value for key, value in scope.known.items() if (lane,) not in value.dims}
+            scope.operands = {}
 
     def expect(self, *exprs: Expr) -> None:
         """Counts uses, so that a part which is needed twice gets a name."""
@@ -158,6 +168,13 @@ class Tiles:
         self.scopes[value.depth].known[key] = value
         return value
 
+    def value32(self, expr: Expr, frame: Frame | None = None) -> TileValue:
+        """A position in a loop. One that is worked out from memory or sizes is narrowed to a counter's 32 bits."""
+        value = self.value(expr, frame)
+        return (
+            replace(value, code=f"tl.cast({value.code}, tl.int32)", level=ATOM) if expr.loads or expr.sizes else value
+        )
+
     def join(self, values: Sequence[TileValue], frame: Frame) -> tuple[list[TileValue], TileValue]:
         """The values made to broadcast together, and a blank value with their dimensions and depth."""
         dims = tuple(dim for dim in frame if any(dim in value.dims for value in values))
@@ -169,6 +186,22 @@ class Tiles:
         if value.dims == dims:
             return value
         return TileValue(f"tl.broadcast_to({value.within(dims).code}, {self.shape(dims)})", dims, value.depth)
+
+    def parts(self, value: TileValue, lane: str, count: int) -> list[TileValue]:
+        """The value cut along a lane, into a power of two of parts."""
+        if (lane,) not in value.dims:
+            return [value] * count
+        place, shape, parts = value.dims.index((lane,)), self.shape(value.dims), [value]
+        order = (*range(place), *range(place + 1, len(shape) + 1), place)
+        while len(parts) < count:
+            shape[place] //= 2
+            whole, parts = parts, []
+            for each in whole:
+                names = [self.name(f"{value.code}_part") for _ in range(2)]
+                paired = f"tl.reshape({each.code}, {[*shape[:place], 2, *shape[place:]]})"
+                self.line(f"{', '.join(names)} = tl.split(tl.permute({paired}, {order}))")
+                parts += [replace(each, code=name) for name in names]
+        return parts
 
     def arranged(self, value: TileValue, frame: Frame) -> TileValue:
         dims = tuple(dim for dim in frame if dim in value.dims)
@@ -182,11 +215,12 @@ class Tiles:
         for scope in self.scopes:
             if name in scope.bound:
                 return self.arranged(scope.bound[name], frame)
-        if name in self.nest.definitions:
-            return self.assign(name, self.value(self.nest.definitions[name], frame))
+        if definition := self.nest.definitions.get(name):
+            return self.assign(name, self.value32(definition, frame))
         (dim,) = self.dims_of([name], frame)
         if len(dim) == 1:
-            return self.assign(name, TileValue(f"tl.arange(0, {self.widths[name]})", (dim,)))
+            start = self.offsets.get(name, 0)
+            return self.assign(name, TileValue(f"tl.arange({start}, {start + self.widths[name]})", (dim,)))
         below = math.prod(self.widths[lane] for lane in dim[dim.index(name) + 1 :])
         code = f"tl.arange(0, {self.shape((dim,))[0]})" + f" // {below}" * (below > 1)
         return self.assign(name, TileValue(code + f" % {self.widths[name]}" * (name != dim[0]), (dim,)))
@@ -251,10 +285,47 @@ class Tiles:
 
     def load(self, load: Load, frame: Frame) -> TileValue:
         """In the dtype that the tensor stores."""
+        if copy := self._box(load, frame, ()):
+            name, start, block = copy
+            shaped = f".reshape({list(block[-2:])})" * (len(block) > 2)
+            return self.arranged(replace(start, code=f"{name}.load({start.code}){shaped}"), frame)
         pointer, mask = self.access(load, frame, ())
         masked = f", {mask.code}, other=0" if mask else ""
         depth = max(pointer.depth, mask.depth if mask else 0)
         return self.arranged(TileValue(f"tl.load({pointer.code}{masked})", pointer.dims, depth), frame)
+
+    def store(self, access: Load, value: TileValue, conditions: Sequence[Expr]) -> None:
+        if copy := self._box(access, self.frame, conditions):
+            name, start, block = copy
+            whole = self.spread(self.arranged(value, start.dims), start.dims)
+            shaped = f".reshape({list(block)})" * (len(block) > 2)
+            self.line(f"{name}.store({start.code}, {whole.atom}.to({name}.dtype){shaped})")
+            return
+        pointer, mask = self.access(access, self.frame, conditions)
+        stored = self.arranged(value, pointer.dims).within(pointer.dims)
+        self.line(f"tl.store({pointer.code}, {stored.code}{f', {mask.code}' if mask else ''})")
+
+    def _box(
+        self, access: Load, frame: Frame, conditions: Sequence[Expr]
+    ) -> tuple[str, TileValue, tuple[int, ...]] | None:
+        """If TMA can make the access: the descriptor, the box's first element, and its shape."""
+        buffer = self.program.buffers[access.name]
+        found = access.name in self.nest.tma and box(self.nest, access, buffer)
+        if not found or not {*self.safety(access), *conditions} <= found.clipped | self.assumed:
+            return None
+        dims = tuple((side.lane,) for side in found.sides[-2:])
+        block = tuple(self.widths.get(side.lane, 1) for side in found.sides)
+        if not set(dims) <= set(frame) or block[-1] * buffer.itemsize < 16 or max(block) > 256:
+            return None
+        places = (
+            side.start + self.offsets[side.lane] if self.offsets.get(side.lane) else side.start for side in found.sides
+        )
+        starts = [self.value(place) for place in places]
+        key = access.name, tuple(replace(side, start=TRUE, lane="") for side in found.sides), block
+        if key not in self.descriptors:
+            self.descriptors[key] = f"{self.name(f'{access.name}_box')}_tma"
+        code = ", ".join(f"tl.cast({each.code}, tl.int32)" if each.wide else each.code for each in starts)
+        return self.descriptors[key], TileValue(f"[{code}]", dims, max(each.depth for each in starts)), block
 
     def access(self, access: Load, frame: Frame, conditions: Sequence[Expr]) -> tuple[TileValue, TileValue | None]:
         """Pointers and mask, with dimensions ordered so that neighbouring threads touch neighbouring memory."""

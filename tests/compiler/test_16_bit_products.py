@@ -1,0 +1,121 @@
+"""TMA, resident programs, split epilogues and cheap functions, checked in Triton's interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import SMALL_GPU, Function, draw, triton_mismatch
+
+from hotloop.tasks.dims import Dim
+from hotloop.tools import compiler
+from hotloop.tools.ir.text import parse
+from hotloop.tools.target import H100
+
+KNOBS = {"block_m": 64, "block_n": 64, "block_k": 32, "tma": 3, "resident": 1, "parts": 2, "narrow": 1, "pair": 0}
+X, W = (150, 72), (136, 72)
+
+
+def built_for(function, shapes, dtype=torch.bfloat16, dims=(), **knobs):
+    inputs = [(each / 4).to(dtype) if each.is_floating_point() else each for each in draw(*shapes)]
+    return compiler.build(compiler.trace(Function(function), inputs, dims), SMALL_GPU, KNOBS | knobs), inputs
+
+
+def copied(built):
+    return {name for nest in parse(built.ir).nests for name in nest.tma}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("function", "shapes", "by_tma"),
+    [
+        (F.linear, [X, W], "x x1 y"),
+        (lambda x, w: x.T @ w, [(72, 152), (72, 136)], "x x1 y"),
+        (lambda x, w, b, r: r + F.gelu(F.linear(x, w, b)), [(3, 50, 72), W, (136,), (3, 50, 136)], "x x1 x3 y"),
+        (lambda x, w: x @ w, [(2, 70, 72), (2, 72, 136)], "x x1 y"),
+        (lambda x, w: F.linear(x[3:-5, 8:48], w[1:, 16:56]), [X, (137, 72)], "x x1 y"),
+        (lambda x, w: F.linear(x[:, 1:41], w[:, :40]), [X, W], "x1 y"),
+        (F.linear, [(150, 70), (131, 70)], ""),
+        (lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), [X, W, W], "x x1 x2 linear_dot y"),
+    ],
+    ids=["plain", "transposed", "epilogue", "batched", "slices", "unaligned slice", "unaligned rows", "gated"],
+)
+def test_tma_copies_the_tiles_that_are_aligned_boxes(function, shapes, by_tma, dtype, interpreter):
+    built, inputs = built_for(function, shapes, dtype, approximate=1)
+    assert copied(built) == set(by_tma.split())
+    assert "flatten=True" in built.source
+    assert "tl.split" in built.source
+    assert triton_mismatch(interpreter, built, Function(function), inputs) is None
+
+
+def test_a_result_that_a_call_may_have_left_unaligned_is_read_by_pointers():
+    built, _ = built_for(lambda x, w: F.linear(x.sort(1).values, w), [X, W])
+    assert copied(built) == {"x1", "y"}
+
+
+def test_rows_known_at_run_time(interpreter):
+    built, (x, w) = built_for(F.linear, [X, W], dims=[Dim(name="rows", low=2, high=150, size=150, axes=((0, 0),))])
+    assert copied(built) == {"x", "x1", "y"}
+    for rows in (2, 64, 99):
+        assert triton_mismatch(interpreter, built, Function(F.linear), [x[:rows].clone(), w]) is None
+
+
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_a_low_rank_adapter_runs_in_the_epilogue(adapter_first, interpreter):
+    def layer(x, w, a, b):
+        if adapter_first:
+            return 2 * F.linear(F.linear(x, a), b) + F.linear(x, w)
+        return F.linear(x, w) + 2 * F.linear(F.linear(x, a), b)
+
+    built, inputs = built_for(layer, [(150, 264), (136, 264), (8, 264), (136, 8)])
+    program = parse(built.ir)
+    assert [program.buffers[name].shape for name in program.stored - {*program.inputs, "y"}] == [(150, 8)]
+    assert triton_mismatch(interpreter, built, Function(layer), inputs) is None
+
+
+def loss(x, w, labels):
+    return F.cross_entropy(F.linear(x, w).float(), labels, ignore_index=-100)
+
+
+def test_a_loss_stores_no_logits_and_still_checks_its_labels(interpreter):
+    labels = torch.tensor([5, -100, 599, 0] * 20)
+    built, inputs = built_for(loss, [(80, 72), (600, 72), labels])
+    program = parse(built.ir)
+    assert max(program.buffers[name].numel for name in program.stored - {*program.inputs}) <= 80 * 10
+    assert triton_mismatch(interpreter, built, Function(loss), inputs) is None
+    tensors = [labels + (labels == 599) if each.key == 2 else inputs[each.key] for each in built.arguments]
+    with pytest.raises(Exception, match="out of range"):
+        interpreter.run(built.source, tensors)
+
+
+@pytest.mark.parametrize(
+    ("function", "absolute", "relative"),
+    [(torch.erf, 7.4e-5, 0), (F.gelu, 1e-4, 0), (torch.sigmoid, 1e-37, 1e-5), (torch.exp, 1e-37, 1e-5)],
+)
+def test_cheap_functions_keep_their_stated_error(function, absolute, relative, interpreter):
+    x = torch.cat([torch.linspace(-6, 6, 4001), torch.tensor([-80, -30, 30, 80])]).half()
+    built = compiler.build(compiler.trace(Function(lambda x: function(x.float())), [x]), H100, {"approximate": 1})
+    assert "Approximate('y')" in built.recipe.moves
+    (result,) = interpreter.run(built.source, [x])
+    torch.testing.assert_close(result.double(), function(x.double()), atol=absolute, rtol=relative)
+
+
+def test_a_comparison_keeps_the_accurate_function(interpreter):
+    def function(x):
+        return torch.where(x.float().erf() > 0.5, x, x.float().exp())
+
+    x = torch.linspace(0.47, 0.49, 200).half()
+    built = compiler.build(compiler.trace(Function(function), [x]), H100, {"approximate": 1})
+    assert "tl.erf" in built.source
+    torch.testing.assert_close(interpreter.run(built.source, [x])[0], function(x))
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_divergence_reads_its_logits_once(offset, interpreter):
+    def divergence(student, teacher):
+        return F.kl_div(student.log_softmax(1), teacher.log_softmax(1), reduction="batchmean", log_target=True)
+
+    inputs = [each + offset for each in draw((33, 40_001), (33, 40_001))]
+    trace = compiler.trace(Function(divergence), inputs)
+    strategy = compiler.strategies(trace, SMALL_GPU, 0.0)[0]
+    built = compiler.build(trace, SMALL_GPU, {**strategy.seeds[0], "tile": 8192})
+    assert built.source.count("tl.load(x_ptr") == built.source.count("tl.load(x1_ptr") == 1
+    assert triton_mismatch(interpreter, built, Function(divergence), inputs) is None

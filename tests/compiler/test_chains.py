@@ -1,0 +1,271 @@
+"""Attention and its relatives as one kernel, checked in Triton's interpreter at lengths that no tile divides."""
+
+import math
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import SMALL_GPU, Function, draw, triton_mismatch
+
+from hotloop.evals.benchmarks.coverage import first_choice, mismatch
+from hotloop.tasks import load_task
+from hotloop.tasks.dims import Dim
+from hotloop.tools import compiler
+from hotloop.tools.ir.expr import Const, substitute
+from hotloop.tools.ir.interpret import interpret
+from hotloop.tools.ir.program import Program
+from hotloop.tools.ir.spans import Spans
+from hotloop.tools.ir.text import parse, show, show_expr
+from hotloop.tools.target import H100, MI300X
+
+SEQ, DIM = 75, 16
+KNOBS = {"chain": 1, "chain_m": 16, "chain_n": 16, "narrow": 1, "try_fusions": 1}
+FAST = {"chain_tma": 2, "approximate": 1, "skip": "list"}
+QKV = [(1, 2, SEQ, DIM)] * 3
+sdpa = F.scaled_dot_product_attention
+
+
+def behind(q, k):
+    return torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])
+
+
+def scores(q, k):
+    return q @ k.mT * q.shape[-1] ** -0.5
+
+
+def masked(hidden, fill=-math.inf):
+    """Attention that hides the keys which `hidden(i, j)` picks."""
+
+    def attention(q, k, v):
+        mask = hidden(torch.arange(q.shape[-2])[:, None], torch.arange(k.shape[-2]))
+        return scores(q, k).masked_fill(mask, fill).softmax(-1) @ v
+
+    return attention
+
+
+def sinks(q, k, v, sink):
+    both = torch.cat([scores(q, k).masked_fill(behind(q, k) < 0, -math.inf), sink.expand(*q.shape[:-1], 1)], -1)
+    return (both - both.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
+def capped(q, k, v):
+    far = (behind(q, k) < 0) | (behind(q, k) >= 37)
+    return (5 * torch.tanh(scores(q, k) / 5)).masked_fill(far, -math.inf).softmax(-1, dtype=torch.float32).to(
+        v.dtype
+    ) @ v
+
+
+def normalised(q, k, v):
+    weights = scores(q, k).square().tril()
+    return weights / (weights.sum(-1, keepdim=True) + 1e-3) @ v
+
+
+def mended(q, k, v, lengths):
+    padding = torch.arange(SEQ) >= lengths[:, None, None]
+    return scores(q, k).masked_fill(padding, -math.inf).softmax(-1).nan_to_num() @ v
+
+
+def documents(q, k, v, document):
+    return sdpa(q, k, v, ((document[:, :, None] == document[:, None]) & (behind(q, k) >= 0))[:, None])
+
+
+def packed_heads(qkv, bias):
+    q, k, v = qkv.view(3, 21, 3, 2, DIM).permute(2, 0, 3, 1, 4)
+    return ((scores(q, k) + bias).softmax(-1) @ v).transpose(1, 2).reshape(3, 21, -1)
+
+
+def sparse(seed):
+    """Blocks of a tile's size with holes between them, and rows that see nothing."""
+    generator = torch.Generator().manual_seed(seed)
+    blocks = (torch.rand(5, 5, generator=generator) < 0.5).repeat_interleave(16, 0).repeat_interleave(16, 1)[:SEQ, :SEQ]
+    blocks[40:, 50:] &= torch.rand(SEQ - 40, SEQ - 50, generator=generator) < 0.8
+    blocks[7] = blocks[64:70] = False
+    return blocks
+
+
+def additive(q, k, v, keep):
+    return (scores(q, k) + (~keep).to(q.dtype) * torch.finfo(torch.bfloat16).min).softmax(-1) @ v
+
+
+LOWEST = torch.finfo(torch.bfloat16).min
+# Each has its function, its inputs, and the kernels that it takes in 16 bits.
+CHAINS = {
+    "plain": (lambda q, k, v: scores(q, k).softmax(-1) @ v, QKV, 1),
+    "grouped heads": (
+        lambda q, k, v: sdpa(q, k, v, is_causal=True, enable_gqa=True),
+        [(1, 4, 35, DIM), *[(1, 2, 35, DIM)] * 2],
+        1,
+    ),
+    "unequal heads": (lambda q, k, v: sdpa(q * 0.5, k, v), [(2, 20, 24), (2, 45, 24), (2, 45, 40)], 1),
+    "capped window": (capped, QKV, 1),
+    "band": (masked(lambda i, j: (i - j).abs() > 20), QKV, 1),
+    "rows with no key": (masked(lambda i, j: j > i - 19), QKV, 1),
+    "rows with no key, mended": (mended, [*QKV, torch.tensor([0, 40])], 1),
+    "lowest fill": (masked(lambda i, j: j > i, LOWEST), QKV, 1),
+    "lowest fill in whole rows": (masked(lambda i, j: j > i - 19, LOWEST), QKV, 1),
+    "prefix": (masked(lambda i, j: (j > i) & (j >= 30)), QKV, 1),
+    "first keys and a window": (masked(lambda i, j: (j > i) | ((j >= 3) & (i - j > 9))), QKV, 3),
+    "sinks": (sinks, [*QKV, (2, 1, 1)], 1),
+    "sigmoid": (lambda q, k, v: torch.sigmoid(scores(q, k) - 2).tril() @ v, QKV, 1),
+    "normalised": (normalised, QKV, 1),
+    "gated after the softmax": (lambda q, k, v, g: (scores(q, k).softmax(-1) * g) @ v, [*QKV, (SEQ, SEQ)], 1),
+    "two kinds of key": (
+        lambda q, k, v, r, s: (q @ k.mT + r @ s.mT).mul(0.2).softmax(-1) @ v,
+        [*QKV, (1, 2, SEQ, 8), (1, 1, SEQ, 8)],
+        1,
+    ),
+    "documents": (documents, [*QKV, torch.tensor([[0] * 9 + [1] * 50 + [2] * 16])], 3),
+    "sparse": (lambda q, k, v, keep: sdpa(q, k, v, keep), [*QKV, sparse(0)], 3),
+    "additive": (additive, [*QKV, sparse(1)], 1),
+    "packed heads": (packed_heads, [(3, 21, 6 * DIM), (2, 21, 21)], 1),
+    "narrow MLP": (lambda x, a, b: x + F.linear(F.gelu(F.linear(x, a)), b), [(3, 13, 24), (56, 24), (24, 56)], 1),
+    "gated MLP": (lambda x, a, b, c: (F.silu(x @ a) * (x @ b)) @ c, [(39, 24), (24, 56), (24, 56), (56, 24)], 1),
+}
+
+
+@cache
+def case(name, dtype):
+    function, shapes, _ = CHAINS[name]
+    inputs = [each.to(dtype) if each.is_floating_point() else each for each in draw(*shapes)]
+    return Function(function), inputs, compiler.trace(Function(function), inputs)
+
+
+def largest_temporary(built):
+    program = parse(built.ir)
+    return max(
+        (program.buffers[name].numel for name in program.stored - {*program.inputs, *program.outputs}), default=0
+    )
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_in_bfloat16_stores_no_scores(name, interpreter):
+    module, inputs, trace = case(name, torch.bfloat16)
+    built = compiler.build(trace, SMALL_GPU, KNOBS | FAST)
+    assert len(built.module.launches) == CHAINS[name][2]
+    assert largest_temporary(built) <= 25
+    assert "TensorDescriptor" in built.source
+    assert triton_mismatch(interpreter, built, module, inputs) is None
+    assert compiler.rebuild(trace, SMALL_GPU, built.recipe).source == built.source
+    assert show(parse(built.ir)) == built.ir
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_in_float32_keeps_its_accuracy(name, interpreter):
+    module, inputs, trace = case(name, torch.float32)
+    built = compiler.build(
+        trace, SMALL_GPU, KNOBS | {"skip": "biases" if "fill" in name or name == "additive" else "bounds"}
+    )
+    assert any(move.startswith("Chain") for move in built.recipe.moves)
+    assert mismatch(built, module, inputs, lambda *tensors: interpret(parse(built.ir), tensors)) is None
+    assert triton_mismatch(interpreter, built, module, inputs) is None
+
+
+@pytest.mark.parametrize("name", ["lowest fill in whole rows", "additive"])
+def test_tiles_under_a_huge_bias_are_skipped_but_not_in_rows_that_have_nothing_else(name, interpreter):
+    module, inputs, trace = case(name, torch.bfloat16)
+    built = compiler.build(trace, SMALL_GPU, KNOBS | FAST | {"skip": "biases"})
+    assert triton_mismatch(interpreter, built, module, inputs) is None
+    assert 0 < live_tiles(built, inputs).min() < 5 == live_tiles(built, inputs).max()
+
+
+def live_tiles(built, inputs):
+    """For each tile of rows, in the order in which they run."""
+    program = parse(built.ir)
+    (live,) = [name for name in program.buffers if name.endswith("_live")]
+    counting = Program(program.buffers, program.inputs, (live,), program.steps)
+    return interpret(counting, [inputs[each.key] for each in built.arguments])[0].flatten()
+
+
+def test_a_mask_from_data_leaves_only_its_own_tiles():
+    _, inputs, trace = case("sparse", torch.bfloat16)
+    kept = F.max_pool2d(inputs[3][None].float(), 16, ceil_mode=True)[0].sum(1)
+    assert live_tiles(compiler.build(trace, SMALL_GPU, KNOBS | FAST), inputs).flip(0).tolist() == kept.tolist()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spans_hold_the_live_steps_and_only_whole_ones(seed):
+    chance = random.Random(seed)
+    a, b, c, d = (chance.choice([-3, -1, 1, 2]) for _ in range(4))
+    one, other = f"m * {a} + n * {b} < {chance.randint(-40, 90)}", f"m * {c} >= n * {d} + {chance.randint(-60, 60)}"
+    test = f"({one}) {chance.choice('&|')} ({other})"
+    program = parse(SPANNED.format(test))
+    (nest,) = program.nests
+    spans, mask = Spans(program, nest, nest.loop("n.o"), ["m.o"]), nest.stmts[0].when[0]
+    holds = eval(test, {"m": torch.arange(32)[:, None], "n": torch.arange(48)}).view(4, 8, 12, 4)
+    for row in range(4):
+        live, full = (
+            set(range(*(evaluated(end, row) for end in (span.start, span.stop)))) & set(range(12))
+            for span in (spans.live(mask), spans.full(mask))
+        )
+        assert live >= {step for step in range(12) if holds[row, :, step].any()}
+        assert full <= {step for step in range(12) if holds[row, :, step].all()}
+        assert "|" in test or full == {step for step in range(12) if holds[row, :, step].all()}
+
+
+SPANNED = """hotloop ir 1
+inputs x
+outputs y
+x: f32[32, 48]
+y: f32[32]
+
+nest m.o n.o m.i n.i; warps 4
+let m:32 = m.o * 8 + m.i
+let n:48 = n.o * 4 + n.i
+m.o:4@grid n.o:12 m.i:8@lane n.i:4@lane
+| y[m] += x[m, n] when {}
+"""
+
+
+def evaluated(bound, row):
+    return eval(show_expr(substitute(bound, {"m.o": Const(row)})))
+
+
+@pytest.mark.parametrize("name", ["plain", "grouped heads", "capped window", "sigmoid", "lowest fill", "documents"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_kernel_serves_lengths_known_at_run_time(name, dtype, interpreter):
+    module, inputs, _ = case(name, dtype)
+    axes = tuple((place, 1 if each.dim() == 2 else 2) for place, each in enumerate(inputs))
+    high = inputs[0].shape[2]
+    built = compiler.build(
+        compiler.trace(module, inputs, [Dim(name="seq", low=2, high=high, size=high, axes=axes)]),
+        SMALL_GPU,
+        KNOBS | FAST,
+    )
+    assert any(move.startswith("Chain") for move in built.recipe.moves)
+    for length in (2, 17, 32, high):
+        cut = [each.narrow(axis, 0, length).contiguous() for each, (_, axis) in zip(inputs, axes, strict=True)]
+        assert triton_mismatch(interpreter, built, module, cut) is None
+
+
+def test_scores_that_are_also_returned_stay_stored(interpreter):
+    def attention(q, k, v):
+        weights = scores(q, k).softmax(-1)
+        return weights @ v, weights
+
+    inputs = [each.bfloat16() for each in draw(*QKV)]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS)
+    assert not any(move.startswith("Chain") for move in built.recipe.moves)
+    assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
+
+
+def test_huge_scores_do_not_overflow(interpreter):
+    module, inputs, trace = case("plain", torch.bfloat16)
+    large = [each * 2.0**20 for each in inputs]
+    (result,) = interpreter.run(compiler.build(trace, SMALL_GPU, KNOBS | FAST).source, large)
+    torch.testing.assert_close(result, module(*(each.double() for each in large)).bfloat16())
+
+
+@pytest.mark.parametrize(
+    "target", [H100, replace(H100, arch="sm_80", shared_bytes=166_912), MI300X], ids=lambda each: each.arch
+)
+def test_attention_compiles_to_one_kernel_with_what_each_gpu_has(target):
+    trace = compiler.trace(*load_task("workloads/attention/softcap_window", device="cpu", size="cuda").sketch())
+    built = first_choice(trace, target)
+    assert len(built.module.launches) == 1
+    assert ("TensorDescriptor" in built.source, "tanh.approx" in built.source) == (target is H100, target is not MI300X)
+    compiled = compiler.precompile(built.unit(), target)
+    assert compiled.error is None
+    assert not compiled.stats["spills"]

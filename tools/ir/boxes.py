@@ -1,0 +1,77 @@
+"""Finds the accesses that are a box of a strided view, which a GPU's tensor memory accelerator (TMA) can copy."""
+
+import math
+from dataclasses import dataclass
+
+from hotloop.tools.ir.expr import Const, Expr, Load, Var, op, product
+from hotloop.tools.ir.index import Linear, bounds, is_digit, is_index, linear
+from hotloop.tools.ir.program import Buffer, Nest
+
+_ALIGNMENT = 16  # bytes, of every stride but the last
+_MOST_DIMENSIONS = 5
+
+
+@dataclass(frozen=True)
+class Side:
+    """One dimension of the view, and where the box lies in it. Without a lane, the box is one element thick."""
+
+    size: int | Expr
+    stride: int | Expr
+    start: Expr
+    lane: str = ""
+
+
+@dataclass(frozen=True)
+class Box:
+    sides: tuple[Side, ...]  # the two with lanes come last, and the very last is dense
+    clipped: frozenset[Expr]  # where one of these conditions fails, a copy reads zero or writes nothing
+
+
+def box(nest: Nest, access: Load, buffer: Buffer) -> Box | None:
+    """If the access has two lanes, each walks an axis of its own, and the strides are aligned."""
+    lanes = {loop.name for loop in nest.loops if loop.kind in ("lane", "dot")} & nest.loops_of(access)
+    if len(lanes) != 2 or not buffer.floating or not all(map(is_index, access.index)):
+        return None
+    sides, clipped = [], set[Expr]()
+    for position, size, stride in _dimensions(nest, access, buffer):
+        form = linear(nest.expand(position, only=lambda value: not value.loads and not is_digit(value)), nest.extents)
+        moving = {atom: step for atom, step in form.terms.items() if nest.loops_of(atom) & lanes}
+        lane = next((name for name in lanes if moving == {Var(name): 1}), "")
+        if (moving and not lane) or bounds(position, nest.extents)[0] < 0:
+            return None
+        sides.append(Side(size, stride, (form + Linear(moving) * -1).expr(), lane))
+        clipped.add(op("lt", position, size))
+        if lane and isinstance(position, Var):  # its own edge implies those of the loops that it is split into
+            clipped.update(nest.limits(nest.ancestors([position.name])))
+    sides.sort(key=lambda side: (bool(side.lane), side.stride == 1))
+    aligned = all(_multiple(side.stride) * buffer.itemsize % _ALIGNMENT == 0 for side in sides[:-1])
+    apart = sorted(side.lane for side in sides if side.lane) == sorted(lanes)
+    dense = sides[-1].stride == 1 and _multiple(sides[-1].start) * buffer.itemsize % _ALIGNMENT == 0
+    forward = all(isinstance(side.stride, Expr) or side.stride > 0 for side in sides)
+    fits = aligned and apart and dense and forward and len(sides) <= _MOST_DIMENSIONS
+    return Box(tuple(sides), frozenset(clipped)) if fits else None
+
+
+def _dimensions(nest: Nest, access: Load, buffer: Buffer) -> list[tuple[Expr, int | Expr, int | Expr]]:
+    """The position, size and stride of each. They follow the nest's axes, so a slice ends where its axis does."""
+    if buffer.varying:
+        dimensions = zip(access.index, buffer.actual_shape, buffer.actual_strides, strict=True)
+        return [each for each in dimensions if each[1] != 1]
+    form = linear(nest.address(access, buffer), nest.extents)
+    found: list[tuple[Expr, int | Expr, int | Expr]] = []
+    rest = form.constant
+    for atom, stride in sorted(form.terms.items(), key=lambda term: (bool(nest.loops_of(term[0])), -term[1])):
+        shift, rest = (rest // stride, 0) if rest % stride == 0 else (0, rest)
+        found.append((atom + shift if shift else atom, int(bounds(atom, nest.extents)[1]) + 1 + shift, stride))
+    return [(Const(1), 2, rest), *found] if rest else found
+
+
+def _multiple(number: int | Expr) -> int:
+    """An integer that divides it."""
+    if not isinstance(number, Expr):
+        return number
+    if isinstance(number, Const):
+        return int(number.value)
+    parts = [*map(_multiple, number.children)]
+    name = getattr(number, "name", "") if parts else ""
+    return product(parts) if name == "mul" else math.gcd(*parts) if name in ("add", "sub") else 1

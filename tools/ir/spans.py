@@ -1,0 +1,122 @@
+"""Solves a mask for the steps of a loop: those whose tiles it may let through, and those that it leaves whole."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import reduce
+
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Size, Var, op, rewrite, substitute, where
+from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
+from hotloop.tools.ir.program import Loop, Nest, Program
+
+_HUGE = 1 << 40
+_CHOICES = ("min", "max", "where")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The steps from `start` to before `stop`. Either may lie outside the loop."""
+
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For one loop, given the values of the `outer` ones. An answer is None where nothing follows from the test."""
+
+    program: Program
+    nest: Nest
+    loop: Loop
+    outer: Collection[str]
+
+    @property
+    def whole(self) -> Span:
+        return Span(ZERO, Const(self.loop.extent))
+
+    def live(self, test: Expr) -> Span | None:
+        """Outside it, the test fails at every point of a step."""
+        if not (isinstance(test, Op) and test.name in ("and", "or")):
+            return self._solve(test, everywhere=False)
+        one, other = map(self.live, test.args)
+        if one and other:
+            return self.common(one, other) if test.name == "and" else self._hull(one, other)
+        return (one or other) if test.name == "and" else None
+
+    def full(self, test: Expr) -> Span | None:
+        """Within it, the test holds at every point of a step."""
+        if not (isinstance(test, Op) and test.name in ("and", "or")):
+            return self._solve(test, everywhere=True)
+        one, other = map(self.full, test.args)
+        if test.name == "and":
+            return one and other and self.common(one, other)
+        if one and other and one.start == other.start:
+            return self._hull(one, other)
+        return one or other
+
+    def solves(self, test: Expr) -> bool:
+        """Whether it lets something through in every step of its live span, or nearly: it leaves no holes."""
+        if not (isinstance(test, Op) and test.name in ("and", "or")):
+            return self.live(test) is not None
+        if not all(map(self.solves, test.args)):
+            return False
+        one, other = (self.live(each) or self.whole for each in test.args)
+        return test.name == "and" or one.start == other.start or one.stop == other.stop
+
+    def common(self, *spans: Span) -> Span:
+        return reduce(lambda a, b: Span(self.most(a.start, b.start), self.least(a.stop, b.stop)), spans, self.whole)
+
+    def _hull(self, one: Span, other: Span) -> Span:
+        return Span(self.least(one.start, other.start), self.most(one.stop, other.stop))
+
+    def most(self, one: Expr, other: Expr) -> Expr:
+        return other if self._below(one, other) else one if self._below(other, one) else op("max", one, other)
+
+    def least(self, one: Expr, other: Expr) -> Expr:
+        return one if self._below(one, other) else other if self._below(other, one) else op("min", one, other)
+
+    def _below(self, one: Expr, other: Expr) -> bool:
+        """Whether it is sure to be no greater."""
+        if one == other or (
+            is_index(gap := other - one) and bounds(simplify(gap, self.nest.extents), self.nest.extents)[0] >= 0
+        ):
+            return True
+        lows, highs = ([*x.args[-2:]] if isinstance(x, Op) and x.name in _CHOICES else [] for x in (one, other))
+        some_low, some_high = getattr(one, "name", "") == "min", getattr(other, "name", "") == "max"
+        by_low = lows and (any if some_low else all)(self._below(each, other) for each in lows)
+        return bool(by_low or (highs and (any if some_high else all)(self._below(one, each) for each in highs)))
+
+    def _solve(self, test: Expr, everywhere: bool) -> Span | None:
+        if not (isinstance(test, Op) and test.name in ("lt", "le", "gt", "ge")):
+            return None
+        small, large = test.args if test.name in ("lt", "le") else test.args[::-1]
+        unknowns: dict[Expr, Var] = {}
+
+        def named(node: Expr) -> Expr | None:
+            integer = isinstance(node, Load) and self.program.buffers[node.name].dtype[0] in "iu" and not node.checks
+            if isinstance(node, Size) or (integer and node.variables <= set(self.outer)):
+                return unknowns.setdefault(node, Var(f"#{len(unknowns)}"))
+            return None
+
+        gap = rewrite(self.nest.expand(large - small - int(test.name in ("lt", "gt"))), named)
+        if not is_index(gap):
+            return None
+        values = {name.name: value for value, name in unknowns.items()}
+        extents = self.nest.extents | dict.fromkeys(values, _HUGE)
+        terms, known = dict((form := linear(gap, extents)).terms), {*self.outer, *values}
+        slope = terms.pop(Var(self.loop.name), 0)
+        inner = Linear({atom: step for atom, step in terms.items() if not atom.variables <= known}, form.constant)
+        divided = any(atom.variables & values.keys() for atom in terms if not isinstance(atom, Var))
+        if divided or self.loop.name in inner.expr().variables or inner.expr().variables & values.keys():
+            return None
+        fixed = Linear({atom: step for atom, step in terms.items() if atom not in inner.terms})
+        rest = fixed + Linear({}, int(bounds(inner.expr(), extents)[not everywhere]))  # slope * step + rest >= 0
+
+        def written(form: Linear, divisor: int = 1) -> Expr:
+            quotient = form.expr() // divisor if divisor > 1 else form.expr()
+            return simplify(substitute(quotient, values), self.nest.extents)
+
+        if slope > 0:
+            return Span(written(rest * -1 + Linear({}, slope - 1), slope), self.whole.stop)
+        if slope < 0:
+            return Span(ZERO, written(rest + Linear({}, -slope), -slope))
+        return Span(ZERO, where(simplify(op("ge", written(rest), 0), self.nest.extents), self.loop.extent, 0))

@@ -1,0 +1,334 @@
+"""Moves that let a reduction pass over the terms which a mask takes out."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from hotloop.tools.ir.expr import FALSE, NARROWING, TRUE, Const, Expr, Load, Op, Var, all_of, op, substitute, where
+from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.program import Buffer, Derived, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.tree import check
+from hotloop.tools.moves.algebra import OPPOSITE
+from hotloop.tools.moves.base import Move, require_untiled
+from hotloop.tools.moves.loops import exchange
+
+_HUGE = 1e30  # scores are taken to be smaller, so a bias this far below its row's greatest leaves a weight of zero
+_COMPARISONS = (*OPPOSITE, "eq", "ne")
+Masked = tuple[Expr, list[Expr]]  # a value, and the conditions under which it counts
+
+
+@dataclass(frozen=True)
+class Predicate(Move):
+    """t, u softmax= where(n <= m, x, -inf), v  ->  t, u softmax= x, v when n <= m; and likewise for zeros in a sum
+
+    It acts on all the reductions of a nest. A fill such as `finfo.min` counts as -inf if every row is sure to have an
+    entry without it. With `biases`, a nest before this one finds each row's greatest fill or bias instead, and entries
+    that lie 1e30 below it are left out.
+    """
+
+    biases: bool = False
+
+    algebraic: ClassVar[bool] = True
+
+    def apply(self, program: Program) -> Program:
+        nest, _ = program.find(self.at)
+        require_untiled(nest, "predicate")
+        masks = _Masks(program, nest)
+        stmts = tuple(masks.predicated(stmt, self.biases) for stmt in nest.stmts)
+        if stmts == nest.stmts:
+            raise Illegal(f"no reduction in the nest of {self.at} has terms that a mask makes zero or -inf")
+        return program.swap(nest, *masks.nests, check(replace(nest, stmts=stmts)), buffers=masks.buffers)
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), biases) for biases in (False, True))
+
+
+class _Masks:
+    def __init__(self, program: Program, nest: Nest) -> None:
+        self.program, self.nest = program, nest
+        self.nests: list[Nest] = []
+        self.buffers: dict[str, Buffer] = {}
+        self._greatest: dict[tuple[Expr, ...], Load] = {}
+
+    def predicated(self, stmt: Stmt, biases: bool) -> Stmt:
+        if not stmt.reduces or not self.program.buffers[stmt.name].floating or stmt.checks:
+            return stmt
+        if stmt.reducer == "sum":
+            value, tests = self._nonzero(stmt.values[0])
+        elif stmt.reducer in ("softmax", "max"):
+            value, tests = self._finite(stmt.values[0], lambda test: self._never_empty(stmt, test))
+            tests += self._near_greatest(stmt, value, tests) if biases else []
+        else:
+            return stmt
+        when = dict.fromkeys([*stmt.when, *(part for test in tests for part in self._conjuncts(test))])
+        return replace(stmt, values=(value, *stmt.values[1:]), when=tuple(when)) if tests else stmt
+
+    def _is_known(self, expr: Expr) -> bool:
+        """Whether it can be worked out before the nest's own statements."""
+        return all(load.name not in self.nest.writers for load in expr.loads)
+
+    def _chosen(self, expr: Expr, is_fill: Callable[[Expr, Expr], bool]) -> tuple[Expr, Expr] | None:
+        """The test and the value, if it is a choice between a value and a fill."""
+        if isinstance(expr, Op) and expr.name == "where" and self._is_known(test := expr.args[0]):
+            for keep, value, fill in ((test, *expr.args[1:]), (op("invert", test), *expr.args[:0:-1])):
+                if is_fill(fill, keep):
+                    return keep, value
+        return None
+
+    def _finite(self, expr: Expr, never_empty: Callable[[Expr], bool] = lambda _: False) -> Masked:
+        def is_fill(fill: Expr, keep: Expr) -> bool:
+            low = fill.value if isinstance(fill, Const) else 0
+            return low == -math.inf or (low <= -_HUGE and never_empty(keep))
+
+        if choice := self._chosen(expr, is_fill):
+            value, tests = self._finite(choice[1])
+            return value, [choice[0], *tests]
+        match expr:
+            case Op("add", args):
+                # Each of two masks may leave every row an entry, and both together leave none.
+                alone = [
+                    never_empty if not self._is_known(other) and not _has_fill(other) else lambda _: False
+                    for other in args[::-1]
+                ]
+                (left, one), (right, other) = map(self._finite, args, alone)
+                tests = one + other
+                return (
+                    left if right == Const(0.0) else right if left == Const(0.0) else left + right
+                ) if tests else expr, tests
+            case Op("mul" | "div" as name, (inner, Const(factor))) if factor > 0:
+                value, tests = self._finite(inner, never_empty if 2.0**-20 < factor < 2.0**20 else lambda _: False)
+                return op(name, value, factor), tests
+            case Op(name, (inner,)) if name in NARROWING.values():
+                value, tests = self._finite(inner, never_empty)
+                return value if value == Const(0.0) else op(name, value), tests
+        return expr, []
+
+    def _nonzero(self, expr: Expr) -> Masked:
+        if choice := self._chosen(expr, lambda fill, _: fill == Const(0.0)):
+            value, tests = self._nonzero(choice[1])
+            return value, [choice[0], *tests]
+        match expr:
+            case Op("mul", args):
+                (left, one), (right, other) = map(self._nonzero, args)
+                return left * right, one + other
+            case Op("div", (inner, divisor)) if isinstance(divisor, Const):
+                value, tests = self._nonzero(inner)
+                return value / divisor, tests
+            case Op("exp" | "sigmoid" as name, (inner,)):
+                value, tests = self._finite(inner)
+                return op(name, value), tests
+            case Op("max", (inner, Const(0.0) as zero)):
+                value, tests = self._finite(inner)
+                return op("max", value, zero), tests
+            case Op("float", (test,)) if self._is_bool(test) and self._is_known(test):
+                return Const(1.0), [test]
+            case Op(name, (inner,)) if name in NARROWING.values():
+                value, tests = self._nonzero(inner)
+                return value if value == Const(1.0) else op(name, value), tests
+        return expr, []
+
+    def _is_bool(self, expr: Expr) -> bool:
+        if isinstance(expr, Load):
+            return self.program.buffers[expr.name].dtype == "bool"
+        if isinstance(expr, Op) and expr.name == "where":
+            return all(map(self._is_bool, expr.args))
+        return expr in (TRUE, FALSE) or (isinstance(expr, Op) and expr.name in (*_COMPARISONS, "and", "or", "invert"))
+
+    def _is_integer(self, expr: Expr) -> bool:
+        if isinstance(expr, Load):
+            return not self.program.buffers[expr.name].floating
+        exact = not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod")
+        return exact and not isinstance(getattr(expr, "value", 0), float) and all(map(self._is_integer, expr.children))
+
+    def _conjuncts(self, test: Expr) -> list[Expr]:
+        found = [simplify(self._plain(test, True), self.nest.extents)]
+        while joined := next((each for each in found if isinstance(each, Op) and each.name == "and"), None):
+            found[found.index(joined) : found.index(joined) + 1] = joined.children
+        return [each for each in found if each != TRUE]
+
+    def _plain(self, test: Expr, holds: bool) -> Expr:
+        """The test or its opposite, as comparisons joined by `and` and `or`."""
+        match test:
+            case Const(value):
+                return Const(bool(value) == holds)
+            case Op("invert", (inner,)):
+                return self._plain(inner, not holds)
+            case Op("and" | "or" as name, args):
+                return op("and" if (name == "and") == holds else "or", *(self._plain(each, holds) for each in args))
+            case Op("where", (inner, yes, no)):
+                return self._plain(inner, True) & self._plain(yes, holds) | self._plain(inner, False) & self._plain(
+                    no, holds
+                )
+            case Op(name, (Op("int" | "float" | "half" | "bfloat", (inner,)), Const() as limit)) if (
+                name in _COMPARISONS and (self._is_bool(inner) or _is_flag(inner))
+            ):
+                return self._plain(op(name, inner if _is_flag(inner) else where(inner, 1, 0), limit), holds)
+            case Op(name, (Op("where", (inner, Const(yes), Const(no))), Const(limit))) if name in _COMPARISONS:
+                compare = getattr(operator, name)
+                return self._plain(op("where", inner, compare(yes, limit), compare(no, limit)), holds)
+            case Op(name, (left, right)) if name in OPPOSITE and self._is_integer(left - right):
+                name = name if holds else OPPOSITE[name]
+                if isinstance(left, Op) and left.name == "abs":
+                    sides = (op(name, side, right) for side in (left.args[0], -left.args[0]))
+                    return op("and" if name in ("lt", "le") else "or", *sides)
+                return op(name, left, right)
+        return test if holds else op("invert", test)
+
+    def _never_empty(self, stmt: Stmt, test: Expr) -> bool:
+        """Whether the test holds in the first column, or on a diagonal that meets every row."""
+        extents, keys = self.nest.extents, self.nest.carried(stmt)
+        if len(keys) != 1 or any(each.variables & keys and not each.sizes for each in stmt.when):
+            return False
+        (key,), test = keys, all_of(self._conjuncts(test))
+        rows = [name for name in test.variables - keys if extents[name] <= extents[key] and not stmt.when]
+        places = [Const(0), *(Var(row) + shift for row in rows for shift in (0, extents[key] - extents[row]))]
+        return any(simplify(substitute(test, {key: place}), extents) == TRUE for place in places)
+
+    def _near_greatest(self, stmt: Stmt, scores: Expr, tests: Sequence[Expr]) -> list[Expr]:
+        bias, carried = self._bias(scores), self.nest.carried(stmt)
+        if (
+            bias.variables.isdisjoint(carried)
+            or not (_has_fill(bias) or bias.loads)
+            or not all(map(self._is_known, stmt.when))
+        ):
+            return []
+        key = (bias, *stmt.when, *tests)
+        if key not in self._greatest:
+            loops = self.nest.loops_of(*key) | carried
+            rows = self.nest.ordered(loops - carried)
+            name = fresh(f"{stmt.name}_bias", self.program.buffers.updated(self.buffers))
+            self.buffers[name] = Buffer.dense("f32", [self.nest.extents[row] for row in rows])
+            greatest = Stmt((name,), tuple(map(Var, rows)), (bias,), loops, "max", when=key[1:])
+            self.nests.append(check(self.nest.with_stmts([greatest])))
+            self._greatest[key] = greatest.store
+        return [op("invert", op("lt", bias - self._greatest[key], -_HUGE))]
+
+    def _bias(self, scores: Expr) -> Expr:
+        """What is left of the scores if all that this nest computes is zero."""
+        if self._is_known(scores):
+            return scores
+        match scores:
+            case Op("add", args):
+                parts = [part for part in map(self._bias, args) if part != Const(0.0)]
+                return sum(parts[1:], parts[0]) if parts else Const(0.0)
+            case Op("where", (test, yes, no)) if self._is_known(test):
+                return where(test, self._bias(yes), self._bias(no))
+            case Op(name, (inner,)) if name in NARROWING.values():
+                return self._bias(inner)
+        return Const(0.0)
+
+
+def _has_fill(expr: Expr) -> bool:
+    return expr.value <= -_HUGE if isinstance(expr, Const) else any(map(_has_fill, expr.children))
+
+
+def _is_flag(expr: Expr) -> bool:
+    """Whether it is a choice between 0 and 1, which no cast changes."""
+    return (
+        isinstance(expr, Op)
+        and expr.name == "where"
+        and all(getattr(x, "value", None) in (0, 1) for x in expr.args[1:])
+    )
+
+
+@dataclass(frozen=True)
+class ListTiles(Move):
+    """A tiled nest's loop takes only the steps whose tiles its mask lets through, whatever the mask is made of.
+
+    One new nest counts the entries that the mask keeps in each tile. Another lists the steps: first those that it
+    keeps whole, which then need no test, and then those that it keeps in part.
+    """
+
+    loop: str
+
+    def apply(self, program: Program) -> Program:
+        nest, _ = program.find(self.at)
+        loop = nest.loop(self.loop)
+        summed = [stmt for stmt in nest.stmts if loop.name in nest.carried(stmt)]
+        tests = self.tests(nest, loop.name)
+        if not tests or loop.kind not in ("serial", "pipeline") or any(stmt.along for stmt in summed) or nest.persist:
+            raise Illegal(
+                f"{self.loop} must be a serial loop of reductions that share a mask on it; predicate them first"
+            )
+        lanes = {each.name for each in nest.loops if each.kind in ("lane", "dot")}
+        used = nest.loops_of(*tests)
+        rows = nest.ordered(used - lanes - {loop.name})
+        if not set(rows) <= set(nest.parallel):
+            raise Illegal(f"the mask on {self.loop} may depend only on it, on lanes and on parallel loops")
+
+        stem, taken = summed[0].name, program.buffers
+        hits, place, order, whole, live = (
+            fresh(f"{stem}_{part}", taken) for part in ("hits", "place", "order", "whole", "live")
+        )
+        shape, steps = [nest.extents[row] for row in rows], loop.extent
+        buffers = {name: Buffer.dense("i32", [*shape, steps]) for name in (place, order)}
+        buffers |= {hits: Buffer.dense("f32", [*shape, steps])} | dict.fromkeys(
+            (whole, live), Buffer.dense("i32", shape)
+        )
+        counting = _counting(nest, hits, [*rows, loop.name], tests)
+        listing = _listing(counting, nest.volume(used & lanes), place, order, whole, live)
+
+        step, row = Var(fresh(f"{loop.name}.at", nest.extents)), tuple(map(Var, rows))
+        listed = exchange(nest, [loop.name], [replace(loop, name=step.name)])
+        guards = op("lt", step, Load(live, row)), op("lt", step, Load(whole, row)) | all_of(tests)
+        stmts = (
+            replace(new, when=(*(test for test in old.when if test not in tests), *guards)) if old in summed else new
+            for old, new in zip(nest.stmts, listed.stmts, strict=True)
+        )
+        axis = Derived(loop.name, steps, Load(order, (*row, step)))
+        listed = replace(listed, stmts=tuple(stmts), derived=(*nest.derived, axis))
+        return program.swap(nest, counting, listing, check(listed), buffers=buffers)
+
+    @staticmethod
+    def tests(nest: Nest, loop: str) -> list[Expr]:
+        """The conditions that all the reductions over a loop have, but for run-time sizes, which guard memory."""
+        summed = [stmt for stmt in nest.stmts if loop in nest.carried(stmt)]
+        shared = [test for stmt in summed[:1] for test in stmt.when if all(test in each.when for each in summed)]
+        known = [test for test in shared if nest.writes.isdisjoint(load.name for load in test.loads)]
+        listed = any(axis.value.loads for axis in nest.derived)
+        return [test for test in known if loop in nest.loops_of(test) and not (test.sizes or test.checks or listed)]
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), loop.name) for loop in nest.loops)
+
+
+def _counting(nest: Nest, hits: str, kept: Sequence[str], tests: Sequence[Expr]) -> Nest:
+    old = [*kept, *nest.ordered(nest.loops_of(*tests).difference(kept))]
+    names = {name: Var(f"i{place}") for place, name in enumerate(old)}
+    edges = nest.limits(nest.ancestors(frozenset().union(*(test.variables for test in tests))))
+    when = tuple(substitute(nest.expand(test), names) for test in (*edges, *tests))
+    loops = tuple(Loop(names[name].name, nest.extents[name]) for name in old)
+    count = Stmt(
+        (hits,), tuple(names[name] for name in kept), (Const(1.0),), frozenset(x.name for x in loops), "sum", when=when
+    )
+    return check(Nest(loops, (count,)).simplified())
+
+
+def _listing(counting: Nest, area: int, place: str, order: str, whole: str, live: str) -> Nest:
+    (count,) = counting.stmts
+    *row, _ = count.index
+    loops = counting.loops[: len(row)]
+    steps, outer = counting.loops[len(row)].extent, frozenset(loop.name for loop in loops)
+    tile, other, step = Var("tile"), Var("other"), Var("step")
+
+    def kind(at: Var) -> tuple[Expr, Expr]:
+        kept = Load(count.name, (*row, at))
+        return op("eq", kept, float(area)), op("gt", kept, 0.0)
+
+    def rank(at: Var) -> Expr:
+        return where(kind(at)[0], 0, where(kind(at)[1], steps, 2 * steps)) + at
+
+    def total(target: str, index: Sequence[Var], term: Expr, *over: Var) -> Stmt:
+        return Stmt((target,), (*row, *index), (term,), outer.union(each.name for each in (*index, *over)), "sum")
+
+    stmts = (
+        total(whole, [], where(kind(tile)[0], 1, 0), tile),
+        total(live, [], where(kind(tile)[1], 1, 0), tile),
+        total(place, [tile], where(op("lt", rank(other), rank(tile)), 1, 0), other),
+        total(order, [step], where(op("eq", Load(place, (*row, tile)), step), tile, 0), tile),
+    )
+    return check(Nest((*loops, *(Loop(each.name, steps) for each in (step, other, tile))), stmts))
