@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import math
 import random
 
 import pytest
@@ -139,6 +140,11 @@ CASES = {
         X,
         torch.arange(-127, 128),
     ),
+    "decays": (
+        lambda x, n: (x[:, None] ** n, 0.9**n, (-1.1) ** n.float(), x.bfloat16()[:, None] ** n, torch.tensor(0.0) ** n),
+        torch.tensor([0.9, 0.999, 1.0, 1.01, 7.3, 1e-5, 0.0, -1.0, -0.97, math.inf, math.nan]),
+        torch.cat([torch.arange(-9, 10), torch.arange(-800, 4000, 37)]),
+    ),
     "signs": (lambda x, n: (x.sign(), x.log().sign(), (x.bfloat16() * 3 - 1).sign(), (n - 25_000).sign()), X, IDS),
     "arithmetic_on_bools": (
         lambda x, y: (
@@ -216,7 +222,13 @@ def test_the_kernel_is_the_op(name, back_end):
         built = first_choice(trace_of(name) if device == "cpu" else compiler.trace(Function(function), inputs), target)
         assert difference(built, Function(function), inputs, run) is None
     assert parse(built.ir).steps and any(parse(built.ir).nests)
-    if target is SMALL_GPU and name in ("constant_scans", "casts", "powers", "indices_that_are_left_out"):
+    if target is SMALL_GPU and name in (
+        "constant_scans",
+        "casts",
+        "powers",
+        "indices_that_are_left_out",
+        "quotients_of_positions",
+    ):
         assert compiler.precompile(built.unit(), H100).error is None
 
 
@@ -236,7 +248,7 @@ def test_a_cast_leaves_a_remainder_that_gives_the_value_back():
 
 
 @pytest.mark.parametrize(
-    "name", ["quotients", "quotients_of_positions", "powers_of_two", "signs", "arithmetic_on_bools"]
+    "name", ["quotients", "quotients_of_positions", "powers_of_two", "decays", "signs", "arithmetic_on_bools"]
 )
 def test_the_ops_of_masks_and_scores_are_all_lowered(name):
     assert not trace_of(name).lowered.fallback_ops
@@ -245,6 +257,12 @@ def test_the_ops_of_masks_and_scores_are_all_lowered(name):
 def test_other_divisors_and_bases_stay_calls():
     trace = compiler.trace(Function(lambda x, n: (n // -3, n % n, x.fmod(2), 10.0**x)), [X, IDS])
     assert len(trace.lowered.fallback_ops) == 4
+
+
+def test_each_power_of_a_decay_is_within_a_few_ulps():
+    x, n = CASES["decays"][1:]
+    for found, exact in zip(run_case("decays"), (x.double()[:, None] ** n, x[0].double() ** n), strict=False):
+        torch.testing.assert_close(found, exact.float(), rtol=4 * 2.0**-23, atol=2.0**-126, equal_nan=True)
 
 
 def test_exp2_is_exact_at_whole_numbers():

@@ -8,11 +8,24 @@ from typing import Any
 
 import torch
 
-from hotloop.tools.ir.expr import Const, Expr, Index, Number, lift, op, where
-from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES
-from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, narrowed, rule
+from hotloop.tools.ir.call import Call, Code
+from hotloop.tools.ir.expr import Const, Expr, Index, Number, Op, lift, op, where
+from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer
+from hotloop.tools.lower.builder import (
+    COMPUTED,
+    DTYPES,
+    RULES,
+    Builder,
+    Unsupported,
+    Value,
+    constant,
+    narrowed,
+    rule,
+    varies,
+)
 
 Operand = Value | Number
+_JUST_BELOW = 1 - 2.0**-7  # a float times this is still the smaller when it is rounded to bfloat16
 
 
 def _element(operand: Operand, index: Index, dtype: str) -> Expr:
@@ -140,11 +153,47 @@ def _exp2(b: Builder, x: Value) -> Value:
 
 
 @rule("pow.Scalar", "pow.Tensor_Tensor")
-def _power_of_two(b: Builder, base: Operand, exponent: Value) -> Value:
-    """With another base, the rounding of exponent * log2(base) would cost many ulps."""
-    if b.dtype not in FLOATS or _number(b, base) != 2:
+def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
+    """Of 2, or of a few bases to whole exponents, as in a decay ** distance.
+
+    Rounding exponent * log2(base) would cost many ulps, so the logarithm comes in two parts. The first has 8 bits, so
+    that its product with an exponent below 65536 is exact.
+    """
+    if b.dtype not in FLOATS:
         raise Unsupported
-    return _exp2(b, exponent if exponent.dtype in FLOATS and exponent.rank else exponent.cast(b.dtype))
+    element = b.element(exponent)
+    whole = exponent.dtype not in FLOATS or (isinstance(element, Op) and element.name == "float")
+    exponent = exponent if exponent.dtype in FLOATS and exponent.rank else exponent.cast(b.dtype)
+    if _number(b, base) == 2:
+        return _exp2(b, exponent)
+    x = _held(base, b.dtype)
+    if b.exact or not whole or varies(x.shape) or x.shape == b.shape:
+        raise Unsupported
+    high, low = _logarithm(b, x)
+
+    def formula(x: Expr, y: Expr, high: Expr, low: Expr) -> Expr:
+        size = op("exp2", y * high) * op("exp2", y * low)
+        if isinstance(x, Const) and x.value > 0:
+            return size
+        odd = op("ne", op("floor", y * 0.5), y * 0.5)
+        return where(op("eq", y, 0.0), 1.0, where(op("lt", x, 0.0) & odd, -size, size))
+
+    return _elementwise(formula, 4, b, x, exponent, high, low)
+
+
+def _logarithm(b: Builder, x: Value) -> tuple[Operand, Operand]:
+    """log2(abs(x)) as a sum of two floats of one sign, so that neither power overflows unless their product does."""
+    number = torch.tensor(_number(b, x) or 0.0, dtype=torch.float32, device="cpu").item()
+    if number and math.isfinite(number):
+        exact = math.log2(abs(number))
+        leading = _number(b, _held(exact * _JUST_BELOW, "bf16"))
+        return leading, exact - leading
+    x = b.store(x.to("f32"), f"{b.name}_base")
+    rough = Value("f32", x.shape, lambda i: _clamp(op("log2", op("abs", x.at(i))), -256.0, 256.0) * _JUST_BELOW)
+    high, low = b.store(rough.cast("bf16"), f"{b.name}_high"), b.declare(f"{b.name}_low", Buffer.dense("f32", x.shape))
+    in_double = Code("{}.double().abs().log2().clamp(-256, 256)", (x.buffer,))
+    b.steps.append(Call((low,), "aten.sub.Tensor", (in_double, high.buffer)))
+    return high, b.read(low)
 
 
 def _number(b: Builder, operand: Operand) -> Any:
