@@ -18,7 +18,7 @@ from hotloop.memory.files import write_whole
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.dims import Dims, buckets, probes, ranges_name, ranges_of
 from hotloop.tools import compiler
-from hotloop.tools.compiler import Built, Recipe
+from hotloop.tools.compiler import Built, Illegal, Recipe
 from hotloop.tools.export import combine, kernel_source
 from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.results import CLEAR_GAIN
@@ -48,7 +48,12 @@ def search_any(
         log = EventLog(folder / "events.jsonl", task.hash[:12], listener)
         log.append(RunStarted(task=task.name, hardware=bench.target.name, resumed=False))
         reasons = {bucket: _objection(found.get(bucket)) for bucket in buckets(task.dims)}
-        kernels = {each: _rebuild(task.sized(each), found[each], bench) for each in reasons if not reasons[each]}
+        kernels: dict[Dims, Built] = {}
+        for bucket in [each for each in reasons if not reasons[each]]:
+            try:
+                kernels[bucket] = _rebuild(task.sized(bucket), found[bucket], bench)
+            except Illegal as refusal:  # a version that lowered the task otherwise finished this bucket
+                reasons[bucket] = f"its moves no longer fit, so search in a new folder: {refusal}"
 
         # A certificate is for one file, so a bucket that drops out means judging the others again.
         draft, judged, joined = folder / "candidate.py", Judged(), None

@@ -40,7 +40,11 @@ def write(plan: Plan, run: TaskRun, paced: bool = False) -> Draft:
 
 def start_compiling(candidate: Candidate, run: TaskRun) -> Future[Compiled]:
     if candidate.id not in run.units:  # it was built before the run was resumed
-        run.units[candidate.id] = external_code.rebuilt(candidate, run).unit(run.kernel(candidate.id))
+        try:
+            run.units[candidate.id] = external_code.rebuilt(candidate, run).unit(run.kernel(candidate.id))
+        except Illegal as refusal:  # by a version that lowered the task otherwise
+            (refused := Future[Compiled]()).set_result(Compiled({}, f"its moves no longer fit: {refusal}"))
+            return refused
     return run.bench.compilers.submit(run.units[candidate.id])
 
 

@@ -5,14 +5,16 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from hotloop.agents.search import size_range
+from hotloop.agents.search import size_range, writer
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.size_range import search_any
 from hotloop.display.run import show_result
 from hotloop.tasks import TaskError, load_task
+from hotloop.tools import compiler
 from hotloop.tools.compiler import Compiled
 from hotloop.tools.judge import Certificate
 from hotloop.tools.judge.certificate import text_hash
@@ -138,6 +140,24 @@ def test_a_killed_run_keeps_the_buckets_that_it_finished(optimize):
     bench.times_us = {}
     assert optimize(bench).status == "improved"
     assert bench.searched == [16, 128, 128]
+
+
+def test_a_finished_bucket_whose_moves_no_longer_fit_keeps_the_original(optimize, tmp_path):
+    bench = Bench({128: "a time that cannot be divided by"})
+    with pytest.raises(TypeError):
+        optimize(bench)
+    (path,) = tmp_path.glob("buckets/*/result.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"moves": ["Inline('gone')"]}))
+    bench.times_us = {}
+    optimize(bench)
+    assert "no longer fit" in (tmp_path / "result.json").read_text()
+
+
+def test_a_resumed_candidate_whose_moves_no_longer_fit_fails_to_compile():
+    trace = compiler.trace_task(load_task("silu", device="cpu", size="tiny"))
+    run = SimpleNamespace(units={}, trace=trace, bench=Bench({}))
+    candidate = SimpleNamespace(id="old", moves=["Inline('gone')"], library=False)
+    assert "no statement writes gone" in writer.start_compiling(candidate, run).result().error
 
 
 def test_written_kernels_are_refused(optimize):
