@@ -7,6 +7,7 @@ import torch
 from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.evals.differential.compare import Function
 from hotloop.tools import compiler
+from hotloop.tools.codegen.host import load
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse
 from hotloop.tools.target import H100, detect
@@ -39,3 +40,8 @@ def lowering_mismatch(trace, module, inputs):
 
 def triton_mismatch(interpreter, built, module, inputs):
     return mismatch(built, module, inputs, lambda *tensors: interpreter.run(built.source, tensors))
+
+
+def gpu_mismatch(built, module, inputs, folder):
+    run = load(built.source, folder).run
+    return mismatch(built, module, inputs, lambda *tensors: [each.cpu() for each in run(*(x.cuda() for x in tensors))])

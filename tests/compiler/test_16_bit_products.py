@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import SMALL_GPU, Function, draw, triton_mismatch
+from programs import SMALL_GPU, Function, draw, gpu_mismatch, triton_mismatch
 
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
@@ -23,8 +23,7 @@ def copied(built):
     return {name for nest in parse(built.ir).nests for name in nest.tma}
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
+BOXES = pytest.mark.parametrize(
     ("function", "shapes", "by_tma"),
     [
         (F.linear, [X, W], "x x1 y"),
@@ -38,12 +37,24 @@ def copied(built):
     ],
     ids=["plain", "transposed", "epilogue", "batched", "slices", "unaligned slice", "unaligned rows", "gated"],
 )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@BOXES
 def test_tma_copies_the_tiles_that_are_aligned_boxes(function, shapes, by_tma, dtype, interpreter):
     built, inputs = built_for(function, shapes, dtype, approximate=1)
     assert copied(built) == set(by_tma.split())
     assert "flatten=True" in built.source
     assert "tl.split" in built.source
     assert triton_mismatch(interpreter, built, Function(function), inputs) is None
+
+
+@pytest.mark.gpu
+@BOXES
+def test_tma_on_a_gpu(function, shapes, by_tma, tmp_path):
+    built, inputs = built_for(function, shapes, approximate=1)
+    assert copied(built) == set(by_tma.split())
+    assert gpu_mismatch(built, Function(function), inputs, tmp_path) is None
 
 
 def test_a_result_that_a_call_may_have_left_unaligned_is_read_by_pointers():

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import SMALL_GPU, Function, draw, triton_mismatch
+from programs import SMALL_GPU, Function, draw, gpu_mismatch, triton_mismatch
 
 from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.tasks import load_task
@@ -19,7 +19,7 @@ from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.spans import Spans
 from hotloop.tools.ir.text import parse, show, show_expr
-from hotloop.tools.target import H100, MI300X
+from hotloop.tools.target import H100, MI300X, detect
 
 SEQ, DIM = 75, 16
 KNOBS = {"chain": 1, "chain_m": 16, "chain_n": 16, "narrow": 1, "try_fusions": 1}
@@ -269,3 +269,12 @@ def test_attention_compiles_to_one_kernel_with_what_each_gpu_has(target):
     compiled = compiler.precompile(built.unit(), target)
     assert compiled.error is None
     assert not compiled.stats["spills"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_on_a_gpu(name, dtype, tmp_path):
+    module, inputs, trace = case(name, dtype)
+    knobs = KNOBS | FAST | {"chain_m": 64, "chain_n": 32, "skip": "biases"}
+    assert gpu_mismatch(compiler.build(trace, detect("cuda"), knobs), module, inputs, tmp_path) is None

@@ -76,7 +76,7 @@ def test_each_shape_of_product_takes_its_own_tile():
     (strategy,) = (each for each in compiler.strategies(trace, H100, 1e-3) if each.name == "tensor-f16")
     shared = compiler.build(trace, H100, strategy.seeds[0])
     own = compiler.build(trace, H100, {**strategy.seeds[0], "product2": "64x32x64x3x4x0x1"})
-    assert lanes(shared, "linear_dot") == [128, 128] and lanes(own, "linear_dot") == [32, 64]
+    assert lanes(shared, "linear_dot") == [128, 256] and lanes(own, "linear_dot") == [32, 64]
     assert lanes(own, "linear_dot2") == lanes(shared, "linear_dot2")
     assert strategy.seeds[-1]["product1"] == "shared" != strategy.seeds[-1]["product2"]
 

@@ -163,8 +163,8 @@ def test_a_recipe_rebuilds_the_same_kernel():
 
 
 def test_a_matmul_uses_hoppers_tensor_cores_and_a_map_wide_loads():
-    inputs = [torch.empty(512, 512, device="meta")] * 2
-    built = build(lambda x, w: (x @ w, x.relu()), inputs, H100)
+    inputs = [torch.empty(512, 512, device="meta") for _ in range(3)]
+    built = build(lambda x, w, z: (x @ w, z.relu()), inputs, H100)
     assembly = [kernel.asm["ptx"] for kernel in compile_kernels(built.unit(), H100).values()]
     assert "wgmma" in assembly[-2]
     assert "ld.global.v4" in assembly[-1]
@@ -206,7 +206,7 @@ def test_tiles_under_a_triangular_mask_do_no_sum(function, tiles, interpreter):
     built = compiler.build(trace, SMALL_GPU, {**strategy.seeds[0], "block_m": 64, "block_n": 64, "block_k": 32})
     assert built.algebraic
     assert triton_mismatch(interpreter, built, Function(function), inputs) is None
-    assert "tl.range(tl.where(" in built.source
+    assert "bound = tl.where(" in built.source and "tl.range(bound," in built.source
     *_, nest = parse(built.ir).nests
     grid = [loop.name for loop in nest.loops if loop.kind == "grid"]
     (mask,), (depth,) = nest.stmts[0].when, [loop for loop in nest.loops if loop.kind == "pipeline"]
@@ -232,7 +232,8 @@ def test_a_program_stores_its_part_of_a_split_sum_in_one_piece(function, shapes,
 def test_a_product_with_few_rows_starts_from_deep_pipelines():
     def bytes_in_flight(rows):
         inputs = [torch.empty(size, 4096, dtype=torch.bfloat16, device="meta") for size in (rows, 8192)]
-        seed = compiler.strategies(compiler.trace(Function(F.linear), inputs), H100, 1e-3)[0].seeds[0]
+        seeds = compiler.strategies(compiler.trace(Function(F.linear), inputs), H100, 1e-3)[0].seeds
+        seed = next(seed for seed in seeds if not seed["tma"])
         return seed["block_n"] * seed["block_k"] * (seed["stages"] - 1) * 2
 
     assert bytes_in_flight(16) == bytes_in_flight(128) > bytes_in_flight(1024)
@@ -276,8 +277,12 @@ def test_products_stay_apart_where_they_would_not_fit_or_need_packing(dtype, kno
     assert max(sum(stmt.reducer == "sum" for stmt in nest.stmts) for nest in nests) == 1 + together
 
 
-def test_a_dot_is_refused_to_a_product_that_shares_its_loop_with_another_sum():
-    program = lowered(lambda x, w: (x @ w) * (x[:, :, None] + w).amax(1), (4, 9), (9, 3))[0]
-    script = Script(program).then(parse_move("Fuse('y')"), parse_move("Fuse('y')"))
-    with pytest.raises(Illegal, match="only products of one shape"):
-        script.then(parse_move("Tensorize('mm_dot', 'k', 'f32')"))
+def test_another_sum_takes_the_loop_of_a_dot_as_a_lane(interpreter):
+    def function(x, w):
+        return (x @ w) * (x[:, :, None] + w).amax(1)
+
+    program, inputs = lowered(function, (4, 9), (9, 3))
+    moves = "Fuse('y'); Fuse('y'); Tensorize('y', 'k', 'f32'); Map('y', 'm', 'lane'); Map('y', 'n', 'lane')"
+    source = triton.generate(Script(program).then(*map(parse_move, moves.split("; "))).program).source
+    assert source.count("tl.dot") == 1
+    torch.testing.assert_close(interpreter.run(source, inputs)[0], function(*inputs))
