@@ -175,9 +175,8 @@ def _in_even_waves(parts: Contraction, target: Target, knobs: Gemm) -> Gemm:
         tiles = batch * -(-rows // knobs.block_m) * -(-columns // width)
         return -(-tiles // (target.cores * knobs.resident)) * (width + _TILE_COST)
 
-    return replace(
-        knobs, block_n=min((knobs.block_n, max(knobs.block_n // 2, 64), max(knobs.block_n // 4, 64)), key=time)
-    )
+    narrower = (width for width in (128, 64) if width < knobs.block_n)
+    return replace(knobs, block_n=min([knobs.block_n, *narrower], key=time))
 
 
 def _resident(band: Band, steps: int) -> Band:
