@@ -103,7 +103,7 @@ def walk(name, seed):
     if name in OPENINGS:
         opening = [*map(parse_move, OPENINGS[name].split("; "))]
         script, first = script.then(*opening[: chance.randint(1, len(opening)) if seed % 2 else None]), []
-    for kind in [*first, *chance.choices(late, k=12), "Persist"]:
+    for kind in [*first, *chance.choices(late, k=12), "Interleave", "Persist"]:
         program = script.program
         moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
         chance.shuffle(moves)
@@ -169,6 +169,7 @@ def test_sites_are_the_legal_places():
 
 
 REFUSALS = [
+    ("matmul", "Interleave('y', 'i')", "must be a lane"),
     ("matmul", "FuseSibling('y', 'x')", "must both read x"),
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),
     ("matmul", "Layout('x', (1, 0))", "not a temporary"),

@@ -1,11 +1,14 @@
 """Kernels that are bound by memory make few passes, and keep the layout that they are given."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw, lowered, triton_mismatch
 from torch import nn
 
+from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tools import compiler
 from hotloop.tools.codegen.triton.build import compile_kernels
 from hotloop.tools.ir.program import Illegal
@@ -19,6 +22,14 @@ def checked(interpreter, module, inputs, target=SMALL_GPU, **knobs):
     built = compiler.build(compiler.trace(module, inputs), target, knobs)
     assert triton_mismatch(interpreter, built, module, inputs) is None
     return built
+
+
+def build(function, inputs):
+    return compiler.build(compiler.trace(Function(function), inputs), H100, {})
+
+
+def kinds(built):
+    return {move.partition("(")[0] for move in built.recipe.moves}
 
 
 def channels_last(*shape):
@@ -94,15 +105,16 @@ class Residual(nn.Module):
         return self.head(torch.cat([(x + self.body(x)).relu(), x], 1)).tanh()
 
 
-@pytest.mark.parametrize("library", [0, 1])
-def test_a_channels_last_network_keeps_its_layout(library, interpreter):
+@pytest.mark.parametrize(("knobs", "calls"), [({}, 0), ({"library": 1}, 4), ({"product1": "library"}, 1)])
+def test_a_channels_last_network_keeps_its_layout(knobs, calls, interpreter):
     module = Residual().eval().to(memory_format=torch.channels_last)
-    built = checked(interpreter, module, [channels_last(2, 3, 13, 11)], library=library)
+    built = checked(interpreter, module, [channels_last(2, 3, 13, 11)], **knobs)
     program = parse(built.ir)
     images = [program.buffers[name] for name in program.stored if program.buffers[name].shape[-2:] == (6, 5)]
     assert images and all(each.strides[-1] >= 8 for each in images)
-    assert built.source.count("memory_format=torch.channels_last") == 4 * library
-    assert ".contiguous()" not in built.source and "copy_(" not in built.source
+    assert built.source.count("convolution.default(") == calls
+    assert built.source.count(".contiguous()") == built.source.count(".contiguous().permute(")
+    assert "copy_(" not in built.source
 
 
 def test_a_library_convolution_leaves_its_bias_to_the_kernel_after_it(interpreter):
@@ -118,23 +130,54 @@ def test_a_library_convolution_leaves_its_bias_to_the_kernel_after_it(interprete
     [
         (
             lambda x, w: F.layer_norm(F.conv2d(x, w, padding=2, groups=12).permute(0, 2, 3, 1), (12,)),
-            [channels_last(2, 12, 11, 9), *draw((12, 1, 5, 5))],
+            [channels_last(2, 12, 23, 9), *draw((12, 1, 5, 5))],
         ),
-        (lambda x, w: F.conv2d(x, w, stride=2, groups=3), draw((2, 3, 23, 35), (3, 1, 3, 3))),
-        (lambda x: F.max_pool2d(x - 9, 4, 1, 1), draw((2, 3, 14, 37))),
-        (lambda x: F.avg_pool2d(x, (3, 1), 1, (1, 0)), draw((2, 3, 13, 37))),
+        (lambda x, w: F.conv2d(x, w, stride=(1, 2), groups=3), draw((2, 3, 43, 39), (3, 1, 3, 3))),
+        (lambda x: F.max_pool2d(x - 9, 4, 1, 1), draw((2, 3, 22, 37))),
+        (lambda x: F.avg_pool2d(x, (3, 2), 1, (1, 0)), draw((2, 3, 23, 37))),
     ],
 )
 def test_overlapping_windows_share_their_loads(function, inputs, interpreter):
-    built = checked(interpreter, function, inputs, jam=4)
-    assert any(move.startswith("Jam(") for move in built.recipe.moves)
+    built = checked(interpreter, function, inputs, jam=4, interleave=1)
+    assert "Jam" in kinds(built)
+    assert ("Interleave" in kinds(built)) == inputs[0].is_contiguous()
+
+
+def test_threads_take_single_elements_where_a_window_slides_along_the_lanes():
+    trace = compiler.trace(Function(lambda x: F.avg_pool1d(x, 8, 1, 4)), [torch.empty(64, 8, 8192, device="meta")])
+    (kernel,) = compile_kernels(first_choice(trace, H100).unit(), H100).values()
+    assert set(re.findall(r"sizePerThread = \[(\d+)\]", kernel.asm["ttgir"])) == {"1"}
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(12, 120), nn.BatchNorm2d(120, track_running_stats=False)])
+def test_the_statistics_of_channels_last_data_are_read_in_whole_lines(norm, interpreter):
+    built = checked(interpreter, norm, [channels_last(2, 120, 97, 91) + 30], H100)
+    first, *_ = parse(built.ir).nests
+    assert [loop.extent for loop in first.loops if loop.kind == "lane"] == [32, 32]
+    assert first.stmts[0].name.endswith("_part") and first.warps == 1
+
+
+def test_sums_that_meet_only_in_their_results_each_get_lanes(interpreter):
+    inputs = [*draw((4096, 8)), torch.arange(4096) % 8]
+    built = build(
+        F.cross_entropy, [torch.empty(32768, 4096, device="meta"), torch.empty(32768, dtype=int, device="meta")]
+    )
+    *_, last = parse(built.ir).nests
+    assert last.volume(loop.name for loop in last.loops if loop.kind == "serial") <= 32
+    checked(interpreter, F.cross_entropy, inputs, H100)
+
+
+def test_a_long_sum_with_few_results_takes_narrow_tiles(interpreter):
+    built = checked(interpreter, lambda x: x.sum(0).exp(), draw((155, 700)), H100)
+    (nest,) = parse(built.ir).nests
+    assert nest.tiles > 64
 
 
 def test_a_causal_convolution_of_tokens_first_data_has_only_wide_accesses():
     def function(x, w):
         return F.silu(F.conv1d(x.mT, w, padding=3, groups=512)[..., :1024])
 
-    built = compiler.build(compiler.trace(Function(function), blanks((8, 1024, 512), (512, 1, 4))), H100, {})
+    built = build(function, blanks((8, 1024, 512), (512, 1, 4)))
     *_, kernel = compile_kernels(built.unit(), H100).values()
     accesses = [word for word in kernel.asm["ptx"].split() if word.startswith(("ld.global", "st.global"))]
     assert accesses and all(".v4." in each for each in accesses)

@@ -35,6 +35,11 @@ def heads(x):
     return F.scaled_dot_product_attention(q, q.cos(), q, is_causal=True).transpose(1, 2).reshape(batch, length, 16)
 
 
+def rotated(x, r):
+    low, high = F.rms_norm(x + r, (8,)).chunk(2, -1)
+    return torch.cat([-high, low], -1) * r, x + r
+
+
 torch.manual_seed(0)
 LAYERS = (nn.RMSNorm(24), nn.Linear(24, 40), nn.Linear(24, 40), nn.Linear(40, 24))
 # Static sizes of 40 equal the bound on purpose.
@@ -54,6 +59,11 @@ CASES = {
         [("n", 7), (50, 7)],
     ),
     "joined": (Function(lambda x: torch.cat([x.exp(), x.cumsum(0), x]) / x.shape[0]), [("n", 7)]),
+    "rotated": (Function(rotated), [(2, "n", 8), (2, "n", 8)]),
+    "depthwise": (
+        Function(lambda conv, x: conv(x.permute(0, 3, 1, 2)).relu(), nn.Conv2d(16, 16, 3, padding=1, groups=16)),
+        [(2, "n", 4, 16)],
+    ),
     "position": (Function(lambda x: (-x.abs()).argmax(1) + torch.arange(x.shape[1]).sum()), [(5, "n")]),
     "left to PyTorch": (Function(lambda x: x.roll(1, 0).sort(0).values.view(x.shape[0], 2, 3) * 2), [("n", 6)]),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from hotloop.tasks.formats.syntax import tuple_of
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
-from hotloop.tools.ir.call import ASSUMPTION, Call
+from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
 from hotloop.tools.ir.donation import donates
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
@@ -126,22 +126,13 @@ def _laid_out(call: Call, code: str, buffer: Buffer) -> str:
     """A kernel takes a bare pointer, and a trace is not sure of a call's strides, nor for every op of its dtype."""
     if buffer.dtype == ANY:
         return code
-    if call.allocates and (layout := _channels_last(buffer)):
-        return f"{code}.contiguous(memory_format=torch.{layout})"
+    sure = call.allocates or call.op in (*_FUNCTIONS, SPLIT_AXES)
+    if sure and not buffer.contiguous:  # this copies only if the library chose another layout
+        order = sorted(range(len(buffer.shape)), key=lambda dim: -buffer.strides[dim])
+        return f"{code}.permute({order}).contiguous().permute({[*map(order.index, range(len(order)))]})"
     if not buffer.contiguous:
         return f"{_allocation(buffer)}.copy_({code})"
-    sure = call.allocates or call.op in (*_FUNCTIONS, "aten._unsafe_view.default")
     return code + f".to(torch.{TORCH_DTYPES[buffer.dtype]})" * (not sure) + ".contiguous()"
-
-
-def _channels_last(buffer: Buffer) -> str | None:
-    """torch's name for its layout, if it has that one."""
-    layout = {4: "channels_last", 5: "channels_last_3d"}.get(len(buffer.shape))
-    if not layout or buffer.contiguous:
-        return None
-    batch, channels, *pixels = buffer.shape
-    first, *middle, last = Buffer.dense(buffer.dtype, (batch, *pixels, channels)).strides
-    return layout if buffer.strides == (first, last, *middle) else None
 
 
 def load(source: str, folder: Path) -> Any:

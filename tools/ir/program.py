@@ -27,6 +27,7 @@ TORCH_DTYPES = {
 ANY = "any"  # in place of a dtype: what only calls make and use, such as a number, or a tensor of unknown size
 FLOATS = ("f32", "f16", "bf16")
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
+INTERLEAVED = "interleaved"  # of a lane whose neighbouring elements go to neighbouring threads
 
 
 class Illegal(Exception):
@@ -112,7 +113,7 @@ class Loop:
     name: str
     extent: int
     kind: str = "serial"
-    option: int | str | None = None  # the stages of a pipeline, the format of a dot, or a lane's parts
+    option: int | str | None = None  # a pipeline's stages, a dot's format, or a lane's parts or INTERLEAVED
 
 
 @dataclass(frozen=True)

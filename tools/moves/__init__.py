@@ -9,7 +9,7 @@ from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recom
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
 from hotloop.tools.moves.jam import Jam
-from hotloop.tools.moves.layout import Copy, Layout
+from hotloop.tools.moves.layout import Copy, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
 from hotloop.tools.moves.masks import ListTiles, Predicate
@@ -35,6 +35,7 @@ __all__ = [
     "InPlace",
     "Inline",
     "Interchange",
+    "Interleave",
     "Jam",
     "Launch",
     "Layout",

@@ -1,13 +1,13 @@
-"""Moves that change how a tensor lies in memory."""
+"""Moves that change how a tensor lies in memory, or a tile in the threads."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.program import INTERLEAVED, Buffer, Illegal, Nest, Program, fresh
 from hotloop.tools.moves.base import Move, elementwise
 from hotloop.tools.moves.library import CONVOLUTION
 
@@ -39,7 +39,7 @@ class Layout(Move):
 
 def _takes_any_strides(call: Call, tensor: str) -> bool:
     """An argument that is written as a view of the tensor has its strides built in."""
-    return call.op == CONVOLUTION and call.tensors.count(tensor) == call.arguments.count(tensor)
+    return call.op in (CONVOLUTION, SPLIT_AXES) and call.tensors.count(tensor) == call.arguments.count(tensor)
 
 
 @dataclass(frozen=True)
@@ -63,3 +63,25 @@ class Copy(Move):
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return (cls(program.label(nest), tensor) for tensor in sorted(nest.reads))
+
+
+@dataclass(frozen=True)
+class Interleave(Move):
+    """Neighbouring threads take neighbouring elements of a lane, where Triton would give each a vector of them.
+
+    One aligned access makes Triton choose vectors for the whole tile. Each unaligned or strided load, as a sliding
+    window has, then takes one element of every thread's vector, and a warp touches several times as many lines.
+    """
+
+    loop: str
+
+    def apply(self, program: Program) -> Program:
+        nest, _ = program.find(self.at)
+        loop = nest.loop(self.loop)
+        if loop.kind != "lane" or loop.option or any(each.kind == "dot" for each in nest.loops):
+            raise Illegal(f"{self.loop} must be a lane that is taken whole, in a nest without a dot")
+        return program.swap(nest, nest.with_loop(replace(loop, option=INTERLEAVED)))
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), loop.name) for loop in nest.loops if loop.kind == "lane")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from string import ascii_letters
 
-from hotloop.tools.ir.call import Call, Code, Operand
+from hotloop.tools.ir.call import SPLIT_AXES, Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.donation import AS_MATRIX, donates
@@ -42,7 +42,7 @@ class Library(Move):
             raise Illegal(f"the operands of {self.at} must be floats of one dtype, which its result can take too")
         flat = fresh(f"{stmt.name}_flat", program.buffers)
         call, shape = _convolution(program, parts, flat) or _einsum(program, parts, flat)
-        view = Call((stmt.name,), "aten._unsafe_view.default", (flat, buffer.shape))
+        view = Call((stmt.name,), SPLIT_AXES, (flat, buffer.shape))
         buffers = {flat: Buffer.dense(dtype, shape), stmt.name: Buffer.dense(dtype, buffer.shape)}
         return program.swap(nest, call, view, buffers=buffers)
 
@@ -188,6 +188,6 @@ def _adding(program: Program, nest: Nest, call: Call, start: str) -> tuple[Progr
     flat = fresh(f"{name}_flat", program.buffers)
     adding = Call((flat,), "aten.addmm.default", (Code(AS_MATRIX, (start,)), Code(AS_MATRIX, (left,)), right))
     # Autograd must not take the result for a view, or a caller could not add to it in place.
-    view = Call((name,), "aten._unsafe_view.default", (flat, tuple(map(size_operand, total.actual_shape))))
+    view = Call((name,), SPLIT_AXES, (flat, tuple(map(size_operand, total.actual_shape))))
     buffers = {flat: Buffer.dense(total.dtype, (product(rows), columns))}
     return program.swap(nest, adding, view, buffers=buffers).swap(call).pruned(call.targets), adding

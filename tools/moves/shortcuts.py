@@ -63,7 +63,6 @@ class Splice(Move):
     """t[i] = f(i); t[i + 4] = g(i)  ->  t[i] = where(i < 4, f(i % 4), g(i % 4)), which can then be inlined"""
 
     def apply(self, program: Program) -> Program:
-        require_fixed_sizes(program, "splice")
         name = program.find(self.at)[1].name
         parts, buffer = [step for step in program.writers([name]) if isinstance(step, Nest)], program.buffers[name]
         plain = all(len(nest.stmts) == 1 and not (nest.stmts[0].reducer or nest.stmts[0].when) for nest in parts)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
-from hotloop.tools.moves import Interchange, Launch, Map, Merge, Move, Split, SplitReduction, Tensorize
+from hotloop.tools.moves import Interchange, Interleave, Launch, Map, Merge, Move, Split, SplitReduction, Tensorize
 from hotloop.tools.schedules.script import Script
 
 Axes = tuple[str, ...]
@@ -25,6 +25,7 @@ class Band:
     steps: int = 1
     dot: str | None = None  # the lanes are a dot's inner dimension, in this format
     swizzle: bool = False  # a few neighbours run together against each tile of the later bands, to share the L2 cache
+    interleaved: bool = False  # threads take its lanes one at a time
 
     def count(self, nest: Nest) -> int:
         return -(-nest.volume(self.axes) // (self.lanes * self.steps))
@@ -124,6 +125,7 @@ class _Tiler:
             moves += [Map(at, name, kind, tiling.stages * (kind == "pipeline"))] * (kind != "serial")
         for name, band in self.lanes.items():
             moves.append(Tensorize(at, name, band.dot) if band.dot else Map(at, name, "lane"))
+            moves += [Interleave(at, name)] * band.interleaved
         return self.script.then(*moves, Launch(at, tiling.warps))
 
 

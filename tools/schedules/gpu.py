@@ -96,7 +96,7 @@ class _Scheduler:
         if self.knobs.get("recompute"):
             script = self.recompute(script)
         script = fuse_siblings(inline_cheap(script, _reads_once), self.accept_sibling)
-        script = jam_windows(script, self.streaming.jam)
+        script = jam_windows(script, self.target, self.streaming.jam)
         position = 0
         while position < len(script.program.steps):
             nest = script.program.steps[position]

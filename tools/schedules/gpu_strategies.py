@@ -8,7 +8,7 @@ from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Attention
-from hotloop.tools.schedules import chains, gpu, one_pass, persistent
+from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
 from hotloop.tools.target import Target
@@ -24,6 +24,15 @@ _STREAMING_SEEDS: tuple[Knobs, ...] = (
     {"tile": 1024, "per_thread": 8, "reread": 1 << 17},
     {"tile": 512, "per_thread": 4, "reread": 0},  # few elements a thread suit windows and gathers
 )
+_WINDOWS = {"interleave": (0, 1), "jam": (1, 4, 8)}
+_WINDOW_SEEDS: tuple[Knobs, ...] = (
+    {"tile": 2048, "per_thread": 16, "interleave": 1},
+    {"tile": 4096, "per_thread": 32, "interleave": 1},
+    {"tile": 512, "per_thread": 4, "interleave": 1, "jam": 8},
+    {"tile": 1024, "per_thread": 8, "interleave": 1, "jam": 4},
+)
+_COLUMNS = {"rows": (16, 32, 64, 128)}
+_COLUMN_SEEDS: tuple[Knobs, ...] = ({"tile": 8192, "per_thread": 32, "rows": 64},)
 _TILE = {
     "block_m": (64, 128, 256),
     "block_n": (32, 64, 128, 256),
@@ -113,9 +122,7 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
-        why = "bound by memory: fuse the passes, and keep rows on chip"
-        streaming = Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)
-        found = [_approximating(program, streaming), *[_LIBRARY] * any(map(_is_matrix_vector, program.nests))]
+        found = [_approximating(program, _streaming(program)), *[_LIBRARY] * any(map(_is_matrix_vector, program.nests))]
         return [_ONE_PASS, *found] if one_pass.applies(program) else found
 
     largest = max(products, key=lambda parts: parts.nest.volume(parts.stmt.loops))
@@ -142,6 +149,19 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
             found = [replace(each, seeds=each.seeds[:1]) for each in found if each.name in (usual.name, "library")]
         found.insert(0, chain)
     return found
+
+
+def _streaming(program: Program) -> Strategy:
+    """Sliding windows and reductions down columns have knobs of their own, and their seeds come first."""
+    why = "bound by memory: fuse the passes, and keep rows on chip"
+    strategy = Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)
+    kinds = ((streaming.sums_columns, _COLUMNS, _COLUMN_SEEDS), (streaming.slides_along_lanes, _WINDOWS, _WINDOW_SEEDS))
+    for applies, space, seeds in kinds:
+        if any(applies(program, nest) for nest in program.nests):
+            plain = {knob: values[0] for knob, values in space.items()}
+            first = [{**strategy.seeds[-1], **plain, **seed} for seed in seeds]
+            strategy = _with_seeds(strategy, [*first, *({**seed, **plain} for seed in strategy.seeds)], space)
+    return strategy
 
 
 def _approximating(program: Program, strategy: Strategy) -> Strategy:

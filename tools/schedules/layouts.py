@@ -1,6 +1,6 @@
 """Keeps the temporaries of a program that is given channels-last data in that layout, so that nothing is transposed."""
 
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import SPLIT_AXES, Call
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
 from hotloop.tools.moves import Inline, Layout, SplitBias
 from hotloop.tools.moves.library import CONVOLUTION
@@ -21,7 +21,7 @@ def keep_channels_last(script: Script) -> Script:
     for step in list(script.program.steps):
         program = script.program
         if isinstance(step, Call):
-            orders = {step.targets[0]: _of_convolution(program, step)}
+            orders = {step.targets[0]: _of_call(program, step)}
         else:
             orders = {name: _of_statement(program, step, stmt) for name, stmt in step.writers.items()}
         for name, order in orders.items():
@@ -37,15 +37,16 @@ def _pixels(buffer: Buffer) -> list[int]:
     return [dim for dim in dims if dim > channels > 0]
 
 
-def _of_convolution(program: Program, call: Call) -> Order:
-    """cuDNN's result is channels-last if the image or the weights are."""
-    if call.op != CONVOLUTION or call.targets[0] not in program.buffers:
+def _of_call(program: Program, call: Call) -> Order:
+    """cuDNN's result is channels-last if the image or the weights are. It stays so when its channels are grouped."""
+    if call.op not in (CONVOLUTION, SPLIT_AXES) or not call.writes:
+        return ()
+    operands = [program.buffers[name] for name in call.arguments[:2] if isinstance(name, str)]
+    if not any(len(each.shape) > 3 and each.strides[1] == 1 and _pixels(each) for each in operands):
         return ()
     rank = len(program.buffers[call.targets[0]].shape)
-    operands = (program.buffers[name] for name in call.arguments[:2] if isinstance(name, str))
-    return (
-        (0, *range(2, rank), 1) if rank > 3 and any(each.strides[1] == 1 and _pixels(each) for each in operands) else ()
-    )
+    first = rank - len(operands[0].shape) + 2
+    return (0, *range(first, rank), *range(1, first))
 
 
 def _of_statement(program: Program, nest: Nest, stmt: Stmt) -> Order:

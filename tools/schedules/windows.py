@@ -1,45 +1,72 @@
 """Depthwise convolutions and pools whose windows overlap: a thread computes several results from the same loads."""
 
-from hotloop.tools.ir.contraction import contraction, is_product
+from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.expr import Var
 from hotloop.tools.ir.index import is_index, linear
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Copy, Jam, Layout
-from hotloop.tools.schedules.bands import Access, accesses
+from hotloop.tools.schedules.bands import Access, Axes, accesses
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
+from hotloop.tools.target import Target
+
+_MOST_FOR_CHANNELS = 14  # results; with four channels a thread, that takes 150 to 190 registers on an H100
+_BUSY = 1 << 12  # results for each multiprocessor, below which sharing loads would leave threads idle
 
 
-def jam_windows(script: Script, most: int) -> Script:
-    """`most` bounds the results that a thread keeps for each of its lanes."""
+def jam_windows(script: Script, target: Target, most: int) -> Script:
+    """`most` bounds the results that share loads where windows slide along the lanes too. With channels along the
+    lanes, sharing always pays."""
     for at in script.labels:
         nest = script.nest(at)
-        if product_of(nest) or not nest.stmts[0].reduces:
+        if product_of(nest) or not any(slides(nest, axis) for axis in nest.parallel):
             continue
-        if is_product(nest.stmts[0]) and contraction(nest, nest.stmts[0]).taps:
+        if is_product(nest.stmts[0]):
             script = _weights_along_lanes(script, at)
-        if move := _jam(script.program, script.nest(at), most):
+        busy = nest.volume(nest.stmts[0].store.variables) >= _BUSY * target.cores
+        if busy and (move := _jam(script.program, script.nest(at), most)):
             script = script.attempt(move) or script
     return script
 
 
-def _jam(program: Program, nest: Nest, most: int) -> Jam | None:
-    stmt, uses = nest.stmts[0], accesses(program, nest)
-    image = next((use for use in uses if use.load in stmt.loads), None)
-    if not (stmt.reduces and image):
-        return None
-    lanes = {use.densest for use in uses if use.nbytes * 8 >= uses[0].nbytes}
-    for position in filter(is_index, image.load.index):
+def slides(nest: Nest, axis: str) -> bool:
+    """Whether the nest starts with a window, which moves along this axis."""
+    return bool(_window(nest, axis))
+
+
+def _window(nest: Nest, axis: str) -> tuple[str, int] | None:
+    """The loop over its taps, and its stride."""
+    stmt = nest.stmts[0]
+    positions = (at for load in stmt.loads for at in load.index if axis in at.variables and is_index(at))
+    for position in positions if stmt.reduces else ():
         steps = linear(position, nest.extents).terms
-        taps = [axis for axis in nest.carried(stmt) if steps.get(Var(axis)) == 1]
-        kept = [axis for axis in nest.parallel if Var(axis) in steps and axis not in lanes]
-        if len(steps) == 2 and taps and kept and 0 < steps[Var(kept[0])] < nest.extents[taps[0]]:
-            length, stride, window = nest.extents[kept[0]], steps[Var(kept[0])], nest.extents[taps[0]]
-            factor = min(
-                range(1, most + 1), key=lambda n: -(-length // n) * (n * window + 2 * ((n - 1) * stride + window))
-            )
-            return Jam(program.label(nest), kept[0], taps[0], factor)
+        taps = [name for name in nest.carried(stmt) if Var(name) in steps]
+        if len(steps) == 2 and len(taps) == 1 and steps.get(Var(axis), 0) > 0:
+            return taps[0], steps[Var(axis)]
     return None
+
+
+def _jam(program: Program, nest: Nest, most: int) -> Jam | None:
+    uses = accesses(program, nest)
+    lanes = {axis for use in uses if use.nbytes * 8 >= uses[0].nbytes and (axis := use.densest)}
+    for axis in (axis for axis in nest.parallel if axis not in lanes):
+        tap, stride = _window(nest, axis) or ("", 0)
+        if stride == 1:
+            length, taps = nest.extents[axis], nest.extents[tap]
+            window = nest.carried(nest.stmts[0])
+            if len(window) > 1 and lanes.isdisjoint(window) and not any(slides(nest, lane) for lane in lanes):
+                most = min(2 * taps, _MOST_FOR_CHANNELS)
+            # A load, with its conversion, costs about two multiplications.
+            factor = min(range(1, most + 1), key=lambda n: -(-length // n) * (n * taps + 2 * (n + taps - 1)))
+            return Jam(program.label(nest), axis, tap, factor)
+    return None
+
+
+def is_jammed(nest: Nest, group: Axes) -> bool:
+    """Whether it is the axis along which `Jam` has put results side by side."""
+    stmt = next(stmt for stmt in nest.stmts if group[0] in stmt.loops)
+    chooses = len(stmt.reads) == nest.volume(group) and stmt.reads <= nest.writes
+    return chooses and not stmt.reducer and not any(group[0] in load.variables for load in stmt.loads)
 
 
 def _weights_along_lanes(script: Script, at: str) -> Script:

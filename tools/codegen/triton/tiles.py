@@ -12,7 +12,7 @@ from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, value_at
-from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
+from hotloop.tools.ir.program import INTERLEAVED, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
 Dim = tuple[str, ...]  # the lanes that one dimension holds, row-major; only a dot puts several in one
@@ -218,6 +218,9 @@ class Tiles:
         if definition := self.nest.definitions.get(name):
             return self.assign(name, self.value32(definition, frame))
         (dim,) = self.dims_of([name], frame)
+        if len(dim) == 1 and self.nest.loop(name).option == INTERLEAVED:
+            single = f"tl.multiple_of(tl.max_contiguous(tl.arange(0, {self.widths[name]}), 1), 1)"
+            return self.assign(name, TileValue(single, (dim,)))
         if len(dim) == 1:
             start = self.offsets.get(name, 0)
             return self.assign(name, TileValue(f"tl.arange({start}, {start + self.widths[name]})", (dim,)))
