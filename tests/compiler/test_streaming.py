@@ -181,3 +181,19 @@ def test_a_causal_convolution_of_tokens_first_data_has_only_wide_accesses():
     *_, kernel = compile_kernels(built.unit(), H100).values()
     accesses = [word for word in kernel.asm["ptx"].split() if word.startswith(("ld.global", "st.global"))]
     assert accesses and all(".v4." in each for each in accesses)
+
+
+@pytest.mark.parametrize(
+    ("function", "knob"),
+    [
+        (lambda x: F.max_pool2d(x, 3, 2), "interleave"),
+        (lambda x: x.amax(2), "rows"),
+        (lambda x: x.view(8, 16, 256, 2, 128).sum(-1), None),
+        (lambda x: F.group_norm(x, 4), None),
+    ],
+)
+def test_only_windows_and_columns_get_seeds_of_their_own(function, knob):
+    trace = compiler.trace(Function(function), blanks((8, 16, 256, 256)))
+    strategy = compiler.strategies(trace, H100, 0.0)[0]
+    assert {"interleave", "rows"} & strategy.space.keys() == {knob} - {None}
+    assert all(seed.keys() == strategy.space.keys() for seed in strategy.seeds)

@@ -89,7 +89,8 @@ def slides_along_lanes(program: Program, nest: Nest) -> bool:
 
 def _slides_along_lanes(nest: Nest, largest: Access) -> bool:
     lane = min(filter(largest.stride, reversed(nest.parallel)), key=largest.stride, default=None)
-    return lane is not None and slides(nest, lane) and largest.densest in (lane, *nest.carried(nest.stmts[0]))
+    taps = nest.carried(nest.stmts[0])
+    return lane is not None and nest.volume(taps) <= _WINDOW and slides(nest, lane) and largest.densest in (lane, *taps)
 
 
 def sums_columns(program: Program, nest: Nest) -> bool:

@@ -11,6 +11,7 @@ from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
 
 _MOST_FOR_CHANNELS = 14  # results; with four channels a thread, that takes 150 to 190 registers on an H100
+_LONGEST_STRIDE = 16  # a sum over h * 128 + d takes the rows of a view, and is no window
 _BUSY = 1 << 12  # results for each multiprocessor, below which sharing loads would leave threads idle
 
 
@@ -41,7 +42,7 @@ def _window(nest: Nest, axis: str) -> tuple[str, int] | None:
     for position in positions if stmt.reduces else ():
         steps = linear(position, nest.extents).terms
         taps = [name for name in nest.carried(stmt) if Var(name) in steps]
-        if len(steps) == 2 and len(taps) == 1 and steps.get(Var(axis), 0) > 0:
+        if len(steps) == 2 and len(taps) == 1 and 0 < steps.get(Var(axis), 0) <= _LONGEST_STRIDE:
             return taps[0], steps[Var(axis)]
     return None
 
