@@ -68,6 +68,12 @@ def mended(q, k, v, lengths):
     return scores(q, k).masked_fill(padding, -math.inf).softmax(-1).nan_to_num() @ v
 
 
+def padded(q, k, v, given):
+    """With a mask made as transformers makes it. The first rows see nothing."""
+    seen = (behind(q, k) >= 0) & given.bool()[torch.arange(1)[:, None, None, None], torch.arange(SEQ)]
+    return (scores(q, k) + torch.where(seen, 0, LOWEST).to(q.dtype)).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+
 def documents(q, k, v, document):
     return sdpa(q, k, v, ((document[:, :, None] == document[:, None]) & (behind(q, k) >= 0))[:, None])
 
@@ -105,7 +111,7 @@ CHAINS = {
     "rows with no key": (masked(lambda i, j: j > i - 19), QKV, 1),
     "rows with no key, mended": (mended, [*QKV, torch.tensor([0, 40])], 1),
     "lowest fill": (masked(lambda i, j: j > i, LOWEST), QKV, 1),
-    "lowest fill in whole rows": (masked(lambda i, j: j > i - 19, LOWEST), QKV, 1),
+    "lowest fill in whole rows": (masked(lambda i, j: j > i - 19, LOWEST), QKV, 4),
     "prefix": (masked(lambda i, j: (j > i) & (j >= 30)), QKV, 1),
     "first keys and a window": (masked(lambda i, j: (j > i) | ((j >= 3) & (i - j > 9))), QKV, 3),
     "sinks": (sinks, [*QKV, (2, 1, 1)], 1),
@@ -118,8 +124,9 @@ CHAINS = {
         1,
     ),
     "documents": (documents, [*QKV, torch.tensor([[0] * 9 + [1] * 50 + [2] * 16])], 3),
+    "padded and causal": (padded, [*QKV, torch.tensor([[0] * 20 + [1] * 55])], 4),
     "sparse": (lambda q, k, v, keep: sdpa(q, k, v, keep), [*QKV, sparse(0)], 3),
-    "additive": (additive, [*QKV, sparse(1)], 1),
+    "additive": (additive, [*QKV, sparse(1)], 4),
     "packed heads": (packed_heads, [(3, 21, 6 * DIM), (2, 21, 21)], 1),
     "narrow MLP": (lambda x, a, b: x + F.linear(F.gelu(F.linear(x, a)), b), [(3, 13, 24), (56, 24), (24, 56)], 1),
     "gated MLP": (lambda x, a, b, c: (F.silu(x @ a) * (x @ b)) @ c, [(39, 24), (24, 56), (24, 56), (56, 24)], 1),
@@ -145,7 +152,7 @@ def test_a_chain_in_bfloat16_stores_no_scores(name, interpreter):
     module, inputs, trace = case(name, torch.bfloat16)
     built = compiler.build(trace, SMALL_GPU, KNOBS | FAST)
     assert len(built.module.launches) == CHAINS[name][2]
-    assert largest_temporary(built) <= 25
+    assert largest_temporary(built) <= SEQ
     assert "TensorDescriptor" in built.source
     assert triton_mismatch(interpreter, built, module, inputs) is None
     assert compiler.rebuild(trace, SMALL_GPU, built.recipe).source == built.source
@@ -249,6 +256,17 @@ def test_scores_that_are_also_returned_stay_stored(interpreter):
     built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS)
     assert not any(move.startswith("Chain") for move in built.recipe.moves)
     assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
+
+
+def test_weights_that_the_code_keeps_in_float32_are_not_rounded_to_the_values_dtype(interpreter):
+    def attention(q, k, v):
+        return scores(q.float(), k.float()).softmax(-1) @ v.float()
+
+    inputs = [each.bfloat16() for each in draw(*QKV)]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS)
+    assert any(move.startswith("Chain") for move in built.recipe.moves)
+    truth = attention(*inputs)
+    torch.testing.assert_close(interpreter.run(built.source, inputs)[0], truth, atol=2e-6, rtol=0)
 
 
 def test_huge_scores_do_not_overflow(interpreter):

@@ -99,8 +99,9 @@ def weighted(nest: Nest, stmt: Stmt) -> Stmt:
         return stmt
     scores, factor = stmt.values
     left = op("exp", scores)
-    if isinstance(factor, Op) and factor.name == "mul" and nest.loops_of(factor.args[0]) <= nest.loops_of(scores):
-        left, factor = left * factor.args[0], factor.args[1]
+    if isinstance(factor, Op) and factor.name == "mul":
+        near, far = sorted(factor.args, key=lambda each: not nest.loops_of(each) <= nest.loops_of(scores))
+        left, factor = (left * near, far) if nest.loops_of(near) <= nest.loops_of(scores) else (left, factor)
     return replace(stmt, values=(left * factor,), reducer="sum")
 
 

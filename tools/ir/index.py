@@ -271,6 +271,8 @@ def _fold(node: Expr, extents: Extents) -> Expr:
         return first
     elif node.name == "int32" and is_index(first):
         return first if magnitude(first, extents) < 2**31 else node
+    elif node.name == "checked" and is_index(first) and isinstance(last, Const):
+        return node if inside([first], [int(last.value)], extents) else first
     elif node.name == "float" and isinstance(first, Const):
         return Const(float(first.value))
     return linear(node, extents).expr() if is_index(node) else node

@@ -35,9 +35,9 @@ class Predicate(Move):
     def apply(self, program: Program) -> Program:
         nest, _ = program.find(self.at)
         require_untiled(nest, "predicate")
-        masks = _Masks(program, nest)
-        stmts = tuple(masks.predicated(stmt, self.biases) for stmt in nest.stmts)
-        if stmts == nest.stmts:
+        masks, plain = _Masks(program, nest), nest.simplified().stmts
+        stmts = tuple(masks.predicated(stmt, self.biases) for stmt in plain)
+        if stmts == plain:
             raise Illegal(f"no reduction in the nest of {self.at} has terms that a mask makes zero or -inf")
         return program.swap(nest, *masks.nests, check(replace(nest, stmts=stmts)), buffers=masks.buffers)
 
@@ -90,7 +90,7 @@ class _Masks:
             case Op("add", args):
                 # Each of two masks may leave every row an entry, and both together leave none.
                 alone = [
-                    never_empty if not self._is_known(other) and not _has_fill(other) else lambda _: False
+                    never_empty if not self._is_known(other) and not has_fill(other) else lambda _: False
                     for other in args[::-1]
                 ]
                 (left, one), (right, other) = map(self._finite, args, alone)
@@ -191,7 +191,7 @@ class _Masks:
         bias, carried = self._bias(scores), self.nest.carried(stmt)
         if (
             bias.variables.isdisjoint(carried)
-            or not (_has_fill(bias) or bias.loads)
+            or not (has_fill(bias) or bias.loads)
             or not all(map(self._is_known, stmt.when))
         ):
             return []
@@ -221,8 +221,9 @@ class _Masks:
         return Const(0.0)
 
 
-def _has_fill(expr: Expr) -> bool:
-    return expr.value <= -_HUGE if isinstance(expr, Const) else any(map(_has_fill, expr.children))
+def has_fill(expr: Expr) -> bool:
+    """Whether it holds a constant as low as `finfo.min`."""
+    return expr.value <= -_HUGE if isinstance(expr, Const) else any(map(has_fill, expr.children))
 
 
 def _is_flag(expr: Expr) -> bool:

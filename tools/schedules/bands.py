@@ -11,7 +11,6 @@ from hotloop.tools.moves import Interchange, Interleave, Launch, Map, Merge, Mov
 from hotloop.tools.schedules.script import Script
 
 Axes = tuple[str, ...]
-_SWIZZLE = 8
 _RUN = 8  # float32 values in a sector of memory
 
 
@@ -24,7 +23,7 @@ class Band:
     lanes: int = 1
     steps: int = 1
     dot: str | None = None  # the lanes are a dot's inner dimension, in this format
-    swizzle: bool = False  # a few neighbours run together against each tile of the later bands, to share the L2 cache
+    swizzle: int = 0  # so many neighbours run together against each tile of the later bands, to share the L2 cache
     interleaved: bool = False  # threads take its lanes one at a time
 
     def count(self, nest: Nest) -> int:
@@ -98,7 +97,7 @@ class _Tiler:
         if outer and band.steps > 1:
             self.serial[self._inner(outer, band.steps)] = steps_kind
         if outer and band.swizzle:
-            self.swizzled.append(self._inner(outer, _SWIZZLE))
+            self.swizzled.append(self._inner(outer, band.swizzle))
         if band.outer == "grid":
             self.grid += outer
         else:

@@ -1,7 +1,7 @@
 """Chained products on a GPU: a product, any function of it and of its rows' statistics, and a second product, as one
 kernel that never stores what lies between. Attention is one, and so is a narrow MLP."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
@@ -24,6 +24,7 @@ from hotloop.tools.moves import (
     Reverse,
     Splice,
 )
+from hotloop.tools.moves.masks import has_fill
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, revisited, tile
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import format_of, product_of
@@ -44,7 +45,7 @@ class Chaining:
     chain_warps: int = 4
     chain_tma: int = 0  # as `hardware.Choices.tma`
     chain_steps: int = 1  # tiles for each program, when one holds all the keys
-    skip: str = "bounds"  # bounds: by comparisons of indices alone; list: by any mask; biases: by huge biases too
+    skip: str = "bounds"  # bounds: by comparisons of indices alone; list: by any mask; biases: by a float tensor too
     arithmetic: str = "f16x3"
 
 
@@ -74,10 +75,10 @@ def _second(program: Program, first: Contraction) -> Contraction | None:
     return None
 
 
-def chained(script: Script, knobs: Chaining) -> Script:
-    """With every chain made one nest."""
+def chained(script: Script, found: Iterable[Pair], knobs: Chaining) -> Script:
+    """With each chain made one nest, if it can be."""
     by_second: dict[str, list[str]] = {}
-    for first, second in pairs(script.program):
+    for first, second in found:
         by_second.setdefault(second.stmt.name, []).append(first.stmt.name)
     for last, firsts in by_second.items():
         try:
@@ -102,7 +103,11 @@ def _chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> S
     if waits or not script.program.stored.isdisjoint(scores) or not shape(nest):
         raise Illegal(f"{scores[0]} is needed outside the chain, or in a second pass")
     script = _with_operands(script, scores[0])
-    return script.attempt(Predicate(scores[0], knobs.skip == "biases")) or script
+    script = script.attempt(Predicate(scores[0])) or script
+    filled = any(has_fill(stmt.values[0]) for stmt in script.nest(scores[0]).stmts)
+    if knobs.skip == "biases" or (filled and knobs.skip == "list"):
+        script = script.attempt(Predicate(scores[0], biases=True)) or script
+    return script
 
 
 def _packed(script: Script, scores: list[str], second: str, knobs: Chaining) -> tuple[Script, list[str]]:
@@ -114,11 +119,8 @@ def _packed(script: Script, scores: list[str], second: str, knobs: Chaining) -> 
     for name in [*scores, second]:
         nest, stmt = script.program.find(name)
         parts, place = contraction(nest, stmt), script.program.position(nest)
-        made = [any(load.name in between for load in each.loads) for each in parts.operands]
-        wide = [
-            not own and dtype_of(script.program, each) == "f32" for each, own in zip(parts.operands, made, strict=True)
-        ]
-        if any(wide):
+        wide = [between.isdisjoint(load.name for load in each.loads) for each in parts.operands]
+        if any(dtype_of(script.program, each) == "f32" for each in parts.operands):
             count = len(script.program.steps)
             left, right = (format if each else "none" for each in wide)
             script = script.then(Pack(script.program.label(nest), left, right))
@@ -154,7 +156,8 @@ def _simplifications(script: Script, scores: list[str]) -> Iterator[Script | Non
 
 def _is_between(program: Program, tensor: str, readers: list[Nest]) -> bool:
     """Whether a plain assignment makes it from the readers' results."""
-    sources = (step.reads for step in program.writers([tensor]) if isinstance(step, Nest) and not step.stmts[0].reducer)
+    later = program.writers([tensor], program.position(readers[0]))
+    sources = (step.reads for step in later if isinstance(step, Nest) and not step.stmts[0].reducer)
     results = frozenset().union(*(reader.writes for reader in readers))
     return any(
         reads & results or any(_is_between(program, name, readers) for name in reads - {tensor}) for reads in sources

@@ -81,7 +81,7 @@ class _Scheduler:
         if self.knobs.get("narrow"):
             script = self.adapted(_narrowed(script))
         if self.knobs.get("chain"):
-            script = chains.chained(script, self.chaining)
+            script = chains.chained(script, chains.pairs(script.program), self.chaining)
         script = keep_channels_last(split_biases(drop_copies(script)))
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
         if self.knobs.get("one_pass"):

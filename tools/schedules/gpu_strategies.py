@@ -141,14 +141,13 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
         found.insert(0, Strategy("algebra", why, {**found[0].space, "algebra": (1,)}, seeds))
     if (rounded and not windowed) or narrow or len(products) > 2:
         found.append(_approximating(program, _LIBRARY))
-    if pairs := list(chains.pairs(program)):
-        usual = next(each for each in found if each.name == likely.name)
-        chained = {parts.stmt.name for pair in pairs for parts in pair}
-        chain = _chain(program, pairs, usual, 2 if narrow or rounded else 4, others=chained != made)
-        if chained == made:  # storing the scores seldom wins, so it gets one try
-            found = [replace(each, seeds=each.seeds[:1]) for each in found if each.name in (usual.name, "library")]
-        found.insert(0, chain)
-    return found
+    usual = next(each for each in found if each.name == likely.name)
+    if not (chain := _chain(program, products, usual)):
+        return found
+    # Storing the scores seldom wins, so each other strategy gets one try.
+    alone = len(chain.space["products"]) == 1
+    others = (each for each in found if each.name in (usual.name, "library") or not alone)
+    return [chain, *(replace(each, seeds=each.seeds[:1]) for each in others)]
 
 
 def _streaming(program: Program) -> Strategy:
@@ -188,20 +187,29 @@ def _in_16_bits(parts: Contraction, target: Target, strategy: Strategy) -> Strat
     return _with_seeds(strategy, seeds, {**_HARDWARE, "narrow": (0, 1), "approximate": (0, 1)})
 
 
-def _chain(program: Program, pairs: Sequence[chains.Pair], usual: Strategy, itemsize: int, others: bool) -> Strategy:
-    """Any other products take the usual strategy's first seed, or go to the library. So may attention."""
+def _chain(program: Program, products: Sequence[Contraction], usual: Strategy) -> Strategy | None:
+    """Its seeds differ in the chain's tile, or in that of the other products if nearly all the work is theirs."""
+    if not (pairs := list(chains.pairs(program))):
+        return None
     first, second = max(pairs, key=lambda pair: pair[0].nest.points)
-    depth = first.nest.volume(first.depth)
-    width = depth + second.nest.points * depth // first.nest.points
-    tiles = next(tiles for most, tiles in _CHAIN_TILES.items() if width * itemsize <= most)
     fixed: Knobs = {**usual.seeds[0], "chain": 1, "skip": "list", "products": "ours", "attention": "ours"}
+    start, largest = Script(program), [pair for pair in pairs if pair[1].stmt is second.stmt]
+    if chains.chained(start, largest, chains.Chaining()) is start:
+        return None
+    depth = first.nest.volume(first.depth)
+    width = (depth + second.nest.points * depth // first.nest.points) * (4 if fixed["arithmetic"] == "f16x3" else 2)
+    tiles = next(tiles for most, tiles in _CHAIN_TILES.items() if width <= most)
     seeds: list[Knobs] = [{**fixed, **dict(zip(_CHAIN, tile, strict=True))} for tile in tiles]
     seeds[-1] = {**seeds[-1], "skip": "bounds", **({"approximate": 0} if "approximate" in fixed else {})}
-    calls = {"products": others, "attention": Script(program).attempt(Attention(second.stmt.name)) is not None}
+    seeds.insert(2, {**seeds[0], "skip": "biases"})
+    chained = {parts.stmt.name: parts.nest.points for pair in pairs for parts in pair}
+    rest = sum(parts.nest.points for parts in products if parts.stmt.name not in chained)
+    if rest > 10 * sum(chained.values()):
+        seeds = [{**seeds[0], **seed} for seed in usual.seeds]
+    calls = {"products": rest > 0, "attention": start.attempt(Attention(second.stmt.name)) is not None}
     seeds[1:1] = [{**seeds[0], knob: "library"} for knob, possible in calls.items() if possible]
-    seeds.insert(-2, {**seeds[0], "skip": "biases"})
     space: Space = {
-        **(usual.space if others else {knob: (fixed[knob],) for knob in usual.space}),
+        **(usual.space if rest else {knob: (fixed[knob],) for knob in usual.space}),
         **{knob: ("ours", "library")[: 1 + possible] for knob, possible in calls.items()},
         **{**_CHAIN, "chain": (1,), "skip": ("bounds", "list", "biases")},
         **({"approximate": (0, 1)} if "approximate" in fixed else {}),

@@ -16,6 +16,7 @@ _LOOPED = 256  # points of an epilogue's window that one program walks
 _TOTALS = 1 << 15  # running sums that fit the registers of one program
 _SHORT = 64  # terms of a product that an epilogue takes in one dot, as it does a low-rank adapter's
 _TILE_COST = 48  # a tile takes as long as if it had this many more columns, on an H100
+_SWIZZLE = 8
 _REUSE = 256  # an operand whose elements are used no more often than this is not worth a pass to pack it
 
 
@@ -154,7 +155,10 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
 
     down, across = (math.prod(band.count(nest) for band in side if band.lanes > 1) for side in (rows, columns))
     if down > 1 and across > 4:
-        rows = [replace(band, swizzle=band.outer == "grid" and band.lanes > 1) for band in rows]
+        # A resident program cannot leave an empty tile early, so its groups should divide the rows.
+        groups = (_SWIZZLE, 7, 9, 6, 10, 5, 11, 12) if knobs.resident else (_SWIZZLE,)
+        group = min(groups, key=lambda size: -down % size if size < down else 0)
+        rows = [replace(band, swizzle=group * (band.outer == "grid" and band.lanes > 1)) for band in rows]
     transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed
     totals = height * width * len(products)
     warps = max(min(knobs.warps, totals // 1024), 4) if totals <= 1 << 14 else 8
