@@ -143,6 +143,11 @@ def test_overlapping_windows_share_their_loads(function, inputs, interpreter):
     assert ("Interleave" in kinds(built)) == inputs[0].is_contiguous()
 
 
+def test_windows_are_not_jammed_before_a_reduction_that_is_a_loop(interpreter):
+    built = checked(interpreter, lambda x: F.avg_pool2d(x, 3, 1).amax(1), draw((2, 4, 25, 37)), jam=4)
+    assert built.features["kernels"] == 1 and "Jam" not in kinds(built)
+
+
 def test_threads_take_single_elements_where_a_window_slides_along_the_lanes():
     trace = compiler.trace(Function(lambda x: F.avg_pool1d(x, 8, 1, 4)), [torch.empty(64, 8, 8192, device="meta")])
     (kernel,) = compile_kernels(first_choice(trace, H100).unit(), H100).values()
