@@ -29,7 +29,7 @@ _WINDOW_SEEDS: tuple[Knobs, ...] = (
     {"tile": 2048, "per_thread": 16, "interleave": 1},
     {"tile": 4096, "per_thread": 32, "interleave": 1},
     {"tile": 512, "per_thread": 4, "interleave": 1, "jam": 8},
-    {"tile": 1024, "per_thread": 8, "interleave": 1, "jam": 4},
+    {"tile": 1024, "per_thread": 8, "jam": 4},
 )
 _COLUMNS = {"rows": (16, 32, 64, 128)}
 _COLUMN_SEEDS: tuple[Knobs, ...] = ({"tile": 8192, "per_thread": 32, "rows": 64},)

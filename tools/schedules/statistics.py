@@ -36,6 +36,6 @@ def plan(nest: Nest, image: Access, channels: Axes, target: Target) -> Tiling:
     images, pixels = (tuple(axis for axis in others if (axis in reduced) == summed) for summed in (False, True))
     width = min(power_of_two(count), _LINE // image.buffer.itemsize, max(math.gcd(count, _LINE), 32))
     tiles = nest.points // (width * _PIXELS)
-    steps = power_of_two(max(tiles // (32 * target.cores), 1))
+    steps = power_of_two(max(tiles // (16 * target.cores), 1))
     bands = (Band(images), Band(pixels, lanes=_PIXELS, steps=steps), Band(channels, lanes=width))
     return Tiling(tuple(band for band in bands if band.axes), warps=1)

@@ -8,7 +8,7 @@ from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.schedules import statistics
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
-from hotloop.tools.schedules.windows import JAMMED_TILE, is_jammed, slides
+from hotloop.tools.schedules.windows import is_jammed, slides
 from hotloop.tools.target import Target
 
 _ON_CHIP = 1 << 15  # elements that one program can keep in registers between passes
@@ -102,8 +102,8 @@ def sums_columns(program: Program, nest: Nest) -> bool:
 
 def _tile_size(knobs: Streaming, windows: bool, channels_jammed: bool, narrow_transpose: bool) -> tuple[int, int]:
     """Its elements, and those of each thread."""
-    if channels_jammed:
-        return min(knobs.tile // 2, JAMMED_TILE), 4
+    if channels_jammed:  # each element stands for a dozen running sums, and one warp needs no barrier
+        return knobs.tile // 16, 4
     if narrow_transpose:  # 64 by 64 elements of 16 bits are whole lines of memory on both sides
         return knobs.tile * 2, knobs.per_thread * 2
     return (knobs.tile // 2, knobs.per_thread // 2) if windows else (knobs.tile, knobs.per_thread)

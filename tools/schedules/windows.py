@@ -11,7 +11,7 @@ from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
 
 _MOST_FOR_CHANNELS = 14  # results; with four channels a thread, that takes 150 to 190 registers on an H100
-JAMMED_TILE = 1024  # elements, each of which stands for that many running sums
+_LONGEST_ROW = 1024  # of a norm after the window; a longer one would spill those results
 _LONGEST_STRIDE = 16  # a sum over h * 128 + d takes the rows of a view, and is no window
 _BUSY = 1 << 12  # results for each multiprocessor, below which sharing loads would leave threads idle
 
@@ -53,7 +53,7 @@ def _jam(program: Program, nest: Nest, most: int) -> Jam | None:
     lanes = {axis for use in uses if use.nbytes * 8 >= uses[0].nbytes and (axis := use.densest)}
     # Each result is finished apart, so a later reduction must lie whole in the lanes, as a norm's short row does.
     later = {axis for stmt in nest.stmts[1:] for axis in nest.carried(stmt)}
-    if nest.volume(later) > JAMMED_TILE or not all(axis in lanes and revisited(nest, (axis,)) for axis in later):
+    if nest.volume(later) > _LONGEST_ROW or not all(axis in lanes and revisited(nest, (axis,)) for axis in later):
         return None
     for axis in (axis for axis in nest.parallel if axis not in lanes):
         tap, stride = _window(nest, axis) or ("", 0)
