@@ -62,6 +62,13 @@ def test_a_result_that_a_call_may_have_left_unaligned_is_read_by_pointers():
     assert copied(built) == {"x1", "y"}
 
 
+def test_coordinates_stay_32_bits_wide_where_one_tile_holds_all_the_columns():
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((512, 72), (64, 72))]
+    built = compiler.build(compiler.trace(Function(F.linear), inputs), H100, KNOBS)
+    assert "tl.split" in built.source
+    assert compiler.precompile(built.unit(), H100).error is None
+
+
 def test_rows_known_at_run_time(interpreter):
     built, (x, w) = built_for(F.linear, [X, W], dims=[Dim(name="rows", low=2, high=150, size=150, axes=((0, 0),))])
     assert copied(built) == {"x", "x1", "y"}

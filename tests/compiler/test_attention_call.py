@@ -161,5 +161,6 @@ def test_the_call_runs_between_kernels_and_is_listed(interpreter):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", CALLED)
 def test_on_a_gpu_the_call_gives_what_eager_gives(name, dtype):
-    trace, move, given, eager = called(name, dtype, "cuda")
-    assert_like_eager(run_here(scheduled(trace, move, H100).source, given)[0], eager)
+    """Eager on the CPU: on a GPU it depends on SDPA's back end whether a row with no key gives zero."""
+    trace, move, given, _ = called(name, dtype, "cuda")
+    assert_like_eager(run_here(scheduled(trace, move, H100).source, given)[0].cpu(), called(name, dtype)[3])

@@ -89,7 +89,7 @@ def sparse(seed):
     blocks = (torch.rand(5, 5, generator=generator) < 0.5).repeat_interleave(16, 0).repeat_interleave(16, 1)[:SEQ, :SEQ]
     blocks[40:, 50:] &= torch.rand(SEQ - 40, SEQ - 50, generator=generator) < 0.8
     blocks[7] = blocks[64:70] = False
-    return blocks
+    return blocks.contiguous()
 
 
 def additive(q, k, v, keep):
@@ -113,7 +113,7 @@ CHAINS = {
     "lowest fill": (masked(lambda i, j: j > i, LOWEST), QKV, 1),
     "lowest fill in whole rows": (masked(lambda i, j: j > i - 19, LOWEST), QKV, 4),
     "prefix": (masked(lambda i, j: (j > i) & (j >= 30)), QKV, 1),
-    "first keys and a window": (masked(lambda i, j: (j > i) | ((j >= 3) & (i - j > 9))), QKV, 3),
+    "first keys and a window": (masked(lambda i, j: (j > i) | ((j >= 3) & (i - j > 9))), QKV, 2),
     "sinks": (sinks, [*QKV, (2, 1, 1)], 1),
     "sigmoid": (lambda q, k, v: torch.sigmoid(scores(q, k) - 2).tril() @ v, QKV, 1),
     "normalised": (normalised, QKV, 1),
@@ -123,7 +123,7 @@ CHAINS = {
         [*QKV, (1, 2, SEQ, 8), (1, 1, SEQ, 8)],
         1,
     ),
-    "documents": (documents, [*QKV, torch.tensor([[0] * 9 + [1] * 50 + [2] * 16])], 3),
+    "documents": (documents, [*QKV, torch.tensor([[0] * 9 + [1] * 50 + [2] * 16])], 2),
     "padded and causal": (padded, [*QKV, torch.tensor([[0] * 20 + [1] * 55])], 4),
     "sparse": (lambda q, k, v, keep: sdpa(q, k, v, keep), [*QKV, sparse(0)], 3),
     "additive": (additive, [*QKV, sparse(1)], 4),
@@ -190,6 +190,30 @@ def test_a_mask_from_data_leaves_only_its_own_tiles():
     _, inputs, trace = case("sparse", torch.bfloat16)
     kept = F.max_pool2d(inputs[3][None].float(), 16, ceil_mode=True)[0].sum(1)
     assert live_tiles(compiler.build(trace, SMALL_GPU, KNOBS | FAST), inputs).flip(0).tolist() == kept.tolist()
+
+
+@pytest.mark.parametrize(
+    "visible",
+    [
+        lambda i, j, ids: (ids[i] == ids[j]) & (j <= i),
+        lambda i, j, ids: ids[i] != ids[j],
+        lambda i, j, ids: ~(ids[i] - ids[j] > 1) & ~(ids[i] < ids[j]),
+        lambda i, j, ids: (i // 20 >= j // 20) & ((j < 3) | (i - j < 25)),
+    ],
+)
+def test_ranges_of_integers_find_the_tiles_without_a_pass_over_the_mask(visible, interpreter):
+    at, ids = torch.arange(SEQ), torch.tensor([0] * 17 + [1] * 33 + [2] * 14 + [3] * 11)
+
+    def attention(q, k, v, ids):
+        at = torch.arange(SEQ)
+        return sdpa(q, k, v, visible(at[:, None], at, ids))
+
+    inputs = [*(each.bfloat16() for each in draw(*QKV)), ids]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS | FAST)
+    kept = F.max_pool2d(visible(at[:, None], at, ids)[None].float(), 16, ceil_mode=True)[0].sum(1)
+    assert len(built.module.launches) == 2
+    assert live_tiles(built, inputs).flip(0).tolist() == kept.tolist()
+    assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -12,11 +12,12 @@ from hotloop.tools.moves.jam import Jam
 from hotloop.tools.moves.layout import Copy, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
-from hotloop.tools.moves.masks import ListTiles, Predicate
+from hotloop.tools.moves.masks import Predicate
 from hotloop.tools.moves.persist import Persist
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling
+from hotloop.tools.moves.tile_lists import ListTiles
 
 __all__ = [
     "Absorb",

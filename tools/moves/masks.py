@@ -1,4 +1,4 @@
-"""Moves that let a reduction pass over the terms which a mask takes out."""
+"""The move that lets a reduction pass over the terms which a mask takes out."""
 
 import math
 import operator
@@ -8,11 +8,10 @@ from typing import ClassVar
 
 from hotloop.tools.ir.expr import FALSE, NARROWING, TRUE, Const, Expr, Load, Op, Var, all_of, op, substitute, where
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Buffer, Derived, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.algebra import OPPOSITE
 from hotloop.tools.moves.base import Move, require_untiled
-from hotloop.tools.moves.loops import exchange
 
 _HUGE = 1e30  # scores are taken to be smaller, so a bias this far below its row's greatest leaves a weight of zero
 _COMPARISONS = (*OPPOSITE, "eq", "ne")
@@ -137,12 +136,6 @@ class _Masks:
             return all(map(self._is_bool, expr.args))
         return expr in (TRUE, FALSE) or (isinstance(expr, Op) and expr.name in (*_COMPARISONS, "and", "or", "invert"))
 
-    def _is_integer(self, expr: Expr) -> bool:
-        if isinstance(expr, Load):
-            return not self.program.buffers[expr.name].floating
-        exact = not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod")
-        return exact and not isinstance(getattr(expr, "value", 0), float) and all(map(self._is_integer, expr.children))
-
     def _conjuncts(self, test: Expr) -> list[Expr]:
         found = [simplify(self._plain(test, True), self.nest.extents)]
         while joined := next((each for each in found if isinstance(each, Op) and each.name == "and"), None):
@@ -169,7 +162,7 @@ class _Masks:
             case Op(name, (Op("where", (inner, Const(yes), Const(no))), Const(limit))) if name in _COMPARISONS:
                 compare = getattr(operator, name)
                 return self._plain(op("where", inner, compare(yes, limit), compare(no, limit)), holds)
-            case Op(name, (left, right)) if name in OPPOSITE and self._is_integer(left - right):
+            case Op(name, (left, right)) if name in OPPOSITE and is_integer(self.program, left - right):
                 name = name if holds else OPPOSITE[name]
                 if isinstance(left, Op) and left.name == "abs":
                     sides = (op(name, side, right) for side in (left.args[0], -left.args[0]))
@@ -221,6 +214,14 @@ class _Masks:
         return Const(0.0)
 
 
+def is_integer(program: Program, expr: Expr) -> bool:
+    if isinstance(expr, Load):
+        return not program.buffers[expr.name].floating
+    exact = not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod")
+    whole = not isinstance(getattr(expr, "value", 0), float)
+    return exact and whole and all(is_integer(program, child) for child in expr.children)
+
+
 def has_fill(expr: Expr) -> bool:
     """Whether it holds a constant as low as `finfo.min`."""
     return expr.value <= -_HUGE if isinstance(expr, Const) else any(map(has_fill, expr.children))
@@ -233,103 +234,3 @@ def _is_flag(expr: Expr) -> bool:
         and expr.name == "where"
         and all(getattr(x, "value", None) in (0, 1) for x in expr.args[1:])
     )
-
-
-@dataclass(frozen=True)
-class ListTiles(Move):
-    """A tiled nest's loop takes only the steps whose tiles its mask lets through, whatever the mask is made of.
-
-    One new nest counts the entries that the mask keeps in each tile. Another lists the steps: first those that it
-    keeps whole, which then need no test, and then those that it keeps in part.
-    """
-
-    loop: str
-
-    def apply(self, program: Program) -> Program:
-        nest, _ = program.find(self.at)
-        loop = nest.loop(self.loop)
-        summed = [stmt for stmt in nest.stmts if loop.name in nest.carried(stmt)]
-        tests = self.tests(nest, loop.name)
-        if not tests or loop.kind not in ("serial", "pipeline") or any(stmt.along for stmt in summed) or nest.persist:
-            raise Illegal(
-                f"{self.loop} must be a serial loop of reductions that share a mask on it; predicate them first"
-            )
-        lanes = {each.name for each in nest.loops if each.kind in ("lane", "dot")}
-        used = nest.loops_of(*tests)
-        rows = nest.ordered(used - lanes - {loop.name})
-        if not set(rows) <= set(nest.parallel):
-            raise Illegal(f"the mask on {self.loop} may depend only on it, on lanes and on parallel loops")
-
-        stem, taken = summed[0].name, program.buffers
-        hits, place, order, whole, live = (
-            fresh(f"{stem}_{part}", taken) for part in ("hits", "place", "order", "whole", "live")
-        )
-        shape, steps = [nest.extents[row] for row in rows], loop.extent
-        buffers = {name: Buffer.dense("i32", [*shape, steps]) for name in (place, order)}
-        buffers |= {hits: Buffer.dense("f32", [*shape, steps])} | dict.fromkeys(
-            (whole, live), Buffer.dense("i32", shape)
-        )
-        counting = _counting(nest, hits, [*rows, loop.name], tests)
-        listing = _listing(counting, nest.volume(used & lanes), place, order, whole, live)
-
-        step, row = Var(fresh(f"{loop.name}.at", nest.extents)), tuple(map(Var, rows))
-        listed = exchange(nest, [loop.name], [replace(loop, name=step.name)])
-        guards = op("lt", step, Load(live, row)), op("lt", step, Load(whole, row)) | all_of(tests)
-        stmts = (
-            replace(new, when=(*(test for test in old.when if test not in tests), *guards)) if old in summed else new
-            for old, new in zip(nest.stmts, listed.stmts, strict=True)
-        )
-        axis = Derived(loop.name, steps, Load(order, (*row, step)))
-        listed = replace(listed, stmts=tuple(stmts), derived=(*nest.derived, axis))
-        return program.swap(nest, counting, listing, check(listed), buffers=buffers)
-
-    @staticmethod
-    def tests(nest: Nest, loop: str) -> list[Expr]:
-        """The conditions that all the reductions over a loop have, but for run-time sizes, which guard memory."""
-        summed = [stmt for stmt in nest.stmts if loop in nest.carried(stmt)]
-        shared = [test for stmt in summed[:1] for test in stmt.when if all(test in each.when for each in summed)]
-        known = [test for test in shared if nest.writes.isdisjoint(load.name for load in test.loads)]
-        listed = any(axis.value.loads for axis in nest.derived)
-        return [test for test in known if loop in nest.loops_of(test) and not (test.sizes or test.checks or listed)]
-
-    @classmethod
-    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
-        return (cls(program.label(nest), loop.name) for loop in nest.loops)
-
-
-def _counting(nest: Nest, hits: str, kept: Sequence[str], tests: Sequence[Expr]) -> Nest:
-    old = [*kept, *nest.ordered(nest.loops_of(*tests).difference(kept))]
-    names = {name: Var(f"i{place}") for place, name in enumerate(old)}
-    edges = nest.limits(nest.ancestors(frozenset().union(*(test.variables for test in tests))))
-    when = tuple(substitute(nest.expand(test), names) for test in (*edges, *tests))
-    loops = tuple(Loop(names[name].name, nest.extents[name]) for name in old)
-    count = Stmt(
-        (hits,), tuple(names[name] for name in kept), (Const(1.0),), frozenset(x.name for x in loops), "sum", when=when
-    )
-    return check(Nest(loops, (count,)).simplified())
-
-
-def _listing(counting: Nest, area: int, place: str, order: str, whole: str, live: str) -> Nest:
-    (count,) = counting.stmts
-    *row, _ = count.index
-    loops = counting.loops[: len(row)]
-    steps, outer = counting.loops[len(row)].extent, frozenset(loop.name for loop in loops)
-    tile, other, step = Var("tile"), Var("other"), Var("step")
-
-    def kind(at: Var) -> tuple[Expr, Expr]:
-        kept = Load(count.name, (*row, at))
-        return op("eq", kept, float(area)), op("gt", kept, 0.0)
-
-    def rank(at: Var) -> Expr:
-        return where(kind(at)[0], 0, where(kind(at)[1], steps, 2 * steps)) + at
-
-    def total(target: str, index: Sequence[Var], term: Expr, *over: Var) -> Stmt:
-        return Stmt((target,), (*row, *index), (term,), outer.union(each.name for each in (*index, *over)), "sum")
-
-    stmts = (
-        total(whole, [], where(kind(tile)[0], 1, 0), tile),
-        total(live, [], where(kind(tile)[1], 1, 0), tile),
-        total(place, [tile], where(op("lt", rank(other), rank(tile)), 1, 0), other),
-        total(order, [step], where(op("eq", Load(place, (*row, tile)), step), tile, 0), tile),
-    )
-    return check(Nest((*loops, *(Loop(each.name, steps) for each in (step, other, tile))), stmts))

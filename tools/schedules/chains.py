@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product, weighted
-from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.ir.spans import Spans
@@ -25,6 +25,7 @@ from hotloop.tools.moves import (
     Splice,
 )
 from hotloop.tools.moves.masks import has_fill
+from hotloop.tools.moves.tile_lists import TILE
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, revisited, tile
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import format_of, product_of
@@ -45,6 +46,7 @@ class Chaining:
     chain_warps: int = 4
     chain_tma: int = 0  # as `hardware.Choices.tma`
     chain_steps: int = 1  # tiles for each program, when one holds all the keys
+    chain_across: int = 0  # programs go through the heads before the rows, so that the shortest rows end the grid
     skip: str = "bounds"  # bounds: by comparisons of indices alone; list: by any mask; biases: by a float tensor too
     arithmetic: str = "f16x3"
 
@@ -252,9 +254,12 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chai
         return max((format_of(program, each, knobs.arithmetic) for each in stored), key=len, default=knobs.arithmetic)
 
     columns = [tuple(axis for axis in found.values if axis in parts.stmt.loops) for parts in found.seconds]
+    heads = [Band((axis,)) for axis in (*found.batch, *front)]
+    place = max(len(heads) - knobs.chain_across * any(stmt.when for stmt in nest.stmts), 0)
     bands = [
-        *(Band((axis,)) for axis in (*found.batch, *front)),
+        *heads[:place],
         Band(rows, lanes=height),
+        *heads[place:],
         Band(found.keys, "pipeline", width, dot=format(found.seconds[0])),
         *(Band(parts.summed, "serial", nest.volume(parts.summed), dot=format(parts)) for parts in found.firsts),
         *(Band(axes, "serial", nest.volume(axes)) for axes in dict.fromkeys(columns)),
@@ -272,35 +277,33 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chai
     return Tiling(tuple(bands), warps, max(min(knobs.chain_stages, room), 1))
 
 
-def tiled(script: Script, at: str, tiling: Tiling, knobs: Chaining) -> Script:
+def tiled(script: Script, at: str, found: Shape, tiling: Tiling, knobs: Chaining) -> Script:
     script = tile(script, at, tiling)
     nest = script.nest(at)
-    keys = next((loop.name for loop in nest.loops if loop.kind == "pipeline"), None)
-    tests = ListTiles.tests(nest, keys) if keys else []
-    if not (keys and tests):
+    keys = next((loop for loop in nest.loops if loop.kind == "pipeline"), None)
+    if not (keys and (tests := ListTiles.tests(nest, keys.name))):
         return script
+    grid = {loop.name for loop in nest.loops if loop.kind == "grid"}
+    solved = all(map(Spans(script.program, nest, keys, grid).solves, tests))
     # Under a causal mask the last rows take longest, so they start first.
-    rows = [loop.name for loop in nest.loops if loop.kind == "grid"][-1:]
-    script = script.then(*(Reverse(at, name) for name in rows if name in nest.loops_of(*tests)))
-    spans = Spans(
-        script.program,
-        script.nest(at),
-        nest.loop(keys),
-        {each.name for each in script.nest(at).loops if each.kind == "grid"},
-    )
-    if knobs.skip == "bounds" or all(map(spans.solves, tests)):
+    rows = nest.ordered(grid & nest.loops_of(*tests) & nest.loops_of(Var(found.rows[-1])))
+    script = script.then(*(Reverse(at, name) for name in rows))
+    if knobs.skip == "bounds" or solved:
         return script
-    script = script.then(ListTiles(at, keys))
-    place = script.program.position(script.nest(at))
-    counting, listing = script.program.steps[place - 2 : place]
-    assert isinstance(counting, Nest) and isinstance(listing, Nest)
-    *inner, last = counting.ordered(counting.carried(counting.stmts[0])) or ("",)
-    bands = [Band((axis,)) for axis in counting.parallel]
-    bands += [Band((axis,), "serial", 16) for axis in inner] + [Band((last,), "serial", counting.extents[last])] * bool(
-        last
-    )
-    script = tile(script, counting.stmts[0].name, Tiling(tuple(bands), 1))
-    *grid, step, other, tiles = listing.loops
-    lanes = max(16384 // power_of_two(tiles.extent), 1)
-    bands = [*(Band((loop.name,)) for loop in grid), *(Band((loop.name,), "serial", lanes) for loop in (step, other))]
-    return tile(script, listing.stmts[0].name, Tiling((*bands, Band((tiles.name,), "serial", tiles.extent)), 8))
+    start, script = script.program.position(script.nest(at)), script.then(ListTiles(at, keys.name))
+    for step in script.program.steps[start : script.program.position(script.nest(at))]:
+        assert isinstance(step, Nest)
+        script = tile(script, step.stmts[0].name, _before_the_chain(step))
+    return script
+
+
+def _before_the_chain(nest: Nest) -> Tiling:
+    """A warp counts the entries of one tile, and a program lists the tiles of one row."""
+    grid = [Band((axis,)) for axis in nest.parallel]
+    inner = [axis for axis in nest.extents if axis not in (*nest.parallel, TILE.name)]
+    if TILE.name in nest.parallel:
+        lanes = (Band((axis,), "serial", nest.extents[axis] if axis == inner[-1] else 16) for axis in inner)
+        return Tiling((*grid, *lanes), 1)
+    count = nest.extents[TILE.name]
+    lanes = (Band((axis,), "serial", max(8192 // power_of_two(count), 1)) for axis in inner)
+    return Tiling((*grid, Band((TILE.name,), "serial", count), *lanes), 8)

@@ -113,7 +113,7 @@ class _Scheduler:
         """With the nest's place, which is later if it has gained nests before it."""
         at, tiling = script.program.label(nest), self.plan(script.program, nest)
         if chained := chains.shape(nest):
-            script = chains.tiled(script, at, tiling, self.chaining)
+            script = chains.tiled(script, at, chained, tiling, self.chaining)
             position = script.program.position(script.nest(at))
         else:
             script = tile(script, at, tiling)

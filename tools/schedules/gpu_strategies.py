@@ -83,12 +83,13 @@ _CHAIN = {
     "chain_warps": (4, 8),
     "chain_tma": (0, 1, 2, 3),
     "chain_steps": (1, 4, 8, 16),
+    "chain_across": (0, 1),
 }
 # In the order of _CHAIN, by the bytes of a key and its value. The best few on an H100.
 _CHAIN_TILES = {
-    128: [(64, 64, 3, 4, 2, 8), (128, 64, 3, 4, 2, 8), (64, 64, 2, 4, 2, 8), (64, 64, 3, 4, 0, 1)],
-    512: [(64, 64, 3, 4, 2, 8), (64, 64, 2, 4, 2, 8), (128, 64, 2, 8, 3, 8), (64, 64, 3, 4, 0, 1)],
-    4096: [(128, 64, 2, 8, 2, 8), (64, 32, 2, 4, 2, 8), (128, 32, 3, 8, 2, 8), (64, 32, 2, 4, 0, 1)],
+    128: [(64, 64, 3, 4, 2, 8, 0), (128, 64, 3, 4, 2, 8, 0), (64, 64, 3, 4, 2, 8, 1), (64, 64, 3, 4, 0, 1, 0)],
+    512: [(64, 64, 3, 4, 2, 8, 0), (64, 64, 3, 4, 2, 8, 1), (128, 64, 2, 8, 3, 8, 0), (64, 64, 3, 4, 0, 1, 1)],
+    4096: [(128, 64, 2, 8, 2, 8, 0), (64, 64, 2, 4, 2, 8, 0), (64, 32, 2, 4, 2, 8, 0), (64, 32, 2, 4, 0, 1, 0)],
 }
 _OWN_KNOBS = 4  # products of further shapes share the common tile
 _WHY = {
@@ -132,7 +133,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     narrow = all(dtype_of(program, operand) != "f32" for operand in given)
     rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
     likely, other = (_tensor_cores(program, largest, each) for each in ("f16", "f16x3")[:: 1 if rounded else -1])
-    found = [_in_16_bits(largest, target, likely) if narrow else likely]
+    found = [(_in_16_bits if narrow else _in_32_bits)(largest, target, likely)]
     if not narrow and (rounded or windowed):
         found.append(replace(other, seeds=other.seeds[:1]))
     if gpu.algebra_applies(program):
@@ -174,6 +175,14 @@ def _approximating(program: Program, strategy: Strategy) -> Strategy:
 
 def _with_seeds(strategy: Strategy, seeds: Sequence[Knobs], more: Space) -> Strategy:
     return replace(strategy, space={**strategy.space, **more}, seeds=tuple(seeds))
+
+
+def _in_32_bits(parts: Contraction, target: Target, strategy: Strategy) -> Strategy:
+    """TMA gains up to a tenth on a matrix product with a short sum, or with an operand that is split in registers."""
+    if not target.gpu.tma or _seed_tiles(parts, "f16x3") is not _SEED_TILES["f16x3"] or len(parts.depth) > 1:
+        return strategy
+    first, *others = ({**seed, **_PLAIN} for seed in strategy.seeds)
+    return _with_seeds(strategy, [first, {**first, "tma": 1, "resident": 1, "parts": 4}, *others], _HARDWARE)
 
 
 def _in_16_bits(parts: Contraction, target: Target, strategy: Strategy) -> Strategy:

@@ -3,11 +3,12 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.module import INDENT
 from hotloop.tools.codegen.triton.tiles import Scope, Tiles, TileValue
-from hotloop.tools.ir.expr import ZERO, Expr, op, where
-from hotloop.tools.ir.program import Loop
+from hotloop.tools.ir.expr import ZERO, Expr, Load, Var, op, where
+from hotloop.tools.ir.program import Derived, Loop
 from hotloop.tools.ir.spans import Span, Spans
 from hotloop.tools.ir.tree import Block
 
@@ -35,7 +36,11 @@ def passes(tiles: Tiles, block: Block, doubts: Sequence[Sequence[Expr]]) -> list
     full, stop = spans.common(live, *edges.values()), spans.most(live.start, live.stop)
     start = spans.least(full.start, stop) if full.start != live.start else live.start
     full = Span(start, spans.most(start, full.stop))
-    return [_loop(tiles, loop, full, list(edges)), _loop(tiles, loop, live, exact, without=full)]
+    # Stages of a mask's own loads, on top of all the others, could leave room for one program fewer.
+    short = (
+        replace(loop, option=min(int(loop.option), 2)) if loop.option and any(test.loads for test in edges) else loop
+    )
+    return [_loop(tiles, loop, full, list(edges)), _loop(tiles, short, live, exact, without=full)]
 
 
 @contextmanager
@@ -53,17 +58,50 @@ def _loop(
         stop = stop - count
     ends = ", ".join(tiles.value(end).code for end in (start, stop)[span.start == ZERO :])
     counter, before = tiles.name("edge" if without else loop.name), tiles.assumed
+    listed = _Listed.of(tiles, loop, start) if not without else None
     tiles.scopes.append(Scope())
     value = TileValue(counter, depth=len(tiles.scopes) - 1)
     if without:
         step = tiles.bind(value)
         value = tiles.assign(loop.name, tiles.value(where(op("lt", step, first), step, step + count)))
     tiles.scopes[-1].bound[loop.name], tiles.assumed = value, before.union(assumed)
+    if listed:
+        listed.step(counter)
     yield
     body, tiles.assumed = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT), before
     steps = {"unroll": f"tl.static_range({ends})", "pipeline": f"tl.range({ends}, num_stages={loop.option})"}
     if body:
         tiles.line(f"for {counter} in {steps.get(loop.kind, f'range({ends})')}:\n{body}")
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """An axis that a loop reads from a list, one step ahead. Triton gives loads fewer stages if their addresses come
+    from a load of the same step."""
+
+    tiles: Tiles
+    axis: Derived
+    entries: str
+    ahead: str
+
+    @staticmethod
+    def of(tiles: Tiles, loop: Loop, start: Expr) -> "_Listed | None":
+        for axis in tiles.nest.derived:
+            if isinstance(entry := axis.value, Load) and entry.index[-1] == Var(loop.name):
+                first, _ = tiles.access(Load(entry.name, (*entry.index[:-1], ZERO)), tiles.frame, ())
+                listed = _Listed(tiles, axis, tiles.assign("entries", first).code, tiles.name("ahead"))
+                listed._load(tiles.value(start).code)
+                return listed
+        return None
+
+    def step(self, counter: str) -> None:
+        tiles, name = self.tiles, self.tiles.name(self.axis.name)
+        tiles.line(f"{name} = {self.ahead}")
+        tiles.scopes[-1].bound[self.axis.name] = TileValue(name, depth=len(tiles.scopes) - 1)
+        self._load(f"{counter} + 1")
+
+    def _load(self, step: str) -> None:
+        self.tiles.line(f"{self.ahead} = tl.load({self.entries} + tl.minimum({step}, {self.axis.extent - 1}))")
 
 
 def _named(tiles: Tiles, bound: Expr) -> Expr:

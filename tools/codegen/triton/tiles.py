@@ -11,7 +11,7 @@ from functools import cache
 from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
-from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, value_at
+from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, simplify, value_at
 from hotloop.tools.ir.program import INTERLEAVED, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
@@ -323,7 +323,7 @@ class Tiles:
         places = (
             side.start + self.offsets[side.lane] if self.offsets.get(side.lane) else side.start for side in found.sides
         )
-        starts = [self.value(place) for place in places]
+        starts = [self.value(simplify(place, self.nest.extents)) for place in places]
         key = access.name, tuple(replace(side, start=TRUE, lane="") for side in found.sides), block
         if key not in self.descriptors:
             self.descriptors[key] = f"{self.name(f'{access.name}_box')}_tma"
