@@ -108,6 +108,7 @@ CHAINS = {
     "unequal heads": (lambda q, k, v: sdpa(q * 0.5, k, v), [(2, 20, 24), (2, 45, 24), (2, 45, 40)], 1),
     "capped window": (capped, QKV, 1),
     "band": (masked(lambda i, j: (i - j).abs() > 20), QKV, 1),
+    "band in one tile of rows": (masked(lambda i, j: (i + 30 - j).abs() > 25), [(1, 2, 16, DIM), *QKV[1:]], 1),
     "rows with no key": (masked(lambda i, j: j > i - 19), QKV, 1),
     "rows with no key, mended": (mended, [*QKV, torch.tensor([0, 40])], 1),
     "lowest fill": (masked(lambda i, j: j > i, LOWEST), QKV, 1),
@@ -269,6 +270,16 @@ def test_one_kernel_serves_lengths_known_at_run_time(name, dtype, interpreter):
     for length in (2, 17, 32, high):
         cut = [each.narrow(axis, 0, length).contiguous() for each, (_, axis) in zip(inputs, axes, strict=True)]
         assert triton_mismatch(interpreter, built, module, cut) is None
+
+
+def test_a_shared_bias_of_odd_length_is_copied_so_that_tma_can_read_it(interpreter):
+    def attention(q, k, v, bias):
+        return (scores(q, k) + bias).softmax(-1) @ v
+
+    inputs = [each.bfloat16() for each in draw((8, 17, DIM), (8, 131, DIM), (8, 131, DIM), (17, 131))]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS | FAST | {"chain_n": 64})
+    assert "TensorDescriptor(x3_copy, [17, 131], [144, 1]" in built.source
+    assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
 
 
 def test_scores_that_are_also_returned_stay_stored(interpreter):

@@ -14,9 +14,13 @@ from hotloop.tools.moves.library import CONVOLUTION
 
 @dataclass(frozen=True)
 class Layout(Move):
-    """A temporary's dimensions lie in memory in this order, outermost first. (0, 2, 3, 1) is channels-last."""
+    """A temporary's dimensions lie in memory in this order, outermost first. (0, 2, 3, 1) is channels-last.
+
+    Each run of the innermost starts at a multiple of `align` elements.
+    """
 
     order: tuple[int, ...]
+    align: int = 1
 
     def apply(self, program: Program) -> Program:
         writers = program.writers([self.at])
@@ -28,7 +32,10 @@ class Layout(Move):
         for step in (*writers, *program.readers([self.at])):
             if isinstance(step, Call) and not _takes_any_strides(step, self.at):
                 raise Illegal(f"{step.op} needs {self.at} as it lies")
+        if self.align not in ((1,) if buffer.varying else (1, 2, 4, 8, 16)):
+            raise Illegal("align is a power of two up to 16, and 1 for a tensor with run-time sizes")
         sizes = [buffer.shape[dim] for dim in self.order]
+        sizes[-1:] = (-(-size // self.align) * self.align for size in sizes[-1:])
         strides = tuple(math.prod(sizes[self.order.index(dim) + 1 :]) for dim in range(len(sizes)))
         return program.swap(writers[0], writers[0], buffers={self.at: replace(buffer, strides=strides)})
 

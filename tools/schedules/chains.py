@@ -12,10 +12,12 @@ from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.ir.spans import Spans
 from hotloop.tools.moves import (
     Chain,
+    Copy,
     Fission,
     Fuse,
     Hoist,
     Inline,
+    Layout,
     ListTiles,
     Online,
     Pack,
@@ -26,7 +28,7 @@ from hotloop.tools.moves import (
 )
 from hotloop.tools.moves.masks import has_fill
 from hotloop.tools.moves.tile_lists import TILE
-from hotloop.tools.schedules.bands import Axes, Band, Tiling, revisited, tile
+from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses, revisited, tile
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import format_of, product_of
 from hotloop.tools.target import Target
@@ -104,7 +106,7 @@ def _chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> S
     waits = any(revisited(nest, (axis,)) for stmt in nest.stmts for axis in nest.carried(stmt))
     if waits or not script.program.stored.isdisjoint(scores) or not shape(nest):
         raise Illegal(f"{scores[0]} is needed outside the chain, or in a second pass")
-    script = _with_operands(script, scores[0])
+    script = _with_aligned_biases(_with_operands(script, scores[0]), scores[0])
     script = script.attempt(Predicate(scores[0])) or script
     filled = any(has_fill(stmt.values[0]) for stmt in script.nest(scores[0]).stmts)
     if knobs.skip == "biases" or (filled and knobs.skip == "list"):
@@ -177,6 +179,21 @@ def _with_operands(script: Script, at: str) -> Script:
         if not (inlined := next(filter(None, (script.attempt(Inline(name)) for name in wanted)), None)):
             break
         script = inlined
+    return script
+
+
+def _with_aligned_biases(script: Script, at: str) -> Script:
+    """Rows of an odd length are loaded an element at a time, so a bias or a mask that heads share is copied."""
+    program, nest = script.program, script.nest(at)
+    found = shape(nest)
+    assert found
+    scores = nest.volume((*found.batch, *found.rows, *found.keys))
+    for use in {use.load.name: use for use in accesses(program, nest)}.values():
+        spans = use.load.index[-1:] == tuple(map(Var, found.keys)) and use.stride(found.rows[-1])
+        shared = 8 * use.buffer.numel <= scores and nest.volume(found.keys) > _WIDEST // 2
+        if spans and shared and not use.writes and use.stride(found.rows[-1]) * use.buffer.itemsize % 16:
+            copy, order = Copy(at, use.load.name), tuple(range(len(use.buffer.shape)))
+            script = script.attempt(copy, Layout(copy.name(script.program), order, 16)) or script
     return script
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from hotloop.tools.codegen.module import INDENT
 from hotloop.tools.codegen.triton.tiles import Scope, Tiles, TileValue
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Var, op, where
+from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Derived, Loop
 from hotloop.tools.ir.spans import Span, Spans
 from hotloop.tools.ir.tree import Block
@@ -55,7 +56,7 @@ def _loop(
     if without:
         first = _named(tiles, without.start)
         count = _named(tiles, _named(tiles, without.stop) - first)
-        stop = stop - count
+        stop = _named(tiles, stop - count)
     ends = ", ".join(tiles.value(end).code for end in (start, stop)[span.start == ZERO :])
     counter, before = tiles.name("edge" if without else loop.name), tiles.assumed
     listed = _Listed.of(tiles, loop, start) if not without else None
@@ -105,6 +106,8 @@ class _Listed:
 
 
 def _named(tiles: Tiles, bound: Expr) -> Expr:
+    if not bound.variables:  # arithmetic on constants would have 64 bits, which TMA refuses
+        bound = simplify(bound, {})
     if not bound.children:
         return bound
     value = tiles.assign("bound", tiles.value32(bound))
