@@ -115,6 +115,7 @@ CHAINS = {
     "lowest fill in whole rows": (masked(lambda i, j: j > i - 19, LOWEST), QKV, 4),
     "prefix": (masked(lambda i, j: (j > i) & (j >= 30)), QKV, 1),
     "first keys and a window": (masked(lambda i, j: (j > i) | ((j >= 3) & (i - j > 9))), QKV, 2),
+    "chunks": (masked(lambda i, j: (i // 20 != j // 20) | (j > i)), QKV, 1),
     "sinks": (sinks, [*QKV, (2, 1, 1)], 1),
     "sigmoid": (lambda q, k, v: torch.sigmoid(scores(q, k) - 2).tril() @ v, QKV, 1),
     "normalised": (normalised, QKV, 1),
@@ -217,11 +218,15 @@ def test_ranges_of_integers_find_the_tiles_without_a_pass_over_the_mask(visible,
     assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(60))
 def test_spans_hold_the_live_steps_and_only_whole_ones(seed):
     chance = random.Random(seed)
     a, b, c, d = (chance.choice([-3, -1, 1, 2]) for _ in range(4))
     one, other = f"m * {a} + n * {b} < {chance.randint(-40, 90)}", f"m * {c} >= n * {d} + {chance.randint(-60, 60)}"
+    if seed % 3 == 0:
+        other = (
+            f"(m + {a + 3}) // {chance.randint(3, 17)} {chance.choice(['<', '>=', '=='])} n // {chance.randint(3, 17)}"
+        )
     test = f"({one}) {chance.choice('&|')} ({other})"
     program = parse(SPANNED.format(test))
     (nest,) = program.nests
@@ -291,6 +296,15 @@ def test_scores_that_are_also_returned_stay_stored(interpreter):
     built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS)
     assert not any(move.startswith("Chain") for move in built.recipe.moves)
     assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
+
+
+def test_a_sum_over_the_first_products_batch_is_no_chain(interpreter):
+    def mixed(x, w, shares):
+        return shares @ (x @ w).flatten(1)
+
+    inputs = draw((8, 16, 16), (8, 16, 16), (8, 8))
+    built = compiler.build(compiler.trace(Function(mixed), inputs), SMALL_GPU, KNOBS)
+    assert triton_mismatch(interpreter, built, Function(mixed), inputs) is None
 
 
 def test_weights_that_the_code_keeps_in_float32_are_not_rounded_to_the_values_dtype(interpreter):

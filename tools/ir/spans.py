@@ -35,7 +35,7 @@ class Spans:
 
     def live(self, test: Expr) -> Span | None:
         """Outside it, the test fails at every point of a step."""
-        if not (isinstance(test, Op) and test.name in ("and", "or")):
+        if not (isinstance(test := _as_inequalities(test), Op) and test.name in ("and", "or")):
             return self._solve(test, everywhere=False)
         one, other = map(self.live, test.args)
         if one and other:
@@ -44,7 +44,7 @@ class Spans:
 
     def full(self, test: Expr) -> Span | None:
         """Within it, the test holds at every point of a step."""
-        if not (isinstance(test, Op) and test.name in ("and", "or")):
+        if not (isinstance(test := _as_inequalities(test), Op) and test.name in ("and", "or")):
             return self._solve(test, everywhere=True)
         one, other = map(self.full, test.args)
         if test.name == "and":
@@ -55,7 +55,7 @@ class Spans:
 
     def solves(self, test: Expr) -> bool:
         """Whether it lets something through in every step of its live span, or nearly: it leaves no holes."""
-        if not (isinstance(test, Op) and test.name in ("and", "or")):
+        if not (isinstance(test := _as_inequalities(test), Op) and test.name in ("and", "or")):
             return self.live(test) is not None
         if not all(map(self.solves, test.args)):
             return False
@@ -93,23 +93,22 @@ class Spans:
 
         def named(node: Expr) -> Expr | None:
             integer = isinstance(node, Load) and self.program.buffers[node.name].dtype[0] in "iu" and not node.checks
-            if isinstance(node, Size) or (integer and node.variables <= set(self.outer)):
+            if isinstance(node, Size) or (integer and self.nest.expand(node).variables <= set(self.outer)):
                 return unknowns.setdefault(node, Var(f"#{len(unknowns)}"))
             return None
 
-        gap = rewrite(self.nest.expand(large - small - int(test.name in ("lt", "gt"))), named)
-        if not is_index(gap):
+        gap = rewrite(large - small - int(test.name in ("lt", "gt")), named)  # the test holds if it is not negative
+        if not is_index(self.nest.expand(gap)):
             return None
         values = {name.name: value for value, name in unknowns.items()}
         extents = self.nest.extents | dict.fromkeys(values, _HUGE)
-        terms, known = dict((form := linear(gap, extents)).terms), {*self.outer, *values}
-        slope = terms.pop(Var(self.loop.name), 0)
-        inner = Linear({atom: step for atom, step in terms.items() if not atom.variables <= known}, form.constant)
-        divided = any(atom.variables & values.keys() for atom in terms if not isinstance(atom, Var))
-        if divided or self.loop.name in inner.expr().variables or inner.expr().variables & values.keys():
-            return None
-        fixed = Linear({atom: step for atom, step in terms.items() if atom not in inner.terms})
-        rest = fixed + Linear({}, int(bounds(inner.expr(), extents)[not everywhere]))  # slope * step + rest >= 0
+        form = linear(self.nest.expand(self._undivided(linear(gap, extents)).expr()), extents)
+        slope, rest = form.terms.get(Var(self.loop.name), 0), Linear({}, form.constant)
+        for atom, step in form.terms.items():
+            if atom != Var(self.loop.name):
+                if not (end := self._extreme(atom, (step > 0) != everywhere, values)):
+                    return None
+                rest += linear(end, extents) * step
 
         def written(form: Linear, divisor: int = 1) -> Expr:
             quotient = form.expr() // divisor if divisor > 1 else form.expr()
@@ -120,3 +119,33 @@ class Spans:
         if slope < 0:
             return Span(ZERO, written(rest + Linear({}, -slope), -slope))
         return Span(ZERO, where(simplify(op("ge", written(rest), 0), self.nest.extents), self.loop.extent, 0))
+
+    def _undivided(self, gap: Linear) -> Linear:
+        """n // c + r >= 0 is n + r * c >= 0, and r - n // c >= 0 is r * c + c - 1 - n >= 0."""
+        for atom, sign in gap.terms.items():
+            match atom:
+                case Op("floordiv", (Var() as axis, Const(int(divisor)))) if abs(sign) == 1:
+                    if self.loop.name in self.nest.loops_of(axis):
+                        rest = gap + Linear({atom: -sign})
+                        return rest * divisor + Linear({axis: sign}, (divisor - 1) * (sign < 0))
+        return gap
+
+    def _extreme(self, atom: Expr, greatest: bool, unknowns: Collection[str]) -> Expr | None:
+        """Its greatest or least value within a step, unless it changes with the loop."""
+        inner, extents = atom.variables.difference(self.outer, unknowns), self.nest.extents
+        if isinstance(atom, Var) and not inner:
+            return atom
+        if self.loop.name in inner or not atom.variables.isdisjoint(unknowns):
+            return None
+        if inner in (frozenset(), atom.variables):
+            return Const(int(bounds(atom, extents)[greatest])) if inner else atom
+        terms = linear(atom.children[0], extents).terms if isinstance(atom, Op) and atom.name == "floordiv" else {}
+        if not all(Var(name) in terms for name in inner) or not all(isinstance(each, Var) for each in terms):
+            return None
+        return substitute(
+            atom, {name: Const((extents[name] - 1) * ((terms[Var(name)] > 0) == greatest)) for name in inner}
+        )
+
+
+def _as_inequalities(test: Expr) -> Expr:
+    return Op("le", test.args) & Op("ge", test.args) if isinstance(test, Op) and test.name == "eq" else test

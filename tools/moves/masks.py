@@ -162,6 +162,8 @@ class _Masks:
             case Op(name, (Op("where", (inner, Const(yes), Const(no))), Const(limit))) if name in _COMPARISONS:
                 compare = getattr(operator, name)
                 return self._plain(op("where", inner, compare(yes, limit), compare(no, limit)), holds)
+            case Op("ne", args) if not holds:
+                return Op("eq", args)
             case Op(name, (left, right)) if name in OPPOSITE and is_integer(self.program, left - right):
                 name = name if holds else OPPOSITE[name]
                 if isinstance(left, Op) and left.name == "abs":

@@ -243,7 +243,7 @@ def shape(nest: Nest) -> Shape | None:
     rows = tuple(axis for axis in rows if all(axis in (*each.rows, *each.columns) for each in (*firsts, *seconds)))
     depths = nest.ordered({axis for parts in firsts for axis in parts.summed})
     values = nest.ordered({axis for parts in seconds for axis in parts.stmt.loops - scores})
-    if not (rows and set(keys) <= scores):
+    if not (rows and all(set(keys) <= set(each.rows) or set(keys) <= set(each.columns) for each in firsts)):
         return None
     return Shape(firsts, seconds, nest.ordered(scores.difference(rows, keys)), rows, keys, depths, values)
 
