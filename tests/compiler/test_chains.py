@@ -4,12 +4,14 @@ import math
 import random
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw, gpu_mismatch, triton_mismatch
 
+from hotloop import evals
 from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.tasks import load_task
 from hotloop.tasks.dims import Dim
@@ -345,3 +347,11 @@ def test_a_chain_on_a_gpu(name, dtype, tmp_path):
     module, inputs, trace = case(name, dtype)
     knobs = KNOBS | FAST | {"chain_m": 64, "chain_n": 32, "skip": "biases"}
     assert gpu_mismatch(compiler.build(trace, detect("cuda"), knobs), module, inputs, tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    "path", sorted((Path(evals.__file__).parent / "attention_variants").glob("*.py")), ids=lambda path: path.stem
+)
+def test_the_further_variants_are_one_kernel_each(path):
+    built = first_choice(compiler.trace(*load_task(str(path), device="cpu").sketch()), H100)
+    assert (len(built.module.launches), built.fallback_ops, built.library_ops) == (1, (), ())
