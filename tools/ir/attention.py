@@ -49,7 +49,7 @@ def softmax_attention(program: Program, nest: Nest, stmt: Stmt) -> SoftmaxAttent
         named = {parts.depth[0]: KEY, **dict.fromkeys(rows, ROW), **dict.fromkeys(columns, COLUMN)}
         extents = {ROW.name: 1, COLUMN.name: 1, **nest.extents}
         extents |= {new.name: nest.extents[old] for old, new in named.items()}
-        reader = _Reader(program, nest, extents, _dtype_of(program, value))
+        reader = _Reader(program, nest, extents, _exact_dtype(program, value))
         weights, value = (simplify(substitute(each, named), extents) for each in (weights, value))
         if softmax := reader.softmax(weights):
             score, zeroes = softmax
@@ -63,7 +63,7 @@ def softmax_attention(program: Program, nest: Nest, stmt: Stmt) -> SoftmaxAttent
     raise Illegal(f"neither operand of {stmt.name} is a softmax, in the other's dtype, over the axis that it sums")
 
 
-def _dtype_of(program: Program, operand: Expr) -> str:
+def _exact_dtype(program: Program, operand: Expr) -> str:
     """That of a stored or a cast operand. Any other is float32."""
     if isinstance(operand, Load) and program.buffers[operand.name].dtype in FLOATS:
         return program.buffers[operand.name].dtype
@@ -80,7 +80,7 @@ class _Reader:
 
     def softmax(self, weights: Expr) -> tuple[Expr, bool] | None:
         """The score, and whether a row of -inf gives zeros."""
-        if _dtype_of(self.program, weights) != self.dtype:
+        if _exact_dtype(self.program, weights) != self.dtype:
             return None
         weights, guard = self._uncast(weights), None
         match weights:
@@ -103,7 +103,7 @@ class _Reader:
             term = self._term(load, "sum", FEATURE)
             for query, key in permutations(term.args) if isinstance(term, Op) and term.name == "mul" else ():
                 apart = KEY.name not in query.variables and ROW.name not in key.variables
-                alike = {_dtype_of(self.program, each) for each in (query, key)} == {self.dtype}
+                alike = {_exact_dtype(self.program, each) for each in (query, key)} == {self.dtype}
                 if apart and alike and FEATURE.name in query.variables & key.variables and KEY.name in key.variables:
                     return query, key, load
         raise Illegal("the scores are not a product of queries and keys that have the values' dtype")
@@ -140,7 +140,7 @@ class _Reader:
 
     def _fits(self, bias: Expr) -> bool:
         """Whether it is made of values of the operands' dtype, so that eager has no more of its bits."""
-        if isinstance(bias, Const) or self.dtype in ("f32", _dtype_of(self.program, bias)):
+        if isinstance(bias, Const) or self.dtype in ("f32", _exact_dtype(self.program, bias)):
             return True
         plain = isinstance(bias, Op) and bias.name in ("where", "add", "sub", "mul", "neg")
         return plain and all(map(self._fits, bias.children[-2:]))

@@ -189,6 +189,12 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(Expr.__and__, needed) if needed else TRUE
 
 
+def conjuncts(*conditions: Expr) -> list[Expr]:
+    """The inverse of `all_of`."""
+    parts = (conjuncts(*each.args) if isinstance(each, Op) and each.name == "and" else [each] for each in conditions)
+    return [part for found in parts for part in found if part != TRUE]
+
+
 def product(factors: Iterable[Any]) -> Any:
     """Of ints and expressions: an int where it can be."""
     listed = list(factors)

@@ -6,7 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from hotloop.tools.ir.expr import FALSE, NARROWING, TRUE, Const, Expr, Load, Op, Var, all_of, op, substitute, where
+from hotloop.tools.ir.expr import (
+    FALSE,
+    NARROWING,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    all_of,
+    conjuncts,
+    op,
+    substitute,
+    where,
+)
 from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -137,10 +151,7 @@ class _Masks:
         return expr in (TRUE, FALSE) or (isinstance(expr, Op) and expr.name in (*_COMPARISONS, "and", "or", "invert"))
 
     def _conjuncts(self, test: Expr) -> list[Expr]:
-        found = [simplify(self._plain(test, True), self.nest.extents)]
-        while joined := next((each for each in found if isinstance(each, Op) and each.name == "and"), None):
-            found[found.index(joined) : found.index(joined) + 1] = joined.children
-        return [each for each in found if each != TRUE]
+        return conjuncts(simplify(self._plain(test, True), self.nest.extents))
 
     def _plain(self, test: Expr, holds: bool) -> Expr:
         """The test or its opposite, as comparisons joined by `and` and `or`."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, all_of, op, substitute, variables, where
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, all_of, conjuncts, op, substitute, variables, where
 from hotloop.tools.ir.index import is_index, linear
 from hotloop.tools.ir.program import Buffer, Derived, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -123,10 +123,7 @@ class _Listing:
         self.stmts = []
 
     def _counted(self, mask: Expr) -> tuple[Expr, Expr]:
-        conjuncts = [mask]
-        while isinstance(conjuncts[0], Op) and conjuncts[0].name == "and":
-            conjuncts[:1] = conjuncts[0].args
-        hits = self._write("hits", [TILE], Const(1.0), "sum", when=(*self.edges, *conjuncts))
+        hits = self._write("hits", [TILE], Const(1.0), "sum", when=(*self.edges, *conjuncts(mask)))
         self._close()
         return op("gt", hits, 0.0), op("eq", hits, float(self.empty.volume(self.lanes)))
 

@@ -22,9 +22,9 @@ from hotloop.tools.moves import (
     Skip,
 )
 from hotloop.tools.moves.fusion import producer_of
-from hotloop.tools.schedules import chains, hardware, one_pass, streaming, tensor_core
+from hotloop.tools.schedules import chain_tiling, chains, hardware, one_pass, streaming, tensor_core
 from hotloop.tools.schedules.bands import Tiling, tile
-from hotloop.tools.schedules.chains import Chaining
+from hotloop.tools.schedules.chain_tiling import Chaining
 from hotloop.tools.schedules.fusing import (
     drop_copies,
     fuse_forward,
@@ -91,7 +91,7 @@ class _Scheduler:
         else:
             script = fuse_forward(script, self.accept)
         for at in script.labels:
-            if not chains.shape(script.nest(at)):
+            if not chain_tiling.shape(script.nest(at)):
                 script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
@@ -112,8 +112,8 @@ class _Scheduler:
     def tiled(self, script: Script, nest: Nest, position: int) -> tuple[Script, int]:
         """With the nest's place, which is later if it has gained nests before it."""
         at, tiling = script.program.label(nest), self.plan(script.program, nest)
-        if chained := chains.shape(nest):
-            script = chains.tiled(script, at, chained, tiling, self.chaining)
+        if chained := chain_tiling.shape(nest):
+            script = chain_tiling.tiled(script, at, chained, tiling, self.chaining)
             position = script.program.position(script.nest(at))
         else:
             script = tile(script, at, tiling)
@@ -181,8 +181,8 @@ class _Scheduler:
         return script
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
-        if found := chains.shape(nest):
-            return chains.plan(program, nest, found, self.target, self.chaining)
+        if found := chain_tiling.shape(nest):
+            return chain_tiling.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         return streaming.plan(program, nest, self.target, self.streaming)
@@ -199,7 +199,7 @@ class _Scheduler:
     def accept(self, before: Script, after: Script, at: str) -> bool:
         """Whether a nest does well to join the one before it."""
         consumer, nest = before.nest(at), after.nest(at)
-        if product_of(consumer) or (nest.conditional and not chains.shape(nest)):
+        if product_of(consumer) or (nest.conditional and not chain_tiling.shape(nest)):
             return False
         reduces = any(stmt.reducer for stmt in consumer.stmts)
         if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):

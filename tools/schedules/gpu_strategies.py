@@ -9,6 +9,7 @@ from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Attention
 from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming
+from hotloop.tools.schedules.chain_tiling import Chaining
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
 from hotloop.tools.target import Target
@@ -203,7 +204,7 @@ def _chain(program: Program, products: Sequence[Contraction], usual: Strategy) -
     first, second = max(pairs, key=lambda pair: pair[0].nest.points)
     fixed: Knobs = {**usual.seeds[0], "chain": 1, "skip": "list", "products": "ours", "attention": "ours"}
     start, largest = Script(program), [pair for pair in pairs if pair[1].stmt is second.stmt]
-    if chains.chained(start, largest, chains.Chaining()) is start:
+    if chains.chained(start, largest, Chaining()) is start:
         return None
     depth = first.nest.volume(first.depth)
     width = (depth + second.nest.points * depth // first.nest.points) * (4 if fixed["arithmetic"] == "f16x3" else 2)

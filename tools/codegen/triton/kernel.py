@@ -12,13 +12,14 @@ from hotloop.tools.codegen.host import in_python, parameters
 from hotloop.tools.codegen.module import INDENT, Descriptor, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.approximate import approximated
 from hotloop.tools.codegen.triton.dot import dots_of
+from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.loops import passes
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.contraction import split_epilogue
-from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Op, Var, all_of, lift, op, where
-from hotloop.tools.ir.index import digits, largest, linear, magnitude, simplify
+from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, lift, op, where
+from hotloop.tools.ir.index import digits, linear, magnitude
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS, State
 from hotloop.tools.ir.text import ATOM, show_expr
@@ -71,7 +72,7 @@ class TritonWriter:
         signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes), *blocks)
         kernel = replace(kernel, signature=signature, options=options, descriptors=descriptors)
         return KernelLaunch(
-            kernel, self.tensors, sizes, in_python(self.nest.programs or _programs(self.nest, self.needed))
+            kernel, self.tensors, sizes, in_python(self.nest.programs or programs(self.nest, self.needed))
         )
 
     def _descriptors(self) -> Iterator[Descriptor]:
@@ -99,7 +100,7 @@ class TritonWriter:
     def _stride(self) -> None:
         """Flattened with the loop inside it, so that one pipeline runs through all of a program's tiles."""
         tiles, nest = self.tiles, self.nest
-        count = tiles.value(lift(_programs(nest, self._needed()))).code
+        count = tiles.value(lift(programs(nest, self._needed()))).code
         tiles.scopes.append(Scope())
         self._locate(number := tiles.name("tile"))
         self._tile()
@@ -381,38 +382,3 @@ class TritonWriter:
             if target in stmt.reads:  # what was worked out from its old value no longer holds
                 for each in tiles.scopes:
                     each.known = {key: known for key, known in each.known.items() if stmt.store not in key[0].loads}
-
-
-def _programs(nest: Nest, needed: Sequence[Expr]) -> int | Expr:
-    """How many a launch needs. The grid is laid out for the largest sizes, and a program for which not all that is
-    `needed` holds leaves at once but still takes time, so those at the end of the grid are not started."""
-    grid = [loop for loop in nest.loops if loop.kind == "grid" and loop.extent > 1]
-    inner = nest.volume(loop.name for loop in grid[1:])
-    for condition in _conjuncts(needed) if grid else ():
-        if not (isinstance(condition, Op) and condition.name == "lt"):
-            continue
-        value, limit = simplify(nest.expand(condition.args[0]), nest.extents), condition.args[1]
-        if not limit.variables and limit.sizes:
-            steps = _steps_below(value, limit, grid[0].name)
-            if steps is not None and largest(steps) <= grid[0].extent:
-                return steps * inner if inner > 1 else steps
-    return nest.tiles
-
-
-def _conjuncts(conditions: Sequence[Expr]) -> list[Expr]:
-    found = []
-    for each in conditions:
-        found += _conjuncts(each.args) if isinstance(each, Op) and each.name == "and" else [each]
-    return found
-
-
-def _steps_below(value: Expr, limit: Expr, loop: str) -> Expr | None:
-    """For how many of the loop's first steps the value is under the limit. After them it never is."""
-    match value:
-        case Var(name) if name == loop:
-            return limit
-        case Op("mul", (inside, Const(int(factor))) | (Const(int(factor)), inside)) if factor > 0:
-            return _steps_below(inside, (limit + (factor - 1)) // factor, loop)
-        case Op("floordiv", (inside, Const(int(divisor)))) if divisor > 0:
-            return _steps_below(inside, limit * divisor, loop)
-    return None
