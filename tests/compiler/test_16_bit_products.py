@@ -62,6 +62,19 @@ def test_a_result_that_a_call_may_have_left_unaligned_is_read_by_pointers():
     assert copied(built) == {"x1", "y"}
 
 
+@pytest.mark.parametrize(("width", "by_tma"), [(131, False), (128, True)])
+def test_tma_stores_only_rows_that_end_on_16_bytes_since_it_would_overwrite_their_neighbours(
+    width, by_tma, interpreter
+):
+    def fill(x, w, out):
+        out[:, :width] = F.linear(x, w)
+        return out
+
+    built, inputs = built_for(fill, [X, (width, 72), (150, 136)])
+    assert ("_tma.store(" in built.source) == by_tma
+    assert triton_mismatch(interpreter, built, Function(fill), inputs) is None
+
+
 def test_coordinates_stay_32_bits_wide_where_one_tile_holds_all_the_columns():
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((512, 72), (64, 72))]
     built = compiler.build(compiler.trace(Function(F.linear), inputs), H100, KNOBS)

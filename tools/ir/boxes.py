@@ -47,8 +47,10 @@ def box(nest: Nest, access: Load, buffer: Buffer) -> Box | None:
     aligned = all(_multiple(side.stride) * buffer.itemsize % _ALIGNMENT == 0 for side in sides[:-1])
     apart = sorted(side.lane for side in sides if side.lane) == sorted(lanes)
     dense = sides[-1].stride == 1 and _multiple(sides[-1].start) * buffer.itemsize % _ALIGNMENT == 0
+    # A store writes its last 16 bytes whole, even past the end of the view.
+    ends = access.name not in nest.writers or _multiple(sides[-1].size) * buffer.itemsize % _ALIGNMENT == 0
     forward = all(isinstance(side.stride, Expr) or side.stride > 0 for side in sides)
-    fits = aligned and apart and dense and forward and len(sides) <= _MOST_DIMENSIONS
+    fits = aligned and apart and dense and ends and forward and len(sides) <= _MOST_DIMENSIONS
     return Box(tuple(sides), frozenset(clipped)) if fits else None
 
 
