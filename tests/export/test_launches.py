@@ -1,5 +1,6 @@
 """An exported file asks Triton for a binary once for each kind of launch."""
 
+import contextlib
 import functools
 
 import pytest
@@ -71,6 +72,29 @@ def test_a_tool_that_wraps_tritons_launcher_sees_every_launch(exported, monkeypa
     for _ in range(3):
         kernel.run(torch.zeros(8), 16, grid=(2,), warmup=False)
     assert kernel.ways == ["chosen"] * 3
+
+
+class Accumulating(nn.Module):
+    def forward(self, x, w, total):
+        return total.add_(x @ w) * 2
+
+
+def test_a_traced_graph_may_give_unaligned_views_to_a_kernel_with_tma(tmp_path, import_file, monkeypatch):
+    x, w, total = (torch.randn(64 * 64 + 1).bfloat16()[1:].view(64, 64) for _ in range(3))
+    task = from_live(Accumulating(), [x.clone(), w.clone(), total.clone()], tmp_path)
+    built = compiler.build(compiler.trace(*task.sketch()), H100, {"tma": 3})
+    (tmp_path / "kernel.py").write_text(kernel_source(task.model_copy(update={"device": "cuda"}), built))
+    exported, expected = import_file(tmp_path / "kernel.py"), total + x @ w
+
+    def run(*tensors):
+        for each in tensors:
+            exported.TensorDescriptor.from_tensor(each, [64, 64])
+        return (Accumulating()(*tensors),)
+
+    monkeypatch.setattr(exported, "run", run)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    assert torch.equal(exported.run_as_op([x, w], [total]), expected * 2)
+    assert torch.equal(total, expected)
 
 
 @pytest.mark.gpu

@@ -122,6 +122,7 @@ def _wrapper(
         results_like=entries.get("results_like"),
         launched=[entries[name] for name in entries if name not in ENTRIES],
         ours=built.module is not None,
+        tma="TensorDescriptor" in built.source,
         op=_op(task, built) if "results_like" in entries else None,
         ranges=ranges_of(task.dims),
         gaps=tuple(tuple((dim.low, dim.high) for dim in gap) for gap in gaps),
