@@ -182,6 +182,27 @@ def test_tiles_under_a_huge_bias_are_skipped_but_not_in_rows_that_have_nothing_e
     assert 0 < live_tiles(built, inputs).min() < 5 == live_tiles(built, inputs).max()
 
 
+@pytest.mark.parametrize("skip", ["bounds", "list"])
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda s, pad, ahead: s.masked_fill(pad < 0, LOWEST).masked_fill(ahead, LOWEST),
+        lambda s, pad, ahead: (s.masked_fill(pad < 0, -math.inf) / 2).masked_fill(ahead, LOWEST),
+        lambda s, pad, ahead: (s + pad).masked_fill(ahead, LOWEST),
+        lambda s, pad, ahead: (s - pad.abs()).masked_fill(ahead, LOWEST),
+        lambda s, pad, ahead: s + pad + torch.where(ahead, LOWEST, 0.0).to(s.dtype),
+    ],
+)
+def test_a_lowest_fill_counts_where_another_mask_hides_the_rest_of_the_row(hide, skip, interpreter):
+    def attention(q, k, v, pad):
+        return hide(scores(q, k), pad, behind(q, k) < 0).softmax(-1) @ v
+
+    inputs = [each.bfloat16() for each in draw(*QKV, (torch.arange(SEQ) < 5) * LOWEST)]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS | {"skip": skip})
+    assert any(move.startswith("Chain") for move in built.recipe.moves)
+    assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
+
+
 def live_tiles(built, inputs):
     """For each tile of rows, in the order in which they run."""
     program = parse(built.ir)

@@ -64,6 +64,9 @@ class _Masks:
         self.program, self.nest = program, nest
         self.nests: list[Nest] = []
         self.buffers: dict[str, Buffer] = {}
+        maxima = [stmt for stmt in nest.stmts if stmt.reducer in ("softmax", "max")]
+        self._keys = {axis for stmt in maxima for axis in nest.carried(stmt)}
+        self._filled = any(has_fill(stmt.values[0]) for stmt in maxima)  # then no part of a bias may be overlooked
         self._greatest: dict[tuple[Expr, ...], Load] = {}
 
     def predicated(self, stmt: Stmt, biases: bool) -> Stmt:
@@ -83,18 +86,25 @@ class _Masks:
         """Whether it can be worked out before the nest's own statements."""
         return all(load.name not in self.nest.writers for load in expr.loads)
 
-    def _chosen(self, expr: Expr, is_fill: Callable[[Expr, Expr], bool]) -> tuple[Expr, Expr] | None:
+    def _may_hide(self, scores: Expr) -> bool:
+        """Whether they have a fill or a tensor of biases, which may be as low."""
+        return has_fill(scores) or any(
+            self.program.buffers[load.name].floating and not load.variables.isdisjoint(self._keys)
+            for load in self._bias(scores).loads
+        )
+
+    def _chosen(self, expr: Expr, is_fill: Callable[[Expr, Expr, Expr], bool]) -> tuple[Expr, Expr] | None:
         """The test and the value, if it is a choice between a value and a fill."""
         if isinstance(expr, Op) and expr.name == "where" and self._is_known(test := expr.args[0]):
             for keep, value, fill in ((test, *expr.args[1:]), (op("invert", test), *expr.args[:0:-1])):
-                if is_fill(fill, keep):
+                if is_fill(fill, keep, value):
                     return keep, value
         return None
 
     def _finite(self, expr: Expr, never_empty: Callable[[Expr], bool] = lambda _: False) -> Masked:
-        def is_fill(fill: Expr, keep: Expr) -> bool:
+        def is_fill(fill: Expr, keep: Expr, value: Expr) -> bool:
             low = fill.value if isinstance(fill, Const) else 0
-            return low == -math.inf or (low <= -_HUGE and never_empty(keep))
+            return low == -math.inf or (low <= -_HUGE and not self._may_hide(value) and never_empty(keep))
 
         if choice := self._chosen(expr, is_fill):
             value, tests = self._finite(choice[1])
@@ -103,7 +113,7 @@ class _Masks:
             case Op("add", args):
                 # Each of two masks may leave every row an entry, and both together leave none.
                 alone = [
-                    never_empty if not self._is_known(other) and not has_fill(other) else lambda _: False
+                    never_empty if not self._is_known(other) and not self._may_hide(other) else lambda _: False
                     for other in args[::-1]
                 ]
                 (left, one), (right, other) = map(self._finite, args, alone)
@@ -120,7 +130,7 @@ class _Masks:
         return expr, []
 
     def _nonzero(self, expr: Expr) -> Masked:
-        if choice := self._chosen(expr, lambda fill, _: fill == Const(0.0)):
+        if choice := self._chosen(expr, lambda fill, *_: fill == Const(0.0)):
             value, tests = self._nonzero(choice[1])
             return value, [choice[0], *tests]
         match expr:
@@ -220,6 +230,10 @@ class _Masks:
             case Op("add", args):
                 parts = [part for part in map(self._bias, args) if part != Const(0.0)]
                 return sum(parts[1:], parts[0]) if parts else Const(0.0)
+            case Op("sub", (left, right)) if self._filled:
+                return self._bias(left) - self._bias(right)
+            case Op("mul" | "div" as name, (inner, Const() as factor)) if self._filled:
+                return bias if (bias := self._bias(inner)) == Const(0.0) else op(name, bias, factor)
             case Op("where", (test, yes, no)) if self._is_known(test):
                 return where(test, self._bias(yes), self._bias(no))
             case Op(name, (inner,)) if name in NARROWING.values():
