@@ -2,6 +2,7 @@
 kernel that never stores what lies between. Attention is one, and so is a narrow MLP."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of
 from hotloop.tools.ir.expr import Load, Var
@@ -63,13 +64,17 @@ def _second(program: Program, first: Contraction) -> Contraction | None:
 def chained(script: Script, found: Iterable[Pair], knobs: Chaining) -> Script:
     """With each chain made one nest, if it can be."""
     by_second: dict[str, list[str]] = {}
+    between: dict[str, int] = {}  # the elements that the chain from a product saves storing
     for first, second in found:
         by_second.setdefault(second.stmt.name, []).append(first.stmt.name)
-    for last, firsts in by_second.items():
-        try:
-            script = _chain(script, firsts, last, knobs)
-        except Illegal:
-            continue
+        between[first.stmt.name] = first.nest.points // first.nest.volume(first.depth)
+    taken: set[str] = set()
+    # A product joins one chain. A narrow projection must not take the queries' product from larger scores.
+    for last in sorted(by_second, key=lambda name: between.get(name, 0) > between[by_second[name][0]]):
+        if taken.isdisjoint(products := [*by_second[last], last]):
+            with suppress(Illegal):
+                script = _chain(script, by_second[last], last, knobs)
+                taken.update(products)
     return script
 
 
