@@ -320,6 +320,12 @@ def test_a_narrow_projection_of_the_queries_leaves_attention_its_chain(interpret
     assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
 
 
+def test_attention_may_be_added_in_place_to_its_own_keys(interpreter):
+    module, inputs = Function(lambda x: x.add_(sdpa(x, x, x))), [draw(QKV[0])[0].bfloat16()]
+    built = compiler.build(compiler.trace(module, inputs), SMALL_GPU, KNOBS | FAST)
+    assert triton_mismatch(interpreter, built, module, inputs) is None
+
+
 def test_scores_that_are_also_returned_stay_stored(interpreter):
     def attention(q, k, v):
         weights = scores(q, k).softmax(-1)

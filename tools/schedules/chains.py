@@ -144,13 +144,15 @@ def _simplifications(script: Script, scores: list[str]) -> Iterator[Script | Non
         yield from map(script.attempt, moves)
 
 
-def _is_between(program: Program, tensor: str, readers: list[Nest]) -> bool:
+def _is_between(program: Program, tensor: str, readers: list[Nest], stop: int | None = None) -> bool:
     """Whether a plain assignment makes it from the readers' results."""
-    later = program.writers([tensor], program.position(readers[0]))
-    sources = (step.reads for step in later if isinstance(step, Nest) and not step.stmts[0].reducer)
+    later = program.writers([tensor], program.position(readers[0]), stop)
+    sources = (step for step in later if isinstance(step, Nest) and not step.stmts[0].reducer)
     results = frozenset().union(*(reader.writes for reader in readers))
     return any(
-        reads & results or any(_is_between(program, name, readers) for name in reads - {tensor}) for reads in sources
+        step.reads & results
+        or any(_is_between(program, name, readers, program.position(step)) for name in step.reads - {tensor})
+        for step in sources
     )
 
 
