@@ -310,9 +310,11 @@ def test_a_shared_bias_of_odd_length_is_copied_so_that_tma_can_read_it(interpret
     assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
 
 
-def test_a_narrow_projection_of_the_queries_leaves_attention_its_chain(interpreter):
-    def attention(x, w, k, v):
-        return scores(x @ w / 4, k).softmax(-1) @ v
+@pytest.mark.parametrize("projected", ["q", "v", "qkv"])
+def test_narrow_projections_leave_attention_its_chain(projected, interpreter):
+    def attention(q, w, k, v):
+        q, k, v = (x @ w / 4 if name in projected else x for name, x in zip("qkv", (q, k, v), strict=True))
+        return scores(q, k).softmax(-1) @ v
 
     inputs = [each.bfloat16() for each in draw(QKV[0], (DIM, DIM), *QKV[1:])]
     built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS)

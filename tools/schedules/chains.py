@@ -68,13 +68,15 @@ def chained(script: Script, found: Iterable[Pair], knobs: Chaining) -> Script:
     for first, second in found:
         by_second.setdefault(second.stmt.name, []).append(first.stmt.name)
         between[first.stmt.name] = first.nest.points // first.nest.volume(first.depth)
+    largest = {last: max(reversed(firsts), key=between.__getitem__) for last, firsts in by_second.items()}
     taken: set[str] = set()
     # A product joins one chain. A narrow projection must not take the queries' product from larger scores.
-    for last in sorted(by_second, key=lambda name: between.get(name, 0) > between[by_second[name][0]]):
-        if taken.isdisjoint(products := [*by_second[last], last]):
-            with suppress(Illegal):
-                script = _chain(script, by_second[last], last, knobs)
-                taken.update(products)
+    for last in sorted(by_second, key=lambda name: between.get(name, 0) > between[largest[name]]):
+        for firsts in dict.fromkeys([tuple(by_second[last]), (largest[last],)]):  # some may make the other operand
+            if taken.isdisjoint((*firsts, last)):
+                with suppress(Illegal):
+                    script = _chain(script, list(firsts), last, knobs)
+                    taken.update((*firsts, last))
     return script
 
 
