@@ -348,6 +348,17 @@ def test_a_sum_over_the_first_products_batch_is_no_chain(interpreter):
     assert triton_mismatch(interpreter, built, Function(mixed), inputs) is None
 
 
+def test_weights_that_fit_float16_only_once_they_are_normalised_do_not_overflow(interpreter):
+    def attention(q, k, v):
+        weights = (scores(q, k).float() * 300).square()
+        return (weights / weights.sum(-1, keepdim=True)).to(v.dtype) @ v
+
+    inputs = [each.half() for each in draw(*QKV)]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS | {"arithmetic": "f16"})
+    assert any(move.startswith("Hoist") for move in built.recipe.moves)
+    assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
+
+
 def test_weights_that_the_code_keeps_in_float32_are_not_rounded_to_the_values_dtype(interpreter):
     def attention(q, k, v):
         return scores(q.float(), k.float()).softmax(-1) @ v.float()

@@ -103,6 +103,9 @@ class Dot:
         rest = tiles.condition(c for c in conditions if c not in masked)
         value = tiles.spread(tiles.value(where(rest, operand, 0.0), frame), frame)
         narrow = all(tiles.program.buffers[load.name].dtype == "f16" for load in operand.loads)
+        # A function of an earlier product that the code does not round may be far larger than that product.
+        made = any(load.name in tiles.nest.writers for load in operand.loads)
+        narrow &= not (made and isinstance(operand, Op) and operand.name != "half")
         if native == "f16" and not (narrow and self.format == "f16"):
             high, low, unit = (tiles.name(f"{stem}_{part}") for part in ("hi", "lo", "unit"))
             arguments = f"{value.code}, {frame.index(self.depth)}, {self.format == 'f16x3'}"
