@@ -27,6 +27,8 @@ class Block(nn.Module):
 class Jitted:
     """Stands in for a Triton kernel and its binary, and notes the way that each launch takes."""
 
+    arg_names = ("x_ptr", "size")
+
     def __init__(self):
         self.ways = []
 
