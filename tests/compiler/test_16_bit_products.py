@@ -139,6 +139,14 @@ def test_a_comparison_keeps_the_accurate_function(interpreter):
     torch.testing.assert_close(interpreter.run(built.source, [x])[0], function(x))
 
 
+def test_a_one_pass_entropy_takes_rows_that_start_with_the_lowest_logits(interpreter):
+    module, (logits,) = Function(lambda x: (x.softmax(1) * x.log_softmax(1)).sum(1)), draw((3, 8200))
+    logits[:, :5000] = torch.finfo(torch.float32).min
+    built = compiler.build(compiler.trace(module, [logits]), SMALL_GPU, {"one_pass": 1, "tile": 1024})
+    assert any(move.startswith("Hoist") for move in built.recipe.moves)
+    assert triton_mismatch(interpreter, built, module, [logits]) is None
+
+
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_a_divergence_reads_its_logits_once(offset, interpreter):
     def divergence(student, teacher):

@@ -207,7 +207,10 @@ class _Algebra:
             case Op(name, (inner,)) if name in self.casts:
                 return self.terms(inner)
         varying, fixed = self.shifted(expr)
-        return [_Term(inner=(varying,)), _Term(outer=(fixed,))]
+        room = (
+            2.0 ** self.nest.extents[self.loop].bit_length()
+        )  # logits of finfo.min are summed before they lose weight
+        return [_Term(inner=(varying * (1 / room),), outer=(Const(room),)), _Term(outer=(fixed,))]
 
 
 @dataclass(frozen=True)
