@@ -203,6 +203,16 @@ def test_a_lowest_fill_counts_where_another_mask_hides_the_rest_of_the_row(hide,
     assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
 
 
+def test_limits_on_the_keys_may_be_the_largest_integers(interpreter):
+    def attention(q, k, v, first, end):
+        return sdpa(q, k, v, (torch.arange(SEQ) >= first) & (torch.arange(SEQ) < end))
+
+    limits = torch.tensor([[-(2**63), 2**40], [2**63 - 1, 20]]).view(2, 2, 1, 1)
+    inputs = [*(each.bfloat16() for each in draw(*QKV)), *(each.clone() for each in limits)]
+    built = compiler.build(compiler.trace(Function(attention), inputs), SMALL_GPU, KNOBS)
+    assert triton_mismatch(interpreter, built, Function(attention), inputs) is None
+
+
 def live_tiles(built, inputs):
     """For each tile of rows, in the order in which they run."""
     program = parse(built.ir)

@@ -9,6 +9,7 @@ from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program
 
 _HUGE = 1 << 40
+_FAR = 1 << 30  # past any position, and within 32 bits
 _CHOICES = ("min", "max", "where")
 
 
@@ -101,6 +102,11 @@ class Spans:
         if not is_index(self.nest.expand(gap)):
             return None
         values = {name.name: value for value, name in unknowns.items()}
+        read = [name for name, value in values.items() if isinstance(value, Load)]
+        short = max(self.nest.extents.values()) < _FAR >> 6
+        if short and len(read) == 1 and self.program.buffers[values[read[0]].loads[-1].name].dtype == "i64":
+            # A limit such as iinfo.max would overflow the bounds, and a nearer one masks the same.
+            values[read[0]] = op("min", op("max", values[read[0]], -_FAR), _FAR)
         extents = self.nest.extents | dict.fromkeys(values, _HUGE)
         form = linear(self.nest.expand(self._undivided(linear(gap, extents)).expr()), extents)
         slope, rest = form.terms.get(Var(self.loop.name), 0), Linear({}, form.constant)
