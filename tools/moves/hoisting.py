@@ -207,9 +207,8 @@ class _Algebra:
             case Op(name, (inner,)) if name in self.casts:
                 return self.terms(inner)
         varying, fixed = self.shifted(expr)
-        room = (
-            2.0 ** self.nest.extents[self.loop].bit_length()
-        )  # logits of finfo.min are summed before they lose weight
+        # Logits of finfo.min at the start of a row are summed before they lose their weight.
+        room = 2.0 ** self.nest.extents[self.loop].bit_length()
         return [_Term(inner=(varying * (1 / room),), outer=(Const(room),)), _Term(outer=(fixed,))]
 
 

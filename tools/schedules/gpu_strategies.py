@@ -258,7 +258,7 @@ def _tensor_cores(program: Program, parts: Contraction, arithmetic: str) -> Stra
     seeds: list[Knobs] = [{**dict(zip(TILE_KNOBS, tile, strict=True)), **fixed} for tile in tiles]
     reductions = sum(bool(each.stmts[0].reducer) for each in program.nests)
     if parts.nest.volume(parts.depth) <= 256 and reductions > 2:  # perhaps a norm follows
-        seeds = [{**seed, "recompute": 1} for seed in seeds] + seeds[:2]
+        seeds = [{**seed, "recompute": 1} for seed in seeds[:5]] + seeds[:2]
     if unlike := {knob: own[knob][1] for knob, found in suited.items() if found is not tiles}:
         seeds.append({**seeds[0], **unlike})
     space: Space = {**_TILE, **_STREAMING, "arithmetic": (arithmetic,), "fuse_reductions": (0, 1), "recompute": (0, 1)}

@@ -55,8 +55,11 @@ class Dot:
                 fit = [c for c in fit if c.sizes or c not in self.stmt.when or c not in theirs]
             ready.append(self._shared(tiles, rewrite(operand, known.get), frame, [] if operand in known else fit))
         (a, a_unit), (b, b_unit) = ready
-        # The units are multiplied first. A large one alone could overflow a result that the other brings back.
-        units = f" * ({a_unit} * {b_unit})" if a_unit and b_unit else f" * {a_unit}{b_unit}" * bool(a_unit or b_unit)
+        units = f" * {a_unit}{b_unit}" * bool(a_unit or b_unit)
+        if a_unit and b_unit:
+            # A large unit could overflow a result that the other brings back, so it is lowered first. To multiply the
+            # two together, Triton would find both again in another layout.
+            units = f" * ({a_unit} * 2.0**-23) * {b_unit} * 2.0**23"
         if self.format != "f16x3" and not units:
             precision = {"f32": ', input_precision="ieee"', "tf32": ', input_precision="tf32"'}.get(self.format, "")
             return f"tl.dot({', '.join([a[0], b[0], *([total] if total else [])])}{precision})"
