@@ -22,6 +22,7 @@ Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 
 _OBSERVED = {"mutates", "statistics", "dropout", "reads_mode", "training", "settings", "assumes"}
 _NOT_IDENTITY = {"name", "device", "path", "tensors", *_OBSERVED}
+_OPTIONAL = ("dims", "gradients", "autocast")  # a task without them keeps the hash that it had before they existed
 
 
 class Assumptions(BaseModel):
@@ -64,6 +65,8 @@ class Task(BaseModel):
     settings: tuple[str, ...] = ()  # in older certificates, where `assumes` is now
     assumes: Assumptions | None = None  # None until the task is rehearsed
     dims: tuple[Dim, ...] = ()  # sizes that vary from call to call
+    gradients: tuple[int | str, ...] = ()  # what a backward pass is for, named as in `mutates`; none: there is none
+    autocast: Literal["bfloat16", "float16"] | None = None  # forward runs under torch.autocast
     world_size: int = 1
     oracle: Literal["float64", "original"] = "float64"
     tolerance: float | None = None  # stated relative error, for the oracle "original"
@@ -71,7 +74,8 @@ class Task(BaseModel):
     @property
     def hash(self) -> str:
         """Changes with anything that can change the answer, and not with where the files lie."""
-        identity = self.model_dump_json(exclude=_NOT_IDENTITY if self.dims else {*_NOT_IDENTITY, "dims"})
+        unset = (name for name in _OPTIONAL if not getattr(self, name))
+        identity = self.model_dump_json(exclude={*_NOT_IDENTITY, *unset})
         return hashlib.sha256(identity.encode()).hexdigest()
 
     def sized(self, dims: tuple[Dim, ...]) -> Task:

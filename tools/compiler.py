@@ -23,7 +23,7 @@ from hotloop.tools.ir import measures
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
-from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable, export
+from hotloop.tools.lower.export import Argument, Backward, Exported, NeedsTensors, Untraceable, export
 from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
 from hotloop.tools.moves.attention import SDPA
@@ -34,6 +34,7 @@ from hotloop.tools.target import Target
 
 __all__ = [
     "Argument",
+    "Backward",
     "Built",
     "CompileUnit",
     "Compiled",
@@ -104,6 +105,7 @@ class Built:
     features: Mapping[str, float]  # flops, bytes, kernels and the like, for the critic
     written: tuple[Argument, ...] = ()  # the arguments that `run` changes in place
     module: Module | None = None  # what `source` was printed from, unless someone else wrote that
+    backward: Backward | None = None  # with one, `source` also has `run_forward` and `run_backward`
 
     def unit(self, file: str = "") -> CompileUnit:
         """What `precompile` takes. `file` is the exported text, if that is what will run."""

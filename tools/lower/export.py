@@ -53,6 +53,15 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Backward:
+    """What the generated `run_backward` takes and gives."""
+
+    outputs: tuple[int, ...]  # those that take a cotangent, in the order of the cotangents
+    # Each is a place among the cotangents and then the results. An argument that no output depends on has none.
+    gradients: Mapping[Argument, int]
+
+
+@dataclass(frozen=True)
 class Exported:
     program: torch.export.ExportedProgram
     arguments: tuple[Argument, ...]  # one for each input of the graph that is not a constant
