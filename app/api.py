@@ -21,6 +21,7 @@ from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.files import storage_errors
 from hotloop.settings import load_settings
 from hotloop.tasks import Task, from_live
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tools.judge.certificate import read_text
 
 
@@ -47,13 +48,18 @@ def optimize(
 
     The device, dtypes and mode are those of the arguments, unless options name others. Bad input raises TaskError.
     With `dims={"seq": (1, 8192)}` and `axes=[{1: "seq"}]`, one op serves every such size of the first input's axis 1.
+    `backward=True` also gives the op a backward pass. It is the default when an input requires a gradient.
     """
     started = time.monotonic()
     settings = load_settings(lambda name: f"the argument {name}", **options)
+    if options.get("backward") is None and not (settings.frozen_weights or settings.cuda_graphs):
+        trains = any(tensor.requires_grad for tensor in tensors_in(inputs))
+        settings = settings.model_copy(update={"backward": settings.backward or trains})
     own_kernel = read_text(Path(start_from)) if start_from else None
     folder = Path(out) if out else None
     # The certificate refers to the tensors, so they stay with the results.
-    placed = {key: options.get(key) for key in ("device", "dtype", "mode")}
+    placed: dict[str, Any] = {key: options.get(key) for key in ("device", "dtype", "mode")}
+    placed |= {"backward": settings.backward, "autocast": settings.autocast}
     capture = partial(from_live, module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)
     with storage_errors(folder or RUNS):
         task = in_time(partial(capture_guarded, capture, module_or_fn), name_of(module_or_fn), settings, started)

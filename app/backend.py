@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from hotloop.agents.models.recall import PieceKernels
-from hotloop.agents.search.options import Options
+from hotloop.agents.search.options import AS_IT_RUNS, Options
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
 from hotloop.tools.partition import graphs, pieces
@@ -34,7 +34,7 @@ def backend(
     asked = flags.get("search", False)
     flags["search"] = asked if isinstance(asked, str) else None
     settings = load_settings(lambda name: f"options[{name!r}]", **flags)
-    settings = settings.model_copy(update={"dtype": None, "mode": None, "frozen_weights": False, "cuda_graphs": False})
+    settings = settings.model_copy(update={"dtype": None, "mode": None, "frozen_weights": False, **AS_IT_RUNS})
     device: Any = "cuda" if any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs) else "cpu"
     with torch._guards.tracing(None):  # our own exports must not join the trace that Dynamo is in the middle of
         found, sources = _kernels(graph, inputs, settings, device, bool(asked))

@@ -23,6 +23,9 @@ SETTINGS: dict[str, tuple[Any, str | None, str]] = {
     "mode": (str, "train|eval", "Default: the mode that the module is built in."),
     "frozen_weights": (bool, None, "Weights never change between calls."),
     "cuda_graphs": (bool, None, "Time kernels and baselines as CUDA graphs."),
+    "backward": (bool, None, "For training: check and time forward plus backward."),
+    "autocast": (str, "bf16|fp16", "Run forward under torch.autocast."),
+    "max_memory": (str, "2GiB|0.5x", "The highest peak allowed: a size, or times the baseline's."),
     "search": (str, "auto|schedules|policy|random", "Where keyless plans come from. Default: auto."),
     "critic": (str, "on|wide|off", "Wide drafts more; off measures all. Default: on."),
     "model": (str, "NAME", "A litellm model, files, or replay:LOG. Default: none."),
@@ -37,7 +40,8 @@ SETTINGS: dict[str, tuple[Any, str | None, str]] = {
     "memory": (str, "off|PATH", "Default: memory.sqlite under HOTLOOP_HOME."),
     "seed": (int, "N", "For inputs, weights and the tuner. Default: 0."),
 }
-BUDGETS = [name for name in SETTINGS if name.startswith("max_")]
+BUDGETS = [name for name in SETTINGS if name.startswith("max_") and name != "max_memory"]
+TRAINING = ("backward", "autocast", "max_memory")
 
 
 def flag(name: str) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hotloop.tasks.capture.registrations import registering_copies
 from hotloop.tasks.dims import parse_dims
@@ -12,7 +13,7 @@ from hotloop.tasks.errors import TaskError
 from hotloop.tasks.formats import definitions
 from hotloop.tasks.formats.bundle import read_program
 from hotloop.tasks.formats.files import read_bytes
-from hotloop.tasks.formats.inputs import float_dtype, parse_inputs
+from hotloop.tasks.formats.inputs import autocast_dtype, float_dtype, parse_inputs
 from hotloop.tasks.suites import SUITE, WORKLOADS, is_ours, suite_names, suite_source
 from hotloop.tasks.task import Task
 
@@ -27,6 +28,8 @@ def load_task(
     size: str | None = None,
     dims: Sequence[str] = (),
     program: str | None = None,
+    backward: bool = False,
+    autocast: str | None = None,
 ) -> Task:
     """Read a task, and run it once on shapes alone. `size` (tiny, cpu or cuda) is for our own tasks.
 
@@ -36,7 +39,7 @@ def load_task(
     spec, device = os.fspath(spec), device.partition(":")[0]
     varying = parse_dims(dims)
     expressions = parse_inputs(inputs, [dim.name for dim in varying])
-    options = checked_options(device, dtype, mode)
+    options = checked_options(device, dtype, mode, autocast)
     file, name = _split(spec)
     if expressions and name is None and file.suffix != ".py":
         if not is_ours(spec) and not definitions.is_definition(spec):
@@ -57,16 +60,19 @@ def load_task(
         from hotloop.tasks.axes import observed
 
         task = observed(task.sized(varying))
-        rehearse(task.sized(tuple(dim.at(dim.low) for dim in task.dims)))  # it must take the smallest sizes too
-    return rehearse(task)
+        rehearse(
+            task.sized(tuple(dim.at(dim.low) for dim in task.dims)), backward
+        )  # it must take the smallest sizes too
+    return rehearse(task, backward)
 
 
-def checked_options(device: str, dtype: str | None, mode: str | None) -> dict[str, str | None]:
+def checked_options(device: str, dtype: str | None, mode: str | None, autocast: str | None = None) -> dict[str, Any]:
     if device not in ("cpu", "cuda"):
         raise TaskError(f"there is no device {device!r}; choose cpu or cuda")
     if mode not in (None, "train", "eval"):
         raise TaskError(f"there is no mode {mode!r}; choose train or eval")
-    return {"device": device, "dtype": float_dtype(dtype) if dtype else None, "mode": mode}
+    cast = autocast_dtype(autocast) if autocast else None
+    return {"device": device, "dtype": float_dtype(dtype) if dtype else None, "mode": mode, "autocast": cast}
 
 
 def expand(folder_or_suite: str | os.PathLike[str]) -> list[str]:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_structure
 
-from hotloop.tasks import dropout, results
+from hotloop.tasks import dropout, gradients, results
 from hotloop.tasks.arguments import STATISTICS, tensors_in, written_arguments
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import first_call, lazy_layers, named_state, run_source, seeded
@@ -30,13 +30,15 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _ASKS_IF_TRACED = {"is_compiling", "is_exporting"}
 
 
-def rehearse(task: Task) -> Task:
-    """Meta tensors cost nothing. Only code that needs values, or that is at fault, runs on a real device."""
+def rehearse(task: Task, backward: bool = False) -> Task:
+    """Meta tensors cost nothing. Only code that needs values, or that is at fault, runs on a real device.
+
+    With `backward` it also finds what needs a gradient."""
     task.namespace()
     if "cpp_extension" not in task.source:  # compiled code would follow a meta tensor's null pointer
         with suppress(TaskError), _OnMeta():
-            return _observe(task, "meta")
-    return _observe(task, task.device if task.device == "cuda" and torch.cuda.is_available() else "cpu")
+            return _observe(task, "meta", backward)
+    return _observe(task, task.device if task.device == "cuda" and torch.cuda.is_available() else "cpu", backward)
 
 
 class _OnMeta(TorchFunctionMode):
@@ -50,12 +52,27 @@ class _OnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _observe(task: Task, device: str) -> Task:
+def _observe(task: Task, device: str, backward: bool) -> Task:
     reads = Reads()
     try:
-        return _with_writes(task.model_copy(update=_assumed_in_file(task, device, reads)), device)
+        if backward:
+            keys = gradients.wanted(task.name, task.build(device), task.examples(device))
+            task = task.model_copy(update={"gradients": keys})
+        task = _with_writes(task.model_copy(update=_assumed_in_file(task, device, reads)), device)
+        if task.gradients:
+            _try_backward(task, device)
+        return task
     finally:
         reads.put_dicts_back()  # a global cache must not hand this device's tensors to a later trace
+
+
+def _try_backward(task: Task, device: str) -> None:
+    gradients.refuse_writes(task.name, task.gradients, task.mutates)
+    module, inputs = task.build(device), gradients.tracked(task.draw(device), task.gradients)
+    with blame(f"{task.name}: the reference's backward pass"), redirect_stdout(sys.stderr), unfused():
+        with gradients.forward_mode(True, task.autocast, task.device):
+            result = module(*inputs)
+        gradients.of_call(task.name, result, list(gradients.named(module, inputs, task.gradients).values()))
 
 
 def _with_writes(task: Task, device: str) -> Task:
@@ -65,7 +82,7 @@ def _with_writes(task: Task, device: str) -> Task:
     versions = {key: tensor._version for key, tensor in tensors.items()}
     with (
         blame(f"{task.name}: the reference"),
-        torch.no_grad(),
+        gradients.forward_mode(False, task.autocast, task.device),
         redirect_stdout(sys.stderr),
         unfused(with_checked_blocks),
     ):
@@ -98,7 +115,7 @@ def _assumed_in_file(task: Task, device: str, reads: Reads) -> dict[str, Any]:
         task.prepare(module, device)
     inputs = task.draw(device)
     with blame(f"{task.name}: the reference"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr):
-        fields = _observe_calls(module, module, inputs, task.device, reads)
+        fields = _observe_calls(module, module, inputs, task.device, reads, task.gradients, task.autocast)
     return fields | {"dropout": has_layers or has_calls}
 
 
@@ -109,7 +126,13 @@ def _as_written(task: Task) -> dict[str, Any]:
     return namespace
 
 
-def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Sequence[Any]) -> dict[str, Any]:
+def assumptions(
+    original: Callable[..., Any],
+    stand_in: nn.Module,
+    inputs: Sequence[Any],
+    keys: gradients.Keys = (),
+    autocast: str | None = None,
+) -> dict[str, Any]:
     """The fields of a Task that say what a live module's trace depends on. `stand_in` is the copy that is traced: it
     is left with its dropout off and its caches filled."""
     has_dropout = dropout.has_dropout(stand_in)
@@ -117,7 +140,7 @@ def assumptions(original: Callable[..., Any], stand_in: nn.Module, inputs: Seque
     root = stand_in if isinstance(original, nn.Module) else original
     name = getattr(original, "__name__", type(original).__name__)
     with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), _Undo():
-        fields = _observe_calls(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu", Reads())
+        fields = _observe_calls(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu", Reads(), keys, autocast)
     if refusal := fields["assumes"].refusal:
         raise TaskError(f"{name}: {refusal}")
     return fields | {"dropout": has_dropout}
@@ -139,7 +162,13 @@ def _running_statistics(module: nn.Module) -> set[str]:
 
 @torch.no_grad()
 def _observe_calls(
-    root: Callable[..., Any], module: nn.Module, inputs: Sequence[Any], device: str, reads: Reads
+    root: Callable[..., Any],
+    module: nn.Module,
+    inputs: Sequence[Any],
+    device: str,
+    reads: Reads,
+    keys: gradients.Keys,
+    autocast: str | None,
 ) -> dict[str, Any]:
     """Fields of a Task. `root` is `module`, or the function that it stands for.
 
@@ -148,9 +177,10 @@ def _observe_calls(
 
     def run(classes: set[type]) -> bool:
         """Whether the call left the lists and dicts among its arguments alone."""
-        arguments = tree_map_only(torch.Tensor, torch.clone, list(inputs))
-        leaves, nesting = tree_flatten(arguments)
-        reads.run(partial(root, *arguments), classes)
+        with gradients.forward_mode(bool(keys), autocast, device):
+            arguments = tree_map_only(torch.Tensor, torch.clone, gradients.tracked(inputs, keys))
+            leaves, nesting = tree_flatten(arguments)
+            reads.run(partial(root, *arguments), classes)
         return tree_structure(arguments) == nesting and all(map(operator.is_, tree_leaves(arguments), leaves))
 
     if is_lazy := bool(lazy_layers(module)):

@@ -135,10 +135,16 @@ class Task(BaseModel):
         return module
 
     def draw(self, device: str, seed: int = 0) -> list[Any]:
-        """Arguments for forward, made on the device."""
+        """Arguments for forward, made on the device. None of them requires a gradient."""
+        from hotloop.tasks.execute import place
+
+        return place(self.examples(device, seed), device, self.dtype)
+
+    def examples(self, device: str, seed: int = 0) -> list[Any]:
+        """The arguments just as the source gives them."""
         from hotloop.tasks import axes
         from hotloop.tasks.capture import recorded
-        from hotloop.tasks.execute import place, seeded, with_globals
+        from hotloop.tasks.execute import seeded, with_globals
 
         with seeded(device, seed):
             if self.get_inputs:
@@ -148,7 +154,7 @@ class Task(BaseModel):
                 with blame(f"{self.name}: reading {self.tensors}"):
                     inputs = recorded.load_inputs(str(self.tensors), device, vary=seed != 0)
                     inputs = axes.resized(inputs, self.dims)
-        return place(inputs, device, self.dtype)
+        return inputs
 
     def sketch(self) -> tuple[nn.Module, list[Any]]:
         """The reference and its inputs for their shapes alone: on the meta device, unless making them needs values."""

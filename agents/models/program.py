@@ -16,7 +16,7 @@ from hotloop.agents.models.regions import remix_region
 from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.machine import choose_device
-from hotloop.agents.search.options import Options
+from hotloop.agents.search.options import AS_IT_RUNS, Options
 from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.events import Listener
 from hotloop.tasks import TaskError
@@ -39,7 +39,7 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
     if "cuda" in devices and choose_device(None) != "cuda":
         raise TaskError(f"{folder} was recorded on a GPU, and none is visible here")
     # A recording has its own device, dtypes and modes, and its weights are inputs, which may change.
-    fixed = {"device": None, "dtype": None, "mode": None, "frozen_weights": False, "cuda_graphs": False}
+    fixed = {"device": None, "dtype": None, "mode": None, "frozen_weights": False, **AS_IT_RUNS}
     options = options.model_copy(update=fixed)
     hardware, terms = ", ".join(detect(device).name for device in devices), files.digest_of(options.identity())
 

@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator
 
+from hotloop.tasks.errors import TaskError
+from hotloop.tasks.formats.inputs import autocast_dtype
+
 _UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([hms]|$)\s*"
 
@@ -25,6 +28,22 @@ def _seconds(value: Any) -> Any:
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 
 BUDGETS = ("max_time", "max_gpu_time", "max_usd", "max_tokens")
+OPTIONAL = ("cuda_graphs", "backward", "autocast", "max_memory")  # unset, a run has the hash it had before they existed
+# For searches over what a program or a graph really runs, which these settings cannot change.
+AS_IT_RUNS = {"cuda_graphs": False, "backward": False, "autocast": None, "max_memory": None}
+
+_UNIT_BYTES = {"": 1, "b": 1} | {
+    f"{prefix}{unit}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for unit, base in (("b", 1000), ("ib", 1024), ("", 1024))
+}
+
+
+def _memory_bound(text: str) -> tuple[float, str]:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([a-z]*)", text.strip().lower())
+    if not match or match[2] not in (*_UNIT_BYTES, "x") or not float(match[1]) or ("." in text and not match[2]):
+        raise ValueError("write a size such as 2GiB, or a multiple of the baseline's peak such as 0.5x")
+    return float(match[1]), match[2]
 
 
 @dataclass(frozen=True)
@@ -83,6 +102,9 @@ class Options(BaseModel):
     mode: Literal["train", "eval"] | None = None
     frozen_weights: bool = False
     cuda_graphs: bool = False  # time kernels and baselines as replays of CUDA graphs
+    backward: bool = False  # kernels have a backward pass, and times are of forward plus backward
+    autocast: str | None = None  # bfloat16 or float16: forward runs under torch.autocast
+    max_memory: str | None = None  # the most that a winner may allocate at once: 2GiB, or 0.5x the baseline's peak
     sandbox: Literal["auto", "docker", "bwrap", "none"] = "auto"
     search: Literal["auto", "schedules", "policy", "random"] = "auto"  # where the planner's keyless plans come from
     critic: Literal["on", "wide", "off"] = "on"  # wide also drafts more to choose from; off measures all that compiles
@@ -106,6 +128,43 @@ class Options(BaseModel):
             raise ValueError("a planner needs writers: name a model too")
         return name
 
+    @field_validator("backward")
+    @classmethod
+    def _can_train(cls, backward: bool, info: ValidationInfo) -> bool:
+        if backward and info.data.get("frozen_weights"):
+            raise ValueError("training changes the weights: leave out --frozen-weights")
+        if backward and info.data.get("cuda_graphs"):
+            raise ValueError("a backward pass is not timed as a CUDA graph: leave out --cuda-graphs")
+        return backward
+
+    @field_validator("autocast", mode="before")
+    @classmethod
+    def _is_16_bits(cls, dtype: Any) -> str | None:
+        try:
+            return None if dtype is None else autocast_dtype(dtype)
+        except TaskError:
+            raise ValueError("choose bf16 or fp16") from None
+
+    @field_validator("max_memory", mode="before")
+    @classmethod
+    def _is_a_bound(cls, bound: Any) -> str | None:
+        if bound is None:
+            return None
+        _memory_bound(str(bound))
+        return str(bound).strip()
+
+    def most_bytes(self, baseline_peak_bytes: int | None) -> int | None:
+        """What `max_memory` comes to. None without one, and for a multiple of a peak that is not known."""
+        if self.max_memory is None:
+            return None
+        number, unit = _memory_bound(self.max_memory)
+        scale = baseline_peak_bytes if unit == "x" else _UNIT_BYTES[unit]
+        return None if scale is None else int(number * scale)
+
+    def of_task(self) -> dict[str, Any]:
+        """The arguments that these give `load_task`."""
+        return self.model_dump(include={"dtype", "mode", "backward", "autocast"})
+
     def roles(self) -> dict[str, tuple[str, str | None]]:
         """Each role's model and server. Without `model`, nothing is asked."""
         if not self.model:
@@ -122,5 +181,5 @@ class Options(BaseModel):
 
     def identity(self) -> dict[str, Any]:
         """The choices that make a run another run. The rest, budgets above all, may change between resumes."""
-        unset = () if self.cuda_graphs else ("cuda_graphs",)  # runs from before this option keep their hash
+        unset = (name for name in OPTIONAL if not getattr(self, name))
         return self.model_dump(exclude={*BUDGETS, *unset, "api_base", "planner_api_base", "sandbox", "memory"})

@@ -24,7 +24,7 @@ def optimize(
     from hotloop.agents.search.machine import choose_device
 
     device = choose_device(options.device)
-    how = {"device": device, "inputs": request.inputs, "dtype": options.dtype, "mode": options.mode}
+    how = {"device": device, "inputs": request.inputs, **options.of_task()}
     task = in_time(partial(load_guarded, request.spec, **how), request.spec, options, started)
     if isinstance(task, Result):
         raise TaskError(task.reason)

@@ -7,7 +7,9 @@ from hotloop import flags
 from hotloop.display import terminal
 
 
-@flags.settings("device", "effort", "precision", "frozen_weights", "cuda_graphs", "sandbox", "memory", "seed")
+@flags.settings(
+    "device", "effort", "precision", "frozen_weights", "cuda_graphs", *flags.TRAINING, "sandbox", "memory", "seed"
+)
 def mcp(**settings: Any) -> None:
     """Serve the compiler and the judge to your coding agent, by MCP over stdio."""
     if find_spec("mcp") is None:

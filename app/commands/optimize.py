@@ -43,7 +43,7 @@ def optimize(
         own_kernel = read_text(start_from) if start_from else None
         with watching(options) as listener:
             device = choose_device(options.device)
-            load = partial(load_task, task, device=device, dtype=options.dtype, mode=options.mode)
+            load = partial(load_task, task, device=device, **options.of_task())
             loaded = in_time(partial(load, inputs=inputs or (), dims=dims or ()), task, options, started)
             if isinstance(loaded, Result):
                 result = loaded

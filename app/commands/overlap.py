@@ -53,7 +53,9 @@ def overlap(
         terminal.fail(f"--timeout is {timeout:g}: give a number of seconds, up to a day")
     sizes = _sizes(size) if size is not None else None
     with terminal.working():
-        options = flags.options(**settings, cuda_graphs=False)
+        from hotloop.agents.search.options import AS_IT_RUNS
+
+        options = flags.options(**settings).model_copy(update=AS_IT_RUNS)
 
         import torch
 

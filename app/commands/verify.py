@@ -13,7 +13,18 @@ if TYPE_CHECKING:
     from hotloop.tools.judge import Certificate
 
 
-@flags.settings("device", "effort", "precision", "dtype", "mode", "frozen_weights", "cuda_graphs", "sandbox", "seed")
+@flags.settings(
+    "device",
+    "effort",
+    "precision",
+    "dtype",
+    "mode",
+    "frozen_weights",
+    "cuda_graphs",
+    *flags.TRAINING,
+    "sandbox",
+    "seed",
+)
 def verify(
     task: Annotated[str, typer.Argument(help="A task, as for optimize; or, alone, a certificate to check again.")],
     kernel: Annotated[Path | None, typer.Argument(help="A Python file that defines ModelNew.")] = None,
@@ -60,7 +71,7 @@ def _certify(spec: str, kernel: Path, inputs: list[str] | None, options: "Option
 
     read_text(kernel)  # refuses an unreadable file before the baselines are paid for
     device = choose_device(options.device)
-    task = load_task(spec, device=device, inputs=inputs or (), dtype=options.dtype, mode=options.mode)
+    task = load_task(spec, device=device, inputs=inputs or (), **options.of_task())
     with Judge(device, options.sandbox) as judge, open_trial(judge, task, options) as trial:
         return trial.certify(kernel)
 

@@ -121,7 +121,8 @@ class Tools:
 
         options = self._options
         device = choose_device(options.device)
-        task = load_guarded(spec, device=device, inputs=inputs, dtype=dtype or options.dtype, mode=mode or options.mode)
+        how = options.of_task() | {"dtype": dtype or options.dtype, "mode": mode or options.mode}
+        task = load_guarded(spec, device=device, inputs=inputs, **how)
         if self._bench is None:
             self._bench = self._stack.enter_context(Workbench(options))
             self._stack.callback(self._unload)

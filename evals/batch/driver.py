@@ -18,7 +18,7 @@ from hotloop.agents.llm.sources import AWAITING, reply_path
 from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.machine import choose_device, usable_cores
-from hotloop.agents.search.options import BUDGETS, Options
+from hotloop.agents.search.options import BUDGETS, OPTIONAL, Options
 from hotloop.agents.search.result import Result
 from hotloop.evals.batch import reports, snapshots
 from hotloop.evals.batch.dispatch import LocalDispatcher, Work, affordable_lanes
@@ -225,7 +225,7 @@ def _claim(path: Path, options: Options, agent: Agent) -> str | None:
         found = json.loads(path.read_bytes())
     except ValueError as error:
         raise TaskError(f"cannot read {path}: {error}") from None
-    wanted |= {"cuda_graphs": options.cuda_graphs or None}  # which the identity leaves out when it is off
+    wanted |= {name: getattr(options, name) or None for name in OPTIONAL}  # which the identity leaves out when unset
     changed = [f"{name} {found.get(name)}, not {value}" for name, value in wanted.items() if found.get(name) != value]
     if changed:
         raise TaskError(f"{path.parent} holds a batch with {'; '.join(changed)}. Pass another --out")

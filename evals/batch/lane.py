@@ -111,8 +111,11 @@ def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
 
 def _load(order: dict[str, Any], options: Options, device: str) -> Task:
     if "task" in order:
-        return rehearse(Task(**order["task"] | checked_options(device, options.dtype, options.mode)))
-    return load_task(order["spec"], device=device, dtype=options.dtype, mode=options.mode, program=order.get("program"))
+        return rehearse(
+            Task(**order["task"] | checked_options(device, options.dtype, options.mode, options.autocast)),
+            options.backward,
+        )
+    return load_task(order["spec"], device=device, program=order.get("program"), **options.of_task())
 
 
 def _global_flags() -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 
 from hotloop.agents.llm import sources
 from hotloop.agents.search.folders import folder_name, own_folder
-from hotloop.agents.search.options import BUDGETS, Options
+from hotloop.agents.search.options import BUDGETS, OPTIONAL, Options
 from hotloop.evals.batch import snapshots
 from hotloop.evals.batch.driver import BatchInfo, Progress, options_for, run_batch
 from hotloop.evals.batch.jobs import Agent, Job, list_jobs, with_kernels
@@ -25,7 +25,7 @@ from hotloop.tasks.formats.files import read_bytes
 from hotloop.tasks.suites import SUITE
 
 MOST_ENTRANTS = 64
-FOR_ALL = ("device", "dtype", "mode", "cuda_graphs", *RULES)  # settings in which entrants may not differ
+FOR_ALL = ("device", "dtype", "mode", *OPTIONAL, *RULES)  # settings in which entrants may not differ
 _ELSEWHERE = {
     "seed": "list `seeds` at the top of the file",
     "sandbox": "only the command line may choose it",

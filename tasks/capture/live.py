@@ -12,10 +12,11 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from hotloop.tasks import dropout
+from hotloop.tasks import dropout, gradients
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.axes import Axes, declared
 from hotloop.tasks.capture import custom_ops, recorded
+from hotloop.tasks.capture.backward import check_program, of_module
 from hotloop.tasks.capture.program import RESERVED, ProgramPrinter
 from hotloop.tasks.capture.tracing import calls, capture, written
 from hotloop.tasks.dims import Ranges, dims_from
@@ -37,6 +38,8 @@ def from_live(
     mode: str | None = None,
     dims: Ranges | None = None,
     axes: Axes = (),
+    backward: bool = False,
+    autocast: str | None = None,
 ) -> Task:
     """Changes neither the module, unless its layers are lazy, nor the inputs. The tensors file goes into `folder`."""
     target = module_or_function
@@ -50,11 +53,13 @@ def from_live(
     if not tensors:
         raise TaskError("the inputs hold no tensor")
     varying = declared(dims_from(dims or {}), axes, inputs)
-    options = checked_options(device or ("cuda" if any(each.is_cuda for each in tensors) else "cpu"), dtype, mode)
+    options = checked_options(
+        device or ("cuda" if any(each.is_cuda for each in tensors) else "cpu"), dtype, mode, autocast
+    )
     name = getattr(target, "__name__", type(target).__name__).strip("<>")
 
     if any(torch.is_autocast_enabled(each) for each in ("cpu", "cuda")):
-        raise TaskError("autocast is on, and no kernel runs under it; switch it on inside the module or function")
+        raise TaskError('autocast is on; call this outside it, and pass autocast="bf16" or autocast="fp16"')
 
     if isinstance(target, nn.Module) and lazy_layers(target):
         with blame(f"{name}: the first call"):
@@ -62,21 +67,29 @@ def from_live(
     module = _stand_in(target) if isinstance(target, nn.Module) else _Function(target)
     if mode:
         module.train(mode == "train")
+    keys = gradients.wanted(name, module, inputs) if backward else ()
     if dtype:
         place_module(module, str(tensors[0].device), options["dtype"])
         inputs = place(inputs, str(tensors[0].device), options["dtype"])
-    facts = assumptions(target, module, inputs)
+    facts = assumptions(target, module, inputs, keys, cast := options["autocast"])
     dropout.switch_off(module)
-    exported, result = capture(name, module, inputs, varying)
+    home = "cuda" if any(each.is_cuda for each in tensors) else "cpu"
+    live = of_module(name, module, inputs, keys, (cast, home)) if keys else None
+    exported, result = capture(name, module, inputs, varying, keys, cast)
     state = _state_of(module, exported)
     ops = custom_ops.copies([node.target for node in calls(exported)], str(options["device"]))
-    source = ProgramPrinter(exported, state, _parameter_names(target, len(inputs))).program(name, result, ops)
+    printer = ProgramPrinter(exported, state, _parameter_names(target, len(inputs)), bool(keys), bool(cast))
+    source = printer.program(name, result, ops)
     updated = _updated(exported, state)
     path, digest = recorded.store(Path(folder), state, inputs)
 
     task = Task(name=name, source=source, get_init_inputs=None, get_inputs=None, tensors=str(path), data_hash=digest)
     task = task.model_copy(update=options | {"dtype": None, "mode": "train" if module.training else "eval"})
-    task = rehearse(task.sized(varying))
+    task = task.sized(varying).model_copy(update={"gradients": keys})
+    gradients.refuse_writes(name, keys, tuple(updated))
+    if live:
+        check_program(task, inputs, home, live)
+    task = rehearse(task)
     facts["dropout"] |= task.dropout
     statistics = tuple(_written_statistics(exported))
     mutates = tuple(dict.fromkeys([*task.mutates, *statistics, *updated]))

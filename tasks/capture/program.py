@@ -4,7 +4,7 @@ import keyword
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,11 +49,19 @@ class _Code(str):
 
 
 class ProgramPrinter:
-    def __init__(self, exported: ExportedProgram, state: dict[str, torch.Tensor], parameters: list[str]) -> None:
+    def __init__(
+        self,
+        exported: ExportedProgram,
+        state: dict[str, torch.Tensor],
+        parameters: list[str],
+        backward: bool = False,
+        autocast: bool = False,
+    ) -> None:
         self._exported, self._state, self._parameters = exported, state, parameters
         self._lines: list[str] = []
         self._margin = ""
-        self._autocasts = False
+        self._backward = backward
+        self._autocasts = autocast
         self._devices: dict[torch.device, _Code] = {}  # a task moves with its tensors; any other device stays
 
     def program(self, name: str, result: Any, definitions: str = "") -> str:
@@ -138,7 +146,8 @@ class ProgramPrinter:
         if node.target is operator.getitem:
             return _Code(f"{args[0]}[{args[1]}]") if isinstance(args[0], _Code) else args[0][args[1]]
         if name == "wrap_with_set_grad_enabled":
-            return self._write_graph(args[1], list(args[2:]))
+            with self._block(f"with torch.set_grad_enabled({args[0]}):") if self._backward else nullcontext():
+                return self._write_graph(args[1], list(args[2:]))
         if name == "wrap_with_autocast":
             return self._write_autocast(*args)
         if name == "cond":
@@ -173,7 +182,7 @@ class ProgramPrinter:
         return "aten.where.self", filled, kwargs
 
     def _write_autocast(self, device: str, dtype: Any, enabled: bool, _: Any, body: fx.GraphModule, *args: Any) -> Any:
-        if not enabled and not self._autocasts:  # no kernel runs under a caller's autocast
+        if not enabled and not self._autocasts:  # there is none to switch off
             return self._write_graph(body, list(args))
         outer, self._autocasts = self._autocasts, True
         with self._block(f"with torch.autocast({device!r}, {dtype}, {enabled}):"):

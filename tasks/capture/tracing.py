@@ -17,12 +17,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from hotloop.tasks.arguments import written_arguments
+from hotloop.tasks.arguments import tensors_in, written_arguments
 from hotloop.tasks.axes import resized
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.dropout import DROPOUT
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import named_state
+from hotloop.tasks.gradients import Keys, forward_mode, tracked
 from hotloop.tasks.results import traced_leaves
 
 OTHER_PATH = "the values take another path through the code than the examples did"
@@ -31,10 +32,18 @@ MAX_READS = 256  # each costs a kernel a wait for the device
 _READS = ("__bool__", "is_nonzero", "__int__", "__index__", "item", "tolist")
 
 
-def capture(name: str, module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim]) -> tuple[ExportedProgram, Any]:
+def capture(
+    name: str,
+    module: nn.Module,
+    inputs: Sequence[Any],
+    dims: Sequence[Dim],
+    keys: Keys = (),
+    autocast: str | None = None,
+) -> tuple[ExportedProgram, Any]:
     """The graph, whose outputs are the traced leaves of the result, and that result, on fake tensors."""
     # Export merges arguments that are one tensor, and a later call may pass two.
-    examples = tuple(pytree.tree_map_only(Tensor, torch.detach, resized(inputs, dims)))
+    examples = tuple(tracked(pytree.tree_map_only(Tensor, torch.detach, resized(inputs, dims)), keys))
+    device = "cuda" if any(each.is_cuda for each in tensors_in(examples)) else "cpu"
     shapes: Any = torch.export.ShapesCollection()
     for position, symbols in dynamic_shapes(dims).items():
         shapes[pytree.tree_leaves(examples)[position]] = symbols
@@ -52,7 +61,7 @@ def capture(name: str, module: nn.Module, inputs: Sequence[Any], dims: Sequence[
         return tuple(traced_leaves(result))
 
     hooks = module.register_forward_pre_hook(before, prepend=True), module.register_forward_hook(after)
-    with blame(f"{name}: torch.export"), torch.no_grad(), hooks[0], hooks[1]:
+    with blame(f"{name}: torch.export"), forward_mode(bool(keys), autocast, device), hooks[0], hooks[1]:
         try:
             exported = export(module, examples, shapes if dims else None, examples)
         except NeedsValues as error:

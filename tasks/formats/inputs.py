@@ -31,6 +31,13 @@ def float_dtype(text: str) -> str:
     return dtype
 
 
+def autocast_dtype(text: str) -> str:
+    dtype = _DTYPES.get(str(text).strip().lower().removeprefix("torch."))
+    if dtype not in ("bfloat16", "float16"):
+        raise TaskError(f"autocast cannot use {text!r}; choose bf16 or fp16")
+    return dtype
+
+
 def parse_inputs(specs: Sequence[str], dims: Collection[str] = ()) -> dict[str, str]:
     """Each input's name, and a Python expression that draws it. A size may be one of the names in `dims`."""
     expressions: dict[str, str] = {}

@@ -1,0 +1,77 @@
+"""Checks that a live module's program has the module's gradients, since a trace records forward alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from hotloop.tasks import gradients
+from hotloop.tasks.dropout import DROPOUT
+from hotloop.tasks.errors import TaskError, blame
+from hotloop.tasks.flex import unfused
+from hotloop.tasks.task import Task
+
+SCALES = (1.0, 256.0)  # of the cotangents: a backward that clips shows only at large ones
+_ADVICE = "put the code in a file and name it as file.py:name, which keeps its backward"
+
+Gradients = list[Sequence[Tensor | None]]  # for each scale
+
+
+def of_module(name: str, module: nn.Module, inputs: Sequence[Any], keys: gradients.Keys, cast: Any) -> Gradients:
+    """Leaves the inputs and the buffers as they were. `cast` is the autocast's dtype and device."""
+    if any(part._backward_hooks or part._backward_pre_hooks for part in module.modules()):
+        raise TaskError(f"{name} has a backward hook, which a kernel would not run; remove it first")
+    leaves = gradients.tracked(tree_map_only(Tensor, torch.detach, list(inputs)), keys)
+    buffers = {key: buffer.clone() for key, buffer in module.named_buffers()}
+    with blame(f"{name}: the backward pass"), unfused():
+        with gradients.forward_mode(True, *cast), _NoDropoutOrHooks():
+            result = torch.func.functional_call(module, buffers, tuple(tree_map_only(Tensor, torch.clone, leaves)))
+        tensors = list(gradients.named(module, leaves, keys).values())
+        return [gradients.of_call(name, result, tensors, scale) for scale in SCALES]
+
+
+def check_program(task: Task, inputs: Sequence[Any], device: str, live: Gradients) -> None:
+    try:
+        traced = of_module(task.name, task.build(device), inputs, task.gradients, (task.autocast, device))
+    except TaskError as error:
+        raise TaskError(f"{error}. That is its trace, and not the module itself: {_ADVICE}") from error
+    for ours, theirs in zip(traced, live, strict=True):
+        largest = max(_rms(each) for each in theirs if each is not None)
+        for key, got, want in zip(task.gradients, ours, theirs, strict=True):
+            if not _alike(got, want, largest, bool(task.autocast)):
+                cause = "a trace holds forward alone, and loses such code as an autograd.Function's backward"
+                raise TaskError(
+                    f"{task.name}: its trace gives {gradients.describe(key)} another gradient, since {cause}; {_ADVICE}"
+                )
+
+
+def _rms(tensor: Tensor) -> float:
+    values = tensor.to_dense().abs().float().nan_to_num(0, 0, 0)
+    return float(values.square().mean().sqrt()) if values.numel() else 0.0
+
+
+def _alike(got: Tensor | None, want: Tensor | None, largest: float, is_cast: bool) -> bool:
+    """A gradient may be nothing but rounding, which is then small beside the largest."""
+    if got is None or want is None:
+        return got is want
+    eps = torch.finfo(torch.bfloat16 if is_cast else want.dtype).eps
+    same_holes = torch.equal(got.to_dense().isfinite(), want.to_dense().isfinite())
+    return same_holes and _rms(got - want) <= max(4 * eps, 1e-4) * _rms(want) + eps * largest / 4
+
+
+class _NoDropoutOrHooks(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").removesuffix(".default")
+        if name in ("register_hook", "retain_grad"):
+            raise TaskError(f"forward calls {name} on a tensor, and a kernel keeps no gradient in between; remove it")
+        if DROPOUT.fullmatch(name):
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention":
+            args, kwargs = (
+                (*args[:4], *(0.0,) * len(args[4:5]), *args[5:]),
+                kwargs | ({} if args[4:] else {"dropout_p": 0.0}),
+            )
+        return func(*args, **kwargs)
