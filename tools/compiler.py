@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import nn
 
 from hotloop.sandbox import cache_environment
@@ -28,7 +29,7 @@ from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
 from hotloop.tools.moves.attention import SDPA
 from hotloop.tools.moves.library import CONVOLUTION, EINSUM
-from hotloop.tools.schedules import cpu, gpu_strategies
+from hotloop.tools.schedules import cpu, gpu_strategies, saving
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
@@ -131,21 +132,30 @@ def _few_collections() -> Iterator[None]:
 
 
 @_few_collections()
-def trace(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Trace:
+def trace(
+    module: nn.Module,
+    inputs: Sequence[Any],
+    dims: Sequence[Dim] = (),
+    gradients: Sequence[int | str] = (),
+    autocast: tuple[str, torch.dtype] | None = None,
+) -> Trace:
     """Meta tensors will do, unless the code depends on values or on its device. Raises Untraceable.
 
-    Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end.
+    Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end. With `gradients`, which
+    are named as a task's, the program has a backward pass. `autocast` is the arguments of torch.autocast.
     """
-    exported = export_graph(module, inputs, dims)
+    exported = export(module, inputs, LOWERED_OPS, dims, gradients, autocast)
     return Trace(exported, lower(exported))
 
 
 def trace_task(task: Task, sketch: tuple[nn.Module, Sequence[Any]] | None = None) -> Trace:
     """From shapes alone if it can be, and otherwise from the task's real tensors on its device."""
+    autocast = (task.device, getattr(torch, task.autocast)) if task.autocast else None
+    traced = partial(trace, dims=task.dims, gradients=task.gradients, autocast=autocast)
     try:
-        return trace(*(sketch or task.sketch()), task.dims)
+        return traced(*(sketch or task.sketch()))
     except NeedsTensors:
-        return trace(task.build(task.device), task.draw(task.device), task.dims)
+        return traced(task.build(task.device), task.draw(task.device))
 
 
 def export_graph(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Exported:
@@ -157,8 +167,10 @@ def export_graph(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] =
 def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]:
     """The likeliest first. `tolerance` is the baselines' relative RMS error against float64."""
     if target.device == "cpu":
-        return cpu.strategies(trace.with_library.program, target)
-    return gpu_strategies.strategies(trace.lowered.program, target, tolerance)
+        found = cpu.strategies(trace.with_library.program, target)
+    else:
+        found = gpu_strategies.strategies(trace.lowered.program, target, tolerance)
+    return saving.with_knob(found) if trace.exported.backward else found
 
 
 @_few_collections()
@@ -198,6 +210,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
         features=measures.features(program),
         written=start.written,
         module=module,
+        backward=trace.exported.backward,
     )
 
 

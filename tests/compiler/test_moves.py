@@ -6,11 +6,12 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import lowered
+from programs import draw, lowered, with_backward
 from torch.testing import assert_close
 
+from hotloop.evals.differential.compare import Function
 from hotloop.tools.codegen import c, triton
-from hotloop.tools.codegen.host import load
+from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import parse, show
@@ -55,6 +56,8 @@ PROGRAMS = {
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
     "halves": (lambda x, w: (x @ w).float().exp(), *(each.bfloat16() for each in (EYE[:5], EYE.repeat(1, 8) / 2))),
 }
+TRAINED = {"trained": (lambda x, w: ((x @ w).sin() * x.exp()).softmax(1), (4, 5), (5, 5))}  # with a backward pass
+PROGRAMS |= TRAINED
 # Chance would seldom get far enough for some moves. A walk starts with a part of its program's opening, or all of it.
 OPENINGS = {
     "sinks": "Splice('cat'); Inline('cat'); Inline('mm_in'); Fuse('softmax_sum'); Online('softmax_sum'); "
@@ -74,7 +77,13 @@ OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost 
 
 @cache
 def start(name):
-    return lowered(*PROGRAMS[name], library=name in ("residual", "biased_conv"))
+    """The program, its inputs and its cotangents."""
+    if name not in TRAINED:
+        return *lowered(*PROGRAMS[name], library=name in ("residual", "biased_conv")), []
+    function, *shapes = TRAINED[name]
+    traced, inputs = with_backward(Function(function), draw(*shapes)).lowered, draw(*shapes)
+    cotangents = draw(7, *(traced.program.buffers[each].shape for each in traced.program.cotangents))[1:]
+    return traced.program, [inputs[argument.key] for argument in traced.arguments], cotangents
 
 
 @cache
@@ -90,6 +99,8 @@ def walk(name, seed):
         first = ["Library", *first]
     if name == "attention" and seed % 2:
         first = ["Attention", *first]
+    if name == "trained":
+        first = [*["Rematerialize"] * (1 + seed % 4), *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -112,18 +123,18 @@ def walk(name, seed):
 
 
 def expected(name):
-    program, inputs = start(name)
-    return interpret(program, inputs)
+    return interpret(*start(name))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_random_moves_keep_values_in_the_interpreter_and_in_c(name, tmp_path):
-    inputs = start(name)[1]
+    given = start(name)[1:]
     for seed in SEEDS:
         script = walk(name, seed)
-        assert_close(interpret(script.program, inputs), expected(name))
+        assert_close(interpret(script.program, *given), expected(name))
         if seed < 3 and not any(isinstance(move, ListTiles) for move in script.moves):
-            assert_close(load(c.generate(script.program, detect("cpu")).source, tmp_path).run(*inputs), expected(name))
+            loaded = load(c.generate(script.program, detect("cpu")).source, tmp_path)
+            assert_close(run_all(loaded, *given), expected(name))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -139,7 +150,7 @@ def test_random_moves_keep_values_in_triton(name, interpreter):
                 source, depth = triton.generate(script.program).source, len(script.moves)
             except Illegal as refusal:
                 assert re.search(OUTSIDE_THE_FORM, str(refusal)), "any other refusal is a bug"
-        assert_close(interpreter.run(source, start(name)[1]), expected(name))
+        assert_close(interpreter.run(source, *start(name)[1:]), expected(name))
         depths.append(depth)
     assert sum(depths) > 4 * len(SEEDS)
 
@@ -227,6 +238,7 @@ REFUSALS = [
     ("matmul", "Map('y', 'i', 'lane'); Map('y', 'j', 'lane'); Tma('y', ('y',))", "aligned boxes"),
     ("matmul", "Map('y', 'i', 'grid'); GridStride('y', 4)", "fewer than that"),
     ("halves", "Map('y', 'j', 'lane'); SplitEpilogue('y', 'j')", "only products"),
+    ("softmax", "Rematerialize('y')", "its backward must read it"),
     ("softmax", "Approximate('y')", "no 16-bit tensor"),
 ]
 

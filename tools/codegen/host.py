@@ -12,6 +12,7 @@ from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
 from hotloop.tools.ir.donation import donates
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
+from hotloop.tools.ir.passes import boundary, saved
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
 from hotloop.tools.ir.text import show_expr
 
@@ -66,29 +67,80 @@ def functions(
     steps: list[Step | Merged] = list(program.steps)
     for each in reversed(merged):
         steps[each.places.start : each.places.stop] = [each]
-    last_use = {name: step for step in steps for name in step.reads | step.writes}
     kernels, inputs = _Kernels(program, write), set(program.inputs)
-    ready, kept = set(inputs), inputs.union(program.outputs)
-    lines: list[str | KernelLaunch] = []
-    for step in steps:
-        if isinstance(step, Call):
-            lines += _call(program, replace(step, op="aten.addmm_.default") if donates(program, step) else step, inputs)
-        else:
-            written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
-            lines += [f"{name} = {_allocation(program.buffers[name])}" for name in written if name not in ready]
-            lines += step.lines if isinstance(step, Merged) else [kernels.launch(step)]
-        ready |= step.writes
-        last = (name for name in step.reads | step.writes if last_use[name] is step and name not in kept)
-        if (done := sorted(name for name in last if name in program.stored)) and step is not steps[-1]:
-            lines.append(f"del {', '.join(done)}")
-    run = _function("run", program, device, [*lines, f"return {tuple_of(program.outputs)}"])
-    return (run,) if program.assumes else (results_like(program, device), run)
+
+    def body(part: Sequence[Step | Merged], given: Sequence[str], results: Sequence[str]) -> list[str | KernelLaunch]:
+        last_use = {name: step for step in part for name in step.reads | step.writes}
+        ready, kept = set(given), inputs.union(results)
+        lines: list[str | KernelLaunch] = []
+        for step in part:
+            if isinstance(step, Call):
+                call = replace(step, op="aten.addmm_.default") if donates(program, step) else step
+                lines += _call(program, call, inputs)
+            else:
+                written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
+                lines += [f"{name} = {_allocation(program.buffers[name])}" for name in written if name not in ready]
+                lines += step.lines if isinstance(step, Merged) else [kernels.launch(step)]
+            ready |= step.writes
+            last = (name for name in step.reads | step.writes if last_use[name] is step and name not in kept)
+            if (done := sorted(name for name in last if name in program.stored)) and step is not part[-1]:
+                lines.append(f"del {', '.join(done)}")
+        return lines
+
+    outputs, training = program.outputs, list[HostFunction]()
+    if middle := boundary(program):
+        outputs, gradients = middle.tensors, program.outputs[len(middle.tensors) + len(program.cotangents) :]
+        kept, cut = saved(program), next(place for place, step in enumerate(steps) if step is middle)
+        forward = body(steps[:cut], program.inputs, (*outputs, *kept))
+        backward = body(steps[cut + 1 :], (*kept, *program.cotangents), gradients)
+        training = [*_forward(program, device, forward, outputs, kept), *_backward(program, backward, kept, gradients)]
+        steps = _needed_for(steps[:cut], inputs.union(outputs))
+    run = _function("run", program, device, [*body(steps, program.inputs, outputs), f"return {tuple_of(outputs)}"])
+    return (run,) if program.assumes else (results_like(program, device), run, *training)
+
+
+def _needed_for(steps: Sequence[Step | Merged], tensors: set[str]) -> list[Step | Merged]:
+    found: list[Step | Merged] = []
+    for step in reversed(steps):
+        if not step.writes or not step.writes.isdisjoint(tensors):
+            found.append(step)
+            tensors = tensors | step.reads
+    return found[::-1]
 
 
 def results_like(program: Program, device: str) -> HostFunction:
     """A function that takes what `run` does and only allocates the results, which is all that tracing needs."""
-    blanks = [_allocation(program.buffers[name]) for name in program.outputs]
+    outputs = middle.tensors if (middle := boundary(program)) else program.outputs
+    blanks = [_allocation(program.buffers[name]) for name in outputs]
     return _function("results_like", program, device, [f"return {tuple_of(blanks)}"])
+
+
+def _forward(
+    program: Program, device: str, body: Sequence[str | KernelLaunch], outputs: Sequence[str], kept: Sequence[str]
+) -> list[HostFunction]:
+    """Run-time sizes reach the backward as the shape of an empty tensor, since any other might have to be kept."""
+    sizes = ", ".join(size.name for size in program.sizes)
+    carrier = [f"torch.empty({sizes}, 0, device=device)"] * bool(sizes)
+    end = f"return {tuple_of(outputs)}, {tuple_of([*carrier, *kept])}"
+    made = dict.fromkeys(name for name in (*outputs, *kept) if name not in program.inputs)
+    blanks = [f"{name} = {_allocation(program.buffers[name])}" for name in made]
+    bodies = {"forward_like": blanks, "run_forward": body}
+    return [_function(title, program, device, [*lines, end]) for title, lines in bodies.items()]
+
+
+def _backward(
+    program: Program, body: Sequence[str | KernelLaunch], kept: Sequence[str], gradients: Sequence[str]
+) -> list[HostFunction]:
+    head = [f"{tuple_of(program.cotangents)} = _cotangents", f"device = {program.cotangents[0]}.device"]
+    head += [f"{size.name} = _saved[0].shape[{axis}]" for axis, size in enumerate(program.sizes)]
+    names = ["_", *kept] if program.sizes else kept
+    unpacked = [f"{tuple_of(names)} = _saved", "del _saved"]  # so that each can be freed after its last use
+    blanks = [_allocation(program.buffers[name]) for name in gradients]
+    bodies: dict[str, Sequence[str | KernelLaunch]] = {
+        "backward_like": [f"return {tuple_of(blanks)}"],
+        "run_backward": [*unpacked, *body, f"return {tuple_of(gradients)}"],
+    }
+    return [HostFunction(title, ("_saved", "_cotangents"), (*head, *lines)) for title, lines in bodies.items()]
 
 
 def _function(title: str, program: Program, device: str, body: Sequence[str | KernelLaunch]) -> HostFunction:
@@ -143,3 +195,11 @@ def load(source: str, folder: Path) -> Any:
     assert spec and spec.loader
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
+
+
+def run_all(loaded: Any, inputs: Sequence[Any], cotangents: Sequence[Any] = ()) -> tuple[Any, ...]:
+    """The outputs of the program that `load` imported. Given cotangents, those of its backward pass too."""
+    if not cotangents:
+        return loaded.run(*inputs)
+    outputs, kept = loaded.run_forward(*inputs)
+    return *outputs, *cotangents, *loaded.run_backward(kept, cotangents)

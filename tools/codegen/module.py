@@ -111,4 +111,4 @@ class Module(ABC):
 
     def for_editing(self) -> str:
         """What a model reads: the source without the parts that are added back to a model's code."""
-        return replace(self, host=tuple(each for each in self.host if each.name != "results_like")).source
+        return replace(self, host=tuple(each for each in self.host if not each.name.endswith("_like"))).source

@@ -1,6 +1,7 @@
 """When a library call may write its result over an argument."""
 
 from hotloop.tools.ir.call import Call, Code
+from hotloop.tools.ir.passes import is_saved
 from hotloop.tools.ir.program import Program
 
 AS_MATRIX = "{}.flatten(0, -2)"
@@ -20,4 +21,5 @@ def donates(program: Program, call: Call) -> bool:
     again = call.tensors.count(name) > 1
     users = sorted(program.writers([name]) + program.readers([name]), key=program.position)
     viewed = any(isinstance(step, Call) and not step.allocates for step in users)
-    return users[-1] is call and not (again or viewed or name in program.inputs or name in program.outputs)
+    kept = name in program.inputs or name in program.outputs or is_saved(program, name)
+    return users[-1] is call and not (again or viewed or kept)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.tools.ir import checks
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import COTANGENTS, Call
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Size, Var, all_of, lift, where
 from hotloop.tools.ir.index import inside, value_at
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Stmt
@@ -36,14 +36,16 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 _ACROSS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
 
 
-def interpret(program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def interpret(program: Program, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
     """Runs a program on CPU tensors. Inputs that it writes are changed in place."""
     given = dict(zip(program.inputs, inputs, strict=True))
     sizes = {f"size({size.name})": given[name].shape[axis] for size, (name, axis) in program.sizes.items()}
     memory = {name: _poisoned(buffer, sizes) for name, buffer in program.buffers.items() if buffer.dtype != ANY} | given
     names = {"torch": torch, "device": "cpu", "size": lambda name: sizes[f"size({name})"]}
     for step in program.steps:
-        if isinstance(step, Call):
+        if isinstance(step, Call) and step.op == COTANGENTS:
+            memory |= dict(zip(program.cotangents, cotangents, strict=True))
+        elif isinstance(step, Call):
             result = eval(f"torch.ops.{step.op}({step.show_arguments()})", names | memory)
             for name, value in zip(step.targets, result if step.targets[1:] else [result], strict=True):
                 if name in step.writes:

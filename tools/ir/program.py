@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from hotloop.tools.ir.call import ASSUMPTION, Call
+from hotloop.tools.ir.call import ASSUMPTION, COTANGENTS, Call
 from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Size, Var, op, product, substitute, variables
 from hotloop.tools.ir.index import inside, is_digit, largest, offset, simplify, value_at
 from hotloop.tools.ir.steps import Overlay, Steps
@@ -387,6 +387,12 @@ class Program:
         found = {size: (name, axis) for name, shape in shapes for axis, size in enumerate(shape)}
         return {size: found[size] for size in sorted(found, key=repr) if isinstance(size, Size)}
 
+    @cached_property
+    def cotangents(self) -> tuple[str, ...]:
+        """None, unless the program has a backward pass."""
+        calls = (step for step in self.steps if isinstance(step, Call) and step.op == COTANGENTS)
+        return tuple(name for call in calls for name in call.targets if name != "_")
+
     @property
     def assumes(self) -> bool:
         return any(isinstance(step, Call) and step.op == ASSUMPTION for step in self.steps)
@@ -424,7 +430,7 @@ class Program:
 
     def _with(self, steps: Steps, buffers: Mapping[str, Buffer | None]) -> Program:
         program = object.__new__(Program)  # what is cached follows from the inputs and outputs, so it holds
-        _ = self._ends, self.sizes
+        _ = self._ends, self.sizes, self.cotangents
         vars(program).update(vars(self), steps=steps, buffers=self.buffers.updated(buffers))
         return program
 

@@ -9,7 +9,7 @@ from hotloop.tools.ir.expr import Expr, Index, all_of, op, where
 from hotloop.tools.ir.index import digits, largest
 from hotloop.tools.ir.program import FLOATS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
-from hotloop.tools.lower.reductions import exponentials, spatial
+from hotloop.tools.lower.reductions import safe_softmax, spatial
 
 LIBRARY = ("mm", "bmm", "addmm", "linear", "convolution", "scaled_dot_product_attention")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # always calls: cuDNN and oneDNN run all the steps in one
@@ -81,13 +81,7 @@ def _attention(
         entry = mask.broadcast(index)
         return where(entry, scaled, -math.inf) if mask.dtype == "bool" else scaled + entry
 
-    scores, top, total = exponentials(b, Value("f32", shape, score), -1)
-
-    def weight(index: Index) -> Expr:
-        share = op("exp", scores.at(index) - top.broadcast(index)) * (1.0 / total.broadcast(index))
-        return where(op("eq", top.broadcast(index), -math.inf), 0.0, share)  # torch gives 0 for a fully masked row
-
-    weights = b.store(Value(b.dtype, shape, weight), f"{b.name}_weights")
+    weights = b.store(safe_softmax(b, Value("f32", shape, score), -1), f"{b.name}_weights")
     return b.result(_product(b, b.shape, shape[-1], lambda i, n: weights.at((*i[:-1], n)) * row(v, i, n, i[-1])).at)
 
 

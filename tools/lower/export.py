@@ -23,7 +23,7 @@ from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
-from hotloop.tools.lower import flex
+from hotloop.tools.lower import flex, joint
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 
 
@@ -69,6 +69,7 @@ class Exported:
     dims: tuple[Dim, ...] = ()  # those that vary
     leaves: tuple[int | None, ...] = ()  # for each leaf of the result, the output that it is, if it is one
     strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # by output, where the trace is not eager's
+    backward: Backward | None = None  # with one, the cotangents and gradients follow the graph's outputs
 
     def with_strides(self, eager: Sequence[tuple[int, ...]]) -> "Exported":
         """Given those of each leaf. A fake tensor's strides are torch's guess, and a library may choose others."""
@@ -79,38 +80,55 @@ class Exported:
         return replace(self, strides=other) if other else self
 
 
-def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims: Sequence[Dim] = ()) -> Exported:
-    """Decomposes all ops but those named in `keep`."""
+def export(
+    module: nn.Module,
+    inputs: Sequence[Any],
+    keep: frozenset[str],
+    dims: Sequence[Dim] = (),
+    gradients: Sequence[int | str] = (),
+    autocast: tuple[str, torch.dtype] | None = None,
+) -> Exported:
+    """Decomposes all ops but those named in `keep`. `gradients` are keys of arguments, and `autocast` has a device."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
     state = named_state(module) | loose_tensors(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
     described: list[Any] = []
 
+    def forward(*flat: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(tensors, flat, strict=True))
+        args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
+        named = {name: given[Argument("state", name)] for name in state}
+        layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
+        with (
+            _NoGpuAutocast() if real is None else nullcontext(),
+            torch.autocast(*autocast) if autocast else nullcontext(),
+        ):
+            result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
+        for argument, tensor in given.items():
+            if layout_of(tensor) != layouts[argument]:
+                raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
+            if named.get(str(argument.key), tensor) is not tensor:
+                raise Untraceable(f"forward assigns to {argument.key}; update it in place, as copy_ does")
+        code, outputs, places = _describe(result, given)
+        described.append((code, places))
+        return tuple(outputs)
+
     class Functional(nn.Module):
         def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
-            given = dict(zip(tensors, flat, strict=True))
-            args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
-            named = {name: given[Argument("state", name)] for name in state}
-            layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
-            with _NoGpuAutocast() if real is None else nullcontext():
-                result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
-            for argument, tensor in given.items():
-                if layout_of(tensor) != layouts[argument]:
-                    raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
-                if named.get(str(argument.key), tensor) is not tensor:
-                    raise Untraceable(f"forward assigns to {argument.key}; update it in place, as copy_ does")
-            code, outputs, places = _describe(result, given)
-            described.append((code, places))
-            return tuple(outputs)
+            return tuple(both.graph(*flat)) if both else forward(*flat)
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
     varying = {Argument("input", place): symbols for place, symbols in dynamic_shapes(dims).items()}
     shapes = (tuple(map(varying.get, tensors)),) if varying else None
     real = None if any(x.is_meta for x in tensors.values()) else tuple(tensors.values())
+    dims = tuple(dim for dim in dims if dim.low < dim.high)
+    wanted = [place for place, argument in enumerate(tensors) if argument.key in gradients]
+    sized = [{axis: dim for dim in dims for at, axis in dim.axes if at == argument.key} for argument in tensors]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            both = joint.record(forward, fakes, wanted, sized) if gradients else None
             program = tracing.export(Functional(), fakes, shapes, real)
             program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
             with unfused(flex.attention):
@@ -130,7 +148,9 @@ def export(module: nn.Module, inputs: Sequence[Any], keep: frozenset[str], dims:
         kind = NeedsTensors if has_meta_table else Untraceable
         raise kind(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
     returns, places = described[-1]
-    return Exported(program, tuple(tensors), returns, tuple(dim for dim in dims if dim.low < dim.high), places)
+    arguments = tuple(tensors)
+    backward = Backward(both.outputs, {arguments[key]: at for key, at in both.gradients.items()}) if both else None
+    return Exported(program, arguments, returns, dims, places, backward=backward)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.tasks.flex import Results, on_every_score
+from hotloop.tools.lower.layouts import hint
 
 
 def attention(
@@ -31,10 +32,12 @@ def attention(
     weights = torch.where(top == -math.inf, 0.0, (scores - top).exp() * total.reciprocal())
     output = weights.to(query.dtype) @ value.to(query.dtype)
     log_sum_exp = torch.where(top == -math.inf, top, top + total.log())
-    return _laid_out_as(query, output), log_sum_exp.squeeze(-1) / math.log(2), top.squeeze(-1) / math.log(2)
+    return laid_out_as(query, output), log_sum_exp.squeeze(-1) / math.log(2), top.squeeze(-1) / math.log(2)
 
 
-def _laid_out_as(query: Tensor, output: Tensor) -> Tensor:
+def laid_out_as(query: Tensor, output: Tensor) -> Tensor:
     """The code may go on to view it in a way that only eager's strides allow."""
-    order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
+    if query.dim() != 4 or output.dim() != 4:
+        return output
+    order = [*sorted(range(3), key=lambda axis: -hint(query.stride()[axis])), 3]
     return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])

@@ -1,8 +1,8 @@
 """Walks an exported graph and lowers each op by its rule. An op without one stays a call to PyTorch."""
 
-import math
 import operator
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,18 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tasks.capture.tracing import OTHER_PATH
-from hotloop.tools.ir.call import Call, Code
+from hotloop.tools.ir.call import COTANGENTS, Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
-from hotloop.tools.ir.program import Buffer, Nest, Program, Step
+from hotloop.tools.ir.passes import saved
+from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
+from hotloop.tools.lower import gradients  # noqa: F401 (its rules register themselves)
 from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
+from hotloop.tools.lower.exact import exact_nodes
 from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable
 from hotloop.tools.lower.layouts import hint, is_dense
 from hotloop.tools.lower.sizes import float_of, size_of
@@ -34,7 +37,6 @@ MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call mak
 MAX_CHOICES = 8  # writes to parts of a tensor that are one expression; later ones are done in place
 _PART_WRITES = (torch.ops.aten.slice_scatter.default, torch.ops.aten.select_scatter.default)
 MAX_EXPRESSION = 48  # operations; a longer elementwise chain gets a statement of its own, and is fused again later
-_STEP_OPS = "floor ceil round trunc frac sign sgn heaviside fmod remainder floor_divide frexp sort topk view.dtype"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ def _strided(buffer: Buffer, strides: tuple[Any, ...]) -> Buffer:
     return replace(buffer, strides=strides)
 
 
+def _stem(argument: Argument) -> str:
+    stem = f"x{argument.key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(argument.key), flags=re.A)
+    return stem if stem[0].isalpha() else f"p{stem}"
+
+
 class _Lowering:
     def __init__(self, exported: Exported, library: bool) -> None:
         self.exported, self.library = exported, library
@@ -69,12 +76,15 @@ class _Lowering:
         self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
-        self.exact = _exact_nodes(exported.program.graph)
+        self.exact = exact_nodes(exported.program.graph)
         self.mutated = set(exported.program.graph_signature.user_inputs_to_mutate.values())
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
         self.inputs: dict[str, Argument] = {}
         self.fallback_ops: list[tuple[str, Step]] = []  # each with its call, which no result may turn out to need
         self.library_ops: list[str] = []
+        names = set(exported.program.graph_signature.user_inputs)
+        examples = [node.meta["val"] for node in exported.program.graph.nodes if node.name in names]
+        self.examples = dict(zip(exported.arguments, examples, strict=True))
 
     def run(self) -> Lowered:
         graph, signature = self.exported.program.graph, self.exported.program.graph_signature
@@ -95,16 +105,14 @@ class _Lowering:
         flags = any(self.b.buffers[name].dtype == "bool" for name, _ in changed)
         if flags and any(node.args[1] == torch.bool for node in as_bits):  # no copy keeps a bool that holds 2
             raise Untraceable("forward writes to a bool tensor through a view of another dtype")
-        for node in graph.nodes:
-            if node.op == "call_function":
-                self.values[node] = self._node(node)
-
-        outputs: list[str] = []
-        for node in (node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT):
-            outputs.append(self._output(node, outputs))
-        self._overwrite([(name, self.values[node]) for name, node in changed if 0 not in self.b.buffers[name].shape])
+        returned = [node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+        outputs = self._passes(
+            returned, [(name, node) for name, node in changed if 0 not in self.b.buffers[name].shape]
+        )
 
         program = Program(self.b.buffers, tuple(self.inputs), tuple(outputs), tuple(self.b.steps)).pruned()
+        if any(program.buffers[name].dtype == ANY for name in saved(program)):
+            raise Untraceable("the backward pass needs a number or a size that the forward takes from data")
         touched = frozenset().union(*(step.reads | step.writes for step in program.steps))
         touched |= {name for name, _ in program.sizes.values()}
         program = replace(program, inputs=tuple(name for name in self.inputs if name in touched)).pruned()
@@ -113,13 +121,54 @@ class _Lowering:
         fallback_ops = (name for name, call in self.fallback_ops if id(call) in kept)
         return Lowered(program, used, tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
 
+    def _passes(self, returned: list[Node], changed: list[tuple[str, Node]]) -> list[str]:
+        """Lowers every op, and gives the program's outputs."""
+        backward = self.exported.backward
+        nodes = [node for node in self.exported.program.graph.nodes if node.op == "call_function"]
+        middle = next((place for place, node in enumerate(nodes) if str(node.target) == COTANGENTS), len(nodes))
+        for node, value in self.values.items() if backward else ():
+            if value and value.buffer in self.calls.overwritten:  # the backward may need it as it was
+                self.values[node] = self._apart(value, f"old_{value.buffer}")
+        for node in nodes[:middle]:
+            self.values[node] = self._node(node)
+            if backward and getattr(self.values[node], "buffer", None) in self.calls.views:
+                self.values[node] = self._apart(self.values[node], stem_of(node))  # saved tensors share no memory
+        outputs: list[str] = []
+        for node in returned[: len(nodes[middle].args[0])] if backward else returned:
+            outputs.append(self._output(node, outputs))
+        self._overwrite([(name, self.values[node]) for name, node in changed])
+        if not backward:
+            return outputs
+
+        cotangents = {at: self.b.declare("cotangent", self.b.buffers[outputs[at]]) for at in backward.outputs}
+        targets = tuple(cotangents.get(at, "_") for at in range(len(outputs)))
+        self.b.steps.append(Call(targets, COTANGENTS, (tuple(outputs),)))
+        self.values[nodes[middle]] = [*map(self.b.read, cotangents.values())]
+        taken = set(self.b.buffers)
+        for node in nodes[middle + 1 :]:
+            self.values[node] = self._node(node)
+        owners = {len(outputs) + at: argument for argument, at in reversed([*backward.gradients.items()])}
+        outputs += cotangents.values()
+        for node in returned[len(outputs) :]:
+            outputs.append(self._gradient(node, owners[len(outputs)], taken))
+            taken.add(outputs[-1])
+        return outputs
+
+    def _apart(self, value: Value, stem: str) -> Value:
+        return self.b.read(self.calls.copy(value, stem, Buffer.dense(value.dtype, value.shape)))
+
+    def _gradient(self, node: Node, argument: Argument, taken: Container[str]) -> str:
+        """With its argument's strides, or autograd would copy it into `.grad`."""
+        value, example = self.values[node], self.examples[argument]
+        if isinstance(value, Opaque):
+            raise Untraceable(f"the gradient of {argument.kind} {argument.key} is no dense tensor")
+        buffer = self._buffer(example) if is_dense(example) else Buffer.dense(value.dtype, value.shape)
+        return self._in_new_memory(value, f"grad_{_stem(argument)}", buffer, taken)
+
     def _name_sizes(self) -> None:
-        names = set(self.exported.program.graph_signature.user_inputs)
-        nodes = [node for node in self.exported.program.graph.nodes if node.name in names]
-        examples = {argument: node.meta["val"] for argument, node in zip(self.exported.arguments, nodes, strict=True)}
         for dim in self.exported.dims:
             for place, axis in dim.axes:
-                self.symbols[examples[Argument("input", place)].shape[axis].node.expr] = Size(dim.name, dim.high)
+                self.symbols[self.examples[Argument("input", place)].shape[axis].node.expr] = Size(dim.name, dim.high)
 
     def _buffer(self, example: Any) -> Buffer:
         if not isinstance(example, Tensor) or example.layout != torch.strided:
@@ -139,9 +188,7 @@ class _Lowering:
         buffer = self._buffer(node.meta["val"])
         if buffer.varying and not is_dense(node.meta["val"]):
             raise Untraceable("an input with a varying size must be dense: no gaps, and no element seen twice")
-        key = argument.key
-        stem = f"x{key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(key), flags=re.A)
-        name = self.b.declare(stem if stem[0].isalpha() else f"p{stem}", buffer)
+        name = self.b.declare(_stem(argument), buffer)
         self.inputs[name] = argument
         return self.b.read(name)
 
@@ -310,10 +357,13 @@ class _Lowering:
             buffer = _strided(buffer, strides)
         if isinstance(value, Opaque):
             return str(self.calls.emit("y", buffer, "aten.clone.default", value.code).buffer)
+        return self._in_new_memory(value, "y", buffer, earlier)
+
+    def _in_new_memory(self, value: Value, stem: str, buffer: Buffer, taken: Container[str]) -> str:
         name = value.buffer
-        if name and name not in (*self.inputs, *self.calls.views, *earlier) and self.b.buffers[name] == buffer:
-            return str(name)
-        return self.calls.copy(value, "y", buffer)
+        if not name or name in self.inputs or name in self.calls.views or name in taken:
+            return self.calls.copy(value, stem, buffer)
+        return name if self.b.buffers[name] == buffer else self.calls.copy(value, stem, buffer)
 
     def _overwrite(self, changes: list[tuple[str, Value]]) -> None:
         """New contents are all computed before any argument is overwritten."""
@@ -340,46 +390,3 @@ def _widened_operands(node: Node) -> str | None:
         return None
     left, right = map(before, node.args)
     return DTYPES[left] if left == right and left in (torch.float16, torch.bfloat16) else None
-
-
-def _exact_nodes(graph: Graph) -> set[Node]:
-    """The values that decide something discrete: a comparison, an integer, an order, a floor.
-
-    Elsewhere a kernel may be more accurate than eager. Here the last bit shows, so each op rounds as it does in eager.
-    They reach back to the last contraction, whose sum no kernel takes in eager's order.
-    """
-    found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        name = getattr(node.target, "__name__", "")
-        if _is_step(node, name) or (node in found and name.partition(".")[0] not in LIBRARY):
-            found.update(source for source in node.all_input_nodes if not _is_discrete(source.meta.get("val")))
-    return found
-
-
-def _is_step(node: Node, name: str) -> bool:
-    example = node.meta.get("val")
-    if node.target is operator.getitem or _checks_softmax(node, name):
-        return False
-    if isinstance(example, tuple | list):
-        return any(_is_discrete(user.meta.get("val")) and user.users for user in node.users)
-    stepped = not {name, name.partition(".")[0]}.isdisjoint(_STEP_OPS.split()) or bool(node.kwargs.get("rounding_mode"))
-    return stepped or (_is_discrete(example) and "_like" not in name)
-
-
-def _checks_softmax(node: Node, name: str) -> bool:
-    """Whether it asks if a softmax or a row's top score is finite. Short of float16's overflow, no rounding decides."""
-    if not (name == "isnan.default" or (name == "eq.Scalar" and node.args[1] in (math.inf, -math.inf))):
-        return False
-    source = node.all_input_nodes[0]
-    if source.target is torch.ops.aten._to_copy.default:
-        source = source.all_input_nodes[0]
-    return (
-        source.target in (torch.ops.aten.softmax.int, torch.ops.aten.amax.default)
-        and source.meta["val"].dtype != torch.float16
-    )
-
-
-def _is_discrete(example: Any) -> bool:
-    return isinstance(example, Tensor) and (
-        example.element_size() == 1 or not (example.is_floating_point() or example.is_complex())
-    )

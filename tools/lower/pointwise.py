@@ -40,7 +40,7 @@ def _held(operand: Operand, dtype: str) -> Value:
     return Value(dtype, (), lambda _: element)
 
 
-def _elementwise(formula: Callable[..., Expr], operands: int, b: Builder, *args: Any) -> Value:
+def elementwise(formula: Callable[..., Expr], operands: int, b: Builder, *args: Any) -> Value:
     """The first arguments are tensors or numbers, brought to the result's type; the rest are the formula's options."""
     if b.dtype == "bool":
         raise Unsupported
@@ -99,7 +99,7 @@ def _by_formula(name: str, b: Builder, *args: Any) -> Value:
     if b.dtype == "bool" and name in _ON_BOOLS and all(alpha == 1 for alpha in args[2:]):
         return _logical(_ON_BOOLS[name], b, *args[:2])
     count, formula = _FORMULAS[name]
-    return _elementwise(formula, count, b, *args)
+    return elementwise(formula, count, b, *args)
 
 
 RULES.update({name: partial(_by_formula, name) for name in _FORMULAS})
@@ -108,23 +108,23 @@ RULES.update({name: partial(_by_formula, name) for name in _FORMULAS})
 @rule("clamp", "hardtanh")
 def _clamped(b: Builder, x: Value, *ends: Operand | None) -> Value:
     """A bound is one of the results, so it is rounded as they are."""
-    return _elementwise(_clamp, 3, b, x, *(None if end is None else _held(end, b.dtype) for end in ends))
+    return elementwise(_clamp, 3, b, x, *(None if end is None else _held(end, b.dtype) for end in ends))
 
 
 @rule("log10")
 def _log10(b: Builder, x: Value) -> Value:
     if b.exact:  # this is an ulp off at some powers of ten
         raise Unsupported
-    return _elementwise(lambda element: op("log", element) / math.log(10), 1, b, x)
+    return elementwise(lambda element: op("log", element) / math.log(10), 1, b, x)
 
 
 @rule("relu")
 def _relu(b: Builder, x: Value) -> Value:
-    return _elementwise(partial(op, "max"), 2, b, x, 0)
+    return elementwise(partial(op, "max"), 2, b, x, 0)
 
 
 def _rounded(name: str, b: Builder, x: Value) -> Value:
-    return _elementwise(partial(op, name), 1, b, x) if x.dtype in FLOATS else x
+    return elementwise(partial(op, name), 1, b, x) if x.dtype in FLOATS else x
 
 
 def power(x: Expr, exponent: float) -> Expr:
@@ -139,7 +139,7 @@ def power(x: Expr, exponent: float) -> Expr:
 
 @rule("pow.Tensor_Scalar")
 def _pow(b: Builder, x: Value, exponent: float) -> Value:
-    return _elementwise(power, 1, b, x, exponent)
+    return elementwise(power, 1, b, x, exponent)
 
 
 @rule("exp2")
@@ -149,7 +149,7 @@ def _exp2(b: Builder, x: Value) -> Value:
         tiny = op("lt", exponent, -126.0)
         return op("exp2", exponent + where(tiny, 64.0, 0.0)) * where(tiny, 2.0**-64, 1.0)
 
-    return _elementwise(keeping_subnormals if b.exact else partial(op, "exp2"), 1, b, x)
+    return elementwise(keeping_subnormals if b.exact else partial(op, "exp2"), 1, b, x)
 
 
 @rule("pow.Scalar", "pow.Tensor_Tensor")
@@ -178,7 +178,7 @@ def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
         odd = op("ne", op("floor", y * 0.5), y * 0.5)
         return where(op("eq", y, 0.0), 1.0, where(op("lt", x, 0.0) & odd, -size, size))
 
-    return _elementwise(formula, 4, b, x, exponent, high, low)
+    return elementwise(formula, 4, b, x, exponent, high, low)
 
 
 def _logarithm(b: Builder, x: Value) -> tuple[Operand, Operand]:
@@ -211,7 +211,7 @@ def _divide_integers(formula: Callable[[Expr, int], Expr], b: Builder, x: Operan
     divisor = _number(b, y)
     if b.dtype in FLOATS or type(divisor) is not int or not 0 < divisor < 2**30:
         raise Unsupported
-    return _elementwise(formula, 1, b, _held(x, b.dtype), divisor)
+    return elementwise(formula, 1, b, _held(x, b.dtype), divisor)
 
 
 @rule("div.Tensor_mode", "div.Scalar_mode")
@@ -229,7 +229,7 @@ RULES["fmod"] = partial(_divide_integers, lambda x, divisor: x - _truncated(x, d
 def _sign(b: Builder, x: Value) -> Value:
     """It is 0 for NaN."""
     low, zero, high = (constant(number, b.dtype) for number in (-1, 0, 1))
-    return _elementwise(lambda a: where(op("gt", a, zero), high, where(op("lt", a, zero), low, zero)), 1, b, x)
+    return elementwise(lambda a: where(op("gt", a, zero), high, where(op("lt", a, zero), low, zero)), 1, b, x)
 
 
 def _compare(name: str, b: Builder, x: Value, y: Operand) -> Value:

@@ -21,7 +21,7 @@ def _join(dims: Sequence[int], outer: Index, inner: Index) -> Index:
     return tuple(inner[dims.index(dim)] if dim in dims else position for dim, position in enumerate(outer))
 
 
-def _over(b: Builder, reducer: str, x: Value, dims: Dims, element: Element | None = None, stem: str = "") -> Value:
+def over(b: Builder, reducer: str, x: Value, dims: Dims, element: Element | None = None, stem: str = "") -> Value:
     """Reduces x, or a function of its index, and keeps the reduced dimensions with size 1."""
     if x.dtype == "bool":
         raise Unsupported
@@ -32,7 +32,7 @@ def _over(b: Builder, reducer: str, x: Value, dims: Dims, element: Element | Non
     return b.reduce(reducer, kept, sizes, lambda outer, inner: term(_join(chosen, outer, inner)), stem, dtype)
 
 
-def _count(x: Value, dims: Dims) -> Any:
+def count_of(x: Value, dims: Dims) -> Any:
     """A float, or an expression for one."""
     count = product(x.shape[dim] for dim in x.dims(dims))
     return op("float", count) if isinstance(count, Expr) else float(count)
@@ -47,7 +47,7 @@ def _finish(b: Builder, kept: Value, element: Element | None = None) -> Value:
 
 
 def _plain(reducer: str, b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
-    return _finish(b, _over(b, reducer, x.cast(b.dtype), dims))
+    return _finish(b, over(b, reducer, x.cast(b.dtype), dims))
 
 
 def _extreme(reducer: str, b: Builder, x: Value, dims: Dims, *_: Any) -> tuple[Value, Value]:
@@ -82,13 +82,13 @@ for _reducer in ("max", "min"):
 
 @rule("any.dim", "any.dims", "any.default")
 def _any(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
-    return reshape(_over(b, "max", x.to("bool").to("i64"), dims).to(b.dtype), b.shape)
+    return reshape(over(b, "max", x.to("bool").to("i64"), dims).to(b.dtype), b.shape)
 
 
 @rule("mean.dim")
 def _mean(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
-    total = _over(b, "sum", x.cast(b.dtype), dims)
-    return _finish(b, total, lambda index: total.at(index) / _count(x, dims))
+    total = over(b, "sum", x.cast(b.dtype), dims)
+    return _finish(b, total, lambda index: total.at(index) / count_of(x, dims))
 
 
 @rule("mean.default")
@@ -101,9 +101,9 @@ def _norm(b: Builder, x: Value, order: float, dims: Dims, *_: Any) -> Value:
     if order not in (1, 2, math.inf):
         raise Unsupported
     if order == 2:
-        squares = _over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
+        squares = over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
         return _finish(b, squares, lambda index: op("sqrt", squares.at(index)))
-    return _finish(b, _over(b, "sum" if order == 1 else "max", x, dims, lambda index: op("abs", x.at(index))))
+    return _finish(b, over(b, "sum" if order == 1 else "max", x, dims, lambda index: op("abs", x.at(index))))
 
 
 def _scan(reducer: str, b: Builder, x: Value, dim: int, *_: Any) -> Value:
@@ -124,14 +124,26 @@ RULES.update(cumsum=partial(_scan, "sum"), cumprod=partial(_scan, "prod"))
 def exponentials(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value, Value]:
     """x, its maximum, and the sum of exp(x - maximum)."""
     x = b.shared(x.to("f32") if x.dtype not in FLOATS else x)
-    top = _over(b, "max", x, dims)
-    return x, top, _over(b, "sum", x, dims, lambda index: op("exp", x.at(index) - top.broadcast(index)))
+    top = over(b, "max", x, dims)
+    return x, top, over(b, "sum", x, dims, lambda index: op("exp", x.at(index) - top.broadcast(index)))
 
 
 @rule("softmax", "_softmax")
 def _softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
     x, top, total = exponentials(b, x.cast(b.dtype), dim)
     return b.result(lambda index: op("exp", x.at(index) - top.broadcast(index)) * (1.0 / total.broadcast(index)))
+
+
+@rule("_safe_softmax")
+def safe_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
+    """As attention's, which gives 0 for a fully masked row."""
+    x, top, total = exponentials(b, x, dim)
+
+    def weight(index: Index) -> Expr:
+        share = op("exp", x.at(index) - top.broadcast(index)) * (1.0 / total.broadcast(index))
+        return where(op("eq", top.broadcast(index), -math.inf), 0.0, share)
+
+    return Value(b.dtype, x.shape, weight)
 
 
 @rule("log_softmax", "_log_softmax")
@@ -142,7 +154,7 @@ def _log_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
 
 @rule("logsumexp")
 def _logsumexp(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
-    if _count(x, dims) == 1:
+    if count_of(x, dims) == 1:
         return _finish(b, x.to(b.dtype))
     _x, top, total = exponentials(b, x, dims)
 
@@ -160,9 +172,9 @@ def _moments(b: Builder, x: Value, dims: Dims, correction: float = 0.0) -> tuple
 
 
 def _spread(b: Builder, x: Value, dims: Dims, correction: float) -> tuple[Value, Value]:
-    count, total = _count(x, dims), _over(b, "sum", x, dims)
+    count, total = count_of(x, dims), over(b, "sum", x, dims)
     center = Value("f32", total.shape, lambda index: total.at(index) / count)
-    spread = _over(b, "sum", x, dims, lambda index: power(x.at(index) - center.broadcast(index), 2), "spread")
+    spread = over(b, "sum", x, dims, lambda index: power(x.at(index) - center.broadcast(index), 2), "spread")
     return center, Value("f32", total.shape, lambda index: spread.at(index) / _at_least(count - correction, 0.0))
 
 
@@ -181,7 +193,7 @@ def _var(b: Builder, *args: Any) -> Value:
 def _std_mean(b: Builder, x: Value, dims: Dims, correction: float | None, *_: Any) -> tuple[Value, Value]:
     """In units of the largest value, since squares leave float32's range long before their root does."""
     x = b.shared(x)
-    peak = _over(b, "max", x, dims, lambda index: op("abs", x.at(index)))
+    peak = over(b, "max", x, dims, lambda index: op("abs", x.at(index)))
 
     def unit(index: Index) -> Expr:
         return op("min", op("max", op("binade", peak.broadcast(index)), 2.0**-126), 2.0**126)
@@ -197,10 +209,18 @@ def _std(b: Builder, *args: Any) -> Value:
     return _std_mean(b, *args)[0]
 
 
-def _normalized(x: Value, center: Value, variance: Value, eps: float) -> Value:
-    return Value(
-        x.dtype, x.shape, lambda i: (x.at(i) - center.broadcast(i)) * op("rsqrt", variance.broadcast(i) + float(eps))
-    )
+def inverse_deviation(variance: Value, eps: float) -> Value:
+    return Value("f32", variance.shape, lambda index: op("rsqrt", variance.at(index) + float(eps)))
+
+
+def normalized(x: Value, center: Value, scale: Value) -> Value:
+    return Value(x.dtype, x.shape, lambda index: (x.at(index) - center.broadcast(index)) * scale.broadcast(index))
+
+
+def _norm_over(b: Builder, x: Value, dims: Dims, eps: float) -> tuple[Value, Value, Value]:
+    """The normalised x, then what a backward pass saves: its mean, and the inverse of its deviation."""
+    x, center, variance = _moments(b, x, dims)
+    return normalized(x, center, scale := inverse_deviation(variance, eps)), center, scale
 
 
 def _affine(b: Builder, x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -211,57 +231,72 @@ def _affine(b: Builder, x: Value, weight: Value | None, bias: Value | None) -> V
     return b.result(element)
 
 
-def _by_channel(vector: Value, x: Value) -> Value:
+def by_channel(vector: Value, x: Value) -> Value:
     return reshape(vector, (1, x.shape[1], *[1] * (x.rank - 2)))
 
 
 def _channel_affine(b: Builder, x: Value, weight: Value | None, bias: Value | None) -> Value:
-    return _affine(b, x, weight and _by_channel(weight, x), bias and _by_channel(bias, x))
+    return _affine(b, x, weight and by_channel(weight, x), bias and by_channel(bias, x))
 
 
-@rule("layer_norm")
-def _layer_norm(b: Builder, x: Value, shape: Sequence[int], weight: Value, bias: Value, eps: float, *_: Any) -> Value:
-    return _affine(b, _normalized(*_moments(b, x, range(-len(shape), 0)), eps), weight, bias)
+@rule("native_layer_norm")
+def _layer_norm(b: Builder, x: Value, shape: Sizes, weight: Value, bias: Value, eps: float) -> tuple[Value, ...]:
+    normal, *statistics = _norm_over(b, x, range(-len(shape), 0), eps)
+    return _affine(b, normal, weight, bias), *statistics
+
+
+RULES["layer_norm"] = lambda *args: _layer_norm(*args[:6])[0]
 
 
 @rule("rms_norm")
 def _rms_norm(b: Builder, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Value:
     x, dims = b.shared(x), range(-len(shape), 0)
-    squares = _over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
+    squares = over(b, "sum", x, dims, lambda index: power(x.at(index), 2))
     floor = _RMS_EPSILON if eps is None else float(eps)
-    scale = Value("f32", squares.shape, lambda index: op("rsqrt", squares.at(index) / _count(x, dims) + floor))
+    scale = Value("f32", squares.shape, lambda index: op("rsqrt", squares.at(index) / count_of(x, dims) + floor))
     return _affine(b, b.result(lambda index: x.at(index) * scale.broadcast(index)), weight, None)
 
 
-@rule("group_norm")
-def _group_norm(b: Builder, x: Value, groups: int, weight: Value, bias: Value, eps: float, *_: Any) -> Value:
-    grouped = reshape(b.shared(x), (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    normalized = _normalized(*_moments(b, grouped, range(2, grouped.rank)), eps)
-    return _channel_affine(b, reshape(normalized, x.shape), weight, bias)
+def in_groups(x: Value, groups: int) -> Value:
+    return reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+
+
+@rule("native_group_norm")
+def _group_norm(b: Builder, x: Value, weight: Value, bias: Value, *rest: Any) -> tuple[Value, ...]:
+    *_, groups, eps = rest
+    normal, *statistics = _norm_over(b, in_groups(b.shared(x), groups), range(2, x.rank + 1), eps)
+    y = _channel_affine(b, reshape(normal, x.shape), weight, bias)
+    return y, *(reshape(each, (x.shape[0], groups)) for each in statistics)
+
+
+RULES["group_norm"] = lambda b, x, groups, weight, bias, eps, *_: _group_norm(b, x, weight, bias, groups, eps)[0]
 
 
 @rule("_native_batch_norm_legit_no_training")
 def _frozen_batch_norm(
     b: Builder, x: Value, weight: Value, bias: Value, center: Value, variance: Value, _momentum: float, eps: float
 ) -> tuple[Value]:
-    return (_channel_affine(b, _normalized(x, _by_channel(center, x), _by_channel(variance, x), eps), weight, bias),)
+    normal = normalized(x, by_channel(center, x), inverse_deviation(by_channel(variance, x), eps))
+    return (_channel_affine(b, normal, weight, bias),)
 
 
 @rule("_native_batch_norm_legit.no_stats", "_native_batch_norm_legit_functional")
-def _batch_norm(b: Builder, x: Value, weight: Value, bias: Value, *rest: Any) -> tuple[Value | None, ...]:
+def _batch_norm(b: Builder, x: Value, weight: Value, bias: Value, *rest: Any) -> tuple[Value, ...]:
     *running, training, momentum, eps = rest
     if not training:
         raise Unsupported
     dims = [0, *range(2, x.rank)]
     x, center, variance = _moments(b, x, dims)
-    count = _count(x, dims)
+    count = count_of(x, dims)
 
     def blended(old: Value, new: Value, scale: float) -> Value:
         flat = reshape(new, old.shape)
         return Value(old.dtype, old.shape, lambda i: old.at(i) * (1.0 - momentum) + flat.at(i) * (momentum * scale))
 
     updates = map(blended, running, (center, variance), (1.0, count / _at_least(count - 1.0, 1.0)))
-    return _channel_affine(b, _normalized(x, center, variance, eps), weight, bias), None, None, *updates
+    statistics = center, inverse_deviation(variance, eps)
+    y = _channel_affine(b, normalized(x, *statistics), weight, bias)
+    return y, *(reshape(each, x.shape[1:2]) for each in statistics), *updates
 
 
 def spatial(setting: int | Sizes, rank: int) -> list[int]:

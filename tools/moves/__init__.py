@@ -15,6 +15,7 @@ from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, 
 from hotloop.tools.moves.masks import Predicate
 from hotloop.tools.moves.persist import Persist
 from hotloop.tools.moves.reduction import Online, SplitReduction
+from hotloop.tools.moves.saving import Rematerialize
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling
 from hotloop.tools.moves.tile_lists import ListTiles
@@ -53,6 +54,7 @@ __all__ = [
     "Pick",
     "Predicate",
     "Recompute",
+    "Rematerialize",
     "Reverse",
     "ShareLoads",
     "Skip",

@@ -7,6 +7,7 @@ from functools import partial
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, all_of, op, rewrite, substitute, where
 from hotloop.tools.ir.index import inside, is_index, simplify
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Step, Stmt, fresh
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
@@ -50,6 +51,8 @@ class Fuse(Move):
 
 def joined(program: Program, first: Nest, second: Nest, both: Nest) -> Program:
     """With one nest for two, in the place of whichever the other can move to."""
+    if in_backward(program, first) != in_backward(program, second):
+        raise Illegal(f"{first.stmts[0].name} is in the forward pass; rematerialize it for {second.stmts[0].name}")
     between = program.position(first) + 1, program.position(second)
     if _independent(program, second, *between) and not program.writers([ASSERTION], *between):
         return program.swap(second).swap(first, both)
@@ -130,6 +133,18 @@ def _inlined(source: Stmt, buffer: Buffer, reader: Nest, expr: Expr) -> Expr:
     return rewrite(expr, computed)
 
 
+def made_again(program: Program, tensor: str, reader: Step) -> tuple[Program, str]:
+    """With a copy of the statements that make a tensor just before the reader, and the name of the tensor's copy."""
+    source, _ = program.find(tensor)
+    copy = source.making([tensor])
+    overwritten = program.writers(copy.reads - copy.writes, program.position(source), program.position(reader))
+    if overwritten or not copy.writes.isdisjoint(program.inputs):
+        raise Illegal(f"what {tensor} is made from is overwritten before it is read")
+    names = {name: fresh(f"{name}_again", program.buffers) for name in copy.writers}
+    buffers = {new: program.buffers[old] for old, new in names.items()}
+    return program.swap(reader, renamed(copy, names), reader, buffers=buffers), names[tensor]
+
+
 @dataclass(frozen=True)
 class Recompute(Move):
     """A nest gets a copy of the statements that make a tensor which it reads, so that it can fuse with the copy."""
@@ -138,17 +153,10 @@ class Recompute(Move):
 
     def apply(self, program: Program) -> Program:
         reader, _ = program.find(self.at)
-        source, _ = program.find(self.tensor)
         if self.tensor not in reader.reads - reader.writes or not program.written_once(self.tensor):
             raise Illegal(f"{self.at} must read {self.tensor}, which one other nest must write")
-        copy = source.making([self.tensor])
-        overwritten = program.writers(copy.reads - copy.writes, program.position(source), program.position(reader))
-        if overwritten or not copy.writes.isdisjoint(program.inputs):
-            raise Illegal(f"what {self.tensor} is made from is overwritten before {self.at}")
-        names = {name: fresh(f"{name}_again", program.buffers) for name in copy.writers}
-        buffers = {new: program.buffers[old] for old, new in names.items()}
-        nests = (renamed(copy, names), renamed(reader, {self.tensor: names[self.tensor]}))
-        return program.swap(reader, *nests, buffers=buffers).pruned([self.tensor])
+        program, name = made_again(program, self.tensor, reader)
+        return program.swap(reader, renamed(reader, {self.tensor: name})).pruned([self.tensor])
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

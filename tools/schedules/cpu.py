@@ -12,6 +12,7 @@ from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
+from hotloop.tools.schedules import saving
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
@@ -51,7 +52,7 @@ def _depth(program: Program, call: Call) -> float:
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings = {name: int(knobs.get(name, default)) for name, default in _DEFAULTS.items()}
-    script = drop_copies(Script(program))
+    script = drop_copies(saving.choose_saved(Script(program), knobs))
     if settings["fuse"]:
         script = inline_cheap(_fuse(script, target), lambda nest: not any(stmt.reduces for stmt in nest.stmts))
     for at in script.labels:

@@ -22,7 +22,7 @@ from hotloop.tools.moves import (
     Skip,
 )
 from hotloop.tools.moves.fusion import producer_of
-from hotloop.tools.schedules import chain_tiling, chains, hardware, one_pass, streaming, tensor_core
+from hotloop.tools.schedules import chain_tiling, chains, hardware, one_pass, saving, streaming, tensor_core
 from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.chain_tiling import Chaining
 from hotloop.tools.schedules.fusing import (
@@ -82,6 +82,7 @@ class _Scheduler:
             script = self.adapted(_narrowed(script))
         if self.knobs.get("chain"):
             script = chains.chained(script, chains.pairs(script.program), self.chaining)
+        script = saving.choose_saved(script, self.knobs)
         script = keep_channels_last(split_biases(drop_copies(script)))
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
         if self.knobs.get("one_pass"):

@@ -9,6 +9,7 @@ from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Layout
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
 from hotloop.tools.ir.index import inside, offset
+from hotloop.tools.ir.passes import is_saved
 from hotloop.tools.ir.program import Buffer, Nest, Program, Step, Stmt, fresh
 
 MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache
@@ -20,7 +21,7 @@ def in_place(program: Program) -> Program:
     results = [step.targets[0] for step in program.steps if isinstance(step, Call) and step.allocates]
     outputs, dying = set(program.outputs), dict[int, list[str]]()
     for old in results:
-        if old in last_reader and old not in outputs and program.written_once(old):
+        if old in last_reader and old not in outputs and program.written_once(old) and not is_saved(program, old):
             dying.setdefault(id(last_reader[old]), []).append(old)
     steps: list[Step] = []
     for step in program.steps:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.tools.codegen.host import load
+from hotloop.tools.codegen.host import load, run_all
 
 
 class Interpreter(ProcessPoolExecutor):
@@ -25,9 +25,9 @@ class Interpreter(ProcessPoolExecutor):
     def __init__(self) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"), switch_on)
 
-    def run(self, source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def run(self, source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
         """Inputs that the program writes are changed in place, since the process shares their memory."""
-        return self.submit(run_on_cpu, source, list(inputs)).result()
+        return self.submit(run_on_cpu, source, list(inputs), list(cotangents)).result()
 
 
 def switch_on() -> None:
@@ -75,9 +75,9 @@ def _mend_interpreter() -> None:
     InterpreterBuilder.create_splat, InterpreterBuilder.cast_impl = splat, cast
 
 
-def run_on_cpu(source: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
     with tempfile.TemporaryDirectory() as folder:
-        return load(source.replace('torch.device("cuda")', '"cpu"'), Path(folder)).run(*inputs)
+        return run_all(load(source.replace('torch.device("cuda")', '"cpu"'), Path(folder)), inputs, cotangents)
 
 
 class _Turns:

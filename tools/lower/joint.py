@@ -1,0 +1,149 @@
+"""Records a function and its backward pass as one graph of ATen ops, through torch's own autograd.
+
+So `detach`, `no_grad` and a user's autograd.Function mean what they mean in eager.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+
+from hotloop.tasks import TaskError
+from hotloop.tasks.dims import Dim
+from hotloop.tasks.flex import unfused
+from hotloop.tools.ir.call import COTANGENTS
+from hotloop.tools.lower import flex
+
+
+def _frozen_batch_norm_backward(*args: Any) -> Any:
+    """In eval mode it is given statistics of the batch that it does not read, which would keep the forward a call."""
+    if args[7] or args[5] is None:
+        return NotImplemented
+    return torch.ops.aten.native_batch_norm_backward.default(*args[:5], None, None, *args[7:])
+
+
+_DECOMPOSITIONS: Any = {torch.ops.aten.native_batch_norm_backward.default: _frozen_batch_norm_backward}
+
+
+@dataclass(frozen=True)
+class Joint:
+    graph: GraphModule  # it returns the outputs, their cotangents, and the gradients that are not cotangents
+    outputs: tuple[int, ...]  # those that take a cotangent
+    gradients: Mapping[int, int]  # by the place of a tensor, that of its gradient among what follows the outputs
+
+
+def record(
+    forward: Callable[..., Sequence[Tensor]],
+    examples: Sequence[Tensor],
+    wanted: Sequence[int],
+    varying: Sequence[Mapping[int, Dim]],
+) -> Joint:
+    """`wanted` are the places of the tensors that need a gradient, and `varying` has each one's run-time sizes."""
+    taking: list[int] = []
+    gradients: dict[int, int] = {}
+
+    def both(*tensors: Tensor) -> list[Tensor]:
+        outputs = forward(*tensors)
+        taking.extend(place for place, output in enumerate(outputs) if output.requires_grad)
+        if not taking:
+            raise TaskError("no result that forward computes depends on a tensor that needs a gradient")
+        with torch.no_grad():
+            results = list(_cotangents()(outputs, taking))
+        roots, leaves = [outputs[place] for place in taking], [tensors[place] for place in wanted]
+        for place, found in zip(wanted, torch.autograd.grad(roots, leaves, results, allow_unused=True), strict=True):
+            if found is not None:
+                gradients[place] = next((at for at, each in enumerate(results) if each is found), len(results))
+                results[gradients[place] : gradients[place] + 1] = [found]
+        return [*outputs, *results]
+
+    sizes = ShapeEnv(duck_shape=False)
+    fakes = _fakes(examples, varying, sizes)
+    for place in wanted:
+        fakes[place].requires_grad_()
+    try:
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), _plain_attention():
+            graph = make_fx(both, _DECOMPOSITIONS, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+    except GuardOnDataDependentSymNode as error:
+        cause = "the code branches on a tensor's values, or needs a size that depends on them"
+        raise TaskError(f"{cause}, so no backward pass can be traced; use torch.where") from error
+    if sizes.guards:
+        raise RuntimeError(f"Constraints violated: {sizes.guards[0].expr}")
+    return Joint(graph, tuple(taking), gradients)
+
+
+def _fakes(examples: Sequence[Tensor], varying: Sequence[Mapping[int, Dim]], sizes: ShapeEnv) -> list[Tensor]:
+    @cache
+    def symbol(dim: Dim) -> Any:
+        made = sizes.create_symbol(dim.high, ConstantSource(dim.name), DimDynamic.DYNAMIC)
+        sizes.constrain_symbol_range(made, compiler_min=max(dim.low, 2), compiler_max=dim.high)
+        return sizes.create_symintnode(made, hint=dim.high)
+
+    def fake(like: Tensor, axes: Mapping[int, Dim]) -> Tensor:
+        if not axes:
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        shape = [symbol(axes[axis]) if axis in axes else size for axis, size in enumerate(like.shape)]
+        return torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype, device=like.device)
+
+    with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True):
+        return [*map(fake, examples, varying)]
+
+
+@cache
+def _cotangents() -> Any:
+    """The op between the two passes. It is only traced: a program's caller gives what it stands for."""
+    namespace, name, overload = COTANGENTS.split(".")
+
+    def like(outputs: Sequence[Tensor], taking: Sequence[int]) -> list[Tensor]:
+        return [outputs[place].new_empty_strided(outputs[place].shape, outputs[place].stride()) for place in taking]
+
+    torch.library.define(f"{namespace}::{name}", "(Tensor[] outputs, int[] taking) -> Tensor[]")
+    torch.library.register_fake(f"{namespace}::{name}", like)
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """A fused op's backward is one library's, for one device. Written out, it is open to the moves."""
+    op, key = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    kernels, op.py_kernels = op.py_kernels, {**op.py_kernels, key: _attention}
+    op._dispatch_cache.clear()
+    try:
+        with enable_python_dispatcher(), unfused(flex.attention):
+            yield
+    finally:
+        op.py_kernels = kernels
+        op._dispatch_cache.clear()
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        row, column = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        scores = torch.where(column <= row[:, None], scores, -math.inf)
+    if attn_mask is not None:
+        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    weights = torch.ops.aten._safe_softmax(scores, -1).to(value.dtype)
+    return flex.laid_out_as(query, torch.dropout(weights, dropout_p, True) @ value)
