@@ -7,6 +7,7 @@ from functools import cached_property
 
 INDENT = "    "
 ENTRIES = ("run", "results_like")
+TRAINING_ENTRIES = ("run_forward", "forward_like", "run_backward", "backward_like")  # of a program with a backward
 BUILTINS = ("IndexError", "complex", "float", "len", "range")  # all that generated Python names
 
 

@@ -106,13 +106,14 @@ def _function_node(tree: ast.Module, constructor: str, assumes: Assumptions) -> 
     return node
 
 
-def layout(tensor: torch.Tensor, varying: Mapping[int, str]) -> str:
+def layout(tensor: torch.Tensor, varying: Mapping[int, str], gradient: bool | None) -> str:
+    kind = f"{tensor.dtype}" if gradient is None else f"{tensor.dtype}, gradient={gradient}"
     if not varying:
-        return f"Layout({tuple(tensor.shape)}, {tensor.stride()}, {tensor.dtype})"
+        return f"Layout({tuple(tensor.shape)}, {tensor.stride()}, {kind})"
     sizes, order = [varying.get(axis, str(size)) for axis, size in enumerate(tensor.shape)], tensor.dim_order()
     inner = ([sizes[each] for each in order[order.index(axis) + 1 :]] for axis in range(len(sizes)))
     strides = [" * ".join(size for size in factors if size != "1") or "1" for factors in inner]  # dense, in that order
-    return f"Layout(({', '.join(sizes)},), ({', '.join(strides)},), {tensor.dtype})"
+    return f"Layout(({', '.join(sizes)},), ({', '.join(strides)},), {kind})"
 
 
 def literal(value: Any) -> str:

@@ -11,7 +11,8 @@ from torch._C._dynamo.guards import TensorGuards
 
 from hotloop.tasks.reads.check import Facts, Reading
 
-Layout = collections.namedtuple("Layout", "shape stride dtype")
+# `gradient` says whether the tensor may need one. It is None if the kernel has no backward.
+Layout = collections.namedtuple("Layout", "shape stride dtype gradient", defaults=[None])
 Layouts = typing.Sequence[tuple[str, Layout]]
 
 
@@ -41,8 +42,10 @@ def tensor_difference(value: typing.Any, expected: Layout, device: object) -> st
             return f"has strides {value.stride()}, not {expected.stride}"
     if value.device != device:
         return f"is on device {value.device}, not {device}"
-    if value.requires_grad and torch.is_grad_enabled():
-        return "needs a gradient (use torch.no_grad())"
+    if value.requires_grad and torch.is_grad_enabled() and not expected.gradient:
+        if expected.gradient is None:
+            return "needs a gradient, and the kernel has no backward (optimise with --backward, or use torch.no_grad())"
+        return "needs a gradient, which it did not when the kernel was made"
     if tracing:
         return ""
     if torch._C._functorch.is_functorch_wrapped_tensor(value) or value.is_neg() or value.is_conj():
@@ -89,10 +92,14 @@ def overlaps(written: typing.Sequence[torch.Tensor], others: typing.Sequence[tor
     return False
 
 
-def context_difference(device: str, dtype: torch.dtype, being_judged: bool) -> str:
-    """What would change the original's ops or record them, and cannot see into a kernel."""
-    if torch.is_autocast_enabled(device):
-        return "autocast is on"
+def context_difference(
+    device: str, dtype: torch.dtype, being_judged: bool, autocast: torch.dtype | None = None, selective: bool = False
+) -> str:
+    """What would change the original's ops or record them, and cannot see into a kernel.
+
+    `selective` says that the dispatch mode is that of selective checkpointing, which is given the kernel as an op."""
+    if (torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None) != autocast:
+        return f"it is not under autocast to {autocast}" if autocast else "autocast is on"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode gradients are on"
     if torch._C._are_functorch_transforms_active():
@@ -109,7 +116,7 @@ def context_difference(device: str, dtype: torch.dtype, being_judged: bool) -> s
         return ""
     if torch.compiler.is_compiling():  # these modes are those of torch.export, which records the kernel's op
         return ""
-    if torch._C._len_torch_dispatch_stack():
+    if torch._C._len_torch_dispatch_stack() and not selective:
         return "it is not a plain tensor operation, since a tracer or another dispatch mode is active"
     return function_mode(device)
 

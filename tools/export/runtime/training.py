@@ -1,0 +1,216 @@
+"""Gives autograd a kernel's backward: eagerly as a Function, and as two ops for whatever traces or records a call."""
+
+import itertools
+import typing
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+Tensors = typing.Sequence[torch.Tensor]
+Gradients = typing.Sequence[torch.Tensor | None]
+
+
+def in_selective_checkpoint() -> bool:
+    """Whether its dispatch mode, and no other, is active. It chooses among ops, so it must see the kernel as one."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+
+
+def hooks_every_backward() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+def copy_with_strides(tensor: torch.Tensor, strides: typing.Sequence[int]) -> torch.Tensor:
+    new = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    once = tuple(slice(None if step else 1) for step in strides)  # copy_ refuses to write an element twice
+    new[once].copy_(tensor[once])
+    return new
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """As a kernel can read it. Some of autograd's zeros have no address, and a negative view has other values there."""
+    address = tensor.data_ptr()
+    if address and not (address % 16 or tensor.is_neg() or tensor.is_conj()):
+        own = tensor.stride()
+        if own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, tensor.shape, strict=True)):
+            return tensor
+    return copy_with_strides(tensor, strides) if tensor.numel() else tensor
+
+
+def unshared(results: Tensors, given: Tensors) -> list[torch.Tensor]:
+    """An op's results share memory with nothing."""
+    seen, apart = {tensor.untyped_storage().data_ptr() for tensor in given}, []
+    for result in results:
+        address = result.untyped_storage().data_ptr()
+        apart.append(copy_with_strides(result, result.stride()) if address and address in seen else result)
+        seen.add(address)
+    return apart
+
+
+class KernelFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: typing.Any, training: "Training", tensors: Tensors, *_: torch.Tensor) -> typing.Any:
+        """Only the tensors that get a gradient are autograd's inputs, so the others count as unused."""
+        with torch._C._DisableAutocast():
+            made = training.run_forward(*tensors)
+        if made is None:  # the values take another branch
+            return None
+        outputs, saved = made
+        if training.written:  # the next call may come before this one's backward
+            changing = {id(tensors[place]) for place in training.written}
+            saved = [copy_with_strides(each, each.stride()) if id(each) in changing else each for each in saved]
+        # Autograd would forbid writing in place to an output that is a view.
+        outputs = tuple([each.detach() if each._is_view() else each for each in outputs])
+        ctx.training = training
+        training.remember(ctx, outputs, saved)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: typing.Any, *cotangents: torch.Tensor | None) -> typing.Any:
+        return None, None, *ctx.training.backward(ctx, cotangents, ctx.training.run_backward_on)
+
+
+# Function.apply spends microseconds on torch.func, under which no kernel runs.
+apply_kernel_function = super(torch.autograd.Function, KernelFunction).apply
+
+
+class Training:
+    """A place is one among the tensors that `run_forward` takes."""
+
+    def __init__(
+        self,
+        run_forward: typing.Callable[..., typing.Any],
+        run_backward: typing.Callable[[Tensors, Tensors], Tensors],
+        outputs: tuple[int, ...],  # those that take a cotangent
+        gradients: dict[int, int],  # by place, the gradient's position among the cotangents and then the results
+        unverified: tuple[int, ...],  # places that may not need a gradient
+        written: tuple[int, ...],  # places that are changed in place
+        tma: bool,
+    ) -> None:
+        self.run_forward, self.run_backward, self.tma = run_forward, run_backward, tma
+        self.outputs, self.gradients, self.unverified, self.written = outputs, gradients, unverified, written
+
+    def call(self, *tensors: torch.Tensor) -> Tensors | None:
+        return apply_kernel_function(self, tensors, *[tensors[place] for place in self.gradients])
+
+    def remember(self, ctx: typing.Any, results: Tensors, saved: Tensors) -> None:
+        """The results begin with the outputs."""
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if len(results) > len(self.outputs):
+            ctx.mark_non_differentiable(*[each for place, each in enumerate(results) if place not in self.outputs])
+        read = (*saved, *[results[place] for place in self.outputs])
+        ctx.kinds, ctx.strides = [(each.shape, each.dtype) for each in read], [each.stride() for each in read]
+
+    def backward(self, ctx: typing.Any, cotangents: Gradients, run: typing.Callable[..., Tensors]) -> Gradients:
+        """One for each of `gradients`. A saved tensor may have been through a hook, and a cotangent may be anything."""
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A hotloop kernel has no second derivative. Use the original module where create_graph=True is needed."
+            )
+        given = [cotangents[place] for place in self.outputs]
+        if not (defined := [each for each in given if each is not None]):
+            return [None] * len(self.gradients)
+        tensors = [*ctx.saved_tensors, *given]
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each is freed after its last use
+        for place, (shape, dtype) in enumerate(ctx.kinds):
+            if (tensor := tensors[place]) is None:
+                tensors[place] = defined[0].new_zeros(shape, dtype=dtype, layout=torch.strided)
+            elif tensor.shape != shape:
+                raise RuntimeError(f"A tensor was saved with shape {tuple(shape)}, and now has {tuple(tensor.shape)}.")
+            elif tensor.dtype is not dtype or tensor.layout is not torch.strided:
+                tensors[place] = tensor.to_dense().to(dtype)
+        found = (*given, *run(tensors, ctx.strides))
+        return [found[position] for position in self.gradients.values()]
+
+    def run_backward_on(self, tensors: list[torch.Tensor], strides: typing.Sequence[tuple[int, ...]]) -> Tensors:
+        """Given what was saved and then the cotangents. It empties that list, and keeps no saved tensor alive."""
+        tensors[:], count = map(with_strides, tensors, strides), len(self.outputs)
+        saved, cotangents = [tuple(tensors[:-count])], tuple(tensors[-count:])
+        tensors.clear()
+        if self.tma and cotangents[0].is_cuda:  # a descriptor needs a context, which autograd's thread may not have yet
+            torch.cuda.set_device(cotangents[0].device)
+        with torch._C._DisableAutocast():
+            return self.run_backward(saved.pop(), cotangents)
+
+
+class TrainingOps:
+    """An op that writes cannot have a backward, and none may return a tensor twice or return an argument. So the
+    forward op returns the outputs, the saved tensors that are new, and changed copies of the written ones."""
+
+    def __init__(
+        self,
+        training: Training,
+        name: str,
+        forward_like: typing.Callable[..., tuple[Tensors, Tensors]],
+        backward_like: typing.Callable[[Tensors, Tensors], Tensors],
+    ) -> None:
+        self.training, self.forward_like, self.backward_like = training, forward_like, backward_like
+        if not hasattr(torch.ops.hotloop, f"{name}_forward"):
+            self.register(f"hotloop::{name}_forward", f"hotloop::{name}_backward")
+        self.forward_op = getattr(torch.ops.hotloop, f"{name}_forward").default
+        self.backward_op = getattr(torch.ops.hotloop, f"{name}_backward").default
+
+    def register(self, forward: str, backward: str) -> None:
+        torch.library.define(forward, "(Tensor[] tensors) -> Tensor[]")
+        torch.library.impl(forward, "default", self.real_forward)
+        torch.library.register_fake(forward, self.fake_forward)
+        torch.library.register_autograd(forward, self.backward, setup_context=self.remember)
+        torch.library.define(backward, "(Tensor[] tensors, SymInt[] strides) -> Tensor[]")
+        torch.library.impl(backward, "default", self.real_backward)
+        torch.library.register_fake(backward, self.fake_backward)
+
+    def call(self, *tensors: torch.Tensor) -> Tensors:
+        """What it returns begins with the outputs."""
+        results, written = self.forward_op(list(tensors)), self.training.written
+        for position, place in enumerate(written, -len(written)):
+            tensors[place].copy_(results[position])
+        return results
+
+    def results(self, tensors: Tensors, outputs: Tensors, saved: Tensors) -> list[torch.Tensor]:
+        known = set(map(id, (*tensors, *outputs)))
+        new = {id(each): each for each in saved if id(each) not in known}
+        return [*outputs, *new.values(), *[tensors[place] for place in self.training.written]]
+
+    def own_tensors(self, tensors: Tensors) -> list[torch.Tensor]:
+        """A tensor that is given twice becomes two objects, since a saved one is known by its identity."""
+        written = self.training.written
+        return [copy_with_strides(x, x.stride()) if at in written else x.detach() for at, x in enumerate(tensors)]
+
+    def real_forward(self, given: Tensors) -> list[torch.Tensor]:
+        with torch._C._DisableAutocast(), torch.cuda.device_of(given[0]):
+            tensors = [with_strides(each, each.stride()) for each in self.own_tensors(given)]
+            return unshared(self.results(tensors, *self.training.run_forward(*tensors)), given)
+
+    def fake_forward(self, given: Tensors) -> list[torch.Tensor]:
+        tensors = self.own_tensors(given)
+        return self.results(tensors, *self.forward_like(*tensors))
+
+    def remember(self, ctx: typing.Any, inputs: tuple[Tensors], output: Tensors) -> None:
+        (given,) = inputs
+        if any(given[place].requires_grad for place in self.training.unverified):
+            raise RuntimeError("This graph's hotloop kernel was not verified for one of the gradients that are needed.")
+        blanks = [torch.empty_like(each, device="meta") for each in given]  # they show where each saved tensor is
+        outputs, saved = self.forward_like(*blanks)
+        real = dict(zip(map(id, [*blanks, *self.results(blanks, outputs, saved)]), [*given, *output], strict=True))
+        ctx.count = len(given)
+        self.training.remember(ctx, output, [real[id(each)] for each in saved])
+
+    def backward(self, ctx: typing.Any, cotangents: Gradients) -> Gradients:
+        def run(tensors: Tensors, strides: typing.Sequence[tuple[int, ...]]) -> Tensors:
+            return self.backward_op(tensors, [step for each in strides for step in each])
+
+        found = dict(zip(self.training.gradients, self.training.backward(ctx, cotangents, run), strict=True))
+        return [found.get(place) for place in range(ctx.count)]
+
+    def real_backward(self, tensors: Tensors, steps: typing.Sequence[int]) -> list[torch.Tensor]:
+        remaining = iter(steps)
+        strides = [tuple(itertools.islice(remaining, each.dim())) for each in tensors]
+        with torch.cuda.device_of(tensors[-1]):
+            return unshared(self.training.run_backward_on(list(tensors), strides), tensors)
+
+    def fake_backward(self, tensors: Tensors, _: typing.Sequence[int]) -> list[torch.Tensor]:
+        count = len(self.training.outputs)
+        return list(self.backward_like(tuple(tensors[:-count]), tuple(tensors[-count:])))
