@@ -28,6 +28,7 @@ from hotloop.tasks.task import Assumptions, Task
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _ASKS_IF_TRACED = {"is_compiling", "is_exporting"}
+_ASKS_FOR_GRADIENTS = {"requires_grad", "grad_fn"}
 
 
 def rehearse(task: Task, backward: bool = False) -> Task:
@@ -175,12 +176,17 @@ def _observe_calls(
     The first call may set things up, and shows whose classes to watch. What the second changes, every call changes.
     """
 
+    reads.trains, tainted = bool(keys), list[str]()
+
     def run(classes: set[type]) -> bool:
         """Whether the call left the lists and dicts among its arguments alone."""
         with gradients.forward_mode(bool(keys), autocast, device):
             arguments = tree_map_only(torch.Tensor, torch.clone, gradients.tracked(inputs, keys))
             leaves, nesting = tree_flatten(arguments)
-            reads.run(partial(root, *arguments), classes)
+            named = {f"input {place}": leaf for place, leaf in enumerate(leaves)} | dict(module.named_buffers())
+            plain = [name for name, each in named.items() if not getattr(each, "requires_grad", True)]
+            reads.run(partial(root, *arguments), classes, [*gradients.named(module, arguments, keys).values()])
+        tainted.extend(name for name in plain if named[name].requires_grad)
         return tree_structure(arguments) == nesting and all(map(operator.is_, tree_leaves(arguments), leaves))
 
     if is_lazy := bool(lazy_layers(module)):
@@ -212,11 +218,12 @@ def _observe_calls(
     graph = Graph(root, reads)
     assumes = Assumptions(
         facts=graph.facts(device),
-        refusal=_refusal(changed, graph.unreadable()),
+        refusal=_refusal(changed, graph.unreadable()) or (_training_refusal(graph, tainted) if keys else ""),
         settles=settles,
         memoises=graph.has_own_cache() or (bool(reads.written) and ("values", None) in graph.steps()),
         drops=reads.drops,
         switches=tuple(sorted(reads.switches.items())),
+        asks_gradients=bool(keys and graph.mentioned & _ASKS_FOR_GRADIENTS),
         default_dtype=str(torch.get_default_dtype()),
         **_signature(root),
     )
@@ -238,6 +245,16 @@ def _refusal(changed: str, unreadable: str) -> str:
         advice = "return the value instead, or keep it in a buffer that is updated in place"
         return f"every call changes {changed}, which a kernel would leave as it is; {advice}"
     return unreadable and f"the values of {unreadable} cannot be compared; make it an input or a buffer"
+
+
+def _training_refusal(graph: Graph, tainted: Sequence[str]) -> str:
+    if layer := graph.backward_hook():
+        return f"{layer} has a backward hook, which a kernel would not run; remove it first"
+    if calls := sorted(graph.mentioned & {"register_hook", "retain_grad"}):
+        return f"forward calls {calls[0]} on a tensor, and a kernel keeps no gradient in between; remove it"
+    if tainted:
+        return f"forward writes values that need a gradient into {tainted[0]}; return them instead, or detach them"
+    return ""
 
 
 def _surface(module: nn.Module) -> dict[tuple[int, str], object]:

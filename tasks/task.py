@@ -36,6 +36,7 @@ class Assumptions(BaseModel):
     memoises: bool = False  # that call leaves tensors in a dict, or in a functools.cache
     drops: bool = False  # it calls one of torch's functions to apply dropout
     switches: tuple[tuple[str, bool], ...] = ()  # torch's functions that forward asks about autograd, and the answers
+    asks_gradients: bool = False  # with gradients on, forward asks a tensor whether it needs one
     default_dtype: str = "torch.float32"
     positional: tuple[str, ...] = ()  # forward's parameters
     keywords: tuple[str, ...] = ()

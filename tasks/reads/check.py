@@ -363,7 +363,7 @@ def mismatch_in_words(path: str, value: object, found: str, expected: str) -> st
         return f"{owner or 'the module'} is in {'train' if value else 'eval'} mode"
     if last == "dropout" and value is True:
         return f"{owner or 'the module'} applies dropout (use .eval())"
-    if re.match(r"_forward_(pre_)?hooks", last):
+    if re.match(r"_(for|back)ward_(pre_)?hooks", last):
         return f"{owner or 'the module'} has other hooks than when it was traced"
     if found.startswith("code ") or expected.startswith("code "):
         return f"{path} is not the code that was traced, or this is another version of Python"

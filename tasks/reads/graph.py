@@ -24,9 +24,10 @@ MAX_OBJECTS = 200_000
 Step = tuple[str, Any]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _HOOK_OPTIONS = ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
 _NO_EFFECT = {  # on the result of a call without gradients
-    *("_backward_hooks", "_backward_pre_hooks", "_forward_hooks_always_called", "_call_impl", "_compiled_call_impl"),
+    *(*_BACKWARD_HOOKS, "_forward_hooks_always_called", "_call_impl", "_compiled_call_impl"),
     *("_non_persistent_buffers_set", "_flat_weights", "_flat_weight_refs", "__class__"),
 }
 _SEALED = ("logging", "threading", "_thread", "_contextvars", "_io", "triton", "torch._library", "torch._dynamo")
@@ -98,6 +99,11 @@ class Graph:
         """The path of a constant tensor whose values cannot be compared, or ""."""
         edges = ((node, step, target) for node in self._nodes for step, _, target in node.edges)
         return next((node.path for node, step, target in edges if step == "values" and target.value == "unknown"), "")
+
+    def backward_hook(self) -> str:
+        """The path of a layer that has one, if the calls were made with gradients, or ""."""
+        edges = ((node, key, target) for node in self._nodes for _, key, target in node.edges)
+        return next((node.path or "the module" for node, key, to in edges if key in _BACKWARD_HOOKS and to.value), "")
 
     def changed(self) -> str:
         """The path of something that is no longer as it was found, or "". A new tensor for a buffer is no change."""
@@ -264,11 +270,12 @@ class Graph:
         if isinstance(owner, nn.Module) and "forward" in names:
             yield "inherited", ("__call__", 0)
             names.update(_HOOKS, (name for name in _HOOK_OPTIONS if getattr(owner, name)))
+            names.update(_BACKWARD_HOOKS if self._reads.trains else ())
         if id(owner) in self._reads.rates:
             yield "dropout", self._reads.rates[id(owner)]
         redirects = isinstance(kind.__getattribute__, types.FunctionType) and hasattr(owner, "__dict__")
         for name in sorted(names):
-            if name in _HOOKS + _HOOK_OPTIONS:
+            if name in _HOOKS + _BACKWARD_HOOKS + _HOOK_OPTIONS:
                 yield "hooks", name
             elif name == "__dict__" or _is_field(kind, name):
                 yield "getattr", name

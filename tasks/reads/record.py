@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,11 +18,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotloop.tasks.flex import unfused
+from hotloop.tasks.gradients import differentiable
 from hotloop.tasks.reads.check import ABSENT, in_library
 
 _IMMUTABLE_TYPE = 1 << 8
 _MODULE_CODE = nn.Module.__module__
 _SWITCHES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
+_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _GETENV = type(os.environ).__getitem__.__code__
 
 
@@ -41,11 +43,13 @@ class Reads:
         self.environment: set[str] = set()
         self.switches: dict[str, bool] = {}  # what torch was asked about autograd, and its answers
         self.written: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # dicts, and what they held before
+        self.trains = False  # the calls are made with gradients, so backward hooks matter
         self.drops = False  # a function of torch's applied dropout
         self._alive: dict[int, object] = {}  # so that no id is used twice
         self._thread: int | None = None  # None while nothing is to be noted
 
-    def run(self, call: Callable[[], Any], classes: Iterable[type]) -> Any:
+    def run(self, call: Callable[[], Any], classes: Iterable[type], sources: Sequence[torch.Tensor] = ()) -> Any:
+        """`sources` are the tensors that need a gradient."""
         self.classes |= {kind for kind in classes if not kind.__flags__ & _IMMUTABLE_TYPE}
         with ExitStack() as self._undo:
             if "torch._dynamo" in sys.modules:
@@ -63,9 +67,20 @@ class Reads:
             self._thread = threading.get_ident()
             sys.settrace(self._on_call)
             try:
-                return call()
+                result = call()
+                if sources and id(_FUNCTION_APPLY) in self.code:
+                    self._run_backward(result, sources)
+                return result
             finally:
                 self._thread = None
+
+    def _run_backward(self, result: Any, sources: Sequence[torch.Tensor]) -> None:
+        """An autograd.Function's backward is traced too, so what it reads matters. Rehearsal reports its errors."""
+        with suppress(Exception), torch.autograd.set_multithreading_enabled(False):
+            with self.paused():
+                outputs = differentiable(result)
+                cotangents = [*map(torch.ones_like, outputs)]
+            torch.autograd.grad(outputs, sources, cotangents, allow_unused=True, retain_graph=True)
 
     @property
     def is_on(self) -> bool:
@@ -227,8 +242,10 @@ class _Operations(TorchFunctionMode):
         self._reads = reads
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.autograd.grad:  # it runs the user's own backward functions
+            return func(*args, **kwargs)
         with self._reads.paused():
-            kwargs = kwargs or {}
             name = str(getattr(func, "__name__", "")).partition(".")[0]
             if "dropout" in name:
                 given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs

@@ -128,6 +128,8 @@ def _wrapper(
 ) -> str:
     call, reference = verified_call(task), getattr(task.namespace(), task.constructor)
     keys = dict.fromkeys(str(argument.key) for argument in built.arguments if argument.kind == "state")
+    asked = task.gradients if call.assumes.asks_gradients else ()
+    keys |= dict.fromkeys(key for key in asked if isinstance(key, str))
     state = {name: f"state[{place}]" for place, name in enumerate(keys)}
     arguments = [f"values[{each.key}]" if each.kind == "input" else state[str(each.key)] for each in built.arguments]
     tensors = {place: leaf for place, leaf in enumerate(call.leaves) if isinstance(leaf.value, torch.Tensor)}
@@ -149,6 +151,7 @@ def _wrapper(
         tma="TensorDescriptor" in built.source,
         op=_op(task, built) if likes <= entries.keys() else None,
         training=_training(task, built),
+        asked=[f"values[{key}]" if isinstance(key, int) else state[key] for key in asked],
         atomic_sums=built.features.get("atomic_sums"),
         ranges=ranges_of(task.dims),
         gaps=tuple(tuple((dim.low, dim.high) for dim in gap) for gap in gaps),

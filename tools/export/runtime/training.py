@@ -54,10 +54,7 @@ class KernelFunction(torch.autograd.Function):
     def forward(ctx: typing.Any, training: "Training", tensors: Tensors, *_: torch.Tensor) -> typing.Any:
         """Only the tensors that get a gradient are autograd's inputs, so the others count as unused."""
         with torch._C._DisableAutocast():
-            made = training.run_forward(*tensors)
-        if made is None:  # the values take another branch
-            return None
-        outputs, saved = made
+            outputs, saved = training.run_forward(*tensors)
         if training.written:  # the next call may come before this one's backward
             changing = {id(tensors[place]) for place in training.written}
             saved = [copy_with_strides(each, each.stride()) if id(each) in changing else each for each in saved]
@@ -92,7 +89,7 @@ class Training:
         self.run_forward, self.run_backward, self.tma = run_forward, run_backward, tma
         self.outputs, self.gradients, self.unverified, self.written = outputs, gradients, unverified, written
 
-    def call(self, *tensors: torch.Tensor) -> Tensors | None:
+    def call(self, *tensors: torch.Tensor) -> Tensors:
         return apply_kernel_function(self, tensors, *[tensors[place] for place in self.gradients])
 
     def remember(self, ctx: typing.Any, results: Tensors, saved: Tensors) -> None:

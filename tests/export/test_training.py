@@ -1,0 +1,455 @@
+"""A kernel with a backward gives the original's gradients, however a training loop calls it."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from programs import built_for
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from hotloop.evals.benchmarks import training
+from hotloop.tasks import TaskError, load_task
+from hotloop.tasks.dims import buckets
+from hotloop.tools.export import combine, kernel_source
+from hotloop.tools.export.sections import BANNED_WORDS
+
+pytestmark = pytest.mark.filterwarnings("error:This call is outside")
+
+BLOCK = """
+import torch
+from torch import nn
+
+rows = 6
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(2, 2)
+        self.second.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, x, residual, scale):
+        hidden = self.second(self.norm(self.first(x)).tanh()) * scale
+        return hidden + residual, hidden.sigmoid().T, hidden.argmax(1), x[1:]
+
+def get_inputs():
+    return [torch.randn(rows, 8, requires_grad=True), torch.randn(rows, 8, requires_grad=True), torch.randn(8)]
+"""
+
+
+def task_of(folder, source, **options):
+    (folder / "task.py").write_text(source)
+    return load_task(folder / "task.py", device="cpu", **{"backward": True, **options})
+
+
+@pytest.fixture(scope="module")
+def block(tmp_path_factory):
+    task = task_of(tmp_path_factory.mktemp("block"), BLOCK, mode="train")
+    return task, built_for(task)
+
+
+@pytest.fixture
+def pair_of(export):
+    def pair_of(task, built=None):
+        original = task.build("cpu")
+        fast = export(task, built or built_for(task)).ModelNew()
+        fast.load_state_dict(original.state_dict())
+        fast.strict = True
+        torch.compiler.reset()
+        return fast, original
+
+    return pair_of
+
+
+@pytest.fixture
+def pair(block, pair_of):
+    return pair_of(*block)
+
+
+def draw(seed=0):
+    x, residual, scale = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(seed))
+    return [x.clone().requires_grad_(), residual.clone().requires_grad_(), scale[0].clone()]
+
+
+def loss_of(outputs):
+    return sum((each * torch.arange(each.shape[-1]).cos()).square().sum() for each in outputs if each.requires_grad)
+
+
+def step(module, inputs):
+    outputs = module(*inputs)
+    loss_of(outputs).backward()
+    return outputs, [each.requires_grad for each in outputs]
+
+
+def assert_trains_alike(pair, use=step, make=draw, **tolerances):
+    def outcome(module):
+        inputs = make()
+        return use(module, inputs), [each.grad for each in (*inputs, *module.parameters())], [*module.buffers()]
+
+    assert_close(*map(outcome, pair), **(tolerances or {"rtol": 1e-4, "atol": 1e-4}))
+
+
+def through(wrap):
+    return lambda module, inputs: step(wrap(module), inputs)
+
+
+def accumulated(module, inputs):
+    losses = [loss_of(module(*each)) for each in (inputs, draw(1))]
+    for loss in (*losses, losses[0]):
+        loss.backward(retain_graph=True)
+
+
+def one_tensor_twice(module, inputs):
+    return step(module, [inputs[0], inputs[0], inputs[2]])
+
+
+def frozen(module, inputs):
+    for tensor in (module.first.weight, module.norm.bias, inputs[0]):
+        tensor.requires_grad_(False)
+    return step(module, inputs)
+
+
+def with_cotangent(make):
+    return lambda module, inputs: module(*inputs)[0].backward(make(torch.arange(49.0).sin()))
+
+
+def hooked(pack):
+    def use(module, inputs):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
+            return step(module, inputs)
+
+    return use
+
+
+def shifted_and_transposed(tensor):
+    memory = tensor.new_empty(tensor.numel() + 1)[1:]
+    return memory.view(tensor.shape[::-1]).permute(tuple(range(tensor.dim()))[::-1]).copy_(tensor.detach())
+
+
+def selectively(policy):
+    contexts = partial(
+        create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: policy("hotloop" in str(op))
+    )
+    return lambda module: partial(checkpoint, module, use_reentrant=False, context_fn=contexts)
+
+
+def compiled(call, backend="aot_eager"):
+    return torch.compile(lambda *inputs: call(*inputs), backend=backend, fullgraph=True)
+
+
+USES = {
+    "plain": step,
+    "accumulated and retained": accumulated,
+    "one tensor twice": one_tensor_twice,
+    "frozen": frozen,
+    "expanded cotangent": with_cotangent(lambda wave: wave[:8].expand(6, 8)),
+    "transposed cotangent": with_cotangent(lambda wave: wave[:48].view(8, 6).T),
+    "misaligned cotangent": with_cotangent(lambda wave: wave[1:].view(6, 8)),
+    "negative view as cotangent": with_cotangent(lambda wave: torch._neg_view(wave[:48].view(6, 8))),
+    "cotangent without memory": lambda module, inputs: module(*inputs)[0].sgn().sum().backward(),
+    "output written in place": lambda module, inputs: module(*inputs)[0].relu_().sum().backward(),
+    "saved elsewhere": hooked(shifted_and_transposed),
+    "reentrant checkpoint": through(lambda module: partial(checkpoint, module, use_reentrant=True)),
+    "checkpoint": through(lambda module: partial(checkpoint, module, use_reentrant=False)),
+    "selective, recomputed": through(selectively(lambda _: CheckpointPolicy.PREFER_RECOMPUTE)),
+    "selective, kept": through(selectively(bool)),
+    "compiled": through(compiled),
+    "compiled, one tensor twice": lambda module, inputs: one_tensor_twice(compiled(module), inputs),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_outputs_gradients_and_statistics_are_the_originals(pair, use):
+    assert_trains_alike(pair, USES[use])
+
+
+def test_an_exported_graph_trains_through_one_op(pair):
+    fast, original = pair
+    program = torch.export.export(fast, tuple(draw()))
+    (node,) = [each for each in program.graph.nodes if "hotloop" in str(each.target)]
+    graph = program.module()
+    (ours, theirs) = inputs = draw(), draw()
+    assert_close(*map(step, (graph, original), inputs))
+    assert_close((ours[0].grad, graph.norm.running_var), (theirs[0].grad, original.norm.running_var))
+    examples = [each.meta["val"] for each in node.args[0]]
+    tensors = [torch.rand(each.shape).to(each.dtype).requires_grad_(each.requires_grad) for each in examples]
+    torch.library.opcheck(node.target, (tensors,), test_utils=("test_schema", "test_faketensor"))
+    with pytest.raises(RuntimeError, match="not verified for one of the gradients"):
+        graph(*draw()[:2], torch.ones(8, requires_grad=True))
+
+
+def test_nothing_is_saved_when_no_gradient_is_needed(pair):
+    fast, saved = pair[0], []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert_close(*[module(*draw()) for module in pair])
+        assert not fast.requires_grad_(False)(*[each.detach() for each in draw()])[0].requires_grad
+        assert not saved
+        fast(*draw())
+        assert saved
+
+
+def test_a_saved_tensor_that_was_overwritten_raises(pair):
+    fast = pair[0]
+    loss = loss_of(fast(*draw()))
+    with torch.no_grad():
+        fast.first.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("form", [lambda module: module, lambda module: compiled(module, "eager")])
+def test_a_second_derivative_raises(pair, form):
+    inputs = draw()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(form(pair[0])(*inputs)[0].sum(), inputs[0], create_graph=True)
+
+
+def test_what_was_not_verified_runs_the_original(pair):
+    fast, x, rest = pair[0], draw()[0], draw()[1:]
+    with pytest.raises(RuntimeError, match="inside a transform"):
+        torch.func.grad(lambda x: fast(x, *rest)[0].sum())(x)
+    with pytest.raises(RuntimeError, match="forward-mode"), torch.autograd.forward_ad.dual_level():
+        fast(x, *rest)
+    with pytest.raises(RuntimeError, match="autocast is on"), torch.autocast("cpu"):
+        fast(x, *rest)
+    for register in (fast.norm.register_full_backward_hook, fast.first.register_full_backward_pre_hook):
+        with pytest.raises(RuntimeError, match="other hooks"), register(lambda *_: None):
+            fast(x, *rest)
+    with (
+        pytest.raises(RuntimeError, match="for all modules"),
+        nn.modules.module.register_module_full_backward_pre_hook(print),
+    ):
+        fast(x, *rest)
+    fast.strict = False
+    with pytest.warns(RuntimeWarning, match="scale needs a gradient, which it did not"):
+        assert_trains_alike(pair, make=lambda: [each.requires_grad_() for each in draw()])
+
+
+def test_atomic_sums_give_way_to_deterministic_algorithms(block, pair_of):
+    task, built = block
+    plain, atomic = (pair_of(task, replace(built, features={"atomic_sums": count}))[0] for count in (0, 1))
+    atomic(*draw())
+    torch.use_deterministic_algorithms(True)
+    try:
+        plain(*draw())
+        with pytest.raises(RuntimeError, match="has atomic sums"):
+            atomic(*draw())
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_copies_train(pair, block):
+    fast, original = pair
+    stream = io.BytesIO()
+    torch.save(fast, stream)
+    stream.seek(0)
+    live = type(fast).from_module(copy.deepcopy(original))
+    for each in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), torch.load(stream, weights_only=False), live):
+        each.strict = True
+        assert_trains_alike((each, copy.deepcopy(original)))
+
+
+def test_only_a_file_that_trains_has_the_code_for_it(block, pair_of):
+    task, built = block
+    text, forward_only = kernel_source(task, built), replace(built, backward=None)
+    assert "It trains" in text and not BANNED_WORDS.search(text)
+    assert "class Training" not in kernel_source(task, forward_only)
+    with pytest.raises(RuntimeError, match="has no backward .*--backward"):
+        pair_of(task, forward_only)[0](*draw())
+
+
+def module_of(body, head="", inputs="torch.randn(rows, 8), torch.randn(rows, 8)"):
+    return f"""
+import torch
+from torch import nn
+rows = 6
+{head}
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.shift = nn.Linear(8, 8), nn.Parameter(torch.randn(8))
+        self.register_buffer("seen", torch.ones(8))
+
+    def forward(self, x, y):
+        {body}
+
+def get_inputs():
+    return [{inputs}]
+"""
+
+
+def two(rows=6):
+    return [each.clone().requires_grad_() for each in torch.arange(16.0 * rows).cos().view(2, rows, 8)]
+
+
+@pytest.mark.parametrize("form", [lambda module: module, compiled], ids=["eager", "compiled"])
+def test_no_two_tensors_share_a_grad(tmp_path, pair_of, form):
+    fast, _ = pair_of(task_of(tmp_path, module_of("return (x + y).tanh(), x + y + self.shift")))
+    for place in (0, 1):
+        inputs, cotangent = two(), torch.ones(6, 8)
+        form(fast)(*inputs)[place].backward(cotangent)
+        assert len({each.data_ptr() for each in (cotangent, inputs[0].grad, inputs[1].grad)}) == 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "z = self.linear(x) * y; return z[:, :3], z[:, 3:].T, self.shift[2:], y",
+        "z = (x * y).tanh(); return z, z.detach(), x.detach(), self.shift.detach()[1:]",
+        "self.seen += x.detach().mean(0); return [(x * (self.seen + 1) + y).tanh()]",
+        "return [x * y.detach() * self.shift]",
+    ],
+    ids=["views", "detached views", "reads what it writes", "no gradient for y"],
+)
+def test_two_calls_before_one_backward(tmp_path, pair_of, body):
+    def use(module, inputs):
+        outputs = [*module(*inputs), *module(*inputs)]
+        loss_of(outputs).backward()
+        return outputs, [each.requires_grad for each in outputs]
+
+    assert_trains_alike(pair_of(task_of(tmp_path, module_of(body))), use, two)
+
+
+@pytest.mark.parametrize("question", ["torch.is_grad_enabled()", "y.requires_grad"])
+def test_a_forward_that_asks_about_gradients_gets_the_kernel_only_for_the_traced_answer(tmp_path, pair_of, question):
+    pair = pair_of(task_of(tmp_path, module_of(f"return [x * y * (2 if {question} else 3)]")))
+    assert_trains_alike(pair, make=two)
+    with pytest.raises(RuntimeError, match="forward asks"), torch.set_grad_enabled("torch" not in question):
+        pair[0](two()[0], torch.ones(6, 8))
+
+
+REVERSE = """
+STRENGTH = [0.5]
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * -STRENGTH[0]
+"""
+
+
+def test_what_a_functions_own_backward_reads_is_checked(tmp_path, pair_of):
+    fast, original = pair_of(task_of(tmp_path, module_of("return [Reverse.apply(x) * y]", REVERSE)))
+    assert_trains_alike((fast, original), make=two)
+    type(fast).forward.__globals__["STRENGTH"][0] = 1.0
+    with pytest.raises(RuntimeError, match="STRENGTH"):
+        fast(*two())
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (module_of("z = x * y; z.requires_grad and z.register_hook(torch.neg); return z"), "calls register_hook"),
+        (module_of("y += x; return x * 2", inputs="torch.ones(8, requires_grad=True), torch.ones(8)"), "into input 1"),
+        (
+            module_of("return self.linear(x)").replace(
+                "self.register", "self.linear.register_full_backward_hook(lambda *_: None); self.register"
+            ),
+            "linear has a backward hook",
+        ),
+    ],
+    ids=["tensor hook", "write", "layer hook"],
+)
+def test_a_backward_that_no_kernel_can_stand_in_for_is_refused(tmp_path, block, source, words):
+    with pytest.raises(TaskError, match=words):
+        kernel_source(task_of(tmp_path, source), block[1])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_kernel_runs_only_under_its_own_autocast(tmp_path, pair_of, backward):
+    body = "z = self.linear(x)\n        with torch.autocast('cpu', enabled=False):\n            return z, y @ y.T"
+    pair = pair_of(task_of(tmp_path, module_of(body), autocast="bf16", backward=backward))
+
+    def use(wrap, module, inputs):
+        with torch.autocast("cpu", torch.bfloat16), torch.set_grad_enabled(backward):
+            outputs = wrap(module)(*inputs)
+            if backward and module is pair[0]:  # autocast must not reach the kernel's backward either
+                loss_of(outputs).backward()
+        if backward and module is pair[1]:
+            loss_of(outputs).backward()
+        return outputs
+
+    for wrap in (lambda module: module, compiled):
+        assert_trains_alike(pair, partial(use, wrap), two, rtol=0.03, atol=0.03)
+        with torch.autocast("cpu", torch.bfloat16), torch.set_grad_enabled(backward):
+            assert_close(wrap(pair[0])(*two())[1], two()[1].double().mm(two()[1].double().T).float())
+    for context in (torch.autocast("cpu", enabled=False), torch.autocast("cpu", torch.float16)):
+        with pytest.raises(RuntimeError, match="not under autocast to torch.bfloat16"), context, torch.no_grad():
+            pair[0](*two())
+
+
+def test_one_file_trains_over_a_range_of_sizes(tmp_path, pair_of):
+    """With one row, the sum that is the gradient of `shift` may be no work at all."""
+    source = module_of("return [self.linear(x).tanh() + y + self.shift]")
+    task = task_of(tmp_path, source, dims=["rows=1:70"])
+    pair = pair_of(task, combine({each: built_for(task.sized(each)) for each in buckets(task.dims)}))
+    for rows in (1, 2, 8, 9, 70):
+        assert_trains_alike(pair, make=partial(two, rows))
+    graph = torch.compile(pair[0], backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows in (9, 33, 3):
+        assert_trains_alike((graph, pair[1]), make=partial(two, rows))
+
+
+RANK = """
+import copy, sys, torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from kernel import ModelNew
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+for find_unused in (True, False):
+    fast = ModelNew()
+    fast.strict = True
+    fast.unused.requires_grad_(find_unused)
+    pair = fast, copy.deepcopy(fast._live_module)
+    for module in pair:
+        torch.manual_seed(rank)
+        parallel = DistributedDataParallel(module, find_unused_parameters=find_unused)
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1, weight_decay=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with parallel.no_sync():
+                parallel(*torch.randn(2, 6, 8), torch.ones(8))[1].square().mean().backward()
+            parallel(*torch.randn(2, 6, 8), torch.ones(8))[0].square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(*[module.state_dict() for module in pair])
+    weights = [torch.empty(8, 8), torch.empty(8, 8)]
+    dist.all_gather(weights, fast.first.weight.detach())
+    assert torch.equal(*weights)
+dist.destroy_process_group()
+"""
+
+
+def test_two_ranks_under_ddp_agree_with_the_original(tmp_path, block, monkeypatch):
+    (tmp_path / "kernel.py").write_text(kernel_source(*block))
+    (tmp_path / "rank.py").write_text(RANK)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ranks = [subprocess.Popen([sys.executable, "rank.py", str(rank)], cwd=tmp_path) for rank in range(2)]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_a_transformer_follows_the_originals_loss_for_200_steps(tmp_path):
+    setup = training.Setup(device="cpu", width=16, heads=2, layers=2, batch=4, length=8, vocabulary=16, autocast=False)
+    original = training.new_model(setup)
+    ours = training.losses(training.with_kernels(copy.deepcopy(original), setup, tmp_path), setup)
+    theirs = training.losses(original, setup)
+    assert len(ours) == 200 and theirs[-10:].mean() < 0.7 * theirs[0]
+    assert_close(ours, theirs, rtol=0, atol=1e-4)
