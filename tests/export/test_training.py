@@ -13,7 +13,7 @@ import torch
 from programs import built_for
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from hotloop.evals.benchmarks import training
 from hotloop.tasks import TaskError, load_task
@@ -134,13 +134,6 @@ def shifted_and_transposed(tensor):
     return memory.view(tensor.shape[::-1]).permute(tuple(range(tensor.dim()))[::-1]).copy_(tensor.detach())
 
 
-def selectively(policy):
-    contexts = partial(
-        create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: policy("hotloop" in str(op))
-    )
-    return lambda module: partial(checkpoint, module, use_reentrant=False, context_fn=contexts)
-
-
 def compiled(call, backend="aot_eager"):
     return torch.compile(lambda *inputs: call(*inputs), backend=backend, fullgraph=True)
 
@@ -159,8 +152,6 @@ USES = {
     "saved elsewhere": hooked(shifted_and_transposed),
     "reentrant checkpoint": through(lambda module: partial(checkpoint, module, use_reentrant=True)),
     "checkpoint": through(lambda module: partial(checkpoint, module, use_reentrant=False)),
-    "selective, recomputed": through(selectively(lambda _: CheckpointPolicy.PREFER_RECOMPUTE)),
-    "selective, kept": through(selectively(bool)),
     "compiled": through(compiled),
     "compiled, one tensor twice": lambda module, inputs: one_tensor_twice(compiled(module), inputs),
 }
@@ -169,6 +160,26 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_outputs_gradients_and_statistics_are_the_originals(pair, use):
     assert_trains_alike(pair, USES[use])
+
+
+@pytest.mark.parametrize(("keeps", "runs"), [(False, 2), (True, 1)])
+def test_a_selective_checkpoint_can_keep_the_kernel_or_run_it_again(pair, keeps, runs):
+    fast, original = pair
+    contexts = partial(
+        create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: keeps and "hotloop" in str(op)
+    )
+
+    def use(module, inputs):
+        return step(
+            partial(checkpoint, fast, use_reentrant=False, context_fn=contexts) if module is fast else original, inputs
+        )
+
+    with torch.profiler.profile() as profile:
+        use(fast, draw())
+    ops = [event for event in profile.events() if event.name.endswith("_forward") and "hotloop" in event.name]
+    assert sum(any(inner.name == "aten::empty" for inner in op.cpu_children) for op in ops) == runs
+    step(original, draw())
+    assert_trains_alike(pair, use)
 
 
 def test_an_exported_graph_trains_through_one_op(pair):
@@ -264,7 +275,7 @@ def test_only_a_file_that_trains_has_the_code_for_it(block, pair_of):
     text, forward_only = kernel_source(task, built), replace(built, backward=None)
     assert "It trains" in text and not BANNED_WORDS.search(text)
     assert "class Training" not in kernel_source(task, forward_only)
-    with pytest.raises(RuntimeError, match="has no backward .*--backward"):
+    with pytest.raises(RuntimeError, match=r"has no backward .*--backward"):
         pair_of(task, forward_only)[0](*draw())
 
 
@@ -305,7 +316,7 @@ def test_no_two_tensors_share_a_grad(tmp_path, pair_of, form):
     "body",
     [
         "z = self.linear(x) * y; return z[:, :3], z[:, 3:].T, self.shift[2:], y",
-        "z = (x * y).tanh(); return z, z.detach(), x.detach(), self.shift.detach()[1:]",
+        "z = (x * y).tanh(); return z.detach(), z, z.detach()[1:], x.detach(), self.shift.detach()[1:]",
         "self.seen += x.detach().mean(0); return [(x * (self.seen + 1) + y).tanh()]",
         "return [x * y.detach() * self.shift]",
     ],
@@ -387,7 +398,7 @@ def test_a_kernel_runs_only_under_its_own_autocast(tmp_path, pair_of, backward):
         with torch.autocast("cpu", torch.bfloat16), torch.set_grad_enabled(backward):
             assert_close(wrap(pair[0])(*two())[1], two()[1].double().mm(two()[1].double().T).float())
     for context in (torch.autocast("cpu", enabled=False), torch.autocast("cpu", torch.float16)):
-        with pytest.raises(RuntimeError, match="not under autocast to torch.bfloat16"), context, torch.no_grad():
+        with pytest.raises(RuntimeError, match=r"not under autocast to torch\.bfloat16"), context, torch.no_grad():
             pair[0](*two())
 
 

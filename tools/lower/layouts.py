@@ -94,7 +94,7 @@ class Aliases:
         code, source = self._sources[storage]
         if result is source:
             return code
-        code = self._view(code, source, result)
+        code = self._view(code + ".detach()" * (source.requires_grad and not result.requires_grad), source, result)
         if self._uses[id(result)] == 1:
             return code
         self._views[id(result)] = f"view_{len(self._views)}"
@@ -104,6 +104,9 @@ class Aliases:
         """A tensor that has all the elements of a view's storage."""
         size = view.untyped_storage().nbytes()
         sharing = [other for other in self._results if storage_of(other) == storage_of(view)]
+        if any(other.requires_grad for other in sharing):  # the rest are detached from these
+            sharing = [other for other in sharing if other.requires_grad]
+            view = sharing[0]
         for each in (*sharing, *(other._base for other in sharing if other._base is not None)):
             if is_dense(each) and is_known(each.numel() * each.element_size() == size) and _is_plain(each):
                 return each
