@@ -20,7 +20,7 @@ SMALL_GPU = replace(H100, cores=1)
 
 
 def built_for(task):
-    return first_choice(compiler.trace(*task.sketch(), task.dims), detect(task.device))
+    return first_choice(compiler.trace_task(task), detect(task.device))
 
 
 def draw(*shapes):

@@ -88,7 +88,7 @@ def with_kernels(model: Transformer, setup: Setup, folder: Path) -> Transformer:
     for kind, block in {type(block): block for block in model.blocks}.items():
         (home := folder / kind.__name__).mkdir()
         task = from_live(block, [x], home, backward=True, autocast="bf16" if setup.autocast else None)
-        files[kind] = load(kernel_source(task, first_choice(compiler.trace_task(task), detect(setup.device))), home)
+        files[kind] = load(kernel_source(task, first_choice(compiler.trace_task(task), detect(task.device))), home)
         files[kind].ModelNew.strict = True
     model.blocks = nn.Sequential(*(files[type(block)].ModelNew.from_module(block) for block in model.blocks))
     return model
