@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -331,6 +332,19 @@ def test_two_calls_before_one_backward(tmp_path, pair_of, body):
     assert_trains_alike(pair_of(task_of(tmp_path, module_of(body))), use, two)
 
 
+@pytest.mark.parametrize("form", [lambda call: call, compiled], ids=["eager", "compiled"])
+def test_an_output_that_is_left_out_or_frozen_passes_no_gradient_on(tmp_path, pair_of, form):
+    """Zeros in the place of None would have an optimiser decay the weight."""
+    pair = pair_of(task_of(tmp_path, module_of("return (x * y).tanh(), self.linear(x), self.shift.exp()")))
+
+    def use(module, inputs):
+        module.shift.requires_grad_(False)
+        return step(form(lambda x, y: module(x, y)[::2]), inputs)
+
+    assert_trains_alike(pair, use, two)
+    assert pair[0].linear.weight.grad is None
+
+
 @pytest.mark.parametrize("question", ["torch.is_grad_enabled()", "y.requires_grad"])
 def test_a_forward_that_asks_about_gradients_gets_the_kernel_only_for_the_traced_answer(tmp_path, pair_of, question):
     pair = pair_of(task_of(tmp_path, module_of(f"return [x * y * (2 if {question} else 3)]")))
@@ -402,8 +416,34 @@ def test_a_kernel_runs_only_under_its_own_autocast(tmp_path, pair_of, backward):
             pair[0](*two())
 
 
+def test_buckets_may_differ_in_which_gradients_are_one_tensor(tmp_path, pair_of):
+    task = task_of(tmp_path, module_of("return [(x + y).tanh()]"), dims=["rows=2:70"])
+    apart = task_of(tmp_path, module_of("return [(x * 2 - x + y).tanh()]"), dims=["rows=2:70"])
+    small, large = (built_for(own.sized(each)) for own, each in zip((task, apart), buckets(task.dims), strict=True))
+    assert [len(set(each.backward.gradients.values())) for each in (small, large)] == [1, 2]
+    pair = pair_of(task, combine(dict(zip(buckets(task.dims), (small, large), strict=True))))
+    for rows in (3, 30):
+        assert_trains_alike(pair, make=partial(two, rows))
+    with pytest.raises(TaskError, match="depends on the sizes"):
+        combine(dict(zip(buckets(task.dims), (replace(small, backward=None), large), strict=True)))
+
+
+def test_a_saved_tensor_is_freed_during_the_backward(pair, monkeypatch):
+    training, alive = type(pair[0]).forward.__globals__["TRAINING"], []
+    run_backward = training.run_backward
+
+    def watched(saved, cotangents):
+        results, references = run_backward(saved, cotangents), [*map(weakref.ref, saved)]
+        del saved
+        alive.extend(each() is not None for each in references)
+        return results
+
+    monkeypatch.setattr(training, "run_backward", watched)
+    step(pair[0], draw())
+    assert not all(alive)
+
+
 def test_one_file_trains_over_a_range_of_sizes(tmp_path, pair_of):
-    """With one row, the sum that is the gradient of `shift` may be no work at all."""
     source = module_of("return [self.linear(x).tanh() + y + self.shift]")
     task = task_of(tmp_path, source, dims=["rows=1:70"])
     pair = pair_of(task, combine({each: built_for(task.sized(each)) for each in buckets(task.dims)}))

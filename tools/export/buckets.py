@@ -78,7 +78,7 @@ def _one_backward(kernels: Mapping[Dims, Built]) -> tuple[Backward, dict[Dims, s
     """
     own = {bucket: built.backward for bucket, built in kernels.items() if built.backward}
     last = list(own.values())[-1]
-    kinds = {(each.outputs, frozenset(each.gradients)) for each in own.values()}
+    kinds = {(each.outputs, frozenset(each.gradients), each.unrelated) for each in own.values()}
     if len(kinds) > 1 or len(own) < len(kernels):
         raise TaskError("which outputs and arguments have gradients depends on the sizes; choose a narrower --dim")
     count = len(last.outputs)
@@ -95,7 +95,8 @@ def _one_backward(kernels: Mapping[Dims, Built]) -> tuple[Backward, dict[Dims, s
             else f"_results[{place - count}]" + ".clone()" * (place in taken[:at])
             for at, place in enumerate(taken)
         )
-    return Backward(last.outputs, {argument: positions[across] for argument, across in places.items()}), results
+    gradients = {argument: positions[across] for argument, across in places.items()}
+    return Backward(last.outputs, gradients, last.unrelated), results
 
 
 def _choice(calls: Sequence[tuple[Dims, list[str]]]) -> list[str]:

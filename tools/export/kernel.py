@@ -44,7 +44,7 @@ class _Op:
 class _Training:
     """The arguments of the runtime's `Training`."""
 
-    outputs: tuple[int, ...]
+    outputs: dict[int, tuple[int, ...]]
     gradients: dict[int, int]
     unverified: tuple[int, ...]
     written: tuple[int, ...]
@@ -194,16 +194,21 @@ def _varying(task: Task, place: int) -> dict[int, str]:
 
 
 def _training(task: Task, built: Built) -> _Training | None:
-    if not built.backward:
+    if not (backward := built.backward):
         return None
     places = {argument: place for place, argument in enumerate(built.arguments)}
-    gradients = {
-        place: built.backward.gradients[each] for each, place in places.items() if each in built.backward.gradients
-    }
-    if not (gradients and built.backward.outputs):
+    trained = {argument: place for argument, place in places.items() if argument in backward.gradients}
+    if not (trained and backward.outputs):
         raise TaskError(f"{task.name}: no output depends on a tensor that needs a gradient; leave out --backward")
-    unverified = tuple(place for argument, place in places.items() if argument.key not in task.gradients)
-    return _Training(built.backward.outputs, gradients, unverified, tuple(map(places.__getitem__, built.written)))
+    return _Training(
+        outputs={
+            output: tuple(place for argument, place in trained.items() if (output, argument) not in backward.unrelated)
+            for output in backward.outputs
+        },
+        gradients={place: backward.gradients[argument] for argument, place in trained.items()},
+        unverified=tuple(place for argument, place in places.items() if argument.key not in task.gradients),
+        written=tuple(map(places.__getitem__, built.written)),
+    )
 
 
 def _op(task: Task, built: Built) -> _Op:

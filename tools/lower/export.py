@@ -59,6 +59,7 @@ class Backward:
     outputs: tuple[int, ...]  # those that take a cotangent, in the order of the cotangents
     # Each is a place among the cotangents and then the results. An argument that no output depends on has none.
     gradients: Mapping[Argument, int]
+    unrelated: frozenset[tuple[int, Argument]] = frozenset()  # an output, and one of those that it does not depend on
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,10 @@ def export(
         raise kind(f"torch.export failed: {(str(error).strip() or repr(error)).splitlines()[0]}") from error
     returns, places = described[-1]
     arguments = tuple(tensors)
-    backward = Backward(both.outputs, {arguments[key]: at for key, at in both.gradients.items()}) if both else None
+    backward = None
+    if both:
+        unrelated = frozenset((output, arguments[key]) for output, key in both.unrelated)
+        backward = Backward(both.outputs, {arguments[key]: at for key, at in both.gradients.items()}, unrelated)
     return Exported(program, arguments, returns, dims, places, backward=backward)
 
 

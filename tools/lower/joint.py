@@ -41,6 +41,7 @@ class Joint:
     graph: GraphModule  # it returns the outputs, their cotangents, and the gradients that are not cotangents
     outputs: tuple[int, ...]  # those that take a cotangent
     gradients: Mapping[int, int]  # by the place of a tensor, that of its gradient among what follows the outputs
+    unrelated: frozenset[tuple[int, int]]  # an output, and the place of a tensor that it does not depend on
 
 
 def record(
@@ -52,6 +53,7 @@ def record(
     """`wanted` are the places of the tensors that need a gradient, and `varying` has each one's run-time sizes."""
     taking: list[int] = []
     gradients: dict[int, int] = {}
+    unrelated: set[tuple[int, int]] = set()
 
     def both(*tensors: Tensor) -> list[Tensor]:
         outputs = forward(*tensors)
@@ -65,6 +67,9 @@ def record(
             if found is not None:
                 gradients[place] = next((at for at, each in enumerate(results) if each is found), len(results))
                 results[gradients[place] : gradients[place] + 1] = [found]
+        for at in taking:
+            sources = _sources(outputs[at])
+            unrelated.update((at, place) for place in gradients if id(tensors[place]) not in sources)
         return [*outputs, *results]
 
     sizes = ShapeEnv(duck_shape=False)
@@ -79,7 +84,18 @@ def record(
         raise TaskError(f"{cause}, so no backward pass can be traced; use torch.where") from error
     if sizes.guards:
         raise RuntimeError(f"Constraints violated: {sizes.guards[0].expr}")
-    return Joint(graph, tuple(taking), gradients)
+    return Joint(graph, tuple(taking), gradients, frozenset(unrelated))
+
+
+def _sources(output: Tensor) -> set[int]:
+    """The ids of the leaves that autograd reaches from it."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(output), *(id(node.variable) for node in seen if hasattr(node, "variable"))}
 
 
 def _fakes(examples: Sequence[Tensor], varying: Sequence[Mapping[int, Dim]], sizes: ShapeEnv) -> list[Tensor]:

@@ -61,7 +61,7 @@ class KernelFunction(torch.autograd.Function):
         # Autograd would forbid writing in place to an output that is a view.
         outputs = tuple([each.detach() if each._is_view() else each for each in outputs])
         ctx.training = training
-        training.remember(ctx, outputs, saved)
+        training.remember(ctx, tensors, outputs, saved)
         return outputs
 
     @staticmethod
@@ -80,7 +80,7 @@ class Training:
         self,
         run_forward: typing.Callable[..., typing.Any],
         run_backward: typing.Callable[[Tensors, Tensors], Tensors],
-        outputs: tuple[int, ...],  # those that take a cotangent
+        outputs: dict[int, tuple[int, ...]],  # those that take a cotangent, each with the places that it depends on
         gradients: dict[int, int],  # by place, the gradient's position among the cotangents and then the results
         unverified: tuple[int, ...],  # places that may not need a gradient
         written: tuple[int, ...],  # places that are changed in place
@@ -92,12 +92,13 @@ class Training:
     def call(self, *tensors: torch.Tensor) -> Tensors:
         return apply_kernel_function(self, tensors, *[tensors[place] for place in self.gradients])
 
-    def remember(self, ctx: typing.Any, results: Tensors, saved: Tensors) -> None:
+    def remember(self, ctx: typing.Any, tensors: Tensors, results: Tensors, saved: Tensors) -> None:
         """The results begin with the outputs."""
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        if len(results) > len(self.outputs):
-            ctx.mark_non_differentiable(*[each for place, each in enumerate(results) if place not in self.outputs])
+        if len(results) > 1:
+            live = [at for at, places in self.outputs.items() if any(tensors[place].requires_grad for place in places)]
+            ctx.mark_non_differentiable(*[each for at, each in enumerate(results) if at not in live])
         read = (*saved, *[results[place] for place in self.outputs])
         ctx.kinds, ctx.strides = [(each.shape, each.dtype) for each in read], [each.stride() for each in read]
 
@@ -120,7 +121,10 @@ class Training:
             elif tensor.dtype is not dtype or tensor.layout is not torch.strided:
                 tensors[place] = tensor.to_dense().to(dtype)
         found = (*given, *run(tensors, ctx.strides))
-        return [found[position] for position in self.gradients.values()]
+        if len(defined) == len(given):
+            return [found[position] for position in self.gradients.values()]
+        used = {place for at, places in self.outputs.items() if cotangents[at] is not None for place in places}
+        return [found[position] if place in used else None for place, position in self.gradients.items()]
 
     def run_backward_on(self, tensors: list[torch.Tensor], strides: typing.Sequence[tuple[int, ...]]) -> Tensors:
         """Given what was saved and then the cotangents. It empties that list, and keeps no saved tensor alive."""
@@ -193,7 +197,7 @@ class TrainingOps:
         outputs, saved = self.forward_like(*blanks)
         real = dict(zip(map(id, [*blanks, *self.results(blanks, outputs, saved)]), [*given, *output], strict=True))
         ctx.count = len(given)
-        self.training.remember(ctx, output, [real[id(each)] for each in saved])
+        self.training.remember(ctx, given, output, [real[id(each)] for each in saved])
 
     def backward(self, ctx: typing.Any, cotangents: Gradients) -> Gradients:
         def run(tensors: Tensors, strides: typing.Sequence[tuple[int, ...]]) -> Tensors:
