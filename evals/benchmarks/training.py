@@ -1,12 +1,13 @@
 """Trains a small transformer under autocast, and says how far each loss curve is from eager's.
 
-Our blocks use exported kernels from the compiler's first seed, with no search. Float32 shows what rounding alone does.
+Our blocks use exported kernels from the first seed that compiles, with no search. Float32 shows what rounding does.
 """
 
 import argparse
 import copy
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hotloop.evals.benchmarks.coverage import first_choice
-from hotloop.tasks import from_live
+from hotloop.tasks import Task, from_live
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
 from hotloop.tools.export import kernel_source
-from hotloop.tools.target import detect
+from hotloop.tools.target import Target, detect
 
 STEPS = 200
 
@@ -81,6 +81,18 @@ def new_model(setup: Setup) -> Transformer:
     return Transformer(setup).to(setup.device)
 
 
+def first_kernel(task: Task, target: Target) -> str:
+    """A seed may need more shared memory than the GPU has."""
+    trace = compiler.trace_task(task)
+    for seed in (seed for strategy in compiler.strategies(trace, target, tolerance=0.0) for seed in strategy.seeds):
+        with suppress(compiler.Illegal):
+            built = compiler.build(trace, target, seed)
+            text = kernel_source(task, built)
+            if not compiler.precompile(built.unit(text), target).error:
+                return text
+    raise SystemExit(f"no seed for {task.name} compiles for {target.name}")
+
+
 def with_kernels(model: Transformer, setup: Setup, folder: Path) -> Transformer:
     """One kernel for each kind of block. They are strict, so no step can run the original."""
     x = torch.randn(setup.batch, setup.length, setup.width, device=setup.device)
@@ -88,7 +100,7 @@ def with_kernels(model: Transformer, setup: Setup, folder: Path) -> Transformer:
     for kind, block in {type(block): block for block in model.blocks}.items():
         (home := folder / kind.__name__).mkdir()
         task = from_live(block, [x], home, backward=True, autocast="bf16" if setup.autocast else None)
-        files[kind] = load(kernel_source(task, first_choice(compiler.trace_task(task), detect(task.device))), home)
+        files[kind] = load(first_kernel(task, detect(task.device)), home)
         files[kind].ModelNew.strict = True
     model.blocks = nn.Sequential(*(files[type(block)].ModelNew.from_module(block) for block in model.blocks))
     return model

@@ -75,13 +75,17 @@ def pair(block, pair_of):
     return pair_of(*block)
 
 
-def draw(seed=0):
-    x, residual, scale = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(seed))
+def draw(seed=0, device="cpu"):
+    x, residual, scale = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(seed)).to(device)
     return [x.clone().requires_grad_(), residual.clone().requires_grad_(), scale[0].clone()]
 
 
 def loss_of(outputs):
-    return sum((each * torch.arange(each.shape[-1]).cos()).square().sum() for each in outputs if each.requires_grad)
+    return sum(
+        (each * torch.arange(each.shape[-1]).to(each.device).cos()).square().sum()
+        for each in outputs
+        if each.requires_grad
+    )
 
 
 def step(module, inputs):
@@ -181,6 +185,17 @@ def test_a_selective_checkpoint_can_keep_the_kernel_or_run_it_again(pair, keeps,
     assert sum(any(inner.name == "aten::empty" for inner in op.cpu_children) for op in ops) == runs
     step(original, draw())
     assert_trains_alike(pair, use)
+
+
+@pytest.mark.gpu
+def test_it_trains_on_a_gpu(block, export):
+    task = block[0].model_copy(update={"device": "cuda"})
+    fast = export(task, built_for(task)).ModelNew().cuda()
+    fast.strict = True
+    for use in ("plain", "checkpoint", "saved elsewhere", "compiled"):
+        fast.zero_grad()
+        pair = fast, copy.deepcopy(fast._live_module)
+        assert_trains_alike(pair, USES[use], partial(draw, device="cuda"), rtol=1e-3, atol=1e-3)
 
 
 def test_an_exported_graph_trains_through_one_op(pair):
