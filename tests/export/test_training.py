@@ -368,6 +368,15 @@ def test_a_forward_that_asks_about_gradients_gets_the_kernel_only_for_the_traced
         pair[0](two()[0], torch.ones(6, 8))
 
 
+def test_a_module_that_sets_itself_up_may_begin_inside_a_checkpoint(tmp_path, export):
+    body = "self.table = torch.arange(8.0) if self.table is None else self.table; return [(x * y).sin() * self.table]"
+    task = task_of(tmp_path, module_of(body).replace("self.register", "self.table = None; self.register"))
+    fast = export(task, built_for(task)).ModelNew()
+    assert task.assumes.settles and fast.table is None
+    use = through(lambda module: partial(checkpoint, module, use_reentrant=False))
+    assert_trains_alike((fast, task.build("cpu")), use, two)
+
+
 REVERSE = """
 STRENGTH = [0.5]
 class Reverse(torch.autograd.Function):

@@ -4,7 +4,7 @@ import itertools
 import typing
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 Tensors = typing.Sequence[torch.Tensor]
 Gradients = typing.Sequence[torch.Tensor | None]
@@ -20,6 +20,12 @@ def in_selective_checkpoint() -> bool:
 def hooks_every_backward() -> bool:
     hooks = torch.nn.modules.module
     return bool(hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+def call_unseen(original: typing.Any, inputs: tuple[typing.Any, ...], named: dict[str, typing.Any]) -> None:
+    """By autograd, and by a selective checkpoint, which counts ops."""
+    with torch.no_grad(), _disable_current_modes():
+        original(*inputs, **named)
 
 
 def copy_with_strides(tensor: torch.Tensor, strides: typing.Sequence[int]) -> torch.Tensor:
