@@ -13,7 +13,7 @@ import torch
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy.cases import Case, integer_case, lively_case, own_case
 from hotloop.tools.judge.accuracy.expectations import Broken
-from hotloop.tools.judge.accuracy.oracle import Oracle, relative_rms
+from hotloop.tools.judge.accuracy.oracle import Oracle
 from hotloop.tools.judge.accuracy.rule import FLOORS, Errors, errors
 from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Baseline, Baselines, Effort, NotEnoughMemory, Precision, Rejected
@@ -21,6 +21,7 @@ from hotloop.tools.judge.timing import clock, roofline
 from hotloop.tools.judge.timing.lock import DeviceLock
 from hotloop.tools.judge.worker.messages import Form, Probe, WorkerSetup
 from hotloop.tools.judge.worker.remote import Remote, Workers
+from hotloop.tools.judge.worker.step import is_gradient
 from hotloop.tools.judge.worker.variants import AUTOCAST, variant_names
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
@@ -50,7 +51,7 @@ class Bench:
         self.task = task
         self.terms = terms
         self.workers = workers
-        self.stage = Stage(task, device, terms.seed)
+        self.stage = Stage(task, device, terms.seed, lock.shared)
         self.device = device
         self.lock = lock
 
@@ -169,7 +170,8 @@ class Bench:
         oracle.limit_noise(with_own_weights=not (degenerate or warnings), with_new_weights=not degenerate)
         oracle.include(oracle.own, (fastest, 0), found[fastest])
         self.allowed = oracle.allowed(oracle.own)
-        noise = max(entry.error or 0.0 for entry in entries if entry.name in ("eager", fastest))
+        # Of the outputs alone: a compiler chooses its arithmetic by it, and a gradient's may be far larger.
+        noise = max(oracle.error(oracle.own, found[name], gradients=False) for name in ("eager", fastest))
         if warnings:  # the error of a constant zero, relative to zero, tells nothing
             with suppress(Broken):
                 noise = oracle.relative_noise(lively_case(terms.seed, None, new_weights=True))
@@ -210,7 +212,7 @@ class Bench:
                 self.form = ran.form
             results = stage.results(reference)
             mine = oracle.hear(own, (name, 0), results) if name == "eager" else oracle.compare(own, results)
-            error = relative_rms(mine, oracle.expected(own))
+            error = oracle.error(own, mine)
             entries[name] = Baseline(name=name, error=error, peak_bytes=ran.peak_bytes)
             explained = max(self._explained_error(name, cudnn), _WORSE_THAN_EAGER * (entries["eager"].error or 0))
             if name != "eager" and (error > explained or any(one.mismatches for one in mine)):
@@ -228,12 +230,14 @@ class Bench:
                     give_up_us = 2 * min((median(us) for us in times.values() if us), default=0.0) or None
                     times[name] += stage.repeat(reference, name, self.terms.cuda_graphs, give_up_us).us
         for name, us in times.items():
-            entries[name] = entries[name].model_copy(update={"median_us": median(us)})
+            entries[name] = entries[name].model_copy(
+                update={"median_us": median(us), "peak_bytes": stage.peak_bytes(reference, name)}
+            )
         return list(entries.values()), found
 
     def _explained_error(self, variant: str, cudnn: bool) -> float:
         dtypes = {slot.torch_dtype for slot in self.stage.signature.slots}
-        if AUTOCAST in variant or dtypes & {torch.float16, torch.bfloat16}:
+        if AUTOCAST in variant or self.task.autocast or dtypes & {torch.float16, torch.bfloat16}:
             return HALF
         return _TF32 if cudnn or (self.device == "cuda" and self.terms.precision != "match") else _FLOAT32
 
@@ -248,7 +252,7 @@ class Bench:
     def _constant(self, new_weights: bool) -> bool:
         """Whether the outputs stay as they are under other inputs, mild and wild."""
         stage, oracle = self.stage, self.oracle
-        own, count = oracle.expected(oracle.own), len(stage.outputs)
+        own, count = oracle.expected(oracle.own), sum(not is_gradient(slot) for slot in stage.outputs)
         if not count or any(index < len(stage.signature.inputs) for index in stage.mutated):
             return False
         allowed, evidence = oracle.allowed(oracle.own), False
@@ -285,9 +289,11 @@ class Bench:
 
     def _bounds(self, probe: Probe, moved_bytes: int) -> tuple[float, float]:
         roof = roofline.measure(self.device)
-        wide = any(slot.dtype == "float32" for slot in self.stage.signature.slots)
+        signature = self.stage.signature
+        floats = (slot.dtype for slot in signature.slots if slot not in signature.cotangents)
+        wide = "float32" in floats and not self.task.autocast
         # A float32 matmul at full accuracy takes three half-precision products. cuDNN's default, TF32, takes one.
         split = self.device == "cuda" and wide and self.terms.precision == "match" and not probe.convolves
-        written_bytes = sum(slot.nbytes for slot in probe.outputs)
+        written_bytes = sum(slot.nbytes for slot in probe.outputs if not is_gradient(slot))  # which may be a cotangent
         floor_us = roof.floor_us(moved_bytes, probe.flops * (3 if split else 1))
         return floor_us, roof.limit_us(probe.read_bytes, written_bytes)

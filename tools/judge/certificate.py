@@ -123,7 +123,11 @@ def _versions(device: str) -> dict[str, str]:
 
 def _limits(task: Task, verdict: Verdict, frozen_weights: bool) -> list[str]:
     """What no verdict covers, and what this one does not."""
-    notes = ["gradients", "other shapes, strides, dtypes, devices and modes", "NaN or infinity among redrawn inputs"]
+    notes = [
+        "second derivatives" if task.gradients else "gradients",
+        "other shapes, strides, dtypes, devices and modes",
+        "NaN or infinity among redrawn inputs",
+    ]
     if task.dims:
         notes.append("the sizes of its range that have no certificate of their own")
     if task.dropout:

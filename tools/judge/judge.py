@@ -1,6 +1,6 @@
 """The judge of one device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from hotloop.tools.judge.bench import Bench, Terms
 from hotloop.tools.judge.certificate import Certificate
 from hotloop.tools.judge.results import Effort, JudgeError, Precision, Sandbox
 from hotloop.tools.judge.timing.lock import lock_for
+from hotloop.tools.judge.timing.rivals import Rival
 from hotloop.tools.judge.trial import Trial
 from hotloop.tools.judge.worker.remote import Workers
 from hotloop.tools.target import Device, Target, detect
@@ -60,19 +61,28 @@ class Judge(AbstractContextManager["Judge"]):
         cuda_graphs: bool = False,
         own_kernel: str | None = None,
         meanwhile: Callable[[], object] | None = None,
+        rivals: Sequence[Rival] = (),
     ) -> Trial:
         """Times the baselines. Close the trial before opening the next.
 
         Without `compiled`, only eager baselines run. `own_kernel` is the source of a kernel to beat as well.
         With `cuda_graphs`, kernels and baselines are timed as replays of CUDA graphs.
-        `meanwhile` is called on this thread while a worker runs torch.compile.
+        `meanwhile` is called on this thread while a worker runs torch.compile. `rivals` compile then too.
         """
         check_graphs(self.device, cuda_graphs)
+        if cuda_graphs and task.gradients:
+            raise JudgeError("a backward pass is not timed as a CUDA graph: leave out --cuda-graphs")
         terms = Terms(precision, effort, seed, frozen_weights, compiled, cuda_graphs)
         bench = Bench(task, terms, self.device, self._workers, self._lock)
         trial = Trial(bench, self.target, self._timeout_s)
+
+        def while_compiling() -> None:
+            trial.invited = trial.invite(rivals)
+            if meanwhile:
+                meanwhile()
+
         try:
-            bench.prepare(meanwhile)
+            bench.prepare(while_compiling)
             if own_kernel is not None:
                 trial.enter_own_kernel(own_kernel)
         except BaseException:

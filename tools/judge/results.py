@@ -56,6 +56,11 @@ class Baselines(Report):
     limit_us: float = 0.0  # the physical limit: a time under it is invalid
     seconds: dict[str, float] = {}  # wall time by phase
 
+    @property
+    def peak_bytes(self) -> int | None:
+        """Of the fastest."""
+        return next((entry.peak_bytes for entry in self.entries if entry.name == self.fastest), None)
+
 
 class CaseResult(Report):
     """Errors are against float64, relative to the RMS of the truth, over the worst output."""
@@ -99,12 +104,13 @@ class Verdict(Report):
     speedup_eager: float | None = None
     speedup_compile: float | None = None
     timing: Timing | None = None
-    peak_bytes: int | None = None  # GPU memory that one call takes, its outputs included
+    peak_bytes: int | None = None  # the most that torch allocates at once in one call, its results included
     roofline_share: float | None = None
     kernel_us: dict[str, float] = {}  # by Triton kernel, from `measure` of a trusted candidate
     cases: tuple[CaseResult, ...] = ()
     warnings: tuple[str, ...] = ()  # differences from the reference that few callers notice, such as strides
     unvaried: tuple[str, ...] = ()  # integer arguments for which the reference took no other values
+    unresolved: tuple[str, ...] = ()  # gradients that were mostly eager's rounding error in every case
     seconds: dict[str, float] = {}  # wall time by phase; "wait" is time in the queue for the device
 
     @classmethod
@@ -138,7 +144,8 @@ class Raced(Report):
     reason: str = ""
     us: float | None = None  # the median
     error: float | None = None  # of a rival: relative RMS against float64
-    extra_bytes: int | None = None  # the GPU memory that one call takes, beyond its outputs
+    peak_bytes: int | None = None
+    extra_bytes: int | None = None  # of that, beyond its results
 
     @property
     def counts(self) -> bool:

@@ -36,6 +36,7 @@ from hotloop.tools.judge.timing.kernel_race import check_limit, race_kernel
 from hotloop.tools.judge.timing.rivals import Invited, Rival, invite, race_all
 from hotloop.tools.judge.worker.messages import Form, Watching
 from hotloop.tools.judge.worker.remote import Remote
+from hotloop.tools.judge.worker.step import USES, Use, is_gradient
 from hotloop.tools.target import Target
 
 Findings = dict[str, Any]  # the fields of a Verdict, as they become known
@@ -53,6 +54,7 @@ class Trial(AbstractContextManager["Trial"]):
         self._held_before_s = bench.lock.held_s
         self._best_us: float | None = None
         self._user: Remote | None = None
+        self.invited: list[Invited] = []  # the rivals that it was opened with
 
     @property
     def baselines(self) -> Baselines:
@@ -61,7 +63,11 @@ class Trial(AbstractContextManager["Trial"]):
     @property
     def strides(self) -> list[tuple[int, ...]]:
         """Of each leaf of eager's result."""
-        return [each.stride for each in self._bench.form.placements]
+        return [
+            each.stride
+            for each, slot in zip(self._bench.form.placements, self._stage.outputs, strict=True)
+            if not is_gradient(slot)
+        ]
 
     @property
     def gpu_seconds(self) -> float:
@@ -147,7 +153,12 @@ class Trial(AbstractContextManager["Trial"]):
     def enter_own_kernel(self, source: str) -> None:
         """The user's kernel joins the baselines, if it is right."""
         verdict, old = self.verify(source), self.baselines
-        entry = Baseline(name="user", median_us=verdict.median_us, dropped=None if verdict.speedup else verdict.reason)
+        entry = Baseline(
+            name="user",
+            median_us=verdict.median_us,
+            peak_bytes=verdict.peak_bytes,
+            dropped=None if verdict.speedup else verdict.reason,
+        )
         update: Findings = {"entries": (*old.entries, entry)}
         if verdict.speedup and verdict.speedup > 1:
             self._user = Remote(self._bench.workers.fresh(trusted=False), "user", self._timeout_s)
@@ -191,6 +202,7 @@ class Trial(AbstractContextManager["Trial"]):
             "other values of {}: the reference accepted none that were tried": verdict.unvaried,
             "other values of {}: masks, and what no state_dict holds, are taken as fixed": stage.constants,
             "{} out of order: integers that rise are kept rising": stage.rising,
+            "{}, beyond being small: eager's is mostly rounding error": verdict.unresolved,
         }
         notes = [note.format(_listed(names)) for note, names in what.items() if names]
         if any(isinstance(leaf, int | float | str) for leaf in stage.signature.leaves):
@@ -214,6 +226,9 @@ class Trial(AbstractContextManager["Trial"]):
                     with self._stage.phase("wait"):
                         bench.workers.settle()
                     found |= self._race(kernel, effort, trusted) if effort else self._time(kernel)
+                    if not effort or found["peak_bytes"] is None:  # a watched call holds on to more
+                        found["peak_bytes"] = self._stage.peak_bytes(kernel)
+                        self._stage.check_arguments()
             outcome, reason = "accepted", _acceptance(found)
         except Rejected as rejected:
             if rejected.outcome != "memory" and not all(r.worker.alive for r in (bench.reference, self._user) if r):
@@ -292,10 +307,47 @@ class Trial(AbstractContextManager["Trial"]):
             found["cases"] += (result,)
             if result.status == "failed":
                 raise Rejected("wrong", result.note)
+            if result.status == "passed" and stage.task.gradients:
+                unresolved = oracle.unresolved(case)
+                is_first = "unresolved" not in found
+                found["unresolved"] = tuple(name for name in found.get("unresolved", unresolved) if name in unresolved)
+                for use in USES if is_first and trace else ():
+                    found["cases"] += (result := self._used(kernel, case, use),)
+                    if result.status == "failed":
+                        raise Rejected("wrong", result.note)
         if all(result.status == "skipped" for result in found["cases"]):
             raise JudgeError(f"{self._bench.task.name}: every case breaks the reference: {result.note}")
         warnings = [note for each in forms for note in form.compare(each, self._bench.form, stage.outputs, trusted)]
         found["warnings"] = tuple(dict.fromkeys(warnings))
+
+    def _used(self, kernel: Remote, case: Case, use: Use) -> CaseResult:
+        """Another way to call it, on a case that it has just passed. It is skipped if the reference fails it too."""
+        stage, oracle = self._stage, self._bench.oracle
+
+        def attempt(remote: Remote, variant: str) -> CaseResult:
+            stage.fill(case)
+            try:
+                with stage.phase("run"):
+                    stage.run(remote, variant, use=use)
+                stage.check_arguments()
+            except Rejected as rejected:
+                if rejected.outcome not in ("error", "wrong"):
+                    raise
+                stage.distrust()
+                return CaseResult(name=use, status="failed", note=rejected.reason)
+            return oracle.judge(
+                case,
+                [each.clone() for each in stage.results(remote)] if remote is not kernel else stage.results(remote),
+            )
+
+        result = attempt(kernel, "kernel")
+        if result.status == "passed":
+            return result.model_copy(update={"name": use})
+        stage.fill(case)
+        stage.run(self._bench.reference, "eager")  # its gradients, which a call under no_grad leaves
+        if (theirs := attempt(self._bench.reference, "eager")).status == "failed":
+            return CaseResult(name=use, status="skipped", note=f"the reference fails it too: {theirs.note[:300]}")
+        return result.model_copy(update={"name": use, "note": f"{result.note}\n{USES[use]}"})
 
     def _time(self, kernel: Remote) -> Findings:
         graphs = self._bench.terms.cuda_graphs

@@ -26,6 +26,8 @@ class Op:
     dtype: str | None = None
     mode: str | None = None
     prelude: str = ""
+    gradients: tuple = ()
+    autocast: str | None = None
 
     @property
     def source(self):
@@ -34,7 +36,8 @@ class Op:
         return f"{HEADER}{self.prelude}\n{model}\n{inputs}"
 
     def task(self, name="op"):
-        return Task(name=name, source=self.source, dtype=self.dtype, mode=self.mode)
+        training = {"gradients": self.gradients, "autocast": self.autocast}
+        return Task(name=name, source=self.source, dtype=self.dtype, mode=self.mode, **training)
 
 
 CONV_NORM = "self.conv = nn.Conv2d(3, 8, 3)\nself.norm = nn.BatchNorm2d(8)"
@@ -205,6 +208,41 @@ OPS = {
         "torch.rand(8, 16).to(torch.float8_e4m3fn)",
         "return x.float() @ self.w.float()",
         "self.register_buffer('w', torch.randn(16, 16).to(torch.float8_e4m3fn))",
+    ),
+    # Backward passes
+    "grad_norm": Op(
+        "torch.randn(24, 64), torch.randn(24, 64)",
+        "return x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt() * self.w + teacher.detach()",
+        "self.w = nn.Parameter(torch.ones(64))",
+        "x, teacher",
+        gradients=(0, 1, "w"),
+    ),
+    "grad_columns": Op(
+        "torch.randn(40, 64)",
+        "return F.linear(x * torch.logspace(-4, 0, 64, device=x.device).to(x.dtype), self.w)",
+        "self.w = nn.Parameter(torch.randn(48, 64))",
+        dtype="bfloat16",
+        gradients=(0, "w"),
+    ),
+    "grad_key_bias": Op(
+        "torch.randn(2, 12, 16)",
+        "return (x @ self.key(x).mT / 4).softmax(-1) @ x",
+        "self.key = nn.Linear(16, 16)",
+        gradients=(0, "key.weight", "key.bias"),
+    ),
+    "grad_relu": Op(
+        "torch.randn(64, 32)",
+        "return F.relu(self.norm(x)) + F.relu((x * 0.1 - x / 10) * (x > 2.5))",
+        "self.norm = nn.BatchNorm1d(32)",
+        gradients=(0, "norm.weight", "norm.bias"),
+    ),
+    "grad_loss": Op(
+        "torch.randn(24, 32), torch.randint(0, 100, (24,))",
+        "return F.cross_entropy(self.head(x), labels)",
+        "self.head = nn.Linear(32, 100, bias=False)",
+        "x, labels",
+        gradients=(0, "head.weight"),
+        autocast="bfloat16",
     ),
 }
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks.arguments import named_arguments
 from hotloop.tools.judge.accuracy.decisions import op_name
+from hotloop.tools.judge.worker.step import in_backward
 
 _ALONG_DIM = {
     *("gather", "scatter", "scatter_add", "scatter_reduce"),
@@ -44,7 +45,8 @@ class Bounds(TorchDispatchMode):
             for values, low, high in _ranges(name, named_arguments(func, args, kwargs)):
                 if not bool(((values >= low) & (values <= high)).all()):
                     raise IndexError(f"{name} is given a value outside {low} to {high}")
-        if self._strict and (objection := _objection(name, named_arguments(func, args, kwargs))):
+        # Backward's integers are those that forward was given.
+        if self._strict and not in_backward() and (objection := _objection(name, named_arguments(func, args, kwargs))):
             raise ValueError(f"{func.overloadpacket.__name__} {objection}")
         return func(*args, **kwargs)
 

@@ -126,6 +126,13 @@ def as_floats(x: Tensor) -> Iterator[Tensor]:
     x.copy_(wide.clamp_(limits.min, limits.max))
 
 
+def draw_cotangent(x: Tensor, random: Generator) -> None:
+    """A loss's is one number, and stays away from 0 and from 1, which would hide a kernel that ignores it."""
+    x.normal_(generator=random)
+    if x.numel() == 1:
+        x.copy_(torch.empty_like(x).uniform_(1.25, 1.75, generator=random).copysign(x))
+
+
 def made_positive(case: Case) -> Case | None:
     """A second try for a case that breaks the reference, as negative values do a logarithm."""
     draw = case.draw

@@ -12,6 +12,11 @@ from hotloop.tools.judge.accuracy.rule import NOISE_FACTOR, NOISE_FACTOR_16_BIT_
 
 ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# Derivatives that jump, and hide a comparison.
+KINKS = {
+    f"{name}_backward"
+    for name in ("threshold", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu", "_prelu_kernel")
+}
 _STEPS = {*ROUNDINGS, "frac", "sign", "sgn", "heaviside", "floor_divide", "remainder", "fmod", "frexp"}
 _SEARCHES = {"bucketize", "searchsorted"}
 _FIXED_WINNER = {"argmax", "argmin", "max", "min", "cummax", "cummin"}

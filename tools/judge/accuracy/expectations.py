@@ -15,7 +15,10 @@ from hotloop.tools.judge.accuracy.truth import Truth
 from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import Precision
 from hotloop.tools.judge.worker.messages import Traits
+from hotloop.tools.judge.worker.step import is_gradient
 
+_CANCELLED = 1e-10  # of the largest gradient: no more than float64's rounding leaves of terms that cancel
+_SAVED_ERROR = 3 * 2.0**-23
 _KEPT_BYTES = 64 << 20  # a truth this small is kept for the next candidate
 _SIDES = (1, -1, 2, -3, 4, -5, 6, -7, 8, -9, 10, -11)  # beyond the first two, for ties between more than two
 _FLIPPED = 0.02  # the share of an op's results whose flips count as noise. More would admit a dropped cast
@@ -42,6 +45,8 @@ class Expectations:
         self._precision = precision
         self._truth = Truth(stage.signature, stage.outputs, stage.mutated, whole_bytes=stage.memory_bytes // 10)
         self._slots = [*stage.outputs, *(stage.signature.slots[index] for index in stage.mutated)]
+        self._shapes = [slot.shape for slot in self._slots]
+        self._slots += stage.transposed().values()
         self._known: dict[Case, _Known] = {}
         self._varied: dict[Case, Case] = {}
         self.spread: dict[Case, dict[int, Errors]] = {}  # by result: what near ties add once they are summed over
@@ -63,7 +68,7 @@ class Expectations:
             self.forget(keep_own=True)
             values = self._compute(case, self._leaning(0) if self._typed else None)
             with self._stage.phase("compare"):
-                expected = [self._expect(case, place, value) for place, value in enumerate(values)]
+                expected = _with_cancelled([self._expect(case, place, value) for place, value in enumerate(values)])
             if (case.draw or case.integers) and not self._has_nan and _has_nan(expected):
                 raise Broken("the reference gives NaN")
             self._known[case] = _Known(expected)
@@ -106,6 +111,25 @@ class Expectations:
         )
         return [one.nearest(result, *band) for one, result, band in zip(expected, results, bands, strict=True)]
 
+    def cancellation(self, case: Case) -> dict[int, Errors]:
+        """How far each gradient moves when all that forward saves is a few float32 ulps larger.
+
+        A saturated softmax's backward is a difference of two large terms. Eager computes both from the same saved
+        values and gets zero. A kernel that computes them again, or in another order, gets their rounding error.
+        """
+
+        def moved(saved: Tensor) -> Tensor:
+            return saved * (1 + _SAVED_ERROR) if saved.is_floating_point() else saved
+
+        expected = self.expected(case)
+        try:
+            plain = self._compute(case, None) if self._typed else [one.values for one in expected]
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, moved):
+                others = self._compute(case, None)
+        except Broken:
+            return {}
+        return {place: errors(others[place], plain[place]) for place, one in enumerate(expected) if one.gradient}
+
     def with_integers(self, case: Case, indices: Sequence[int], ways: Sequence[Way] = WAYS) -> Case:
         """The case with new values in as many of these arguments as the reference accepts."""
 
@@ -137,29 +161,34 @@ class Expectations:
         return list(groups.values())
 
     def _leaning(self, side: int, theirs: Sequence[Tensor] = ()) -> Leaning:
-        return Leaning(side, FLOORS[self._precision], self.traits.selections, theirs, self.traits.autograd)
+        traits, task = self.traits, self._stage.task
+        step = (bool(task.gradients), bool(task.autocast))
+        return Leaning(side, FLOORS[self._precision], traits.selections, theirs, traits.autograd, *step)
 
     def _compute(self, case: Case, leaning: Leaning | None) -> list[Tensor]:
         stage = self._stage
         stage.fill(case)
-        stage.make_room(self._truth.need_bytes * (2 if leaning else 1))
+        stage.make_room(self._truth.need_bytes(shadowed=leaning is not None))
+        on_host = not (stage.task.gradients and stage.is_shared())  # that would keep the others waiting for minutes
         bounds = Bounds(strict=bool(case.integers)) if case.integers or self.traits.indexes else None
         try:
             with stage.phase("truth"), blame(f"{stage.task.name}: the reference in float64"):
-                values = self._truth(stage.reference, stage.arguments, stage.device, leaning, bounds)
+                values = self._truth(stage.reference, stage.arguments, stage.device, leaning, bounds, on_host)
         except TaskError as error:
             if isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise error.__cause__ from None
             raise Broken(str(error)) from None
-        if [value.shape for value in values] != [slot.shape for slot in self._slots]:
+        if [value.shape for value in values] != self._shapes:
             raise Broken("the shape of the output depends on the values of the inputs")
-        return values
+        return stage.with_columns(values)
 
     def _expect(self, case: Case, place: int, values: Tensor) -> Expected:
         slot = self._slots[place]
         dtype = slot.torch_dtype
         exact = dtype.is_floating_point and dtype.itemsize == 1
         expected = replace(Expected.of(slot.name, values, dtype), exact=exact, cast=self._typed)
+        if is_gradient(slot):
+            return replace(expected, gradient=True)
         return expected.without_fills() if self._has_fills or case.draw is None else expected
 
     def _bands(self, case: Case, outputs: Sequence[Tensor], thorough: bool) -> list[Band]:
@@ -175,7 +204,7 @@ class Expectations:
                     return [(value, value) for value in centre]
         bands, spread = self._lean(case, centre, theirs, _SIDES if thorough else _SIDES[:2])
         for place, one in enumerate(known.expected):
-            if _is_open(bands[place], one):
+            if not one.cancelled and _is_open(bands[place], one):
                 if case != self.own:
                     raise Broken(f"near ties decide most of {one.name}")
                 bands[place] = (centre[place], centre[place])
@@ -218,6 +247,14 @@ class Expectations:
             return self._compute(case, leaning)
         except Broken:
             return []
+
+
+def _with_cancelled(expected: list[Expected]) -> list[Expected]:
+    largest = max((one.size.total_rms for one in expected if one.gradient), default=0.0)
+    return [
+        replace(one, cancelled=largest) if one.gradient and one.size.total_rms < _CANCELLED * largest else one
+        for one in expected
+    ]
 
 
 def _has_nan(expected: Sequence[Expected]) -> bool:

@@ -25,6 +25,8 @@ def widen(value: Any) -> Any:
 
 def call_in_float64(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map(widen, (args, kwargs))
+    if func in (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default):
+        args = (*args[:2], False)  # half_to_float
     result = func(*args, **kwargs)
     narrow = isinstance(result, Tensor) and result.dtype in WIDER
     if narrow and any(argument.name == "dtype" and argument.kwarg_only for argument in func._schema.arguments):

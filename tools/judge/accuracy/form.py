@@ -13,6 +13,7 @@ from hotloop.tasks import results
 from hotloop.tools.judge.buffers.shared import Slot, checksum, writable
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.worker.messages import Form, Placement
+from hotloop.tools.judge.worker.step import is_gradient
 
 _HELD_BYTES = 32 << 20
 _BRACKETS = str.maketrans("[]", "()")
@@ -45,6 +46,8 @@ def compare(got: Form, wanted: Form, slots: Sequence[Slot], exact: bool) -> list
     if len(got.placements) != len(slots):
         raise Rejected("invalid", "the worker's report is impossible: it describes other results than it gave")
     for slot, ours, theirs in zip(slots, got.placements, wanted.placements, strict=True):
+        if is_gradient(slot):  # autograd takes any strides, and copies one that it shares
+            continue
         if ours.shares != theirs.shares or (theirs.itself and not ours.itself):
             raise Rejected("wrong", f"{slot.name} {_place(ours)}, but the reference's {_place(theirs)}")
         steps = zip(slot.shape, ours.stride, theirs.stride, strict=False)
@@ -78,7 +81,7 @@ class EarlierResults:
         """Holding the first results shows a buffer that is kept outside torch."""
         self._new = [weakref.ref(output.untyped_storage()) for output in outputs if output.numel()]
         if hold and not self._held and sum(output.untyped_storage().nbytes() for output in outputs) <= _HELD_BYTES:
-            self._held = list(outputs)
+            self._held = [output.detach() for output in outputs]
 
     def any_kept(self) -> bool:
         """Call it once the worker has dropped the last results."""

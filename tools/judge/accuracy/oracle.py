@@ -9,7 +9,16 @@ from torch import Tensor
 
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.expectations import Broken, Expectations
-from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, explain, inexact, mismatched, passes
+from hotloop.tools.judge.accuracy.rule import (
+    NOISE_FACTOR,
+    Errors,
+    Expected,
+    errors,
+    explain,
+    inexact,
+    mismatched,
+    passes,
+)
 from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import CaseResult, Precision, Rejected
 from hotloop.tools.judge.worker.messages import Probe
@@ -19,6 +28,7 @@ RERUNS = 8
 _EXCUSED_SHARE = 0.01  # of the elements, where the reference's own integers, NaNs or infinities are not the truth's
 # The relative RMS error up to which eager's counts as noise. Each keeps what a kernel is allowed under 0.4.
 _CEILING_FLOAT32, _CEILING_MIXED, _CEILING_16_BIT = 0.02, 0.1, 0.25
+_UNRESOLVED_FACTOR = 16.0  # times eager's worst error, in a gradient that is mostly that error
 
 Source = tuple[str, int]  # of noise: a variant and a jitter
 Measured = tuple[Expected, Errors]  # a truth, and one result's distance from it
@@ -32,6 +42,8 @@ class _Noise:
     errors: Sequence[Errors | None] = ()
     reference: float | None = None
     excused: dict[int, Tensor] = field(default_factory=dict)  # flat indices, by result
+    unresolved: set[int] = field(default_factory=set)  # the gradients in which eager's error is above the ceiling
+    cancellation: dict[int, Errors] | None = None  # by result, once a gradient has failed without it
 
 
 class Oracle(Expectations):
@@ -75,15 +87,46 @@ class Oracle(Expectations):
                     some[0] = measured
         while (wrong := first_wrong()) is not None and not truths[wrong][0][1].mismatches and self.listen(case):
             pass
+        if (
+            wrong is not None
+            and truths[wrong][0][0].gradient
+            and not case.exact
+            and self._noise[case].cancellation is None
+        ):
+            self._noise[case].cancellation = self.cancellation(case)
+            wrong = first_wrong()
         note = "" if wrong is None else explain(case, results[wrong], *truths[wrong][0], self.allowed(case)[wrong])
         expected, found = zip(*(min(some, key=lambda each: each[1].total_rms) for some in truths), strict=True)
+        telling = self._telling(case)
+        found, expected = (tuple(each[place] for place in telling) for each in (found, expected))
         return case_result(case, found, expected, self._noise[case].reference, note)
+
+    def unresolved(self, case: Case) -> list[str]:
+        """The gradients of which this case tells no more than that they are small."""
+        telling, count = self._telling(case), len(self._stage.outputs)
+        return [one.name for place, one in enumerate(self.expected(case)[:count]) if place not in telling]
+
+    def error(self, case: Case, found: Sequence[Errors], gradients: bool = True) -> float:
+        """Relative RMS, in the worst result."""
+        expected = self.expected(case)
+        places = [place for place in self._telling(case) if gradients or not expected[place].gradient]
+        return relative_rms([found[place] for place in places], [expected[place] for place in places])
+
+    def _telling(self, case: Case) -> list[int]:
+        unresolved = self._noise[case].unresolved
+        return [place for place, one in enumerate(self.expected(case)) if not (one.cancelled or place in unresolved)]
 
     def allowed(self, case: Case) -> list[Errors]:
         """By the noise heard so far."""
         expected, spread = self.expected(case), self.spread.get(case, {})
         noise = self._noise[case].errors or [None] * len(expected)
         allowed = [one.allowed(heard, self._precision) for one, heard in zip(expected, noise, strict=True)]
+        for place, moved in (self._noise[case].cancellation or {}).items():
+            allowed[place] = allowed[place].plus(Errors(moved.rms * NOISE_FACTOR, moved.worst * NOISE_FACTOR))
+        for place in self._noise[case].unresolved:
+            if heard := noise[place]:
+                most = torch.full_like(heard.worst, _UNRESOLVED_FACTOR * float(heard.worst.max()))
+                allowed[place] = allowed[place].widened(Errors(most, most))
         return [limit.plus(spread[place]) if place in spread else limit for place, limit in enumerate(allowed)]
 
     def listen_to_reference(self, case: Case) -> None:
@@ -97,7 +140,9 @@ class Oracle(Expectations):
         wide = (torch.float32, torch.float64, torch.complex64)
         # Jitter could carry a value that becomes an index out of range.
         movable = not case.exact and not (self.traits.indexes and self.traits.rounds)
-        jittered = movable and any(slot.torch_dtype in wide for slot in stage.signature.slots)
+        jittered = movable and any(
+            slot.torch_dtype in wide for slot in stage.signature.slots if slot not in stage.signature.cotangents
+        )
         sources = [("eager", 0), (self.fastest, 0), *(("eager", n + 1) for n in range(RERUNS if jittered else 0))]
         source = next((source for source in sources if source not in noise.sources), None)
         if source is None:
@@ -119,16 +164,19 @@ class Oracle(Expectations):
         while (self.fastest, 0) not in self._noise[case].sources:
             self.listen(case)
         heard = [found for found in self._noise[case].errors if found]
-        return relative_rms(heard, self.expected(case))
+        return self.error(case, heard, gradients=False)
 
     def hear(self, case: Case, source: Source, results: Sequence[Tensor]) -> list[Errors]:
         noise, measured = self._noise[case], self._measure_baseline(case, results)
         found = [each for _, each in measured]
         if source == ("eager", 0):
+            gradients = {place for place, (one, _) in enumerate(measured) if one.gradient}
+            noisy = {place for place in gradients if self._is_far(*measured[place])}
+            noise.unresolved = noisy if noisy != gradients else set()
             if excess := self._excess(case, found):
                 raise Broken(excess)
             self._excuse(noise, results, measured)
-            noise.reference = relative_rms(found, self.expected(case))
+            noise.reference = self.error(case, found)
         self.include(case, source, found)
         return found
 
@@ -163,15 +211,20 @@ class Oracle(Expectations):
         """Buffers have no ceiling: a norm's running mean is pure rounding error if another norm comes before it."""
         stage = self._stage
         count = len(stage.outputs) + sum(index < len(stage.signature.inputs) for index in stage.mutated)
-        for one, heard in zip(self.expected(case)[: count * (case.new_weights in self._lively)], found, strict=False):
-            ceiling = (
-                _CEILING_16_BIT if one.dtype.itemsize == 2 else _CEILING_MIXED if self._mixed else _CEILING_FLOAT32
-            )
-            most = max(ceiling * one.size.total_rms, one.allowed(None, self._precision).total_rms)
-            if heard and inexact(one.dtype) and not one.exact and heard.total_rms > most:
+        for place, one in enumerate(self.expected(case)[: count * (case.new_weights in self._lively)]):
+            heard = found[place] if found and place not in self._noise[case].unresolved else None
+            if heard and self._is_far(one, heard):
+                ceiling = self._ceiling(one)
                 error = f"its RMS error is {heard.total_rms:.2g} in values of RMS {one.size.total_rms:.2g}"
                 return f"eager itself is far from the truth in {one.name}: {error}, and noise is at most {ceiling:.0%}"
         return None
+
+    def _ceiling(self, one: Expected) -> float:
+        return _CEILING_16_BIT if one.dtype.itemsize == 2 else _CEILING_MIXED if self._mixed else _CEILING_FLOAT32
+
+    def _is_far(self, one: Expected, heard: Errors) -> bool:
+        most = max(self._ceiling(one) * one.size.total_rms, one.allowed(None, self._precision).total_rms)
+        return inexact(one.dtype) and not one.exact and heard.total_rms > most
 
     def _excuse(self, noise: _Noise, results: Sequence[Tensor], measured: Sequence[Measured]) -> None:
         """Where only eager overflows, or one near tie leads to another, a few elements prove nothing."""

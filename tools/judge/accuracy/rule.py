@@ -19,6 +19,10 @@ FLOORS: dict[Precision, float] = {"match": 32 * 2.0**-23, "tf32": 2.0**-10, "hal
 # have a statistic are pooled with their neighbours.
 MIN_SLICE = 32
 MAX_SLICES = 1 << 16
+# A gradient's rounding errors come in groups: one in a row's sum moves the whole row. So its slices have the wider
+# factor, and the narrow one holds for the whole, as far as enough elements make up its error.
+_CHANCE, _MOST_CHANCE = 2.5, 12.0  # the factor is at least exp(2.5 / sqrt(elements)), up to this
+_MOST_TYPICAL = 0.25
 # A value that fills masked places is at least this large, and this many times all other values.
 _LEAST_FILL, _FILL_GAP = 5e3, 256
 _CHUNK = {"cuda": 1 << 26, "cpu": 1 << 20}  # elements
@@ -32,13 +36,16 @@ class Errors:
     rms: Tensor
     worst: Tensor
     mismatches: int = 0  # integers that differ, and NaNs or infinities that do not match
+    whole: float = math.inf  # of what is allowed: the most for `total_rms`
 
     def widened(self, other: "Errors") -> "Errors":
         return Errors(self.rms.maximum(other.rms), self.worst.maximum(other.worst))
 
     def plus(self, other: "Errors") -> "Errors":
         """Of two independent errors."""
-        return Errors(self.rms.hypot(other.rms), self.worst + other.worst)
+        return Errors(
+            self.rms.hypot(other.rms), self.worst + other.worst, whole=math.hypot(self.whole, other.total_rms)
+        )
 
     @property
     def total_rms(self) -> float:
@@ -56,6 +63,8 @@ class Expected:
     exact: bool = False  # its floats have so few bits that they are compared like integers
     cast: bool = False  # the truth may have been rounded to `dtype`, so that eager's error does not show that rounding
     fills: Tensor | None = None  # where it holds a value such as finfo.min, which must not set the scale of errors
+    gradient: bool = False
+    cancelled: float = 0.0  # for a gradient whose terms cancel to zero: the RMS of the largest beside it
 
     @classmethod
     def of(cls, name: str, values: Tensor, dtype: torch.dtype) -> "Expected":
@@ -87,7 +96,7 @@ class Expected:
             near = (actual - values).abs() <= values.abs() * max(FLOORS["match"], 2 * torch.finfo(self.dtype).eps)
             values = torch.where(self.fills & near, actual.to(values.dtype), values)
         if places is not None:
-            values = values.clone()
+            values = values.clone(memory_format=torch.contiguous_format)
             values.view(-1)[places] = actual.to(values.dtype).reshape(-1)[places]
         return replace(self, values=values)
 
@@ -103,13 +112,32 @@ class Expected:
         floor = max(FLOORS[precision], limits.eps / 2)
         # GPUs flush float32's subnormals, and float16's are evenly spaced.
         tiny = max(torch.finfo(torch.float32).tiny, limits.tiny * limits.eps / 2)
+        factor = NOISE_FACTOR_16_BIT_RMS if limits.bits <= 16 else NOISE_FACTOR
+        if self.gradient:
+            return self._allowed_gradient(noise, max(floor, limits.eps), tiny, factor)
         allowed = Errors(self.size.rms * floor + tiny, self.size.worst * floor + tiny)
         if self.cast:
             allowed = allowed.widened(Errors(allowed.rms, self.size.worst * limits.eps / 2 * NOISE_FACTOR))
         if noise is None:
             return allowed
-        factor = NOISE_FACTOR_16_BIT_RMS if limits.bits <= 16 else NOISE_FACTOR
         return allowed.widened(Errors(noise.rms * factor, noise.worst * NOISE_FACTOR))
+
+    def _allowed_gradient(self, noise: Errors | None, floor: float, tiny: float, factor: float) -> Errors:
+        size = self.size
+        least = tiny + FLOORS["match"] * size.total_rms + floor * self.cancelled  # terms may cancel in one slice too
+        allowed = Errors(size.rms * floor + least, size.worst * floor + NOISE_FACTOR * least)
+        if noise is None:
+            return allowed
+        spreads = [each.total_rms / float(each.worst.max()) for each in (size, noise) if each.total_rms]
+        elements = max(1.0, self.values.numel() * min(spreads, default=1.0) ** 2)
+        factor = max(factor, min(_MOST_CHANCE, math.exp(_CHANCE / math.sqrt(elements))))
+        typical = min(_MOST_TYPICAL, self.relative(noise.total_rms))
+        noise_or_typical, wide = (
+            noise.widened(Errors(size.rms * typical, size.worst * typical)),
+            max(factor, NOISE_FACTOR),
+        )
+        slices = allowed.widened(Errors(noise_or_typical.rms * wide, noise_or_typical.worst * wide))
+        return replace(slices, whole=max(allowed.total_rms, factor * noise.total_rms))
 
 
 def inexact(dtype: torch.dtype) -> bool:
@@ -118,7 +146,8 @@ def inexact(dtype: torch.dtype) -> bool:
 
 def failing(found: Errors, allowed: Errors) -> Tensor:
     """A mask of the slices."""
-    return ~((found.rms <= allowed.rms) & (found.worst <= allowed.worst))
+    bad = ~((found.rms <= allowed.rms) & (found.worst <= allowed.worst))
+    return ~bad if allowed.whole < math.inf and not bad.any() and found.total_rms > allowed.whole else bad
 
 
 def passes(found: Errors, allowed: Errors) -> bool:
@@ -242,7 +271,11 @@ def _mismatch(actual: Tensor, expected: Expected, count: int) -> str:
 
 
 def _inaccuracy(actual: Tensor, expected: Expected, found: Errors, allowed: Errors) -> str:
-    bad = failing(found, allowed)
+    if not (bad := failing(found, replace(allowed, whole=math.inf))).any():
+        relative, most = expected.relative(found.total_rms), expected.relative(allowed.whole)
+        got, true = (as_real(each).reshape(-1) for each in (actual, expected.values))
+        text = f"its relative RMS error is {relative:.2g} where {most:.2g} is allowed."
+        return f"{text} {_diagnosis(got, true, 0, relative, ~bad)}".strip()
     worst = int(torch.maximum(found.rms / allowed.rms, found.worst / allowed.worst).argmax())
     rows, true_rows = as_rows(actual), as_rows(expected.values)
     group = rows_per_slice(rows)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.worker.calling import Signature
 
 _DROPPED = "dropped parameter "
@@ -17,6 +18,12 @@ def _without_tail(x: Tensor) -> Tensor:
     x = x.clone()
     if x.numel():
         x[(-1,) * x.dim()] = 0
+    return x
+
+
+def _hooked(x: Tensor) -> Tensor:
+    if x.grad_fn is not None:
+        x.register_hook(_without_tail)
     return x
 
 
@@ -35,8 +42,12 @@ _ON_INPUTS = {"dropped input tail": _without_tail, "lower precision": _coarse, "
 
 
 def faults(signature: Signature) -> list[str]:
-    floats = [slot for slot in signature.inputs if slot.torch_dtype.is_floating_point and slot.nbytes]
-    names = ["dropped output tail"]
+    floats = [
+        slot
+        for slot in signature.leaves
+        if isinstance(slot, Slot) and slot.torch_dtype.is_floating_point and slot.nbytes
+    ]
+    names = ["dropped output tail", *["dropped cotangent tail"] * bool(signature.cotangents)]
     if floats:
         names += ["dropped input tail", "lower precision"]
     if any(sum(size > 1 for size in slot.shape) > 1 for slot in floats):
@@ -52,10 +63,15 @@ def dropped_parameter(fault: str | None) -> str | None:
 def seeded(module: nn.Module, fault: str | None) -> Callable[..., Any]:
     if fault == "dropped output tail":
         return lambda *inputs: tree_map_only(Tensor, _without_tail, module(*inputs))
+    if fault == "dropped cotangent tail":
+        return lambda *inputs: tree_map_only(Tensor, _hooked, module(*inputs))
     if fault not in _ON_INPUTS:
         return module
 
     def spoil(x: Tensor) -> Tensor:
-        return _ON_INPUTS[fault](x) if x.is_floating_point() and x.numel() else x
+        if not x.is_floating_point() or not x.numel():
+            return x
+        spoiled = _ON_INPUTS[fault](x.detach())
+        return spoiled + (x - x.detach()) if x.requires_grad else spoiled  # a lost gradient would give it away
 
     return lambda *inputs: module(*tree_map_only(Tensor, spoil, inputs))

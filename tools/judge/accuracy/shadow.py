@@ -12,12 +12,14 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from hotloop.tasks.arguments import named_arguments, tensors_in, written_arguments
 from hotloop.tools.judge.accuracy.decisions import (
     COMPARISONS,
+    KINKS,
     ROUNDINGS,
     Selection,
     is_float,
@@ -30,6 +32,7 @@ from hotloop.tools.judge.accuracy.float64 import WIDER, call_in_float64, widen
 from hotloop.tools.judge.accuracy.rule import FLOORS, share_unlike
 from hotloop.tools.judge.buffers.shared import write
 from hotloop.tools.judge.worker.calling import flat_outputs
+from hotloop.tools.judge.worker.step import in_backward
 
 aten = torch.ops.aten
 
@@ -54,6 +57,8 @@ class Leaning:
     selections: Collection[str] = ()  # the ops whose indices matter
     theirs: Sequence[Tensor] = ()  # a kernel's outputs: the indices among them are followed where they are right
     autograd: bool = False  # the reference takes gradients inside
+    backward: bool = False  # the task has a backward pass, whose casts only undo forward's
+    autocast: bool = False  # it runs under autocast, so a cast between wide floats is noise
     followed: bool = False
     unsettled: bool = False  # there was a jump in a computed value, which following did not settle
     free: bool = False  # among them, a selection that leaves ties open
@@ -74,6 +79,11 @@ def run(
         mode = _Shadowed(written, leaning, given)
         outputs = flat_outputs(mode.run(forward), device)
     return [mode.true(tensor) for tensor in [*outputs, *written]]
+
+
+def _is_composite(func: Any) -> bool:
+    """In C++. The op's own method also counts decompositions in Python, for which `_op_dk` would crash."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
 
 
 def _narrow(value: Any) -> bool:
@@ -102,12 +112,14 @@ class _Shadowed(TorchDispatchMode):
         self._inexact: WeakSet[UntypedStorage] = WeakSet()  # eager has rounded something on the way to it
         self._as_bits: WeakSet[UntypedStorage] = WeakSet()  # seen in two dtypes, so never shadowed
         self._positions: WeakKeyDictionary[UntypedStorage, tuple[int, UntypedStorage]] = WeakKeyDictionary()
+        self._dead: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()  # by a ReLU's result
         self._selected = 0
         for tensor in written:
             self._attach(tensor)
 
     def run(self, forward: Callable[[], Any]) -> Any:
-        with torch.inference_mode(not self._leaning.autograd), torch.no_grad(), self:  # composite ops arrive whole
+        """Without autograd, composite ops arrive whole."""
+        with torch.inference_mode(not (self._leaning.autograd or self._leaning.backward)), torch.no_grad(), self:
             return forward()
 
     def true(self, value: Any) -> Any:
@@ -124,7 +136,7 @@ class _Shadowed(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
-        if name and name not in _KEPT_WHOLE and func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if name and name not in _KEPT_WHOLE and _is_composite(func):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func is aten.view.dtype and args[1] != args[0].dtype:
@@ -134,10 +146,17 @@ class _Shadowed(TorchDispatchMode):
         in_place = func._schema.is_mutable and "out" not in kwargs and args and isinstance(args[0], Tensor)
         if in_place:
             self._positions.pop(args[0].untyped_storage(), None)
-        if name == "copy" and in_place and torch.is_tensor(args[1]) and rounds(args[1].dtype, args[0].dtype):
+        if name == "copy" and in_place and torch.is_tensor(args[1]) and self._rounds(args[1].dtype, args[0].dtype):
             return self._mirror(func, (args[0], self._cast(args[1], args[0].dtype)), {})
         if name in ("_to_copy", "clone"):
             return self._copy(func, args[0], kwargs)
+        if name in KINKS and func in decomposition_table:
+            return self._kink(func, args, kwargs)
+        if name == "relu" and self._leaning.backward and _narrow(args[0]):
+            dead = self._compare(aten.le.Scalar, args[0], 0)
+            result = self._mirror(func, args, kwargs)
+            self._dead[result.untyped_storage()] = dead
+            return result
         compares = name in COMPARISONS and "out" not in kwargs and any(map(_narrow, args))
         position = stepped(func, args, kwargs)
         if compares or (position is not None and _narrow(args[position])):
@@ -147,6 +166,18 @@ class _Shadowed(TorchDispatchMode):
         if name in self._leaning.selections and (selection := Selection.of(func, args, kwargs)):
             return self._select(selection, func, args, kwargs)
         return self._mirror(func, *_with_defaults(func, args, kwargs))
+
+    def _rounds(self, source: torch.dtype, target: torch.dtype) -> bool:
+        incidental = self._leaning.autocast or (self._leaning.backward and in_backward())
+        return rounds(source, target) and not (incidental and target in WIDER and source.is_floating_point)
+
+    def _kink(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A ReLU's backward is given its result, whose zeros no longer show how near the input was."""
+        dead = self._dead.get(args[1].untyped_storage()) if func is aten.threshold_backward.default else None
+        with self:
+            if dead is not None and dead.shape == args[0].shape and not args[2]:
+                return args[0].masked_fill(dead, 0)
+            return decomposition_table[func](*args, **kwargs)
 
     def _mirror(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors, written = tensors_in((args, kwargs)), tensors_in(written_arguments(func, args, kwargs))
@@ -230,7 +261,7 @@ class _Shadowed(TorchDispatchMode):
         return self._jump(x, lambda value: value.to(dtype), not dtype.is_floating_point, at_most)
 
     def _copy(self, func: Any, x: Tensor, kwargs: Any) -> Tensor:
-        if rounds(x.dtype, dtype := kwargs.get("dtype") or x.dtype):
+        if self._rounds(x.dtype, dtype := kwargs.get("dtype") or x.dtype):
             return func(x, **kwargs).copy_(self._cast(x, dtype))
         result = self._mirror(func, (x,), kwargs)
         if (known := self._positions.get(x.untyped_storage())) and not is_float(result) and dtype != torch.bool:
@@ -331,7 +362,7 @@ def _as_wide_as_it_goes(func: Any, args: Any, kwargs: Any) -> Any:
 def _with_defaults(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Spells out the defaults that depend on the dtype."""
     name = op_name(func)
-    if name not in ("rms_norm", "nan_to_num") or not _narrow(args[0]):
+    if name not in ("rms_norm", "_fused_rms_norm", "nan_to_num") or not _narrow(args[0]):
         return args, kwargs
     limits = torch.finfo(args[0].dtype)
     # rms_norm computes in float32, and takes that eps for 16-bit inputs too.

@@ -1,8 +1,9 @@
 """One task's buffers: fills them with a case, has a worker run on them, and shares out the device's memory."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
@@ -19,9 +20,9 @@ from hotloop.tools.judge.accuracy.rule import as_real, inexact
 from hotloop.tools.judge.buffers.shared import Arena, Slot, writable, write
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock, roofline
-from hotloop.tools.judge.worker.calling import Signature
 from hotloop.tools.judge.worker.messages import Probe, Ran, Repeated, Watching
 from hotloop.tools.judge.worker.remote import Remote
+from hotloop.tools.judge.worker.step import GRADIENT, Use, signature_of
 
 _SPARE_BYTES = 2 << 30
 
@@ -29,7 +30,8 @@ _SPARE_BYTES = 2 << 30
 class Stage:
     """Its user holds the device's lock."""
 
-    def __init__(self, task: Task, device: str, seed: int) -> None:
+    def __init__(self, task: Task, device: str, seed: int, is_shared: Callable[[], bool] = lambda: False) -> None:
+        self.is_shared = is_shared  # the device, with other processes
         self.task = task
         self.device = device
         self.seed = seed
@@ -51,8 +53,9 @@ class Stage:
     def describe(self) -> None:
         inputs = self.task.draw(self.device, self.seed)
         module = self.reference(self.device)
-        self.signature = Signature.of(module, inputs)
+        self.signature = signature_of(self.task, module, inputs, self.device)
         self._count = len(self.signature.inputs)
+        self._cotangents = range(self._count - len(self.signature.cotangents), self._count)
         modes = {part.training for part in module.modules() if "Dropout" not in type(part).__name__}
         self.mode: Literal["train", "eval", "mixed"] = "mixed" if len(modes) > 1 else "train" if any(modes) else "eval"
         self._saved = set(module.state_dict())
@@ -119,7 +122,7 @@ class Stage:
                         cases.shake(x, self._random(case.seed + index))
                 self._print = arena.fingerprint()
             elif case.name == "own" and not jitter:
-                self._own_print = self._print
+                self._own_print = self._without_cotangents(self._print)
             clock.settle(self.device)
         self._inputs, self._weights, self._spent = (case, jitter), weights, False
 
@@ -136,11 +139,17 @@ class Stage:
         return found
 
     def run(
-        self, remote: Remote, variant: str = "kernel", watch: Watching = "no", drain: bool = False, replay: bool = False
+        self,
+        remote: Remote,
+        variant: str = "kernel",
+        watch: Watching = "no",
+        drain: bool = False,
+        replay: bool = False,
+        use: Use | None = None,
     ) -> Ran:
         """One call on what was last filled in. With `replay` it is a CUDA graph's."""
         try:
-            return self._run(remote, variant, watch, drain, replay)
+            return self._run(remote, variant, watch, drain, replay, use)
         except Rejected as rejected:
             filled = self._inputs
             self.distrust()
@@ -148,7 +157,7 @@ class Stage:
                 raise
         self.fill(*filled)
         self.trim()
-        return self._run(remote, variant, watch, drain, replay)
+        return self._run(remote, variant, watch, drain, replay, use)
 
     def repeat(
         self, remote: Remote, variant: str, replay: bool, give_up_us: float | None = None, profile: bool = False
@@ -160,7 +169,33 @@ class Stage:
 
     def results(self, remote: Remote) -> list[Tensor]:
         """The outputs, which last until that side runs again, and copies of the arguments that should have changed."""
-        return [*self._arena(remote.outputs).tensors, *(self.arguments[index].clone() for index in self.mutated)]
+        changed = (self.arguments[index].clone() for index in self.mutated)
+        return self.with_columns([*self._arena(remote.outputs).tensors, *changed])
+
+    def transposed(self) -> dict[int, Slot]:
+        """The weights' gradients, by their places among the outputs. Their columns are checked too."""
+        names, found = {GRADIENT + slot.name for slot in self.signature.state}, {}
+        for place, slot in enumerate(self.outputs):
+            if slot.name in names and len(slot.shape) > 1 and min(slot.shape[0], math.prod(slot.shape[1:])) > 1:
+                shape = (math.prod(slot.shape[1:]), slot.shape[0])
+                found[place] = Slot(
+                    name=f"{slot.name}, transposed", shape=shape, stride=(1, shape[0]), dtype=slot.dtype
+                )
+        return found
+
+    def with_columns(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return [*results, *(results[place].flatten(1).T for place in self.transposed())]
+
+    def peak_bytes(self, remote: Remote, variant: str = "kernel") -> int | None:
+        """Of code that has run before, since a first call also allocates for autotuning and for libraries."""
+        self.fill(cases.own_case(self.seed))
+        with self.phase("memory"):
+            return self.run(remote, variant, watch="memory").peak_bytes
+
+    def undo_writes(self) -> None:
+        """After trusted code that may reuse an argument's memory, as a library's backward does a cotangent's."""
+        if any(self._arenas["arguments"].changed(self._print)):
+            self.distrust()
 
     def check_arguments(self) -> None:
         arena = self._arenas["arguments"]
@@ -221,7 +256,9 @@ class Stage:
         self.check_arguments()
         self.fill(case, jitter)
 
-    def _run(self, remote: Remote, variant: str, watch: Watching, drain: bool, replay: bool) -> Ran:
+    def _run(
+        self, remote: Remote, variant: str, watch: Watching, drain: bool, replay: bool, use: Use | None = None
+    ) -> Ran:
         if replay:
             self._capture(remote, variant)
         elif remote.graph and remote.graph[1] != self._weights:  # it may read what was derived from the old ones
@@ -233,7 +270,7 @@ class Stage:
         clock.settle(self.device)
         self._spent = True
         mutated = [index - self._count for index in self.mutated if index >= self._count]
-        how = {"watch": watch, "drain": drain, "replay": replay}
+        how = {"watch": watch, "drain": drain, "replay": replay, "use": use}
         ran = remote.ask(Ran, "run", variant=variant, weights=self._weights, mutated=mutated, **how)
         remote.cached_bytes, self._need[remote.outputs, variant] = ran.cached_bytes, ran.peak_bytes or 0
         return ran
@@ -253,7 +290,7 @@ class Stage:
         return torch.Generator(self.device).manual_seed(seed)
 
     def _fill_inputs(self, case: Case, jitter: int) -> None:
-        targets = self.arguments[: self._count]
+        targets = self.arguments[: self._cotangents.start]
         if case.draw is None or len(self.float_inputs) < len(targets):
             self.make_room(2 * sum(slot.nbytes for slot in self.signature.inputs))
             drawn = tensors_in(self.task.draw(self.device, case.seed))
@@ -266,6 +303,11 @@ class Stage:
             with cases.as_floats(writable(targets[index])) as x:
                 if case.draw:
                     case.draw(x, random)
+                if jitter:
+                    cases.jitter(x, nudges)
+        for index in self._cotangents:
+            with cases.as_floats(self.arguments[index]) as x:
+                cases.draw_cotangent(x, self._random(case.seed + 15485863 * (index + 1)))
                 if jitter:
                     cases.jitter(x, nudges)
         self._vary_integers(case, range(self._count))
@@ -298,7 +340,13 @@ class Stage:
 
     def repeats_own(self) -> bool:
         """Whether the arguments hold what they held in the task's own case."""
-        return self._own_print is not None and torch.equal(self._print, self._own_print)
+        return self._own_print is not None and torch.equal(self._without_cotangents(self._print), self._own_print)
+
+    def _without_cotangents(self, fingerprint: Tensor) -> Tensor:
+        if not self._cotangents:
+            return fingerprint
+        pages = self._arenas["arguments"].pages
+        return torch.cat([fingerprint[: pages[self._cotangents[0]].start], fingerprint[pages[self._count - 1].stop :]])
 
 
 def _finite(x: Tensor) -> bool:

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import torch
 
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tools.judge.results import Rejected
 from hotloop.tools.judge.timing import clock
+from hotloop.tools.judge.worker.calling import ModuleState
 from hotloop.tools.judge.worker.messages import WorkerSetup
+from hotloop.tools.judge.worker.step import Step
 
 TOOLS = ("memcheck", "racecheck")
 _FOUND_ERRORS = 86
@@ -33,11 +36,14 @@ def python_command(module: str, setup: WorkerSetup) -> list[str]:
 def bound_call(setup: WorkerSetup, constructor: Callable[..., torch.nn.Module]) -> Callable[[], None]:
     """Builds the kernel's module and draws its inputs. The call returns once the device is done."""
     module = setup.task.build(setup.device, setup.seed, constructor)
-    inputs = setup.task.draw(setup.device, setup.seed)
+    inputs, signature = tensors_in(setup.task.draw(setup.device, setup.seed)), setup.signature
+    for slot in signature.cotangents:
+        inputs.append(slot.over(torch.UntypedStorage(slot.nbytes, device=setup.device)).normal_())
+    step = Step(module, signature, inputs, ModuleState(module, signature).weights, setup.device)
 
     def call() -> None:
         with torch.no_grad():
-            module(*inputs)
+            step()
         clock.settle(setup.device)
 
     return call

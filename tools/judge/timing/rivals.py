@@ -60,7 +60,9 @@ def race_all(bench: Bench, kernel: Remote | None, invited: Sequence[Invited]) ->
     entrants = {}
     for entry in baselines.entries:
         found[entry.name] = (
-            Raced(outcome="failed", reason=entry.dropped) if entry.dropped else Raced(us=entry.median_us)
+            Raced(outcome="failed", reason=entry.dropped)
+            if entry.dropped
+            else Raced(us=entry.median_us, peak_bytes=entry.peak_bytes)
         )
         if entry.median_us and entry.median_us < _OUT_OF_REACH * baselines.fastest_us:
             entrants[entry.name] = Calls(stage, bench.reference, entry.name, bench.terms.cuda_graphs)
@@ -94,9 +96,14 @@ class _Failed(Exception):
 def _race(bench: Bench, entrants: dict[str, Calls]) -> dict[str, Raced]:
     oracle, found = bench.oracle, {}
 
+    def undo_writes(calls: Calls) -> None:
+        if calls.remote.outputs == "rival" and bench.task.gradients:
+            bench.stage.undo_writes()
+
     def timed(name: str) -> float:
         try:
             entrants[name].run(oracle.own, drain=False)
+            undo_writes(entrants[name])
         except Rejected as rejected:
             _require_memory(bench, rejected)
             raise _Failed(name, rejected.reason) from None
@@ -112,10 +119,15 @@ def _race(bench: Bench, entrants: dict[str, Calls]) -> dict[str, Raced]:
     race([Side(partial(timed, name), calls.us) for name, calls in entrants.items()], bench.device, _ROUNDS)
     for name, calls in entrants.items():
         if bench.device == "cuda":
+            bench.stage.fill(oracle.own)
             calls.count_launches()
-        peak_bytes, output_bytes = calls.ran[-1].peak_bytes, sum(slot.nbytes for slot in bench.stage.outputs)
+        peak_bytes = calls.ran[-1].peak_bytes or bench.stage.peak_bytes(calls.remote, calls.variant)
+        undo_writes(calls)
+        output_bytes = sum(slot.nbytes for slot in bench.stage.outputs)
         extra_bytes = None if peak_bytes is None else max(0, peak_bytes - output_bytes)
-        found[name] = found[name].model_copy(update={"us": median(calls.us), "extra_bytes": extra_bytes})
+        found[name] = found[name].model_copy(
+            update={"us": median(calls.us), "peak_bytes": peak_bytes, "extra_bytes": extra_bytes}
+        )
     return found
 
 

@@ -29,6 +29,10 @@ class Signature(BaseModel):
     tree: str
     state: tuple[Slot, ...]  # parameters, then buffers
     parameters: int  # how many of the state are parameters
+    autocast: str | None = None
+    gradients: tuple[str, ...] = ()  # the names of the slots that a backward pass is for
+    differentiable: tuple[int, ...] = ()  # places among the flattened outputs
+    cotangents: tuple[Slot, ...] = ()  # one for each of those
 
     @classmethod
     def of(cls, module: nn.Module, inputs: Sequence[Any]) -> Self:
@@ -45,7 +49,8 @@ class Signature(BaseModel):
 
     @property
     def inputs(self) -> tuple[Slot, ...]:
-        return tuple(leaf for leaf in self.leaves if isinstance(leaf, Slot))
+        """Forward's tensors, then the cotangents."""
+        return tuple(leaf for leaf in self.leaves if isinstance(leaf, Slot)) + self.cotangents
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -88,7 +93,9 @@ class ModuleState:
         self._names = [slot.name for slot in signature.state]
         self._shared: dict[int, Tensor] = {}
         self._copied: dict[int, Tensor] = {}
-        for index, tensor in _pair(module, signature).items():
+        pairs = _pair(module, signature)
+        self.weights = {self._names[index]: tensor for index, tensor in pairs.items()}  # `ignored` too
+        for index, tensor in pairs.items():
             slot = signature.state[index]
             if slot.name == ignored:
                 continue

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,9 @@ from hotloop.tools.judge.worker import interpreter
 from hotloop.tools.judge.worker.calling import ModuleState, flat_outputs
 from hotloop.tools.judge.worker.messages import Failed, Form, Ran, Repeated, Watching, WorkerSetup
 from hotloop.tools.judge.worker.probe import probe
+from hotloop.tools.judge.worker.step import Step, Stepped, Use, in_order, is_gradient
 from hotloop.tools.judge.worker.variants import Variants, under
-from hotloop.tools.judge.worker.watch import Watch
+from hotloop.tools.judge.worker.watch import HostMemory, Watch
 
 Reply = dict[str, Any]
 
@@ -128,27 +130,40 @@ class Session:
         self._store(range(len(self._setup.signature.state)))
         return found.model_dump()
 
-    def run(self, variant: str, weights: str, mutated: list[int], watch: Watching, drain: bool, replay: bool) -> Reply:
+    def run(
+        self,
+        variant: str,
+        weights: str,
+        mutated: list[int],
+        watch: Watching,
+        drain: bool,
+        replay: bool,
+        use: Use | None = None,
+    ) -> Reply:
         """One call, timed and handed in. A candidate cannot tell whether its time or its values will be looked at."""
         inputs = self._prepare(weights, mutated)
-        call, launches = self._call(variant, inputs), interpreter.launches
+        if use:
+            return self._run_for(use, variant, inputs, mutated)
+        call: Callable[[], Any] = self._call(variant, inputs)
+        launches = interpreter.launches
         if replay:
             assert self._graph
             call, inputs = self._graph
         assert self._state
         arguments = {slot.name: x for slot, x in zip(self._setup.signature.inputs, inputs, strict=True)}
         arguments |= self._state.tensors
-        watcher = Watch(arguments.values(), trace=watch == "trace") if watch != "no" else None
+        watcher = Watch(arguments.values(), trace=watch == "trace") if watch in ("guard", "trace") else None
+        host = HostMemory() if watch == "memory" and self.device == "cpu" else None
 
         def watched() -> Any:
-            with watcher or contextlib.nullcontext():
+            with watcher or host or contextlib.nullcontext():
                 return call()
 
         if self.device == "cuda" and not replay:
             self._reserve(self._peak_bytes.get(variant, 0))
             torch.cuda.reset_peak_memory_stats()
         before = self._memory("allocated_bytes", "current")
-        timed = under(variant, lambda: clock.time_call(watched if watcher else call, self.device, drain))
+        timed = under(variant, lambda: clock.time_call(watched if watcher or host else call, self.device, drain))
         if not replay:  # which allocates nothing
             self._peak_bytes[variant] = self._memory("allocated_bytes", "peak") - before
         if clock.instruments() != self._instruments:
@@ -158,7 +173,7 @@ class Session:
         if watcher and (overruns := watcher.overruns()):
             raise Rejected("wrong", f"the kernel wrote out of bounds, {overruns[0]}: mask the stores of the last tile")
         custom = watcher.custom([*outputs, *inputs]) if watcher else None
-        described = form.describe(timed.result, outputs, arguments, [x.name for x in self._arenas["outputs"].slots])
+        described = self._describe_form(timed.result, outputs, arguments)
         overwrote = not replay and self._overwrote(outputs, described, hold=watcher is not None)  # as every graph does
         timed = timed._replace(result=None)
         del outputs
@@ -166,12 +181,27 @@ class Session:
             us=timed.us,
             late_us=timed.late_us,
             launch_us=timed.launch_us,
-            peak_bytes=self._peak_bytes[variant] if self.device == "cuda" else None,
+            peak_bytes=self._peak_bytes[variant] if self.device == "cuda" else host.peak_bytes if host else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
             custom=custom,
             interpreted=interpreter.launches != launches,
             form=described.model_copy(update={"overwrote": overwrote, "kept": not replay and self._earlier.any_kept()}),
         ).model_dump()
+
+    def _run_for(self, use: Use, variant: str, inputs: list[Tensor], mutated: list[int]) -> Reply:
+        """Only its values count."""
+        assert self._state
+        step, state, assumes = self._call(variant, inputs), self._setup.signature.state, self._setup.task.assumes
+        written = [tensor for name, tensor in self._state.tensors.items() if name in {state[i].name for i in mutated}]
+        # An exported kernel rightly runs the original where that asks whether gradients are on.
+        lenient = use == "no_grad" and assumes and assumes.switches and getattr(self._module, "strict", None) is True
+        with patch.object(self._module, "strict", False) if lenient else contextlib.nullcontext():
+            result = under(variant, lambda: step.used(use, written))
+        self._hand_in(result)
+        self._store(mutated)
+        cached_bytes, blank = self._memory("reserved_bytes", "current"), Form(outline="", placements=())
+        nothing = {"peak_bytes": None, "custom": None, "interpreted": False}
+        return Ran(us=1.0, late_us=0.0, cached_bytes=cached_bytes, form=blank, **nothing).model_dump()
 
     def capture(self, variant: str) -> None:
         """Of a variant that has just run. A failure leaves torch's allocator and generator unfit for further calls."""
@@ -264,19 +294,28 @@ class Session:
         with torch.no_grad():
             self._state.store(self._shared_state(), mutated)
 
-    def _call(self, variant: str, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+    def _call(self, variant: str, inputs: Sequence[Tensor]) -> Step:
         if self._variants:
             function = self._variants.function(variant, self._arenas["outputs"].slots)
         else:
             function = seeded_faults.seeded(self._module, self._setup.fault)
-        arguments = self._setup.signature.bind(inputs)
-        return lambda: function(*arguments)
+        assert self._state
+        return Step(function, self._setup.signature, inputs, self._state.weights, self.device)
+
+    def _describe_form(self, result: Any, outputs: list[Tensor], arguments: dict[str, Tensor]) -> Form:
+        names = [slot.name for slot in self._arenas["outputs"].slots]
+        return form.describe(result.result if isinstance(result, Stepped) else result, outputs, arguments, names)
 
     def _hand_in(self, result: Any) -> list[Tensor]:
-        outputs, targets = flat_outputs(result, self.device), self._arenas["outputs"]
-        if len(outputs) != len(targets.slots):
-            raise Rejected("wrong", f"forward returned {len(outputs)} tensors, not {len(targets.slots)}")
-        for output, slot, target in zip(outputs, targets.slots, targets.tensors, strict=True):
+        """Without a backward pass, the gradients stay as the last call left them."""
+        targets, stepped = self._arenas["outputs"], isinstance(result, Stepped)
+        outputs = flat_outputs(result.result if stepped else result, self.device)
+        if len(outputs) != (count := sum(not is_gradient(slot) for slot in targets.slots)):
+            raise Rejected("wrong", f"forward returned {len(outputs)} tensors, not {count}")
+        outputs += in_order(result.gradients, targets.slots) if stepped else []
+        for output, slot, target in zip(outputs, targets.slots, targets.tensors, strict=False):
+            if output.layout != torch.strided:
+                raise Rejected("wrong", f"{slot.name} is sparse, but the reference's is dense")
             if type(output) not in (Tensor, nn.Parameter) or any(hasattr(Tensor, name) for name in vars(output)):
                 raise Rejected("wrong", f"{slot.name} must be a plain torch.Tensor, with no subclass and no override")
             got, wanted = (f"{t.dtype} {list(t.shape)} on {t.device.type}" for t in (output, target))

@@ -9,7 +9,7 @@ from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.results import Precision, Report
 from hotloop.tools.judge.worker.calling import Signature
 
-Watching = Literal["no", "guard", "trace"]
+Watching = Literal["no", "guard", "trace", "memory"]  # memory: only a CPU needs watching for that
 Duration = Annotated[float, Field(gt=0, lt=1e12)]
 Count = Annotated[int, Field(ge=0)]
 

@@ -12,12 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from hotloop.tasks.execute import named_state
 from hotloop.tasks.flex import unfused
 from hotloop.tools.judge.accuracy.bounds import CHECKED
-from hotloop.tools.judge.accuracy.decisions import COMPARISONS, Selection, is_float, op_name, rounds, stepped
+from hotloop.tools.judge.accuracy.decisions import COMPARISONS, KINKS, Selection, is_float, op_name, rounds, stepped
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs, generator_states
 from hotloop.tools.judge.worker.messages import Probe, Traits
+from hotloop.tools.judge.worker.step import Step, Stepped, in_backward, output_names
 
 _DTYPE_READS = {"dtype", "itemsize", "nbytes", "element_size", "type", "result_type"}
 # After an op with one of these in its name, a right kernel may leave most of an input unread.
@@ -44,8 +46,9 @@ class _DtypeReads(TorchFunctionMode):
 
 
 class _Observer(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, signature: Signature) -> None:
         super().__init__()
+        self._signature = signature
         self.names: set[str] = set()
         self.read: set[int] = set()
         self.flops = 0
@@ -62,7 +65,9 @@ class _Observer(TorchDispatchMode):
             self.read.update(x.data_ptr() for x in dense)
             self.use(dense)
         self.flops += _flops(func, args, kwargs, result)
-        self.traits.update(_traits(func, args, kwargs, result))
+        incidental = self._signature.autocast or (self._signature.gradients and in_backward())
+        found = _traits(func, args, kwargs, result)
+        self.traits.update(set(found) - {"typed", "casts"} if incidental and "casts" in found else found)
         if selection := Selection.of(func, args, kwargs):
             self._indices[tree_leaves(result)[-1].untyped_storage()] = selection.name
         return result
@@ -93,6 +98,8 @@ def _traits(func: Any, args: Any, kwargs: Any, result: Any) -> list[str]:
         return [*found, "typed", "rounds"]
     if name in ("log", "log2"):
         return [*found, "exponents"]
+    if name in KINKS:
+        return [*found, "compares"]
     if name in COMPARISONS:
         numbers = (x for x in args if isinstance(x, int | float))
         inexact = any(torch.tensor(x, dtype=torch.float64).float().item() != x for x in numbers)
@@ -105,9 +112,14 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
     name = func.overloadpacket.__name__
     try:
         # torch has no formula for attention on the CPU, and before 2.13 its formula refuses grouped heads.
-        if name.startswith("_scaled_dot_product") and "backward" not in name:
-            query, key, value = args[:3]
-            return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+        if name.startswith("_scaled_dot_product"):
+            query, key, value = args[1:4] if "backward" in name else args[:3]
+            return (
+                (4 if "backward" in name else 2)
+                * query.shape[:-1].numel()
+                * key.shape[-2]
+                * (query.shape[-1] + value.shape[-1])
+            )
         formula = flop_registry.get(func.overloadpacket)
         return int(formula(*args, **kwargs, out_val=result)) if formula else 0
     except Exception:  # anyone may register a formula
@@ -116,16 +128,22 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], device: str) -> Probe:
     versions, before = [x._version for x in inputs], generator_states(device)
-    with torch.no_grad(), unfused(), _DtypeReads() as reads, _Observer() as seen:
-        result = module(*signature.bind(inputs))
+    step = Step(module, signature, inputs, named_state(module), device)
+    with torch.no_grad(), unfused(), _DtypeReads() as reads, _Observer(signature) as seen:
+        result = step()
     outputs = flat_outputs(result, device)
+    result, gradients = result if isinstance(result, Stepped) else (result, {})
+    if signature.gradients and not gradients:
+        raise TypeError("no output depends on a tensor that needs a gradient; leave out --backward")
+    if sparse := [name for name, gradient in gradients.items() if gradient.layout != torch.strided]:
+        raise TypeError(f"{sparse[0]} is sparse; only dense tensors are judged")
     if isinstance(result, str):
         raise TypeError("forward returns a str; only tensors and numbers are judged")
     if elsewhere := {output.device.type for output in outputs} - {device}:
         raise TypeError(f"forward returns a tensor on the {min(elsewhere)}, and the task is for the {device}")
     seen.use(outputs)
     traits = dict.fromkeys([*seen.traits, *["typed"] * reads.found], True)
-    names = ["the output"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
+    names = [*output_names(len(outputs) - len(gradients)), *gradients]
     dense = [torch.empty(output.shape, dtype=output.dtype, device="meta") for output in outputs]
     selective = any(word in name for name in seen.names for word in _SELECTIVE)
     read = (min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs if x.data_ptr() in seen.read)

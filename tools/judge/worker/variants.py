@@ -11,6 +11,7 @@ from torch import nn
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.results import Effort, Precision
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs
+from hotloop.tools.judge.worker.step import Step, is_gradient
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def variant_names(precision: Precision, effort: Effort, compiled: bool, cudnn: b
 
 
 def under(variant: str, job: Callable[[], T]) -> T:
-    """Does the job with the variant's cuDNN setting, and without autograd."""
+    """Does the job with the variant's cuDNN setting, and without autograd unless a step turns it on."""
     job = torch.no_grad()(job)
     if BENCHMARK not in variant:
         return job()
@@ -65,6 +66,7 @@ class Variants:
         inner = self._compiled.get(name, self._module)
         if AUTOCAST not in name:
             return inner
+        outputs = [slot for slot in outputs if not is_gradient(slot)]
 
         def in_half(*inputs: Any) -> Any:
             with self._autocast(name):
@@ -77,12 +79,13 @@ class Variants:
         """Default torch.compile with no device time and no memory for inputs, so that it needs no lock.
 
         The inputs point at nothing, so nothing may run. A model that does not compile as one graph would run in
-        part: it is left to `function`.
+        part: it is left to `function`. A backward pass, which torch would compile at its first call, is compiled too.
         """
         from torch._inductor.compile_fx import compile_fx
 
         def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-            compiled: Any = compile_fx(graph, examples)
+            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                compiled: Any = compile_fx(graph, examples)
 
             def run(*arguments: Any) -> Any:
                 if self._only_compiling:
@@ -98,7 +101,7 @@ class Variants:
         self._only_compiling = True
         try:
             with torch.no_grad(), self._autocast(variant):
-                function(*self._signature.bind(hollow))
+                Step(function, self._signature, hollow, {}, self._device).forward()
         except _OnlyCompiling:
             self._compiled[variant] = function
         except Exception:  # a real failure comes again in `function`, and is reported from there

@@ -1,10 +1,12 @@
 """One call under observation: poisoned and guarded allocations, and who wrote the result."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,6 +21,21 @@ def _tensors(tree: Any) -> list[Tensor]:
     plain = (Tensor, torch.nn.Parameter)
     leaves = (leaf for leaf in tree_leaves(tree) if type(leaf) in plain)
     return [leaf for leaf in leaves if leaf.layout == torch.strided and not leaf.is_meta and leaf.numel()]
+
+
+class HostMemory:
+    """The most that torch's allocator holds at once on a CPU, of what it allocates inside the block."""
+
+    peak_bytes = 0
+
+    def __enter__(self) -> None:
+        config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+        torch.autograd._enable_profiler_legacy(config)  # the newer one takes longer to start, and writes to stderr
+
+    def __exit__(self, *error: object) -> None:
+        threads: Any = torch.autograd._disable_profiler_legacy()
+        changes = (event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc")
+        self.peak_bytes = max(accumulate(changes, initial=0))
 
 
 class Watch(TorchDispatchMode):
