@@ -80,6 +80,8 @@ class Measurement(Record):
     time_us: float | None = None
     baseline_us: float | None = None
     kernel_us: dict[str, float] = {}  # by GPU kernel; memory does not keep it
+    peak_bytes: int | None = None  # nor these two
+    fits: bool = True  # within the run's --max-memory
 
     @classmethod
     def of(cls, verdict: "Verdict", candidate: str, stage: Stage, baseline_us: float | None = None) -> Self:
@@ -89,7 +91,7 @@ class Measurement(Record):
             stage=stage,
             time_us=verdict.median_us if verdict.accepted else None,
             baseline_us=verdict.baseline_us or baseline_us,
-            **verdict.model_dump(include={"outcome", "reason", "kernel_us"}),
+            **verdict.model_dump(include={"outcome", "reason", "kernel_us", "peak_bytes"}),
         )
 
     @property

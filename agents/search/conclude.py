@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hotloop.agents.search.result import ModelAdded, Result, Status, at_pace
+from hotloop.agents.search.result import ModelAdded, Result, Status, at_pace, in_mib
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import State
 from hotloop.memory.files import write_whole
@@ -41,8 +41,16 @@ def conclude(state: State, run: TaskRun, stop_reason: str) -> Result:
         reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}"
         if certificate and (timing := certificate.verdict.timing) and timing.interval:
             reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
-        fields = _describe(state.candidates[best.candidate]) | {"origin": None, "time_us": best.time_us}
+        baselines = run.trial.baselines
+        if certificate and not run.options.fits(baselines.peak_bytes, baselines.peak_bytes):
+            reason += f". Unlike {baselines.fastest} it is within --max-memory, and its file is {run.kernel_path(best.candidate)}"
+        fields = _describe(state.candidates[best.candidate]) | best.model_dump(include={"time_us", "peak_bytes"})
+        fields["origin"] = None
         return _result(state, run, "kept_baseline", stop_reason, best, speedup=1.0, reason=reason, **fields)
+    if too_large := state.too_large():
+        most = in_mib(run.options.most_bytes(run.trial.baselines.peak_bytes))
+        reason = f"no kernel fits --max-memory, which is {most}: the smallest takes {in_mib(too_large[0].peak_bytes)}"
+        return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason)
     if stop_reason != "finished":
         reason = "the search was stopped before it found a right kernel"
         return _result(state, run, "kept_baseline", stop_reason, speedup=1.0, reason=reason)
@@ -67,7 +75,7 @@ def _certify_leaders(state: State, run: TaskRun, by_model: bool) -> Certificate 
         certificate = run.trial.certify(run.kernel_path(candidate.id), trusted=candidate.trusted)
         measurement = run.record_trial(certificate.verdict, candidate, "certified")
         state.measurements.append(measurement)
-        if measurement.accepted:
+        if measurement.accepted and measurement.fits:
             return certificate
     return None
 
@@ -82,8 +90,10 @@ def _next_contender(state: State, run: TaskRun, by_model: bool) -> Candidate | N
         candidate = state.candidates[measurement.candidate]
         if (candidate.origin == "model") != by_model or (run.own_kernel and run.kernel(candidate.id) == run.own_kernel):
             return False
-        # With a model, both sides are raced however slow, to say what it added.
-        return bool(run.models) or (measurement.speedup or 0.0) >= WORTH_A_RACE[run.bench.target.device]
+        # With a model, both sides are raced however slow, to say what it added. So too under a baseline over the bound.
+        peak_bytes = run.trial.baselines.peak_bytes
+        anyway = bool(run.models) or not run.options.fits(peak_bytes, peak_bytes)
+        return anyway or (measurement.speedup or 0.0) >= WORTH_A_RACE[run.bench.target.device]
 
     strikes = Counter(strategy(each) for each in state.measurements if each.stage == "certified" and not each.accepted)
     first = min(filter(contends, state.standings()), key=lambda each: strikes[strategy(each)], default=None)
@@ -135,6 +145,8 @@ def _result(
         baselines_us=at_pace(run.baselines_us, baselines.fastest, (best and best.baseline_us) or baselines.fastest_us),
         baselines_alone_us=run.baselines_us,
         floor_us=baselines.floor_us,
+        backward=bool(run.task.gradients),
+        baseline_peak_bytes=baselines.peak_bytes,
         strides=run.trial.strides,
         measurements=sum(each.stage == "measured" and each.time_us is not None for each in state.measurements),
         out_of_memory=any(each.outcome == "memory" for each in state.measurements),

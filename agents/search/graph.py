@@ -158,7 +158,7 @@ def _judge(state: State, space: SearchSpace) -> Update:
         return {}
     space.run.say("verifier", f"running every case on {leader.strategy}")
     measurement = space.verify(leader)
-    if measurement.accepted:
+    if measurement.accepted and measurement.fits:
         return {"measurements": [measurement]}
     dropped_for_it = [name for name, incumbent in state.dropped.items() if incumbent == leader.id]
     return _queued(state, dropped_for_it) | {"measurements": [measurement], "allowance": None}

@@ -37,6 +37,7 @@ def out_of_time(name: str, doing: str, options: Options, started: float, **field
         reason=f"the time ran out while {doing}, before any kernel was tried. Raise --max-time",
         seconds=round(time.monotonic() - started, 3),
         settings=options.stated(),
+        backward=options.backward,
         **fields,
     )
 

@@ -1,7 +1,7 @@
 """Optimises one PyTorch task: the space of its kernels, and the search of it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -29,6 +29,7 @@ from hotloop.tasks import Task, TaskError
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Untraceable
+from hotloop.tools.judge import Rival
 
 POLL_S = 0.1
 
@@ -154,6 +155,7 @@ def search(
     own_kernel: str | None = None,
     whole_baselines: bool = False,
     space: Callable[[TaskRun], TaskSpace] = TaskSpace,
+    rivals: Sequence[Rival] = (),
 ) -> Result:
     """Resumes the folder's unfinished run of this task with these options, or starts one.
 
@@ -166,7 +168,12 @@ def search(
     folder = (folder or run_folder(task, options, bench, own_kernel)).absolute()
     with resumable(folder, thread, task.name, bench.target.name, listener) as graph, ExitStack() as stack:
         control.attach(graph.log)
+        unasked = bool(task.gradients and options.model)
+        options = options.model_copy(update={"model": None, "planner_model": None}) if unasked else options
         run = TaskRun(task, options, bench, folder, graph.log, started, control.stopped, own_kernel)
+        run.rivals = rivals
+        if unasked:
+            run.warn("the model is not asked: its kernels have no backward pass, so only the compiler's are searched")
         stack.callback(bench.compilers.forget)
         try:
             stack.enter_context(prepare(run, whole_baselines))
@@ -183,7 +190,7 @@ def run_folder(task: Task, options: Options, bench: Workbench, own_kernel: str |
 def _unprepared(run: TaskRun, resumed: bool) -> Result:
     """The time ran out before the first step. What an earlier command of this run exported still stands."""
     doing = "timing the baselines" if run.trace or run.untraceable else "tracing the reference"
-    hardware = hardware_of(run.bench.target, run.options.cuda_graphs)
+    hardware = hardware_of(run.bench.target, run.options.cuda_graphs, bool(run.task.gradients))
     facts = {"task_hash": run.task.hash, "hardware": hardware, "precision": run.options.precision}
     result = out_of_time(run.task.name, doing, run.options, run.started, **facts)
     ended = resumed and any(isinstance(event, RunEnded) for event in run.log.events)
@@ -205,7 +212,8 @@ def prepare(run: TaskRun, whole_baselines: bool = False, traced: bool = True) ->
         raise TaskError(f"{run.task.name}: {run.task.assumes.refusal}")
 
     def time_baselines() -> None:
-        terms = (run.task, run.options, run.own_kernel, cache(partial(_trace_and_start, run)) if traced else None)
+        meanwhile = cache(partial(_trace_and_start, run)) if traced else None
+        terms = (run.task, run.options, run.own_kernel, meanwhile, run.rivals)
         try:
             run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
         except CacheMended:
@@ -256,7 +264,11 @@ def _trace_and_start(run: TaskRun) -> None:
 
 def _likely_tolerance(run: TaskRun, module: torch.nn.Module, tensors: list[torch.Tensor]) -> float:
     """A guess at what the judge is measuring, so that compiling can start. A wrong one only wastes that start."""
-    if run.options.precision == "half" or any(x.is_floating_point() and x.itemsize == 2 for x in tensors):
+    if (
+        run.options.precision == "half"
+        or run.task.autocast
+        or any(x.is_floating_point() and x.itemsize == 2 for x in tensors)
+    ):
         return HALF_ERROR
     convolves = any(isinstance(part, torch.nn.modules.conv._ConvNd) for part in module.modules())
     return TF32_ERROR if convolves or run.options.precision == "tf32" else FLOAT32_ERROR  # cuDNN's default is TF32

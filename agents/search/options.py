@@ -161,6 +161,10 @@ class Options(BaseModel):
         scale = baseline_peak_bytes if unit == "x" else _UNIT_BYTES[unit]
         return None if scale is None else int(number * scale)
 
+    def fits(self, peak_bytes: int | None, baseline_peak_bytes: int | None) -> bool:
+        most = self.most_bytes(baseline_peak_bytes)
+        return most is None or peak_bytes is None or peak_bytes <= most
+
     def of_task(self) -> dict[str, Any]:
         """The arguments that these give `load_task`."""
         return self.model_dump(include={"dtype", "mode", "backward", "autocast"})

@@ -10,10 +10,25 @@ from hotloop.memory.records import Origin
 
 Status = Literal["improved", "kept_baseline", "degenerate", "failed"]
 
+NO_BACKWARD = "Training will not use this kernel: it has no backward pass. To get one, add --backward."
+
 
 def at_pace(times_us: dict[str, float], baseline: str, raced_us: float) -> dict[str, float]:
     """A machine's speed drifts, and only the fastest baseline runs beside the kernel. The others are scaled like it."""
     return {name: time_us * (raced_us / times_us[baseline]) for name, time_us in times_us.items()}
+
+
+def in_mib(size_bytes: int | None) -> str:
+    return "unknown" if size_bytes is None else f"{size_bytes / 2**20:.{1 if size_bytes >= 2**20 else 3}f} MiB"
+
+
+def peaks(peak_bytes: int | None, baseline_peak_bytes: int | None, baseline: str | None) -> str:
+    """Both sides' peak memory in words, as far as it is known."""
+    if peak_bytes is None:
+        return ""
+    return f"peak memory {in_mib(peak_bytes)}" + f" against {in_mib(baseline_peak_bytes)} for {baseline}" * (
+        baseline_peak_bytes is not None
+    )
 
 
 class ModelAdded(BaseModel):
@@ -72,7 +87,9 @@ class Result(BaseModel):
     floor_us: float | None = None  # the roofline
     time_us: float | None = None  # of the fastest right kernel, even if the baseline beat it
     roofline_share: float | None = None
-    peak_bytes: int | None = None
+    backward: bool = False  # the kernel has a backward pass, and times and memory are of forward plus backward
+    peak_bytes: int | None = None  # of one call of that kernel, its results included
+    baseline_peak_bytes: int | None = None
     strides: list[tuple[int, ...]] = []  # of each of the reference's results, and so of the kernel's
     kernel: str | None = None
     certificate: str | None = None

@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from hotloop.agents.search.budget import Budget, spent
 from hotloop.agents.search.folders import candidate_path
 from hotloop.agents.search.machine import require_room
 from hotloop.agents.search.options import EFFORTS, Options
-from hotloop.agents.search.result import Result
+from hotloop.agents.search.result import Result, in_mib
 from hotloop.agents.search.workbench import Workbench
 from hotloop.memory import events
 from hotloop.memory.files import write_whole
@@ -28,7 +28,7 @@ from hotloop.memory.similarity import outline
 from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace
-from hotloop.tools.judge import Trial, Verdict
+from hotloop.tools.judge import Rival, Trial, Verdict
 from hotloop.tools.target import Target
 
 R = TypeVar("R", bound=Result)
@@ -68,7 +68,7 @@ class Run:
         """Logs a verdict, and returns what the state and memory keep of it."""
         self.verdicts[candidate] = verdict
         measurement = Measurement.of(verdict, candidate, stage, baseline_us)
-        judged = measurement.model_dump(exclude={"baseline_us", "kernel_us"})
+        judged = measurement.model_dump(exclude={"baseline_us", "kernel_us", "peak_bytes", "fits"})
         self.log.append(events.CandidateJudged(**judged, speedup=measurement.speedup, seconds=verdict.seconds))
         return measurement
 
@@ -132,6 +132,7 @@ class TaskRun(Run):
     trace: Trace | None = None
     untraceable = ""  # why there is no trace
     inputs = ""  # their dtypes and shapes, in words
+    rivals: Sequence[Rival] = ()  # of a benchmark. They compile beside the baselines
 
     def __init__(
         self,
@@ -183,13 +184,19 @@ class TaskRun(Run):
         """Raises StorageError, and records nothing, if the verdict may be the disk's doing."""
         if verdict.outcome in BROKEN:
             require_room(verdict.reason, candidate.trusted)
-        return self.record(verdict, candidate.id, stage, self.trial.baselines.fastest_us)
+        baselines = self.trial.baselines
+        measurement = self.record(verdict, candidate.id, stage, baselines.fastest_us)
+        if not verdict.accepted or self.options.fits(verdict.peak_bytes, baselines.peak_bytes):
+            return measurement
+        reason = f"its peak memory of {in_mib(verdict.peak_bytes)} is over --max-memory {self.options.max_memory}"
+        self.log.append(events.CandidateDropped(candidate=candidate.id, reason=reason))
+        return measurement.model_copy(update={"fits": False})
 
 
-def hardware_of(target: Target, cuda_graphs: bool = False) -> str:
+def hardware_of(target: Target, cuda_graphs: bool = False, backward: bool = False) -> str:
     """The name under which memory knows a machine. Times are comparable only under one name."""
     name = target.name if target.device == "cuda" else f"{target.name}, {target.cores} threads"
-    return name + ", as CUDA graphs" * cuda_graphs
+    return name + ", as CUDA graphs" * cuda_graphs + ", forward plus backward" * backward
 
 
 def problem_of(task: Task, trace: Trace | None, target: Target, options: Options) -> Problem:
@@ -197,7 +204,7 @@ def problem_of(task: Task, trace: Trace | None, target: Target, options: Options
         task=task.name,
         task_hash=task.hash,
         structure=trace.structure if trace else "",
-        hardware=hardware_of(target, options.cuda_graphs),
+        hardware=hardware_of(target, options.cuda_graphs, bool(task.gradients)),
         precision=options.precision,
         frozen_weights=options.frozen_weights,
         outline=outline(trace.lowered.program, target.device) if trace else Outline(),

@@ -254,6 +254,7 @@ def _summary(
         task_hash=task.hash,
         settings=options.stated(),
         folder=str(folder),
-        **last.model_dump(include={"baseline", "hardware", "precision"}),
+        **last.model_dump(include={"baseline", "hardware", "precision", "peak_bytes", "baseline_peak_bytes"}),
+        backward=bool(task.gradients),
         **fields,
     )

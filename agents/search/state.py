@@ -125,10 +125,16 @@ class State(BaseModel):
         return next((each.time_us for each in settings), None)
 
     def standings(self) -> list[Measurement]:
-        """The first timing of every candidate that no verdict has rejected, fastest first."""
-        rejected = {each.candidate for each in self.measurements if not each.accepted}
+        """The first timing of every candidate that no verdict has rejected or found too large, fastest first."""
+        rejected = {each.candidate for each in self.measurements if not (each.accepted and each.fits)}
         timed = [each for each in self.measurements if each.stage == "measured" and each.candidate not in rejected]
         return sorted((each for each in timed if each.time_us), key=self._handicapped_us)
+
+    def too_large(self) -> list[Measurement]:
+        """Of the right candidates that are over the bound on memory, smallest first."""
+        rejected = {each.candidate for each in self.measurements if not each.accepted}
+        over = (each for each in self.measurements if not each.fits and each.candidate not in rejected)
+        return sorted(over, key=lambda each: each.peak_bytes or 0)
 
     def elites(self, niche: Callable[[Candidate], Hashable]) -> list[Elite]:
         """A MAP-Elites archive: the fastest right candidate of each niche, fastest first."""

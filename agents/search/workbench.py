@@ -1,6 +1,6 @@
 """What outlives a task: the judge, the compile workers and memory. A batch opens it once in each process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -12,7 +12,7 @@ from hotloop.memory.files import StorageError
 from hotloop.memory.store import Memory, memory_path
 from hotloop.sandbox import SandboxError, choose_runner
 from hotloop.tasks import Task, TaskError
-from hotloop.tools.judge import Judge, Trial
+from hotloop.tools.judge import Judge, Rival, Trial
 from hotloop.tools.judge.judge import check_graphs
 from hotloop.tools.target import detect
 
@@ -54,6 +54,7 @@ def open_trial(
     options: Options,
     own_kernel: str | None = None,
     meanwhile: Callable[[], object] | None = None,
+    rivals: Sequence[Rival] = (),
 ) -> Iterator[Trial]:
     """Times the baselines, on the terms that the options set.
 
@@ -70,6 +71,7 @@ def open_trial(
             cuda_graphs=options.cuda_graphs,
             own_kernel=own_kernel,
             meanwhile=meanwhile,
+            rivals=rivals,
         )
     except (TaskError, SandboxError) as error:
         if not isinstance(error, StorageError):

@@ -50,10 +50,11 @@ def verify(
     with terminal.working():
         options = flags.options(**settings)
         old, new = _recheck(task, options) if kernel is None else (None, _certify(task, kernel, inputs, options))
+    fits = options.fits(new.verdict.peak_bytes, new.baselines.peak_bytes)
     if json:
-        terminal.print_json(_fields(new, old))
+        terminal.print_json(_fields(new, old, fits))
     else:
-        terminal.say(*_lines(new, old))
+        terminal.say(*_lines(new, old, fits))
     if out:
         try:
             new.save(out)
@@ -96,14 +97,16 @@ def _changes(new: "Certificate", old: "Certificate") -> list[str]:
     return [f"{name} was {before.get(name)}, is {value}" for name, value in now.items() if before.get(name) != value]
 
 
-def _fields(new: "Certificate", old: "Certificate | None") -> dict[str, Any]:
+def _fields(new: "Certificate", old: "Certificate | None", fits: bool) -> dict[str, Any]:
     verdict = new.verdict
     fields = {
         "accepted": verdict.accepted,
-        "improved": verdict.improved,
+        "improved": verdict.improved and fits,
         **verdict.model_dump(mode="json"),
         "baseline": new.baselines.fastest,
         "baseline_us": verdict.baseline_us,
+        "backward": bool(new.task.gradients),
+        "baseline_peak_bytes": new.baselines.peak_bytes,
         "cuda_graphs": new.cuda_graphs,
         "degenerate": new.baselines.degenerate,
         **new.model_dump(mode="json", include={"hardware", "sandbox", "baselines", "strength", "not_checked"}),
@@ -111,26 +114,32 @@ def _fields(new: "Certificate", old: "Certificate | None") -> dict[str, Any]:
     return fields | ({"certified_speedup": old.verdict.speedup, "changes": _changes(new, old)} if old else {})
 
 
-def _lines(new: "Certificate", old: "Certificate | None") -> list[str]:
+def _lines(new: "Certificate", old: "Certificate | None", fits: bool) -> list[str]:
+    from hotloop.agents.search.result import peaks
+
     verdict, baselines = new.verdict, new.baselines
     lines = [f"{'accepted' if verdict.accepted else f'rejected ({verdict.outcome})'}: {verdict.reason}"]
     if baselines.degenerate:
         lines.append("degenerate: the task's output is constant, so no speedup is claimed")
     elif verdict.speedup and verdict.timing:
         interval = " ({:.2f} to {:.2f})".format(*verdict.timing.interval) if verdict.timing.interval else ""
-        word = "improved" if verdict.improved else "not improved"
+        word = "improved" if verdict.improved and fits else "not improved"
         times = f"{verdict.median_us:.2f} us against {verdict.baseline_us:.2f} us"
         lines.append(f"{word}: {times}, {verdict.speedup:.2f}x {baselines.fastest}{interval}")
         others = {"eager": verdict.speedup_eager, "torch.compile": verdict.speedup_compile}
         ratios = [f"{ratio:.2f}x {name}" for name, ratio in others.items() if ratio]
         if verdict.roofline_share is not None:
             lines.append(f"  {', '.join(ratios)}; {verdict.roofline_share:.0%} of the roofline")
+    if verdict.accepted and (memory := peaks(verdict.peak_bytes, baselines.peak_bytes, baselines.fastest)):
+        lines.append(f"  {memory}{', which is over --max-memory' * (not fits)}")
     mode = f"{new.mode} mode, " if new.mode else ""
-    graphs = ", as CUDA graphs" * new.cuda_graphs
-    lines.append(f"on {new.hardware}{graphs}, precision {new.precision}, {mode}sandbox {new.sandbox}")
+    how = ", as CUDA graphs" * new.cuda_graphs + ", forward plus backward" * bool(new.task.gradients)
+    how += f", autocast to {new.task.autocast}" * bool(new.task.autocast)
+    lines.append(f"on {new.hardware}{how}, precision {new.precision}, {mode}sandbox {new.sandbox}")
+    width = max([9, *(len(case.name) for case in verdict.cases)])
     for case in verdict.cases:
         error = "" if case.rms_error is None else f"error {case.rms_error:.1e} against float64"
-        lines.append(f"  {case.name:9} {case.status:8} {error}".rstrip())
+        lines.append(f"  {case.name:{width}} {case.status:8} {error}".rstrip())
     if new.strength:
         caught, missed = new.strength.caught, new.strength.missed
         lines.append(f"seeded faults caught: {len(caught)} of {len(caught) + len(missed)}")

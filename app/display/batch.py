@@ -9,6 +9,7 @@ from typing import Any
 from rich import progress as bars
 from rich.table import Table
 
+from hotloop.agents.search.result import peaks
 from hotloop.display.run import gist
 from hotloop.display.terminal import console, plain, reply_request, say
 from hotloop.evals.batch.driver import Progress
@@ -45,6 +46,10 @@ def _line(progress: Progress) -> str:
     if result is None:
         return f"{progress.total} tasks" + (f", {progress.done} already done" if progress.done else "")
     outcome = f"{result.speedup:.2f}x {result.baseline}" if result.status == "improved" else gist(result.reason)
+    if result.status == "improved" and (
+        memory := peaks(result.peak_bytes, result.baseline_peak_bytes, result.baseline)
+    ):
+        outcome += f", {memory}"
     return f"[{progress.done}/{progress.total}] {result.task}: {result.status}, {outcome} ({result.seconds:.1f} s)"
 
 
@@ -61,6 +66,8 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     table.add_row("time", f"{summary['seconds']:.0f} s in this call, {summary['gpu_s']:.0f} s on the device in all")
     console().print(table)
     say(f"Results are in {folder / 'results.json'} and {folder / 'results.csv'}")
+    if any(task["kernel"] and not task["backward"] for task in summary["tasks"]):
+        say("Training will not use these kernels: they have no backward pass. To get one, add --backward.")
     show_waiting([summary])
 
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from hotloop.agents.search.budget import spent
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.result import Bucket, JudgedSize, Result, at_pace
+from hotloop.agents.search.result import NO_BACKWARD, Bucket, JudgedSize, Result, at_pace, peaks
 from hotloop.display.terminal import console, plain, reply_request
 from hotloop.memory import events
 from hotloop.memory.events import Event, Listener
@@ -180,10 +180,12 @@ def _remarks(result: Result) -> Iterator[str]:
     facts = [f"{ratio:.2f}x {name}" for name, ratio in ratios.items() if ratio]
     if result.roofline_share:
         facts.append(f"{result.roofline_share:.0%} of the roofline")
-    if result.peak_bytes:
-        facts.append(f"peak memory {result.peak_bytes / 2**20:.1f} MiB")
     if facts and not result.buckets:
         yield ", ".join(facts)
+    if memory := peaks(result.peak_bytes, result.baseline_peak_bytes, result.baseline):
+        yield f"{memory}{', at the largest size' * bool(result.buckets)}"
+    if result.kernel and not result.backward:
+        yield NO_BACKWARD
     name = result.baseline or ""
     alone_us, raced_us = (result.baselines_alone_us or result.baselines_us).get(name), _baseline_times(result).get(name)
     if alone_us and raced_us and abs(raced_us / alone_us - 1) > 0.1:

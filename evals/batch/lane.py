@@ -86,9 +86,11 @@ def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
         if agent == "kernels":
             return judge_submission(task, options, bench, folder, started, order["kernel"])
         if agent == "raced":
+            from hotloop.evals.benchmarks.workloads.rivals import rivals_of
             from hotloop.evals.benchmarks.workloads.space import RacedSpace
 
-            return search(task, options, bench, folder, started=started, space=RacedSpace)
+            rivals = rivals_of(task, options.seed)
+            return search(task, options, bench, folder, started=started, space=RacedSpace, rivals=rivals)
         return search(task, options, bench, folder, started=started)
     except StorageError:
         raise
@@ -103,6 +105,7 @@ def _optimise(order: dict[str, Any], agent: Agent, bench: Workbench) -> Result:
         task=order["spec"],
         status="failed",
         reason=reason,
+        backward=options.backward,
         stop_reason=stop_reason,
         out_of_memory=stop_reason == "out_of_memory" or "out of memory" in reason,
         seconds=round(time.monotonic() - started, 3),

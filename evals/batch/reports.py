@@ -25,7 +25,7 @@ from hotloop.tasks.formats.definitions import is_definition
 COLUMNS = (
     *("task", "status", "speedup", "speedup_eager", "speedup_compile", "baseline", "time_us", "floor_us"),
     *("roofline_share", "strategy", "origin", "algebraic", "fallback_ops", "library_ops", "measurements"),
-    *("seconds", "gpu_s", "usd", "stop_reason", "kernel", "reason"),
+    *("seconds", "gpu_s", "usd", "stop_reason", "kernel", "reason", "backward", "peak_bytes", "baseline_peak_bytes"),
 )
 
 THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)

@@ -158,8 +158,16 @@ class Truth:
 
     def whole(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
         tensors = [self._prepared(t.clone() if i in self._mutated else t) for i, t in enumerate(arguments)]
+        # Made afterwards, each would keep one of backward's huge blocks from going back to the device.
+        kept = [
+            torch.empty(slot.shape, dtype=_stored(slot.torch_dtype), device=arguments[0].device)
+            for slot in self._outputs
+            if self._signature.gradients
+        ]
         results = self._forward(module, tensors, ...)
         del tensors
+        if kept and [each.shape for each in kept] == [each.shape for each in results]:
+            return [target.copy_(result) for target, result in zip(kept, results, strict=True)]
         dtypes = [slot.torch_dtype for slot in self._outputs] + [arguments[i].dtype for i in self._mutated]
         # Always a copy: a result may be a view of the shared buffers, which are about to be overwritten.
         return [
