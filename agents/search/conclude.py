@@ -43,7 +43,7 @@ def conclude(state: State, run: TaskRun, stop_reason: str) -> Result:
             reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
         baselines = run.trial.baselines
         if certificate and not run.options.fits(baselines.peak_bytes, baselines.peak_bytes):
-            reason += f". Unlike {baselines.fastest} it is within --max-memory, and its file is {run.kernel_path(best.candidate)}"
+            reason += f". Unlike {baselines.fastest} it fits --max-memory: {run.kernel_path(best.candidate)}"
         fields = _describe(state.candidates[best.candidate]) | best.model_dump(include={"time_us", "peak_bytes"})
         fields["origin"] = None
         return _result(state, run, "kept_baseline", stop_reason, best, speedup=1.0, reason=reason, **fields)

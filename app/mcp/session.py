@@ -16,7 +16,7 @@ from hotloop.agents.search import graph, planner, writer
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
 from hotloop.agents.search.optimize import prepare
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.result import Result
+from hotloop.agents.search.result import NO_BACKWARD, Result
 from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import Draft, Plan, State
 from hotloop.agents.search.submission import Submissions
@@ -24,7 +24,7 @@ from hotloop.agents.search.workbench import Workbench
 from hotloop.display.run import duration, gist
 from hotloop.memory.events import EventLog, RunStarted
 from hotloop.memory.records import Candidate, Problem
-from hotloop.tasks import Task, TaskError
+from hotloop.tasks import Task, TaskError, gradients
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Illegal, Recipe
 from hotloop.tools.ir.program import Program
@@ -65,6 +65,13 @@ class TaskSession:
             "Weights never change." if run.options.frozen_weights else "Weights may change between calls.",
             *baselines.warnings,
         ]
+        if run.task.gradients:
+            wanted = ", ".join(map(gradients.describe, run.task.gradients))
+            lines.append(f"Times are of forward plus backward. Your own code needs an autograd.Function for: {wanted}.")
+        if run.task.autocast:
+            lines.append(f"Forward runs under torch.autocast to {run.task.autocast}.")
+        if most := run.options.most_bytes(baselines.peak_bytes):
+            lines.append(f"A kernel whose peak memory is over {most} bytes cannot be exported.")
         if baselines.degenerate:
             lines.append("The output is the same for all inputs and weights, so no speedup will be claimed.")
         if run.untraceable:
@@ -108,7 +115,7 @@ class TaskSession:
         }
         lines += [f"{title}: {_pairs(table)}" for title, table in tables.items() if table]
         if judged.peak_bytes:
-            lines.append(f"peak memory: {judged.peak_bytes} bytes")
+            lines.append(f"peak memory: {judged.peak_bytes} bytes, against {baselines.peak_bytes} for the baseline")
         if calls := candidate.fallback_ops + candidate.library_ops:
             lines.append(f"left to PyTorch: {', '.join(calls)}")
         return "\n".join(lines)
@@ -232,7 +239,10 @@ def _memories_text(rows: Iterable[Mapping[str, Any]], problem: Problem, query: s
 def _result_text(result: Result) -> str:
     fields = result.model_dump_json(indent=2, exclude={"version", "phases"}, exclude_defaults=True)
     if result.kernel:
-        return f"Certified at {result.speedup:.2f}x {result.baseline}. {result.kernel} defines ModelNew.\n{fields}"
+        note = "" if result.backward else f" {NO_BACKWARD}"
+        return (
+            f"Certified at {result.speedup:.2f}x {result.baseline}. {result.kernel} defines ModelNew.{note}\n{fields}"
+        )
     return f"Nothing was exported: {result.reason}. Keep the baseline, or submit a better kernel.\n{fields}"
 
 

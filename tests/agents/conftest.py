@@ -62,9 +62,9 @@ class World:
             Strategy(name, "", {}, tuple({"text": text} for text in seeds)) for name, seeds in texts.items()
         ]
 
-    def search(self, control=None, own_kernel=None, **options):
+    def search(self, control=None, own_kernel=None, task=TASK, **options):
         options = Options(**{"effort": "quick", **options})
-        return search(TASK, options, self, self.folder, control=control, own_kernel=own_kernel)
+        return search(task, options, self, self.folder, control=control, own_kernel=own_kernel)
 
     def events(self, kind):
         return [event for event in read_events(self.folder / "events.jsonl") if event.kind == kind]
@@ -101,7 +101,10 @@ class World:
             meanwhile()
         self.strides = []
         self.baselines = Baselines(
-            entries=(Baseline(name="eager", median_us=200.0), Baseline(name="compile", median_us=BASELINE_US)),
+            entries=(
+                Baseline(name="eager", median_us=200.0),
+                Baseline(name="compile", median_us=BASELINE_US, peak_bytes=100 << 20),
+            ),
             **{"fastest": "compile", "fastest_us": BASELINE_US, "eager_us": 200.0, "compile_us": BASELINE_US},
             **{"tolerance": 1e-7, "degenerate": self.degenerate, "bytes": 1, "flops": 1, "floor_us": 1, "limit_us": 1},
         )
@@ -127,7 +130,10 @@ class World:
         time_us = float(re.search(r"us=([\d.]+)", source)[1])
         speedup = BASELINE_US / time_us
         timing = Timing(method="", baseline="compile", candidate_us=(), interval=(0.97 * speedup, 1.03 * speedup))
-        return Verdict(outcome="accepted", reason="", median_us=time_us, speedup=speedup, timing=timing)
+        peak_bytes = int(mib[1]) << 20 if (mib := re.search(r"mib=(\d+)", source)) else None
+        return Verdict(
+            outcome="accepted", reason="", median_us=time_us, speedup=speedup, timing=timing, peak_bytes=peak_bytes
+        )
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from hotloop.evals.benchmarks import products
 from hotloop.evals.benchmarks.workloads import rivals
 from hotloop.evals.benchmarks.workloads.__main__ import main
 from hotloop.evals.benchmarks.workloads.rows import Row, keep, read_rows, summary
-from hotloop.tasks import load_task
+from hotloop.tasks import gradients, load_task
 from hotloop.tasks.results import leaves
 from hotloop.tasks.suites import suite_source
 from hotloop.tools.judge import Judge, Rival
@@ -33,11 +33,18 @@ def packed_for_cpu(packed, tiles):
     )
 
 
-def check_rival(name, rival, device, size):
-    task = load_task(name, device=device, size=size)
+def step(task, module, device):
+    inputs = gradients.tracked(task.draw(device, 3), task.gradients)
+    with torch.set_grad_enabled(bool(task.gradients)):
+        result = module(*inputs)
+    wanted = list(gradients.named(module, inputs, task.gradients).values())
+    return [*leaves(result), *(gradients.of_call(task.name, result, wanted) if wanted else ())]
+
+
+def check_rival(name, rival, device, size, backward=False):
+    task = load_task(name, device=device, size=size, backward=backward)
     module = next(each for each in rivals.rivals_of(task, 3) if each.name == rival).task.build(device, 3)
-    with torch.no_grad():
-        results = [leaves(each(*task.draw(device, 3))) for each in (module, task.build(device, 3))]
+    results = [step(task, each, device) for each in (module, task.build(device, 3))]
     for got, wanted in zip(*results, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         assert (got.float() - wanted.float()).norm() < 0.015 * wanted.float().norm()
@@ -53,6 +60,39 @@ def test_each_rival_computes_its_task(name, rival, monkeypatch):
     # Which refuses to give the log-sum-exp on a CPU.
     monkeypatch.setattr("torch.nn.attention.flex_attention._apply_kernel_options", lambda *given: {"BACKEND": "AUTO"})
     check_rival(f"workloads-odd/{name}", rival, "cpu", "cpu" if "documents" in name else "tiny")
+
+
+@pytest.mark.parametrize("name", ["pair_bias", "swin_window"])
+def test_a_rival_gives_the_gradient_of_a_learned_bias(name, monkeypatch):
+    monkeypatch.setattr(rivals, "sdpa_kernel", lambda backend: nullcontext())
+    check_rival(f"workloads-odd/attention/{name}", "sdpa-efficient", "cpu", "tiny", backward=True)
+
+
+def test_rivals_race_with_their_backward_and_may_reuse_a_cotangent():
+    task = load_task("silu", device="cpu", size="tiny", backward=True)
+
+    def rival(name, backward):
+        added = f"""
+class Own(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), torch.nn.functional.silu(x))[1])
+    backward = staticmethod(lambda ctx, g: {backward})
+class Other(Model):
+    forward = staticmethod(Own.apply)
+"""
+        return Rival(name, task.model_copy(update={"source": task.source + added, "constructor": "Other"}), ("eager",))
+
+    right = "torch.ops.aten.silu_backward(g, *ctx.saved_tensors)"
+    backwards = {"in place": f"g.copy_({right})", "right": right, "wrong": "g", "missing": "None"}
+    invited = [rival(*each) for each in backwards.items()]
+    with Judge("cpu") as judge, judge.open(task, compiled=False, rivals=invited) as trial:
+        raced = trial.race_beside(None, trial.invited)
+    assert [name for name, each in raced.items() if each.counts and each.peak_bytes] == ["eager", "in place", "right"]
+    assert all("the gradient of input 0" in raced[name].reason for name in ("wrong", "missing"))
+
+
+def test_a_row_of_the_first_version_still_opens(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"version": 1, "task": "a/x", "status": "improved", "ratio": 2}\n')
+    assert [(row.backward, row.ratio) for row in read_rows(path)] == [(False, 2)]
 
 
 @pytest.mark.gpu

@@ -1,12 +1,19 @@
+import copy
+import types
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from hotloop.tasks import Task
 from hotloop.tasks.execute import named_state
-from hotloop.tools.judge.accuracy import truth
+from hotloop.tools.judge.accuracy import portable, truth
 from hotloop.tools.judge.accuracy.shadow import Leaning
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs
+from hotloop.tools.judge.worker.probe import probe
+from hotloop.tools.judge.worker.step import Step, signature_of
 
 
 class Function(nn.Module):
@@ -140,3 +147,40 @@ def test_the_second_truth_follows_a_kernels_ties_slice_by_slice(monkeypatch):
 
     assert 16 not in module.batches
     assert (result != theirs).any(1).nonzero().flatten().tolist() == [13, 14]
+
+
+def gradients_of(module, inputs, keys, whole_bytes=1 << 40, leaning=None):
+    """By the truth, and by plain autograd in float64."""
+    signature = signature_of(Task(name="op", source="", gradients=keys), module, inputs, "cpu")
+    tensors = [*inputs, *(torch.randn(slot.shape) for slot in signature.cotangents)]
+    slots = probe(module, signature, [x.clone() for x in tensors], "cpu").outputs
+    compute = truth.Truth(signature, slots, [], whole_bytes)
+    found = compute(lambda device: module, [*tensors, *named_state(module).values()], "cpu", leaning)
+    wide = copy.deepcopy(module).double()
+    step = Step(wide, signature, [x.double() for x in tensors], named_state(wide), "cpu")
+    return found, [x.detach().float() for x in flat_outputs(step(), "cpu")]
+
+
+def test_the_gradients_of_what_slices_share_are_summed(monkeypatch):
+    monkeypatch.setattr(truth, "_SLICE_BYTES", 2000)
+    module = Function(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)))
+    module.forward = types.MethodType(lambda self, x, shift: Function.forward(self, x + shift), module)
+    keys = (0, 1, *dict(module.named_parameters()))
+    found, wanted = gradients_of(module, [torch.randn(37, 8), torch.randn(8)], keys, whole_bytes=0)
+    assert 3 < module.batches[-2] < 37
+    torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("leaning", [None, Leaning(backward=True)])
+def test_attention_is_differentiated_a_few_heads_at_a_time(monkeypatch, leaning):
+    monkeypatch.setattr(portable, "_MOST_SCORES", 100)
+    module = Function(lambda *operands: nn.functional.scaled_dot_product_attention(*operands, enable_gqa=True))
+    inputs = [torch.randn(2, heads, 9, 9) for heads in (6, 3, 3, 1)]
+    torch.testing.assert_close(*gradients_of(module, inputs, (0, 1, 2, 3), leaning=leaning), rtol=1e-6, atol=1e-7)
+
+
+def test_a_checkpoint_recomputes_with_the_weights_of_the_case():
+    module = Function(None)
+    module.layer = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    module.forward = types.MethodType(lambda self, x: checkpoint(self.layer, x, use_reentrant=False), module)
+    torch.testing.assert_close(*gradients_of(module, [torch.randn(5, 8)], (0, "layer.0.weight")), rtol=1e-6, atol=1e-7)

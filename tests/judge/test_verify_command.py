@@ -4,6 +4,7 @@ import shutil
 import tempfile
 
 import pytest
+from judge.corpus.gradients import RIGHT_GRADIENTS
 from judge.corpus.tasks import LAUNCH, OPS, Kernel, c_relu
 from typer.testing import CliRunner
 
@@ -104,3 +105,16 @@ def test_cuda_graphs_are_refused_on_a_cpu(verify, command):
     result = CliRunner().invoke(app, [*command, "--cuda-graphs", "--out", "out"])
 
     assert result.exit_code == 2 and "CUDA graphs need an NVIDIA GPU" in result.stderr
+
+
+def test_a_function_is_verified_with_its_backward_and_its_certificate_keeps_that(verify, tmp_path):
+    kernel = next(each for each in RIGHT_GRADIENTS if each.op == "grad_loss")
+    (tmp_path / "task.py").write_text(OPS[kernel.op].source)
+    (tmp_path / "kernel.py").write_text(kernel.source)
+    first = verify("task.py", "kernel.py", "--backward", "--autocast", "bf16", "--max-memory", "1kB", "--out", "c.json")
+    assert first.exit_code == 0 and "forward plus backward, autocast to bfloat16" in first.stdout
+    assert re.search(r"peak memory .* MiB against .* for eager, which is over --max-memory", first.stdout)
+    fields = json.loads(verify("c.json", "--json").stdout)
+    assert fields["accepted"] and fields["backward"] and fields["baseline_peak_bytes"] > 100 * 32 * 4
+    passed = {case["name"] for case in fields["cases"] if case["status"] == "passed"}
+    assert {"no_grad", "two forwards", "retain_graph"} < passed and "gradients" not in fields["not_checked"]

@@ -2,6 +2,8 @@
 
 python -m hotloop.evals.benchmarks.workloads workloads/attention workloads-odd/train my_task.py --out DIR
 
+With --backward, times and peak memory are those of forward plus backward.
+
 The free choices are eager, torch.compile and, for our workloads, the library calls of rivals.py. Each task adds a line
 to DIR/rows.jsonl as it ends. The same command resumes, and with no tasks it only prints the rows that DIR holds.
 """
@@ -9,11 +11,14 @@ to DIR/rows.jsonl as it ends. The same command resumes, and with no tasks it onl
 import argparse
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from hotloop.agents.search.options import Options
 from hotloop.evals.batch.driver import BatchInfo, Progress, run_batch
 from hotloop.evals.batch.jobs import list_jobs
 from hotloop.evals.benchmarks.workloads.rows import keep, read_rows, row_of, summary
 from hotloop.tasks import TaskError
+from hotloop.tasks.errors import first_problem
 
 
 def main() -> None:
@@ -25,9 +30,18 @@ def main() -> None:
     )
     parser.add_argument("--skip", action="append", default=[], metavar="GLOB", help="names to leave out")
     parser.add_argument("--device", choices=("cpu", "cuda"))
+    parser.add_argument("--backward", action="store_true", help="race forward plus backward")
+    parser.add_argument("--autocast", metavar="bf16|fp16")
+    parser.add_argument("--max-memory", metavar="2GiB|0.5x", help="a kernel with a higher peak cannot win")
     parser.add_argument("--jobs", type=int, metavar="N", help="tasks in flight on each GPU")
     parser.add_argument("--task-timeout", type=float, metavar="SECONDS", help="fail a task that takes longer")
     given = parser.parse_args()
+    try:
+        options = Options(
+            effort="quick", **{name: vars(given)[name] for name in ("device", "backward", "autocast", "max_memory")}
+        )
+    except ValidationError as error:
+        parser.error(first_problem(error))
     path = given.out / "rows.jsonl"
     for row in read_rows(path):
         print(row)
@@ -41,7 +55,7 @@ def main() -> None:
         try:
             run_batch(
                 list_jobs(given.tasks, given.only, given.skip, None),
-                Options(device=given.device, effort="quick"),
+                options,
                 given.out,
                 info=BatchInfo("raced"),
                 lanes_per_gpu=given.jobs,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from hotloop.tasks import Task, is_ours
+from hotloop.tasks import Task, gradients, is_ours
 from hotloop.tools.judge import Rival
 
 Forward = Callable[..., Any]
@@ -38,7 +38,10 @@ def Rival():
 
 def _warmed(forward: Forward, inputs: list[Tensor]) -> Forward:
     """So that cuDNN or Triton builds its kernel now, and not while the judge holds the device."""
-    forward(*inputs)
+    if outputs := gradients.differentiable(forward(*inputs)):
+        cotangents, wanted = list(map(torch.ones_like, outputs)), [x for x in inputs if x.requires_grad]
+        with torch.autograd.set_multithreading_enabled(False):  # cuDNN keeps its plans for each thread
+            torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
     return forward
 
 
@@ -52,9 +55,10 @@ def _cudnn_attention(model: Any, task: ModuleType, inputs: list[Tensor]) -> Forw
 
 def _flex(small_tiles: bool, visible: Callable[..., Tensor], q: Tensor, batch: int | None, **promises: bool) -> Forward:
     """With its block mask, and with its own tiles or those that suit plain Triton best on an H100."""
-    block, length = 64 if small_tiles else 128, q.shape[2]
+    block, length = 64 if small_tiles and not q.requires_grad else 128, q.shape[2]  # backward's tiles must divide it
     mask = create_block_mask(visible, batch, None, length, length, q.device, BLOCK_SIZE=block)
-    options: Any = promises | ({"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3} if small_tiles else {})
+    tiles = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3} if small_tiles else {}
+    options: Any = promises | {f"{'fwd_' * q.requires_grad}{name}": value for name, value in tiles.items()}
     return partial(flex_attention, block_mask=mask, kernel_options=options)
 
 
@@ -107,7 +111,8 @@ def _sdpa_windows(backend: SDPBackend, model: Any, task: ModuleType, inputs: lis
     def forward(qkv: Tensor) -> Tensor:
         q, k, v = qkv.unflatten(-1, (3, task.HEADS, task.DIM)).permute(2, 0, 3, 1, 4)
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+            mask = model.bias[None] if qkv.requires_grad else bias
+            return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
     return _warmed(forward, inputs)
 
@@ -209,6 +214,6 @@ def build(task_json: str, rival: str, seed: int) -> nn.Module:
     """The task's model, with the rival for its forward."""
     task, device = Task.model_validate_json(task_json), torch.get_default_device().type
     model, (write, _) = task.build(device, seed), _written_for(task)[rival]
-    with torch.no_grad():
-        model.forward = write(model, task.namespace(), task.draw(device, seed))
+    with gradients.forward_mode(bool(task.gradients), task.autocast, device):
+        model.forward = write(model, task.namespace(), gradients.tracked(task.draw(device, seed), task.gradients))
     return model

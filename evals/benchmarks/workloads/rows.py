@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Literal
 
 from pydantic import BaseModel
 
-from hotloop.agents.search.result import Result
+from hotloop.agents.search.result import Result, peaks
 from hotloop.memory.files import write_whole
 from hotloop.tools.judge import Raced
 
@@ -22,6 +22,7 @@ class Tried(BaseModel):
     strategy: str
     knobs: dict[str, int | str]
     time_us: float | None = None  # timed alone, so not comparable with a race's times
+    peak_bytes: int | None = None
     rejected: str | None = None
     kernels: int | None = None
     calls: int | None = None  # of PyTorch
@@ -30,20 +31,25 @@ class Tried(BaseModel):
 
 
 class Row(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # 1 has no backward, peak memory or phases
     task: str
+    backward: bool = False
     status: str  # the search's
     reason: str = ""
     ratio: float | None = None  # the best free choice's time over `user_us`
     best_free: str | None = None
     best_free_us: float | None = None
     user_us: float | None = None  # of our kernel, or of the baseline that the search kept
+    peak_bytes: int | None = None  # of `ours`
+    best_free_peak_bytes: int | None = None
     raced: dict[str, Raced] = {}  # the baselines, the rivals and "ours"
     ours: Tried | None = None  # the fastest right kernel, also where it lost
     candidates: list[Tried] = []
     hardware: str | None = None
     seconds: float = 0.0
     gpu_s: float = 0.0
+    phases: dict[str, float] = {}  # seconds, by step of the search
+    judge_phases: dict[str, float] = {}  # seconds, by what the judge did in those; "wait" is for the device
 
     @property
     def group(self) -> str:
@@ -55,11 +61,16 @@ class Row(BaseModel):
         parts = [figure, self.status, times and f"us: {times}"]
         if self.ours:
             parts.append(f"{self.ours.strategy}, {self.ours.kernels} kernels, {self.ours.calls} calls")
-        if (ours := self.raced.get("ours")) and ours.extra_bytes is not None:
+        if memory := peaks(self.peak_bytes, self.best_free_peak_bytes, self.best_free):
+            parts.append(memory)
+        elif (ours := self.raced.get("ours")) and ours.extra_bytes is not None:
             parts.append(f"{ours.extra_bytes / 2**20:.0f} MiB extra")
         notes = [f"{name}: {each.outcome}: {each.reason}" for name, each in self.raced.items() if each.reason]
-        notes += [self.reason] * (self.status == "failed")
+        notes += [self.reason] * (self.status == "failed" or not self.ratio)
         line = f"{self.task}: {'; '.join(filter(None, parts))} ({self.seconds:.0f} s)"
+        for title, phases in (("seconds", self.phases), ("in the judge", self.judge_phases)):
+            if spent := ", ".join(f"{name} {seconds:.1f}" for name, seconds in phases.items() if seconds >= 0.05):
+                notes.append(f"{title}: {spent}")
         return "\n    ".join([line, *(" ".join(note.split())[:300] for note in notes)])
 
 
@@ -67,7 +78,9 @@ def row_of(result: Result) -> Row:
     """A task that broke, or whose output is constant, was not raced."""
     if result.folder and (path := Path(result.folder, ROW_FILE)).exists():
         return Row.model_validate_json(path.read_bytes()).model_copy(update={"task": result.task})
-    return Row(**result.model_dump(include={"task", "status", "reason", "hardware", "seconds", "gpu_s"}))
+    return Row(
+        **result.model_dump(include={"task", "status", "reason", "hardware", "seconds", "gpu_s", "backward", "phases"})
+    )
 
 
 def keep(path: Path, row: Row) -> None:
@@ -82,9 +95,13 @@ def read_rows(path: Path) -> list[Row]:
 
 def summary(rows: Iterable[Row]) -> Iterator[str]:
     for group, members in groupby(sorted(rows, key=lambda row: (row.group, row.task)), lambda row: row.group):
-        ratios = {row.task.rpartition("/")[2]: row.ratio for row in members}
+        by_name = {row.task.rpartition("/")[2]: row for row in members}
+        ratios = {name: row.ratio for name, row in by_name.items()}
         if known := {name: ratio for name, ratio in ratios.items() if ratio}:
             worst, mean = min(known, key=known.__getitem__), geometric_mean(known.values())
             yield f"{group}: {mean:.3f}x the best free on {len(known)} tasks, least {known[worst]:.3f}x ({worst})"
+        if timed := [row for row in by_name.values() if row.phases]:
+            seconds, gpu_s = fmean(row.seconds for row in timed), fmean(row.gpu_s for row in timed)
+            yield f"{group}: a task took {seconds:.1f} s on average, {gpu_s:.1f} s of them on the device"
         if missing := [name for name in ratios if name not in known]:
             yield f"{group}: no figure for {', '.join(missing)}"

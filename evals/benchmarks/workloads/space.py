@@ -1,15 +1,14 @@
 """The usual search of one task, which ends with a race of its best kernel beside the baselines and the rivals."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from hotloop.agents.search.optimize import TaskSpace
 from hotloop.agents.search.result import Result
-from hotloop.agents.search.run import TaskRun
 from hotloop.agents.search.state import State
-from hotloop.evals.benchmarks.workloads.rivals import rivals_of
 from hotloop.evals.benchmarks.workloads.rows import ROW_FILE, Row, Tried
-from hotloop.memory.events import CandidateDropped
+from hotloop.memory.events import BaselinesTimed, CandidateDropped, CandidateJudged, phase_seconds
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate
 
@@ -17,17 +16,14 @@ from hotloop.memory.records import Candidate
 class RacedSpace(TaskSpace):
     """Leaves a row in the run's folder."""
 
-    def __init__(self, run: TaskRun) -> None:
-        super().__init__(run)
-        self._rivals = run.trial.invite(rivals_of(run.task, run.options.seed))
-
     def conclude(self, state: State, stop_reason: str) -> Result:
         run, result = self.run, super().conclude(state, stop_reason)
         if result.status == "degenerate" or stop_reason == "interrupted":
             return result
         recipe = (result.moves, result.library)
         best = next((each for each in state.candidates.values() if (each.moves, each.library) == recipe), None)
-        raced = run.trial.race_beside(run.kernel(best.id) if best else None, self._rivals)
+        with run.phase("rivals"):
+            raced = run.trial.race_beside(run.kernel(best.id) if best else None, run.trial.invited)
         free_us = {name: each.us for name, each in raced.items() if name != "ours" and each.us and each.counts}
         best_free = min(free_us, key=free_us.__getitem__)
         user_us = raced["ours" if result.status == "improved" else run.trial.baselines.fastest].us
@@ -36,15 +32,26 @@ class RacedSpace(TaskSpace):
             best_free=best_free,
             best_free_us=free_us[best_free],
             user_us=user_us,
+            peak_bytes=raced["ours"].peak_bytes if best else None,
+            best_free_peak_bytes=raced[best_free].peak_bytes,
             raced=raced,
             ours=self._tried(best, state) if best else None,
             candidates=list(self._all_tried(state)),
             seconds=round(time.monotonic() - run.started, 3),
             gpu_s=round(run.trial.gpu_seconds, 3),
-            **result.model_dump(include={"task", "status", "reason", "hardware"}),
+            phases=phase_seconds(run.log.events),
+            judge_phases=self._judge_phases(),
+            **result.model_dump(include={"task", "status", "reason", "hardware", "backward"}),
         )
         write_whole(run.folder / ROW_FILE, row.model_dump_json())
         return result
+
+    def _judge_phases(self) -> dict[str, float]:
+        total: defaultdict[str, float] = defaultdict(float)
+        for event in self.run.log.events:
+            for name, seconds in event.seconds.items() if isinstance(event, BaselinesTimed | CandidateJudged) else ():
+                total[name] += seconds
+        return {name: round(seconds, 3) for name, seconds in total.items()}
 
     def _all_tried(self, state: State) -> Iterator[Tried]:
         """One for each plan, though several may give the same code."""
@@ -58,11 +65,13 @@ class RacedSpace(TaskSpace):
     def _tried(self, candidate: Candidate, state: State) -> Tried:
         verdicts = [each for each in state.measurements if each.candidate == candidate.id]
         objections = [f"{each.outcome} when {each.stage}: {each.reason}" for each in verdicts if not each.accepted]
+        objections += ["over --max-memory" for each in verdicts if not each.fits]
         if not verdicts:
             dropped = (event for event in self.run.log.events if isinstance(event, CandidateDropped))
             objections = [*(event.reason for event in dropped if event.candidate == candidate.id), "it was not timed"]
         return Tried(
             time_us=verdicts[0].time_us if verdicts else None,
+            peak_bytes=verdicts[0].peak_bytes if verdicts else None,
             kernel_us=verdicts[0].kernel_us if verdicts else {},
             rejected=next(iter(objections), None),
             kernels=int(candidate.features["kernels"]),

@@ -200,7 +200,7 @@ class Session:
         self._hand_in(result)
         self._store(mutated)
         cached_bytes, blank = self._memory("reserved_bytes", "current"), Form(outline="", placements=())
-        nothing = {"peak_bytes": None, "custom": None, "interpreted": False}
+        nothing: Reply = {"peak_bytes": None, "custom": None, "interpreted": False}
         return Ran(us=1.0, late_us=0.0, cached_bytes=cached_bytes, form=blank, **nothing).model_dump()
 
     def capture(self, variant: str) -> None:
