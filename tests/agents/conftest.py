@@ -62,8 +62,9 @@ class World:
             Strategy(name, "", {}, tuple({"text": text} for text in seeds)) for name, seeds in texts.items()
         ]
 
-    def search(self, control=None, own_kernel=None, task=TASK, **options):
+    def search(self, control=None, own_kernel=None, **options):
         options = Options(**{"effort": "quick", **options})
+        task = TASK.model_copy(update={"gradients": (0,)}) if options.backward else TASK
         return search(task, options, self, self.folder, control=control, own_kernel=own_kernel)
 
     def events(self, kind):
@@ -147,7 +148,7 @@ def world(tmp_path, monkeypatch):
         structure="map", ir="y[i] = 2 * x[i]", lowered=lowered, with_library=lowered, exported=exported
     )
     trace.with_strides = lambda strides: trace
-    monkeypatch.setattr(compiler, "trace", lambda module, inputs, dims: trace)
+    monkeypatch.setattr(compiler, "trace", lambda *given, **training: trace)
     monkeypatch.setattr(briefing, "show", lambda program: trace.ir)
     monkeypatch.setattr(compiler, "strategies", lambda *arguments: world.strategies)
     monkeypatch.setattr(compiler, "build", world.build)

@@ -82,7 +82,7 @@ def test_only_wrong_kernels_is_a_failure_with_the_cause(world):
 
 
 def test_an_untraceable_task_says_why(world, monkeypatch):
-    def refuse(module, inputs, dims):
+    def refuse(*given, **training):
         raise Untraceable("it branches on a value")
 
     monkeypatch.setattr(compiler, "trace", refuse)

@@ -1,11 +1,8 @@
 """What a backward pass and a bound on memory change in a search."""
 
 import pytest
-from agents.conftest import TASK
 
 from hotloop.display.run import result_view
-
-TRAINED = TASK.model_copy(update={"gradients": (0,)})
 
 
 def shown(result):
@@ -30,14 +27,15 @@ def test_the_result_says_when_no_kernel_fits(world):
 
 def test_backward_times_are_kept_apart(world):
     world.offer(a=["us=20"])
-    forward, backward = world.search(), world.search(task=TRAINED, backward=True)
+    forward, backward = world.search(), world.search(backward=True)
     assert (forward.backward, backward.backward) == (False, True)
-    assert backward.hardware == f"{forward.hardware}, forward plus backward" and backward.origin == "compiler"
+    assert backward.hardware == f"{forward.hardware}, forward plus backward"
+    assert len({row["hardware"] for row in world.memory.measurements()}) == 2
     assert "Training will not use" not in shown(backward)
 
 
 def test_a_model_is_not_asked_for_a_kernel_that_must_train(world):
     world.offer(a=["us=20"])
     with pytest.warns(RuntimeWarning, match="the model is not asked"):
-        result = world.search(task=TRAINED, backward=True, model="files")
+        result = world.search(backward=True, model="files")
     assert (result.status, result.prompts) == ("improved", [])
