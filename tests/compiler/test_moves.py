@@ -54,9 +54,12 @@ PROGRAMS = {
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
     "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
+    "rounded": (lambda x, w: (x @ w).float().softmax(1), EYE[:5].bfloat16(), EYE.bfloat16()),
     "halves": (lambda x, w: (x @ w).float().exp(), *(each.bfloat16() for each in (EYE[:5], EYE.repeat(1, 8) / 2))),
 }
 TRAINED = {"trained": (lambda x, w: ((x @ w).sin() * x.exp()).softmax(1), (4, 5), (5, 5))}  # with a backward pass
+TRAINED["loss"] = (lambda x, w, y: F.cross_entropy(x @ w, y), (5, 3), (3, 7), torch.tensor([1, -100, 6, 0, 1]))
+TRAINED["called"] = (lambda x, w: x @ w, (2, 3, 4), (4, 5))
 PROGRAMS |= TRAINED
 # Chance would seldom get far enough for some moves. A walk starts with a part of its program's opening, or all of it.
 OPENINGS = {
@@ -65,6 +68,7 @@ OPENINGS = {
     "Chain('mm_dot2_top', 'mm_dot'); Predicate('mm_dot'); Split('mm_dot', 'm', 2); Split('mm_dot', 'n', 2); "
     "Interchange('mm_dot', ('n.o', 'm.i')); Map('mm_dot', 'm.o', 'grid'); Map('mm_dot', 'm.i', 'lane'); "
     "Map('mm_dot', 'n.i', 'lane'); Map('mm_dot', 'n2', 'lane'); Reverse('mm_dot', 'm.o'); ListTiles('mm_dot', 'n.o')",
+    "rounded": "Narrow('mm_dot'); Fuse('softmax_max'); Round('mm_dot')",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -81,7 +85,7 @@ def start(name):
     if name not in TRAINED:
         return *lowered(*PROGRAMS[name], library=name in ("residual", "biased_conv")), []
     function, *shapes = TRAINED[name]
-    traced, inputs = with_backward(Function(function), draw(*shapes)).lowered, draw(*shapes)
+    traced, inputs = with_backward(Function(function), draw(*shapes)).start(name == "called"), draw(*shapes)
     cotangents = draw(7, *(traced.program.buffers[each].shape for each in traced.program.cotangents))[1:]
     return traced.program, [inputs[argument.key] for argument in traced.arguments], cotangents
 
@@ -101,6 +105,10 @@ def walk(name, seed):
         first = ["Attention", *first]
     if name == "trained":
         first = [*["Rematerialize"] * (1 + seed % 4), *first]
+    if name == "loss":
+        first = ["Rematerialize", "Precompute", *["Inline"] * (seed % 4), "Chunk", "Inline"]
+    if name == "called":
+        first = ["Alias", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -238,6 +246,11 @@ REFUSALS = [
     ("matmul", "Map('y', 'i', 'lane'); Map('y', 'j', 'lane'); Tma('y', ('y',))", "aligned boxes"),
     ("matmul", "Map('y', 'i', 'grid'); GridStride('y', 4)", "fewer than that"),
     ("halves", "Map('y', 'j', 'lane'); SplitEpilogue('y', 'j')", "only products"),
+    ("softmax", "Round('y')", "stored in 16 bits"),
+    ("softmax", "Alias('y')", "not a copy"),
+    ("trained", "Precompute('grad_x')", "one number"),
+    ("loss", "Chunk('mm_dot', 9)", "2 to 64 chunks"),
+    ("layer_norm", "Chunk('y', 2)", "must be whole"),
     ("softmax", "Rematerialize('y')", "its backward must read it"),
     ("softmax", "Approximate('y')", "no 16-bit tensor"),
 ]

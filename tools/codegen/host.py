@@ -8,11 +8,11 @@ from typing import Any
 
 from hotloop.tasks.formats.syntax import tuple_of
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
+from hotloop.tools.ir import passes
 from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
-from hotloop.tools.ir.donation import donates
+from hotloop.tools.ir.donation import donates, inherited
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
-from hotloop.tools.ir.passes import boundary, saved
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
 from hotloop.tools.ir.text import show_expr
 
@@ -79,7 +79,10 @@ def functions(
                 lines += _call(program, call, inputs)
             else:
                 written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
-                lines += [f"{name} = {_allocation(program.buffers[name])}" for name in written if name not in ready]
+                in_place = device == "cuda" and program.cotangents
+                olds = inherited(program, step) if in_place and isinstance(step, Nest) else {}
+                new = (name for name in written if name not in ready)
+                lines += [f"{name} = {olds.get(name) or _allocation(program.buffers[name])}" for name in new]
                 lines += step.lines if isinstance(step, Merged) else [kernels.launch(step)]
             ready |= step.writes
             last = (name for name in step.reads | step.writes if last_use[name] is step and name not in kept)
@@ -88,9 +91,9 @@ def functions(
         return lines
 
     outputs, training = program.outputs, list[HostFunction]()
-    if middle := boundary(program):
-        outputs, gradients = middle.tensors, program.outputs[len(middle.tensors) + len(program.cotangents) :]
-        kept, cut = saved(program), next(place for place, step in enumerate(steps) if step is middle)
+    if middle := passes.boundary(program):
+        outputs, gradients = middle.tensors, passes.gradients(program)
+        kept, cut = passes.saved(program), next(place for place, step in enumerate(steps) if step is middle)
         forward = body(steps[:cut], program.inputs, (*outputs, *kept))
         backward = body(steps[cut + 1 :], (*kept, *program.cotangents), gradients)
         training = [*_forward(program, device, forward, outputs, kept), *_backward(program, backward, kept, gradients)]
@@ -110,7 +113,7 @@ def _needed_for(steps: Sequence[Step | Merged], tensors: set[str]) -> list[Step 
 
 def results_like(program: Program, device: str) -> HostFunction:
     """A function that takes what `run` does and only allocates the results, which is all that tracing needs."""
-    outputs = middle.tensors if (middle := boundary(program)) else program.outputs
+    outputs = middle.tensors if (middle := passes.boundary(program)) else program.outputs
     blanks = [_allocation(program.buffers[name]) for name in outputs]
     return _function("results_like", program, device, [f"return {tuple_of(blanks)}"])
 

@@ -11,6 +11,7 @@ from hotloop.tools.ir.expr import Var
 
 ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
 COTANGENTS = "hotloop.cotangents.default"  # stands between a forward pass and its backward: see passes.py
+SLICE = "aten.slice.Tensor"  # moves use it with a tensor, an axis, a start and a stop
 SPLIT_AXES = "aten._unsafe_view.default"  # moves use it only to split a result's axes, which any layout allows
 
 

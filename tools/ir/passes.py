@@ -34,3 +34,9 @@ def saved(program: Program) -> tuple[str, ...]:
     steps = program.steps[start_of_backward(program) + 1 :]
     read = dict.fromkeys(name for step in steps for name in sorted(step.reads))
     return tuple(name for name in read if is_saved(program, name))
+
+
+def gradients(program: Program) -> tuple[str, ...]:
+    """Those that the backward computes."""
+    call = boundary(program)
+    return program.outputs[len(call.tensors) + len(program.cotangents) :] if call else ()

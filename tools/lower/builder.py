@@ -154,6 +154,7 @@ class Builder:
         self.name, self.dtype = "t", "f32"
         self.shape: Shape = ()
         self.spare = False  # whether the op may overwrite its first argument
+        self.backward = False  # whether the op belongs to a backward pass
         self.exact = False  # whether the result's last bit can decide something discrete
 
     def declare(self, stem: str, buffer: Buffer) -> str:

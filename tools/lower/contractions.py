@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotloop.tools.ir.expr import Expr, Index, all_of, op, where
+from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, all_of, op, where
 from hotloop.tools.ir.index import digits, largest
 from hotloop.tools.ir.program import FLOATS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
@@ -36,9 +36,18 @@ def _operand(b: Builder, x: Value) -> Value:
 
 @rule("mm", "bmm")
 def _matmul(b: Builder, x: Value, y: Value) -> Value:
+    (x, one), (y, other) = _unscaled(b, x), _unscaled(b, y)
     x, y = _operand(b, x), _operand(b, y)
     product = _product(b, b.shape, x.shape[-1], lambda i, k: x.at((*i[:-1], k)) * y.at((*i[:-2], k, i[-1])))
-    return b.result(product.at)
+    return b.result(product.at if one * other == 1 else lambda index: product.at(index) * (one * other))
+
+
+def _unscaled(b: Builder, x: Value) -> tuple[Value, float]:
+    """A constant factor after a product comes before the two of its backward, where it would cost each a copy."""
+    match b.element(x):
+        case Op("mul", (Load(), Const(factor))) if b.backward and (x.dtype != "f16" or abs(factor) >= 1):
+            return Value(x.dtype, x.shape, lambda index: x.at(index).children[0]), factor
+    return x, 1.0
 
 
 @rule("addmm")

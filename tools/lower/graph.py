@@ -144,7 +144,7 @@ class _Lowering:
         targets = tuple(cotangents.get(at, "_") for at in range(len(outputs)))
         self.b.steps.append(Call(targets, COTANGENTS, (tuple(outputs),)))
         self.values[nodes[middle]] = [*map(self.b.read, cotangents.values())]
-        taken = set(self.b.buffers)
+        taken, self.b.backward = set(self.b.buffers), True
         for node in nodes[middle + 1 :]:
             self.values[node] = self._node(node)
         owners = {len(outputs) + at: argument for argument, at in reversed([*backward.gradients.items()])}

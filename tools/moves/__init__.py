@@ -4,6 +4,7 @@ from hotloop.tools.moves.algebra import Distribute, Factor, Skip
 from hotloop.tools.moves.attention import Attention
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.choices import ShareLoads
+from hotloop.tools.moves.chunks import Chunk
 from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
@@ -15,17 +16,20 @@ from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, 
 from hotloop.tools.moves.masks import Predicate
 from hotloop.tools.moves.persist import Persist
 from hotloop.tools.moves.reduction import Online, SplitReduction
-from hotloop.tools.moves.saving import Rematerialize
+from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling
 from hotloop.tools.moves.tile_lists import ListTiles
+from hotloop.tools.moves.views import Alias
 
 __all__ = [
     "Absorb",
     "Accumulate",
+    "Alias",
     "Approximate",
     "Attention",
     "Chain",
+    "Chunk",
     "Copy",
     "Distribute",
     "Factor",
@@ -52,10 +56,12 @@ __all__ = [
     "Peel",
     "Persist",
     "Pick",
+    "Precompute",
     "Predicate",
     "Recompute",
     "Rematerialize",
     "Reverse",
+    "Round",
     "ShareLoads",
     "Skip",
     "Splice",

@@ -18,6 +18,11 @@ _SUITS_GUESS = {"f16": (2.0**-10, 2.0**9), "f16x2": (2.0**-5, 2.0**9)}
 _SCAN_LIMIT = 1 << 12
 
 
+def unit_for(peak: Expr) -> Expr:
+    """The power of two in which values up to this magnitude fit float16."""
+    return op("max", op("binade", peak), 2.0**-110) * (1 / _TOP)
+
+
 @dataclass(frozen=True)
 class Tensorize(Move):
     """A loop of a sum of products becomes the inner dimension of a tensor-core dot.
@@ -156,7 +161,7 @@ class _Packer:
 
         size = op("abs", value)
         scan = replace(_assign(peak, here, where(op("lt", size, float("inf")), size, 0.0)), index=row, reducer="max")
-        fitted = op("max", op("binade", Load(peak, row)), 2.0**-110) * (1 / _TOP)
+        fitted = unit_for(Load(peak, row))
         scaled = value * (1.0 / Load(unit, row))
         if not self.parts.windows(operand) or self.buffers[halves[0]].numel <= _SCAN_LIMIT * self.buffers[peak].numel:
             self._emit(loops, scan)

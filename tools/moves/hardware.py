@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.boxes import box
+from hotloop.tools.ir.call import COTANGENTS, SLICE, SPLIT_AXES, Call
 from hotloop.tools.ir.contraction import split_epilogue
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.program import Illegal, Nest, Program
@@ -50,11 +51,15 @@ def boxed(program: Program, nest: Nest) -> tuple[str, ...]:
 
 
 def _starts_aligned(program: Program, tensor: str) -> bool:
-    calls = (step for step in program.writers([tensor]) if not isinstance(step, Nest))
-    return all(
-        call.allocates or (call.op == "aten._unsafe_view.default" and _starts_aligned(program, call.tensors[0]))
-        for call in calls
-    )
+    def aligned(call: Call) -> bool:
+        match call.arguments:
+            case (str(source), int(axis), int(start), _) if call.op == SLICE:
+                skipped = start * program.buffers[source].strides[axis] * program.buffers[source].itemsize
+                return skipped % 16 == 0 and _starts_aligned(program, source)
+        viewed = call.op == SPLIT_AXES and _starts_aligned(program, call.tensors[0])
+        return viewed or call.allocates or call.op == COTANGENTS
+
+    return all(aligned(step) for step in program.writers([tensor]) if isinstance(step, Call))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""A move that changes what a forward pass saves for its backward."""
+"""Moves that change what a forward pass saves for its backward."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, replace
+from functools import partial
 
 from hotloop.tools.ir.canonical import renamed
-from hotloop.tools.ir.passes import is_saved, start_of_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program
-from hotloop.tools.moves.base import Move
+from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Op, op, rewrite
+from hotloop.tools.ir.passes import boundary, gradients, is_saved, start_of_backward
+from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.moves.base import Move, elementwise
 from hotloop.tools.moves.fusion import made_again
 
 
@@ -29,3 +31,80 @@ class Rematerialize(Move):
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return map(cls, sorted(nest.writes))
+
+
+@dataclass(frozen=True)
+class Precompute(Move):
+    """A loss's whole backward runs in the forward, for a cotangent of 1. The backward then only scales the gradients,
+    of which `at` is one. It needs a backward that is linear in its cotangent."""
+
+    def apply(self, program: Program) -> Program:
+        middle = boundary(program)
+        if not (middle and self.at in gradients(program) and program.cotangents[1:] == ()):
+            raise Illegal(f"{self.at} must be a gradient of a program that takes one cotangent")
+        (cotangent,), place = program.cotangents, program.position(middle)
+        nests = [step for step in program.steps[place + 1 :] if isinstance(step, Nest)]
+        if program.buffers[cotangent].numel != 1 or len(nests) != len(program.steps) - place - 1:
+            raise Illegal("the cotangent must be one number, and the backward must have no call")
+        if any(program.buffers[name].dtype == "f16" for nest in nests for name in nest.writes):
+            raise Illegal("in float16 the cotangent keeps small gradients from vanishing")
+        stmts, linear = [stmt for nest in nests for stmt in nest.stmts], {cotangent, *gradients(program)}
+        for stmt in stmts:
+            linear.update(stmt.targets if stmt.reads & linear else ())
+        if other := [stmt.name for stmt in stmts if stmt.name in linear and not _is_linear(stmt, linear)]:
+            raise Illegal(f"{other[0]} is not linear in {cotangent}")
+
+        units = {name: fresh(f"{name}_unit", program.buffers) for name in gradients(program)}
+        factor = Load(cotangent, (ZERO,) * len(program.buffers[cotangent].shape))
+        ahead = (renamed(_replaced(nest, cotangent, lambda _: Const(1.0)), units) for nest in nests)
+        scaled = (elementwise(name, program.buffers[name], partial(_times, units[name], factor)) for name in units)
+        steps = (*program.steps[:place], *ahead, middle, *scaled)
+        buffers = {**program.buffers, **{unit: program.buffers[name] for name, unit in units.items()}}
+        return Program(buffers, program.inputs, program.outputs, steps)
+
+
+def _replaced(nest: Nest, tensor: str, change: Callable[[Load], Expr]) -> Nest:
+    def rule(node: Expr) -> Expr | None:
+        return change(node) if isinstance(node, Load) and node.name == tensor else None
+
+    return replace(nest, stmts=tuple(stmt.map(partial(rewrite, rule=rule)) for stmt in nest.stmts))
+
+
+def _times(tensor: str, factor: Expr, index: Index) -> Expr:
+    return Load(tensor, index) * factor
+
+
+def _is_linear(stmt: Stmt, linear: Set[str]) -> bool:
+    def depends(expr: Expr) -> bool:
+        return any(load.name in linear for load in expr.loads)
+
+    def is_linear(expr: Expr) -> bool:
+        match expr:
+            case Load(name, index):
+                return name in linear and not any(map(depends, index))
+            case Op("add" | "sub" | "neg" | "bfloat", args):
+                return all(map(is_linear, args))
+            case Op("mul", (one, other)) if depends(one) != depends(other):
+                return is_linear(one if depends(one) else other)
+            case Op("div" | "div_rn", (number, divisor)):
+                return is_linear(number) and not depends(divisor)
+            case Op("where", (condition, *choices)):
+                return all(map(is_linear, choices)) and not depends(condition)
+        return isinstance(expr, Const) and expr.value == 0
+
+    return stmt.reducer in (None, "sum") and is_linear(stmt.values[0]) and not any(map(depends, stmt.when))
+
+
+@dataclass(frozen=True)
+class Round(Move):
+    """The nest that makes a 16-bit tensor goes on with its values as stored, which is how later nests see them.
+
+    A softmax needs that: its rows sum to 1 only if its statistics are those of the very scores that are divided.
+    """
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        narrowing = NARROWING.get(program.buffers[stmt.name].dtype) if program.buffers[stmt.name].floating else None
+        if not (narrowing and stmt.name in nest.reads and stmt.name in program.stored):
+            raise Illegal(f"{self.at} must be stored in 16 bits, and be read in its own nest")
+        return program.swap(nest, _replaced(nest, stmt.name, partial(op, narrowing)))

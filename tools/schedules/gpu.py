@@ -22,7 +22,17 @@ from hotloop.tools.moves import (
     Skip,
 )
 from hotloop.tools.moves.fusion import producer_of
-from hotloop.tools.schedules import chain_tiling, chains, hardware, one_pass, saving, streaming, tensor_core
+from hotloop.tools.schedules import (
+    chain_tiling,
+    chains,
+    hardware,
+    losses,
+    one_pass,
+    saving,
+    streaming,
+    tensor_core,
+    training,
+)
 from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.chain_tiling import Chaining
 from hotloop.tools.schedules.fusing import (
@@ -82,15 +92,22 @@ class _Scheduler:
             script = self.adapted(_narrowed(script))
         if self.knobs.get("chain"):
             script = chains.chained(script, chains.pairs(script.program), self.chaining)
-        script = saving.choose_saved(script, self.knobs)
-        script = keep_channels_last(split_biases(drop_copies(script)))
+        script = losses.chunked(saving.choose_saved(script, self.knobs), self.knobs)
+        if self.knobs.get("bare") == "library":
+            for at in training.bare_products(self.fused(script).program):
+                script = script.attempt(Library(at)) or script
+        return self.all_tiled(self.fused(script))
+
+    def fused(self, script: Script) -> Script:
+        script = keep_channels_last(split_biases(training.without_copies(drop_copies(script))))
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
         if self.knobs.get("one_pass"):
             script = one_pass.hoisted(script, self.accept)
         if self.knobs.get("algebra"):
-            script = _skip_masked(fuse_forward(_push_sums(script), self.accept))
-        else:
-            script = fuse_forward(script, self.accept)
+            return _skip_masked(fuse_forward(_push_sums(script), self.accept))
+        return fuse_forward(script, self.accept)
+
+    def all_tiled(self, script: Script) -> Script:
         for at in script.labels:
             if not chain_tiling.shape(script.nest(at)):
                 script = self.pack(self.pair(script, at), at)
@@ -106,7 +123,8 @@ class _Scheduler:
                 if fused := self.with_follower(script, nest):
                     script = fused
                     continue
-                script, position = self.tiled(script, nest, position)
+                script = losses.with_rounded_scores(script, nest)
+                script, position = self.tiled(script, script.program.steps[position], position)
             position += 1
         return script
 
@@ -205,6 +223,9 @@ class _Scheduler:
         reduces = any(stmt.reducer for stmt in consumer.stmts)
         if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):
             return False
+        producer = producer_of(before.program, consumer)
+        if reduces and isinstance(producer, Nest) and training.sums_later(before.program, producer, consumer):
+            return False
         return self.runs_well(after, at)
 
     def accept_sibling(self, before: Script, after: Script, at: str) -> bool:
@@ -239,10 +260,16 @@ def _picked(script: Script) -> Script:
             if (
                 isinstance(source, Nest)
                 and product_of(source)
+                and not (program.cotangents and _is_stored_anyway(program, move.tensor))
                 and 64 * nest.points <= program.buffers[move.tensor].numel
             ):
                 script = script.attempt(move) or script
     return script
+
+
+def _is_stored_anyway(program: Program, tensor: str) -> bool:
+    readers = (step for step in program.readers([tensor]) if isinstance(step, Nest))
+    return any(nest.points >= program.buffers[tensor].numel and not nest.stmts[0].reducer for nest in readers)
 
 
 def _second_passes(program: Program, nest: Nest) -> list[str]:

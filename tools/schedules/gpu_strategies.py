@@ -8,7 +8,7 @@ from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Attention
-from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming
+from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming, training
 from hotloop.tools.schedules.chain_tiling import Chaining
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
@@ -134,7 +134,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     narrow = all(dtype_of(program, operand) != "f32" for operand in given)
     rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
     likely, other = (_tensor_cores(program, largest, each) for each in ("f16", "f16x3")[:: 1 if rounded else -1])
-    found = [(_in_16_bits if narrow else _in_32_bits)(largest, target, likely)]
+    found = [training.with_seeds(program, (_in_16_bits if narrow else _in_32_bits)(largest, target, likely))]
     if not narrow and (rounded or windowed):
         found.append(replace(other, seeds=other.seeds[:1]))
     if gpu.algebra_applies(program):

@@ -16,11 +16,12 @@ _SOURCE, _SINK = "#source", "#sink"
 
 
 def with_knob(strategies: Sequence[Strategy]) -> list[Strategy]:
-    """Each strategy's last seed saves the least."""
-    found = []
+    """The likeliest strategy gets a last seed that saves the least."""
+    found: list[Strategy] = []
     for each in strategies:
-        seeds = (*({**seed, "save": "fastest"} for seed in each.seeds), {**each.seeds[0], "save": "least"})
-        found.append(replace(each, space={**each.space, "save": ("fastest", "least", "all")}, seeds=seeds))
+        seeds = [{**seed, "save": "fastest"} for seed in each.seeds]
+        seeds += [] if found else [{**seeds[0], "save": "least"}]
+        found.append(replace(each, space={**each.space, "save": ("fastest", "least", "all")}, seeds=tuple(seeds)))
     return found
 
 

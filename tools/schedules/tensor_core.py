@@ -250,6 +250,8 @@ def _worthwhile(parts: Contraction, tiling: Tiling, spread: list[Stmt], area: in
     nest = parts.nest
     lanes = [band for band in tiling.bands if band.lanes > 1 and not band.dot]
     looped = math.prod(nest.volume(band.axes) for band in tiling.bands if band.outer != "grid" and band.lanes == 1)
+    if not lanes:
+        return False
     for stmt in spread:
         if math.prod(band.lanes for band in lanes if nest.carried(stmt).issuperset(band.axes)) < 8:
             return False

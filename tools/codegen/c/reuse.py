@@ -7,8 +7,8 @@ from dataclasses import replace
 from hotloop.tools.codegen.c.expressions import COSTLY
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Layout
 from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.donation import heir_of
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
-from hotloop.tools.ir.index import inside, offset
 from hotloop.tools.ir.passes import is_saved
 from hotloop.tools.ir.program import Buffer, Nest, Program, Step, Stmt, fresh
 
@@ -27,7 +27,7 @@ def in_place(program: Program) -> Program:
     for step in program.steps:
         heirs: set[str] = set()
         for old in dying.get(id(step), []):
-            if isinstance(step, Nest) and (stmt := _heir(program, step, old, heirs)):
+            if isinstance(step, Nest) and (stmt := heir_of(program, step, old, heirs)):
                 heirs.add(stmt.name)
                 steps.append(Call(stmt.targets, "aten._unsafe_view.default", (old, program.buffers[stmt.name].shape)))
                 step = _overwriting(step, old, stmt)
@@ -42,24 +42,6 @@ def _overwriting(nest: Nest, old: str, heir: Stmt) -> Nest:
 
     stmts = (each.map(lambda expr: rewrite(expr, moved)) for each in nest.stmts)
     return nest.with_stmts(each for each in stmts if each.reducer or each.values != (each.store,))
-
-
-def _heir(program: Program, nest: Nest, old: str, taken: set[str]) -> Stmt | None:
-    """A statement that writes each element after the nest's last look at the same place in the old tensor."""
-    source = program.buffers[old]
-    loads = {load for stmt in nest.stmts for load in stmt.loads if load.name == old}
-    if any(inside(load.index, source.shape, nest.extents) for load in loads):
-        return None
-    places = {offset(load, source.strides, nest.extents) for load in loads}
-    last = max(place for place, stmt in enumerate(nest.stmts) if old in stmt.reads)
-    for stmt in nest.stmts[last:]:
-        new = program.buffers[stmt.name]
-        whole = not (stmt.reducer or stmt.when or inside(stmt.index, new.shape, nest.extents))
-        fits = new == Buffer.dense(source.dtype, new.shape) and new.numel == source.numel and not source.varying
-        owned = stmt.name in program.stored and program.written_once(stmt.name) and stmt.name not in taken
-        if whole and fits and owned and places == {offset(stmt.store, new.strides, nest.extents)}:
-            return stmt
-    return None
 
 
 def keep_costly(program: Program, nest: Nest) -> tuple[Program, Nest]:

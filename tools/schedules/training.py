@@ -1,0 +1,66 @@
+"""How the products of a program with a backward pass are scheduled, and the settings to start from."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.passes import in_backward
+from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.moves import Alias
+from hotloop.tools.schedules import losses
+from hotloop.tools.schedules.script import Knobs, Script, Strategy
+from hotloop.tools.schedules.tensor_core import product_of
+
+_WHOLE_ROW = 256  # columns that one tile of a product holds
+_MOST_CHUNKS = 16
+_LARGE_LOGITS = 1 << 27  # elements
+
+
+def bare_products(program: Program) -> list[str]:
+    """Those that nothing but a copy has joined. A library is at least as fast on them, and splits long sums better."""
+    nests = (nest for nest in program.nests if product_of(nest))
+    return [nest.stmts[0].name for nest in nests if all(_copies(nest, place) for place in range(1, len(nest.stmts)))]
+
+
+def _copies(nest: Nest, place: int) -> bool:
+    return isinstance(nest.stmts[place].values[0], Load) and not nest.stmts[place].reducer
+
+
+def without_copies(script: Script) -> Script:
+    """A library's result becomes the gradient, or the output, that was to be copied from it."""
+    for at in script.labels if script.program.cotangents else ():
+        script = script.attempt(Alias(at)) or script
+    return script
+
+
+def sums_later(program: Program, product: Nest, consumer: Nest) -> bool:
+    """Whether a reduction of a backward's product had better wait for a pass that must read all of it anyway, as a
+    norm's backward does with rows that no tile holds."""
+    parts = product_of(product)
+    if not (parts and in_backward(program, product) and product.volume(parts.columns) > _WHOLE_ROW):
+        return False
+    later = program.readers(consumer.reads & product.writes, program.position(consumer) + 1)
+    return any(isinstance(step, Nest) and not any(each.reducer for each in step.stmts) for step in later)
+
+
+def with_seeds(program: Program, strategy: Strategy) -> Strategy:
+    """Most products of a step have no epilogue, so most seeds give those to the library."""
+    if not program.cotangents:
+        return strategy
+    seeds: list[Knobs] = [{**seed, "bare": "library"} for seed in strategy.seeds[:3]]
+    if "parts" in strategy.space:
+        seeds.insert(1, {**seeds[0], "parts": 4, "fuse_reductions": 0})
+    seeds.insert(2, {**strategy.seeds[0], "bare": "ours"})
+    space = {**strategy.space, "bare": ("ours", "library")}
+    if chunked := [*_in_chunks(program, seeds[0])]:
+        seeds, space = chunked, {**space, "chunks": (2, 4, 8, 16)}
+    return replace(strategy, space=space, seeds=tuple(seeds))
+
+
+def _in_chunks(program: Program, seed: Knobs) -> Iterator[Knobs]:
+    """Whole logits are hardly faster, and take most of a step's memory."""
+    logits = losses.logits_of(program)
+    if logits and program.buffers[logits].numel >= _LARGE_LOGITS and not program.sizes:
+        count = min(program.buffers[logits].shape[0] // losses.CHUNK_ROWS, _MOST_CHUNKS)
+        for changes in ({}, {"bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ():
+            yield {**seed, "chunks": count, **changes}
