@@ -14,6 +14,7 @@ from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.text import parse
+from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import detect
 
 CPU = detect("cpu")
@@ -164,3 +165,13 @@ def test_one_backward_serves_a_range_of_sizes(interpreter, tmp_path):
 def test_what_has_no_backward_says_why(function, cause):
     with pytest.raises(compiler.Untraceable, match=cause):
         with_backward(Function(function), draw((9, 4)), [Dim(name="rows", low=2, high=9, size=9, axes=((0, 0),))])
+
+
+@pytest.mark.parametrize("gradients", [(), (0, "0.weight", "0.bias", "2.weight", "2.bias")])
+def test_under_autocast_each_operand_is_narrowed_once(gradients):
+    _, module, inputs = traced("mlp")
+    trace = compiler.trace(module, inputs, (), gradients, ("cpu", torch.bfloat16))
+    program = parse(compiler.build(trace, SMALL_GPU, {"narrow": 1}).ir)
+    products = [parts for nest in program.nests if (parts := product_of(nest))]
+    assert {program.buffers[name].dtype for parts in products for name in parts.stmt.reads} == {"bf16"}
+    assert len(program.readers(["p0_weight"])) == 1

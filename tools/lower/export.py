@@ -71,6 +71,7 @@ class Exported:
     leaves: tuple[int | None, ...] = ()  # for each leaf of the result, the output that it is, if it is one
     strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # by output, where the trace is not eager's
     backward: Backward | None = None  # with one, the cotangents and gradients follow the graph's outputs
+    autocast: bool = False
 
     def with_strides(self, eager: Sequence[tuple[int, ...]]) -> "Exported":
         """Given those of each leaf. A fake tensor's strides are torch's guess, and a library may choose others."""
@@ -117,7 +118,7 @@ def export(
 
     class Functional(nn.Module):
         def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
-            return tuple(both.graph(*flat)) if both else forward(*flat)
+            return forward(*flat)
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
@@ -130,7 +131,7 @@ def export(
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             both = joint.record(forward, fakes, wanted, sized) if gradients else None
-            program = tracing.export(Functional(), fakes, shapes, real)
+            program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, real)
             program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
             with unfused(flex.attention):
                 program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
@@ -154,7 +155,7 @@ def export(
     if both:
         unrelated = frozenset((output, arguments[key]) for output, key in both.unrelated)
         backward = Backward(both.outputs, {arguments[key]: at for key, at in both.gradients.items()}, unrelated)
-    return Exported(program, arguments, returns, dims, places, backward=backward)
+    return Exported(program, arguments, returns, dims, places, backward=backward, autocast=bool(autocast))
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

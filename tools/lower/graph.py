@@ -227,7 +227,8 @@ class _Lowering:
             if value.dtype == "i32" or node in self.exact:
                 value = self._as_in_eager(node, value)
             size = self.b.element(value).size
-            if size > MAX_EXPRESSION or (len(node.users) > 1 and (size > 2 or self._joins(value))):
+            shared = len(node.users) > 1 and (size > 2 or self._joins(value))
+            if size > MAX_EXPRESSION or shared or self._casts_operand(node):
                 return self.b.store(value, stem_of(node))
         return value
 
@@ -273,6 +274,16 @@ class _Lowering:
             return found
 
         return (value if value.buffer else Value(value.dtype, value.shape, element)).narrowed()
+
+    def _casts_operand(self, node: Node) -> bool:
+        """Whether autocast narrows an operand here. Its products then read half the bytes, and a backward shares it."""
+        if not (self.exported.autocast and node.target is torch.ops.aten._to_copy.default):
+            return False
+        users = list(node.users)
+        for user in users:
+            users += user.users if getattr(user.target, "is_view", False) else ()
+        multiplied = any(getattr(user.target, "__name__", "").partition(".")[0] in LIBRARY for user in users)
+        return multiplied and node.meta["val"].itemsize < node.all_input_nodes[0].meta["val"].itemsize
 
     def _joins(self, value: Value) -> bool:
         """Whether it combines whole tensors, as a residual sum does, so that each user would read them all again."""

@@ -43,6 +43,17 @@ class Joint:
     gradients: Mapping[int, int]  # by the place of a tensor, that of its gradient among what follows the outputs
     unrelated: frozenset[tuple[int, int]]  # an output, and the place of a tensor that it does not depend on
 
+    def exported(self, examples: tuple[Tensor, ...], shapes: Any) -> torch.export.ExportedProgram:
+        """The graph holds for all sizes, so what export cannot prove about strides may be left to assertions."""
+        graph = self.graph
+
+        class Flat(torch.nn.Module):
+            def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
+                return tuple(graph(*flat))
+
+        options: dict[str, Any] = {"strict": False, "prefer_deferred_runtime_asserts_over_guards": True}
+        return torch.export.export(Flat(), examples, dynamic_shapes=shapes, **options)
+
 
 def record(
     forward: Callable[..., Sequence[Tensor]],

@@ -149,7 +149,8 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     room = (target.shared_bytes - 2048) // max(knobs.resident, 1)
     if knobs.resident:  # the epilogue's tiles lie beside the stages, which are already filling for the next tile
         whole = [use for use in accesses(program, nest) if all(nest.loops_of(use.load) & set(side) for side in sides)]
-        room -= sum(height * width // knobs.parts * use.buffer.itemsize for use in whole)
+        pieces = 1 if any(nest.carried(stmt).intersection(parts.columns) for stmt in epilogue) else knobs.parts
+        room -= sum(height * width // pieces * use.buffer.itemsize for use in whole)
         room -= sum((height + width) * 2 * power_of_two(nest.volume(each.summed)) for each in adapters)
     stages = max(min(knobs.stages, room // stage_bytes), 1)
 
