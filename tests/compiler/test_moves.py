@@ -36,6 +36,12 @@ def sinks(q, k, v, sink):
     return torch.cat([scores, sink], 1).softmax(1)[:, :-1] @ v
 
 
+def split_norm(x, r, w):
+    total = x + r
+    first, second = total[:, :6].view(3, 3, 2).split([2, 1], 1)
+    return F.rms_norm(first, (2,), w), second.sin(), total
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -60,6 +66,8 @@ PROGRAMS = {
 TRAINED = {"trained": (lambda x, w: ((x @ w).sin() * x.exp()).softmax(1), (4, 5), (5, 5))}  # with a backward pass
 TRAINED["loss"] = (lambda x, w, y: F.cross_entropy(x @ w, y), (5, 3), (3, 7), torch.tensor([1, -100, 6, 0, 1]))
 TRAINED["called"] = (lambda x, w: x @ w, (2, 3, 4), (4, 5))
+TRAINED["split"] = (split_norm, (3, 8), (3, 8), (2,))
+TRAINED["soft_loss"] = (lambda x, p: (x.log_softmax(1) * p.detach()).sum(), (3, 7), (3, 7))
 PROGRAMS |= TRAINED
 # Chance would seldom get far enough for some moves. A walk starts with a part of its program's opening, or all of it.
 OPENINGS = {
@@ -109,6 +117,10 @@ def walk(name, seed):
         first = ["Rematerialize", "Precompute", *["Inline"] * (seed % 4), "Chunk", "Inline"]
     if name == "called":
         first = ["Alias", *first]
+    if name == "split":
+        first = ["Reuse", "Redirect", "Cut", "Join", "Join", *first, "Join"]
+    if name == "soft_loss":
+        first = ["Advance", "Join", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -191,6 +203,12 @@ REFUSALS = [
     ("matmul", "Interleave('y', 'i')", "must be a lane"),
     ("matmul", "FuseSibling('y', 'x')", "must both read x"),
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),
+    ("matmul", "Join('mm_dot', 'y')", "an earlier nest"),
+    ("trained", "Join('grad_x', 'mm_dot')", "forward pass|share loops|differ in shape"),
+    ("matmul", "Redirect('y')", "not a plain copy"),
+    ("matmul", "Cut('y', 'j', (2, 1))", "rising steps"),
+    ("softmax", "Reuse('softmax_sum', 'softmax_in')", "does not compute"),
+    ("trained", "Advance('softmax_backward_data_sum')", "need a cotangent"),
     ("matmul", "Layout('x', (1, 0))", "not a temporary"),
     ("matmul", "Layout('mm_dot', (0, 0))", "each of the 2 dimensions"),
     ("residual", "Layout('linear', (2, 1, 0))", "needs linear as it lies"),

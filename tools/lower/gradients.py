@@ -36,21 +36,30 @@ def _softmax(b: Builder, gradient: Value, y: Value, dim: int, *_: Any) -> Value:
     return b.result(lambda index: y.at(index) * (gradient.at(index) - mean.broadcast(index)))
 
 
-def _one_hot_sum(b: Builder, x: Value, dim: int) -> Value | None:
-    """The sum along an axis where only a label's element is not zero, as in the gradient of a negative likelihood."""
-    index = b.axes(x.shape)[0]
-    match x.at(index):
-        case Op("where", (Op("eq", (at, label)), share, Const(0.0))) if at == index[dim] and isinstance(at, Var):
-            if at.name not in label.variables | share.variables:
-                names = [each.name if isinstance(each, Var) else "" for each in index]
-                total = where(op("ge", label, 0) & op("lt", label, x.shape[dim]), share, 0.0)
-                return Value("f32", put(x.shape, dim, 1), lambda i: substitute(total, dict(zip(names, i, strict=True))))
-    return None
+def _known_sum(b: Builder, x: Value, dim: int) -> Value | None:
+    """The sum along an axis whose elements are equal but for a label's, as in the gradient of a cross-entropy."""
+    index, size = b.axes(x.shape)[0], x.shape[dim]
+
+    def summed(element: Expr) -> Expr | None:
+        if element.variables.isdisjoint(index[dim].variables):
+            return element * count_of(x, [dim])
+        match element:
+            case Op("where", (Op("eq", (at, label)), share, Const(0.0))) if at == index[dim]:
+                if at.variables.isdisjoint(label.variables | share.variables):
+                    return where(op("ge", label, 0) & op("lt", label, size), share, 0.0)
+            case Op("add", (left, right)) if (one := summed(left)) and (other := summed(right)):
+                return one + other
+        return None
+
+    if not (total := summed(x.at(index))):
+        return None
+    names = [each.name if isinstance(each, Var) else "" for each in index]
+    return Value("f32", put(x.shape, dim, 1), lambda i: substitute(total, dict(zip(names, i, strict=True))))
 
 
 @rule("_log_softmax_backward_data")
 def _log_softmax(b: Builder, gradient: Value, y: Value, dim: int, *_: Any) -> Value:
-    total = _one_hot_sum(b, gradient, dim % y.rank) if y.rank else None
+    total = _known_sum(b, gradient, dim % y.rank) if y.rank else None
     total = total or over(b, "sum", gradient, dim)
     return b.result(lambda index: gradient.at(index) - op("exp", y.at(index)) * total.broadcast(index))
 

@@ -135,7 +135,8 @@ def _slice_scatter(b: Builder, x: Value, new: Value, dim: int, start: int | None
     def element(index: Index) -> Expr:
         distance = index[dim] - positions.start
         hit = all_of([*inside([distance], [len(positions) * step]), op("eq", distance % step, 0)])
-        return where(hit, new.cast(x.dtype).at(put(index, dim, distance // step)), x.at(index))
+        place = index[dim] // step - positions.start // step
+        return where(hit, new.cast(x.dtype).at(put(index, dim, place)), x.at(index))
 
     return b.result(element)
 

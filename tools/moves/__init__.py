@@ -14,23 +14,27 @@ from hotloop.tools.moves.layout import Copy, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
 from hotloop.tools.moves.masks import Predicate
+from hotloop.tools.moves.parts import Cut, Redirect
 from hotloop.tools.moves.persist import Persist
 from hotloop.tools.moves.reduction import Online, SplitReduction
+from hotloop.tools.moves.reusing import Advance, Reuse
 from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
-from hotloop.tools.moves.siblings import FuseSibling
+from hotloop.tools.moves.siblings import FuseSibling, Join
 from hotloop.tools.moves.tile_lists import ListTiles
 from hotloop.tools.moves.views import Alias
 
 __all__ = [
     "Absorb",
     "Accumulate",
+    "Advance",
     "Alias",
     "Approximate",
     "Attention",
     "Chain",
     "Chunk",
     "Copy",
+    "Cut",
     "Distribute",
     "Factor",
     "Fission",
@@ -43,6 +47,7 @@ __all__ = [
     "Interchange",
     "Interleave",
     "Jam",
+    "Join",
     "Launch",
     "Layout",
     "Library",
@@ -59,7 +64,9 @@ __all__ = [
     "Precompute",
     "Predicate",
     "Recompute",
+    "Redirect",
     "Rematerialize",
+    "Reuse",
     "Reverse",
     "Round",
     "ShareLoads",

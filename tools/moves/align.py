@@ -26,7 +26,7 @@ def align(producer: Nest, consumer: Nest, pair: bool = True) -> Nest:
                 raise Illegal(_APART.format(load.name))
             producer = reindex(producer, coarse, steps[1])
         else:
-            return _joined(producer, consumer, wanted, pair)
+            return paired(producer, consumer, wanted, pair)
     raise Illegal(_APART.format(load.name))
 
 
@@ -79,7 +79,8 @@ def _tangle(consumer: Nest, wanted: Mapping[str, Expr]) -> tuple[str, int, int] 
     return None
 
 
-def _joined(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr], pair: bool) -> Nest:
+def paired(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr], pair: bool) -> Nest:
+    """`wanted` gives axes of the producer in terms of the consumer's."""
     bindings: dict[str, Expr] = {}
     for axis, value in wanted.items():
         form = linear(value, consumer.extents)

@@ -35,18 +35,19 @@ class Fuse(Move):
         producer = producer_of(program, consumer)
         if not isinstance(producer, Nest):
             raise Illegal(f"{self.at} does not follow a nest that it reads from")
-        return self.fused(program, producer, consumer, pair=True)
+        return joined(program, producer, consumer, fused(program, producer, consumer, pair=True))
 
-    def fused(self, program: Program, producer: Nest, consumer: Nest, pair: bool) -> Program:
-        require_untiled(producer, "fuse")
-        require_untiled(consumer, "fuse")
-        for stmt in consumer.stmts:
-            for load in stmt.loads:
-                if load.name in producer.writers and not program.written_once(load.name):
-                    raise Illegal(f"{load.name} is written in several places, so its readers must wait for all")
-                if load.name in producer.writers and _may_leave(program, consumer, stmt, load):
-                    raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
-        return joined(program, producer, consumer, check(align(producer, consumer, pair)))
+
+def fused(program: Program, producer: Nest, consumer: Nest, pair: bool) -> Nest:
+    require_untiled(producer, "fuse")
+    require_untiled(consumer, "fuse")
+    for stmt in consumer.stmts:
+        for load in stmt.loads:
+            if load.name in producer.writers and not program.written_once(load.name):
+                raise Illegal(f"{load.name} is written in several places, so its readers must wait for all")
+            if load.name in producer.writers and _may_leave(program, consumer, stmt, load):
+                raise Illegal(f"{stmt.name} may read outside {load.name}; inline it instead")
+    return check(align(producer, consumer, pair))
 
 
 def joined(program: Program, first: Nest, second: Nest, both: Nest) -> Program:
@@ -72,7 +73,7 @@ class Chain(Fuse):
         (consumer, _), (producer, _) = program.find(self.at), program.find(self.tensor)
         if self.tensor not in consumer.reads or program.position(producer) >= program.position(consumer):
             raise Illegal(f"{self.at} must read {self.tensor}, which an earlier nest must write")
-        return self.fused(program, producer, consumer, pair=False)
+        return joined(program, producer, consumer, fused(program, producer, consumer, pair=False))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

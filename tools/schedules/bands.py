@@ -25,6 +25,7 @@ class Band:
     dot: str | None = None  # the lanes are a dot's inner dimension, in this format
     swizzle: int = 0  # so many neighbours run together against each tile of the later bands, to share the L2 cache
     interleaved: bool = False  # threads take its lanes one at a time
+    dealt: bool = False  # programs take its steps in turn, so that all have work if a run-time size ends it early
 
     def count(self, nest: Nest) -> int:
         return -(-nest.volume(self.axes) // (self.lanes * self.steps))
@@ -50,7 +51,7 @@ def tile(script: Script, at: str, tiling: Tiling) -> Script:
     merged = [band.axes for band in tiling.bands if band.outer == "grid" and band.lanes > 1]
     tiler.split_reductions(lambda gone: [a for axes in merged if not gone.issuperset(axes) for a in axes if a in gone])
     for band in tiling.bands:
-        tiler.cut(band, "pipeline" if any(each.dot for each in tiling.bands) else "serial")
+        tiler.cut(band, "pipeline" if tiling.stages > 1 or any(each.dot for each in tiling.bands) else "serial")
     tiler.split_reductions(lambda gone: [name for name in (*tiler.grid, *tiler.swizzled) if name in gone])
     return tiler.mapped(tiling)
 
@@ -89,12 +90,16 @@ class _Tiler:
 
     def cut(self, band: Band, steps_kind: str) -> None:
         outer = list(band.axes)
-        if len(outer) > 1 and (band.lanes > 1 or band.outer == "pipeline"):
+        if len(outer) > 1 and (band.lanes > 1 or band.outer == "pipeline" or band.dealt):
             merge = Merge(self.at, band.axes)
             outer, self.script = [merge.name(self.nest)], self.script.then(merge)
         if band.lanes > 1:
             self.lanes[self._inner(outer, band.lanes)] = band
-        if outer and band.steps > 1:
+        if outer and band.dealt and 1 < band.steps < self.nest.extents[outer[-1]]:
+            programs = self._inner(outer, -(-self.nest.extents[outer[-1]] // band.steps))
+            self.serial[outer.pop()] = steps_kind
+            outer.append(programs)
+        elif outer and band.steps > 1:
             self.serial[self._inner(outer, band.steps)] = steps_kind
         if outer and band.swizzle:
             self.swizzled.append(self._inner(outer, band.swizzle))

@@ -5,6 +5,7 @@ across rows accumulates at once; `fuse` says whether nests are joined; `library`
 """
 
 import math
+from functools import partial
 
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, rewrite, walk
@@ -12,7 +13,8 @@ from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
-from hotloop.tools.schedules import saving
+from hotloop.tools.schedules import backward, saving
+from hotloop.tools.schedules.columns import walkable
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
@@ -22,6 +24,7 @@ _SPACE = {"lanes": (16, 32, 64, 128), "tile": (256, 1024, 4096), "fuse": (0, 1)}
 _THREADED_POINTS = 1 << 15  # waking threads costs more than a smaller nest takes
 _TASKS_PER_THREAD = 8  # so that an uneven share costs little
 _MIN_LANES = 8
+_BAND = 256  # rows whose columns are summed at a time; the C back end would sum many more in double
 _MAX_WINDOW = 49  # taps that are unrolled inside a SIMD loop
 _THIN_DEPTH = 49  # a contraction of no more terms is bound by memory, and may gain more by fusing than by a library
 
@@ -52,9 +55,14 @@ def _depth(program: Program, call: Call) -> float:
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings = {name: int(knobs.get(name, default)) for name, default in _DEFAULTS.items()}
-    script = drop_copies(saving.choose_saved(Script(program), knobs))
+    script = drop_copies(backward.prepare(saving.choose_saved(Script(program), knobs), advance=False))
     if settings["fuse"]:
-        script = inline_cheap(_fuse(script, target), lambda nest: not any(stmt.reduces for stmt in nest.stmts))
+        accept = partial(_runs_well, target)
+        script = _fuse(backward.join_norms(script, accept), target)
+        script = inline_cheap(script, lambda nest: not any(stmt.reduces for stmt in nest.stmts))
+        script = backward.share_passes(script, accept)
+    for at in script.labels if program.cotangents else ():
+        script = _share_rows(script, at, target)
     for at in script.labels:
         script = _share_reduction(_merge(script, at), at, target)
     for at in script.labels:
@@ -88,15 +96,40 @@ def _fuse(script: Script, target: Target) -> Script:
 
 def _join(script: Script, at: str, target: Target) -> Script:
     """Joins a nest to those that it reads from, for as long as that costs neither threads nor SIMD."""
-    while fused := join(script, at):
-        nest = fused.nest(at)
-        if _starved(fused.program, nest, target):
-            break
-        parts = [each for each in script.program.writers(nest.writes) if isinstance(each, Nest)]
-        if _traffic(fused.program, nest) > 2 * sum(_traffic(script.program, part) for part in parts):
-            break
+    while (fused := join(script, at)) and _runs_well(target, script, fused, at):
         script = fused
     return script
+
+
+def _runs_well(target: Target, before: Script, after: Script, at: str) -> bool:
+    program, nest = after.program, after.nest(at)
+    parts = [each for each in before.program.writers(nest.writes) if isinstance(each, Nest)]
+    if _starved(program, nest, target) and not walkable(program, nest):
+        return False
+    if nest.points >= _THREADED_POINTS and not walkable(program, nest):
+        tables = (walkable(before.program, part) for part in parts)
+        if any(table and table.held for table in tables):
+            return False
+    return _traffic(program, nest) <= 2 * sum(_traffic(before.program, part) for part in parts)
+
+
+def _share_rows(script: Script, at: str, target: Target) -> Script:
+    """Where a backward pass sums down columns, each thread takes bands of rows and keeps its share of the sums."""
+    nest = script.nest(at)
+    if not (table := walkable(script.program, nest)):
+        return script
+    script = script.then(Interchange(at, (*table.outer, *table.rows, *table.columns)))
+    height = min(nest.volume((*table.outer, *table.rows)) // (2 * target.cores), _BAND)
+    if nest.points < _THREADED_POINTS or not _MIN_LANES <= height < nest.volume(table.rows):
+        return script
+    bands = list(table.rows)
+    while height >= nest.extents[bands[-1]]:
+        height //= nest.extents[bands.pop()]
+    if height > 1:
+        script, bands[-1] = script.then(Split(at, bands[-1], height)), f"{bands[-1]}.o"
+    nest = script.nest(at)
+    kept = {stmt.name: nest.ordered(nest.carried(stmt) & {*table.outer, *bands}) for stmt in nest.stmts}
+    return script.then(*(SplitReduction(name, axes, leading=True) for name, axes in kept.items() if axes))
 
 
 def _cost(program: Program, nest: Nest, stmt: Stmt, lane: str) -> float:

@@ -1,11 +1,13 @@
 """The GPU schedule: fuse, pack, then tile each nest."""
 
 import re
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.contraction import Contraction
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
 from hotloop.tools.moves import (
     Accumulate,
@@ -23,8 +25,10 @@ from hotloop.tools.moves import (
 )
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import (
+    backward,
     chain_tiling,
     chains,
+    columns,
     hardware,
     losses,
     one_pass,
@@ -93,6 +97,7 @@ class _Scheduler:
         if self.knobs.get("chain"):
             script = chains.chained(script, chains.pairs(script.program), self.chaining)
         script = losses.chunked(saving.choose_saved(script, self.knobs), self.knobs)
+        script = backward.prepare(script, advance=True)
         if self.knobs.get("bare") == "library":
             for at in training.bare_products(self.fused(script).program):
                 script = script.attempt(Library(at)) or script
@@ -103,6 +108,7 @@ class _Scheduler:
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
         if self.knobs.get("one_pass"):
             script = one_pass.hoisted(script, self.accept)
+        script = backward.join_norms(script, self.accept_sibling)
         if self.knobs.get("algebra"):
             return _skip_masked(fuse_forward(_push_sums(script), self.accept))
         return fuse_forward(script, self.accept)
@@ -113,12 +119,26 @@ class _Scheduler:
                 script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
-        script = fuse_siblings(inline_cheap(script, _reads_once), self.accept_sibling)
-        script = jam_windows(script, self.target, self.streaming.jam)
+        script = backward.share_passes(inline_cheap(script, _reads_once), self.accept_sibling)
+        script = jam_windows(fuse_siblings(script, self.accept_sibling), self.target, self.streaming.jam)
+        if not script.program.cotangents:
+            return self.tile_each(script, lambda program, nest: True)
+        # Small nests wait, since those that end sums may share a launch with one that is not there yet.
+        script = self.tile_each(script, lambda program, nest: not backward.is_small(program, nest))
+        for wanted in (self.leaves_shares, lambda program, nest: backward.is_untiled(nest)):
+            script = self.tile_each(backward.share_launches(script, self.accept_sibling), wanted)
+        return script
+
+    def leaves_shares(self, program: Program, nest: Nest) -> bool:
+        """Whether tiling it will split a reduction."""
+        bands = self.plan(program, nest).bands if backward.is_untiled(nest) else ()
+        return any(band.outer == "grid" and not {*band.axes} <= {*nest.parallel} for band in bands)
+
+    def tile_each(self, script: Script, wanted: Callable[[Program, Nest], bool]) -> Script:
         position = 0
         while position < len(script.program.steps):
             nest = script.program.steps[position]
-            if isinstance(nest, Nest):
+            if isinstance(nest, Nest) and wanted(script.program, nest):
                 # Packing and split reductions make new nests, which may take in their followers.
                 if fused := self.with_follower(script, nest):
                     script = fused
@@ -204,6 +224,8 @@ class _Scheduler:
             return chain_tiling.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
+        if in_backward(program, nest):
+            return columns.plan(program, nest, self.target, settings(columns.Walking, self.knobs), self.streaming)
         return streaming.plan(program, nest, self.target, self.streaming)
 
     def with_follower(self, script: Script, nest: Step) -> Script | None:

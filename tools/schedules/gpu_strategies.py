@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.expr import Op, walk
+from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Attention
 from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming, training
@@ -34,6 +35,13 @@ _WINDOW_SEEDS: tuple[Knobs, ...] = (
 )
 _COLUMNS = {"rows": (16, 32, 64, 128)}
 _COLUMN_SEEDS: tuple[Knobs, ...] = ({"tile": 8192, "per_thread": 32, "rows": 64},)
+_WALKS = {
+    "walk_warps": (2, 4, 8),
+    "walk_resident": (8, 12, 16, 32),
+    "walk_per_thread": (8, 16),
+    "walk_ahead": (0, 64, 96),
+}
+_WALK_SEEDS = [(4, 12, 16, 64), (8, 8, 16, 96), (4, 16, 8, 96), (4, 16, 16, 0)]  # in that order
 _TILE = {
     "block_m": (64, 128, 256),
     "block_n": (32, 64, 128, 256),
@@ -118,14 +126,19 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
-    return [*_for_each_kernel(program, target, tolerance), *persistent.strategies(program, target)]
+    megakernels = [] if program.cotangents else persistent.strategies(program, target)
+    return [*_for_each_kernel(program, target, tolerance), *megakernels]
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
-        found = [_approximating(program, _streaming(program)), *[_LIBRARY] * any(map(_is_matrix_vector, program.nests))]
-        return [_ONE_PASS, *found] if one_pass.applies(program) else found
+        forward = [step for step in program.steps[: start_of_backward(program)] if isinstance(step, Nest)]
+        found = [_walking(program, _approximating(program, _streaming(program, forward)))]
+        found += [_LIBRARY] * any(map(_is_matrix_vector, forward))
+        if not one_pass.applies(program):
+            return found
+        return [_ONE_PASS, *(replace(each, seeds=each.seeds[: 1 if program.cotangents else None]) for each in found)]
 
     largest = max(products, key=lambda parts: parts.nest.volume(parts.stmt.loops))
     windowed = len(largest.depth) > 1
@@ -152,17 +165,25 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     return [chain, *(replace(each, seeds=each.seeds[:1]) for each in others)]
 
 
-def _streaming(program: Program) -> Strategy:
+def _streaming(program: Program, forward: Sequence[Nest]) -> Strategy:
     """Sliding windows and reductions down columns have knobs of their own, and their seeds come first."""
     why = "bound by memory: fuse the passes, and keep rows on chip"
     strategy = Strategy("streaming", why, _STREAMING, _STREAMING_SEEDS)
     kinds = ((streaming.sums_columns, _COLUMNS, _COLUMN_SEEDS), (streaming.slides_along_lanes, _WINDOWS, _WINDOW_SEEDS))
     for applies, space, seeds in kinds:
-        if any(applies(program, nest) for nest in program.nests):
+        if any(applies(program, nest) for nest in forward):
             plain = {knob: values[0] for knob, values in space.items()}
             first = [{**strategy.seeds[-1], **plain, **seed} for seed in seeds]
             strategy = _with_seeds(strategy, [*first, *({**seed, **plain} for seed in strategy.seeds)], space)
     return strategy
+
+
+def _walking(program: Program, strategy: Strategy) -> Strategy:
+    """Each seed also tries a way for a backward pass to sum down columns."""
+    if not any(in_backward(program, nest) and streaming.sums_columns(program, nest) for nest in program.nests):
+        return strategy
+    ways = (dict(zip(_WALKS, way, strict=True)) for way in cycle(_WALK_SEEDS))
+    return _with_seeds(strategy, [{**seed, **next(ways)} for seed in strategy.seeds], _WALKS)
 
 
 def _approximating(program: Program, strategy: Strategy) -> Strategy:

@@ -3,6 +3,7 @@
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Fuse, Hoist, Inline
 from hotloop.tools.schedules.fusing import Accept, make_online
+from hotloop.tools.schedules.saving import choose_saved
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
 
@@ -13,7 +14,7 @@ def applies(program: Program) -> bool:
     maxima = (nest for nest in program.nests if nest.stmts[0].reducer == "max")
     if not any(nest.volume(nest.carried(nest.stmts[0])) >= _LONG_ROW for nest in maxima):
         return False
-    online = make_online(Script(program))
+    online = make_online(choose_saved(Script(program), {}))
     return hoisted(online, lambda *_: True) is not online
 
 
@@ -37,7 +38,12 @@ def _in_one_pass(script: Script, at: str, axis: str, accept: Accept) -> Script |
     joining = apart.program.writers(nest.reads)[-1] if nest.stmts[0].reducer else nest
     assert isinstance(joining, Nest)
     row, fused = joining.stmts[0].name, apart
-    while (more := fused.attempt(Fuse(row))) and all(each.reduces for each in more.nest(row).stmts[:-1]):
+    while (more := fused.attempt(Fuse(row))) and _only_reduces(more.nest(row)):
         fused = more
     done = joining.reads <= fused.nest(row).writes.union(fused.program.inputs)
     return fused if done and accept(apart, fused, row) else None
+
+
+def _only_reduces(nest: Nest) -> bool:
+    """Whether all else that it does is once for each row."""
+    return all(each.reduces or each.loops == nest.stmts[-1].loops for each in nest.stmts)

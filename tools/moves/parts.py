@@ -1,0 +1,118 @@
+"""Moves that let each part of a tensor be written by the nest that computes it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TypeGuard
+
+from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, substitute, walk
+from hotloop.tools.ir.index import bounds, is_index, linear, simplify, value_at
+from hotloop.tools.ir.passes import in_backward
+from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.tree import check
+from hotloop.tools.moves.base import Move, is_whole, require_untiled
+
+
+@dataclass(frozen=True)
+class Redirect(Move):
+    """t[h, d] = f(h, d); y[i] = t[i // 4, i % 4]  ->  y[h * 4 + d] = f(h, d)
+
+    The nests that write a tensor write its only copy instead, which may be transposed or have merged axes.
+    """
+
+    def apply(self, program: Program) -> Program:
+        copy, stmt = program.find(self.at)
+        require_untiled(copy, "redirect")
+        load = stmt.values[0]
+        if not (isinstance(load, Load) and is_whole(program, copy) and program.written_once(stmt.name)):
+            raise Illegal(f"{self.at} is not a plain copy")
+        source, target = program.buffers[load.name], program.buffers[stmt.name]
+        private = load.name not in (*program.inputs, *program.outputs) and len(program.readers([load.name])) == 1
+        if not (private and (source.dtype, source.numel) == (target.dtype, target.numel)):
+            raise Illegal(f"{self.at} must hold all of {load.name}, in its dtype, and nothing else may need that")
+        places = _inverse(copy, load, source.shape)
+        for nest in program.writers([load.name]):
+            if not isinstance(nest, Nest) or in_backward(program, nest) != in_backward(program, copy):
+                raise Illegal(f"nests of the same pass must write {load.name}")
+            require_untiled(nest, "redirect")
+            old = nest.writers[load.name]
+            within = all(
+                bounds(at, nest.extents)[0] >= 0 and bounds(at, nest.extents)[1] < size
+                for at, size in zip(old.index, source.shape, strict=True)
+            )
+            if old.reducer or not within or program.position(nest) > program.position(copy):
+                raise Illegal(f"{load.name} must be assigned, within its bounds, before it is copied")
+            dims = {f"#{dim}": position for dim, position in enumerate(old.index)}
+            index = tuple(simplify(substitute(substitute(at, places), dims), nest.extents) for at in stmt.index)
+            program = program.swap(nest, check(nest.swap(old, replace(old, targets=stmt.targets, index=index))))
+        return program.swap(copy).pruned([load.name])
+
+
+def _inverse(nest: Nest, load: Load, shape: tuple[int, ...]) -> dict[str, Expr]:
+    """Each loop in terms of the positions #0, #1, ... that it loads from."""
+    dims = {f"#{dim}": size for dim, size in enumerate(shape)}
+    places: dict[str, Expr] = dict.fromkeys(nest.extents, ZERO)
+    for dim, position in enumerate(load.index):
+        terms = linear(position, nest.extents).terms if is_index(position) else {}
+        for atom, step in terms.items():
+            if step > 0 and len(atom.variables) == 1:
+                digit = Var(f"#{dim}") // step % (int(bounds(atom, nest.extents)[1]) + 1)
+                divisors = (value_at(node.args[1], {}) for node in walk(atom) if _is_quotient(node))
+                places[min(atom.variables)] += digit * max(divisors, default=1)
+    back = tuple(simplify(substitute(position, places), dims) for position in load.index)
+    fits = all(bounds(place, dims)[1] < nest.extents[loop] for loop, place in places.items())
+    if not fits or back != tuple(Var(f"#{dim}") if size > 1 else ZERO for dim, size in enumerate(shape)):
+        raise Illegal(f"the copy must only reorder and merge the axes of {load.name}")
+    return places
+
+
+def _is_quotient(node: Expr) -> TypeGuard[Op]:
+    return isinstance(node, Op) and node.name == "floordiv"
+
+
+@dataclass(frozen=True)
+class Cut(Move):
+    """y[i] = where(i < 4, f(i), g(i))  ->  y[i] = f(i); y[i + 4] = g(i + 4), which undoes `Splice`"""
+
+    loop: str
+    points: tuple[int, ...]
+
+    def apply(self, program: Program) -> Program:
+        nest, stmt = program.find(self.at)
+        require_untiled(nest, "cut")
+        loop = nest.loop(self.loop)
+        edges = (0, *self.points, loop.extent)
+        if len(nest.stmts) > 1 or stmt.reducer or not self.points or sorted({*edges}) != [*edges]:
+            raise Illegal(f"cut a lone assignment, at rising steps from 1 to {loop.extent - 1}")
+        parts = []
+        for start, stop in pairwise(edges):
+            single = stop - start == 1
+            moved = {loop.name: (ZERO if single else Var(loop.name)) + start}
+            part = stmt.map(lambda expr, moved=moved: substitute(expr, moved))  # type: ignore[misc]
+            part = replace(part, loops=part.loops - {loop.name}) if single else part
+            parts.append(check(nest.with_loop(replace(loop, extent=stop - start)).with_stmts([part]).simplified()))
+        return program.swap(nest, *parts).pruned(stmt.reads)
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> "Iterator[Cut]":
+        """Where the value chooses by a loop's position alone."""
+        points: dict[str, set[int]] = {}
+        for node in walk(*nest.stmts[0].values):
+            if isinstance(node, Op) and node.name in ("lt", "ge", "eq") and all(map(is_index, node.args)):
+                gap = linear(node.args[0] - node.args[1], nest.extents)
+                for atom in gap.terms if [*gap.terms.values()] == [1] else ():
+                    if step := _step(atom):
+                        found = {-gap.constant * step, (-gap.constant + (node.name == "eq")) * step}
+                        points.setdefault(min(atom.variables), set()).update(found)
+        for loop, found in sorted(points.items()):
+            yield cls(program.label(nest), loop, tuple(sorted(at for at in found if 0 < at < nest.extents[loop])))
+
+
+def _step(atom: Expr) -> int:
+    """How many steps of its loop raise a loop's counter or its quotient by one. Anything else gives 0."""
+    match atom:
+        case Var():
+            return 1
+        case Op("floordiv", (Var(), divisor)):
+            return value_at(divisor, {})
+    return 0
