@@ -36,10 +36,9 @@ def sinks(q, k, v, sink):
     return torch.cat([scores, sink], 1).softmax(1)[:, :-1] @ v
 
 
-def split_norm(x, r, w):
-    total = x + r
-    first, second = total[:, :6].view(3, 3, 2).split([2, 1], 1)
-    return F.rms_norm(first, (2,), w), second.sin(), total
+def split_norm(x, r, z):
+    total, (first, second) = x + r, z.view(3, 4, 2).split([3, 1], 1)
+    return first.softmax(2), second.sin(), total, 2 * total.sin()[:, 3:]
 
 
 EYE = torch.eye(8)
@@ -66,7 +65,7 @@ PROGRAMS = {
 TRAINED = {"trained": (lambda x, w: ((x @ w).sin() * x.exp()).softmax(1), (4, 5), (5, 5))}  # with a backward pass
 TRAINED["loss"] = (lambda x, w, y: F.cross_entropy(x @ w, y), (5, 3), (3, 7), torch.tensor([1, -100, 6, 0, 1]))
 TRAINED["called"] = (lambda x, w: x @ w, (2, 3, 4), (4, 5))
-TRAINED["split"] = (split_norm, (3, 8), (3, 8), (2,))
+TRAINED["split"] = (split_norm, *[(3, 8)] * 3)
 TRAINED["soft_loss"] = (lambda x, p: (x.log_softmax(1) * p.detach()).sum(), (3, 7), (3, 7))
 PROGRAMS |= TRAINED
 # Chance would seldom get far enough for some moves. A walk starts with a part of its program's opening, or all of it.

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import TypeGuard
 
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, substitute, walk
-from hotloop.tools.ir.index import bounds, is_index, linear, simplify, value_at
+from hotloop.tools.ir.index import bounds, inside, is_index, linear, simplify, value_at
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.ir.tree import check
@@ -36,10 +36,7 @@ class Redirect(Move):
                 raise Illegal(f"nests of the same pass must write {load.name}")
             require_untiled(nest, "redirect")
             old = nest.writers[load.name]
-            within = all(
-                bounds(at, nest.extents)[0] >= 0 and bounds(at, nest.extents)[1] < size
-                for at, size in zip(old.index, source.shape, strict=True)
-            )
+            within = not inside(old.index, source.shape, nest.extents)
             if old.reducer or not within or program.position(nest) > program.position(copy):
                 raise Illegal(f"{load.name} must be assigned, within its bounds, before it is copied")
             dims = {f"#{dim}": position for dim, position in enumerate(old.index)}
