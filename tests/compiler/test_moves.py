@@ -133,7 +133,7 @@ def walk(name, seed):
     if name in OPENINGS:
         opening = [*map(parse_move, OPENINGS[name].split("; "))]
         script, first = script.then(*opening[: chance.randint(1, len(opening)) if seed % 2 else None]), []
-    for kind in [*first, *chance.choices(late, k=12), "Interleave", "Persist"]:
+    for kind in [*first, *chance.choices(late, k=12), "WriteOut", "Interleave", "Persist"]:
         program = script.program
         moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
         chance.shuffle(moves)
@@ -214,6 +214,7 @@ REFUSALS = [
     ("matmul", "Copy('y', 'x')", "must read x"),
     ("matmul", "Jam('mm_dot', 'k', 'm', 2)", "must keep k and reduce m"),
     ("matmul", "Jam('y', 'i', 'j', 2)", "plain reduction"),
+    ("matmul", "Map('mm_dot', 'k', 'lane'); WriteOut('mm_dot', ('k',))", "serial or unrolled"),
     ("matmul", "ShareLoads('y')", "does not choose"),
     ("residual", "SplitBias('linear')", "library's convolution"),
     ("matmul", "Split('mm_dot', 'k', 9)", "below that"),

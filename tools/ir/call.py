@@ -10,6 +10,7 @@ from functools import cached_property
 from hotloop.tools.ir.expr import Var
 
 ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
+CONVOLUTION_BACKWARD = "aten.convolution_backward.default"
 COTANGENTS = "hotloop.cotangents.default"  # stands between a forward pass and its backward: see passes.py
 SLICE = "aten.slice.Tensor"  # moves use it with a tensor, an axis, a start and a stop
 SPLIT_AXES = "aten._unsafe_view.default"  # moves use it only to split a result's axes, which any layout allows
@@ -51,7 +52,8 @@ class Call:
     @property
     def allocates(self) -> bool:
         """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
-        return self.op.split(".")[1] in ("mm", "bmm", "addmm", "linear", "einsum", "convolution")
+        name = self.op.split(".")[1]
+        return name in ("mm", "bmm", "addmm", "linear", "einsum", "convolution", "convolution_backward")
 
     @cached_property
     def tensors(self) -> tuple[str, ...]:

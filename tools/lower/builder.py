@@ -32,6 +32,10 @@ class Unsupported(Exception):
     """This use of an op has no lowering, so it stays a PyTorch call."""
 
 
+class ForLibrary(Unsupported):
+    """It stays a call by choice, since a library would beat our kernels."""
+
+
 def rule(*ops: str) -> Callable[[_R], _R]:
     """Registers a lowering for ATen ops, by name or name.overload. It gets a Builder, then the op's arguments."""
 

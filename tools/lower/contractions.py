@@ -11,12 +11,12 @@ from hotloop.tools.ir.program import FLOATS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
 from hotloop.tools.lower.reductions import safe_softmax, spatial
 
-LIBRARY = ("mm", "bmm", "addmm", "linear", "convolution", "scaled_dot_product_attention")
+LIBRARY = ("mm", "bmm", "addmm", "linear", "convolution", "convolution_backward", "scaled_dot_product_attention")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # always calls: cuDNN and oneDNN run all the steps in one
 _MATRIX_AXES = ("k", "mn", "bmn", "bhmn")
 
 
-def _product(b: Builder, shape: Shape, depth: int, term: Callable[[Index, Expr], Expr], stem: str = "dot") -> Value:
+def contract(b: Builder, shape: Shape, depth: int, term: Callable[[Index, Expr], Expr], stem: str = "dot") -> Value:
     if b.dtype not in FLOATS:
         raise Unsupported
     letters = _MATRIX_AXES[len(shape) - 1] if 1 < len(shape) <= 4 else "n"
@@ -29,7 +29,7 @@ def _product(b: Builder, shape: Shape, depth: int, term: Callable[[Index, Expr],
     return b.reduce("sum", shape, [largest(depth)], masked, stem, letters=(letters, "k"))
 
 
-def _operand(b: Builder, x: Value) -> Value:
+def as_operand(b: Builder, x: Value) -> Value:
     """A contraction reads each element many times, so an operand that takes arithmetic is stored first."""
     return b.store(x, f"{b.name}_in") if b.element(x).size else x
 
@@ -37,8 +37,8 @@ def _operand(b: Builder, x: Value) -> Value:
 @rule("mm", "bmm")
 def _matmul(b: Builder, x: Value, y: Value) -> Value:
     (x, one), (y, other) = _unscaled(b, x), _unscaled(b, y)
-    x, y = _operand(b, x), _operand(b, y)
-    product = _product(b, b.shape, x.shape[-1], lambda i, k: x.at((*i[:-1], k)) * y.at((*i[:-2], k, i[-1])))
+    x, y = as_operand(b, x), as_operand(b, y)
+    product = contract(b, b.shape, x.shape[-1], lambda i, k: x.at((*i[:-1], k)) * y.at((*i[:-2], k, i[-1])))
     return b.result(product.at if one * other == 1 else lambda index: product.at(index) * (one * other))
 
 
@@ -62,8 +62,8 @@ def _addmm(b: Builder, bias: Value, x: Value, y: Value, beta: float, alpha: floa
 def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.rank != 2:
         raise Unsupported
-    x, weight = _operand(b, x), _operand(b, weight)
-    product = _product(b, b.shape, x.shape[-1], lambda i, k: x.at((*i[:-1], k)) * weight.at((i[-1], k)))
+    x, weight = as_operand(b, x), as_operand(b, weight)
+    product = contract(b, b.shape, x.shape[-1], lambda i, k: x.at((*i[:-1], k)) * weight.at((i[-1], k)))
     return b.result(lambda index: product.at(index) + bias.broadcast(index) if bias else product.at(index))
 
 
@@ -71,7 +71,7 @@ def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
 def _attention(
     b: Builder, q: Value, k: Value, v: Value, mask: Value | None, _: float, causal: bool, scale: float | None, gqa: bool
 ) -> Value:
-    q, k, v = (_operand(b, x) for x in (q, k, v))
+    q, k, v = (as_operand(b, x) for x in (q, k, v))
     factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
 
     def row(x: Value, index: Index, position: Expr, feature: Expr) -> Expr:
@@ -79,7 +79,7 @@ def _attention(
         return x.broadcast((*batch, position, feature))
 
     shape = (*b.shape[:-1], k.shape[-2])
-    products = _product(b, shape, q.shape[-1], lambda i, d: q.broadcast((*i[:-1], d)) * row(k, i, i[-1], d), "qk")
+    products = contract(b, shape, q.shape[-1], lambda i, d: q.broadcast((*i[:-1], d)) * row(k, i, i[-1], d), "qk")
 
     def score(index: Index) -> Expr:
         scaled = products.at(index) * factor
@@ -91,7 +91,7 @@ def _attention(
         return where(entry, scaled, -math.inf) if mask.dtype == "bool" else scaled + entry
 
     weights = b.store(safe_softmax(b, Value("f32", shape, score), -1), f"{b.name}_weights")
-    return b.result(_product(b, b.shape, shape[-1], lambda i, n: weights.at((*i[:-1], n)) * row(v, i, n, i[-1])).at)
+    return b.result(contract(b, b.shape, shape[-1], lambda i, n: weights.at((*i[:-1], n)) * row(v, i, n, i[-1])).at)
 
 
 @rule("convolution")
@@ -100,13 +100,13 @@ def _convolution(b: Builder, x: Value, weight: Value, bias: Value | None, *setti
     if b.dtype not in FLOATS:
         raise Unsupported
     geometry = (spatial(setting, x.rank - 2) for setting in (stride, padding, dilation))
-    lowering = _transposed if transposed else _direct
-    y = lowering(b, _operand(b, x), _operand(b, weight), groups, list(zip(*geometry, strict=True)))
+    lowering = _transposed if transposed else direct
+    y = lowering(b, as_operand(b, x), as_operand(b, weight), b.shape, groups, list(zip(*geometry, strict=True)))
     return b.result(lambda index: y(index) + bias.at(index[1:2]) if bias else y(index))
 
 
-def _direct(
-    b: Builder, x: Value, weight: Value, groups: int, geometry: Sequence[tuple[int, ...]]
+def direct(
+    b: Builder, x: Value, weight: Value, shape: Shape, groups: int, geometry: Sequence[tuple[int, ...]]
 ) -> Callable[[Index], Expr]:
     rank, inputs, outputs = len(geometry), weight.shape[1], weight.shape[0] // groups
 
@@ -116,14 +116,14 @@ def _direct(
         factor = weight.at((group * outputs + channel, source, *taps))
         return x.padded((n, group * inputs + source, *at), 0.0, 2) * factor
 
-    shape = (b.shape[0], groups, outputs, *b.shape[2:])
+    grouped = (shape[0], groups, outputs, *shape[2:])
     letters = ("ngc" + "dhw"[-rank:], "trs"[-rank:] + "k")
-    y = b.reduce("sum", shape, [*weight.shape[2:], inputs], term, "dot", letters=letters)
+    y = b.reduce("sum", grouped, [*weight.shape[2:], inputs], term, "dot", letters=letters)
     return lambda index: y.at((index[0], *digits(index[1], (groups, outputs)), *index[2:]))
 
 
 def _transposed(
-    b: Builder, x: Value, weight: Value, groups: int, geometry: Sequence[tuple[int, ...]]
+    b: Builder, x: Value, weight: Value, shape: Shape, groups: int, geometry: Sequence[tuple[int, ...]]
 ) -> Callable[[Index], Expr]:
     """Output position stride * i + phase reads the inputs around i, so each phase is a plain convolution.
 
@@ -145,11 +145,11 @@ def _transposed(
         return x.padded((n, group * inputs + source, *at), 0.0, 2) * factor
 
     rows = []
-    for size, axis in zip(b.shape[2:], axes, strict=True):
+    for size, axis in zip(shape[2:], axes, strict=True):
         rows += [(size + axis.shift + axis.stride - 1) // axis.stride, axis.stride]
     letters = ("ngc" + "dzhywx"[-2 * rank :], "trs"[-rank:] + "k")
     window = [axis.window for axis in axes]
-    y = b.reduce("sum", (b.shape[0], groups, outputs, *rows), [*window, inputs], term, "dot", letters=letters)
+    y = b.reduce("sum", (shape[0], groups, outputs, *rows), [*window, inputs], term, "dot", letters=letters)
 
     def element(index: Index) -> Expr:
         shifted = [(at + axis.shift, axis.stride) for at, axis in zip(index[2:], axes, strict=True)]

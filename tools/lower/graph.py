@@ -9,19 +9,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_channels_last_strides_for
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tasks.capture.tracing import OTHER_PATH
-from hotloop.tools.ir.call import COTANGENTS, Call, Code
+from hotloop.tools.ir.call import CONVOLUTION_BACKWARD, COTANGENTS, Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
-from hotloop.tools.lower import gradients  # noqa: F401 (its rules register themselves)
-from hotloop.tools.lower.builder import COMPUTED, DTYPES, RULES, Builder, Unsupported, Value, constant, stem_of
+from hotloop.tools.lower import gradients, window_gradients  # noqa: F401 (their rules register themselves)
+from hotloop.tools.lower.builder import (
+    COMPUTED,
+    DTYPES,
+    RULES,
+    Builder,
+    ForLibrary,
+    Unsupported,
+    Value,
+    constant,
+    stem_of,
+)
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
 from hotloop.tools.lower.exact import exact_nodes
@@ -62,6 +73,11 @@ def _strided(buffer: Buffer, strides: tuple[Any, ...]) -> Buffer:
     if None in strides or torch.empty_strided(buffer.shape, strides, device="meta").is_contiguous():
         return Buffer.dense(buffer.dtype, buffer.actual_shape)
     return replace(buffer, strides=strides)
+
+
+def _is_channels_last(example: Tensor) -> bool:
+    channels, *pixels = (hint(stride) or 0 for stride in example.stride()[1:])
+    return example.ndim in (4, 5) and channels == 1 < pixels[-1]
 
 
 def _stem(argument: Argument) -> str:
@@ -230,6 +246,8 @@ class _Lowering:
             shared = len(node.users) > 1 and (size > 2 or self._joins(value))
             if size > MAX_EXPRESSION or shared or self._casts_operand(node):
                 return self.b.store(value, stem_of(node))
+            if size and any(str(user.target) == CONVOLUTION_BACKWARD for user in node.users):  # once for both passes
+                return self.b.store(value, stem_of(node))
         return value
 
     def _number(self, node: Node, example: Any) -> Any:
@@ -295,8 +313,7 @@ class _Lowering:
         b, full = self.b, op_name(node.target)
         name = full.split(".")[1]
         if full.startswith("aten.") and (name in RECURRENT or (self.library and name in LIBRARY)):
-            self.library_ops.append(full)
-            return self.calls.call(node)
+            return self._by_library(node, full)
         steps = len(b.steps)
         try:
             return self._by_rule(node, full)
@@ -304,15 +321,27 @@ class _Lowering:
             if isinstance(refusal, TypeError) and not self.symbols:
                 raise
             del b.steps[steps:]
+            if isinstance(refusal, ForLibrary):
+                return self._by_library(node, full)
             result = self.calls.call(node)
             self.fallback_ops += [(full, step) for step in b.steps[steps:] if isinstance(step, Call)][-1:]
             return result
+
+    def _by_library(self, node: Node, full: str) -> Any:
+        self.library_ops.append(full)
+        results = self.calls.call(node)
+        if full == CONVOLUTION_BACKWARD and any(_is_channels_last(each.meta["val"]) for each in node.args[1:3]):  # type: ignore[union-attr]
+            for name in (each.buffer for each in results[:2] if each):  # cuDNN and oneDNN then give both so
+                buffer = self.b.buffers[name]
+                self.b.buffers[name] = _strided(buffer, make_channels_last_strides_for(buffer.shape))
+        return results
 
     def _by_rule(self, node: Node, full: str) -> Any:
         b, example = self.b, node.meta["val"]
         namespace, _, overload = full.partition(".")
         try:
-            first = self._buffer(example[0] if isinstance(example, tuple | list) and example else example)
+            listed = example if isinstance(example, tuple | list) else [example]
+            first = self._buffer(next((each for each in listed if each is not None), None))
         except Untraceable:
             raise Unsupported from None
         b.name, b.dtype, b.shape = stem_of(node), first.dtype, first.actual_shape

@@ -5,15 +5,16 @@ So `detach`, `no_grad` and a user's autograd.Function mean what they mean in eag
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -25,6 +26,8 @@ from hotloop.tasks.flex import unfused
 from hotloop.tools.ir.call import COTANGENTS
 from hotloop.tools.lower import flex
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
 
 def _frozen_batch_norm_backward(*args: Any) -> Any:
     """In eval mode it is given statistics of the batch that it does not read, which would keep the forward a call."""
@@ -33,7 +36,21 @@ def _frozen_batch_norm_backward(*args: Any) -> Any:
     return torch.ops.aten.native_batch_norm_backward.default(*args[:5], None, None, *args[7:])
 
 
-_DECOMPOSITIONS: Any = {torch.ops.aten.native_batch_norm_backward.default: _frozen_batch_norm_backward}
+def _bias_apart(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+    """A convolution's bias has a plain sum for its gradient, which can share a pass with what is around it."""
+    *geometry, wanted = settings
+    if not wanted[2]:
+        return NotImplemented
+    of_bias, others = gradient.sum([0, *range(2, gradient.ndim)]), (None, None)
+    if any(wanted[:2]):
+        others = torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, [*wanted[:2], False])[:2]
+    return *others, of_bias
+
+
+_DECOMPOSITIONS: Any = {
+    torch.ops.aten.native_batch_norm_backward.default: _frozen_batch_norm_backward,
+    torch.ops.aten.convolution_backward.default: _bias_apart,
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ def record(
     for place in wanted:
         fakes[place].requires_grad_()
     try:
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), _plain_attention():
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), _written_out():
             graph = make_fx(both, _DECOMPOSITIONS, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     except GuardOnDataDependentSymNode as error:
         cause = "the code branches on a tensor's values, or needs a size that depends on them"
@@ -140,17 +157,38 @@ def _cotangents() -> Any:
 
 
 @contextmanager
-def _plain_attention() -> Iterator[None]:
+def _written_out() -> Iterator[None]:
     """A fused op's backward is one library's, for one device. Written out, it is open to the moves."""
-    op, key = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey.CompositeImplicitAutograd
-    kernels, op.py_kernels = op.py_kernels, {**op.py_kernels, key: _attention}
-    op._dispatch_cache.clear()
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(_traced_as(torch.ops.aten.scaled_dot_product_attention.default, _attention))
+        for op in (getattr(torch.ops.aten, f"upsample_nearest{rank}d").vec for rank in (1, 2, 3)):
+            stack.enter_context(_traced_as(op, partial(_nearest, op.py_kernels[_COMPOSITE])))
         with enable_python_dispatcher(), unfused(flex.attention):
             yield
+
+
+@contextmanager
+def _traced_as(op: Any, function: Callable[..., Tensor]) -> Iterator[None]:
+    kernels, keys = op.py_kernels, {_COMPOSITE, *op.py_kernels}
+    op.py_kernels = dict.fromkeys(keys, function)
+    op._dispatch_cache.clear()
+    try:
+        yield
     finally:
         op.py_kernels = kernels
         op._dispatch_cache.clear()
+
+
+def _nearest(usual: Callable[..., Tensor], x: Tensor, sizes: Sequence[int] | None, scales: Any) -> Tensor:
+    """By whole factors it repeats elements, so its gradient is a sum and no scatter."""
+    pairs = list(zip(sizes or (), x.shape[2:], strict=False))
+    factors = scales or [new / old if isinstance(new, int) and isinstance(old, int) else 0 for new, old in pairs]
+    if not all(factor in range(1, 9) for factor in factors):
+        return usual(x, sizes, scales)
+    apart = x[(..., *(slice(None), None) * len(factors))]
+    repeated = apart.expand(-1, -1, *(size for factor in factors for size in (-1, int(factor))))
+    shape = (*x.shape[:2], *(size * int(factor) for size, factor in zip(x.shape[2:], factors, strict=True)))
+    return repeated.reshape(shape).clone(memory_format=suggest_memory_format(x))
 
 
 def _attention(

@@ -322,13 +322,18 @@ def _max_pool(rank: int, b: Builder, x: Value, window: Sizes, stride: Sizes, pad
 
 
 def _avg_pool(rank: int, b: Builder, x: Value, window: Sizes, stride: Sizes, pad: Sizes, *options: Any) -> Value:
-    _ceil_mode, count_padding, override = (*options, None)[:3]
+    total = _pool(b, "sum", x, *(spatial(each, rank) for each in (window, stride or window, pad, 1)))
+    return b.result(average_over(rank, total, x.shape, window, stride, pad, *options).at)
+
+
+def average_over(rank: int, total: Value, shape: Sizes, window: Sizes, stride: Sizes, pad: Sizes, *rest: Any) -> Value:
+    """Divides a value for each window of a pool by the elements that the window has, in an input of this shape."""
+    _ceil_mode, count_padding, override = (*rest, None)[:3]
     window, stride, pad = (spatial(each, rank) for each in (window, stride or window, pad))
-    total = _pool(b, "sum", x, window, stride, pad, [1] * rank)
 
     def covered(dim: int, position: Expr) -> Expr | int:
         margin = pad[dim] if count_padding else 0
-        start, size = position * stride[dim] - pad[dim], x.shape[dim]
+        start, size = position * stride[dim] - pad[dim], shape[dim]
         if margin == pad[dim] and (total.shape[dim] - 1) * stride[dim] - pad[dim] + window[dim] <= size + margin:
             return window[dim]
         return op("min", start + window[dim], size + margin) - op("max", start, -margin)
@@ -337,7 +342,7 @@ def _avg_pool(rank: int, b: Builder, x: Value, window: Sizes, stride: Sizes, pad
         count = override or reduce(lambda a, b: a * b, (covered(dim, index[dim]) for dim in range(-rank, 0)))
         return total.at(index) / op("float", count)
 
-    return b.result(element)
+    return Value(total.dtype, total.shape, element)
 
 
 def _adaptive_avg_pool(b: Builder, x: Value, sizes: Sizes) -> Value:
@@ -353,4 +358,4 @@ def _adaptive_avg_pool(b: Builder, x: Value, sizes: Sizes) -> Value:
 for _rank in (1, 2, 3):
     RULES[f"max_pool{_rank}d"] = partial(_max_pool, _rank)
     RULES[f"avg_pool{_rank}d"] = partial(_avg_pool, _rank)
-    RULES[f"adaptive_avg_pool{_rank}d"] = _adaptive_avg_pool
+    RULES[f"adaptive_avg_pool{_rank}d"] = RULES[f"_adaptive_avg_pool{_rank}d"] = _adaptive_avg_pool

@@ -9,7 +9,7 @@ from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
-from hotloop.tools.moves.jam import Jam
+from hotloop.tools.moves.jam import Jam, WriteOut
 from hotloop.tools.moves.layout import Copy, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
@@ -78,5 +78,6 @@ __all__ = [
     "SplitReduction",
     "Tensorize",
     "Tma",
+    "WriteOut",
     "parse_move",
 ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.call import SPLIT_AXES, Call
+from hotloop.tools.ir.call import CONVOLUTION_BACKWARD, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import INTERLEAVED, Buffer, Illegal, Nest, Program, fresh
@@ -46,7 +46,8 @@ class Layout(Move):
 
 def _takes_any_strides(call: Call, tensor: str) -> bool:
     """An argument that is written as a view of the tensor has its strides built in."""
-    return call.op in (CONVOLUTION, SPLIT_AXES) and call.tensors.count(tensor) == call.arguments.count(tensor)
+    flexible = call.op in (CONVOLUTION, CONVOLUTION_BACKWARD, SPLIT_AXES)
+    return flexible and call.tensors.count(tensor) == call.arguments.count(tensor)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from hotloop.tools.schedules import (
     one_pass,
     saving,
     streaming,
+    tap_sums,
     tensor_core,
     training,
 )
@@ -52,7 +53,7 @@ from hotloop.tools.schedules.layouts import keep_channels_last, split_biases
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.streaming import Streaming
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, Gemm, product_of, shape_of
-from hotloop.tools.schedules.windows import jam_windows
+from hotloop.tools.schedules.windows import has_window, jam_windows, tap_sum
 from hotloop.tools.target import Target
 
 
@@ -96,6 +97,7 @@ class _Scheduler:
             script = self.adapted(_narrowed(script))
         if self.knobs.get("chain"):
             script = chains.chained(script, chains.pairs(script.program), self.chaining)
+        script = tap_sums.saving_less(script, self.knobs)
         script = losses.chunked(saving.choose_saved(script, self.knobs), self.knobs)
         script = backward.prepare(script, advance=True)
         if self.knobs.get("bare") == "library":
@@ -105,6 +107,7 @@ class _Scheduler:
 
     def fused(self, script: Script) -> Script:
         script = keep_channels_last(split_biases(training.without_copies(drop_copies(script))))
+        script = tap_sums.laid_out_as_images(script)
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
         if self.knobs.get("one_pass"):
             script = one_pass.hoisted(script, self.accept)
@@ -150,12 +153,14 @@ class _Scheduler:
 
     def tiled(self, script: Script, nest: Nest, position: int) -> tuple[Script, int]:
         """With the nest's place, which is later if it has gained nests before it."""
-        at, tiling = script.program.label(nest), self.plan(script.program, nest)
+        at = script.program.label(nest)
         if chained := chain_tiling.shape(nest):
-            script = chain_tiling.tiled(script, at, chained, tiling, self.chaining)
+            script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), self.chaining)
             position = script.program.position(script.nest(at))
+        elif taps := tap_sum(script.program, nest):
+            script = tap_sums.tiled(script, at, taps, self.target, self.streaming)
         else:
-            script = tile(script, at, tiling)
+            script = tile(script, at, self.plan(script.program, nest))
         own: Knobs = {"tma": self.chaining.chain_tma, "resident": 0, "parts": 1} if chained else {}
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position
 
@@ -256,6 +261,8 @@ class _Scheduler:
     def runs_well(self, after: Script, at: str) -> bool:
         """Whether a nest can be tiled well, and with `try_fusions` also written as Triton, which is slow to learn."""
         nest = after.nest(at)
+        if taps := tap_sum(after.program, nest):
+            return taps.fits
         try:
             tiling = self.plan(after.program, nest)
             if tiling.efficient and self.knobs.get("try_fusions"):
@@ -303,17 +310,7 @@ def _second_passes(program: Program, nest: Nest) -> list[str]:
 
 
 def _reads_once(nest: Nest) -> bool:
-    return not product_of(nest) and not _has_window(nest)
-
-
-def _has_window(nest: Nest) -> bool:
-    """Whether it reads elements several times each, so that recomputing them would multiply the work."""
-    return any(
-        len(position.variables) > 1 and position.variables & nest.carried(stmt)
-        for stmt in nest.stmts
-        for load in stmt.loads
-        for position in load.index
-    )
+    return not product_of(nest) and not has_window(nest)
 
 
 def _push_sums(script: Script) -> Script:

@@ -11,6 +11,7 @@ from hotloop.tools.moves import Inline, Rematerialize
 from hotloop.tools.moves.base import is_whole
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
+from hotloop.tools.schedules.windows import has_window
 
 _SOURCE, _SINK = "#source", "#sink"
 
@@ -49,7 +50,7 @@ def _inlined(script: Script, tensor: str, most_readers: int) -> Script:
 
 
 def _needs_memory(reader: Step) -> bool:
-    return not isinstance(reader, Nest) or product_of(reader) is not None
+    return not isinstance(reader, Nest) or product_of(reader) is not None or has_window(reader)
 
 
 def _beyond_the_cut(program: Program, least: bool) -> list[str]:

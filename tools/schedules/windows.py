@@ -1,11 +1,14 @@
 """Depthwise convolutions and pools whose windows overlap: a thread computes several results from the same loads."""
 
-from hotloop.tools.ir.contraction import is_product
-from hotloop.tools.ir.expr import Var
+from dataclasses import dataclass
+
+from hotloop.tools.ir.contraction import contraction, is_product
+from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index, linear
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.passes import in_backward
+from hotloop.tools.ir.program import Nest, Program, Stmt
 from hotloop.tools.moves import Copy, Jam, Layout
-from hotloop.tools.schedules.bands import Access, Axes, accesses, revisited
+from hotloop.tools.schedules.bands import Access, Axes, accesses, is_final, revisited
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
@@ -13,7 +16,43 @@ from hotloop.tools.target import Target
 _MOST_FOR_CHANNELS = 14  # results; with four channels a thread, that takes 150 to 190 registers on an H100
 _LONGEST_ROW = 1024  # of a norm after the window; a longer one would spill those results
 _LONGEST_STRIDE = 16  # a sum over h * 128 + d takes the rows of a view, and is no window
+FEW_TAPS = 9  # so many all get running sums of their own, and their convolution is cheaper to repeat than to save
+_MOST_TAPS = 256  # whose sums one program holds
 _BUSY = 1 << 12  # results for each multiprocessor, below which sharing loads would leave threads idle
+
+
+@dataclass(frozen=True)
+class TapSum:
+    nest: Nest
+    stmt: Stmt
+    image: Load
+    pixels: Axes  # and images
+    taps: Axes  # and the image's channels within a group
+    channels: Axes
+
+    @property
+    def fits(self) -> bool:
+        """Whether the nest's other statements can run in its loop over the pixels."""
+        nest, others = self.nest, [stmt for stmt in self.nest.stmts if stmt is not self.stmt]
+        sums = [stmt for stmt in nest.stmts if stmt.reducer]
+        plain = all(is_final(nest, stmt) and nest.carried(stmt) == {*self.pixels} for stmt in sums)
+        inside = all(stmt.loops == {*self.pixels, *self.channels} and len(stmt.targets) == 1 for stmt in others)
+        most = FEW_TAPS if len(sums) < len(nest.stmts) else _MOST_TAPS if len(self.taps) <= 2 else 0
+        return plain and inside and (not others or nest.volume(self.taps) <= most)
+
+
+def tap_sum(program: Program, nest: Nest) -> TapSum | None:
+    """The statement that sums over the results of a window, and keeps its taps."""
+    for stmt in filter(is_product, nest.stmts) if in_backward(program, nest) else ():
+        parts = contraction(nest, stmt)
+        taps, pixels, image = {*parts.columns}, {*parts.summed}, parts.operands[1]
+        if parts.depth != parts.summed or nest.volume(parts.rows) >= 4 or nest.derived:
+            continue
+        windows = {at for at in parts.windows(image) if at.variables & taps and at.variables & pixels}
+        for load in image.loads:
+            if load.name not in nest.writes and windows.intersection(load.index):
+                return TapSum(nest, stmt, load, parts.summed, parts.columns, (*parts.rows, *parts.batch))
+    return None
 
 
 def jam_windows(script: Script, target: Target, most: int) -> Script:
@@ -21,7 +60,7 @@ def jam_windows(script: Script, target: Target, most: int) -> Script:
     lanes, sharing always pays."""
     for at in script.labels:
         nest = script.nest(at)
-        if product_of(nest) or not any(slides(nest, axis) for axis in nest.parallel):
+        if product_of(nest) or tap_sum(script.program, nest) or not any(slides(nest, axis) for axis in nest.parallel):
             continue
         if is_product(nest.stmts[0]):
             script = _weights_along_lanes(script, at)
@@ -29,6 +68,16 @@ def jam_windows(script: Script, target: Target, most: int) -> Script:
         if busy and (move := _jam(script.program, script.nest(at), most)):
             script = script.attempt(move) or script
     return script
+
+
+def has_window(nest: Nest) -> bool:
+    """Whether it reads elements several times each, so that recomputing them would multiply the work."""
+    return any(
+        len(position.variables) > 1 and position.variables & nest.carried(stmt)
+        for stmt in nest.stmts
+        for load in stmt.loads
+        for position in load.index
+    )
 
 
 def slides(nest: Nest, axis: str) -> bool:
@@ -60,7 +109,8 @@ def _jam(program: Program, nest: Nest, most: int) -> Jam | None:
         if stride == 1:
             length, taps = nest.extents[axis], nest.extents[tap]
             window = nest.carried(nest.stmts[0])
-            if len(window) > 1 and lanes.isdisjoint(window) and not any(slides(nest, lane) for lane in lanes):
+            always = len(window) > 1 or in_backward(program, nest)
+            if always and lanes.isdisjoint(window) and not any(slides(nest, lane) for lane in lanes):
                 most = min(2 * taps, _MOST_FOR_CHANNELS)
             # A load, with its conversion, costs about two multiplications.
             factor = min(range(1, most + 1), key=lambda n: -(-length // n) * (n * taps + 2 * (n + taps - 1)))

@@ -27,7 +27,11 @@ def in_place(program: Program) -> Program:
     for step in program.steps:
         heirs: set[str] = set()
         for old in dying.get(id(step), []):
-            if isinstance(step, Nest) and (stmt := heir_of(program, step, old, heirs)):
+            if (
+                isinstance(step, Nest)
+                and program.buffers[old].contiguous
+                and (stmt := heir_of(program, step, old, heirs))
+            ):
                 heirs.add(stmt.name)
                 steps.append(Call(stmt.targets, "aten._unsafe_view.default", (old, program.buffers[stmt.name].shape)))
                 step = _overwriting(step, old, stmt)
