@@ -150,7 +150,9 @@ def put(index: Sequence[Any], dim: int, position: Any) -> tuple[Any, ...]:
 class Builder:
     """Collects buffers and steps. `name`, `dtype` and `shape` describe the result of the op being lowered."""
 
-    def __init__(self, reserved: Sequence[str] = ()) -> None:
+    def __init__(self, reserved: Sequence[str] = (), library: bool = False) -> None:
+        self.library = library  # whether what a library does well is left to it
+        self.library_ops: list[str] = []
         self._taken = {*RESERVED, *reserved}
         self._uses: Counter[str] = Counter()
         self.buffers: dict[str, Buffer] = {}

@@ -21,7 +21,7 @@ from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
-from hotloop.tools.lower import gradients, window_gradients  # noqa: F401 (their rules register themselves)
+from hotloop.tools.lower import gather_gradients, gradients, window_gradients  # noqa: F401 (their rules register themselves)
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
@@ -87,8 +87,8 @@ def _stem(argument: Argument) -> str:
 
 class _Lowering:
     def __init__(self, exported: Exported, library: bool) -> None:
-        self.exported, self.library = exported, library
-        self.b = Builder([dim.name for dim in exported.dims])
+        self.exported = exported
+        self.b = Builder([dim.name for dim in exported.dims], library)
         self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
@@ -97,7 +97,6 @@ class _Lowering:
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
         self.inputs: dict[str, Argument] = {}
         self.fallback_ops: list[tuple[str, Step]] = []  # each with its call, which no result may turn out to need
-        self.library_ops: list[str] = []
         names = set(exported.program.graph_signature.user_inputs)
         examples = [node.meta["val"] for node in exported.program.graph.nodes if node.name in names]
         self.examples = dict(zip(exported.arguments, examples, strict=True))
@@ -135,7 +134,7 @@ class _Lowering:
         used = tuple(self.inputs[name] for name in program.inputs)
         kept = set(map(id, program.steps))
         fallback_ops = (name for name, call in self.fallback_ops if id(call) in kept)
-        return Lowered(program, used, tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.library_ops)))
+        return Lowered(program, used, tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.b.library_ops)))
 
     def _passes(self, returned: list[Node], changed: list[tuple[str, Node]]) -> list[str]:
         """Lowers every op, and gives the program's outputs."""
@@ -312,7 +311,7 @@ class _Lowering:
     def _op(self, node: Node) -> Any:
         b, full = self.b, op_name(node.target)
         name = full.split(".")[1]
-        if full.startswith("aten.") and (name in RECURRENT or (self.library and name in LIBRARY)):
+        if full.startswith("aten.") and (name in RECURRENT or (b.library and name in LIBRARY)):
             return self._by_library(node, full)
         steps = len(b.steps)
         try:
@@ -328,7 +327,7 @@ class _Lowering:
             return result
 
     def _by_library(self, node: Node, full: str) -> Any:
-        self.library_ops.append(full)
+        self.b.library_ops.append(full)
         results = self.calls.call(node)
         if full == CONVOLUTION_BACKWARD and any(_is_channels_last(each.meta["val"]) for each in node.args[1:3]):  # type: ignore[union-attr]
             for name in (each.buffer for each in results[:2] if each):  # cuDNN and oneDNN then give both so

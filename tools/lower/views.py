@@ -212,7 +212,7 @@ def _index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
     return b.result(lambda index: x.at(put(index, dim, _checked(positions.broadcast((index[dim],)), x.shape[dim]))))
 
 
-def _selection(selectors: Sequence[Value | None]) -> tuple[dict[int, Value], int, int]:
+def selection(selectors: Sequence[Value | None]) -> tuple[dict[int, Value], int, int]:
     """The index tensors by dimension, the rank that they broadcast to, and where the selection has those axes."""
     used = {dim: selector for dim, selector in enumerate(selectors) if selector is not None}
     if any(selector.dtype not in ("i32", "i64") for selector in used.values()):
@@ -221,7 +221,7 @@ def _selection(selectors: Sequence[Value | None]) -> tuple[dict[int, Value], int
     return used, max(selector.rank for selector in used.values()), min(used) if are_adjacent else 0
 
 
-def _selected(x: Value, used: dict[int, Value], point: Index) -> dict[int, Expr]:
+def selected(x: Value, used: dict[int, Value], point: Index) -> dict[int, Expr]:
     """The position in each indexed dimension of x. A negative one counts from the end."""
     picked = {dim: (selector.broadcast(point), x.shape[dim]) for dim, selector in used.items()}
     return {dim: _checked(where(op("lt", at, ZERO), at + size, at), size) for dim, (at, size) in picked.items()}
@@ -229,22 +229,21 @@ def _selected(x: Value, used: dict[int, Value], point: Index) -> dict[int, Expr]
 
 @rule("index.Tensor", "_unsafe_index")
 def _index(b: Builder, x: Value, selectors: Sequence[Value | None]) -> Value:
-    used, rank, start = _selection(selectors)
+    used, rank, start = selection(selectors)
 
     def element(index: Index) -> Expr:
         plain = iter((*index[:start], *index[start + rank :]))
-        picked = _selected(x, used, index[start : start + rank])
+        picked = selected(x, used, index[start : start + rank])
         return x.at(tuple(picked[dim] if dim in used else next(plain) for dim in range(x.rank)))
 
     return b.result(element)
 
 
-@rule("index_put")
-def _index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Value, accumulate: bool) -> Value:
+def index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Value, accumulate: bool) -> Value:
     """Writes at a few positions that a tensor gives, as a decode step does in its cache."""
     if accumulate and x.dtype == "bool":
         raise Unsupported
-    used, rank, start = _selection(selectors)
+    used, rank, start = selection(selectors)
     shapes = [(1,) * (rank - selector.rank) + selector.shape for selector in used.values()]
     shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
     if math.prod(shape) > MOST_POSITIONS or new.rank > x.rank - len(used) + rank:
@@ -254,7 +253,7 @@ def _index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Val
         plain = [position for dim, position in enumerate(index) if dim not in used]
         result = x.at(index)
         for point in itertools.product(*(map(Const, range(size)) for size in shape)):
-            hit = all_of(op("eq", index[dim], at) for dim, at in _selected(x, used, point).items())
+            hit = all_of(op("eq", index[dim], at) for dim, at in selected(x, used, point).items())
             value = new.cast(x.dtype).broadcast((*plain[:start], *point, *plain[start:]))
             result = where(hit, result + value if accumulate else value, result)
         return result

@@ -11,6 +11,7 @@ from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, rewrite, walk
 from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
 from hotloop.tools.schedules import backward, saving
@@ -23,6 +24,7 @@ _DEFAULTS = {"lanes": 64, "tile": 1024, "fuse": 1}
 _SPACE = {"lanes": (16, 32, 64, 128), "tile": (256, 1024, 4096), "fuse": (0, 1)}
 _THREADED_POINTS = 1 << 15  # waking threads costs more than a smaller nest takes
 _TASKS_PER_THREAD = 8  # so that an uneven share costs little
+_GATHERS = ("aten.embedding_dense_backward.default", "aten.index_put.default")
 _MIN_LANES = 8
 _BAND = 256  # rows whose columns are summed at a time; the C back end would sum many more in double
 _MAX_WINDOW = 49  # taps that are unrolled inside a SIMD loop
@@ -34,7 +36,9 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
     why = "one pass over memory for each group of ops, on all threads, in SIMD"
     seeds = (_DEFAULTS, {**_DEFAULTS, "lanes": 32, "tile": 4096})
     found = [Strategy("fused", f"{why}, between PyTorch's own calls" if calls else why, _SPACE, seeds)]
-    if any(_depth(program, call) <= _THIN_DEPTH for call in calls):
+    # A gather's gradient needs loops that data bounds, which C has not.
+    gathered = any(call.op in _GATHERS and in_backward(program, call) for call in calls)
+    if not gathered and any(_depth(program, call) <= _THIN_DEPTH for call in calls):
         why = "a contraction of few terms runs in the same loops as the ops around it"
         found.insert(0, Strategy("direct", why, {**_SPACE, "library": (0,)}, ({**_DEFAULTS, "library": 0},)))
     return found

@@ -32,6 +32,7 @@ from hotloop.tools.schedules import (
     hardware,
     losses,
     one_pass,
+    runs,
     saving,
     streaming,
     tap_sums,
@@ -229,6 +230,8 @@ class _Scheduler:
             return chain_tiling.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
+        if in_backward(program, nest) and runs.has_runs(nest):
+            return runs.plan(program, nest, self.target)
         if in_backward(program, nest):
             return columns.plan(program, nest, self.target, settings(columns.Walking, self.knobs), self.streaming)
         return streaming.plan(program, nest, self.target, self.streaming)
@@ -245,7 +248,8 @@ class _Scheduler:
     def accept(self, before: Script, after: Script, at: str) -> bool:
         """Whether a nest does well to join the one before it."""
         consumer, nest = before.nest(at), after.nest(at)
-        if product_of(consumer) or (nest.conditional and not chain_tiling.shape(nest)):
+        summing_runs = in_backward(after.program, nest) and runs.has_runs(nest)
+        if product_of(consumer) or (nest.conditional and not (summing_runs or chain_tiling.shape(nest))):
             return False
         reduces = any(stmt.reducer for stmt in consumer.stmts)
         if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):
@@ -310,7 +314,7 @@ def _second_passes(program: Program, nest: Nest) -> list[str]:
 
 
 def _reads_once(nest: Nest) -> bool:
-    return not product_of(nest) and not has_window(nest)
+    return not product_of(nest) and not has_window(nest) and not runs.has_runs(nest)
 
 
 def _push_sums(script: Script) -> Script:

@@ -1,0 +1,39 @@
+"""The GPU tiling for sums whose length comes from data, as those of an embedding's gradient do."""
+
+from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.schedules.bands import Band, Tiling, accesses, trailing
+from hotloop.tools.target import Target
+
+_TILE = 2048  # elements
+_TERMS = 8  # that a step takes, where there are too few rows to hide the wait for each
+
+
+def has_runs(nest: Nest) -> bool:
+    """Whether it starts with a sum of gathered rows, and data says which of its terms count."""
+    stmt = nest.stmts[0]
+    if not (stmt.reduces and nest.conditional):
+        return False
+    positions = (position for load in stmt.values[0].loads for position in load.index if position.loads)
+    gathers = any(position.variables & nest.carried(stmt) for position in positions)
+    return gathers and bool(stmt.when) and _rows(stmt).isdisjoint(nest.carried(stmt))
+
+
+def _rows(stmt: Stmt) -> frozenset[str]:
+    return frozenset().union(*(load.variables for test in stmt.when for load in test.loads))
+
+
+def plan(program: Program, nest: Nest, target: Target) -> Tiling:
+    """A program takes one row at a time, so that the loop over its terms has bounds of its own."""
+    stmt, uses = nest.stmts[0], accesses(program, nest)
+    terms, rows = nest.ordered(nest.carried(stmt)), nest.ordered(_rows(stmt))
+    columns = tuple(axis for axis in nest.extents if axis not in (*terms, *rows))
+    width = power_of_two(nest.volume(columns))
+    few = nest.volume(rows) * max(width // _TILE, 1) < 32 * target.cores
+    lanes = min(width, _TILE // _TERMS if few else _TILE)
+    front, back = trailing(nest, columns, lanes, uses)
+    bands = [Band(rows[:-1]), Band(rows[-1:], steps=1 if few else _TILE // lanes), Band(front), Band(back, lanes=lanes)]
+    bands.append(Band(terms, "serial", _TERMS if few else 1))
+    warps = min(max(lanes * bands[-1].lanes // 512, 1), 4)
+    mapped = all(not each.reducer and each.loops == stmt.loops - {*terms} for each in nest.stmts[1:])
+    return Tiling(tuple(band for band in bands if band.axes), warps, efficient=mapped)
