@@ -182,9 +182,10 @@ def redraw_weight(weight: Tensor, is_buffer: bool, random: Generator) -> None:
         weight.normal_(0, size / 2, generator=random)
 
 
-def jitter(x: Tensor, random: Generator) -> None:
-    """Moves each value by up to three float32 ulps."""
-    _perturb(x, -3 * 2.0**-23, 3 * 2.0**-23, random)
+def jitter(x: Tensor, random: Generator, least: float = 0.0) -> None:
+    """Moves each value by up to three float32 ulps, or by up to the share `least` if that is more."""
+    most = max(least, 3 * 2.0**-23)
+    _perturb(x, -most, most, random)
 
 
 def shake(x: Tensor, random: Generator) -> None:
@@ -194,7 +195,8 @@ def shake(x: Tensor, random: Generator) -> None:
 
 def _perturb(x: Tensor, low: float, high: float, random: Generator) -> None:
     for part in x.view(-1).split(_CHUNK) if x.is_contiguous() else [x]:
-        part.mul_(torch.empty_like(part).uniform_(1 + low, 1 + high, generator=random))
+        wide = torch.promote_types(part.dtype, torch.float32)  # 16 bits have too few numbers near 1
+        part.mul_(torch.empty_like(part, dtype=wide).uniform_(1 + low, 1 + high, generator=random))
 
 
 def is_sorted(x: Tensor) -> bool:

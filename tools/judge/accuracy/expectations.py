@@ -128,7 +128,11 @@ class Expectations:
                 others = self._compute(case, None)
         except Broken:
             return {}
-        return {place: errors(others[place], plain[place]) for place, one in enumerate(expected) if one.gradient}
+        return {
+            place: errors(others[place], plain[place]).among_neighbours()
+            for place, one in enumerate(expected)
+            if one.gradient
+        }
 
     def with_integers(self, case: Case, indices: Sequence[int], ways: Sequence[Way] = WAYS) -> Case:
         """The case with new values in as many of these arguments as the reference accepts."""

@@ -1,8 +1,9 @@
 """Holds results against truth and noise, one case at a time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -143,6 +144,7 @@ class Oracle(Expectations):
         jittered = movable and any(
             slot.torch_dtype in wide for slot in stage.signature.slots if slot not in stage.signature.cotangents
         )
+        jittered |= movable and bool(stage.signature.cotangents)
         sources = [("eager", 0), (self.fastest, 0), *(("eager", n + 1) for n in range(RERUNS if jittered else 0))]
         source = next((source for source in sources if source not in noise.sources), None)
         if source is None:
@@ -172,7 +174,7 @@ class Oracle(Expectations):
         if source == ("eager", 0):
             gradients = {place for place, (one, _) in enumerate(measured) if one.gradient}
             noisy = {place for place in gradients if self._is_far(*measured[place])}
-            noise.unresolved = noisy if noisy != gradients else set()
+            noise.unresolved = noisy if noisy != gradients or case != self.own else set()
             if excess := self._excess(case, found):
                 raise Broken(excess)
             self._excuse(noise, results, measured)
@@ -188,7 +190,12 @@ class Oracle(Expectations):
         if noise.errors and (drops_casts or self._excess(case, found)):
             return
         before = noise.errors or found
-        noise.errors = [new.widened(old or new) for new, old in zip(found, before, strict=True)]
+        # A cotangent moved by a 16-bit ulp shows how far chance can take one slice, and overstates the whole.
+        coarse = source[1] and self.traits.narrow
+        noise.errors = [
+            replace(new.widened(old or new), whole=min(old.whole, old.total_rms) if coarse and old else math.inf)
+            for new, old in zip(found, before, strict=True)
+        ]
 
     def _measure(self, case: Case, results: Sequence[Tensor], expected: Sequence[Expected]) -> list[Measured]:
         excused = self._noise[case].excused

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.nn.functional import max_pool1d
 
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.results import Precision
@@ -36,7 +37,7 @@ class Errors:
     rms: Tensor
     worst: Tensor
     mismatches: int = 0  # integers that differ, and NaNs or infinities that do not match
-    whole: float = math.inf  # of what is allowed: the most for `total_rms`
+    whole: float = math.inf  # of noise, or of what is allowed: a bound on `total_rms` that the slices do not imply
 
     def widened(self, other: "Errors") -> "Errors":
         return Errors(self.rms.maximum(other.rms), self.worst.maximum(other.worst))
@@ -46,6 +47,10 @@ class Errors:
         return Errors(
             self.rms.hypot(other.rms), self.worst + other.worst, whole=math.hypot(self.whole, other.total_rms)
         )
+
+    def among_neighbours(self) -> "Errors":
+        """The largest of five slices, for errors that are one draw in each."""
+        return Errors(*(max_pool1d(each[None], 5, 1, 2)[0] for each in (self.rms, self.worst)))
 
     @property
     def total_rms(self) -> float:
@@ -125,19 +130,22 @@ class Expected:
     def _allowed_gradient(self, noise: Errors | None, floor: float, tiny: float, factor: float) -> Errors:
         size = self.size
         least = tiny + FLOORS["match"] * size.total_rms + floor * self.cancelled  # terms may cancel in one slice too
-        allowed = Errors(size.rms * floor + least, size.worst * floor + NOISE_FACTOR * least)
+        allowed = Errors(size.rms * floor + least, 2 * size.worst * floor + NOISE_FACTOR * least)
         if noise is None:
             return allowed
         spreads = [each.total_rms / float(each.worst.max()) for each in (size, noise) if each.total_rms]
         elements = max(1.0, self.values.numel() * min(spreads, default=1.0) ** 2)
         factor = max(factor, min(_MOST_CHANCE, math.exp(_CHANCE / math.sqrt(elements))))
-        typical = min(_MOST_TYPICAL, self.relative(noise.total_rms))
+        whole = min(noise.whole, noise.total_rms)
+        typical = min(_MOST_TYPICAL, self.relative(whole))
         noise_or_typical, wide = (
-            noise.widened(Errors(size.rms * typical, size.worst * typical)),
+            noise.widened(Errors(size.rms * typical, 2 * size.worst * typical)),
             max(factor, NOISE_FACTOR),
         )
         slices = allowed.widened(Errors(noise_or_typical.rms * wide, noise_or_typical.worst * wide))
-        return replace(slices, whole=max(allowed.total_rms, factor * noise.total_rms))
+        if typical > NOISE_FACTOR * floor:  # terms cancel, and it matters just where each is rounded
+            return slices
+        return replace(slices, whole=max(allowed.total_rms, factor * whole))
 
 
 def inexact(dtype: torch.dtype) -> bool:

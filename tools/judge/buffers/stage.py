@@ -308,8 +308,9 @@ class Stage:
         for index in self._cotangents:
             with cases.as_floats(self.arguments[index]) as x:
                 cases.draw_cotangent(x, self._random(case.seed + 15485863 * (index + 1)))
-                if jitter:
-                    cases.jitter(x, nudges)
+                if jitter:  # by enough to survive backward's first rounding
+                    dtype = getattr(torch, self.task.autocast) if self.task.autocast else x.dtype
+                    cases.jitter(x, nudges, torch.finfo(dtype).eps)
         self._vary_integers(case, range(self._count))
 
     def _vary_integers(self, case: Case, indices: Collection[int]) -> None:
