@@ -13,6 +13,8 @@ from hotloop.tasks.errors import TaskError
 
 Keys = tuple[int | str, ...]  # positions among the flattened inputs, and dotted names of parameters
 
+GO_WITHOUT = "leave out --backward, or pass backward=False"
+
 
 def wanted(name: str, module: nn.Module, examples: Sequence[Any]) -> Keys:
     """The inputs that require a gradient, or every float one if none does, and then the trainable parameters."""
@@ -22,7 +24,7 @@ def wanted(name: str, module: nn.Module, examples: Sequence[Any]) -> Keys:
     keys: Keys = (*(asked or floats), *(key for key, weight in module.named_parameters() if weight.requires_grad))
     if not keys:
         cause = "it has no floating-point input and no trainable parameter"
-        raise TaskError(f"{name}: nothing needs a gradient, since {cause}; leave out --backward")
+        raise TaskError(f"{name}: nothing needs a gradient, since {cause}; {GO_WITHOUT}")
     return keys
 
 
@@ -57,7 +59,7 @@ def forward_mode(backward: bool, autocast: str | None, device: str) -> Iterator[
 
 def refuse_writes(name: str, keys: Keys, mutates: Keys) -> None:
     for key in set(keys) & set(mutates):
-        advice = "write to a copy, or set requires_grad on just the inputs that need one"
+        advice = f"write to a copy, or set requires_grad on just the inputs that need one, or {GO_WITHOUT}"
         raise TaskError(f"{name}: {describe(key)} needs a gradient, and forward writes to it in place; {advice}")
 
 
@@ -68,7 +70,7 @@ def of_call(name: str, result: Any, tensors: Sequence[Tensor], scale: float = 1.
         cotangents = [_wave(output) * scale for output in outputs]
         found = torch.autograd.grad(outputs, tensors, cotangents, allow_unused=True, retain_graph=True)
     if all(gradient is None for gradient in found):
-        raise TaskError(f"{name}: no output depends on a tensor that needs a gradient; leave out --backward")
+        raise TaskError(f"{name}: no output depends on a tensor that needs a gradient; {GO_WITHOUT}")
     return found
 
 

@@ -140,7 +140,7 @@ def assumptions(
     dropout.switch_off(stand_in)
     root = stand_in if isinstance(original, nn.Module) else original
     name = getattr(original, "__name__", type(original).__name__)
-    with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), _Undo():
+    with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), Undo():
         fields = _observe_calls(root, stand_in, inputs, "cuda" if _gpus(inputs) else "cpu", Reads(), keys, autocast)
     if refusal := fields["assumes"].refusal:
         raise TaskError(f"{name}: {refusal}")
@@ -310,7 +310,7 @@ def _is_literal(value: object) -> bool:
     return False
 
 
-class _Undo(TorchDispatchMode):
+class Undo(TorchDispatchMode):
     """On exit, puts back what was written into memory that was there before."""
 
     supports_higher_order_operators = True

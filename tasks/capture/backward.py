@@ -1,6 +1,8 @@
 """Checks that a live module's program has the module's gradients, since a trace records forward alone."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -9,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from hotloop.tasks import gradients
+from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.dropout import DROPOUT
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.flex import unfused
+from hotloop.tasks.rehearse import Undo
 from hotloop.tasks.task import Task
 
 SCALES = (1.0, 256.0)  # of the cotangents: a backward that clips shows only at large ones
@@ -21,14 +25,20 @@ Gradients = list[Sequence[Tensor | None]]  # for each scale
 
 
 def of_module(name: str, module: nn.Module, inputs: Sequence[Any], keys: gradients.Keys, cast: Any) -> Gradients:
-    """Leaves the inputs and the buffers as they were. `cast` is the autocast's dtype and device."""
+    """Leaves the inputs, the state and the generators as they were. `cast` is the autocast's dtype and device."""
     if any(part._backward_hooks or part._backward_pre_hooks for part in module.modules()):
         raise TaskError(f"{name} has a backward hook, which a kernel would not run; remove it first")
     leaves = gradients.tracked(tree_map_only(Tensor, torch.detach, list(inputs)), keys)
-    buffers = {key: buffer.clone() for key, buffer in module.named_buffers()}
-    with blame(f"{name}: the backward pass"), unfused():
+    gpus = list({tensor.device for tensor in tensors_in(inputs) if tensor.is_cuda})
+    with (
+        blame(f"{name}: the backward pass"),
+        torch.random.fork_rng(gpus),
+        redirect_stdout(sys.stderr),
+        unfused(),
+        Undo(),
+    ):
         with gradients.forward_mode(True, *cast), _NoDropoutOrHooks():
-            result = torch.func.functional_call(module, buffers, tuple(tree_map_only(Tensor, torch.clone, leaves)))
+            result = module(*tree_map_only(Tensor, torch.clone, leaves))
         tensors = list(gradients.named(module, leaves, keys).values())
         return [gradients.of_call(name, result, tensors, scale) for scale in SCALES]
 

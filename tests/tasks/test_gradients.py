@@ -99,6 +99,12 @@ def test_a_function_with_the_true_derivative_is_captured(tmp_path):
     assert from_live(code, [torch.randn(4, 8)], tmp_path, backward=True).gradients == (0,)
 
 
+def test_checking_a_live_module_leaves_its_state_alone(tmp_path):
+    norm = nn.BatchNorm1d(8)
+    assert "running_mean" in from_live(norm, [torch.randn(4, 8)], tmp_path, backward=True).mutates
+    assert not (norm.running_mean.any() or norm.num_batches_tracked) and norm.weight.grad is None
+
+
 def test_options():
     assert not {"backward", "autocast", "max_memory"} & Options().identity().keys()
     assert Options(autocast=torch.float16).autocast == "float16"

@@ -91,6 +91,13 @@ WRONG_GRADIENTS = [
         f"{SAVE}\n        Norm.kept = getattr(Norm, 'kept', None) or [torch.empty_like(w)]",
     ),
     Kernel("ignores a loss's cotangent", "grad_loss", LOSS_APPLY, "wrong: the gradient", LOSS.replace(" * g", "")),
+    Kernel(
+        "2% off in 16 bits",
+        "grad_columns",
+        SMALL_COLUMNS.replace("(torch.arange(64, device=x.device) != 16)", "1.02"),
+        "1.02.* times",
+    ),
+    norm("backward in 16 bits", "lower precision", "h = g * w", "h = (g * w).half().float()"),
     Kernel("a small column dropped", "grad_columns", SMALL_COLUMNS, "wrong: the gradient of w, transposed"),
 ]
 

@@ -272,7 +272,9 @@ class Stage:
         mutated = [index - self._count for index in self.mutated if index >= self._count]
         how = {"watch": watch, "drain": drain, "replay": replay, "use": use}
         ran = remote.ask(Ran, "run", variant=variant, weights=self._weights, mutated=mutated, **how)
-        remote.cached_bytes, self._need[remote.outputs, variant] = ran.cached_bytes, ran.peak_bytes or 0
+        remote.cached_bytes = ran.cached_bytes
+        if not use:
+            self._need[remote.outputs, variant] = ran.peak_bytes or 0
         return ran
 
     def _arena(self, name: str) -> Arena:

@@ -82,12 +82,14 @@ class Session:
         self._instruments = clock.instruments()
         self._earlier = form.EarlierResults()
         self.device = "cpu"
+        self._head_starts = 1
 
     def open(self, **fields: Any) -> None:
         """Imports a kernel, or builds the reference. Neither needs the device to itself."""
         self._forget()
         self._setup = setup = WorkerSetup(**fields)
         self.device = setup.device
+        self._head_starts = 2 if setup.signature.gradients else 1  # a backward pass has more to launch
         clock.keep_freed_memory()
         set_precision(setup)
         if setup.path is None:
@@ -163,7 +165,10 @@ class Session:
             self._reserve(self._peak_bytes.get(variant, 0))
             torch.cuda.reset_peak_memory_stats()
         before = self._memory("allocated_bytes", "current")
-        timed = under(variant, lambda: clock.time_call(watched if watcher or host else call, self.device, drain))
+        timed = under(
+            variant,
+            lambda: clock.time_call(watched if watcher or host else call, self.device, drain, self._head_starts),
+        )
         if not replay:  # which allocates nothing
             self._peak_bytes[variant] = self._memory("allocated_bytes", "peak") - before
         if clock.instruments() != self._instruments:
@@ -228,7 +233,7 @@ class Session:
             launches: list[float] = []
             deadline = time.perf_counter() + budget_s
             while len(times) < least or (len(times) < most and time.perf_counter() < deadline):
-                us, _, launch_us = clock.time_call(call, self.device, drain=False)[1:]
+                us, _, launch_us = clock.time_call(call, self.device, False, self._head_starts)[1:]
                 times.append(us)
                 launches.append(launch_us)
                 hopeless_us = max(4 * (give_up_us or 0), _SLOW_US if len(times) > 1 else _STALL_US)
