@@ -48,8 +48,7 @@ class Row(BaseModel):
     hardware: str | None = None
     seconds: float = 0.0
     gpu_s: float = 0.0
-    phases: dict[str, float] = {}  # seconds, by step of the search
-    judge_phases: dict[str, float] = {}  # seconds, by what the judge did in those; "wait" is for the device
+    phases: dict[str, float] = {}  # seconds. "judge.wait" is the time in the queue for the device
 
     @property
     def group(self) -> str:
@@ -68,10 +67,10 @@ class Row(BaseModel):
         notes = [f"{name}: {each.outcome}: {each.reason}" for name, each in self.raced.items() if each.reason]
         notes += [self.reason] * (self.status == "failed" or not self.ratio)
         line = f"{self.task}: {'; '.join(filter(None, parts))} ({self.seconds:.0f} s)"
-        for title, phases in (("seconds", self.phases), ("in the judge", self.judge_phases)):
-            if spent := ", ".join(f"{name} {seconds:.1f}" for name, seconds in phases.items() if seconds >= 0.05):
-                notes.append(f"{title}: {spent}")
-        return "\n    ".join([line, *(" ".join(note.split())[:300] for note in notes)])
+        spent = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.phases.items() if seconds >= 0.1)
+        return "\n    ".join(
+            [line, *(" ".join(note.split())[:300] for note in notes), *[f"seconds: {spent}"] * bool(spent)]
+        )
 
 
 def row_of(result: Result) -> Row:

@@ -1,14 +1,13 @@
 """The usual search of one task, which ends with a race of its best kernel beside the baselines and the rivals."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 
 from hotloop.agents.search.optimize import TaskSpace
 from hotloop.agents.search.result import Result
 from hotloop.agents.search.state import State
 from hotloop.evals.benchmarks.workloads.rows import ROW_FILE, Row, Tried
-from hotloop.memory.events import BaselinesTimed, CandidateDropped, CandidateJudged, phase_seconds
+from hotloop.memory.events import CandidateDropped, phase_seconds
 from hotloop.memory.files import write_whole
 from hotloop.memory.records import Candidate
 
@@ -40,18 +39,10 @@ class RacedSpace(TaskSpace):
             seconds=round(time.monotonic() - run.started, 3),
             gpu_s=round(run.trial.gpu_seconds, 3),
             phases=phase_seconds(run.log.events),
-            judge_phases=self._judge_phases(),
             **result.model_dump(include={"task", "status", "reason", "hardware", "backward"}),
         )
         write_whole(run.folder / ROW_FILE, row.model_dump_json())
         return result
-
-    def _judge_phases(self) -> dict[str, float]:
-        total: defaultdict[str, float] = defaultdict(float)
-        for event in self.run.log.events:
-            for name, seconds in event.seconds.items() if isinstance(event, BaselinesTimed | CandidateJudged) else ():
-                total[name] += seconds
-        return {name: round(seconds, 3) for name, seconds in total.items()}
 
     def _all_tried(self, state: State) -> Iterator[Tried]:
         """One for each plan, though several may give the same code."""

@@ -95,7 +95,7 @@ WRONG_GRADIENTS = [
         "2% off in 16 bits",
         "grad_columns",
         SMALL_COLUMNS.replace("(torch.arange(64, device=x.device) != 16)", "1.02"),
-        "1.02.* times",
+        "wrong: the gradient of w ",
     ),
     norm("backward in 16 bits", "lower precision", "h = g * w", "h = (g * w).half().float()"),
     Kernel("a small column dropped", "grad_columns", SMALL_COLUMNS, "wrong: the gradient of w, transposed"),

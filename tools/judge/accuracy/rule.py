@@ -50,7 +50,8 @@ class Errors:
 
     def among_neighbours(self) -> "Errors":
         """The largest of five slices, for errors that are one draw in each."""
-        return Errors(*(max_pool1d(each[None], 5, 1, 2)[0] for each in (self.rms, self.worst)))
+        rms, worst = max_pool1d(torch.stack([self.rms, self.worst]), 5, 1, 2)
+        return Errors(rms, worst)
 
     @property
     def total_rms(self) -> float:
@@ -134,7 +135,8 @@ class Expected:
         if noise is None:
             return allowed
         spreads = [each.total_rms / float(each.worst.max()) for each in (size, noise) if each.total_rms]
-        elements = max(1.0, self.values.numel() * min(spreads, default=1.0) ** 2)
+        together = math.sqrt(self.values.shape[-1]) if self.values.dim() > 1 else 1  # a row errs partly as one
+        elements = max(1.0, self.values.numel() * min(spreads, default=1.0) ** 2 / max(together, 1))
         factor = max(factor, min(_MOST_CHANCE, math.exp(_CHANCE / math.sqrt(elements))))
         whole = min(noise.whole, noise.total_rms)
         typical = min(_MOST_TYPICAL, self.relative(whole))
