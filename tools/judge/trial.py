@@ -34,9 +34,10 @@ from hotloop.tools.judge.results import (
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.judge.timing.kernel_race import check_limit, race_kernel
 from hotloop.tools.judge.timing.rivals import Invited, Rival, invite, race_all
+from hotloop.tools.judge.uses import USES, judge_use
 from hotloop.tools.judge.worker.messages import Form, Watching
 from hotloop.tools.judge.worker.remote import Remote
-from hotloop.tools.judge.worker.step import USES, Use, is_gradient
+from hotloop.tools.judge.worker.step import is_gradient
 from hotloop.tools.target import Target
 
 Findings = dict[str, Any]  # the fields of a Verdict, as they become known
@@ -312,42 +313,13 @@ class Trial(AbstractContextManager["Trial"]):
                 is_first = "unresolved" not in found
                 found["unresolved"] = tuple(name for name in found.get("unresolved", unresolved) if name in unresolved)
                 for use in USES if is_first and trace else ():
-                    found["cases"] += (result := self._used(kernel, case, use),)
+                    found["cases"] += (result := judge_use(self._bench, kernel, case, use),)
                     if result.status == "failed":
                         raise Rejected("wrong", result.note)
         if all(result.status == "skipped" for result in found["cases"]):
             raise JudgeError(f"{self._bench.task.name}: every case breaks the reference: {result.note}")
         warnings = [note for each in forms for note in form.compare(each, self._bench.form, stage.outputs, trusted)]
         found["warnings"] = tuple(dict.fromkeys(warnings))
-
-    def _used(self, kernel: Remote, case: Case, use: Use) -> CaseResult:
-        """Another way to call it, on a case that it has just passed. It is skipped if the reference fails it too."""
-        stage, oracle = self._stage, self._bench.oracle
-
-        def attempt(remote: Remote, variant: str) -> CaseResult:
-            stage.fill(case)
-            try:
-                with stage.phase("run"):
-                    stage.run(remote, variant, use=use)
-                stage.check_arguments()
-            except Rejected as rejected:
-                if rejected.outcome not in ("error", "wrong"):
-                    raise
-                stage.distrust()
-                return CaseResult(name=use, status="failed", note=rejected.reason)
-            return oracle.judge(
-                case,
-                [each.clone() for each in stage.results(remote)] if remote is not kernel else stage.results(remote),
-            )
-
-        result = attempt(kernel, "kernel")
-        if result.status == "passed":
-            return result.model_copy(update={"name": use})
-        stage.fill(case)
-        stage.run(self._bench.reference, "eager")  # its gradients, which a call under no_grad leaves
-        if (theirs := attempt(self._bench.reference, "eager")).status == "failed":
-            return CaseResult(name=use, status="skipped", note=f"the reference fails it too: {theirs.note[:300]}")
-        return result.model_copy(update={"name": use, "note": f"{result.note}\n{USES[use]}"})
 
     def _time(self, kernel: Remote) -> Findings:
         graphs = self._bench.terms.cuda_graphs

@@ -22,12 +22,6 @@ from hotloop.tools.judge.worker.calling import Signature
 Use = Literal["no_grad", "two forwards", "retain_graph"]
 
 GRADIENT = "the gradient of "
-# The other ways in which training calls an op, and what it usually means when only that one fails.
-USES: dict[Use, str] = {
-    "no_grad": "This call was under torch.no_grad(), and the one with gradients was right.",
-    "two forwards": "Another forward ran before this backward: save new tensors in ctx, and nothing elsewhere.",
-    "retain_graph": "This was the second backward of one forward: backward must not change or free what was saved.",
-}
 
 
 class Stepped(NamedTuple):
