@@ -4,6 +4,7 @@
     python -m hotloop.evals.differential ops [NAME...]
 
 `--backend` is c, interpreter (Triton, on the CPU) or cuda. A bug that raises counts as wrong.
+`--backward` compares the gradients of all float inputs too.
 """
 
 import argparse
@@ -21,10 +22,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from hotloop.evals.differential import programs, samples
+from hotloop.evals.differential import gradients, programs, samples
 from hotloop.evals.differential.compare import Finding, Status, check, run_here
 from hotloop.tools.codegen.triton.interpreter import run_on_cpu, switch_on
 
+Check = Callable[..., Finding | None]
 _WORST_LAST: tuple[Status, ...] = get_args(Status)
 
 
@@ -37,30 +39,31 @@ def _start(backend: str) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def _check(function: Callable[..., Any], inputs: list[Tensor], backend: str, seed: int) -> Finding:
+def _check(how: Check, function: Callable[..., Any], inputs: list[Tensor], backend: str, seed: int) -> list[Finding]:
     run = run_on_cpu if backend == "interpreter" else run_here
     try:
-        return check(function, inputs, "c" if backend == "c" else "triton", seed, run)
+        found = how(function, inputs, "c" if backend == "c" else "triton", seed, run)
     except Exception:
-        return Finding("wrong", traceback.format_exc(limit=-3)[-1500:])
+        found = Finding("wrong", traceback.format_exc(limit=-3)[-1500:])
+    return [found] if found else []
 
 
-def _program(backend: str, seed: int) -> list[tuple[str, Finding]]:
+def _program(how: Check, backend: str, seed: int) -> list[tuple[str, Finding]]:
     drawn = programs.draw(seed, "cuda" if backend == "cuda" else "cpu")
     try:
         drawn.function(*copy.deepcopy(drawn.inputs))
     except RuntimeError:  # it was drawn on the CPU, and some ops take fewer dtypes on a GPU
         return []
-    return [(f"seed {seed}\n{drawn}", _check(drawn.function, drawn.inputs, backend, seed))]
+    return [(f"seed {seed}\n{drawn}", found) for found in _check(how, drawn.function, drawn.inputs, backend, seed)]
 
 
-def _operator(backend: str, most: int, name: str) -> list[tuple[str, Finding]]:
+def _operator(how: Check, backend: str, most: int, name: str) -> list[tuple[str, Finding]]:
     found = []
     for dtype in samples.DTYPES:
         if calls := samples.calls(name, dtype, "cuda" if backend == "cuda" else "cpu", most):
-            findings = [_check(*samples.joined(calls), backend, 0)]
-            if findings[0].status == "untraceable":  # one sample must not hide the others
-                findings = [_check(*call, backend, 0) for call in calls]
+            findings = _check(how, *samples.joined(calls), backend, 0)
+            if findings and findings[0].status == "untraceable":  # one sample must not hide the others
+                findings = [each for call in calls for each in _check(how, *call, backend, 0)]
             found += [(f"{name} {dtype}", finding) for finding in findings]
     return found
 
@@ -74,11 +77,13 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--samples", type=int, default=6, help="of each op, in each dtype")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--backward", action="store_true")
     options = parser.parse_args()
-    job: Callable[[Any], list[tuple[str, Finding]]] = partial(_program, options.backend)
+    how = gradients.check if options.backward else check
+    job: Callable[[Any], list[tuple[str, Finding]]] = partial(_program, how, options.backend)
     items: Sequence[Any] = [*map(int, options.names)] if options.what == "programs" else options.names
     if options.what == "ops":
-        job, items = partial(_operator, options.backend, options.samples), items or [*samples.operators()]
+        job, items = partial(_operator, how, options.backend, options.samples), items or [*samples.operators()]
     counts: Counter[str] = Counter()
     lowered, left = set[str](), set[str]()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), _start, (options.backend,)) as pool:

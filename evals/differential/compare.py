@@ -22,10 +22,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hotloop.evals.benchmarks import coverage
 from hotloop.tasks import results
 from hotloop.tools import compiler
-from hotloop.tools.codegen.host import load
+from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.target import H100, detect
 
-Run = Callable[[str, list[Tensor]], Sequence[Tensor] | None]  # calls the `run` of generated source
+Run = Callable[..., Any]  # given generated source, its tensors and any cotangents, it gives the program's outputs
 Status = Literal["lowered", "left", "untraceable", "wrong"]
 
 _RERUNS = 64  # at most: each can only widen the tolerance, so they stop once it is wide enough
@@ -54,20 +54,25 @@ class Finding:
     left: frozenset[str] = frozenset()
 
 
-def run_here(source: str, tensors: list[Tensor]) -> Sequence[Tensor]:
+def run_here(source: str, tensors: list[Tensor], cotangents: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     with tempfile.TemporaryDirectory() as folder:
-        return load(source, Path(folder)).run(*tensors)
+        return run_all(load(source, Path(folder)), tensors, cotangents)
 
 
 def check(function: Callable[..., Any], inputs: list[Tensor], backend: str, seed: int, run: Run = run_here) -> Finding:
     """`backend` is c or triton. The seed chooses among the schedules that a search starts from."""
-    module, chance = Function(function), random.Random(seed)
+    module = Function(function)
     try:
         trace = compiler.trace(module, inputs)
     except compiler.Untraceable as refusal:
         return Finding("untraceable", str(refusal))
     eager = results.leaves(module(*copy.deepcopy(inputs)))
     trace = trace.with_strides([torch.as_tensor(leaf).stride() for leaf in eager])
+    return finding(trace, backend, seed, lambda built: difference(built, module, inputs, run))
+
+
+def finding(trace: compiler.Trace, backend: str, seed: int, test: Callable[[compiler.Built], str | None]) -> Finding:
+    chance = random.Random(seed)
     # With one multiprocessor to fill, a small program gets the fusions that a large one would.
     target = detect("cpu") if backend == "c" else replace(H100, cores=chance.choice([1, H100.cores]))
     strategies = compiler.strategies(trace, target, tolerance=0.0)
@@ -76,15 +81,20 @@ def check(function: Callable[..., Any], inputs: list[Tensor], backend: str, seed
     left = frozenset(built.fallback_ops)
     names = (str(node.target) for node in trace.exported.program.graph.nodes if node.meta.get("val") is not None)
     lowered = frozenset(name for name in names if name.startswith("aten.")) - left - {*built.library_ops}
-    note = difference(built, module, inputs, run)
+    note = test(built)
     return Finding("wrong" if note else "left" if left else "lowered", note or "", lowered, left)
 
 
-@torch.no_grad()
 def difference(built: compiler.Built, module: nn.Module, inputs: Sequence[Any], run: Run) -> str | None:
     def kernel(twin: nn.Module, *given: Any) -> Any:
         return coverage.call(built, twin, given, lambda *tensors: run(built.source, [*tensors]))
 
+    return between(module, kernel, inputs)
+
+
+@torch.no_grad()
+def between(module: nn.Module, kernel: Callable[..., Any], inputs: Sequence[Any]) -> str | None:
+    """`kernel` takes a copy of the module, and then the inputs."""
     (shape, wanted), (found_shape, found) = (_outcome(call, module, inputs) for call in (nn.Module.__call__, kernel))
     if found_shape != shape:
         return f"it returns {found_shape}, and eager {shape}"

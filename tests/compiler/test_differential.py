@@ -1,10 +1,11 @@
 """A short, seeded run of the differential test. `python -m hotloop.evals.differential` is the long one."""
 
 import pytest
+import torch
 from programs import Function, draw
 
 from hotloop.evals.benchmarks.coverage import first_choice
-from hotloop.evals.differential import programs, samples
+from hotloop.evals.differential import gradients, programs, samples
 from hotloop.evals.differential.compare import check, difference, run_here
 from hotloop.tools import compiler
 from hotloop.tools.target import detect
@@ -33,6 +34,20 @@ def test_a_drawn_program_is_as_in_eager(seed, interpreter):
 def test_torch_s_own_samples_are_as_in_eager(name, dtype, status):
     found = check(*samples.joined(samples.calls(name, dtype, "cpu", most=4)), "c", 0)
     assert (found.status, found.note) == (status, "")
+
+
+@pytest.mark.parametrize("name", ["amax", "nn.functional.gelu", "cumsum"])
+def test_gradients_of_torch_s_own_samples_are_as_in_eager(name):
+    found = gradients.check(*samples.joined(samples.calls(name, "float32", "cpu", most=3)), "c", 0)
+    assert (found.status, found.note) == ("lowered", "")
+
+
+def test_a_wrong_gradient_is_told_apart():
+    def halving(*given):
+        *others, last = run_here(*given)
+        return *others, last / 2
+
+    assert "of result 1" in gradients.check(torch.sin, draw((3, 4)), "c", 0, halving).note
 
 
 @pytest.mark.parametrize(
