@@ -24,7 +24,7 @@ from hotloop.tools.ir import measures
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
-from hotloop.tools.lower.export import Argument, Backward, Exported, NeedsTensors, Untraceable, export
+from hotloop.tools.lower.export import SEED, Argument, Backward, Exported, NeedsTensors, Untraceable, export
 from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
 from hotloop.tools.moves.attention import SDPA
@@ -34,6 +34,7 @@ from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
 __all__ = [
+    "SEED",
     "Argument",
     "Backward",
     "Built",

@@ -173,7 +173,7 @@ def test_the_gradients_of_what_slices_share_are_summed(monkeypatch):
 
 @pytest.mark.parametrize("leaning", [None, Leaning(backward=True)])
 def test_attention_is_differentiated_a_few_heads_at_a_time(monkeypatch, leaning):
-    monkeypatch.setattr(portable, "_MOST_SCORES", 100)
+    monkeypatch.setattr("hotloop.tasks.attention._MOST_SCORES", 100)
     module = Function(lambda *operands: nn.functional.scaled_dot_product_attention(*operands, enable_gqa=True))
     inputs = [torch.randn(2, heads, 9, 9) for heads in (6, 3, 3, 1)]
     torch.testing.assert_close(*gradients_of(module, inputs, (0, 1, 2, 3), leaning=leaning), rtol=1e-6, atol=1e-7)

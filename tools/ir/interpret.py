@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from hotloop.tasks import masks
 from hotloop.tools.ir import checks
 from hotloop.tools.ir.call import COTANGENTS, Call
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Size, Var, all_of, lift, where
@@ -32,6 +33,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "checked": lambda index, _: index,
     "binade": lambda x: (x.contiguous().view(torch.int32) & 0x7F800000).view(torch.float32),
     "pair": torch.add,
+    "survives": lambda *args: masks.survives(*args).float(),
 }
 _ACROSS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
 

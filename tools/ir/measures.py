@@ -13,7 +13,9 @@ from hotloop.tools.ir.tree import Block, tree
 
 LINE = 16  # floats in a cache line, and in the widest SIMD register
 SPECIAL_COST = 12  # of a transcendental function, in plain operations
-_SPECIAL = frozenset({"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish"})
+_SPECIAL = frozenset(
+    {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish", "survives"}
+)
 _COUNTS = (
     "vector_ops",  # instructions over whole SIMD vectors
     "scalar_ops",  # the same, one element at a time

@@ -23,7 +23,7 @@ from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
-from hotloop.tools.lower import flex, joint
+from hotloop.tools.lower import dropout, flex, joint
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 
 
@@ -48,8 +48,11 @@ class _NoGpuAutocast(TorchFunctionMode):
 class Argument:
     """Where one argument of the generated `run` comes from."""
 
-    kind: Literal["input", "state"]
+    kind: Literal["input", "state", "seed"]
     key: int | str  # position among forward's flattened arguments, or the dotted name of a tensor of the module
+
+
+SEED = Argument("seed", "")  # of dropout's masks: an int64 scalar, which is drawn for each call
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ def export(
     state = named_state(module) | loose_tensors(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
+    if gradients:
+        tensors[SEED] = torch.empty((), dtype=torch.int64, device=next(iter(tensors.values())).device)
     described: list[Any] = []
 
     def forward(*flat: Tensor) -> tuple[Tensor, ...]:
@@ -105,6 +110,7 @@ def export(
         with (
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
+            dropout.Traced(given.pop(SEED)) if gradients else nullcontext(),
         ):
             result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
         for argument, tensor in given.items():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.tasks.flex import Results, on_every_score
+from hotloop.tasks.attention import laid_out_as
 from hotloop.tools.lower.layouts import hint
 
 
@@ -32,12 +33,4 @@ def attention(
     weights = torch.where(top == -math.inf, 0.0, (scores - top).exp() * total.reciprocal())
     output = weights.to(query.dtype) @ value.to(query.dtype)
     log_sum_exp = torch.where(top == -math.inf, top, top + total.log())
-    return laid_out_as(query, output), log_sum_exp.squeeze(-1) / math.log(2), top.squeeze(-1) / math.log(2)
-
-
-def laid_out_as(query: Tensor, output: Tensor) -> Tensor:
-    """The code may go on to view it in a way that only eager's strides allow."""
-    if query.dim() != 4 or output.dim() != 4:
-        return output
-    order = [*sorted(range(3), key=lambda axis: -hint(query.stride()[axis])), 3]
-    return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    return laid_out_as(query, output, hint), log_sum_exp.squeeze(-1) / math.log(2), top.squeeze(-1) / math.log(2)

@@ -35,8 +35,9 @@ from hotloop.tools.lower.builder import (
 )
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
+from hotloop.tools.lower.dropout import DROPOUT
 from hotloop.tools.lower.exact import exact_nodes
-from hotloop.tools.lower.export import Argument, Exported, NeedsTensors, Untraceable
+from hotloop.tools.lower.export import SEED, Argument, Exported, NeedsTensors, Untraceable
 from hotloop.tools.lower.layouts import hint, is_dense
 from hotloop.tools.lower.sizes import float_of, size_of
 
@@ -81,6 +82,8 @@ def _is_channels_last(example: Tensor) -> bool:
 
 
 def _stem(argument: Argument) -> str:
+    if argument == SEED:
+        return "seed"
     stem = f"x{argument.key or ''}" if argument.kind == "input" else re.sub(r"\W", "_", str(argument.key), flags=re.A)
     return stem if stem[0].isalpha() else f"p{stem}"
 
@@ -319,6 +322,8 @@ class _Lowering:
         except (Unsupported, TypeError) as refusal:
             if isinstance(refusal, TypeError) and not self.symbols:
                 raise
+            if full == DROPOUT:
+                raise Untraceable(f"kernels have no dropout for {node.meta['val'].dtype}") from None
             del b.steps[steps:]
             if isinstance(refusal, ForLibrary):
                 return self._by_library(node, full)
@@ -347,11 +352,11 @@ class _Lowering:
         b.exact, b.spare = node in self.exact, self._fills_further(node)
         operands = [self.values.get(source) for source in node.all_input_nodes]
         tensors = [value for value in operands if isinstance(value, Value)]
-        if namespace != "aten" or any(isinstance(value, Opaque) for value in operands):
+        if (namespace != "aten" and full not in RULES) or any(isinstance(value, Opaque) for value in operands):
             raise Unsupported
         if 0 in b.shape and isinstance(example, Tensor):
             return b.result(lambda _: constant(0, "bool"))
-        rule = RULES.get(overload) or RULES.get(overload.partition(".")[0])
+        rule = RULES.get(full) or RULES.get(overload) or RULES.get(overload.partition(".")[0])
         empty = 0 in b.shape or (full != "aten.cat.default" and any(0 in value.shape for value in tensors))
         if empty or not (rule and b.dtype in COMPUTED and all(value.readable for value in tensors)):
             raise Unsupported

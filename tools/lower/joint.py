@@ -3,7 +3,6 @@
 So `detach`, `no_grad` and a user's autograd.Function mean what they mean in eager.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,10 +20,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 
 from hotloop.tasks import TaskError
+from hotloop.tasks.attention import laid_out_as, written_out
 from hotloop.tasks.dims import Dim
 from hotloop.tasks.flex import unfused
 from hotloop.tools.ir.call import COTANGENTS
 from hotloop.tools.lower import flex
+from hotloop.tools.lower.layouts import hint
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -198,17 +199,9 @@ def _attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    **options: Any,
 ) -> Tensor:
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        row, column = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-        scores = torch.where(column <= row[:, None], scores, -math.inf)
-    if attn_mask is not None:
-        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = torch.ops.aten._safe_softmax(scores, -1).to(value.dtype)
-    return flex.laid_out_as(query, torch.dropout(weights, dropout_p, True) @ value)
+    output = written_out(
+        query, key, value, attn_mask, lambda x: torch.dropout(x, dropout_p, True), is_causal=is_causal, **options
+    )
+    return laid_out_as(query, output, hint)

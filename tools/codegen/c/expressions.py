@@ -19,7 +19,7 @@ C_TYPES = {
 }
 COSTLY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish"}
-    | {"sqrt", "sqrt_rn", "rsqrt"}
+    | {"sqrt", "sqrt_rn", "rsqrt", "survives"}
 )
 _KINDS = ("_Bool", "int64_t", "float", "double")  # what values compute in, narrowest first
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

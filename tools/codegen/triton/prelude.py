@@ -54,6 +54,21 @@ def binade(x):
     """The largest power of two not above |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
+def survives(key, index, threshold: tl.constexpr):
+    """Dropout's mask. What depends on the key alone is a scalar, and leaves the loop."""
+    z = key.to(tl.uint64) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    z = z ^ (z >> 31)
+    high = tl.full([], 0, tl.uint32)
+    place = index + tl.full([], 0, tl.int32)
+    if place.dtype == tl.int64:
+        high = (place >> 32).to(tl.uint32) * 0x85EBCA6B
+    x = place.to(tl.uint32) * 0x9E3779B1 + (high + z.to(tl.uint32))
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15) ^ (high ^ (z >> 32).to(tl.uint32))) * 0x735A2D97
+    return tl.where((x >> 8) >= threshold, 1.0, 0.0)
+
 def split_halves(x, axis: tl.constexpr, both: tl.constexpr = True):
     """x = (high + low) * unit, where unit is a power of two that suits each line along the axis to float16."""
     unit = tl.clamp(binade(tl.max(tl.abs(x), axis, keep_dims=True)), 2.0**-110, 2.0**127) * 2.0**-14

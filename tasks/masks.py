@@ -1,0 +1,163 @@
+"""Dropout whose masks follow from one seed, so that a kernel and its reference drop the same elements.
+
+docs/contracts.md defines them for other people's kernels. A kernel that is out in the world depends on every constant.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from hotloop.tasks import attention
+from hotloop.tasks.errors import TaskError
+
+SEEDS = 2**62
+LEVELS = 2**24  # a rate is rounded to a multiple of one over this
+_AT_ONCE = 1 << 24  # elements of a mask, each of which takes several int64 values meanwhile
+_LOW = 0xFFFFFFFF
+_OPS = ("dropout", "dropout_", "feature_dropout", "feature_dropout_", "native_dropout")
+_IN_PYTHON = ("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward")
+
+
+def draw_seed(device: str | torch.device, generator: torch.Generator | None = None) -> Tensor:
+    return torch.randint(SEEDS, (), device=device, generator=generator)
+
+
+def survives(key: Tensor, index: Tensor, threshold: Tensor | int) -> Tensor:
+    """Whether an element is kept. `key` is the seed plus the number of the dropout, and both tensors are int64."""
+    key = key * (0x9E3779B97F4A7C15 - 2**64)  # SplitMix64, once for all elements
+    key = (key ^ (key >> 30 & 2**34 - 1)) * (0xBF58476D1CE4E5B9 - 2**64)
+    key = (key ^ (key >> 27 & 2**37 - 1)) * (0x94D049BB133111EB - 2**64)
+    key = key ^ (key >> 31 & 2**33 - 1)
+    high = (index >> 32) * 0x85EBCA6B
+    x = (index * 0x9E3779B1 + high + key) & _LOW
+    x = (x ^ x >> 16) * 0x21F0AAAD & _LOW
+    x = (x ^ x >> 15 ^ high ^ key >> 32) * 0x735A2D97 & _LOW
+    return x >> 8 >= threshold
+
+
+def threshold_of(rate: float) -> int:
+    return round(rate * LEVELS)
+
+
+def scale_of(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def mask_shape(shape: Sequence[Any], channels: bool) -> tuple[Any, ...]:
+    return (*shape[:2], *(1,) * (len(shape) - 2)) if channels else tuple(shape)
+
+
+def mask(key: int, shape: Sequence[int], rate: float, device: torch.device) -> Tensor:
+    """No mode sees it made: it is no part of the reference."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        kept = torch.empty(shape, dtype=torch.bool, device=device)
+        for start in range(0, 0 if kept.is_meta else kept.numel(), _AT_ONCE):
+            part = kept.view(-1)[start : start + _AT_ONCE]
+            index = torch.arange(start, start + len(part), device=device)
+            part.copy_(survives(torch.tensor(key, device=device), index, threshold_of(rate)))
+    return kept
+
+
+class Dropouts(TorchFunctionMode):
+    """Stands in for the dropouts of one forward, and numbers them from 0. One that drops nothing gets no number."""
+
+    count = 0
+
+    def drop(self, x: Tensor, site: int, rate: float, channels: bool) -> Tensor:
+        raise NotImplementedError
+
+    def attend(self, operands: attention.Operands, site: int, rate: float, **options: Any) -> Tensor:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").removesuffix(".default")
+        if name in _IN_PYTHON and func is getattr(functional, name):
+            with self:
+                return _opened(func)(*args, **kwargs)
+        is_torchs = getattr(func, "_qualified_op_name", getattr(func, "_name", "aten::")).startswith("aten::")
+        if is_torchs and name in _OPS:
+            given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+            x, rate = given.get("input", given.get("self")), given["p"]
+            if given["train"] in (True, None) and 0 < rate <= 1 and 0 not in x.shape:
+                return self._dropped(name, x, float(rate))
+        if is_torchs and name == "scaled_dot_product_attention":
+            given = {"attn_mask": None} | dict(zip(attention.PARAMETERS, args, strict=False)) | kwargs
+            operands, rate = tuple(map(given.pop, attention.PARAMETERS[:4])), given.pop("dropout_p", 0)
+            if 0 < rate <= 1 and not any(0 in x.shape for x in operands[:3]):
+                return self._attended(operands, float(rate), given)
+        return func(*args, **kwargs)
+
+    def _dropped(self, name: str, x: Tensor, rate: float) -> Any:
+        drop = partial(self.drop, site=self._next_site(), rate=rate, channels=name.startswith("feature"))
+        if name == "native_dropout":
+            return drop(x), drop(torch.ones_like(x)) != 0
+        return x.copy_(drop(x)) if name.endswith("_") else drop(x)
+
+    def _attended(self, operands: attention.Operands, rate: float, options: dict[str, Any]) -> Tensor:
+        """Autocast has not seen the call yet."""
+        site, device = self._next_site(), operands[0].device.type
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return self.attend(operands, site, rate, **options)
+        dtype, castable = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
+        operands = tuple(x.to(dtype) if x is not None and x.dtype in castable else x for x in operands)
+        with torch.autocast(device, enabled=False):
+            return self.attend(operands, site, rate, **options)
+
+    def _next_site(self) -> int:
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            if frame.f_globals.get("__name__") == "torch.utils.checkpoint":  # its backward would draw another mask
+                raise TaskError("forward applies dropout inside a checkpoint; put that around the drop-in instead")
+        self.count += 1
+        return self.count - 1
+
+
+class Masked(Dropouts):
+    """With the masks of one seed, in torch's ops. With `fused`, attention rounds where a fused kernel does."""
+
+    def __init__(self, seed: int, fused: bool = False) -> None:
+        super().__init__()
+        self._seed, self._fused = seed, fused
+
+    def drop(self, x: Tensor, site: int, rate: float, channels: bool) -> Tensor:
+        return x * mask(self._seed + site, mask_shape(x.shape, channels), rate, x.device) * scale_of(rate)
+
+    def attend(self, operands: attention.Operands, site: int, rate: float, **options: Any) -> Tensor:
+        query, key = operands[:2]
+        heads = (*key.shape[:-3], 1) if options.get("enable_gqa") else key.shape[:-2]
+        shape = (*torch.broadcast_shapes(query.shape[:-2], heads), query.shape[-2], key.shape[-2])
+
+        def part(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, kept: Tensor) -> Tensor:
+            return attention.written_out(
+                query, key, value, bias, lambda weights: weights * kept * scale_of(rate), wide=self._fused, **options
+            )
+
+        output = attention.by_heads(part, (*operands, mask(self._seed + site, shape, rate, query.device)))
+        return attention.laid_out_as(query, output) if query.is_cuda else output
+
+
+def with_masks(function: Callable[..., Any], seed: int | None, fused: bool = False) -> Callable[..., Any]:
+    """The function itself, if there is no seed."""
+    if seed is None:
+        return function
+
+    def call(*inputs: Any) -> Any:
+        with Masked(seed, fused):
+            return function(*inputs)
+
+    return call
+
+
+@cache
+def _opened(function: FunctionType) -> FunctionType:
+    """One of torch's Python functions, such that a mode sees the calls inside it and not the whole."""
+    unseen = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    return FunctionType(function.__code__, function.__globals__ | unseen, argdefs=function.__defaults__)
