@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from hotloop.tasks.dropout import without_dropout_calls
+from hotloop.tasks.dropout import has_dropout_calls, without_dropout_calls
 from hotloop.tasks.errors import TaskError
 
 KEPT_MODULES = 32  # a long batch must not hold on to the globals of every task
@@ -25,12 +25,13 @@ _lock = threading.RLock()  # the random generators and sys.modules belong to the
 _recent: dict[str, ModuleType] = {}
 
 
-def execute(source: str, path: str | None) -> ModuleType:
-    digest = hashlib.sha256(f"{path}\n{source}".encode()).hexdigest()[:16]
+def execute(source: str, path: str | None, trains: bool = False) -> ModuleType:
+    trains = trains and has_dropout_calls(source)  # otherwise one run serves with and without a backward
+    digest = hashlib.sha256(f"{path}{' trains' * trains}\n{source}".encode()).hexdigest()[:16]
     with _lock:
         module = _recent.pop(digest, None)
         if module is None or getattr(vars(module).get("op_copies"), "is_replaced", False):  # by another task's op
-            module = _run(source, path, digest)
+            module = _run(source, path, digest, trains)
         _recent[digest] = module
         if len(_recent) > KEPT_MODULES:
             oldest = next(iter(_recent))
@@ -39,12 +40,12 @@ def execute(source: str, path: str | None) -> ModuleType:
         return module
 
 
-def _run(source: str, path: str | None, digest: str) -> ModuleType:
+def _run(source: str, path: str | None, digest: str, trains: bool) -> ModuleType:
     filename = f"<task {digest}>.py"
     module = ModuleType(f"hotloop_task_{digest}")
     module.__file__ = path or filename
     sys.modules[module.__name__] = module
-    run_source(source, filename, vars(module), without_dropout_calls(ast.parse(source)))
+    run_source(source, filename, vars(module), without_dropout_calls(ast.parse(source), trains))
     return module
 
 

@@ -6,7 +6,7 @@ import operator
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from hotloop.tasks.arguments import STATISTICS, tensors_in, written_arguments
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import first_call, lazy_layers, named_state, run_source, seeded
 from hotloop.tasks.flex import unfused, with_checked_blocks
+from hotloop.tasks.masks import Masked
 from hotloop.tasks.reads.graph import Graph
 from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.task import Assumptions, Task
@@ -61,19 +62,21 @@ def _observe(task: Task, device: str, backward: bool) -> Task:
             task = task.model_copy(update={"gradients": keys})
         task = _with_writes(task.model_copy(update=_assumed_in_file(task, device, reads)), device)
         if task.gradients:
-            _try_backward(task, device)
+            task = task.model_copy(update={"seeded": _try_backward(task, device)})
         return task
     finally:
         reads.put_dicts_back()  # a global cache must not hand this device's tensors to a later trace
 
 
-def _try_backward(task: Task, device: str) -> None:
+def _try_backward(task: Task, device: str) -> bool:
+    """Whether forward applies dropout."""
     gradients.refuse_writes(task.name, task.gradients, task.mutates)
     module, inputs = task.build(device), gradients.tracked(task.draw(device), task.gradients)
     with blame(f"{task.name}: the reference's backward pass"), redirect_stdout(sys.stderr), unfused():
-        with gradients.forward_mode(True, task.autocast, task.device):
+        with gradients.forward_mode(True, task.autocast, task.device), Masked(0) as masked:
             result = module(*inputs)
         gradients.of_call(task.name, result, list(gradients.named(module, inputs, task.gradients).values()))
+    return masked.count > 0
 
 
 def _with_writes(task: Task, device: str) -> Task:
@@ -84,6 +87,7 @@ def _with_writes(task: Task, device: str) -> Task:
     with (
         blame(f"{task.name}: the reference"),
         gradients.forward_mode(False, task.autocast, task.device),
+        Masked(0) if task.gradients else nullcontext(),  # which leaves the caller's generator alone
         redirect_stdout(sys.stderr),
         unfused(with_checked_blocks),
     ):
@@ -104,7 +108,7 @@ def _with_writes(task: Task, device: str) -> Task:
 
 def _assumed_in_file(task: Task, device: str, reads: Reads) -> dict[str, Any]:
     """A live module's program is only looked at for its dropout, since the facts are those of the module itself."""
-    has_calls = dropout.has_dropout_calls(task.source)
+    has_calls = dropout.has_dropout_calls(task.source, bool(task.gradients))
     if task.tensors:
         return {"dropout": has_calls}
     arguments = task.init_inputs()
@@ -112,7 +116,7 @@ def _assumed_in_file(task: Task, device: str, reads: Reads) -> dict[str, Any]:
         module = (_as_written(task) if has_calls else vars(task.namespace()))[task.constructor](*arguments)
         if not isinstance(module, nn.Module):
             raise TaskError(f"{task.name}: {task.constructor} gave a {type(module).__name__}, not an nn.Module")
-        has_layers = dropout.has_dropout(module)
+        has_layers = dropout.has_dropout(module, bool(task.gradients))
         task.prepare(module, device)
     inputs = task.draw(device)
     with blame(f"{task.name}: the reference"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr):
@@ -135,9 +139,9 @@ def assumptions(
     autocast: str | None = None,
 ) -> dict[str, Any]:
     """The fields of a Task that say what a live module's trace depends on. `stand_in` is the copy that is traced: it
-    is left with its dropout off and its caches filled."""
-    has_dropout = dropout.has_dropout(stand_in)
-    dropout.switch_off(stand_in)
+    is left as `Task.prepare` leaves dropout, and with its caches filled."""
+    has_dropout = dropout.has_dropout(stand_in, bool(keys))
+    dropout.switch_off(stand_in, bool(keys))
     root = stand_in if isinstance(original, nn.Module) else original
     name = getattr(original, "__name__", type(original).__name__)
     with blame(f"calling {name}"), torch.random.fork_rng(_gpus(inputs)), redirect_stdout(sys.stderr), Undo():

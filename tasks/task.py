@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Mode = Literal["train", "eval"]
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 
-_OBSERVED = {"mutates", "statistics", "dropout", "reads_mode", "training", "settings", "assumes"}
+_OBSERVED = {"mutates", "statistics", "dropout", "seeded", "reads_mode", "training", "settings", "assumes"}
 _NOT_IDENTITY = {"name", "device", "path", "tensors", *_OBSERVED}
 _OPTIONAL = ("dims", "gradients", "autocast")  # a task without them keeps the hash that it had before they existed
 
@@ -34,7 +34,7 @@ class Assumptions(BaseModel):
     refusal: str = ""  # why no kernel can stand in for it
     settles: bool = False  # its first call sets it up, as with a lazy layer or a cache
     memoises: bool = False  # that call leaves tensors in a dict, or in a functools.cache
-    drops: bool = False  # it calls one of torch's functions to apply dropout
+    drops: bool = False  # it calls one of torch's functions to apply dropout that is switched off
     switches: tuple[tuple[str, bool], ...] = ()  # torch's functions that forward asks about autograd, and the answers
     asks_gradients: bool = False  # with gradients on, forward asks a tensor whether it needs one
     default_dtype: str = "torch.float32"
@@ -61,6 +61,7 @@ class Task(BaseModel):
     mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of the state
     statistics: tuple[str, ...] = ()  # those of the buffers that a norm writes without telling autograd
     dropout: bool = False  # the original has dropout, which is switched off here
+    seeded: bool = False  # it has a backward, and dropout that stays on with the masks of masks.py
     reads_mode: bool = True  # False when no code of the module looks at `training`
     training: tuple[str, ...] = ()  # the layers that are in train mode; "" is the module itself
     settings: tuple[str, ...] = ()  # in older certificates, where `assumes` is now
@@ -87,7 +88,7 @@ class Task(BaseModel):
         from hotloop.tasks.execute import execute
 
         with blame(f"{self.name}: importing the task"):
-            return execute(self.source, self.path)
+            return execute(self.source, self.path, bool(self.gradients))
 
     def init_inputs(self) -> list[Any]:
         """The constructor's arguments. They never change with a seed, since a kernel bakes them in."""
@@ -125,14 +126,14 @@ class Task(BaseModel):
             return self._initialised(self.prepare(module, device), device, seed)
 
     def prepare(self, module: nn.Module, device: str) -> nn.Module:
-        """Give a module the task's device, dtype and mode, and switch its dropout off, in place."""
+        """Give a module the task's device, dtype and mode, and switch off the dropout that kernels lack, in place."""
         from hotloop.tasks.dropout import switch_off
         from hotloop.tasks.execute import place_module
 
         place_module(module, device, self.dtype)
         if self.mode:
             module.train(self.mode == "train")
-        switch_off(module)
+        switch_off(module, bool(self.gradients))
         return module
 
     def draw(self, device: str, seed: int = 0) -> list[Any]:

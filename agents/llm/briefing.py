@@ -109,9 +109,9 @@ def _messages(template: str, run: TaskRun, values: dict[str, Any], brief: bool) 
 
 
 def _argument(argument: Argument, tensor: torch.Tensor) -> str:
-    source = f"input {argument.key} of forward" if argument.kind == "input" else f"self.{argument.key}"
+    sources = {"input": f"input {argument.key} of forward", "state": f"self.{argument.key}", "seed": "dropout's seed"}
     layout = "contiguous" if tensor.is_contiguous() else f"strides {tensor.stride()}"
-    return f"{source}: {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}, {layout}"
+    return f"{sources[argument.kind]}: {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}, {layout}"
 
 
 def _manual(kind: type[Move]) -> str:

@@ -89,6 +89,7 @@ def signature(run: TaskRun) -> tuple[dict[Argument, torch.Tensor], str]:
         values |= {Argument("state", f"{prefix}.{name}".lstrip(".")): value for name, value in held.items()}
     if run.trace is None:
         return {argument: value for argument, value in values.items() if isinstance(value, torch.Tensor)}, "out[0]"
+    values[compiler.SEED] = torch.empty((), dtype=torch.int64, device="meta")
     return {argument: values[argument] for argument in run.trace.lowered.arguments}, run.trace.exported.returns
 
 

@@ -15,6 +15,7 @@ from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.dropout import DROPOUT
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.flex import unfused
+from hotloop.tasks.masks import Masked
 from hotloop.tasks.rehearse import Undo
 from hotloop.tasks.task import Task
 
@@ -37,7 +38,7 @@ def of_module(name: str, module: nn.Module, inputs: Sequence[Any], keys: gradien
         unfused(),
         Undo(),
     ):
-        with gradients.forward_mode(True, *cast), _NoDropoutOrHooks():
+        with gradients.forward_mode(True, *cast), _NoDropoutOrHooks(), Masked(0):
             result = module(*tree_map_only(Tensor, torch.clone, leaves))
         tensors = list(gradients.named(module, leaves, keys).values())
         return [gradients.of_call(name, result, tensors, scale) for scale in SCALES]
@@ -73,15 +74,12 @@ def _alike(got: Tensor | None, want: Tensor | None, largest: float, is_cast: boo
 
 
 class _NoDropoutOrHooks(TorchFunctionMode):
+    """It sees only the dropout that has no seed."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").removesuffix(".default")
         if name in ("register_hook", "retain_grad"):
             raise TaskError(f"forward calls {name} on a tensor, and a kernel keeps no gradient in between; remove it")
         if DROPOUT.fullmatch(name):
             return args[0] if args else kwargs["input"]
-        if name == "scaled_dot_product_attention":
-            args, kwargs = (
-                (*args[:4], *(0.0,) * len(args[4:5]), *args[5:]),
-                kwargs | ({} if args[4:] else {"dropout_p": 0.0}),
-            )
         return func(*args, **kwargs)

@@ -72,7 +72,7 @@ def from_live(
         place_module(module, str(tensors[0].device), options["dtype"])
         inputs = place(inputs, str(tensors[0].device), options["dtype"])
     facts = assumptions(target, module, inputs, keys, cast := options["autocast"])
-    dropout.switch_off(module)
+    dropout.switch_off(module, backward)
     home = "cuda" if any(each.is_cuda for each in tensors) else "cpu"
     live = of_module(name, module, inputs, keys, (cast, home)) if keys else None
     exported, result = capture(name, module, inputs, varying, keys, cast)

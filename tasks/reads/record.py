@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hotloop.tasks.dropout import SEEDED, SEEDED_LAYERS
 from hotloop.tasks.flex import unfused
 from hotloop.tasks.gradients import differentiable
 from hotloop.tasks.reads.check import ABSENT, in_library
@@ -44,7 +45,7 @@ class Reads:
         self.switches: dict[str, bool] = {}  # what torch was asked about autograd, and its answers
         self.written: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # dicts, and what they held before
         self.trains = False  # the calls are made with gradients, so backward hooks matter
-        self.drops = False  # a function of torch's applied dropout
+        self.drops = False  # a function of torch's applied dropout that a kernel lacks
         self._alive: dict[int, object] = {}  # so that no id is used twice
         self._thread: int | None = None  # None while nothing is to be noted
 
@@ -136,7 +137,7 @@ class Reads:
     def _note(self, owner: object, name: str, reader: str) -> bool:
         if name == "__dict__" and reader in (_MODULE_CODE, "functools"):  # they look for a name that is noted anyway
             return False
-        if reader.startswith("torch."):
+        if reader.startswith("torch.") and not self._stays_on(owner):
             if issubclass(type(owner), nn.modules.dropout._DropoutNd) and name in ("p", "training"):
                 self.rates[self.keep(owner)] = "p"
                 return False
@@ -145,6 +146,13 @@ class Reads:
                 return False
         self.attributes[self.keep(owner)].add(name)
         return True
+
+    def _stays_on(self, layer: Any) -> bool:
+        """Whether a kernel applies its dropout, and so depends on its rate and its mode."""
+        if not (self.trains and issubclass(type(layer), SEEDED_LAYERS)):
+            return False
+        with self.paused():
+            return bool(layer.training and (layer.dropout if isinstance(layer, nn.MultiheadAttention) else layer.p))
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         code, home = frame.f_code, _home(frame)
@@ -247,6 +255,8 @@ class _Operations(TorchFunctionMode):
             return func(*args, **kwargs)
         with self._reads.paused():
             name = str(getattr(func, "__name__", "")).partition(".")[0]
+            if self._reads.trains and SEEDED.fullmatch(name):
+                return func(*args, **kwargs)
             if "dropout" in name:
                 given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
                 self._reads.drops |= bool(given.get("p") and given.get("training", given.get("train")))

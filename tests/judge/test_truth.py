@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hotloop.tasks import Task
 from hotloop.tasks.execute import named_state
-from hotloop.tools.judge.accuracy import portable, truth
+from hotloop.tools.judge.accuracy import truth
 from hotloop.tools.judge.accuracy.shadow import Leaning
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs

@@ -11,13 +11,13 @@ from pathlib import Path
 import jinja2
 import torch
 
-from hotloop.tasks import Task, TaskError, results
+from hotloop.tasks import Task, TaskError, masks, results
 from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dims, ranges_of
 from hotloop.tasks.formats.syntax import SourceFile, tuple_of
 from hotloop.tasks.reads import check
 from hotloop.tools.codegen.module import BUILTINS, ENTRIES, TRAINING_ENTRIES
-from hotloop.tools.compiler import Built
+from hotloop.tools.compiler import SEED, Argument, Built
 from hotloop.tools.export.call import layout, literal, verified_call
 from hotloop.tools.export.runtime import drop_in, guard, saving, training
 from hotloop.tools.export.sections import BANNED_WORDS, Section, copy_of, file_text, names_in, original_of
@@ -111,8 +111,14 @@ def _notes(task: Task, built: Built) -> list[str]:
         )
     if built.features.get("atomic_sums"):
         notes.append("It has atomic sums, so under torch.use_deterministic_algorithms(True) the original code runs.")
+    if SEED in built.arguments:
+        notes.append(
+            "It applies dropout. Each call draws one seed from torch's generator, so torch.manual_seed repeats a run, "
+            "but the masks differ from torch's own for the same seed. With another rate or mode the original runs."
+        )
     if task.dropout:
-        notes.append("The kernel has no dropout, so a call that applies dropout runs the original code.")
+        kind = "alpha or recurrent dropout" if task.gradients else "dropout"
+        notes.append(f"The kernel has no {kind}, so a call that applies {kind} runs the original code.")
     if built.fallback_ops:
         notes.append(f"Left to PyTorch: {', '.join(built.fallback_ops)}.")
     return notes
@@ -131,7 +137,8 @@ def _wrapper(
     asked = task.gradients if call.assumes.asks_gradients else ()
     keys |= dict.fromkeys(key for key in asked if isinstance(key, str))
     state = {name: f"state[{place}]" for place, name in enumerate(keys)}
-    arguments = [f"values[{each.key}]" if each.kind == "input" else state[str(each.key)] for each in built.arguments]
+    named = {SEED: "seed", **{Argument("state", name): code for name, code in state.items()}}
+    arguments = [named.get(each) or f"values[{each.key}]" for each in built.arguments]
     tensors = {place: leaf for place, leaf in enumerate(call.leaves) if isinstance(leaf.value, torch.Tensor)}
     first = {id(leaf.value): place for place, leaf in reversed(tensors.items())}
     distinct = sorted(first.values())
@@ -157,6 +164,7 @@ def _wrapper(
         gaps=tuple(tuple((dim.low, dim.high) for dim in gap) for gap in gaps),
         measured=[dim.axes[0] for dim in task.dims],
         arguments=arguments,
+        seeds=SEED in built.arguments and masks.SEEDS,
         returns=built.returns,
         helpers=results.helpers(built.returns),
         names=tuple(call.names),

@@ -22,7 +22,7 @@ from hotloop.tools.judge.timing.lock import DeviceLock
 from hotloop.tools.judge.worker.messages import Form, Probe, WorkerSetup
 from hotloop.tools.judge.worker.remote import Remote, Workers
 from hotloop.tools.judge.worker.step import is_gradient
-from hotloop.tools.judge.worker.variants import AUTOCAST, variant_names
+from hotloop.tools.judge.worker.variants import AUTOCAST, comparable, variant_names
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
@@ -210,10 +210,14 @@ class Bench:
                 continue
             if name == "eager":
                 self.form = ran.form
+            if self.task.seeded:
+                stage.fill(own)
+                with stage.phase("noise"):
+                    stage.run(reference, comparable(self.task, name))
             results = stage.results(reference)
             mine = oracle.hear(own, (name, 0), results) if name == "eager" else oracle.compare(own, results)
-            error = oracle.error(own, mine)
-            entries[name] = Baseline(name=name, error=error, peak_bytes=ran.peak_bytes)
+            error, is_its_own = oracle.error(own, mine), not self.task.seeded or name.startswith("eager")
+            entries[name] = Baseline(name=name, error=error if is_its_own else None, peak_bytes=ran.peak_bytes)
             explained = max(self._explained_error(name, cudnn), _WORSE_THAN_EAGER * (entries["eager"].error or 0))
             if name != "eager" and (error > explained or any(one.mismatches for one in mine)):
                 dropped = "it is less accurate than its precision flags explain"
@@ -268,7 +272,7 @@ class Bench:
                 if oracle.traits.indexes:  # before eager, which a GPU would stop for good
                     oracle.expected(case)
                 stage.fill(case)
-                stage.run(self.reference, "eager")
+                stage.run(self.reference, comparable(self.task, "eager"))
                 outputs = stage.results(self.reference)[:count]
                 moved = [errors(got, one.values) for got, one in zip(outputs, own, strict=False)]
                 if any(e.total_rms > 100 * limit.total_rms for e, limit in zip(moved, allowed, strict=False)):

@@ -131,7 +131,10 @@ def _limits(task: Task, verdict: Verdict, frozen_weights: bool) -> list[str]:
     if task.dims:
         notes.append("the sizes of its range that have no certificate of their own")
     if task.dropout:
-        notes.append("dropout, which was switched off")
+        notes.append(f"{'alpha or recurrent dropout' if task.gradients else 'dropout'}, which was switched off")
+    if task.seeded:
+        notes.append("torch's own dropout masks: the kernel's differ for the same seed, and the reference took those")
+        notes.append("the accuracy of torch.compile as a baseline, since it draws masks of its own")
     if frozen_weights:
         notes.append("weights that change after the first call")
     if verdict.provisional:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hotloop.tools.judge import certificate
-from hotloop.tools.judge.accuracy import form, seeded_faults
+from hotloop.tools.judge.accuracy import form, seeded_faults, seeds
 from hotloop.tools.judge.accuracy.cases import Case, exact_cases, integer_case, made_positive, own_case, stress_cases
 from hotloop.tools.judge.accuracy.expectations import Broken
 from hotloop.tools.judge.bench import Bench
@@ -287,6 +287,8 @@ class Trial(AbstractContextManager["Trial"]):
             if case is queue[0]:
                 oracle.listen_to_reference(case)
             result = oracle.judge(case, results)
+            if stage.task.seeded and result.status == "failed":
+                result = result.model_copy(update={"note": f"{result.note}\n{seeds.advice(ran.drew)}"})
             if replay and result.status == "failed":
                 return result.model_copy(update={"note": f"{result.note}\n{_IN_A_GRAPH}"})
             return result

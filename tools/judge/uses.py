@@ -5,6 +5,7 @@ from hotloop.tools.judge.bench import Bench
 from hotloop.tools.judge.results import CaseResult, Rejected
 from hotloop.tools.judge.worker.remote import Remote
 from hotloop.tools.judge.worker.step import Use
+from hotloop.tools.judge.worker.variants import comparable
 
 # With what it usually means when only that one fails.
 USES: dict[Use, str] = {
@@ -16,7 +17,7 @@ USES: dict[Use, str] = {
 
 def judge_use(bench: Bench, kernel: Remote, case: Case, use: Use) -> CaseResult:
     """On a case that the kernel has just passed. It is skipped if the reference fails it too."""
-    stage, reference = bench.stage, bench.reference
+    stage, reference, eager = bench.stage, bench.reference, comparable(bench.task, "eager")
 
     def attempt(remote: Remote, variant: str) -> CaseResult:
         stage.fill(case)
@@ -36,7 +37,7 @@ def judge_use(bench: Bench, kernel: Remote, case: Case, use: Use) -> CaseResult:
     if (result := attempt(kernel, "kernel")).status == "passed":
         return result
     stage.fill(case)
-    stage.run(reference, "eager")  # for its gradients, which a call under no_grad leaves as they are
-    if (theirs := attempt(reference, "eager")).status == "failed":
+    stage.run(reference, eager)  # for its gradients, which a call under no_grad leaves as they are
+    if (theirs := attempt(reference, eager)).status == "failed":
         return CaseResult(name=use, status="skipped", note=f"the reference fails it too: {theirs.note[:300]}")
     return result.model_copy(update={"note": f"{result.note}\n{USES[use]}"})

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotloop.tasks.flex import Results, on_every_score
 from hotloop.tasks.attention import laid_out_as
+from hotloop.tasks.flex import Results, on_every_score
 from hotloop.tools.lower.layouts import hint
 
 

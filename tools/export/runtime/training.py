@@ -23,8 +23,9 @@ def hooks_every_backward() -> bool:
 
 
 def call_unseen(original: typing.Any, inputs: tuple[typing.Any, ...], named: dict[str, typing.Any]) -> None:
-    """By autograd, and by a selective checkpoint, which counts ops."""
-    with torch.no_grad(), _disable_current_modes():
+    """By autograd, by a selective checkpoint, which counts ops, and by the generator that dropout's seed is from."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.no_grad(), _disable_current_modes(), torch.random.fork_rng(gpus):
         original(*inputs, **named)
 
 

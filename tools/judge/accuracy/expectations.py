@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.tasks.errors import TaskError, blame
+from hotloop.tools.judge.accuracy import seeds
 from hotloop.tools.judge.accuracy.bounds import Bounds
 from hotloop.tools.judge.accuracy.cases import WAYS, Case, Way, own_case
 from hotloop.tools.judge.accuracy.rule import FLOORS, Errors, Expected, as_real, errors, inexact, passes, share_unlike
@@ -175,9 +176,10 @@ class Expectations:
         stage.make_room(self._truth.need_bytes(shadowed=leaning is not None))
         on_host = not (stage.task.gradients and stage.is_shared())  # that would keep the others waiting for minutes
         bounds = Bounds(strict=bool(case.integers)) if case.integers or self.traits.indexes else None
+        seed = seeds.first_seed(stage.device, seeds.start_of(stage.task, case))
         try:
             with stage.phase("truth"), blame(f"{stage.task.name}: the reference in float64"):
-                values = self._truth(stage.reference, stage.arguments, stage.device, leaning, bounds, on_host)
+                values = self._truth(stage.reference, stage.arguments, stage.device, leaning, bounds, on_host, seed)
         except TaskError as error:
             if isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise error.__cause__ from None

@@ -24,6 +24,7 @@ from hotloop.tools.judge.buffers.stage import Stage
 from hotloop.tools.judge.results import CaseResult, Precision, Rejected
 from hotloop.tools.judge.worker.messages import Probe
 from hotloop.tools.judge.worker.remote import Remote
+from hotloop.tools.judge.worker.variants import comparable
 
 RERUNS = 8
 _EXCUSED_SHARE = 0.01  # of the elements, where the reference's own integers, NaNs or infinities are not the truth's
@@ -152,7 +153,7 @@ class Oracle(Expectations):
         stage.fill(case, jitter=source[1])
         try:
             with stage.phase("noise"):
-                stage.run(self._reference, source[0])
+                stage.run(self._reference, comparable(stage.task, source[0]))
         except Rejected as rejected:
             if rejected.outcome != "error":
                 raise

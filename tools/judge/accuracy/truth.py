@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.tasks.flex import unfused
+from hotloop.tasks.masks import with_masks
 from hotloop.tools.judge.accuracy import shadow
 from hotloop.tools.judge.accuracy.float64 import Float64, widen
 from hotloop.tools.judge.accuracy.portable import portable
@@ -52,6 +53,7 @@ class Truth:
         self._seconds: dict[bool, float] = {}  # by whether cuDNN was used
         self._taken_bytes: int | None = None  # by a backward pass
         self._leaning: Leaning | None = None
+        self._seed: int | None = None
         self._bounds: AbstractContextManager[Any] = nullcontext()
 
     def need_bytes(self, shadowed: bool) -> int:
@@ -70,12 +72,14 @@ class Truth:
         leaning: Leaning | None = None,
         bounds: AbstractContextManager[Any] | None = None,
         on_host: bool = True,
+        seed: int | None = None,
     ) -> list[Tensor]:
         """`build` gives the reference on a device. Its own parameters are not used.
 
         With a leaning this is the second truth, and without one plain float64. `on_host` allows that last resort.
+        `seed` is that of dropout's masks.
         """
-        self._leaning, self._bounds = leaning, bounds or nullcontext()
+        self._leaning, self._bounds, self._seed = leaning, bounds or nullcontext(), seed
         try:
             return self._wherever_it_fits(build, arguments, device, on_host)
         finally:
@@ -140,7 +144,7 @@ class Truth:
         state = {slot.name: tensor for slot, tensor in zip(signature.state, tensors[count:], strict=True)}
         written = [tensors[index] for index in self._mutated]
         device = str(tensors[0].device) if tensors else "cpu"
-        step = Step(module, signature, tensors[:count], state, device.partition(":")[0])
+        step = Step(with_masks(module, self._seed), signature, tensors[:count], state, device.partition(":")[0])
 
         def forward() -> Any:
             weights = {f"module.{name}": tensor for name, tensor in state.items()}
@@ -201,9 +205,9 @@ class Truth:
         return [is_gradient(slot) and slot.name not in by_rows for slot in self._outputs]
 
     def _find_batched(self, module: nn.Module, arguments: Sequence[Tensor]) -> list[int]:
-        """The inputs whose rows give the outputs' rows independently, if any do."""
+        """The inputs whose rows give the outputs' rows independently, if any do. A mask differs from row to row."""
         lengths = {slot.shape[0] if slot.shape else 0 for slot in self._outputs[: self._forward_count]}
-        if self._mutated or len(lengths) != 1 or min(lengths) < 4:
+        if self._mutated or self._seed is not None or len(lengths) != 1 or min(lengths) < 4:
             return []
         matching = [i for i, slot in enumerate(self._signature.inputs) if slot.shape[:1] == (min(lengths),)]
         cotangents = matching[len(matching) - len(self._signature.cotangents) :]

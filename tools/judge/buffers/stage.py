@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.execute import named_state
-from hotloop.tools.judge.accuracy import cases
+from hotloop.tools.judge.accuracy import cases, seeds
 from hotloop.tools.judge.accuracy.cases import Case
 from hotloop.tools.judge.accuracy.rule import as_real, inexact
 from hotloop.tools.judge.buffers.shared import Arena, Slot, writable, write
@@ -270,7 +270,8 @@ class Stage:
         clock.settle(self.device)
         self._spent = True
         mutated = [index - self._count for index in self.mutated if index >= self._count]
-        how = {"watch": watch, "drain": drain, "replay": replay, "use": use}
+        start = seeds.start_of(self.task, self._inputs[0]) if self._inputs else None
+        how = {"watch": watch, "drain": drain, "replay": replay, "use": use, "start": start}
         ran = remote.ask(Ran, "run", variant=variant, weights=self._weights, mutated=mutated, **how)
         remote.cached_bytes = ran.cached_bytes
         if not use:

@@ -139,6 +139,8 @@ def _require_memory(bench: Bench, rejected: Rejected) -> None:
 
 def _accuracy(bench: Bench, calls: Calls) -> Raced:
     """Of the call that has just run. As for a baseline, an error that 16-bit arithmetic explains still counts."""
+    if bench.task.seeded:  # it draws masks of its own
+        return Raced()
     case = bench.oracle.judge(bench.oracle.own, bench.stage.results(calls.remote))
     if case.status == "passed":
         return Raced(error=case.rms_error)

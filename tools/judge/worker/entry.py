@@ -16,7 +16,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from hotloop.tools.judge.accuracy import form, seeded_faults
+from hotloop.tasks.masks import with_masks
+from hotloop.tools.judge.accuracy import form, seeded_faults, seeds
 from hotloop.tools.judge.buffers.shared import Arena, Slot
 from hotloop.tools.judge.nvidia import counters, sanitizer
 from hotloop.tools.judge.results import Rejected
@@ -26,7 +27,7 @@ from hotloop.tools.judge.worker.calling import ModuleState, flat_outputs
 from hotloop.tools.judge.worker.messages import Failed, Form, Ran, Repeated, Watching, WorkerSetup
 from hotloop.tools.judge.worker.probe import probe
 from hotloop.tools.judge.worker.step import Step, Stepped, Use, in_order, is_gradient
-from hotloop.tools.judge.worker.variants import Variants, under
+from hotloop.tools.judge.worker.variants import MASKS, Variants, under
 from hotloop.tools.judge.worker.watch import HostMemory, Watch
 
 Reply = dict[str, Any]
@@ -79,6 +80,7 @@ class Session:
         self._weights: str | None = None  # the judge's name for the values that the module holds
         self._peak_bytes: dict[str, int] = {}  # of each variant's last call
         self._graph: tuple[Callable[[], Any], list[Tensor]] | None = None  # the last capture: its replay and inputs
+        self._start: int | None = None
         self._instruments = clock.instruments()
         self._earlier = form.EarlierResults()
         self.device = "cpu"
@@ -128,7 +130,7 @@ class Session:
 
     def probe(self, weights: str) -> Reply:
         inputs = self._prepare(weights, ())
-        found = probe(self._module, self._setup.signature, inputs, self.device)
+        found = probe(self._module, self._setup.signature, inputs, self.device, self._setup.task.seeded)
         self._store(range(len(self._setup.signature.state)))
         return found.model_dump()
 
@@ -141,9 +143,14 @@ class Session:
         drain: bool,
         replay: bool,
         use: Use | None = None,
+        start: int | None = None,
     ) -> Reply:
-        """One call, timed and handed in. A candidate cannot tell whether its time or its values will be looked at."""
-        inputs = self._prepare(weights, mutated)
+        """One call, timed and handed in. A candidate cannot tell whether its time or its values will be looked at.
+
+        `start` seeds torch's generator, for a task with dropout."""
+        inputs, self._start = self._prepare(weights, mutated), start
+        if start is not None:
+            seeds.restart(self.device, start)
         if use:
             return self._run_for(use, variant, inputs, mutated)
         call: Callable[[], Any] = self._call(variant, inputs)
@@ -189,6 +196,7 @@ class Session:
             peak_bytes=self._peak_bytes[variant] if self.device == "cuda" else host.peak_bytes if host else None,
             cached_bytes=self._memory("reserved_bytes", "current"),
             custom=custom,
+            drew=seeds.drawn_since(self.device, start) if watcher and start is not None else None,
             interpreted=interpreter.launches != launches,
             form=described.model_copy(update={"overwrote": overwrote, "kept": not replay and self._earlier.any_kept()}),
         ).model_dump()
@@ -302,6 +310,8 @@ class Session:
     def _call(self, variant: str, inputs: Sequence[Tensor]) -> Step:
         if self._variants:
             function = self._variants.function(variant, self._arenas["outputs"].slots)
+            if MASKS in variant:
+                function = with_masks(function, seeds.first_seed(self.device, self._start), fused=True)
         else:
             function = seeded_faults.seeded(self._module, self._setup.fault)
         assert self._state

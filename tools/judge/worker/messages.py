@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from hotloop.tasks import Task
+from hotloop.tools.judge.accuracy.seeds import Drew
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.results import Precision, Report
 from hotloop.tools.judge.worker.calling import Signature
@@ -78,6 +79,7 @@ class Ran(Report):
     custom: bool | None
     interpreted: bool
     form: Form
+    drew: Drew | None = None  # from torch's generator, in a watched call of a task with dropout
 
 
 class Repeated(Report):

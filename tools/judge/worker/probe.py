@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 from hotloop.tasks.execute import named_state
 from hotloop.tasks.flex import unfused
+from hotloop.tasks.masks import with_masks
 from hotloop.tools.judge.accuracy.bounds import CHECKED
 from hotloop.tools.judge.accuracy.decisions import COMPARISONS, KINKS, Selection, is_float, op_name, rounds, stepped
 from hotloop.tools.judge.buffers.shared import Slot
@@ -126,9 +127,11 @@ def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
         return 0
 
 
-def probe(module: nn.Module, signature: Signature, inputs: Sequence[Tensor], device: str) -> Probe:
+def probe(
+    module: nn.Module, signature: Signature, inputs: Sequence[Tensor], device: str, seeded: bool = False
+) -> Probe:
     versions, before = [x._version for x in inputs], generator_states(device)
-    step = Step(module, signature, inputs, named_state(module), device)
+    step = Step(with_masks(module, 0 if seeded else None), signature, inputs, named_state(module), device)
     with torch.no_grad(), unfused(), _DtypeReads() as reads, _Observer(signature) as seen:
         result = step()
     outputs = flat_outputs(result, device)

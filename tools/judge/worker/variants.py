@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from hotloop.tasks import Task
 from hotloop.tools.judge.buffers.shared import Slot
 from hotloop.tools.judge.results import Effort, Precision
 from hotloop.tools.judge.worker.calling import Signature, flat_outputs
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 BENCHMARK = "+cudnn.benchmark"
 AUTOCAST = "+autocast"
+MASKS = "+masks"  # dropout takes a kernel's masks. That is slow, so only its values count
 _MODES = {"compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 # torch keeps cuDNN's choices for each thread, whichever way they were made. On one thread, the first of the two
@@ -35,6 +37,11 @@ def variant_names(precision: Precision, effort: Effort, compiled: bool, cudnn: b
     if precision == "half":
         names += [name + AUTOCAST for name in names]
     return names + [name + BENCHMARK for name in names] if cudnn else names
+
+
+def comparable(task: Task, variant: str) -> str:
+    """The variant whose values stand for this one's."""
+    return "eager" + "".join(f"+{each}" for each in variant.split("+")[1:]) + MASKS if task.seeded else variant
 
 
 def under(variant: str, job: Callable[[], T]) -> T:
@@ -59,7 +66,7 @@ class Variants:
         self._only_compiling = False
 
     def function(self, variant: str, outputs: Sequence[Slot]) -> Callable[..., Any]:
-        name = variant.replace(BENCHMARK, "")
+        name = variant.replace(BENCHMARK, "").removesuffix(MASKS)
         kind = name.replace(AUTOCAST, "")
         if kind != "eager" and name not in self._compiled:
             self._compiled[name] = torch.compile(self._module, mode=_MODES[kind], dynamic=False)

@@ -1,0 +1,56 @@
+"""Gives a kernel with dropout and its reference one seed: the first that torch's generator yields in a case."""
+
+import zlib
+from typing import Literal
+
+import torch
+
+from hotloop.tasks import Task
+from hotloop.tasks.masks import draw_seed
+from hotloop.tools.judge.accuracy.cases import Case
+
+Drew = Literal["nothing", "a seed", "other numbers"]
+
+_RULE = (
+    "Draw one seed in each forward, by torch.randint(2**62, (), device=device), and make the masks of both passes "
+    "from it as docs/contracts.md defines under Dropout."
+)
+_CAUSES: dict[Drew | None, str] = {
+    "nothing": "The task has dropout, and this call drew no seed from torch's generator. So the kernel ignores "
+    "dropout, keeps one mask, or has a generator of its own, whose masks cannot be compared.",
+    "other numbers": "The kernel draws random numbers in another way than the judge's, as torch's own dropout does, "
+    "so its masks cannot be compared.",
+}
+
+
+def start_of(task: Task, case: Case) -> int | None:
+    """What the generator is seeded with, if the task has dropout. A CPU's takes only 32 bits."""
+    return zlib.crc32(f"{case.name} {case.seed}".encode()) if task.seeded else None
+
+
+def restart(device: str, start: int) -> None:
+    _default(device).manual_seed(start)
+
+
+def first_seed(device: str, start: int | None) -> int | None:
+    return None if start is None else int(draw_seed(device, torch.Generator(device).manual_seed(start)))
+
+
+def drawn_since(device: str, start: int) -> Drew:
+    state, twin = _default(device).get_state(), torch.Generator(device).manual_seed(start)
+    if torch.equal(state, twin.get_state()):
+        return "nothing"
+    draw_seed(device, twin)
+    return "a seed" if torch.equal(state, twin.get_state()) else "other numbers"
+
+
+def advice(drew: Drew | None) -> str:
+    """For a kernel that is wrong."""
+    return f"{_CAUSES.get(drew, 'The task has dropout, so another mask may be the cause.')} {_RULE}"
+
+
+def _default(device: str) -> torch.Generator:
+    if device == "cpu":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[torch.cuda.current_device()]
