@@ -9,6 +9,7 @@ from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.evals.differential.compare import Function
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.execute import named_state
+from hotloop.tasks.masks import with_masks
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
 from hotloop.tools.ir.interpret import interpret
@@ -17,6 +18,7 @@ from hotloop.tools.target import H100, detect
 
 # With one multiprocessor to fill, a small program gets the fusions that a large one would.
 SMALL_GPU = replace(H100, cores=1)
+DROPOUT_SEED = 2**61 + 12345
 
 
 def built_for(task):
@@ -68,7 +70,7 @@ def check_gradients(built, module, inputs, run):
     def step(dtype):
         twin = copy.deepcopy(module).to(dtype)
         given = [x.to(dtype, copy=True).requires_grad_() if x.is_floating_point() else x for x in inputs]
-        outputs = tensors_in(twin(*given))
+        outputs = tensors_in(with_masks(twin, DROPOUT_SEED)(*given))
         assert taking == tuple(at for at, each in enumerate(outputs) if each.requires_grad)
         torch.autograd.backward(
             [outputs[at] for at in taking], [x.to(outputs[at]) for x, at in zip(cotangents, taking, strict=True)]
@@ -78,6 +80,7 @@ def check_gradients(built, module, inputs, run):
         return gradients | {f"output {at}": each for at, each in enumerate(outputs)}
 
     eager, truth, tensors = step(None), step(torch.float64), {**dict(enumerate(inputs)), **named_state(module)}
+    tensors[compiler.SEED.key] = torch.tensor(DROPOUT_SEED)
     got = run([tensors[each.key].detach().clone() for each in built.arguments], cotangents)
     ours = {argument.key: got[len(results) + at] for argument, at in built.backward.gradients.items()}
     ours |= {f"output {at}": got[at] for at in range(len(results))}

@@ -54,8 +54,7 @@ def _dropout(b: Builder, x: Value, seed: Value, site: int, rate: float, channels
 
     def element(index: Index) -> Expr:
         place = flatten([ZERO if size == 1 else at for at, size in zip(index, shape, strict=True)], shape)
-        return x.at(index) * (
-            op("survives", seed.at(()) + site, place, masks.threshold_of(rate)) * masks.scale_of(rate)
-        )
+        kept = op("survives", seed.at(()) + site, place, masks.threshold_of(rate))
+        return x.at(index) * (kept * masks.scale_of(rate))
 
     return b.result(element)
