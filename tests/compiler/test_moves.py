@@ -41,6 +41,13 @@ def split_norm(x, r, z):
     return first.softmax(2), second.sin(), total, 2 * total.sin()[:, 3:]
 
 
+def stepped(weight, mean, other, gradient):
+    weight.sub_(mean * 0.5)
+    mean.lerp_(gradient, 0.25)
+    other.mul_(gradient.sum())
+    return weight + 1
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -56,6 +63,7 @@ PROGRAMS = {
     "masked_matmul": (lambda x, w: (x @ w).tril(1).exp(), (5, 9), (9, 6)),
     "attention": (lambda q, k, bias: (q @ k.mT / 2 + bias).softmax(-1) @ k, (2, 3, 4), (2, 5, 4), (3, 5)),
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
+    "stepped": (stepped, (3, 5), (3, 5), (4,), (3, 5)),
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
     "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
@@ -120,6 +128,8 @@ def walk(name, seed):
         first = ["Reuse", "Redirect", "Cut", "Join", "Join", *first, "Join"]
     if name == "soft_loss":
         first = ["Advance", "Join", *first]
+    if name == "stepped":
+        first = ["Inline", "Inline", "Update", "Update", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -133,7 +143,13 @@ def walk(name, seed):
     if name in OPENINGS:
         opening = [*map(parse_move, OPENINGS[name].split("; "))]
         script, first = script.then(*opening[: chance.randint(1, len(opening)) if seed % 2 else None]), []
-    for kind in [*first, *chance.choices(late, k=12), "WriteOut", "Interleave", "Persist"]:
+    for kind in [
+        *first,
+        *chance.choices(late, k=12),
+        "WriteOut",
+        "Interleave",
+        "Together" if seed % 3 == 1 else "Persist",
+    ]:
         program = script.program
         moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
         chance.shuffle(moves)
@@ -141,19 +157,25 @@ def walk(name, seed):
     return script
 
 
+def outcome(name, run, program):
+    """The results, and what has become of the arguments."""
+    _, inputs, cotangents = start(name)
+    inputs = [each.clone() for each in inputs]
+    return *run(program, inputs, cotangents), *inputs
+
+
 def expected(name):
-    return interpret(*start(name))
+    return outcome(name, interpret, start(name)[0])
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_random_moves_keep_values_in_the_interpreter_and_in_c(name, tmp_path):
-    given = start(name)[1:]
     for seed in SEEDS:
         script = walk(name, seed)
-        assert_close(interpret(script.program, *given), expected(name))
+        assert_close(outcome(name, interpret, script.program), expected(name))
         if seed < 3 and not any(isinstance(move, ListTiles) for move in script.moves):
             loaded = load(c.generate(script.program, detect("cpu")).source, tmp_path)
-            assert_close(run_all(loaded, *given), expected(name))
+            assert_close(outcome(name, run_all, loaded), expected(name))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -169,7 +191,7 @@ def test_random_moves_keep_values_in_triton(name, interpreter):
                 source, depth = triton.generate(script.program).source, len(script.moves)
             except Illegal as refusal:
                 assert re.search(OUTSIDE_THE_FORM, str(refusal)), "any other refusal is a bug"
-        assert_close(interpreter.run(source, *start(name)[1:]), expected(name))
+        assert_close(outcome(name, interpreter.run, source), expected(name))
         depths.append(depth)
     assert sum(depths) > 4 * len(SEEDS)
 
@@ -214,6 +236,9 @@ REFUSALS = [
     ("matmul", "Copy('y', 'x')", "must read x"),
     ("matmul", "Jam('mm_dot', 'k', 'm', 2)", "must keep k and reduce m"),
     ("matmul", "Jam('y', 'i', 'j', 2)", "plain reduction"),
+    ("stepped", "Update('x', ('x2',))", "of one shape"),
+    ("stepped", "Update('y')", "not an argument"),
+    ("matmul", "Together('y', 'mm_dot')", "a later nest"),
     ("matmul", "Map('mm_dot', 'k', 'lane'); WriteOut('mm_dot', ('k',))", "serial or unrolled"),
     ("matmul", "ShareLoads('y')", "does not choose"),
     ("residual", "SplitBias('linear')", "library's convolution"),

@@ -93,8 +93,8 @@ class _Statement:
         if stmt.reduces:
             keep = all_of(nest.limits(nest.ancestors(stmt.store.variables)))
         keep = all_of([keep, *inside(stmt.index, self.buffers[stmt.name].actual_shape)])
-        for target, value in zip(stmt.targets, values, strict=True):
-            mask, result, *index = torch.broadcast_tensors(*map(self.value, (keep, value, *stmt.index)))
+        for target, value in zip(stmt.targets, [*map(self.value, values)], strict=True):
+            result, mask, *index = torch.broadcast_tensors(value, *map(self.value, (keep, *stmt.index)))
             chosen = result[mask].to(self.memory[target].dtype)
             if index:
                 self.memory[target][tuple(position[mask] for position in index)] = chosen

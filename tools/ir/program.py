@@ -27,6 +27,8 @@ TORCH_DTYPES = {
 ANY = "any"  # in place of a dtype: what only calls make and use, such as a number, or a tensor of unknown size
 FLOATS = ("f32", "f16", "bf16")
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
+APART = "apart"  # the schedule of a kernel whose nests need nothing of each other, so that each tile is a program
+MOST_TENSORS = 480  # of one kernel, whose arguments have 4 KB
 INTERLEAVED = "interleaved"  # of a lane whose neighbouring elements go to neighbouring threads
 
 
@@ -132,8 +134,9 @@ class Derived:
 class Stmt:
     """targets[index] = values, or an accumulation over the loops that the index does not depend on.
 
-    A write outside the target is dropped. Where `when` fails, an assignment writes nothing and an accumulation adds
-    its identity. With `along`, it is an inclusive scan along that axis.
+    All values are computed before any target changes, and a write outside the target is dropped. Where `when` fails, an
+    assignment writes nothing and an accumulation adds its identity. With `along`, it is an inclusive scan along that
+    axis.
     """
 
     targets: tuple[str, ...]
@@ -191,7 +194,7 @@ class Persistence:
             raise Illegal("a persistent kernel takes 1 to 1024 multiprocessors, and 1 to 8 programs on each")
         choices = {"schedule": ("static", "tickets"), "sync": ("counters", "barriers"), "weights": ("early", "late")}
         for name, (one, other) in choices.items():
-            if getattr(self, name) not in (one, other):
+            if getattr(self, name) not in (one, other) and (name, self.schedule) != ("schedule", APART):
                 raise Illegal(f"{name} is {one} or {other}, not {getattr(self, name)}")
 
     @property

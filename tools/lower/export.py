@@ -25,6 +25,7 @@ from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
 from hotloop.tools.lower import dropout, flex, joint
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
+from hotloop.tools.lower.lists import OneByOne
 
 
 class Untraceable(Exception):
@@ -108,6 +109,7 @@ def export(
         named = {name: given[Argument("state", name)] for name in state}
         layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
         with (
+            OneByOne(),
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
             dropout.Traced(given.pop(SEED)) if gradients else nullcontext(),

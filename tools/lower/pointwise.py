@@ -154,7 +154,7 @@ def _exp2(b: Builder, x: Value) -> Value:
 
 @rule("pow.Scalar", "pow.Tensor_Tensor")
 def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
-    """Of 2, or of a few bases to whole exponents, as in a decay ** distance.
+    """Of 2, of a few bases to whole exponents as in a decay ** distance, or of a number to one exponent.
 
     Rounding exponent * log2(base) would cost many ulps, so the logarithm comes in two parts. The first has 8 bits, so
     that its product with an exponent below 65536 is exact.
@@ -167,6 +167,8 @@ def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
     if _number(b, base) == 2:
         return _exp2(b, exponent)
     x = _held(base, b.dtype)
+    if not (b.exact or b.shape) and 0 < (_number(b, x) or 0) < math.inf and _number(b, x) != 1:
+        return elementwise(_power_of_number, 1, b, exponent, *_logarithm(b, x))
     if b.exact or not whole or varies(x.shape) or x.shape == b.shape:
         raise Unsupported
     high, low = _logarithm(b, x)
@@ -179,6 +181,16 @@ def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
         return where(op("eq", y, 0.0), 1.0, where(op("lt", x, 0.0) & odd, -size, size))
 
     return elementwise(formula, 4, b, x, exponent, high, low)
+
+
+def _power_of_number(y: Expr, high: float, low: float) -> Expr:
+    """For one exponent, such as an optimiser's step. It is cut in two as the logarithm is. A result near 1 is rounded
+    correctly, since it is likely to be subtracted from 1."""
+    logarithm = high + low
+    y = _clamp(y, -160 / abs(logarithm), 160 / abs(logarithm))
+    leading, small = op("bfloat", y), y * (logarithm * math.log(2))
+    far = op("exp2", leading * high) * op("exp2", (y - leading) * high + y * low)
+    return where(op("lt", op("abs", small), 0.25), 1.0 + op("expm1", small), far)
 
 
 def _logarithm(b: Builder, x: Value) -> tuple[Operand, Operand]:

@@ -5,10 +5,11 @@ from collections.abc import Hashable
 from hotloop.tools.codegen import triton
 from hotloop.tools.codegen.module import Kernel, Module
 from hotloop.tools.ir.canonical import canonical
-from hotloop.tools.ir.program import Program, fresh
+from hotloop.tools.ir.program import APART, Program, fresh
 from hotloop.tools.megakernel.body import Body, title
 from hotloop.tools.megakernel.kernel import Megakernel
-from hotloop.tools.megakernel.plan import TaskStage, plans
+from hotloop.tools.megakernel.launch import shared_launch
+from hotloop.tools.megakernel.plan import TaskStage, marked, plans
 from hotloop.tools.megakernel.simulator import simulate
 
 
@@ -19,10 +20,11 @@ def generate(program: Program, timed: bool = False) -> Module:
     def function_of(stage: TaskStage) -> Kernel:
         """Equal nests share one if their tensors need the same waits."""
         form = canonical(program, stage.nest)
-        key = form, len(stage.waits), *map(stage.waits_before, form.tensors)
+        apart = stage.nest.persist is not None and stage.nest.persist.schedule == APART
+        key = form, apart, len(stage.waits), *map(stage.waits_before, form.tensors)
         if key not in bodies:
             name = fresh(f"{title(program, stage)}_tile", {body.name for body in bodies.values()})
-            bodies[key] = Body(program, stage, timed).function(name)
+            bodies[key] = Body(program, stage, timed and not apart).function(name)
         return bodies[key]
 
     merged, taken = [], set(program.buffers)
@@ -30,4 +32,7 @@ def generate(program: Program, timed: bool = False) -> Module:
         simulate(plan, seed=0)
         taken.add(name := fresh("megakernel", taken))
         merged.append(Megakernel(plan, function_of, timed).merged(name))
-    return triton.generate(program, merged)
+    for places in (places for settings, places in marked(program) if settings.schedule == APART):
+        taken.add(name := fresh("together_kernel", taken))
+        merged.append(shared_launch(program, places, function_of, name))
+    return triton.generate(program, sorted(merged, key=lambda each: each.places.start))

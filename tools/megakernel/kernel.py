@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from hotloop.tools.codegen.host import Merged, parameters
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
-from hotloop.tools.ir.program import TORCH_DTYPES, Illegal, fresh
+from hotloop.tools.ir.program import MOST_TENSORS, TORCH_DTYPES, Illegal, fresh
 from hotloop.tools.megakernel import device
-from hotloop.tools.megakernel.plan import FAILED, MOST_TENSORS, TICKETS, Groups, TaskPlan, TaskStage
+from hotloop.tools.megakernel.plan import FAILED, TICKETS, Groups, TaskPlan, TaskStage
 from hotloop.tools.target import NVIDIA
 
 MARKS = 4  # for each task of a timed kernel: its multiprocessor, and when it started, stopped waiting and ended
@@ -111,10 +111,10 @@ class Megakernel:
         for repeat in repeats(kinds):
             self.helpers.update(["pick"] * (repeat.turns > 1))
             period = [line for offset in range(repeat.period) for line in self._stage(repeat, offset)]
-            lines += [f"for turn in range({repeat.turns}):", *_indented(period)] if repeat.turns > 1 else period
+            lines += [f"for turn in range({repeat.turns}):", *indented(period)] if repeat.turns > 1 else period
         lines.append(f'tl.device_assert(tl.atomic_add(failed, 0, sem="relaxed") == 0, "{_GAVE_UP}")')
-        head = _call("", [f"{tensor}_ptr" for tensor in (*self.tensors, *self.own)])
-        return "\n".join(["\n".join(head) + ":", *_indented(lines)]) + "\n"
+        head = call("", [f"{tensor}_ptr" for tensor in (*self.tensors, *self.own)])
+        return "\n".join(["\n".join(head) + ":", *indented(lines)]) + "\n"
 
     def _ticket(self) -> str:
         self.helpers.add("take_ticket")
@@ -127,7 +127,7 @@ class Megakernel:
         stage, programs = stages[0], self.programs
         arguments = ["tile"]
         for tensors in zip(*(parameters(program, each.nest) for each in stages), strict=True):
-            arguments.append(_pointer_by_turn([self.places[tensor] for tensor in tensors]))
+            arguments.append(pointer_by_turn([self.places[tensor] for tensor in tensors]))
         for waits in zip(*(each.waits for each in stages), strict=True):
             target = by_turn([wait.target for wait in waits])
             arguments.append(self._counter([wait.counter for wait in waits], waits[0].groups, stage))
@@ -135,7 +135,7 @@ class Megakernel:
         arguments += ["failed"] * bool(stage.waits)
 
         marks = f"{self.marks}_ptr + (first + tile) * {MARKS}"
-        task = _call(self.functions[places[0]].name, arguments + [marks] * self.timed)
+        task = call(self.functions[places[0]].name, arguments + [marks] * self.timed)
         for signals in zip(*(each.signals for each in stages), strict=True):
             self.helpers.add("signal_to")
             line = f"signal_to({self._counter([signal.counter for signal in signals], signals[0].groups, stage)})"
@@ -145,11 +145,11 @@ class Megakernel:
             task = [f"mark_start({marks})", *task, f"mark_time({marks} + 3)"]
         task.append(f"tile += {programs}" if self.static else f"tile = {self._ticket()} - first")
         enter = "if" if self.static and stage.tiles <= programs else "while"
-        lines = [f"{enter} tile < {stage.tiles}:", *_indented(task), f"tile -= {stage.tiles}"]
+        lines = [f"{enter} tile < {stage.tiles}:", *indented(task), f"tile -= {stage.tiles}"]
         return lines + [f"first += {stage.tiles}"] * (self.timed or not self.static)
 
     def _counter(self, firsts: Sequence[int], groups: Groups, stage: TaskStage) -> str:
-        code = _pointer_by_turn([(f"{self.counters}_ptr", first * _SPACING) for first in firsts])
+        code = pointer_by_turn([(f"{self.counters}_ptr", first * _SPACING) for first in firsts])
         if groups.count == 1:
             return code
         digit = "tile" + f" // {groups.step}" * (groups.step > 1)
@@ -161,11 +161,11 @@ def _pattern(stage: TaskStage) -> tuple[object, ...]:
     return tuple(tuple((each.groups, each.once) for each in part) for part in (stage.waits, stage.signals))
 
 
-def _indented(lines: Sequence[str]) -> list[str]:
+def indented(lines: Sequence[str]) -> list[str]:
     return [INDENT + line if line else line for line in lines]
 
 
-def _call(head: str, arguments: Sequence[str]) -> list[str]:
+def call(head: str, arguments: Sequence[str]) -> list[str]:
     if len(line := f"{head}({', '.join(arguments)})") <= _WIDTH:
         return [line]
     lines = [""]
@@ -174,7 +174,7 @@ def _call(head: str, arguments: Sequence[str]) -> list[str]:
             lines.append("")
         lines[-1] += f"{argument}, "
     wrapped = [part for line in lines for part in textwrap.wrap(line, _WIDTH + 2, subsequent_indent=INDENT)]
-    return [f"{head}(", *_indented(wrapped), ")"]
+    return [f"{head}(", *indented(wrapped), ")"]
 
 
 def repeats(kinds: Sequence[Hashable]) -> Iterator[Repeat]:
@@ -205,7 +205,7 @@ def by_turn(values: Sequence[int]) -> str:
     return f"{values[0]} + turn * {step}".removeprefix("0 + ") if step else str(values[0])
 
 
-def _pointer_by_turn(places: Sequence[tuple[str, int]]) -> str:
+def pointer_by_turn(places: Sequence[tuple[str, int]]) -> str:
     """Code for one of these pointers, each with its offset."""
     if len({pointer for pointer, _ in places}) == 1:
         return f"{places[0][0]} + {by_turn([offset for _, offset in places])}".removesuffix(" + 0")

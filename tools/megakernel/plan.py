@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.tools.ir.program import Illegal, Nest, Persistence, Program
+from hotloop.tools.ir.program import APART, Illegal, Nest, Persistence, Program
 from hotloop.tools.megakernel.regions import Clashes, clashes, overlaps, shared_tensors
 
 MOST_TASKS = 1 << 17
-MOST_TENSORS = 480  # a kernel's arguments have 4 KB
 FAILED, TICKETS, FIRST_COUNTER = 0, 1, 2  # places among the counters
 
 
@@ -84,11 +83,19 @@ class TaskPlan:
 
 def plans(program: Program) -> Iterator[TaskPlan]:
     """One for each persistent kernel."""
+    for settings, places in marked(program):
+        if settings.schedule != APART:
+            nests = [step for step in program.steps[places.start : places.stop] if isinstance(step, Nest)]
+            yield _plan(program, settings, places.start, nests)
+
+
+def marked(program: Program) -> Iterator[tuple[Persistence, range]]:
+    """The places of each run of nests that is one kernel."""
     placed = enumerate(program.steps)
     for settings, run in itertools.groupby(placed, lambda each: isinstance(each[1], Nest) and each[1].persist):
         if settings:
-            steps = list(run)
-            yield _plan(program, settings, steps[0][0], [step for _, step in steps if isinstance(step, Nest)])
+            places = [place for place, _ in run]
+            yield settings, range(places[0], places[-1] + 1)
 
 
 @dataclass(frozen=True)

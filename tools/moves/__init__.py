@@ -15,13 +15,14 @@ from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
 from hotloop.tools.moves.masks import Predicate
 from hotloop.tools.moves.parts import Cut, Redirect
-from hotloop.tools.moves.persist import Persist
+from hotloop.tools.moves.persist import Persist, Together
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.reusing import Advance, Reuse
 from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling, Join
 from hotloop.tools.moves.tile_lists import ListTiles
+from hotloop.tools.moves.update import Update
 from hotloop.tools.moves.views import Alias
 
 __all__ = [
@@ -78,6 +79,8 @@ __all__ = [
     "SplitReduction",
     "Tensorize",
     "Tma",
+    "Together",
+    "Update",
     "WriteOut",
     "parse_move",
 ]

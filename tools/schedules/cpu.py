@@ -14,7 +14,7 @@ from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
-from hotloop.tools.schedules import backward, saving
+from hotloop.tools.schedules import backward, saving, updates
 from hotloop.tools.schedules.columns import walkable
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
@@ -59,7 +59,8 @@ def _depth(program: Program, call: Call) -> float:
 
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings = {name: int(knobs.get(name, default)) for name, default in _DEFAULTS.items()}
-    script = drop_copies(backward.prepare(saving.choose_saved(Script(program), knobs), advance=False))
+    script = updates.in_place(Script(program)) if updates.applies(program) else Script(program)
+    script = drop_copies(backward.prepare(saving.choose_saved(script, knobs), advance=False))
     if settings["fuse"]:
         accept = partial(_runs_well, target)
         script = _fuse(backward.join_norms(script, accept), target)

@@ -9,7 +9,7 @@ from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Attention
-from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming, training
+from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming, training, updates
 from hotloop.tools.schedules.chain_tiling import Chaining
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
@@ -122,12 +122,16 @@ _ONE_PASS = Strategy(
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     if knobs.get("persist"):
         return persistent.schedule(program, target, knobs)
+    if knobs.get("update"):
+        return updates.in_few_launches(gpu.schedule(updates.in_place(Script(program)), target, knobs))
     return gpu.schedule(Script(program), target, knobs)
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
+    if updates.has_many(program):
+        return updates.strategies(program)
     megakernels = [] if program.cotangents else persistent.strategies(program, target)
-    return [*_for_each_kernel(program, target, tolerance), *megakernels]
+    return [*updates.strategies(program), *_for_each_kernel(program, target, tolerance), *megakernels]
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:

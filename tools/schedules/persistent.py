@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.index import bounds
-from hotloop.tools.ir.program import Nest, Program, Step
-from hotloop.tools.megakernel.plan import MOST_TASKS, MOST_TENSORS
+from hotloop.tools.ir.program import MOST_TENSORS, Nest, Program, Step
+from hotloop.tools.megakernel.plan import MOST_TASKS
 from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import gpu, streaming

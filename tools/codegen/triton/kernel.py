@@ -172,8 +172,8 @@ class TritonWriter:
             elif item.reducer:
                 self._reduce(item)
             else:
-                value, kept = item.values[0], item.name in self.nest.reads
-                self._write(item, [self._typed(value, item.name) if kept else self.tiles.value(value)])
+                pairs, kept = zip(item.targets, item.values, strict=True), self.nest.reads
+                self._write(item, [self._typed(x, name) if name in kept else self.tiles.value(x) for name, x in pairs])
 
     def _check(self, stmt: Stmt) -> None:
         tiles = self.tiles
