@@ -287,7 +287,7 @@ class Trial(AbstractContextManager["Trial"]):
             if case is queue[0]:
                 oracle.listen_to_reference(case)
             result = oracle.judge(case, results)
-            if stage.task.seeded and result.status == "failed":
+            if result.status == "failed" and ran.drew and (case is queue[0] or ran.drew != "a seed"):
                 result = result.model_copy(update={"note": f"{result.note}\n{seeds.advice(ran.drew)}"})
             if replay and result.status == "failed":
                 return result.model_copy(update={"note": f"{result.note}\n{_IN_A_GRAPH}"})

@@ -15,7 +15,8 @@ _RULE = (
     "Draw one seed in each forward, by torch.randint(2**62, (), device=device), and make the masks of both passes "
     "from it as docs/contracts.md defines under Dropout."
 )
-_CAUSES: dict[Drew | None, str] = {
+_CAUSES: dict[Drew, str] = {
+    "a seed": "The task has dropout, so another mask may be the cause.",
     "nothing": "The task has dropout, and this call drew no seed from torch's generator. So the kernel ignores "
     "dropout, keeps one mask, or has a generator of its own, whose masks cannot be compared.",
     "other numbers": "The kernel draws random numbers in another way than the judge's, as torch's own dropout does, "
@@ -44,9 +45,9 @@ def drawn_since(device: str, start: int) -> Drew:
     return "a seed" if torch.equal(state, twin.get_state()) else "other numbers"
 
 
-def advice(drew: Drew | None) -> str:
+def advice(drew: Drew) -> str:
     """For a kernel that is wrong."""
-    return f"{_CAUSES.get(drew, 'The task has dropout, so another mask may be the cause.')} {_RULE}"
+    return f"{_CAUSES[drew]} {_RULE}"
 
 
 def _default(device: str) -> torch.Generator:
