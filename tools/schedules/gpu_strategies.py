@@ -158,8 +158,8 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
         why = "push sums and means through the contraction, so that most of it cancels"
         seeds = tuple({**each.seeds[0], "algebra": 1} for each in found)
         found.insert(0, Strategy("algebra", why, {**found[0].space, "algebra": (1,)}, seeds))
-    if (rounded and not windowed) or narrow or len(products) > 2:
-        found.append(_approximating(program, _LIBRARY))
+    if (rounded and not windowed) or narrow or len(products) > 2 or (windowed and program.cotangents):
+        found.append(_approximating(program, _library(program, windowed)))
     usual = next(each for each in found if each.name == likely.name)
     if not (chain := _chain(program, products, usual)):
         return found
@@ -180,6 +180,13 @@ def _streaming(program: Program, forward: Sequence[Nest]) -> Strategy:
             first = [{**strategy.seeds[-1], **plain, **seed} for seed in seeds]
             strategy = _with_seeds(strategy, [*first, *({**seed, **plain} for seed in strategy.seeds)], space)
     return strategy
+
+
+def _library(program: Program, windowed: bool) -> Strategy:
+    """A step's dense convolutions are fastest in cuDNN, so the kernels between them get several tries."""
+    if not (windowed and program.cotangents):
+        return _LIBRARY
+    return _walking(program, replace(_LIBRARY, seeds=tuple({**seed, "library": 1} for seed in _STREAMING_SEEDS[:3])))
 
 
 def _walking(program: Program, strategy: Strategy) -> Strategy:
