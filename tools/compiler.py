@@ -21,7 +21,7 @@ from hotloop.tools.codegen import c
 from hotloop.tools.codegen.module import CompileUnit, Module
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import ATTENTION, ATTENTION_BACKWARD, Call
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
 from hotloop.tools.lower.export import SEED, Argument, Backward, Exported, NeedsTensors, Untraceable, export
@@ -56,6 +56,7 @@ __all__ = [
 ]
 
 
+_LIBRARY_OPS = (EINSUM, CONVOLUTION, SDPA, ATTENTION, ATTENTION_BACKWARD)
 _MODULES: WeakValueDictionary[str, Module] = WeakValueDictionary()
 
 
@@ -169,6 +170,7 @@ def strategies(trace: Trace, target: Target, tolerance: float) -> list[Strategy]
     """The likeliest first. `tolerance` is the baselines' relative RMS error against float64."""
     if target.device == "cpu":
         found = cpu.strategies(trace.with_library.program, target)
+        found = [*cpu.with_fused_attention(trace.lowered.program), *found] if trace.exported.backward else found
     else:
         found = gpu_strategies.strategies(trace.lowered.program, target, tolerance)
     return saving.with_knob(found) if trace.exported.backward else found
@@ -198,7 +200,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
     start, program, moves = trace.start(library), script.program, script.moves
     module = c.generate(program, target) if target.device == "cpu" else megakernel.generate(program)
     module = _MODULES.setdefault(module.source, module)
-    chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection((EINSUM, CONVOLUTION, SDPA))
+    chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection(_LIBRARY_OPS)
     return Built(
         recipe=Recipe(tuple(map(str, moves)), library),
         ir=show(program),
@@ -208,7 +210,7 @@ def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Bu
         fallback_ops=start.fallback_ops,
         library_ops=(*start.library_ops, *sorted(chosen.difference(start.library_ops, start.fallback_ops))),
         algebraic=any(move.algebraic for move in moves),
-        features=measures.features(program),
+        features=measures.features(program, target.device),
         written=start.written,
         module=module,
         backward=trace.exported.backward,

@@ -168,7 +168,7 @@ def _call(program: Program, call: Call, inputs: set[str]) -> list[str]:
     arguments = call.show_arguments(size="{}")
     if call.op == ASSUMPTION:
         return [f"if not {arguments}:", f"{INDENT}return None"]
-    invocation = f"{_FUNCTIONS.get(call.op, f'torch.ops.{call.op}')}({arguments})"
+    invocation = f"{_FUNCTIONS.get(call.op, call.function)}({arguments})"
     if call.writes <= inputs:
         return [invocation]
     if len(call.targets) == 1:

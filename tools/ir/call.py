@@ -15,6 +15,21 @@ COTANGENTS = "hotloop.cotangents.default"  # stands between a forward pass and i
 SLICE = "aten.slice.Tensor"  # moves use it with a tensor, an axis, a start and a stop
 SPLIT_AXES = "aten._unsafe_view.default"  # moves use it only to split a result's axes, which any layout allows
 
+# Fused attention that keeps each row's log-sum-exp, and its backward. Torch has another pair of ops for each device.
+# Both take (query, key, value, bias, causal, scale), and the second also (cotangent, result, log-sum-exp).
+ATTENTION, ATTENTION_BACKWARD = "hotloop.attention.default", "hotloop.attention_backward.default"
+_CUDNN, _CPU = (f"torch.ops.aten._scaled_dot_product_{name}" for name in ("cudnn_attention", "flash_attention_for_cpu"))
+_NO_SEED = "q.new_empty((), dtype=torch.int64)"  # only dropout reads it
+_BY_DEVICE = {
+    ATTENTION: "(lambda q, k, v, bias, causal, scale: "
+    f"{_CUDNN}.default(q, k, v, bias, True, 0.0, causal, False, scale=scale)[:2] if q.is_cuda else "
+    f"(lambda y, lse: (y, lse[..., None]))(*{_CPU}.default(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)))",
+    ATTENTION_BACKWARD: "(lambda q, k, v, bias, causal, scale, dy, y, lse: "
+    f"{_CUDNN}_backward.default(dy, q, k, v, y, lse, {_NO_SEED}, {_NO_SEED}, bias, None, None, "
+    "q.shape[2], k.shape[2], 0.0, causal, scale=scale) if q.is_cuda else "
+    f"{_CPU}_backward.default(dy, q, k, v, y, lse[..., 0], 0.0, causal, attn_mask=bias, scale=scale))",
+}
+
 
 @dataclass(frozen=True)
 class Code:
@@ -48,6 +63,11 @@ class Call:
     op: str
     arguments: tuple[Operand, ...]
     keywords: Mapping[str, Operand] = field(default_factory=dict)
+
+    @property
+    def function(self) -> str:
+        """In Python."""
+        return _BY_DEVICE.get(self.op, f"torch.ops.{self.op}")
 
     @property
     def allocates(self) -> bool:

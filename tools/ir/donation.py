@@ -47,7 +47,7 @@ def heir_of(program: Program, nest: Nest, old: str, taken: Container[str]) -> St
     """A statement that writes each element after the nest's last look at the same place in the old tensor."""
     source = program.buffers[old]
     loads = {load for stmt in nest.stmts for load in stmt.loads if load.name == old}
-    if any(inside(load.index, source.shape, nest.extents) for load in loads):
+    if not loads or any(inside(load.index, source.shape, nest.extents) for load in loads):
         return None
     places = {offset(load, source.strides, nest.extents) for load in loads}
     last = max(place for place, stmt in enumerate(nest.stmts) if old in stmt.reads)

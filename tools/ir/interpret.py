@@ -48,7 +48,7 @@ def interpret(program: Program, inputs: Sequence[Tensor], cotangents: Sequence[T
         if isinstance(step, Call) and step.op == COTANGENTS:
             memory |= dict(zip(program.cotangents, cotangents, strict=True))
         elif isinstance(step, Call):
-            result = eval(f"torch.ops.{step.op}({step.show_arguments()})", names | memory)
+            result = eval(f"{step.function}({step.show_arguments()})", names | memory)
             for name, value in zip(step.targets, result if step.targets[1:] else [result], strict=True):
                 if name in step.writes:
                     memory[name] = value if program.buffers[name].dtype == ANY else memory[name].copy_(value)

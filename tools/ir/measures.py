@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from hotloop.tools.ir.call import Call
+from hotloop.tools.ir.call import ATTENTION_BACKWARD, Call
 from hotloop.tools.ir.expr import UNCOUNTED, Op, walk
 from hotloop.tools.ir.index import is_digit, is_index
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
@@ -31,7 +31,7 @@ _COUNTS = (
 )
 
 
-def features(program: Program) -> dict[str, float]:
+def features(program: Program, device: str = "cpu") -> dict[str, float]:
     nests = list(program.nests)
     touched = [name for step in program.steps for name in (step.reads | step.writes) & program.stored]
     found = {
@@ -44,6 +44,10 @@ def features(program: Program) -> dict[str, float]:
             for stmt in nest.stmts
         ),
     }
+    # cuDNN's backward adds the parts of the queries' gradient in whatever order they finish.
+    unordered = sum(isinstance(step, Call) and step.op == ATTENTION_BACKWARD for step in program.steps)
+    if unordered and device == "cuda":
+        found["atomic_sums"] = unordered
     if nests:
         largest = max(nests, key=lambda nest: nest.points)
         for kind in ("grid", "pipeline", "unroll", "serial", "lane", "dot"):

@@ -2,6 +2,7 @@
 
 from hotloop.tools.moves.algebra import Distribute, Factor, Skip
 from hotloop.tools.moves.attention import Attention
+from hotloop.tools.moves.attention_backward import TrainAttention
 from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.choices import ShareLoads
 from hotloop.tools.moves.chunks import Chunk
@@ -14,16 +15,18 @@ from hotloop.tools.moves.layout import Copy, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
 from hotloop.tools.moves.masks import Predicate
-from hotloop.tools.moves.parts import Cut, Redirect
+from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
 from hotloop.tools.moves.persist import Persist, Together
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.reusing import Advance, Reuse
 from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling, Join
+from hotloop.tools.moves.sums import CastOperand, MergeSums, Reassociate, Unscale
 from hotloop.tools.moves.tile_lists import ListTiles
 from hotloop.tools.moves.update import Update
 from hotloop.tools.moves.views import Alias
+from hotloop.tools.moves.weights import LogSumExp
 
 __all__ = [
     "Absorb",
@@ -32,6 +35,7 @@ __all__ = [
     "Alias",
     "Approximate",
     "Attention",
+    "CastOperand",
     "Chain",
     "Chunk",
     "Copy",
@@ -49,12 +53,15 @@ __all__ = [
     "Interleave",
     "Jam",
     "Join",
+    "JoinParts",
     "Launch",
     "Layout",
     "Library",
     "ListTiles",
+    "LogSumExp",
     "Map",
     "Merge",
+    "MergeSums",
     "Move",
     "Narrow",
     "Online",
@@ -64,6 +71,8 @@ __all__ = [
     "Pick",
     "Precompute",
     "Predicate",
+    "ReadCopy",
+    "Reassociate",
     "Recompute",
     "Redirect",
     "Rematerialize",
@@ -80,6 +89,8 @@ __all__ = [
     "Tensorize",
     "Tma",
     "Together",
+    "TrainAttention",
+    "Unscale",
     "Update",
     "WriteOut",
     "parse_move",

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -22,6 +22,7 @@ from hotloop.tools.ir.expr import (
     where,
 )
 from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.algebra import OPPOSITE
@@ -48,7 +49,7 @@ class Predicate(Move):
     def apply(self, program: Program) -> Program:
         nest, _ = program.find(self.at)
         require_untiled(nest, "predicate")
-        masks, plain = _Masks(program, nest), nest.simplified().stmts
+        masks, plain = Masks(program, nest, nest.writes, in_backward(program, nest)), nest.simplified().stmts
         stmts = tuple(masks.predicated(stmt, self.biases) for stmt in plain)
         if stmts == plain:
             raise Illegal(f"no reduction in the nest of {self.at} has terms that a mask makes zero or -inf")
@@ -59,9 +60,12 @@ class Predicate(Move):
         return (cls(program.label(nest), biases) for biases in (False, True))
 
 
-class _Masks:
-    def __init__(self, program: Program, nest: Nest) -> None:
-        self.program, self.nest = program, nest
+class Masks:
+    """Finds the masks in a nest's reductions. `made` are the tensors that its kernel computes, or will."""
+
+    def __init__(self, program: Program, nest: Nest, made: Set[str], backward: bool = False) -> None:
+        self.program, self.nest, self.made = program, nest, made
+        self._shifts = backward  # it reads rows' maxima from memory, and they leave -inf as it is
         self.nests: list[Nest] = []
         self.buffers: dict[str, Buffer] = {}
         maxima = [stmt for stmt in nest.stmts if stmt.reducer in ("softmax", "max")]
@@ -84,7 +88,7 @@ class _Masks:
 
     def _is_known(self, expr: Expr) -> bool:
         """Whether it can be worked out before the nest's own statements."""
-        return all(load.name not in self.nest.writers for load in expr.loads)
+        return all(load.name not in self.made for load in expr.loads)
 
     def _may_hide(self, scores: Expr) -> bool:
         """Whether they have a fill or a tensor of biases, which may be as low."""
@@ -124,6 +128,9 @@ class _Masks:
             case Op("mul" | "div" as name, (inner, Const(factor))) if factor > 0:
                 value, tests = self._finite(inner, never_empty if 2.0**-20 < factor < 2.0**20 else lambda _: False)
                 return op(name, value, factor), tests
+            case Op("sub", (inner, shift)) if self._shifts and self._is_known(shift):
+                value, tests = self._finite(inner)
+                return value - shift, tests
             case Op(name, (inner,)) if name in NARROWING.values():
                 value, tests = self._finite(inner, never_empty)
                 return value if value == Const(0.0) else op(name, value), tests
@@ -140,9 +147,15 @@ class _Masks:
             case Op("div", (inner, divisor)) if isinstance(divisor, Const):
                 value, tests = self._nonzero(inner)
                 return value / divisor, tests
-            case Op("exp" | "sigmoid" as name, (inner,)):
+            case Op(name, (inner,)) if name in ("exp", "sigmoid") or (name == "exp2" and self._shifts):
                 value, tests = self._finite(inner)
                 return op(name, value), tests
+            case Op("neg", (inner,)) if self._shifts:
+                value, tests = self._nonzero(inner)
+                return -value, tests
+            case Op("div", (inner, divisor)) if self._shifts and self._is_known(divisor):
+                value, tests = self._nonzero(inner)
+                return value / divisor, tests
             case Op("max", (inner, Const(0.0) as zero)):
                 value, tests = self._finite(inner)
                 return op("max", value, zero), tests

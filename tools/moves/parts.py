@@ -1,14 +1,16 @@
-"""Moves that let each part of a tensor be written by the nest that computes it."""
+"""Moves that let each part of a tensor be written by the nest that computes it, and that spare copies."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import TypeGuard
 
-from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, substitute, walk
+from hotloop.tools.ir.elements import maker
+from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import bounds, inside, is_index, linear, simplify, value_at
-from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.passes import in_backward, start_of_backward
+from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, is_whole, require_untiled
 
@@ -43,6 +45,42 @@ class Redirect(Move):
             index = tuple(simplify(substitute(substitute(at, places), dims), nest.extents) for at in stmt.index)
             program = program.swap(nest, check(nest.swap(old, replace(old, targets=stmt.targets, index=index))))
         return program.swap(copy).pruned([load.name])
+
+
+@dataclass(frozen=True)
+class ReadCopy(Move):
+    """y[i, j] = t[j, i] in a forward pass: the backward reads y in place of t, which then need not be saved.
+
+    y may be narrower, if t is made from tensors of y's dtype, which eager rounds it to.
+    """
+
+    def apply(self, program: Program) -> Program:
+        copy, stmt = program.find(self.at)
+        require_untiled(copy, "read it instead")
+        load, target = stmt.values[0], program.buffers[stmt.name]
+        if not (isinstance(load, Load) and maker(program, stmt.name) and is_whole(program, copy)):
+            raise Illegal(f"{self.at} is not a plain copy")
+        source, readers = program.buffers[load.name], program.readers([load.name], start_of_backward(program))
+        if in_backward(program, copy) or not readers:
+            raise Illegal(f"a forward pass must make {self.at}, and its backward must read {load.name}")
+        made_from = (name for step in program.writers([load.name]) for name in step.reads)
+        if target.dtype not in {program.buffers[name].dtype for name in (load.name, *made_from)}:
+            raise Illegal(f"{self.at} is less precise than {load.name}, and than all that is made from")
+        places = _inverse(copy, load, source.shape)
+        element = substitute(stmt.store, places)
+        for reader in readers:
+            if not isinstance(reader, Nest):
+                raise Illegal(f"{reader.op} needs {load.name} itself")
+            loads = [each for other in reader.stmts for each in other.loads if each.name == load.name]
+            if any(inside(each.index, source.shape, reader.extents) for each in loads):
+                raise Illegal(f"the backward may read outside {load.name}")
+            moved: dict[Expr, Expr] = {
+                each: simplify(substitute(element, {f"#{d}": at for d, at in enumerate(each.index)}), reader.extents)
+                for each in loads
+            }
+            stmts = tuple(other.map(partial(rewrite, rule=moved.get)) for other in reader.stmts)
+            program = program.swap(reader, check(replace(reader, stmts=stmts)))
+        return program
 
 
 def _inverse(nest: Nest, load: Load, shape: tuple[int, ...]) -> dict[str, Expr]:
@@ -103,6 +141,42 @@ class Cut(Move):
                         points.setdefault(min(atom.variables), set()).update(found)
         for loop, found in sorted(points.items()):
             yield cls(program.label(nest), loop, tuple(sorted(at for at in found if 0 < at < nest.extents[loop])))
+
+
+@dataclass(frozen=True)
+class JoinParts(Move):
+    """y[i] = a[i]; y[i + 4] = b[i]  ->  y[i + 4 * part] = where(part == 0, a[i], b[i])
+
+    `at` and `other` name two parts of one tensor, which one kernel can then write.
+    """
+
+    other: str
+
+    def apply(self, program: Program) -> Program:
+        (first, one), (second, two) = program.find(self.at), program.find(self.other)
+        plain = all(
+            len(nest.stmts) == 1 and not (nest.stmts[0].reducer or nest.stmts[0].when) for nest in (first, second)
+        )
+        alike = one.name == two.name and first.loops == second.loops and one.name not in first.reads | second.reads
+        if not (plain and alike and program.position(first) < program.position(second)):
+            raise Illegal(f"{self.at} and then {self.other} must assign parts of one tensor, with the same loops")
+        require_untiled(first, "join its parts")
+        gaps = [linear(b - a, first.extents) for a, b in zip(one.index, two.index, strict=True)]
+        if any(gap.terms for gap in gaps):
+            raise Illegal(f"{self.at} and {self.other} must lie a fixed distance apart")
+        part = Var(fresh("part", first.extents))
+        index = tuple(position + part * gap.constant for position, gap in zip(one.index, gaps, strict=True))
+        value = where(op("eq", part, 0), one.values[0], two.values[0])
+        both = Nest((*first.loops, Loop(part.name, 2)), (Stmt(one.targets, index, (value,), one.loops | {part.name}),))
+        between = program.position(first) + 1, program.position(second)
+        if program.readers([one.name], *between) or program.writers(first.reads, *between):
+            raise Illegal(f"a step between {self.at} and {self.other} must stay between them")
+        return program.swap(first).swap(second, check(both.simplified()))
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        later = program.writers(nest.writes, program.position(nest) + 1)
+        return (cls(program.label(nest), program.label(step)) for step in later if isinstance(step, Nest))
 
 
 def _step(atom: Expr) -> int:

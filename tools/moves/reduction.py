@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Var, op, rewrite, substitute, variables
+from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move
@@ -25,13 +26,17 @@ class Online(Move):
             if not (alike and first.reduces and second.reduces and second.reducer == "sum"):
                 continue
             x, term = first.values[0], second.values[0]
-            if first.reducer == "max" and term == op("exp", x - first.store):
+            if first.reducer == "max" and _same(nest, term, op("exp", x - first.store)):
                 both = replace(second, targets=(first.name, second.name), values=(x, Const(1.0)), reducer="softmax")
                 return program.swap(nest, check(nest.swap(first, both).swap(second)))
             count = _count(term, x, first)
             if first.reducer == "sum" and count == _points(nest, first) and first.name not in program.outputs:
                 return _welford(program, nest, first, second, count)
         raise Illegal(f"{self.at} is not the second pass of a softmax or a variance; fuse the two passes first")
+
+
+def _same(nest: Nest, one: Expr, other: Expr) -> bool:
+    return simplify(one, nest.extents) == simplify(other, nest.extents)
 
 
 def _points(nest: Nest, stmt: Stmt) -> float | None:

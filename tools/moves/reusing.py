@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import permutations
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, rewrite, substitute
 from hotloop.tools.ir.index import inside, is_index, simplify
@@ -34,10 +35,14 @@ class Reuse(Move):
         anchor = next((load for load in value.loads if {*map(Var, source.extents)} <= {*load.index}), None)
 
         def read(node: Expr) -> Expr | None:
-            if not anchor or node.depth < 2 or len(node.loads) != len(value.loads):
+            if node.depth < 2 or len(node.loads) != len(value.loads):
                 return None
+            if not anchor:
+                return next(filter(None, (at_point(node, point) for point in _reorderings(source, reader))), None)
             pairs = zip(anchor.index, node.loads[value.loads.index(anchor)].index, strict=False)
-            point = {own.name: at for own, at in pairs if isinstance(own, Var)}
+            return at_point(node, {own.name: at for own, at in pairs if isinstance(own, Var)})
+
+        def at_point(node: Expr, point: dict[str, Expr]) -> Expr | None:
             if simplify(substitute(value, point), reader.extents) != node or not all(map(is_index, point.values())):
                 return None
             load = Load(self.tensor, tuple(substitute(position, point) for position in stmt.index))
@@ -53,6 +58,13 @@ class Reuse(Move):
         for step in program.readers(nest.reads, stop=program.position(nest)):
             if isinstance(step, Nest) and step.reads <= nest.reads:
                 yield cls(program.label(nest), step.stmts[0].name)
+
+
+def _reorderings(source: Nest, reader: Nest) -> Iterator[dict[str, Expr]]:
+    """The ways to take one nest's loops for the other's."""
+    for loops in permutations(reader.loops) if len(source.loops) == len(reader.loops) <= 4 else ():
+        if [loop.extent for loop in loops] == [loop.extent for loop in source.loops]:
+            yield {own.name: Var(loop.name) for own, loop in zip(source.loops, loops, strict=True)}
 
 
 @dataclass(frozen=True)

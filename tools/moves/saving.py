@@ -19,18 +19,20 @@ class Rematerialize(Move):
     def apply(self, program: Program) -> Program:
         if not (is_saved(program, self.at) and program.written_once(self.at)):
             raise Illegal(f"one nest of a forward pass must write {self.at}, and its backward must read it")
-        first, *others = program.readers([self.at], start_of_backward(program) + 1)
-        program, name = made_again(program, self.at, first)
-        for reader in (first, *others):
-            names = {self.at: name}
-            program = program.swap(
-                reader, renamed(reader, names) if isinstance(reader, Nest) else reader.renamed(names)
-            )
-        return program.pruned([self.at])
+        program, name = made_again(program, self.at, program.readers([self.at], start_of_backward(program) + 1)[0])
+        return read_in_backward(program, self.at, name)
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return map(cls, sorted(nest.writes))
+
+
+def read_in_backward(program: Program, old: str, new: str) -> Program:
+    """With a backward that reads one tensor in place of another."""
+    for reader in program.readers([old], start_of_backward(program) + 1):
+        names = {old: new}
+        program = program.swap(reader, renamed(reader, names) if isinstance(reader, Nest) else reader.renamed(names))
+    return program.pruned([old])
 
 
 @dataclass(frozen=True)

@@ -50,10 +50,12 @@ class Join(Move):
     """A nest joins any earlier one, and the nests between them that it needs move ahead of both.
 
     Their loops line up on what one reads from the other, or else on a tensor that both read at all of their points.
-    Without either, they pair their parallel axes, and so share only their launch.
+    Without either, they pair their parallel axes, and so share only their launch. Two that read `tensor`, and
+    nothing of each other's, line up on that.
     """
 
     other: str
+    tensor: str = ""
 
     def apply(self, program: Program) -> Program:
         (first, _), (second, _) = program.find(self.other), program.find(self.at)
@@ -65,7 +67,11 @@ class Join(Move):
         whole = (name for name in shared if _reads_throughout(first, name) and _reads_throughout(second, name))
         if not second.writes.isdisjoint(first.reads | first.writes):
             raise Illegal(f"{self.at} overwrites what the nest of {self.other} uses")
-        if first.writes & second.reads:
+        if self.tensor:
+            if self.tensor not in shared or first.writes & second.reads:
+                raise Illegal(f"{self.at} and {self.other} must both read {self.tensor}, and be independent")
+            both = _lined_up(first, second, self.tensor)
+        elif first.writes & second.reads:
             both = fused(program, first, second, pair=True)
         elif tensor := next(whole, None):
             plain = not any(is_digit(node) for _, load in _loads(first, tensor) for node in walk(*load.index))

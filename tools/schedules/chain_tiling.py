@@ -1,10 +1,12 @@
 """GPU tilings for a nest that chains products: rows on the grid, and a pipeline over the keys."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, is_product, weighted
 from hotloop.tools.ir.expr import Var
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program
 from hotloop.tools.ir.spans import Spans
 from hotloop.tools.moves import (
@@ -29,11 +31,23 @@ class Chaining:
     chain_across: int = 0  # programs go through the heads before the rows, so that the shortest rows end the grid
     skip: str = "bounds"  # bounds: by comparisons of indices alone; list: by any mask; biases: by a float tensor too
     arithmetic: str = "f16x3"
+    dq_m: int = 64  # as chain_m and so on, for a backward's kernels with at most one second product
+    dq_n: int = 64
+    dq_stages: int = 3
+    dq_warps: int = 4
+    dkv_m: int = 64  # and for those with more. Their rows are keys, and their loop is over the queries
+    dkv_n: int = 32
+    dkv_stages: int = 3
+    dkv_warps: int = 4
+    fused_exp: int = 0  # as `LogSumExp.fused`
+
+
+WIDEST = 256  # of a head: the first product's depth, and the second's columns
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The axes of a chain."""
+    """The axes of a chain. In a backward pass it may have no second product, and only sum what its first ones give."""
 
     firsts: tuple[Contraction, ...]
     seconds: tuple[Contraction, ...]
@@ -50,6 +64,8 @@ def shape(nest: Nest) -> Shape | None:
     found = [parts for stmt in sums if is_product(stmt) and (parts := contraction(nest, stmt)).rows and parts.columns]
     firsts = tuple(parts for parts in found if parts.stmt.reads.isdisjoint(nest.writes))
     seconds = tuple(parts for parts in found if parts not in firsts)
+    if len(firsts) > 1 and not seconds:
+        return _without_seconds(nest, firsts)
     if not (firsts and seconds) or len({parts.summed for parts in seconds}) > 1:
         return None
     keys, scores = seconds[0].summed, firsts[0].stmt.loops.difference(firsts[0].summed)
@@ -62,16 +78,35 @@ def shape(nest: Nest) -> Shape | None:
     return Shape(firsts, seconds, nest.ordered(scores.difference(rows, keys)), rows, keys, depths, values)
 
 
-def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chaining) -> Tiling:
+def _without_seconds(nest: Nest, firsts: tuple[Contraction, ...]) -> Shape | None:
+    first, depths = firsts[0], nest.ordered({axis for parts in firsts for axis in parts.summed})
+    scores = {parts.stmt.loops.difference(parts.summed) for parts in firsts}
+    if len(depths) != len(firsts) or len(scores) > 1 or any(nest.extents[axis] > WIDEST for axis in depths):
+        return None
+    summed = nest.carried(nest.stmts[-1])
+    rows, keys = sorted((first.rows[-1:], first.columns[-1:]), key=summed.issuperset)
+    return Shape(firsts, (), nest.ordered(scores.pop().difference(rows, keys)), rows, keys, depths, ())
+
+
+def dot_format(program: Program, parts: Contraction, arithmetic: str) -> str:
+    stored = (each for each in parts.operands if parts.nest.writes.isdisjoint(load.name for load in each.loads))
+    return max((format_of(program, each, arithmetic) for each in stored), key=len, default=arithmetic)
+
+
+def require_one_pass(nest: Nest, found: Shape, parts: Axes = ()) -> None:
+    """`parts` are further axes of what follows the chain."""
     ending = [stmt for stmt in nest.stmts if stmt.loops.isdisjoint(found.keys)]
-    outer = {*found.batch, *found.rows}
+    outer, inner = {*found.batch, *found.rows}, {*found.values, *parts}
     if any(
-        stmt.along or not outer <= stmt.loops - nest.carried(stmt) or not stmt.loops <= {*outer, *found.values}
-        for stmt in ending
+        stmt.along or not outer <= stmt.loops - nest.carried(stmt) or not stmt.loops <= outer | inner for stmt in ending
     ):
         raise Illegal("what follows a chain may only map its rows, and map or reduce its columns")
     if len(found.depths) != len(found.firsts) or nest.stmts[len(nest.stmts) - len(ending) :] != tuple(ending):
         raise Illegal("a chain makes one pass over its keys")
+
+
+def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chaining) -> Tiling:
+    require_one_pass(nest, found)
     # A mask or a bias that tells rows apart needs them as they are, and not merged with a group of heads.
     apart = any(stmt.when for stmt in nest.stmts) or nest.extents[found.rows[-1]] >= 512
     front, rows = (found.rows[:-1], found.rows[-1:]) if apart else ((), found.rows)
@@ -79,11 +114,7 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chai
         min(block, power_of_two(nest.volume(axes)))
         for block, axes in ((knobs.chain_m, rows), (knobs.chain_n, found.keys))
     )
-
-    def format(parts: Contraction) -> str:
-        stored = (each for each in parts.operands if nest.writes.isdisjoint(load.name for load in each.loads))
-        return max((format_of(program, each, knobs.arithmetic) for each in stored), key=len, default=knobs.arithmetic)
-
+    format = partial(dot_format, program, arithmetic=knobs.arithmetic)
     columns = [tuple(axis for axis in found.values if axis in parts.stmt.loops) for parts in found.seconds]
     heads = [Band((axis,)) for axis in (*found.batch, *front)]
     place = max(len(heads) - knobs.chain_across * any(stmt.when for stmt in nest.stmts), 0)
@@ -115,13 +146,16 @@ def tiled(script: Script, at: str, found: Shape, tiling: Tiling, knobs: Chaining
     if not (keys and (tests := ListTiles.tests(nest, keys.name))):
         return script
     grid = {loop.name for loop in nest.loops if loop.kind == "grid"}
-    solved = all(map(Spans(script.program, nest, keys, grid).solves, tests))
-    # Under a causal mask the last rows take longest, so they start first.
+    spans = Spans(script.program, nest, keys, grid)
+    solved = all(map(spans.solves, tests))
+    # Under a causal mask the last queries take longest, so they start first. Of the keys, the first ones do.
     rows = nest.ordered(grid & nest.loops_of(*tests) & nest.loops_of(Var(found.rows[-1])))
+    if in_backward(script.program, nest) and not spans.common(*filter(None, map(spans.live, tests))).stop.variables:
+        rows = ()
     script = script.then(*(Reverse(at, name) for name in rows))
     if knobs.skip == "bounds" or solved:
         return script
-    start, script = script.program.position(script.nest(at)), script.then(ListTiles(at, keys.name))
+    start, script = script.program.position(script.nest(at)), script.attempt(ListTiles(at, keys.name)) or script
     for step in script.program.steps[start : script.program.position(script.nest(at))]:
         assert isinstance(step, Nest)
         script = tile(script, step.stmts[0].name, _before_the_chain(step))

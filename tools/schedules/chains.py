@@ -1,13 +1,14 @@
 """Chained products on a GPU: a product, any function of it and of its rows' statistics, and a second product, as one
 kernel that never stores what lies between. Attention is one, and so is a narrow MLP."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of
 from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.passes import in_backward, start_of_backward
+from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import (
     Chain,
     Copy,
@@ -24,11 +25,10 @@ from hotloop.tools.moves import (
 )
 from hotloop.tools.moves.masks import has_fill
 from hotloop.tools.schedules.bands import accesses, revisited
-from hotloop.tools.schedules.chain_tiling import Chaining, Shape, shape
+from hotloop.tools.schedules.chain_tiling import WIDEST, Chaining, Shape, shape
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
 
-_WIDEST = 256  # of a head: the first product's depth, and the second's columns
 _MOST_STEPS = 24  # between the two products
 _ROWS = 16  # with fewer, a tile would be mostly padding
 
@@ -36,19 +36,19 @@ Pair = tuple[Contraction, Contraction]
 
 
 def pairs(program: Program) -> Iterator[Pair]:
-    """The products that could be chained. Moves may yet refuse."""
+    """The products that could be chained, in the forward pass. Moves may yet refuse."""
     for first in filter(None, map(product_of, program.nests)):
-        if second := _second(program, first):
+        if not in_backward(program, first.nest) and (second := _second(program, first)):
             yield first, second
 
 
 def _second(program: Program, first: Contraction) -> Contraction | None:
     nest = first.nest
-    if first.taps or len(first.depth) > 1 or nest.volume(first.depth) > _WIDEST or len(nest.stmts) > 1:
+    if first.taps or len(first.depth) > 1 or nest.volume(first.depth) > WIDEST or len(nest.stmts) > 1:
         return None
     scores, reached = nest.volume(first.stmt.loops.difference(first.depth)), [nest]
     for step in reached:
-        for reader in program.readers(step.writes, program.position(step) + 1):
+        for reader in program.readers(step.writes, program.position(step) + 1, start_of_backward(program)):
             if not isinstance(reader, Nest) or len(reached) > _MOST_STEPS:
                 return None
             if not (second := product_of(reader)):
@@ -56,13 +56,13 @@ def _second(program: Program, first: Contraction) -> Contraction | None:
                 continue
             made = [not step.writes.isdisjoint(load.name for load in each.loads) for each in second.operands]
             rows, columns = (reader.volume(side) for side in (second.rows, second.columns)[:: 1 if made[0] else -1])
-            fits = reader.volume(second.stmt.loops) == scores * columns and rows >= _ROWS and columns <= _WIDEST
+            fits = reader.volume(second.stmt.loops) == scores * columns and rows >= _ROWS and columns <= WIDEST
             return second if fits and not (all(made) or second.taps) and len(second.depth) == 1 else None
     return None
 
 
-def chained(script: Script, found: Iterable[Pair], knobs: Chaining) -> Script:
-    """With each chain made one nest, if it can be."""
+def chained(script: Script, found: Iterable[Pair], join: Callable[[Script, list[str], str], Script]) -> Script:
+    """With each chain made one nest, if `join` can do that, given its first products and its second."""
     by_second: dict[str, list[str]] = {}
     between: dict[str, int] = {}  # the elements that the chain from a product saves storing
     for first, second in found:
@@ -75,13 +75,16 @@ def chained(script: Script, found: Iterable[Pair], knobs: Chaining) -> Script:
         for firsts in dict.fromkeys([tuple(by_second[last]), (largest[last],)]):  # some may make the other operand
             if taken.isdisjoint((*firsts, last)):
                 with suppress(Illegal):
-                    script = _chain(script, list(firsts), last, knobs)
+                    script = join(script, list(firsts), last)
                     taken.update((*firsts, last))
     return script
 
 
-def _chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> Script:
-    script, scores = _packed(script, scores, second, knobs)
+def chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> Script:
+    between, end = set(scores), script.program.position(script.nest(second))
+    while later := {name for step in script.program.readers(between, stop=end) for name in step.writes} - between:
+        between |= later
+    script, (*scores, _) = packed(script, [*scores, second], between, knobs)
     for _ in range(4 * _MOST_STEPS):
         if not (simpler := next(filter(None, _simplifications(script, scores)), None)):
             break
@@ -94,21 +97,23 @@ def _chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> S
     waits = any(revisited(nest, (axis,)) for stmt in nest.stmts for axis in nest.carried(stmt))
     if waits or not script.program.stored.isdisjoint(scores) or not shape(nest):
         raise Illegal(f"{scores[0]} is needed outside the chain, or in a second pass")
-    script = _with_aligned_biases(_with_operands(script, scores[0]), scores[0])
-    script = script.attempt(Predicate(scores[0])) or script
-    filled = any(has_fill(stmt.values[0]) for stmt in script.nest(scores[0]).stmts)
+    return finished(script, scores[0], knobs)
+
+
+def finished(script: Script, at: str, knobs: Chaining) -> Script:
+    """With a chain's cheap operands computed in it, and its masks made conditions."""
+    script = _with_aligned_biases(_with_operands(script, at), at)
+    script = script.attempt(Predicate(at)) or script
+    filled = any(has_fill(stmt.values[0]) for stmt in script.nest(at).stmts)
     if knobs.skip == "biases" or (filled and knobs.skip == "list"):
-        script = script.attempt(Predicate(scores[0], biases=True)) or script
+        script = script.attempt(Predicate(at, biases=True)) or script
     return script
 
 
-def _packed(script: Script, scores: list[str], second: str, knobs: Chaining) -> tuple[Script, list[str]]:
+def packed(script: Script, products: Sequence[str], between: Set[str], knobs: Chaining) -> tuple[Script, list[str]]:
     """Float32 operands are converted beforehand, since every tile of rows reads all the keys and values."""
     format, names = {"f16x3": "f16x2", "f16": "f16"}[knobs.arithmetic], []
-    between, end = set(scores), script.program.position(script.nest(second))
-    while later := {name for step in script.program.readers(between, stop=end) for name in step.writes} - between:
-        between |= later
-    for name in [*scores, second]:
+    for name in products:
         nest, stmt = script.program.find(name)
         parts, place = contraction(nest, stmt), script.program.position(nest)
         wide = [between.isdisjoint(load.name for load in each.loads) for each in parts.operands]
@@ -116,11 +121,11 @@ def _packed(script: Script, scores: list[str], second: str, knobs: Chaining) -> 
             count = len(script.program.steps)
             left, right = (format if each else "none" for each in wide)
             script = script.then(Pack(script.program.label(nest), left, right))
-            packed = script.program.steps[place + len(script.program.steps) - count]
-            assert isinstance(packed, Nest)
-            script, name = script.then(Fission(name)), packed.stmts[0].name
+            scaled = script.program.steps[place + len(script.program.steps) - count]
+            assert isinstance(scaled, Nest)
+            script, name = script.then(Fission(name)), scaled.stmts[0].name
         names.append(name)
-    return script, names[:-1]
+    return script, names
 
 
 def _simplifications(script: Script, scores: list[str]) -> Iterator[Script | None]:
@@ -180,11 +185,18 @@ def _with_aligned_biases(script: Script, at: str) -> Script:
     scores = nest.volume((*found.batch, *found.rows, *found.keys))
     for use in {use.load.name: use for use in accesses(program, nest)}.values():
         spans = use.load.index[-1:] == tuple(map(Var, found.keys)) and use.stride(found.rows[-1])
-        shared = 8 * use.buffer.numel <= scores and nest.volume(found.keys) > _WIDEST // 2
+        shared = 8 * use.buffer.numel <= scores and nest.volume(found.keys) > WIDEST // 2
         if spans and shared and not use.writes and use.stride(found.rows[-1]) * use.buffer.itemsize % 16:
             copy, order = Copy(at, use.load.name), tuple(range(len(use.buffer.shape)))
             script = script.attempt(copy, Layout(copy.name(script.program), order, 16)) or script
     return script
+
+
+def is_cheap(program: Program, nest: Nest, maximum: Stmt, load: Load) -> bool:
+    """Whether a chain would compute what its rows' maximum loads."""
+    kept = tuple(position.name for position in maximum.index if isinstance(position, Var))
+    found = Shape((), (), kept[:-1], kept[-1:], nest.ordered(nest.carried(maximum)), (), ())
+    return _is_cheap(program, nest, found, load)
 
 
 def _is_cheap(program: Program, nest: Nest, found: Shape, load: Load) -> bool:
@@ -200,6 +212,8 @@ def _is_cheap(program: Program, nest: Nest, found: Shape, load: Load) -> bool:
     gathers = any(not all(map(is_index, each.index)) for each in stmt.loads)
     if rows and keys:
         return not gathers or nest.volume((*found.batch, *found.rows, *found.keys)) < 8 * buffer.numel
+    if in_backward(program, nest) and any(program.buffers[name].floating for name in stmt.reads):
+        return False  # a row's statistics
     return (
         all(program.buffers[name].numel <= buffer.numel for name in stmt.reads)
         and not gathers

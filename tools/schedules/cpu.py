@@ -13,11 +13,12 @@ from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
-from hotloop.tools.moves import Interchange, Map, Merge, Split, SplitReduction
-from hotloop.tools.schedules import backward, saving, updates
+from hotloop.tools.moves import Interchange, Library, Map, Merge, Split, SplitReduction, TrainAttention
+from hotloop.tools.schedules import backward, chains, saving, updates
 from hotloop.tools.schedules.columns import walkable
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
+from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
 
 _DEFAULTS = {"lanes": 64, "tile": 1024, "fuse": 1}
@@ -44,6 +45,23 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
     return found
 
 
+def with_fused_attention(program: Program) -> list[Strategy]:
+    """For a program whose contractions are nests, if it trains attention. Other strategies save the scores."""
+    if not any(Script(program).attempt(TrainAttention(second.stmt.name, "cpu")) for _, second in chains.pairs(program)):
+        return []
+    why = "attention and its backward are PyTorch's fused calls, so the scores are never saved"
+    fixed: Knobs = {"library": 0, "attention": "library"}
+    return [Strategy("attention", why, {**_SPACE, **{k: (v,) for k, v in fixed.items()}}, ({**_DEFAULTS, **fixed},))]
+
+
+def _called(script: Script) -> Script:
+    for _, second in chains.pairs(script.program):
+        script = script.attempt(TrainAttention(second.stmt.name, "cpu")) or script
+    for at in [nest.stmts[0].name for nest in script.program.nests if product_of(nest)]:
+        script = script.attempt(Library(at)) or script
+    return script
+
+
 def _depth(program: Program, call: Call) -> float:
     """About how many products a call sums for each result, if it is a contraction."""
     operands = [program.buffers[name] for name in call.tensors]
@@ -60,6 +78,7 @@ def _depth(program: Program, call: Call) -> float:
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings = {name: int(knobs.get(name, default)) for name, default in _DEFAULTS.items()}
     script = updates.in_place(Script(program)) if updates.applies(program) else Script(program)
+    script = _called(script) if knobs.get("attention") == "library" else script
     script = drop_copies(backward.prepare(saving.choose_saved(script, knobs), advance=False))
     if settings["fuse"]:
         accept = partial(_runs_well, target)

@@ -11,7 +11,6 @@ from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
 from hotloop.tools.moves import (
     Accumulate,
-    Attention,
     Chain,
     Distribute,
     Factor,
@@ -26,9 +25,11 @@ from hotloop.tools.moves import (
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import (
     backward,
+    chain_gradients,
     chain_tiling,
     chains,
     columns,
+    gradient_tiling,
     hardware,
     losses,
     one_pass,
@@ -82,7 +83,7 @@ class _Scheduler:
         own = {shape_of(parts): str(knobs[knob]) for knob, parts in products.items() if knob in knobs}
         self.called = {shape for shape, choice in own.items() if choice == "library"}
         if knobs.get("products") == "library":
-            chained = {shape_of(each) for pair in chains.pairs(program) for each in pair}
+            chained = set(map(shape_of, chain_gradients.members(program, chains.pairs(program))))
             self.called |= set(map(shape_of, products.values())) - chained
         self.tiles = {shape: _tile_knobs(choice) for shape, choice in own.items() if shape not in self.called}
         self.streaming: Streaming = settings(Streaming, knobs)
@@ -92,12 +93,12 @@ class _Scheduler:
     def run(self, script: Script) -> Script:
         if self.knobs.get("attention") == "library":
             for _, second in chains.pairs(script.program):
-                script = script.attempt(Attention(second.stmt.name)) or script
+                script = chain_gradients.called(script, second.stmt.name, self.target) or script
         script = self.call_libraries(script)
         if self.knobs.get("narrow"):
             script = self.adapted(_narrowed(script))
         if self.knobs.get("chain"):
-            script = chains.chained(script, chains.pairs(script.program), self.chaining)
+            script = chain_gradients.chained(script, chains.pairs(script.program), self.chaining, self.target)
         script = tap_sums.saving_less(script, self.knobs)
         script = losses.chunked(saving.choose_saved(script, self.knobs), self.knobs)
         script = backward.prepare(script, advance=True)
@@ -227,7 +228,8 @@ class _Scheduler:
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
         if found := chain_tiling.shape(nest):
-            return chain_tiling.plan(program, nest, found, self.target, self.chaining)
+            planner = gradient_tiling if in_backward(program, nest) else chain_tiling
+            return planner.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         if in_backward(program, nest) and runs.has_runs(nest):

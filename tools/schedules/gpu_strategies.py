@@ -8,9 +8,18 @@ from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import Nest, Program
-from hotloop.tools.moves import Attention
-from hotloop.tools.schedules import chains, gpu, one_pass, persistent, streaming, training, updates
-from hotloop.tools.schedules.chain_tiling import Chaining
+from hotloop.tools.schedules import (
+    chain_gradients,
+    chains,
+    gpu,
+    gradient_tiling,
+    one_pass,
+    persistent,
+    streaming,
+    training,
+    updates,
+)
+from hotloop.tools.schedules.chain_tiling import Chaining, shape
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, products_by_knob
 from hotloop.tools.target import Target
@@ -161,12 +170,19 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     if (rounded and not windowed) or narrow or len(products) > 2 or (windowed and program.cotangents):
         found.append(_approximating(program, _library(program, windowed)))
     usual = next(each for each in found if each.name == likely.name)
-    if not (chain := _chain(program, products, usual)):
+    if not (chain := _chain(program, products, usual, target)):
         return found
+    heads = chain_gradients.members(program, (pair for pair in chains.pairs(program) if pair[0].batch))
+    if "dq_m" in chain.space and 10 * _work(heads) > _work(products):
+        return [chain]  # to save the scores of all heads for a backward only costs time and memory
     # Storing the scores seldom wins, so each other strategy gets one try.
     alone = len(chain.space["products"]) == 1
     others = (each for each in found if each.name in (usual.name, "library") or not alone)
     return [chain, *(replace(each, seeds=each.seeds[:1]) for each in others)]
+
+
+def _work(products: Sequence[Contraction]) -> int:
+    return sum({parts.stmt.name: parts.nest.points for parts in products}.values())
 
 
 def _streaming(program: Program, forward: Sequence[Nest]) -> Strategy:
@@ -229,31 +245,35 @@ def _in_16_bits(parts: Contraction, target: Target, strategy: Strategy) -> Strat
     return _with_seeds(strategy, seeds, {**_HARDWARE, "narrow": (0, 1), "approximate": (0, 1)})
 
 
-def _chain(program: Program, products: Sequence[Contraction], usual: Strategy) -> Strategy | None:
+def _chain(program: Program, products: Sequence[Contraction], usual: Strategy, target: Target) -> Strategy | None:
     """Its seeds differ in the chain's tile, or in that of the other products if nearly all the work is theirs."""
     if not (pairs := list(chains.pairs(program))):
         return None
     first, second = max(pairs, key=lambda pair: pair[0].nest.points)
     fixed: Knobs = {**usual.seeds[0], "chain": 1, "skip": "list", "products": "ours", "attention": "ours"}
     start, largest = Script(program), [pair for pair in pairs if pair[1].stmt is second.stmt]
-    if chains.chained(start, largest, Chaining()) is start:
+    if (joined := chain_gradients.chained(start, largest, Chaining(), target)) is start:
         return None
     depth = first.nest.volume(first.depth)
     width = (depth + second.nest.points * depth // first.nest.points) * (4 if fixed["arithmetic"] == "f16x3" else 2)
     tiles = next(tiles for most, tiles in _CHAIN_TILES.items() if width <= most)
     seeds: list[Knobs] = [{**fixed, **dict(zip(_CHAIN, tile, strict=True))} for tile in tiles]
     seeds[-1] = {**seeds[-1], "skip": "bounds", **({"approximate": 0} if "approximate" in fixed else {})}
-    seeds.insert(2, {**seeds[0], "skip": "biases"})
-    chained = {parts.stmt.name: parts.nest.points for pair in pairs for parts in pair}
+    backward: Space = {}
+    if any(in_backward(joined.program, nest) and shape(nest) for nest in joined.program.nests):
+        seeds, backward = gradient_tiling.seeds(seeds, width, "narrow" in fixed), gradient_tiling.SPACE
+    else:
+        seeds.insert(2, {**seeds[0], "skip": "biases"})
+    chained = {parts.stmt.name: parts.nest.points for parts in chain_gradients.members(program, pairs)}
     rest = sum(parts.nest.points for parts in products if parts.stmt.name not in chained)
     if rest > 10 * sum(chained.values()):
         seeds = [{**seeds[0], **seed} for seed in usual.seeds]
-    calls = {"products": rest > 0, "attention": start.attempt(Attention(second.stmt.name)) is not None}
+    calls = {"products": rest > 0, "attention": chain_gradients.called(start, second.stmt.name, target) is not None}
     seeds[1:1] = [{**seeds[0], knob: "library"} for knob, possible in calls.items() if possible]
     space: Space = {
         **(usual.space if rest else {knob: (fixed[knob],) for knob in usual.space}),
         **{knob: ("ours", "library")[: 1 + possible] for knob, possible in calls.items()},
-        **{**_CHAIN, "chain": (1,), "skip": ("bounds", "list", "biases")},
+        **{**_CHAIN, **backward, "chain": (1,), "skip": ("bounds", "list", "biases")},
         **({"approximate": (0, 1)} if "approximate" in fixed else {}),
     }
     why = "chain two products in one kernel, so that the scores between them are never stored"

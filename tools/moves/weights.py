@@ -1,0 +1,126 @@
+"""The move that lets a backward pass find a softmax's weights from the scores and one or two numbers of each row."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from hotloop.tools.ir.contraction import is_product
+from hotloop.tools.ir.elements import maker, reduced
+from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, all_of, op, walk, where
+from hotloop.tools.ir.passes import boundary, is_saved, start_of_backward
+from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.tree import check
+from hotloop.tools.moves.base import Move
+from hotloop.tools.moves.masks import Masks
+from hotloop.tools.moves.saving import read_in_backward
+
+_LOG2_E = math.log2(math.e)
+_LOW = -1e3  # beside a fill below this, a row's sum would lose bits to its maximum
+
+
+@dataclass(frozen=True)
+class LogSumExp(Move):
+    """p = exp(x - top) / total  ->  the backward reads p_again = exp2(x * log2(e) + shift), which a mask makes zero
+
+    The forward stores each row's shift. That is the `fused` form, which errs by an ulp of the row's greatest score. So
+    it is refused where a bias or a fill could make that large. Without it, the maximum is stored too, and is subtracted
+    first. `biases` is as in `Predicate`.
+    """
+
+    fused: bool = False
+    biases: bool = False
+
+    algebraic: ClassVar[bool] = True
+
+    def apply(self, program: Program) -> Program:
+        made, middle = maker(program, self.at), boundary(program)
+        if not (made and middle and is_saved(program, self.at)) or made[1].reducer or made[1].when:
+            raise Illegal(f"a forward pass must assign all of {self.at}, and its backward must read it")
+        nest = made[0].simplified()
+        stmt = nest.stmts[0]
+        maximum, total, zeroes, casts = _softmax(program, nest, stmt)
+        products = {name for name in maximum.reads if (each := maker(program, name)) and is_product(each[1])}
+        masks = Masks(program, nest.with_stmts([maximum]), products)
+        masked, top = masks.predicated(maximum, self.biases), maximum.store
+        scores, tests = masked.values[0], [test for test in masked.when if test not in maximum.when]
+        if self.fused and _may_be_huge(program, scores, products, nest.carried(maximum)):
+            raise Illegal(f"a bias or a fill may hide a whole row of {self.at}, so its maximum must be kept apart")
+
+        buffers, rows = dict(masks.buffers), list[Nest]()
+        source, own = program.find(top.name)
+
+        def of_row(stem: str, value: Callable[[Expr, Expr], Expr]) -> Load:
+            name, result = fresh(f"{self.at}_{stem}", program.buffers), value(own.store, Load(total.name, own.index))
+            result = where(op("eq", own.store, -math.inf), 0.0, result) if zeroes else result
+            buffers[name] = program.buffers[top.name]
+            rows.append(source.with_stmts([Stmt((name,), own.index, (result,), own.store.variables)]))
+            return Load(name, top.index)
+
+        if self.fused:
+            shift = of_row("shift", lambda most, count: most * -_LOG2_E - op("log2", count))
+            weight = op("exp2", _at_leaves(scores, _in_bits) + shift)
+        else:
+            gap = _at_leaves(scores, _rounded) + of_row("base", lambda most, _: -most)
+            if all(program.buffers[name].dtype != "f32" for each in products for name in program.find(each)[1].reads):
+                weight = op("exp2", gap * _LOG2_E + of_row("shift", lambda _, count: -op("log2", count)))
+            else:
+                weight = op("exp", gap) * of_row("share", lambda _, count: 1.0 / count)
+        for cast in casts:
+            weight = op(cast, weight)
+
+        name = fresh(f"{self.at}_again", program.buffers)
+        again = check(nest.with_stmts([replace(stmt, targets=(name,), values=(where(all_of(tests), weight, 0.0),))]))
+        first = program.readers([self.at], start_of_backward(program) + 1)[0]
+        program = program.swap(middle, *rows, middle, buffers={**buffers, name: program.buffers[self.at]})
+        return read_in_backward(program.swap(first, *masks.nests, again, first), self.at, name)
+
+    @classmethod
+    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
+        return (cls(program.label(nest), fused) for fused in (False, True))
+
+
+def _softmax(program: Program, nest: Nest, stmt: Stmt) -> tuple[Stmt, Load, bool, list[str]]:
+    """The maximum as a statement of this nest, the sum, whether a row of -inf gives zeros, and the weights' casts."""
+    value, guard, casts = stmt.values[0], None, list[str]()
+    while isinstance(value, Op) and value.name in NARROWING.values():
+        value, casts = value.args[0], [value.name, *casts]
+    match value:
+        case Op("where", (Op("eq", (tested, Const(low))), Const(0.0), share)) if low == -math.inf:
+            value, guard = share, tested
+    match value:
+        case Op("mul", (Op("exp", (Op("sub", (scores, Load() as top)),)) as weight, Op("div", (Const(1.0), total)))):
+            keys = stmt.loops - top.variables
+            if len(keys) == 1 and isinstance(total, Load) and total.index == top.index and guard in (None, top):
+                most = reduced(program, top, "max", min(keys), nest.extents)
+                count = reduced(program, total, "sum", min(keys), nest.extents)
+                whole = most and count and most.when == count.when and all(test.sizes for test in most.when)
+                if most and count and whole and (*most.values, *count.values) == (scores, weight):
+                    return replace(most, loops=stmt.loops), total, guard is not None, casts
+    raise Illegal(f"{stmt.name} must be a softmax, with its scores written as in its maximum and its sum")
+
+
+def _may_be_huge(program: Program, scores: Expr, products: set[str], keys: frozenset[str]) -> bool:
+    low = any(isinstance(node, Const) and -math.inf < node.value < _LOW for node in walk(scores))
+    loads = [load for load in scores.loads if load.name not in products and program.buffers[load.name].floating]
+    return low or any(load.variables & keys for load in loads)
+
+
+def _at_leaves(scores: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    if isinstance(scores, Op) and scores.name == "where":
+        return where(scores.args[0], *(_at_leaves(each, change) for each in scores.args[1:]))
+    return change(scores)
+
+
+def _in_bits(score: Expr) -> Expr:
+    match score:
+        case Const(value):
+            return Const(value * _LOG2_E)
+        case Op("mul" | "div" as name, (inner, Const(factor))) if factor:
+            return inner * (_LOG2_E * factor if name == "mul" else _LOG2_E / factor)
+    return score * _LOG2_E
+
+
+def _rounded(score: Expr) -> Expr:
+    """A product that was fused into the subtraction of its own rounded value would not give zero."""
+    return score + 0.0 if isinstance(score, Op) and score.name in ("mul", "div") else score
