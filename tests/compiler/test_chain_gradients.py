@@ -1,76 +1,167 @@
 """The backward of attention and its relatives, at lengths that no tile divides."""
 
-import math
-from functools import partial
+import copy
+from dataclasses import replace
+from functools import cache, partial
 
+import pytest
 import torch
-import torch.nn.functional as F
-from test_chains import DIM, LOWEST, QKV, SEQ, behind, scores, sdpa
+from chains import CHAINS, FAST, KNOBS, SEQ, TRAINED, behind, scores
+from programs import SMALL_GPU, Function, check_gradients, draw, with_backward
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from hotloop.evals.benchmarks.coverage import first_choice
+from hotloop.tasks import load_task
+from hotloop.tasks.dims import Dim
+from hotloop.tools import compiler
+from hotloop.tools.codegen.host import load, run_all
+from hotloop.tools.ir.call import ATTENTION_BACKWARD
+from hotloop.tools.ir.passes import saved
+from hotloop.tools.ir.text import parse
+from hotloop.tools.moves import TrainAttention
+from hotloop.tools.target import H100, detect
 
-def plain_sinks(q, k, v, sink):
-    both = torch.cat([scores(q, k).masked_fill(behind(q, k) < 0, -math.inf), sink.expand(*q.shape[:-1], 1)], -1)
-    return both.softmax(-1)[..., :-1] @ v
-
-
-def repeated(q, k, v, mask):
-    """As transformers writes it."""
-    k, v = (x[:, :, None].expand(2, 2, 2, 35, DIM).reshape(2, 4, 35, DIM) for x in (k, v))
-    weights = F.softmax(q @ k.transpose(2, 3) * 0.25 + mask.detach(), -1, dtype=torch.float32).to(q.dtype)
-    return (weights @ v).transpose(1, 2).contiguous()
-
-
-def chunked(qkv):
-    q, k, v = (x.unflatten(-1, (2, DIM)).transpose(1, 2) for x in qkv.chunk(3, -1))
-    return sdpa(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-
-
-def indexed(qkv):
-    qkv = qkv.view(2, 35, 3, 2, DIM).permute(2, 0, 3, 1, 4)
-    return sdpa(qkv[0], qkv[1], qkv[2]).transpose(1, 2).flatten(2)
-
-
-def by_hand(q, k, v):
-    masked = scores(q, k).masked_fill(behind(q, k) < 0, -math.inf)
-    weights = (masked - masked.amax(-1, keepdim=True).detach()).exp()
-    return weights @ v / weights.sum(-1, keepdim=True)
-
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.attention = nn.MultiheadAttention(2 * DIM, 2, batch_first=True)
-
-    def forward(self, x):
-        return self.attention(x, x, x, need_weights=False)[0]
-
-
-GROUPED = [(2, 4, 35, DIM), *[(2, 2, 35, DIM)] * 2]
-MORE = {
-    "learned sinks": (plain_sinks, [*QKV, (2, 1, 1)]),
-    "gated, with a shared bias": (
-        lambda q, k, v, gate, bias: (scores(q, k) + bias).softmax(-1) @ v * gate.sigmoid(),
-        [*[(17, 2, 37, DIM)] * 4, (1, 2, 37, 37)],
-    ),
-    "whole bias": (lambda q, k, v, bias: sdpa(q, k, v, bias), [*QKV, (1, 2, SEQ, SEQ)]),
-    "bias of the keys": (lambda q, k, v, bias: sdpa(q, k, v, bias), [*QKV, (1, 1, 1, SEQ)]),
-    "temperature": (lambda q, k, v, t: (scores(q, k) * t).softmax(-1) @ v, [*QKV, (2, 1, 1)]),
-    "decay": (lambda q, k, v: (scores(q, k) * (0.9 ** behind(q, k).clamp(min=0)).tril().to(q.dtype)) @ v, QKV),
-    "linear with a bias": (lambda q, k, v, b: (scores(q, k) + b) @ v, [*QKV, (SEQ, SEQ)]),
-    "repeated": (repeated, [*GROUPED, (torch.rand(2, 1, 35, 35) < 0.3) * LOWEST]),
-    "many keys in groups": (partial(sdpa, is_causal=True, enable_gqa=True), [(2, 4, 75, DIM), *[(2, 2, 75, DIM)] * 2]),
-    "one head of keys": (lambda q, k, v: scores(q, k).softmax(-1) @ v, [(2, 3, 35, DIM), *[(2, 1, 135, DIM)] * 2]),
-    "few keys": (sdpa, [(1, 1, 300, DIM), *[(1, 1, 20, DIM)] * 2]),
-    "chunked": (chunked, [(2, 35, 6 * DIM)]),
-    "indexed": (indexed, [(2, 35, 6 * DIM)]),
-    "by hand": (by_hand, QKV),
-    "own keys": (lambda x: sdpa(x, x, x), QKV[:1]),
-    "square": (sdpa, [(16, 16, 16)] * 3),
-    "queries only": (lambda q, k, v: sdpa(q, k.detach(), v.detach()), QKV),
-    "keys only": (lambda q, k, v: sdpa(q.detach(), k, v.detach()), QKV),
-    "values only": (lambda q, k, v: sdpa(q.detach(), k.detach(), v), QKV),
-    "two layers": (lambda q, k, v: sdpa(sdpa(q, k, v, is_causal=True), k, v), QKV),
-    "MultiheadAttention": (Layer(), [(2, 45, 2 * DIM)]),
-    "wide": (sdpa, [(1, 1, 35, 160)] * 3),
+TILES = KNOBS | FAST | {"dq_m": 32, "dq_n": 16, "dkv_m": 32, "dkv_n": 16, "fused_exp": 1}
+CASES = {
+    name: (function, shapes) for name, (function, shapes, _) in CHAINS.items() if name != "rows with no key"
+} | TRAINED
+# With the kernels that a step takes.
+QUICK = {
+    "capped window": 4,
+    "lowest fill in whole rows": 12,
+    "documents": 7,
+    "packed heads": 6,
+    "learned sinks": 4,
+    "gated, with a shared bias": 6,
+    "many keys in groups": 4,
+    "indexed": 4,
+    "values only": 2,
 }
+
+
+@cache
+def case(name, dtype=torch.bfloat16):
+    function, shapes = CASES[name]
+    inputs = [each.to(dtype) if each.is_floating_point() else each for each in draw(*shapes)]
+    module = copy.deepcopy(function).to(dtype) if isinstance(function, nn.Module) else Function(function)
+    return with_backward(module, inputs), module, inputs
+
+
+def largest(program, names):
+    return max((program.buffers[name].numel for name in {*names} - {*program.inputs, *program.outputs}), default=0)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_backward_stores_no_scores(name, interpreter):
+    trace, module, inputs = case(name)
+    built = compiler.build(trace, SMALL_GPU, TILES)
+    program = parse(built.ir)
+    assert built.features["kernels"] == QUICK[name]
+    assert largest(program, program.stored) <= inputs[0].numel()
+    assert "atomic_sums" not in built.features
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+    assert compiler.rebuild(trace, SMALL_GPU, built.recipe).source == built.source
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("band in one tile of rows", torch.float32), ("temperature", torch.float16)]
+)
+def test_other_dtypes_keep_their_accuracy(name, dtype, interpreter):
+    trace, module, inputs = case(name, dtype)
+    built = compiler.build(trace, SMALL_GPU, TILES | {"fused_exp": 0, "approximate": 0})
+    assert any(move.startswith("LogSumExp") for move in built.recipe.moves)
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+
+
+def test_a_long_sum_for_few_programs_is_split(interpreter):
+    trace, module, inputs = case("few keys")
+    built = compiler.build(trace, replace(H100, cores=4), TILES)
+    assert any(move.startswith("SplitReduction") for move in built.recipe.moves)
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+
+
+def test_one_step_serves_lengths_known_at_run_time(interpreter):
+    _, module, inputs = case("grouped heads")
+    length = Dim(name="seq", low=2, high=35, size=35, axes=tuple((place, 2) for place in range(3)))
+    built = compiler.build(with_backward(module, inputs, [length]), SMALL_GPU, TILES)
+    program = parse(built.ir)
+    assert largest(program, saved(program)) == 4 * 35
+    for size in (3, 17):
+        cut = [each[:, :, :size].contiguous() for each in inputs]
+        check_gradients(built, module, cut, partial(interpreter.run, built.source))
+
+
+def test_the_exact_exponent_takes_huge_scores(interpreter):
+    trace, _, inputs = case("plain")
+    built = compiler.build(trace, SMALL_GPU, TILES | {"fused_exp": 0})
+    large = [each * 2.0**20 for each in inputs[:2]]
+    *_, values = interpreter.run(built.source, [*large, inputs[2]], [torch.ones_like(inputs[2])])
+    assert values[..., 0].sum() == 2 * SEQ
+
+
+def test_every_first_try_at_a_large_step_leaves_the_scores_unstored():
+    module, inputs = load_task("workloads/attention/causal_gqa", device="cpu", size="cuda").sketch()
+    trace = with_backward(module, inputs)
+    (strategy,) = compiler.strategies(trace, H100, 0.0)
+    ours, called = (compiler.build(trace, H100, seed) for seed in strategy.seeds[:2])
+    program = parse(ours.ir)
+    assert largest(program, program.stored) == 32 * 4096
+    assert (called.features["kernels"], called.features["atomic_sums"]) == (0, 1)
+    with FakeTensorMode():  # cuDNN cannot run here, but its ops check their arguments
+        names = {}
+        exec(called.source, names)
+        given = [torch.empty(each.shape, dtype=each.dtype, device="cuda") for each in inputs]
+        outputs, kept = names["run_forward"](*given)
+        likes = names["forward_like"](*given)[1] + names["backward_like"](kept, outputs)
+        layouts = [
+            [(x.shape, x.stride()) for x in part] for part in (likes, kept + names["run_backward"](kept, outputs))
+        ]
+    assert layouts[0] == layouts[1]
+
+
+@pytest.mark.parametrize("name", ["grouped heads", "sparse", "chunked", "keys only"])
+def test_a_cpu_trains_attention_by_the_fused_calls(name, tmp_path):
+    trace, module, inputs = case(name, torch.float32)
+    built = first_choice(trace, detect("cpu"))
+    assert ATTENTION_BACKWARD in built.library_ops
+    assert "atomic_sums" not in built.features
+    check_gradients(built, module, inputs, partial(run_all, load(built.source, tmp_path)))
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        lambda q, k, v: Doubled.apply(scores(q, k)).softmax(-1) @ v,
+        lambda q, k, v: torch.where(behind(q, k) < 0, scores(q, k).detach(), scores(q, k)).softmax(-1) @ v,
+    ],
+)
+def test_a_backward_that_is_not_attentions_is_not_the_librarys(attention):
+    program = with_backward(Function(attention), draw(*[(2, 16, 8)] * 3)).lowered.program
+    assert not list(TrainAttention.sites(program))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["ours", "library"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "sinks"])
+def test_a_backward_on_a_gpu(name, attention, tmp_path):
+    trace, module, inputs = case(name)
+    built = compiler.build(
+        trace, detect("cuda"), TILES | {"chain_m": 64, "dq_m": 64, "dkv_m": 64, "attention": attention}
+    )
+    loaded = load(built.source, tmp_path)
+
+    def run(tensors, cotangents):
+        return [x.cpu() for x in run_all(loaded, [x.cuda() for x in tensors], [x.cuda() for x in cotangents])]
+
+    check_gradients(built, module, inputs, run)

@@ -48,6 +48,11 @@ def stepped(weight, mean, other, gradient):
     return weight + 1
 
 
+def attended(q, packed):
+    k, v = packed.chunk(2, -1)
+    return (q @ k.mT / 2).softmax(-1) @ v
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -75,6 +80,7 @@ TRAINED["loss"] = (lambda x, w, y: F.cross_entropy(x @ w, y), (5, 3), (3, 7), to
 TRAINED["called"] = (lambda x, w: x @ w, (2, 3, 4), (4, 5))
 TRAINED["split"] = (split_norm, *[(3, 8)] * 3)
 TRAINED["soft_loss"] = (lambda x, p: (x.log_softmax(1) * p.detach()).sum(), (3, 7), (3, 7))
+TRAINED["attended"] = (attended, (1, 2, 4, 3), (1, 1, 5, 6))
 PROGRAMS |= TRAINED
 # Chance would seldom get far enough for some moves. A walk starts with a part of its program's opening, or all of it.
 OPENINGS = {
@@ -83,7 +89,9 @@ OPENINGS = {
     "Chain('mm_dot2_top', 'mm_dot'); Predicate('mm_dot'); Split('mm_dot', 'm', 2); Split('mm_dot', 'n', 2); "
     "Interchange('mm_dot', ('n.o', 'm.i')); Map('mm_dot', 'm.o', 'grid'); Map('mm_dot', 'm.i', 'lane'); "
     "Map('mm_dot', 'n.i', 'lane'); Map('mm_dot', 'n2', 'lane'); Reverse('mm_dot', 'm.o'); ListTiles('mm_dot', 'n.o')",
-    "rounded": "Narrow('mm_dot'); Fuse('softmax_max'); Round('mm_dot')",
+    "attended": "Reassociate('softmax_backward_data_sum', 'bmm_dot2'); ReadCopy('y'); LogSumExp('softmax', True); "
+    "MergeSums('sum_sum'); Inline('view'); Unscale('bmm_dot6'); JoinParts('cat', 'cat:1')",
+    "rounded": "CastOperand('mm_dot', 'x'); Narrow('mm_dot'); Fuse('softmax_max'); Round('mm_dot')",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -140,7 +148,9 @@ def walk(name, seed):
         first = ["SplitBias", "Layout", "Layout", *first]
     if name == "decode":
         first = chance.choices(["Inline", "Inline", "Absorb", "Splice", "InPlace", "Fuse"], k=8)
-    if name in OPENINGS:
+    if name == "attended" and seed == 1:
+        first = ["TrainAttention", *first]
+    elif name in OPENINGS:
         opening = [*map(parse_move, OPENINGS[name].split("; "))]
         script, first = script.then(*opening[: chance.randint(1, len(opening)) if seed % 2 else None]), []
     for kind in [
@@ -289,6 +299,14 @@ REFUSALS = [
     ("matmul", "Map('y', 'i', 'lane'); Map('y', 'j', 'lane'); Tma('y', ('y',))", "aligned boxes"),
     ("matmul", "Map('y', 'i', 'grid'); GridStride('y', 4)", "fewer than that"),
     ("halves", "Map('y', 'j', 'lane'); SplitEpilogue('y', 'j')", "only products"),
+    ("attended", "Reassociate('sum_sum', 'bmm_dot2')", "does not weigh"),
+    ("attended", "ReadCopy('grad_x')", "a forward pass must make"),
+    ("trained", "LogSumExp('mm_dot')", "must assign all"),
+    ("attended", "MergeSums('bmm_dot6')", "another whole sum"),
+    ("attended", "Unscale('bmm_dot6')", "constant factor"),
+    ("attended", "JoinParts('cat', 'grad_x')", "parts of one tensor"),
+    ("attended", "TrainAttention('bmm_dot2', 'cuda')", "16-bit heads"),
+    ("matmul", "CastOperand('mm_dot', 'x')", "16-bit operand"),
     ("softmax", "Round('y')", "stored in 16 bits"),
     ("softmax", "Alias('y')", "not a copy"),
     ("trained", "Precompute('grad_x')", "one number"),

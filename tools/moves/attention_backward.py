@@ -50,7 +50,11 @@ class TrainAttention(Move):
         matched = gradients(program, nest, found)
         forward = Writer(program, nest.stmts[0].name, layout)
         tensors = dict(zip((*_OPERANDS, "bias"), (layout.query, layout.key, layout.value, layout.bias), strict=True))
-        arguments = (*(x and forward.operand(stem, x) for stem, x in tensors.items()), layout.causal, found.scale)
+        arguments = (
+            *(forward.operand(stem, x) if x else None for stem, x in tensors.items()),
+            layout.causal,
+            found.scale,
+        )
         order, whole = _order(program, layout, layout.query), forward.declare("heads", Buffer.dense(ANY, ()))
         logs = forward.declare("logs", Buffer.dense("f32", (*layout.query.shape[:3], 1)))
         forward.steps.append(Call((whole, logs), ATTENTION, arguments))

@@ -138,8 +138,7 @@ class Unscale(Move):
         name = fresh(f"{stmt.name}_unscaled", program.buffers)
         plain = replace(stmt, targets=(name,), values=(parts[0][0] * parts[1][0],))
         scaled = Stmt(stmt.targets, stmt.index, (plain.store * scale,), stmt.loops - nest.carried(stmt))
-        old = program.buffers[stmt.name]
-        buffers = {name: Buffer.dense("bf16" if old.dtype == "bf16" else "f32", old.actual_shape)}
+        buffers = {name: Buffer.dense("f32", program.buffers[stmt.name].actual_shape)}
         return program.swap(nest, nest.with_stmts([plain]), nest.with_stmts([scaled]), buffers=buffers)
 
 

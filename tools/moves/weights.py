@@ -84,7 +84,8 @@ def _softmax(program: Program, nest: Nest, stmt: Stmt) -> tuple[Stmt, Load, bool
     """The maximum as a statement of this nest, the sum, whether a row of -inf gives zeros, and the weights' casts."""
     value, guard, casts = stmt.values[0], None, list[str]()
     while isinstance(value, Op) and value.name in NARROWING.values():
-        value, casts = value.args[0], [value.name, *casts]
+        casts.insert(0, value.name)
+        value = value.args[0]
     match value:
         case Op("where", (Op("eq", (tested, Const(low))), Const(0.0), share)) if low == -math.inf:
             value, guard = share, tested

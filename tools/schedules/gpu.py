@@ -311,6 +311,7 @@ def _second_passes(program: Program, nest: Nest) -> list[str]:
     """The tensors that a nest reads back whole from a contraction's epilogue, which has also reduced them."""
     nests = (step for step in program.writers(nest.reads) if isinstance(step, Nest) and step is not nest)
     sources = [other for other in nests if len(other.writes & nest.reads) > 1]
+    sources = [other for other in sources if not (program.cotangents and chain_tiling.shape(other))]
     found = [stmt for other in sources if product_of(other) for stmt in other.stmts if stmt.name in nest.reads]
     return [stmt.name for stmt in found if not stmt.reducer]
 
