@@ -154,7 +154,8 @@ def _gathered(b: Builder, shares: Value, windows: Sequence[_Window], chosen: Val
             read &= op("eq", chosen.at(at), flatten(index[first:], shape[first:]))
         return where(read, shares.padded(at, 0.0, first), 0.0)
 
-    return b.result(b.reduce("sum", shape, [each.overlap for each in windows], term).at)
+    total = b.reduce("sum", shape, [each.overlap for each in windows], term)
+    return b.store(b.result(total.at)) if total.buffer else b.result(total.at)  # so that it is kept in its own dtype
 
 
 def _max_pool_with_indices(rank: int, b: Builder, x: Value, window: Sizes, stride: Sizes, *rest: Any) -> Any:

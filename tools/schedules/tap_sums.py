@@ -9,7 +9,7 @@ import math
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.passes import saved, start_of_backward
+from hotloop.tools.ir.passes import is_saved, start_of_backward
 from hotloop.tools.ir.program import Nest, Program, fresh
 from hotloop.tools.moves import Inline, Layout, Narrow, Rematerialize, Split, WriteOut
 from hotloop.tools.moves.base import is_whole
@@ -18,7 +18,7 @@ from hotloop.tools.schedules.layouts import keep_channels_last
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.streaming import Streaming
 from hotloop.tools.schedules.tensor_core import product_of
-from hotloop.tools.schedules.windows import FEW_TAPS, TapSum, slides, tap_sum
+from hotloop.tools.schedules.windows import FEW_TAPS, TapSum, has_window, tap_sum
 from hotloop.tools.target import Target
 
 _LONGEST = 16  # taps along one axis that are written out
@@ -33,17 +33,26 @@ def saving_less(script: Script, knobs: Knobs) -> Script:
     program = script.program
     for nest in program.nests if program.cotangents else ():
         stmt = nest.stmts[0]
-        if not is_product(stmt) or product_of(nest) or not any(slides(nest, axis) for axis in nest.parallel):
+        if not is_product(stmt) or product_of(nest) or not has_window(nest):
             continue
         taps, again = nest.ordered(nest.carried(stmt)), fresh(f"{stmt.name}_again", program.buffers)
-        readers = program.readers([stmt.name])
-        mapped = all(isinstance(step, Nest) and is_whole(program, step) for step in readers)
-        once = len(program.readers([stmt.name], start_of_backward(program))) == 1 and stmt.name in saved(program)
-        if mapped and once and nest.volume(taps) <= FEW_TAPS and knobs.get("save") != "all":
+        if nest.volume(taps) <= FEW_TAPS and knobs.get("save") != "all" and _is_only_mapped(program, stmt.name):
             script = script.attempt(Rematerialize(stmt.name), WriteOut(again, taps), Inline(again)) or script
         elif knobs.get("narrow", 1):
             script = script.attempt(Narrow(stmt.name)) or script
     return script
+
+
+def _is_only_mapped(program: Program, tensor: str) -> bool:
+    """Whether only elementwise nests read it. The backward's one must not follow a reduction, whose epilogue it would
+    become, with no registers to spare."""
+    if not all(isinstance(step, Nest) and is_whole(program, step) for step in program.readers([tensor])):
+        return False
+    start = start_of_backward(program)
+    later = program.readers([tensor], start)
+    if len(later) != 1 or not is_saved(program, tensor):
+        return False
+    return not any(isinstance(step, Nest) and step.stmts[0].reducer for step in program.writers(later[0].reads, start))
 
 
 def laid_out_as_images(script: Script) -> Script:

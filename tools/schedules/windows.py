@@ -60,7 +60,9 @@ def jam_windows(script: Script, target: Target, most: int) -> Script:
     lanes, sharing always pays."""
     for at in script.labels:
         nest = script.nest(at)
-        if product_of(nest) or tap_sum(script.program, nest) or not any(slides(nest, axis) for axis in nest.parallel):
+        gathers = in_backward(script.program, nest) and has_window(nest)  # as a strided convolution's gradient does
+        sliding = gathers or any(slides(nest, axis) for axis in nest.parallel)
+        if product_of(nest) or not sliding or tap_sum(script.program, nest):
             continue
         if is_product(nest.stmts[0]):
             script = _weights_along_lanes(script, at)
