@@ -11,6 +11,7 @@ from hotloop.evals.differential.compare import Function
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.call import CONVOLUTION_BACKWARD, Call
+from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.text import parse
 from hotloop.tools.target import H100, detect
@@ -68,6 +69,13 @@ def test_a_short_convolution_is_computed_again_in_the_one_pass_that_sums_its_tap
     assert set(saved(program)) <= set(program.inputs)
     assert len(program.readers(["x"])) == 2
     assert len(program.readers(program.cotangents)) == 1
+
+
+def test_a_walk_over_many_pixels_that_loads_ahead_gives_the_same_sums():
+    module, inputs = Causal(8, 8, 4, padding=3, groups=8), draw((2, 300, 8))
+    built = compiler.build(with_backward(module, inputs), SMALL_GPU, {"tile": 256, "tap_stages": 3})
+    assert "@pipeline(3)" in built.ir
+    check_gradients(built, module, inputs, partial(interpret, parse(built.ir)))
 
 
 @pytest.mark.parametrize("target", [CPU, SMALL_GPU], ids=["cpu", "gpu"])

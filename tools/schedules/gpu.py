@@ -160,7 +160,7 @@ class _Scheduler:
             script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), self.chaining)
             position = script.program.position(script.nest(at))
         elif taps := tap_sum(script.program, nest):
-            script = tap_sums.tiled(script, at, taps, self.target, self.streaming)
+            script = tap_sums.tiled(script, at, taps, self.target, self.streaming, int(self.knobs.get("tap_stages", 1)))
         else:
             script = tile(script, at, self.plan(script.program, nest))
         own: Knobs = {"tma": self.chaining.chain_tma, "resident": 0, "parts": 1} if chained else {}

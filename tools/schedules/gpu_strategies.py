@@ -16,6 +16,7 @@ from hotloop.tools.schedules import (
     one_pass,
     persistent,
     streaming,
+    tap_sums,
     training,
     updates,
 )
@@ -147,7 +148,8 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     if not products:
         forward = [step for step in program.steps[: start_of_backward(program)] if isinstance(step, Nest)]
-        found = [_walking(program, _approximating(program, _streaming(program, forward)))]
+        plain = _walking(program, _approximating(program, _streaming(program, forward)))
+        found = [tap_sums.with_knob(program, plain)]
         found += [_LIBRARY] * any(map(_is_matrix_vector, forward))
         if not one_pass.applies(program):
             return found

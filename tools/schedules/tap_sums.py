@@ -5,17 +5,18 @@ are written out, so that they share their loads with each other, with the bias's
 """
 
 import math
+from dataclasses import replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.passes import is_saved, start_of_backward
 from hotloop.tools.ir.program import Nest, Program, fresh
-from hotloop.tools.moves import Inline, Layout, Narrow, Rematerialize, Split, WriteOut
+from hotloop.tools.moves import Inline, Layout, Map, Narrow, Rematerialize, Split, WriteOut
 from hotloop.tools.moves.base import is_whole
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, tile
 from hotloop.tools.schedules.layouts import keep_channels_last
-from hotloop.tools.schedules.script import Knobs, Script
+from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.streaming import Streaming
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.schedules.windows import FEW_TAPS, TapSum, has_window, tap_sum
@@ -66,16 +67,29 @@ def laid_out_as_images(script: Script) -> Script:
     return script if script is start else keep_channels_last(script)
 
 
-def tiled(script: Script, at: str, found: TapSum, target: Target, knobs: Streaming) -> Script:
+def with_knob(program: Program, strategy: Strategy) -> Strategy:
+    """The later half of the seeds load ahead. That hides latency, but overlapping loads then skip the L1 cache."""
+    if not any(tap_sum(program, nest) for nest in program.nests):
+        return strategy
+    half = len(strategy.seeds) // 2
+    seeds = tuple({**seed, "tap_stages": 1 if place < half else 3} for place, seed in enumerate(strategy.seeds))
+    return replace(strategy, space={**strategy.space, "tap_stages": (1, 2, 3)}, seeds=seeds)
+
+
+def tiled(script: Script, at: str, found: TapSum, target: Target, knobs: Streaming, stages: int) -> Script:
     position, place = script.program.position(found.nest), found.nest.stmts.index(found.stmt)
     layout = _Layout(script.program, found, knobs)
     script = script.then(*(Split(at, axis, factor) for axis, factor in layout.splits.items()))
     script = tile(script, at, layout.tiling(script.nest(at), target))
     nest = script.program.steps[position]
     assert isinstance(nest, Nest)
+    labels = {stmt: script.program.label(nest, stmt) for stmt in nest.stmts}
+    walked = [loop.name for loop in nest.loops if loop.kind == "serial"]
+    if stages > 1 and walked and layout.lane and not layout.rows:  # rows that are written out are loads enough
+        script = script.then(Map(labels[nest.stmts[0]], walked[-1], "pipeline", stages))
     for stmt in (stmt for stmt in nest.stmts if stmt.reduces):
         if loops := nest.ordered(stmt.loops.intersection((*layout.rows, *layout.written))):
-            script = script.then(WriteOut(script.program.label(nest, stmt), loops))
+            script = script.then(WriteOut(labels[stmt], loops))
     total = nest.stmts[place]
     if total.name != found.stmt.name and layout.lane:  # each program stores runs of channels
         own = {*found.taps, *found.channels}
