@@ -1,10 +1,12 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hotloop.tools.judge.accuracy import rule
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
 from hotloop.tools.judge.buffers.shared import Arena, Slot
 
@@ -87,3 +89,12 @@ def test_a_region_keeps_layouts_and_names_what_changed():
 
     assert region.changed(before) == ([1], [2])
     region.close()
+
+
+@pytest.mark.parametrize(("error", "right"), [(0.003, True), (0.005, False)])
+def test_a_whole_gradient_may_err_as_much_as_an_output_and_no_more(error, right):
+    truth = torch.randn(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    noise, found = rule.errors(truth.bfloat16(), truth), rule.errors(truth * (1 + error), truth)
+    for gradient in (False, True):
+        expected = replace(rule.Expected.of("it", truth, torch.bfloat16), gradient=gradient)
+        assert rule.passes(found, expected.allowed(noise, "match")) == right

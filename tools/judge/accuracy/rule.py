@@ -120,7 +120,7 @@ class Expected:
         tiny = max(torch.finfo(torch.float32).tiny, limits.tiny * limits.eps / 2)
         factor = NOISE_FACTOR_16_BIT_RMS if limits.bits <= 16 else NOISE_FACTOR
         if self.gradient:
-            return self._allowed_gradient(noise, max(floor, limits.eps), tiny, factor)
+            return self._allowed_gradient(noise, floor, tiny, factor)
         allowed = Errors(self.size.rms * floor + tiny, self.size.worst * floor + tiny)
         if self.cast:
             allowed = allowed.widened(Errors(allowed.rms, self.size.worst * limits.eps / 2 * NOISE_FACTOR))
@@ -145,7 +145,7 @@ class Expected:
             max(factor, NOISE_FACTOR),
         )
         slices = allowed.widened(Errors(noise_or_typical.rms * wide, noise_or_typical.worst * wide))
-        if typical > NOISE_FACTOR * floor:  # terms cancel, and it matters just where each is rounded
+        if typical > 2 * NOISE_FACTOR * floor:  # terms cancel, and it matters just where each is rounded
             return slices
         return replace(slices, whole=max(allowed.total_rms, factor * whole))
 
