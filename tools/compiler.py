@@ -140,20 +140,24 @@ def trace(
     dims: Sequence[Dim] = (),
     gradients: Sequence[int | str] = (),
     autocast: tuple[str, torch.dtype] | None = None,
+    wide_scores: bool = False,
 ) -> Trace:
     """Meta tensors will do, unless the code depends on values or on its device. Raises Untraceable.
 
     Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end. With `gradients`, which
     are named as a task's, the program has a backward pass. `autocast` is the arguments of torch.autocast.
+    `wide_scores` keeps those of attention with dropout in float32. A CPU needs that, since it stores them.
     """
-    exported = export(module, inputs, LOWERED_OPS, dims, gradients, autocast)
+    exported = export(module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores)
     return Trace(exported, lower(exported))
 
 
 def trace_task(task: Task, sketch: tuple[nn.Module, Sequence[Any]] | None = None) -> Trace:
     """From shapes alone if it can be, and otherwise from the task's real tensors on its device."""
     autocast = (task.device, getattr(torch, task.autocast)) if task.autocast else None
-    traced = partial(trace, dims=task.dims, gradients=task.gradients, autocast=autocast)
+    traced = partial(
+        trace, dims=task.dims, gradients=task.gradients, autocast=autocast, wide_scores=task.device == "cpu"
+    )
     try:
         return traced(*(sketch or task.sketch()))
     except NeedsTensors:

@@ -3,12 +3,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import DROPOUT_SEED, SMALL_GPU, check_gradients, draw, with_backward
+from programs import DROPOUT_SEED, SMALL_GPU, built_for, check_gradients, draw, with_backward
 from torch import nn
 
 from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.evals.differential.compare import Function
-from hotloop.tasks import masks
+from hotloop.tasks import from_live, masks
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
@@ -65,3 +65,14 @@ def test_an_index_may_need_over_32_bits(interpreter, tmp_path):
 def test_dropout_that_no_kernel_computes_is_refused():
     with pytest.raises(compiler.Untraceable, match=r"no dropout for torch\.float64"):
         with_backward(Function(lambda x: F.dropout(x)), [torch.ones(4, dtype=torch.float64)])
+
+
+def test_a_cpu_does_not_round_attentions_scores_to_16_bits(tmp_path):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.2)
+
+    inputs = [(x + 4).bfloat16() for x in draw(*[(1, 2, 24, 64)] * 3)]
+    built = built_for(from_live(attend, inputs, tmp_path, backward=True))
+    (got,) = load(built.source, tmp_path).run(*inputs, torch.tensor(DROPOUT_SEED))
+    truth = masks.with_masks(attend, DROPOUT_SEED)(*(x.double() for x in inputs))
+    assert (got - truth).norm() < 5e-3 * truth.norm()

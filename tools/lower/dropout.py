@@ -16,9 +16,9 @@ DROPOUT = "hotloop.dropout.default"
 
 
 class Traced(masks.Dropouts):
-    def __init__(self, seed: Tensor) -> None:
+    def __init__(self, seed: Tensor, wide_scores: bool) -> None:
         super().__init__()
-        self._seed = seed
+        self._seed, self._wide_scores = seed, wide_scores
 
     def drop(self, x: Tensor, site: int, rate: float, channels: bool) -> Tensor:
         return _Dropout.apply(x, self._seed, site, rate, channels)
@@ -26,7 +26,8 @@ class Traced(masks.Dropouts):
     def attend(self, operands: attention.Operands, site: int, rate: float, **options: Any) -> Tensor:
         query, key, value, bias = operands
         drop = partial(self.drop, site=site, rate=rate, channels=False)
-        return attention.laid_out_as(query, attention.written_out(query, key, value, bias, drop, **options), hint)
+        output = attention.written_out(query, key, value, bias, drop, wide=self._wide_scores, **options)
+        return attention.laid_out_as(query, output, hint)
 
 
 class _Dropout(torch.autograd.Function):

@@ -93,6 +93,7 @@ def export(
     dims: Sequence[Dim] = (),
     gradients: Sequence[int | str] = (),
     autocast: tuple[str, torch.dtype] | None = None,
+    wide_scores: bool = False,
 ) -> Exported:
     """Decomposes all ops but those named in `keep`. `gradients` are keys of arguments, and `autocast` has a device."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
@@ -112,7 +113,7 @@ def export(
             OneByOne(),
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
-            dropout.Traced(given.pop(SEED)) if gradients else nullcontext(),
+            dropout.Traced(given.pop(SEED), wide_scores) if gradients else nullcontext(),
         ):
             result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
         for argument, tensor in given.items():
