@@ -76,3 +76,16 @@ def test_a_cpu_does_not_round_attentions_scores_to_16_bits(tmp_path):
     (got,) = load(built.source, tmp_path).run(*inputs, torch.tensor(DROPOUT_SEED))
     truth = masks.with_masks(attend, DROPOUT_SEED)(*(x.double() for x in inputs))
     assert (got - truth).norm() < 5e-3 * truth.norm()
+
+
+def test_attention_computes_its_mask_again_and_never_calls_a_library_that_lacks_it(interpreter):
+    module = Function(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True))
+    inputs = [x.bfloat16() for x in draw(*[(1, 2, 130, 16)] * 3)]
+    trace = with_backward(module, inputs)
+    for target in (CPU, SMALL_GPU):
+        found = compiler.strategies(trace, target, 0.004)
+        assert "library" not in {seed.get("attention") for each in found for seed in each.seeds}
+    built = compiler.build(trace, SMALL_GPU, found[0].seeds[0])
+    program = parse(built.ir)
+    assert max(program.buffers[name].numel for name in program.stored) < 130 * 130
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
