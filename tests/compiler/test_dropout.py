@@ -3,8 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import DROPOUT_SEED, SMALL_GPU, built_for, check_gradients, draw, with_backward
-from torch import nn
+from programs import DROPOUT_SEED, SMALL_GPU, check_gradients, draw, with_backward
 
 from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.evals.differential.compare import Function
@@ -41,9 +40,8 @@ def test_the_seed_is_all_that_dropout_saves():
     assert saved(trace.lowered.program) == ("seed",)
 
 
-def test_a_layer_trains_at_any_length(interpreter, tmp_path):
-    torch.manual_seed(0)
-    module = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.25, batch_first=True)
+def test_an_index_follows_the_sizes_of_the_call(interpreter, tmp_path):
+    module = Function(lambda x: F.dropout(F.scaled_dot_product_attention(x, x, x, dropout_p=0.25)))
     trace = with_backward(module, draw((2, 20, 16)), [Dim(name="seq", low=2, high=20, size=20, axes=((0, 1),))])
     in_c, in_triton = first_choice(trace, CPU), first_choice(trace, SMALL_GPU)
     check_gradients(in_c, module, draw((2, 13, 16)), partial(run_all, load(in_c.source, tmp_path)))
@@ -72,7 +70,8 @@ def test_a_cpu_does_not_round_attentions_scores_to_16_bits(tmp_path):
         return F.scaled_dot_product_attention(q, k, v, dropout_p=0.2)
 
     inputs = [(x + 4).bfloat16() for x in draw(*[(1, 2, 24, 64)] * 3)]
-    built = built_for(from_live(attend, inputs, tmp_path, backward=True))
+    trace = compiler.trace_task(from_live(attend, inputs, tmp_path, backward=True))
+    built = compiler.build(trace, CPU, {"library": 1})
     (got,) = load(built.source, tmp_path).run(*inputs, torch.tensor(DROPOUT_SEED))
     truth = masks.with_masks(attend, DROPOUT_SEED)(*(x.double() for x in inputs))
     assert (got - truth).norm() < 5e-3 * truth.norm()
