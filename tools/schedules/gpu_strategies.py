@@ -212,7 +212,8 @@ def _walking(program: Program, strategy: Strategy) -> Strategy:
     if not any(in_backward(program, nest) and streaming.sums_columns(program, nest) for nest in program.nests):
         return strategy
     ways = (dict(zip(_WALKS, way, strict=True)) for way in cycle(_WALK_SEEDS))
-    return _with_seeds(strategy, [{**seed, **next(ways)} for seed in strategy.seeds], _WALKS)
+    seeds = (*strategy.seeds[:-1], strategy.seeds[0])  # the last is for gathers
+    return _with_seeds(strategy, [{**seed, **next(ways)} for seed in seeds], _WALKS)
 
 
 def _approximating(program: Program, strategy: Strategy) -> Strategy:
