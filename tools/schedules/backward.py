@@ -3,11 +3,12 @@
 Autograd emits a norm's gradients in its own order, and rebuilds a split tensor's gradient from its parts.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Advance, Cut, Inline, Join, Redirect, Reuse
+from hotloop.tools.moves.base import is_whole
 from hotloop.tools.schedules.bands import accesses
 from hotloop.tools.schedules.columns import walkable
 from hotloop.tools.schedules.fusing import MAX_STATEMENTS, Accept, join
@@ -20,7 +21,20 @@ _MOST_PARTS = 4
 _NEAREST = 6  # nests that one is offered to
 
 
+def without_repeats(script: Script) -> Script:
+    """Equal tensors of one pass are made once, such as the rows that each of three projections asks for."""
+    first: dict[Hashable, str] = {}
+    for at in script.labels if script.program.cotangents else ():
+        program, (nest, stmt) = script.program, script.program.find(at)
+        if is_whole(program, nest):
+            key = nest.loops, stmt.index, stmt.values, program.buffers[stmt.name], in_backward(program, nest)
+            if (earlier := first.setdefault(key, at)) != at:
+                script = script.attempt(Reuse(at, earlier), Inline(at)) or script
+    return script
+
+
 def prepare(script: Script, advance: bool) -> Script:
+    script = without_repeats(script)
     for at in _backward_labels(script):
         for move in Reuse.proposals(script.program, script.nest(at)):
             if _is_cheaper(script.program, move.tensor):
@@ -98,22 +112,27 @@ def join_norms(script: Script, accept: Accept) -> Script:
         table = walkable(after.program, after.nest(at))
         return bool(table and table.held) and accept(before, after, at)
 
-    return share_passes(script, both_ways)
+    for at in _backward_labels(script):
+        script = _joined(script, at, _neighbours, both_ways)
+    return script
 
 
 def share_passes(script: Script, accept: Accept) -> Script:
     """Offers each nest to the nearest earlier ones that read or write one of its large tensors."""
-
-    def partners(program: Program, nest: Nest) -> Iterator[Nest]:
-        uses, stop = accesses(program, nest), program.position(nest)
-        large = [use.load.name for use in uses if not use.writes and use.nbytes * 4 >= uses[0].nbytes]
-        steps = {program.position(step): step for step in program.readers(large, stop=stop)}
-        steps |= {program.position(step): step for step in program.writers(large, stop=stop)}
-        return (step for _, step in sorted(steps.items(), reverse=True) if isinstance(step, Nest))
-
     for at in script.labels if script.program.cotangents else ():
-        script = _joined(script, at, partners, accept)
+        script = _joined(script, at, _neighbours, accept)
     return script
+
+
+def _neighbours(program: Program, nest: Nest) -> Iterator[Nest]:
+    uses, span = accesses(program, nest), (_start_of_pass(program, nest), program.position(nest))
+    large = [use.load.name for use in uses if not use.writes and use.nbytes * 4 >= uses[0].nbytes]
+    steps = sorted((*program.readers(large, *span), *program.writers(large, *span)), key=program.position)
+    return (step for step in reversed(steps) if isinstance(step, Nest))
+
+
+def _start_of_pass(program: Program, nest: Nest) -> int:
+    return start_of_backward(program) if in_backward(program, nest) else 0
 
 
 def share_launches(script: Script, accept: Accept) -> Script:

@@ -44,6 +44,10 @@ class Tiling:
     def programs(self, nest: Nest) -> int:
         return math.prod(band.count(nest) for band in self.bands if band.outer == "grid")
 
+    def steps(self, nest: Nest) -> int:
+        """Those of one program, if its loops follow one another."""
+        return sum(band.count(nest) if band.outer == "serial" else band.steps - 1 for band in self.bands)
+
 
 def tile(script: Script, at: str, tiling: Tiling) -> Script:
     tiler = _Tiler(script, script.program.position(script.nest(at)))

@@ -24,6 +24,7 @@ _SHARES = 16 << 20  # bytes, which are still in the L2 cache when they are added
 _LEAST_ROWS = 16  # for each share, so that storing it costs little
 _LARGE = 1 << 20  # points, which the few programs that could each keep whole sums would take long over
 _TILE = 4096  # elements of a small nest's
+_IMAGE = 512  # rows that are worth programs of their own
 _STAGES = 8
 _SECTOR = 8  # float32 values
 
@@ -82,7 +83,7 @@ def walkable(program: Program, nest: Nest) -> Table | None:
 
 def plan(program: Program, nest: Nest, target: Target, knobs: Walking, usual: Streaming) -> Tiling:
     uses = accesses(program, nest)
-    if found := _ending(nest, uses, target) or _tiny(nest, uses) or _by_channels(nest, uses, usual):
+    if found := _ending(nest, uses, target) or _tiny(nest, uses):
         return found
     if not (table := _table(nest, uses)):
         return streaming.plan(program, nest, target, usual)
@@ -120,17 +121,19 @@ def _tiny(nest: Nest, uses: Sequence[Access]) -> Tiling | None:
     sums = all(stmt.reducer in (None, "sum") and not stmt.along for stmt in nest.stmts)
     if not (sums and len(summed) > 1 and size <= 2 * _TILE and nest.volume(nest.parallel) <= _FEW_ROWS):
         return None
-    if nest.points > _LARGE or uses[0].buffer.numel < nest.points:
+    scattered = uses[0].densest in nest.parallel  # each value is then a sector of its own
+    if nest.points > _LARGE // (_SECTOR if scattered else 1) or uses[0].buffer.numel < nest.points:
         return None
     bands = (Band(nest.parallel), *(Band(group, "serial", nest.volume(group)) for group in summed))
     return Tiling(tuple(band for band in bands if band.axes), min(max(size // 256, 1), 8))
 
 
-def _by_channels(nest: Nest, uses: Sequence[Access], usual: Streaming) -> Tiling | None:
+def by_channels(program: Program, nest: Nest, usual: Streaming) -> Tiling | None:
     """A map with several values for each channel takes a tall tile, and so loads and combines those once."""
-    largest, dense = uses[0], uses[0].densest
-    if not dense or nest.points < _LARGE or any(stmt.reducer or stmt.loops != {*nest.extents} for stmt in nest.stmts):
+    if nest.points < _LARGE or any(stmt.reducer or stmt.when or stmt.loops != {*nest.extents} for stmt in nest.stmts):
         return None
+    uses = accesses(program, nest)
+    largest, dense = uses[0], uses[0].densest
     *others, last = sorted(nest.extents, key=lambda axis: -(largest.stride(axis) or math.inf))
     small = [use for use in uses if use.nbytes * 64 < largest.nbytes and dense in use.load.variables]
     rows = tuple(axis for axis in others if not any(axis in use.load.variables for use in small))
@@ -173,16 +176,20 @@ def _walk(nest: Nest, table: Table, tiles: Sequence[Access], target: Target, kno
 def _rows(nest: Nest, table: Table, loads: Sequence[Access], height: int) -> tuple[Band, Band, list[Band]]:
     """Those that only the grid takes, those that a program walks, and any that are only lanes.
 
-    Rows that share an operand, as the heads of a token share its angles, make one tile and load that once. An axis
-    whose size varies is walked by itself, so that the size ends the loop.
+    A program stays within one image if that has operands of its own. Shorter runs of rows that share an operand, as
+    the heads of a token share its angles, make one tile. An axis whose size varies is walked by itself, so that the
+    size ends the loop.
     """
     rows, last, tall = table.rows, table.rows[-1], []
     varying = tuple(axis for axis in rows if axis in variables(table.sums[0].when))[-1:]
-    shared = any(not use.stride(last) and any(map(use.stride, rows)) for use in loads)
+    shared = [axis for axis in rows if any(use.stride(axis) and not use.stride(last) for use in loads)]
+    if shared and nest.volume(within := rows[rows.index(shared[-1]) + 1 :]) >= _IMAGE:
+        rows, shared = within, []
     if last not in varying and (shared or varying):
         rows, tall = rows[:-1], [Band((last,), lanes=_width(nest.extents[last], height, least=1))]
     walked = Band(varying or rows, lanes=height // math.prod(band.lanes for band in tall))
-    return Band((*table.outer, *(axis for axis in rows if axis not in walked.axes))), walked, tall
+    taken = {axis for band in (walked, *tall) for axis in band.axes}
+    return Band((*table.outer, *(axis for axis in table.rows if axis not in taken))), walked, tall
 
 
 def _width(columns: int, most: int, least: int = 32) -> int:

@@ -58,6 +58,8 @@ from hotloop.tools.schedules.tensor_core import TILE_KNOBS, Gemm, product_of, sh
 from hotloop.tools.schedules.windows import has_window, jam_windows, tap_sum
 from hotloop.tools.target import Target
 
+_LAUNCH = 4  # steps of a small nest's loop that take as long
+
 
 def schedule(script: Script, target: Target, knobs: Knobs) -> Script:
     """A product's own knob is `shared`, `library`, or the values of TILE_KNOBS, as in 128x256x64x3x8x0x1."""
@@ -91,6 +93,7 @@ class _Scheduler:
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
+        script = backward.without_repeats(script)
         if self.knobs.get("attention") == "library":
             for _, second in chains.pairs(script.program):
                 script = chain_gradients.called(script, second.stmt.name, self.target) or script
@@ -131,7 +134,7 @@ class _Scheduler:
         # Small nests wait, since those that end sums may share a launch with one that is not there yet.
         script = self.tile_each(script, lambda program, nest: not backward.is_small(program, nest))
         for wanted in (self.leaves_shares, lambda program, nest: backward.is_untiled(nest)):
-            script = self.tile_each(backward.share_launches(script, self.accept_sibling), wanted)
+            script = self.tile_each(backward.share_launches(script, self.accept_launch), wanted)
         return script
 
     def leaves_shares(self, program: Program, nest: Nest) -> bool:
@@ -234,6 +237,8 @@ class _Scheduler:
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         if in_backward(program, nest) and runs.has_runs(nest):
             return runs.plan(program, nest, self.target)
+        if program.cotangents and (tiling := columns.by_channels(program, nest, self.streaming)):
+            return tiling
         if in_backward(program, nest):
             return columns.plan(program, nest, self.target, settings(columns.Walking, self.knobs), self.streaming)
         return streaming.plan(program, nest, self.target, self.streaming)
@@ -263,6 +268,15 @@ class _Scheduler:
 
     def accept_sibling(self, before: Script, after: Script, at: str) -> bool:
         return not product_of(after.nest(at)) and self.accept(before, after, at)
+
+    def accept_launch(self, before: Script, after: Script, at: str) -> bool:
+        """Small nests wait for one load after another, so a tile that suits only one of them costs the other."""
+        if not self.accept_sibling(before, after, at):
+            return False
+        nest = after.nest(at)
+        parts = (each for each in before.program.writers(nest.writes) if isinstance(each, Nest))
+        apart = sum(self.plan(before.program, part).steps(part) + _LAUNCH for part in parts)
+        return self.plan(after.program, nest).steps(nest) + _LAUNCH <= apart
 
     def runs_well(self, after: Script, at: str) -> bool:
         """Whether a nest can be tiled well, and with `try_fusions` also written as Triton, which is slow to learn."""
