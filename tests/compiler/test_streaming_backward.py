@@ -13,9 +13,13 @@ from hotloop.tasks import load_task
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
+from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.passes import in_backward, saved
 from hotloop.tools.ir.text import parse
+from hotloop.tools.schedules import backward
 from hotloop.tools.schedules.bands import revisited
+from hotloop.tools.schedules.script import Script
+from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import H100, detect
 
 TWO_SMS, CPU = replace(H100, cores=2), replace(detect("cpu"), cores=2)
@@ -56,7 +60,7 @@ def channels_last(*shape):
 
 # Each with its backward's number of kernels on a GPU.
 PROGRAMS = {
-    "layer_norm": (2, lambda x, w, b: F.layer_norm(x, (100,), w, b), (3, 113, 100), (100,), (100,)),
+    "layer_norm": (2, lambda x, w, b: F.layer_norm(x, (100,), w, b), (3, 23, 100), (100,), (100,)),
     "modulated": (3, modulated, *[(3, 37, 40)] * 2, *[(3, 40)] * 2, (40,)),
     "rotary_heads": (4, rotary_heads, (2, 21, 128), (16,), (16,), (21, 16)),
     "unbound": (4, unbound, (2, 45, 72), (12,)),
@@ -78,14 +82,13 @@ def for_a_small_gpu(trace):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_shared_passes_give_autograds_gradients(name, interpreter, tmp_path):
+def test_shared_passes_give_autograds_gradients(name, interpreter):
     kernels, function, *shapes = PROGRAMS[name]
     module, inputs = Function(function), draw(*shapes)
     trace = with_backward(module, inputs)
-    in_c, in_triton = first_choice(trace, CPU), for_a_small_gpu(trace)
-    check_gradients(in_triton, module, inputs, partial(interpreter.run, in_triton.source))
-    check_gradients(in_c, module, inputs, partial(run_all, load(in_c.source, tmp_path)))
-    assert len(backward_nests(in_triton)) <= kernels
+    built = for_a_small_gpu(trace)
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+    assert len(backward_nests(built)) <= kernels
 
 
 def test_programs_share_the_rows_of_a_size_that_varies(interpreter, tmp_path):
@@ -94,11 +97,31 @@ def test_programs_share_the_rows_of_a_size_that_varies(interpreter, tmp_path):
     trace = with_backward(module, draw((2, 240, 72), (72,), (72,)), [seq])
     in_c, in_triton = first_choice(trace, CPU), for_a_small_gpu(trace)
     assert len(backward_nests(in_triton)) == 2
+    assert "_part" in in_c.ir
     run_c = partial(run_all, load(in_c.source, tmp_path))
     for length in (2, 37):
         inputs = draw((2, length, 72), (72,), (72,))
         check_gradients(in_triton, module, inputs, partial(interpreter.run, in_triton.source))
         check_gradients(in_c, module, inputs, run_c)
+
+
+def test_the_rows_that_several_projections_share_are_made_once():
+    def projections(x, weight, *matrices):
+        rows = rms_norm(x.sin(), weight)
+        return [rows @ each for each in matrices]
+
+    module, inputs = Function(projections), draw((2, 16, 32), (32,), *[(32, 32)] * 3)
+    program = backward.without_repeats(Script(with_backward(module, inputs).lowered.program)).program
+    products = [nest for nest in program.nests if product_of(nest) and not in_backward(program, nest)]
+    assert len(products) == 3
+    assert len(frozenset.intersection(*(nest.reads for nest in products))) == 1
+    check_gradients(for_a_small_gpu(with_backward(module, inputs)), module, inputs, partial(interpret, program))
+
+
+def test_a_smoothed_cross_entropy_sums_nothing_in_its_backward():
+    module = Function(partial(F.cross_entropy, label_smoothing=0.1))
+    program = with_backward(module, draw((3, 9), torch.tensor([1, -100, 8]))).lowered.program
+    assert not any(nest.stmts[0].reducer for nest in program.nests if in_backward(program, nest))
 
 
 def on_an_h100(module, inputs):

@@ -275,7 +275,7 @@ class _Scheduler:
             return False
         nest = after.nest(at)
         parts = (each for each in before.program.writers(nest.writes) if isinstance(each, Nest))
-        apart = sum(self.plan(before.program, part).steps(part) + _LAUNCH for part in parts)
+        apart = sum(self.plan(before.program, x).steps(x) + _LAUNCH for x in parts if backward.is_untiled(x))
         return self.plan(after.program, nest).steps(nest) + _LAUNCH <= apart
 
     def runs_well(self, after: Script, at: str) -> bool:
