@@ -23,7 +23,7 @@ class Reuse(Move):
     tensor: str
 
     def apply(self, program: Program) -> Program:
-        (reader, _), (source, stmt) = program.find(self.at), program.find(self.tensor)
+        (reader, _), (source, _) = program.find(self.at), program.find(self.tensor)
         require_untiled(reader, "reuse")
         require_untiled(source, "reuse")
         start, stop = program.position(source), program.position(reader)

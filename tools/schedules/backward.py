@@ -109,8 +109,13 @@ def join_norms(script: Script, accept: Accept) -> Script:
     """Sums along rows and down columns meet before a product's epilogue can take some of them."""
 
     def both_ways(before: Script, after: Script, at: str) -> bool:
-        table = walkable(after.program, after.nest(at))
-        return bool(table and table.held) and accept(before, after, at)
+        program, nest = after.program, after.nest(at)
+        if not (table := walkable(program, nest)) or not table.held:
+            return False
+        # A norm across channels that come first has its own sums down the columns, and does better to keep those.
+        readers = program.readers(stmt.name for stmt in table.sums)
+        needed = any(isinstance(step, Nest) and step.points >= nest.points for step in readers)
+        return not needed and accept(before, after, at)
 
     for at in _backward_labels(script):
         script = _joined(script, at, _neighbours, both_ways)

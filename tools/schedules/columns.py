@@ -92,7 +92,8 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Walking, usual: St
     if alike and _rows_are_apart(nest, table):
         return _walk(nest, table, tiles, target, knobs)
     tiling = streaming.plan(program, nest, target, usual)
-    return replace(tiling, efficient=False) if alike and (nest.points > _LARGE or not table.across) else tiling
+    long = nest.points > _LARGE and nest.volume(table.rows) >= _IMAGE
+    return replace(tiling, efficient=False) if alike and (long or not table.across) else tiling
 
 
 def _ending(nest: Nest, uses: Sequence[Access], target: Target) -> Tiling | None:
