@@ -16,7 +16,7 @@ from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.passes import in_backward, saved
 from hotloop.tools.ir.text import parse
-from hotloop.tools.schedules import backward
+from hotloop.tools.schedules import backward, columns
 from hotloop.tools.schedules.bands import revisited
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
@@ -139,6 +139,16 @@ def test_a_workloads_backward_reads_each_tensor_once(name, kernels, kept):
     assert sum(program.buffers[each].nbytes > 1 << 24 for each in saved(program)) == kept
     serial = [(nest, loop.name) for nest in program.nests for loop in nest.loops if loop.kind == "serial"]
     assert not any(revisited(nest, (loop,)) for nest, loop in serial)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_map_loads_each_channels_statistics_once_for_a_tile(layout, interpreter, monkeypatch):
+    monkeypatch.setattr(columns, "_LARGE", 1 << 10)
+    module = Function(lambda x, *each: torch.sin(x * each[0].detach() + each[1].detach()) * each[2].detach())
+    inputs = draw(draw((2, 40, 6, 7))[0].contiguous(memory_format=layout), *[(40, 1, 1)] * 3)
+    built = for_a_small_gpu(with_backward(module, inputs))
+    assert [sum(loop.kind == "lane" for loop in nest.loops) for nest in parse(built.ir).nests] == [2, 2]
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
 
 
 @pytest.mark.parametrize(("width", "kernels"), [(96, 2), (5120, 2), (16384, 3)])

@@ -1,4 +1,4 @@
-"""GPU tilings for a backward pass's sums down columns, which give the gradients of weights and biases.
+"""GPU tilings of rows by columns for a training step, whose sums down columns give weights and biases their gradients.
 
 A few programs for each multiprocessor walk the rows. They do all that the nest does along a row, and keep their share
 of each column's sum in registers. A small nest then adds up the shares.
@@ -129,22 +129,28 @@ def _tiny(nest: Nest, uses: Sequence[Access]) -> Tiling | None:
     return Tiling(tuple(band for band in bands if band.axes), min(max(size // 256, 1), 8))
 
 
-def by_channels(program: Program, nest: Nest, usual: Streaming) -> Tiling | None:
-    """A map with several values for each channel takes a tall tile, and so loads and combines those once."""
+def broadcasting(program: Program, nest: Nest, usual: Streaming) -> Tiling | None:
+    """A map with several values for each column, or for each row, takes a tile of rows by columns, and so loads and
+    combines those once. A flat tile would do that for each element."""
     if nest.points < _LARGE or any(stmt.reducer or stmt.when or stmt.loops != {*nest.extents} for stmt in nest.stmts):
         return None
     uses = accesses(program, nest)
-    largest, dense = uses[0], uses[0].densest
-    *others, last = sorted(nest.extents, key=lambda axis: -(largest.stride(axis) or math.inf))
-    small = [use for use in uses if use.nbytes * 64 < largest.nbytes and dense in use.load.variables]
-    rows = tuple(axis for axis in others if not any(axis in use.load.variables for use in small))
-    alike = all(use.densest == last for use in uses if use.nbytes * 8 >= largest.nbytes)
-    width = _width(nest.extents[last], 128)
-    if len(small) < 3 or not alike or nest.volume(rows) < 64 or width < 32:
+    axes = tuple(sorted(nest.extents, key=lambda axis: -(uses[0].stride(axis) or math.inf)))
+    small = [use.load.variables for use in uses if use.nbytes * 64 < uses[0].nbytes and use.load.variables]
+    if len(small) < 3 or any(use.densest != axes[-1] for use in uses if use.nbytes * 8 >= uses[0].nbytes):
         return None
-    outer = tuple(axis for axis in others if axis not in rows)
-    bands = (Band(outer), Band(rows, lanes=max(usual.tile // width, 1)), Band((last,), lanes=width))
-    return Tiling(tuple(band for band in bands if band.axes), min(max(usual.tile // (32 * usual.per_thread), 1), 8))
+    if by_column := [each for each in small if axes[-1] in each]:
+        rows = tuple(axis for axis in axes[:-1] if not any(axis in each for each in by_column))
+        columns, width = axes[-1:], _width(nest.extents[axes[-1]], 128)
+        if len(by_column) < 3 or nest.volume(rows) < 64:
+            return None
+    else:
+        cut = 1 + max(axes.index(axis) for each in small for axis in each)
+        rows, columns, width = axes[:cut], axes[cut:], _width(nest.volume(axes[cut:]), usual.tile)
+    outer = tuple(axis for axis in axes if axis not in (*rows, *columns))
+    bands = (Band(outer), Band(rows, lanes=max(usual.tile // width, 1)), Band(columns, lanes=width))
+    warps = min(max(usual.tile // (32 * usual.per_thread), 1), 8)
+    return Tiling(tuple(band for band in bands if band.axes), warps) if width >= 32 else None
 
 
 def _walk(nest: Nest, table: Table, tiles: Sequence[Access], target: Target, knobs: Walking) -> Tiling:

@@ -237,7 +237,7 @@ class _Scheduler:
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         if in_backward(program, nest) and runs.has_runs(nest):
             return runs.plan(program, nest, self.target)
-        if program.cotangents and (tiling := columns.by_channels(program, nest, self.streaming)):
+        if program.cotangents and (tiling := columns.broadcasting(program, nest, self.streaming)):
             return tiling
         if in_backward(program, nest):
             return columns.plan(program, nest, self.target, settings(columns.Walking, self.knobs), self.streaming)
