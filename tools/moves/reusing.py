@@ -1,8 +1,8 @@
-"""Moves that let a nest take over work that is done earlier, as a backward pass does from its forward."""
+"""Moves that let a backward pass take over work from its forward."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import permutations
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, rewrite, substitute
@@ -23,7 +23,7 @@ class Reuse(Move):
     tensor: str
 
     def apply(self, program: Program) -> Program:
-        (reader, _), (source, _) = program.find(self.at), program.find(self.tensor)
+        (reader, _), (source, stmt) = program.find(self.at), program.find(self.tensor)
         require_untiled(reader, "reuse")
         require_untiled(source, "reuse")
         start, stop = program.position(source), program.position(reader)
@@ -49,30 +49,9 @@ class Reuse(Move):
             return None if inside(load.index, program.buffers[self.tensor].shape, reader.extents) else load
 
         stmts = tuple(each.map(lambda expr: rewrite(expr, read)) for each in reader.stmts)
-        stmts = tuple(each.map(partial(self._read, program, reader, each)) for each in reader.stmts)
         if stmts == reader.stmts:
             raise Illegal(f"{self.at} does not compute {self.tensor} again")
         return program.swap(reader, check(replace(reader, stmts=stmts))).pruned(reader.reads)
-
-    def _read(self, program: Program, reader: Nest, user: Stmt, expr: Expr) -> Expr:
-        """A load with every axis in its index tells which element an expression is. Failing that, its user's does."""
-        source, stmt = program.find(self.tensor)
-        (value,), axes = stmt.values, {*map(Var, source.extents)}
-        anchor = next((place for place, load in enumerate(value.loads) if axes <= {*load.index}), None)
-
-        def element(node: Expr) -> Expr | None:
-            if not node.loads or len(node.loads) != len(value.loads):
-                return None
-            ends = (stmt, user) if anchor is None else (value.loads[anchor], node.loads[anchor])
-            pairs = zip(ends[0].index, ends[1].index, strict=False)
-            point = {own.name: at for own, at in pairs if isinstance(own, Var)}
-            if len(point) < len(axes) or not all(map(is_index, point.values())):
-                return None
-            load = Load(self.tensor, tuple(substitute(position, point) for position in stmt.index))
-            within = not inside(load.index, program.buffers[self.tensor].shape, reader.extents)
-            return load if within and simplify(substitute(value, point), reader.extents) == node else None
-
-        return rewrite(expr, element)
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> "Iterator[Reuse]":
