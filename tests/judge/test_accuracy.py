@@ -6,7 +6,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotloop.tools.judge.accuracy import rule
 from hotloop.tools.judge.accuracy.rule import Errors, Expected, errors, passes
 from hotloop.tools.judge.buffers.shared import Arena, Slot
 
@@ -94,7 +93,7 @@ def test_a_region_keeps_layouts_and_names_what_changed():
 @pytest.mark.parametrize(("error", "right"), [(0.003, True), (0.005, False)])
 def test_a_whole_gradient_may_err_as_much_as_an_output_and_no_more(error, right):
     truth = torch.randn(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    noise, found = rule.errors(truth.bfloat16(), truth), rule.errors(truth * (1 + error), truth)
+    noise, found = errors(truth.bfloat16(), truth), errors(truth * (1 + error), truth)
     for gradient in (False, True):
-        expected = replace(rule.Expected.of("it", truth, torch.bfloat16), gradient=gradient)
-        assert rule.passes(found, expected.allowed(noise, "match")) == right
+        expected = replace(Expected.of("it", truth, torch.bfloat16), gradient=gradient)
+        assert passes(found, expected.allowed(noise, "match")) == right
