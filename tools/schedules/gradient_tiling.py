@@ -25,10 +25,10 @@ SPACE: Space = {
     "fused_exp": (0, 1),
 }
 # In the order of SPACE, by the bytes of a key and its value. They start from the tiles of FlexAttention's backward and
-# of Triton's tutorial, and from halves of those, of which a multiprocessor holds two.
+# of Triton's tutorial. Four warps come first: with eight, ptxas often runs the products one at a time.
 _TILES = {
-    256: [(64, 64, 3, 4, 64, 64, 3, 4, 1), (128, 64, 3, 4, 128, 32, 3, 4, 1), (128, 64, 3, 8, 64, 32, 4, 4, 1)],
-    512: [(128, 64, 3, 8, 128, 64, 3, 8, 1), (64, 64, 2, 4, 64, 32, 3, 4, 1), (64, 64, 2, 4, 64, 64, 2, 4, 1)],
+    256: [(64, 64, 3, 4, 64, 64, 3, 4, 1), (64, 64, 4, 4, 64, 32, 4, 4, 1), (128, 32, 3, 4, 128, 32, 3, 4, 1)],
+    512: [(64, 64, 3, 4, 64, 64, 2, 4, 1), (64, 64, 3, 4, 64, 32, 3, 4, 1), (128, 64, 3, 8, 128, 64, 3, 8, 1)],
     4096: [(128, 32, 3, 8, 64, 32, 2, 4, 1), (64, 32, 2, 4, 64, 16, 2, 4, 1), (64, 64, 2, 4, 128, 16, 2, 8, 1)],
 }
 # A step's product of float32 operands is scaled before it is added, so it needs registers of its own.
@@ -40,10 +40,9 @@ def seeds(forward: Sequence[Knobs], width: int, narrow: bool) -> list[Knobs]:
     judge refuses the other."""
     tiles = next(tiles for most, tiles in _TILES.items() if width <= most) if narrow else _FLOAT32
     first, *others = (dict(zip(SPACE, tile, strict=True)) for tile in tiles)
-    varied = ({**seed, **tile} for seed, tile in zip(forward[1:], others, strict=False))
     exact = {**forward[0], **first, "fused_exp": 0}
-    found = [exact, *varied, {**exact, "skip": "biases"}, {**forward[-1], **others[0], "fused_exp": 0}]
-    return [*found[:3], {**forward[0], **first}, *found[3:]] if narrow else [*found]
+    found = [exact, {**forward[1], **first}, *({**forward[0], **tile} for tile in others), {**exact, "skip": "biases"}]
+    return [*found, *[{**forward[0], **first}] * narrow, {**forward[-1], **others[0], "fused_exp": 0}]
 
 
 def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chaining) -> Tiling:
@@ -87,6 +86,8 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chai
     across = sum(power_of_two(nest.volume(set(found.values) & parts.stmt.loops)) for parts in found.seconds)
     warps = max(min(warps, height // 16), 8 if height * across > 1 << 14 else 4)
     room = (target.shared_bytes - 4096 - kept) // max(streamed, 1)
+    if warps == 4 and (beside := (target.shared_bytes // 2 - kept) // max(streamed, 1)) > 1:
+        room = beside  # a second program computes its exponents while this one waits for a product
     return Tiling(bands, warps, max(min(stages, room), 1), first_lanes=found.rows[-1:], efficient=not (splits and ends))
 
 
