@@ -43,6 +43,8 @@ class Reuse(Move):
             return at_point(node, {own.name: at for own, at in pairs if isinstance(own, Var)})
 
         def at_point(node: Expr, point: dict[str, Expr]) -> Expr | None:
+            if not source.extents.keys() <= point.keys():
+                return None
             if simplify(substitute(value, point), reader.extents) != node or not all(map(is_index, point.values())):
                 return None
             load = Load(self.tensor, tuple(substitute(position, point) for position in stmt.index))
