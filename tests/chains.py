@@ -144,6 +144,13 @@ def indexed(qkv):
     return sdpa(qkv[0], qkv[1], qkv[2]).transpose(1, 2).flatten(2)
 
 
+def projected(x, w):
+    """The values' projection is the operand of attention, and its gradient is summed over grouped heads."""
+    q, v = x.view(2, 35, 4, DIM).transpose(1, 2), (x @ w.T).view(2, 35, 2, DIM).transpose(1, 2)
+    k, v = (each.repeat_interleave(2, 1) for each in (q[:, :2], v))
+    return (scores(q, k).softmax(-1, dtype=torch.float32).to(q.dtype) @ v).transpose(1, 2).flatten(2)
+
+
 def by_hand(q, k, v):
     masked = scores(q, k).masked_fill(behind(q, k) < 0, -math.inf)
     weights = (masked - masked.amax(-1, keepdim=True).detach()).exp()
@@ -178,6 +185,7 @@ TRAINED = {
     "few keys": (sdpa, [(1, 1, 300, DIM), *[(1, 1, 20, DIM)] * 2]),
     "chunked": (chunked, [(2, 35, 6 * DIM)]),
     "indexed": (indexed, [(2, 35, 6 * DIM)]),
+    "projected": (projected, [(2, 35, 4 * DIM), (2 * DIM, 4 * DIM)]),
     "by hand": (by_hand, QKV),
     "own keys": (lambda x: sdpa(x, x, x), QKV[:1]),
     "square": (sdpa, [(16, 16, 16)] * 3),

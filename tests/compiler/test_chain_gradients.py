@@ -17,6 +17,7 @@ from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.call import ATTENTION_BACKWARD
+from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import TrainAttention
@@ -72,6 +73,16 @@ def test_other_dtypes_keep_their_accuracy(name, dtype, interpreter):
     built = compiler.build(trace, SMALL_GPU, TILES | {"fused_exp": 0, "approximate": 0})
     assert any(move.startswith("LogSumExp") for move in built.recipe.moves)
     check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+
+
+def test_a_sum_over_grouped_heads_between_products_stays_in_16_bits():
+    trace, module, inputs = case("projected")
+    (strategy,) = compiler.strategies(trace, SMALL_GPU, 0.0)
+    assert strategy.space["attention"] == ("ours", "library")
+    for attention in strategy.space["attention"]:
+        built = compiler.build(trace, SMALL_GPU, {**strategy.seeds[0], "attention": attention})
+        assert not any(move.startswith("Pack") for move in built.recipe.moves)
+        check_gradients(built, module, inputs, partial(interpret, parse(built.ir)))
 
 
 def test_a_long_sum_for_few_programs_is_split(interpreter):

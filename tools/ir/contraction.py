@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.expr import Const, Expr, Index, Op, Var, op, rewrite
+from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, Var, op, rewrite
 from hotloop.tools.ir.index import bounds, is_index, simplify
 from hotloop.tools.ir.program import INTERLEAVED, Illegal, Loop, Nest, Program, Stmt, fresh
 
@@ -80,6 +80,10 @@ def dtype_of(program: Program, operand: Expr) -> str:
 def is_product(stmt: Stmt) -> bool:
     term = stmt.values[0]
     return stmt.reduces and stmt.reducer == "sum" and isinstance(term, Op) and term.name == "mul"
+
+
+def is_plain_sum(stmt: Stmt) -> bool:
+    return stmt.reduces and stmt.reducer == "sum" and isinstance(stmt.values[0], Load)
 
 
 def contraction(nest: Nest, stmt: Stmt) -> Contraction:

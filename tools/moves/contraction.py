@@ -4,7 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from hotloop.tools.ir.contraction import FORMATS, Contraction, contraction, dotted, dtype_of, is_pair, is_product
+from hotloop.tools.ir.contraction import (
+    FORMATS,
+    Contraction,
+    contraction,
+    dotted,
+    dtype_of,
+    is_pair,
+    is_plain_sum,
+    is_product,
+)
 from hotloop.tools.ir.expr import Expr, Load, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check, check_grid
@@ -54,14 +63,16 @@ class Tensorize(Move):
 
 @dataclass(frozen=True)
 class Narrow(Move):
-    """The product of two 16-bit tensors is stored in their dtype, as eager stores it, and not in float32."""
+    """The product of two 16-bit tensors is stored in their dtype, as eager stores it, and not in float32. So is
+    a plain sum of one."""
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)
-        dtypes = {dtype_of(program, operand) for operand in stmt.values[0].children}
+        sums = is_plain_sum(stmt)
+        dtypes = {dtype_of(program, operand) for operand in (stmt.values if sums else stmt.values[0].children)}
         buffer, readers = program.buffers[stmt.name], program.readers([stmt.name])
         ours = stmt.name not in program.outputs and all(isinstance(step, Nest) for step in readers)
-        if not (is_product(stmt) and ours and buffer.dtype == "f32" and dtypes in ({"f16"}, {"bf16"})):
+        if not ((sums or is_product(stmt)) and ours and buffer.dtype == "f32" and dtypes in ({"f16"}, {"bf16"})):
             raise Illegal(f"{self.at} must be a float32 product of 16-bit tensors, which only nests read")
         return program.swap(nest, nest, buffers={stmt.name: replace(buffer, dtype=dtypes.pop())})
 

@@ -95,11 +95,12 @@ class _Scheduler:
     def run(self, script: Script) -> Script:
         script = backward.without_repeats(script)
         if self.knobs.get("attention") == "library":
+            script = narrowed(script) if script.program.cotangents and self.knobs.get("narrow") else script
             for _, second in chains.pairs(script.program):
                 script = chain_gradients.called(script, second.stmt.name, self.target) or script
         script = self.call_libraries(script)
         if self.knobs.get("narrow"):
-            script = self.adapted(_narrowed(script))
+            script = self.adapted(narrowed(script))
         if self.knobs.get("chain"):
             script = chain_gradients.chained(script, chains.pairs(script.program), self.chaining, self.target)
         script = tap_sums.saving_less(script, self.knobs)
@@ -293,9 +294,9 @@ class _Scheduler:
         return tiling.efficient
 
 
-def _narrowed(script: Script) -> Script:
+def narrowed(script: Script) -> Script:
     for at in script.labels:
-        if product_of(script.nest(at)):
+        if product_of(script.nest(at)) or training.sums_heads(script.program, script.nest(at)):
             script = script.attempt(Narrow(at)) or script
     return script
 

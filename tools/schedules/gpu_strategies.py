@@ -158,6 +158,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     largest = max(products, key=lambda parts: parts.nest.volume(parts.stmt.loops))
     windowed = len(largest.depth) > 1
     made = {parts.stmt.name for parts in products}  # such a total is float32 until it is narrowed
+    made |= {nest.stmts[0].name for nest in program.nests if training.sums_heads(program, nest)}
     given = (each for parts in products for each in parts.operands if made.isdisjoint(x.name for x in each.loads))
     narrow = all(dtype_of(program, operand) != "f32" for operand in given)
     rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
@@ -255,6 +256,7 @@ def _chain(program: Program, products: Sequence[Contraction], usual: Strategy, t
     first, second = max(pairs, key=lambda pair: pair[0].nest.points)
     fixed: Knobs = {**usual.seeds[0], "chain": 1, "skip": "list", "products": "ours", "attention": "ours"}
     start, largest = Script(program), [pair for pair in pairs if pair[1].stmt is second.stmt]
+    start = gpu.narrowed(start) if program.cotangents and fixed.get("narrow") else start
     if (joined := chain_gradients.chained(start, largest, Chaining(), target)) is start:
         return None
     depth = first.nest.volume(first.depth)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hotloop.tools.ir.contraction import is_plain_sum
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program
@@ -24,6 +25,14 @@ def bare_products(program: Program) -> list[str]:
 
 def _copies(nest: Nest, place: int) -> bool:
     return isinstance(nest.stmts[place].values[0], Load) and not nest.stmts[place].reducer
+
+
+def sums_heads(program: Program, nest: Nest) -> bool:
+    """Whether it only sums a backward's product for another, as over heads that share their values."""
+    if not (in_backward(program, nest) and is_plain_sum(nest.stmts[0])):
+        return False
+    both = (program.writers(nest.reads), program.readers(nest.writes))
+    return all(any(isinstance(step, Nest) and product_of(step) for step in steps) for steps in both)
 
 
 def without_copies(script: Script) -> Script:
