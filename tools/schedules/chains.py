@@ -184,9 +184,11 @@ def _with_aligned_biases(script: Script, at: str) -> Script:
     assert found
     scores = nest.volume((*found.batch, *found.rows, *found.keys))
     for use in {use.load.name: use for use in accesses(program, nest)}.values():
-        spans = use.load.index[-1:] == tuple(map(Var, found.keys)) and use.stride(found.rows[-1])
+        transposed = in_backward(program, nest) and use.load.index[-1:] == (Var(found.rows[-1]),)
+        along, across = (found.rows[-1:], found.keys[-1]) if transposed else (found.keys, found.rows[-1])
+        spans = use.load.index[-1:] == tuple(map(Var, along)) and use.stride(across)
         shared = 8 * use.buffer.numel <= scores and nest.volume(found.keys) > WIDEST // 2
-        if spans and shared and not use.writes and use.stride(found.rows[-1]) * use.buffer.itemsize % 16:
+        if spans and shared and not use.writes and use.stride(across) * use.buffer.itemsize % 16:
             copy, order = Copy(at, use.load.name), tuple(range(len(use.buffer.shape)))
             script = script.attempt(copy, Layout(copy.name(script.program), order, 16)) or script
     return script
