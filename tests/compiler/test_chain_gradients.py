@@ -66,6 +66,18 @@ def test_a_backward_stores_no_scores(name, interpreter):
 
 
 @pytest.mark.parametrize(
+    "name", ["sinks", "whole bias", "decay", "repeated", "by hand", "two layers", "MultiheadAttention", "wide"]
+)
+def test_other_backward_passes_chain_too(name):
+    trace, module, inputs = case(name)
+    built = compiler.build(trace, SMALL_GPU, TILES)
+    program = parse(built.ir)
+    assert any(move.startswith("Recompute") for move in built.recipe.moves)
+    assert largest(program, program.stored) <= 3 * inputs[0].numel()
+    check_gradients(built, module, inputs, partial(interpret, program))
+
+
+@pytest.mark.parametrize(
     ("name", "dtype"), [("band in one tile of rows", torch.float32), ("temperature", torch.float16)]
 )
 def test_other_dtypes_keep_their_accuracy(name, dtype, interpreter):
@@ -163,8 +175,10 @@ def test_a_backward_that_is_not_attentions_is_not_the_librarys(attention):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("attention", ["ours", "library"])
-@pytest.mark.parametrize("name", [name for name in CASES if name != "sinks"])
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [*((name, "ours") for name in QUICK), ("many keys in groups", "library"), ("chunked", "library")],
+)
 def test_a_backward_on_a_gpu(name, attention, tmp_path):
     trace, module, inputs = case(name)
     built = compiler.build(

@@ -151,6 +151,8 @@ def linear(expr: Expr, extents: Extents) -> Linear:
     if isinstance(expr, Var):
         return Linear({expr: 1} if extents[expr.name] > 1 else {})
     assert isinstance(expr, Op)
+    if is_digit(expr):  # one reshape after another mentions the same digits again and again
+        return _digit(expr, tuple((name, extents[name]) for name in expr.variables))
     left = linear(expr.args[0], extents)
     if expr.name == "neg":
         return left * -1
@@ -160,9 +162,14 @@ def linear(expr: Expr, extents: Extents) -> Linear:
             return _rejoin(left + right, extents)
         case "sub":
             return _rejoin(left + right * -1, extents)
-        case "mul":
-            return right * left.constant if right.terms else left * right.constant
-    quotient, remainder = _divide(left, right.constant, extents)
+    return right * left.constant if right.terms else left * right.constant
+
+
+@lru_cache(maxsize=1 << 14)
+def _digit(expr: Op, own: tuple[tuple[str, int], ...]) -> Linear:
+    extents = dict(own)
+    number, divisor = (linear(each, extents) for each in expr.args)
+    quotient, remainder = _divide(number, divisor.constant, extents)
     return quotient if expr.name == "floordiv" else remainder
 
 

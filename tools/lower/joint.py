@@ -113,6 +113,7 @@ def record(
         raise TaskError(f"{cause}, so no backward pass can be traced; use torch.where") from error
     if sizes.guards:
         raise RuntimeError(f"Constraints violated: {sizes.guards[0].expr}")
+    _drop_shifts(graph)
     return Joint(graph, tuple(taking), gradients, frozenset(unrelated))
 
 
@@ -125,6 +126,29 @@ def _sources(output: Tensor) -> set[int]:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return {id(output), *(id(node.variable) for node in seen if hasattr(node, "variable"))}
+
+
+def _drop_shifts(module: GraphModule) -> None:
+    """softmax(x - x.max().values) sends the sum of each row's gradient, which is zero, to its greatest element."""
+
+    def source(node: Any, op: Any, place: int = 0) -> Any:
+        while getattr(node, "target", None) is aten._to_copy.default:
+            node = node.args[0]
+        return node.args[place] if getattr(node, "target", None) is op else None
+
+    aten = torch.ops.aten
+    for scatter in module.graph.find_nodes(op="call_function", target=aten.scatter.src):
+        blank, axis, _, total = scatter.args
+        gradient = source(source(total, aten.sum.dim_IntList), aten.neg.default)
+        along, rank = source(gradient, aten._softmax_backward_data.default, 2), scatter.meta["val"].dim()
+        if along is None or blank.target not in (aten.zeros.default, aten.new_zeros.default):
+            continue
+        if {each % rank for each in (along, axis, *source(total, aten.sum.dim_IntList, 1))} == {axis % rank}:
+            for user in [*scatter.users]:
+                if user.target is aten.add.Tensor and {*user.args} == {gradient, scatter} and not user.kwargs:
+                    user.replace_all_uses_with(gradient)
+                    module.graph.eliminate_dead_code()
+                    module.recompile()
 
 
 def _fakes(examples: Sequence[Tensor], varying: Sequence[Mapping[int, Dim]], sizes: ShapeEnv) -> list[Tensor]:
