@@ -68,13 +68,13 @@ def test_a_backward_stores_no_scores(name, interpreter):
 @pytest.mark.parametrize(
     "name", ["sinks", "whole bias", "decay", "repeated", "by hand", "two layers", "MultiheadAttention", "wide"]
 )
-def test_other_backward_passes_chain_too(name):
+def test_other_backward_passes_chain_too(name, interpreter):
     trace, module, inputs = case(name)
     built = compiler.build(trace, SMALL_GPU, TILES)
     program = parse(built.ir)
     assert any(move.startswith("Recompute") for move in built.recipe.moves)
     assert largest(program, program.stored) <= 3 * inputs[0].numel()
-    check_gradients(built, module, inputs, partial(interpret, program))
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
 
 
 @pytest.mark.parametrize(
