@@ -181,7 +181,8 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     # Storing the scores seldom wins, so each other strategy gets one try.
     alone = len(chain.space["products"]) == 1
     others = (each for each in found if each.name in (usual.name, "library") or not alone)
-    return [chain, *(replace(each, seeds=each.seeds[:1]) for each in others)]
+    tries = 3 if "dq_m" in chain.space else 1  # a narrow MLP's backward computes two products again, which may lose
+    return [chain, *(replace(each, seeds=each.seeds[:tries]) for each in others)]
 
 
 def _work(products: Sequence[Contraction]) -> int:

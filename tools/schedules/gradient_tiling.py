@@ -41,7 +41,8 @@ def seeds(forward: Sequence[Knobs], width: int, narrow: bool) -> list[Knobs]:
     tiles = next(tiles for most, tiles in _TILES.items() if width <= most) if narrow else _FLOAT32
     first, *others = (dict(zip(SPACE, tile, strict=True)) for tile in tiles)
     exact = {**forward[0], **first, "fused_exp": 0}
-    found = [exact, {**forward[1], **first}, *({**forward[0], **tile} for tile in others)]
+    usual = forward[width > 512]  # a wide forward that also stores its result for the backward may not fit 128 rows
+    found = [exact, {**forward[1], **first}, *({**usual, **tile} for tile in others)]
     found.append({**exact, **others[0], "fused_exp": 0, "skip": "biases"})
     return [*found, *[{**forward[0], **first}] * narrow, {**forward[-1], **others[0], "fused_exp": 0}]
 
