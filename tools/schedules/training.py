@@ -56,10 +56,11 @@ def with_seeds(program: Program, strategy: Strategy) -> Strategy:
     """Most products of a step have no epilogue, so most seeds give those to the library."""
     if not program.cotangents:
         return strategy
-    seeds: list[Knobs] = [{**seed, "bare": "library"} for seed in strategy.seeds[:3]]
+    first, *others = ({**seed, "bare": "library"} for seed in strategy.seeds)
+    seeds: list[Knobs] = [first, {**first, "bare": "ours"}, *others[:1]]
     if "parts" in strategy.space:
-        seeds.insert(1, {**seeds[0], "parts": 4, "fuse_reductions": 0})
-    seeds.insert(2, {**strategy.seeds[0], "bare": "ours"})
+        seeds.insert(1, {**first, "parts": 4, "fuse_reductions": 0})
+    seeds += [{**seeds[1], "approximate": 0}] if first.get("approximate") else others[1:2]
     space = {**strategy.space, "bare": ("ours", "library")}
     if chunked := [*_in_chunks(program, seeds[0])]:
         seeds, space = chunked, {**space, "chunks": (2, 4, 8, 16)}
