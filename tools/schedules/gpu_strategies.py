@@ -159,6 +159,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     windowed = len(largest.depth) > 1
     made = {parts.stmt.name for parts in products}  # such a total is float32 until it is narrowed
     made |= {nest.stmts[0].name for nest in program.nests if training.sums_heads(program, nest)}
+    made |= {nest.stmts[0].name for nest in program.nests if training.sums_heads(program, nest)}
     given = (each for parts in products for each in parts.operands if made.isdisjoint(x.name for x in each.loads))
     narrow = all(dtype_of(program, operand) != "f32" for operand in given)
     rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
@@ -170,7 +171,8 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
         why = "push sums and means through the contraction, so that most of it cancels"
         seeds = tuple({**each.seeds[0], "algebra": 1} for each in found)
         found.insert(0, Strategy("algebra", why, {**found[0].space, "algebra": (1,)}, seeds))
-    if (rounded and not windowed) or narrow or len(products) > 2 or (windowed and program.cotangents):
+    may_win = (rounded and not windowed) or narrow or len(products) > 2 or (windowed and program.cotangents)
+    if may_win and not any("chunks" in each.space for each in found):  # a library's products would keep whole logits
         found.append(_approximating(program, _library(program, windowed)))
     usual = next(each for each in found if each.name == likely.name)
     if not (chain := _chain(program, products, usual, target)):

@@ -14,6 +14,7 @@ from hotloop.tools.schedules.tensor_core import product_of
 
 _WHOLE_ROW = 256  # columns that one tile of a product holds
 _MOST_CHUNKS = 16
+_MOST_WORK = 6  # of all products, over that of the logits. A head and its gradients are 3, and a teacher may be wider
 _LARGE_LOGITS = 1 << 27  # elements
 
 
@@ -70,7 +71,9 @@ def with_seeds(program: Program, strategy: Strategy) -> Strategy:
 def _in_chunks(program: Program, seed: Knobs) -> Iterator[Knobs]:
     """Whole logits are hardly faster, and take most of a step's memory."""
     logits = losses.logits_of(program)
-    if logits and program.buffers[logits].numel >= _LARGE_LOGITS and not program.sizes:
+    if not logits or program.buffers[logits].numel < _LARGE_LOGITS or program.sizes:
+        return
+    if sum(nest.points for nest in program.nests if product_of(nest)) <= _MOST_WORK * program.find(logits)[0].points:
         count = min(program.buffers[logits].shape[0] // losses.CHUNK_ROWS, _MOST_CHUNKS)
         for changes in ({}, {"bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ():
             yield {**seed, "chunks": count, **changes}
