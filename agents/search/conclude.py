@@ -39,6 +39,9 @@ def conclude(state: State, run: TaskRun, stop_reason: str) -> Result:
     if standings := state.standings():
         best = best or standings[0]
         reason = f"the best kernel ran at {best.speedup:.2f}x {run.trial.baselines.fastest}"
+        refusals = [each for each in state.measurements if each.stage == "certified" and not each.accepted]
+        if refusals and not certificate:
+            reason += f" on one case, but no leader passed them all. The first: {refusals[0].reason}"
         if certificate and (timing := certificate.verdict.timing) and timing.interval:
             reason += " ({:.2f} to {:.2f}), which is no clear gain".format(*timing.interval)
         baselines = run.trial.baselines

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotloop.evals.benchmarks import coverage
 from hotloop.tasks import results
+from hotloop.tasks.arguments import STATISTICS, named_arguments
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.target import H100, detect
@@ -210,6 +211,10 @@ class _Rounding(TorchDispatchMode):
                     rounded = torch.ones_like(rounded) if value.ne(value.real.round()).any() else rounded
                 own = _gap(value, truths[place]).nan_to_num(0, 0) if truths else torch.zeros(())
                 self._move(value, rounded if torch.Tag.pointwise in func.tags else rounded.any(), own, name, scale)
+        given = named_arguments(func, args, kwargs)
+        for value in filter(_is_inexact, map(given.get, STATISTICS) if given.get("training") else ()):
+            batch_error = torch.tensor(torch.finfo(value.dtype).eps * scale)  # the batch's mean is rounded first
+            self._move(value, torch.ones(()), batch_error, name, scale)
         return result
 
     def _move(self, value: Tensor, rounded: Tensor, own: Tensor, name: str, scale: float) -> None:

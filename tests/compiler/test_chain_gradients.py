@@ -23,7 +23,7 @@ from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import TrainAttention
 from hotloop.tools.target import H100, detect
 
-TILES = KNOBS | FAST | {"dq_m": 32, "dq_n": 16, "dkv_m": 32, "dkv_n": 16, "fused_exp": 1}
+TILES = KNOBS | FAST | {"dq_m": 32, "dq_n": 16, "dkv_m": 32, "dkv_n": 16}
 CASES = {
     name: (function, shapes) for name, (function, shapes, _) in CHAINS.items() if name != "rows with no key"
 } | TRAINED
@@ -82,7 +82,7 @@ def test_other_backward_passes_chain_too(name, interpreter):
 )
 def test_other_dtypes_keep_their_accuracy(name, dtype, interpreter):
     trace, module, inputs = case(name, dtype)
-    built = compiler.build(trace, SMALL_GPU, TILES | {"fused_exp": 0, "approximate": 0})
+    built = compiler.build(trace, SMALL_GPU, TILES | {"approximate": 0})
     assert any(move.startswith("LogSumExp") for move in built.recipe.moves)
     check_gradients(built, module, inputs, partial(interpreter.run, built.source))
 
@@ -117,7 +117,7 @@ def test_one_step_serves_lengths_known_at_run_time(interpreter):
 
 def test_the_exact_exponent_takes_huge_scores(interpreter):
     trace, _, inputs = case("plain")
-    built = compiler.build(trace, SMALL_GPU, TILES | {"fused_exp": 0})
+    built = compiler.build(trace, SMALL_GPU, TILES)
     large = [each * 2.0**20 for each in inputs[:2]]
     *_, values = interpreter.run(built.source, [*large, inputs[2]], [torch.ones_like(inputs[2])])
     assert values[..., 0].sum() == 2 * SEQ
@@ -190,3 +190,23 @@ def test_a_backward_on_a_gpu(name, attention, tmp_path):
         return [x.cpu() for x in run_all(loaded, [x.cuda() for x in tensors], [x.cuda() for x in cotangents])]
 
     check_gradients(built, module, inputs, run)
+
+
+def gated(q, k, v, gate):
+    return (q @ k.mT / 4).softmax(-1) @ v * gate.sigmoid()
+
+
+def with_heads_in_rows(q, k, v, _):
+    return ((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize("function", [gated, with_heads_in_rows])
+def test_a_row_that_one_score_dominates_gets_no_gradient_from_rounding(function, interpreter):
+    inputs = [each.bfloat16() for each in draw(*[(2, 2, 24, 16)] * 4)]
+    inputs[0][0, 0, 0, 0] = -7e4
+    trace = with_backward(Function(function), inputs)
+    built = compiler.build(trace, SMALL_GPU, compiler.strategies(trace, SMALL_GPU, 3e-3)[0].seeds[0])
+    cotangent = draw(function(*inputs).shape)[0].bfloat16()
+    found = interpreter.run(built.source, [inputs[each.key] for each in built.arguments], [cotangent])
+    keys = found[1 + built.backward.gradients[compiler.Argument("input", 1)]]
+    assert any(move.startswith("Reassociate") for move in built.recipe.moves) and keys.abs().max() < 8

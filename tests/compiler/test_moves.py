@@ -89,7 +89,7 @@ OPENINGS = {
     "Chain('mm_dot2_top', 'mm_dot'); Predicate('mm_dot'); Split('mm_dot', 'm', 2); Split('mm_dot', 'n', 2); "
     "Interchange('mm_dot', ('n.o', 'm.i')); Map('mm_dot', 'm.o', 'grid'); Map('mm_dot', 'm.i', 'lane'); "
     "Map('mm_dot', 'n.i', 'lane'); Map('mm_dot', 'n2', 'lane'); Reverse('mm_dot', 'm.o'); ListTiles('mm_dot', 'n.o')",
-    "attended": "Reassociate('softmax_backward_data_sum', 'bmm_dot2'); ReadCopy('y'); LogSumExp('softmax', True); "
+    "attended": "Reassociate('softmax_backward_data_sum', 'bmm_dot2'); ReadCopy('y'); LogSumExp('softmax'); "
     "MergeSums('sum_sum'); Inline('view'); Unscale('bmm_dot6'); JoinParts('cat', 'cat:1')",
     "rounded": "CastOperand('mm_dot', 'x'); Narrow('mm_dot'); Fuse('softmax_max'); Round('mm_dot')",
     "picked": "Pick('y', 'mm_dot')",

@@ -1,7 +1,9 @@
 """A task made ready for candidates: its buffers, its reference in a worker, its truth and its baselines."""
 
+import gc
 import importlib
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -93,8 +95,10 @@ class Bench:
             self.stage.seconds["wait"] += time.perf_counter() - asked
             try:
                 yield
-            except BaseException:
+            except BaseException as error:
                 self.stage.distrust()
+                if isinstance(error, torch.OutOfMemoryError):
+                    _forget_tensors(error)
                 raise
             finally:
                 if self.lock.depth == 1:
@@ -301,3 +305,11 @@ class Bench:
         written_bytes = sum(slot.nbytes for slot in probe.outputs if not is_gradient(slot))  # which may be a cotangent
         floor_us = roof.floor_us(moved_bytes, probe.flops * (3 if split else 1))
         return floor_us, roof.limit_us(probe.read_bytes, written_bytes)
+
+
+def _forget_tensors(error: BaseException | None) -> None:
+    """Those of the calls that failed. Their frames would hold the memory while other processes take their turns."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.elements import maker, reduced
-from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, all_of, op, walk, where
+from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, all_of, op, where
 from hotloop.tools.ir.passes import boundary, is_saved, start_of_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -16,19 +16,16 @@ from hotloop.tools.moves.masks import Masks
 from hotloop.tools.moves.saving import read_in_backward
 
 _LOG2_E = math.log2(math.e)
-_LOW = -1e3  # beside a fill below this, a row's sum would lose bits to its maximum
 
 
 @dataclass(frozen=True)
 class LogSumExp(Move):
-    """p = exp(x - top) / total  ->  the backward reads p_again = exp2(x * log2(e) + shift), which a mask makes zero
+    """p = exp(x - top) / total  ->  the backward reads p_again = exp2((x - top) * log2(e) + shift), or 0 under a mask
 
-    The forward stores each row's shift. That is the `fused` form, which errs by an ulp of the row's greatest score. So
-    it is refused where a bias or a fill could make that large. Without it, the maximum is stored too, and is subtracted
-    first. `biases` is as in `Predicate`.
+    The forward stores each row's maximum and shift. One number for both would save an instruction, but the exponent
+    would then err by an ulp of the row's greatest score, which the judge rejects. `biases` is as in `Predicate`.
     """
 
-    fused: bool = False
     biases: bool = False
 
     algebraic: ClassVar[bool] = True
@@ -44,8 +41,6 @@ class LogSumExp(Move):
         masks = Masks(program, nest.with_stmts([maximum]), products)
         masked, top = masks.predicated(maximum, self.biases), maximum.store
         scores, tests = masked.values[0], [test for test in masked.when if test not in maximum.when]
-        if self.fused and _may_be_huge(program, scores, products, nest.carried(maximum)):
-            raise Illegal(f"a bias or a fill may hide a whole row of {self.at}, so its maximum must be kept apart")
 
         buffers, rows = dict(masks.buffers), list[Nest]()
         source, own = program.find(top.name)
@@ -57,15 +52,11 @@ class LogSumExp(Move):
             rows.append(source.with_stmts([Stmt((name,), own.index, (result,), own.store.variables)]))
             return Load(name, top.index)
 
-        if self.fused:
-            shift = of_row("shift", lambda most, count: most * -_LOG2_E - op("log2", count))
-            weight = op("exp2", _at_leaves(scores, _in_bits) + shift)
+        gap = _at_leaves(scores, _rounded) + of_row("base", lambda most, _: -most)
+        if all(program.buffers[name].dtype != "f32" for each in products for name in program.find(each)[1].reads):
+            weight = op("exp2", gap * _LOG2_E + of_row("shift", lambda _, count: -op("log2", count)))
         else:
-            gap = _at_leaves(scores, _rounded) + of_row("base", lambda most, _: -most)
-            if all(program.buffers[name].dtype != "f32" for each in products for name in program.find(each)[1].reads):
-                weight = op("exp2", gap * _LOG2_E + of_row("shift", lambda _, count: -op("log2", count)))
-            else:
-                weight = op("exp", gap) * of_row("share", lambda _, count: 1.0 / count)
+            weight = op("exp", gap) * of_row("share", lambda _, count: 1.0 / count)
         for cast in casts:
             weight = op(cast, weight)
 
@@ -77,7 +68,7 @@ class LogSumExp(Move):
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
-        return (cls(program.label(nest), fused) for fused in (False, True))
+        yield cls(program.label(nest))
 
 
 def _softmax(program: Program, nest: Nest, stmt: Stmt) -> tuple[Stmt, Load, bool, list[str]]:
@@ -101,25 +92,10 @@ def _softmax(program: Program, nest: Nest, stmt: Stmt) -> tuple[Stmt, Load, bool
     raise Illegal(f"{stmt.name} must be a softmax, with its scores written as in its maximum and its sum")
 
 
-def _may_be_huge(program: Program, scores: Expr, products: set[str], keys: frozenset[str]) -> bool:
-    low = any(isinstance(node, Const) and -math.inf < node.value < _LOW for node in walk(scores))
-    loads = [load for load in scores.loads if load.name not in products and program.buffers[load.name].floating]
-    return low or any(load.variables & keys for load in loads)
-
-
 def _at_leaves(scores: Expr, change: Callable[[Expr], Expr]) -> Expr:
     if isinstance(scores, Op) and scores.name == "where":
         return where(scores.args[0], *(_at_leaves(each, change) for each in scores.args[1:]))
     return change(scores)
-
-
-def _in_bits(score: Expr) -> Expr:
-    match score:
-        case Const(value):
-            return Const(value * _LOG2_E)
-        case Op("mul" | "div" as name, (inner, Const(factor))) if factor:
-            return inner * (_LOG2_E * factor if name == "mul" else _LOG2_E / factor)
-    return score * _LOG2_E
 
 
 def _rounded(score: Expr) -> Expr:

@@ -178,16 +178,12 @@ def _inlined(script: Script, name: str) -> Script | None:
 
 
 def _weighed(script: Script, name: str, knobs: Chaining) -> Script | None:
-    def attempt(biases: bool) -> Script | None:
-        fused = script.attempt(LogSumExp(name, True, biases)) if knobs.fused_exp else None
-        return fused or script.attempt(LogSumExp(name, False, biases))
-
     again = fresh(f"{name}_again", script.program.buffers)
-    if not (plain := attempt(knobs.skip == "biases")):
+    if not (plain := script.attempt(LogSumExp(name, knobs.skip == "biases"))):
         return None
     constants = (node for node in walk(*plain.program.find(again)[1].values) if isinstance(node, Const))
     filled = any(has_fill(each) and math.isfinite(each.value) for each in constants)
-    return attempt(True) if filled and knobs.skip == "list" else plain
+    return script.attempt(LogSumExp(name, True)) if filled and knobs.skip == "list" else plain
 
 
 def _readers(program: Program, tensors: Iterable[str]) -> list[Nest]:

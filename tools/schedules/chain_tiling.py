@@ -39,7 +39,6 @@ class Chaining:
     dkv_n: int = 32
     dkv_stages: int = 3
     dkv_warps: int = 4
-    fused_exp: int = 0  # as `LogSumExp.fused`
 
 
 WIDEST = 256  # of a head: the first product's depth, and the second's columns

@@ -152,7 +152,7 @@ class _Scheduler:
                 if fused := self.with_follower(script, nest):
                     script = fused
                     continue
-                script = losses.with_rounded_scores(script, nest)
+                script = training.with_stored_values(script, nest)
                 script, position = self.tiled(script, script.program.steps[position], position)
             position += 1
         return script

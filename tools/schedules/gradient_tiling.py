@@ -22,29 +22,25 @@ SPACE: Space = {
     "dkv_n": (16, 32, 64, 128),
     "dkv_stages": (1, 2, 3, 4),
     "dkv_warps": (4, 8),
-    "fused_exp": (0, 1),
 }
 # In the order of SPACE, by the bytes of a key and its value. They start from the tiles of FlexAttention's backward and
 # of Triton's tutorial. Four warps come first: with eight, ptxas often runs the products one at a time.
 _TILES = {
-    256: [(64, 64, 3, 4, 64, 64, 3, 4, 1), (64, 64, 4, 4, 64, 32, 4, 4, 1), (128, 32, 3, 4, 128, 32, 3, 4, 1)],
-    512: [(64, 64, 3, 4, 64, 64, 2, 4, 1), (64, 64, 3, 4, 64, 32, 3, 4, 1), (128, 64, 3, 8, 128, 64, 3, 8, 1)],
-    4096: [(128, 32, 3, 8, 64, 32, 2, 4, 1), (64, 32, 2, 4, 64, 16, 2, 4, 1), (64, 64, 2, 4, 128, 16, 2, 8, 1)],
+    256: [(64, 64, 3, 4, 64, 64, 3, 4), (64, 64, 4, 4, 64, 32, 4, 4), (128, 32, 3, 4, 128, 32, 3, 4)],
+    512: [(64, 64, 3, 4, 64, 64, 2, 4), (64, 64, 3, 4, 64, 32, 3, 4), (128, 64, 3, 8, 128, 64, 3, 8)],
+    4096: [(128, 32, 3, 8, 64, 32, 2, 4), (64, 32, 2, 4, 64, 16, 2, 4), (64, 64, 2, 4, 128, 16, 2, 8)],
 }
 # A step's product of float32 operands is scaled before it is added, so it needs registers of its own.
-_FLOAT32 = [(64, 32, 2, 4, 64, 16, 2, 4, 0), (128, 32, 2, 8, 128, 16, 2, 8, 0), (64, 64, 2, 4, 64, 32, 2, 4, 0)]
+_FLOAT32 = [(64, 32, 2, 4, 64, 16, 2, 4), (128, 32, 2, 8, 128, 16, 2, 8), (64, 64, 2, 4, 64, 32, 2, 4)]
 
 
 def seeds(forward: Sequence[Knobs], width: int, narrow: bool) -> list[Knobs]:
-    """The forward's settings, with tiles for the backward. The first and the last have the exact exponent, in case the
-    judge refuses the other."""
+    """The forward's settings, with tiles for the backward."""
     tiles = next(tiles for most, tiles in _TILES.items() if width <= most) if narrow else _FLOAT32
     first, *others = (dict(zip(SPACE, tile, strict=True)) for tile in tiles)
-    exact = {**forward[0], **first, "fused_exp": 0}
     usual = forward[width > 512]  # a wide forward that also stores its result for the backward may not fit 128 rows
-    found = [exact, {**forward[1], **first}, *({**usual, **tile} for tile in others)]
-    found.append({**exact, **others[0], "fused_exp": 0, "skip": "biases"})
-    return [*found, *[{**forward[0], **first}] * narrow, {**forward[-1], **others[0], "fused_exp": 0}]
+    found = [{**forward[0], **first}, {**forward[1], **first}, *({**usual, **tile} for tile in others)]
+    return [*found, {**forward[0], **others[0], "skip": "biases"}, {**forward[-1], **others[0]}]
 
 
 def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chaining) -> Tiling:

@@ -1,8 +1,8 @@
 """A product whose rows go into a loss, as a language model's head does, in chunks of rows with no whole logits."""
 
 from hotloop.tools.ir.passes import gradients, in_backward, saved
-from hotloop.tools.ir.program import Nest, Program, fresh
-from hotloop.tools.moves import Chunk, Inline, Precompute, Rematerialize, Round
+from hotloop.tools.ir.program import Program, fresh
+from hotloop.tools.moves import Chunk, Inline, Precompute, Rematerialize
 from hotloop.tools.schedules.fusing import drop_copies
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.tensor_core import product_of
@@ -38,12 +38,3 @@ def chunked(script: Script, knobs: Knobs) -> Script:
     return (
         script.attempt(Rematerialize(logits), Chunk(fresh(f"{logits}_again", script.program.buffers), rows)) or script
     )
-
-
-def with_rounded_scores(script: Script, nest: Nest) -> Script:
-    """Where a nest stores scores in 16 bits for a backward pass, and takes their rows' statistics too."""
-    if script.program.cotangents and any(stmt.reducer in ("softmax", "max") for stmt in nest.stmts):
-        last = max(place for place, stmt in enumerate(nest.stmts) if stmt.reducer in ("softmax", "max"))
-        for name in [script.program.label(nest, stmt) for stmt in nest.making(nest.stmts[last].targets).stmts]:
-            script = script.attempt(Round(name)) or script
-    return script

@@ -36,6 +36,8 @@ def saving_less(script: Script, knobs: Knobs) -> Script:
         stmt = nest.stmts[0]
         if not is_product(stmt) or product_of(nest) or not has_window(nest):
             continue
+        if nest.points <= max(program.buffers[name].numel for name in stmt.reads):
+            continue  # its windows do not overlap, as in a sum over each head's part of a row
         taps, again = nest.ordered(nest.carried(stmt)), fresh(f"{stmt.name}_again", program.buffers)
         if nest.volume(taps) <= FEW_TAPS and knobs.get("save") != "all" and _is_only_mapped(program, stmt.name):
             script = script.attempt(Rematerialize(stmt.name), WriteOut(again, taps), Inline(again)) or script

@@ -6,8 +6,8 @@ from dataclasses import replace
 from hotloop.tools.ir.contraction import is_plain_sum
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program
-from hotloop.tools.moves import Alias
+from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.moves import Alias, Round
 from hotloop.tools.schedules import losses
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
@@ -77,3 +77,19 @@ def _in_chunks(program: Program, seed: Knobs) -> Iterator[Knobs]:
         count = min(program.buffers[logits].shape[0] // losses.CHUNK_ROWS, _MOST_CHUNKS)
         for changes in ({}, {"bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ():
             yield {**seed, "chunks": count, **changes}
+
+
+def with_stored_values(script: Script, nest: Nest) -> Script:
+    """A softmax's statistics, and the sum that its backward subtracts, must come from the values that later kernels
+    read. In a row that one score dominates, a rounding between the two would be all of the gradient."""
+    program = script.program
+
+    def cancels(stmt: Stmt) -> bool:
+        readers = (step for step in program.readers(stmt.targets) if isinstance(step, Nest) and step is not nest)
+        subtracted = stmt.reduces and in_backward(program, nest) and any(map(product_of, readers))
+        return stmt.reducer in ("softmax", "max") or subtracted
+
+    sums = [stmt.name for stmt in nest.stmts if program.cotangents and cancels(stmt)]
+    for stmt in nest.making(sums).stmts:
+        script = script.attempt(Round(program.label(nest, stmt))) or script
+    return script

@@ -17,7 +17,8 @@ class RacedSpace(TaskSpace):
 
     def conclude(self, state: State, stop_reason: str) -> Result:
         run, result = self.run, super().conclude(state, stop_reason)
-        if result.status == "degenerate" or stop_reason == "interrupted":
+        unjudged = result.out_of_memory and result.status != "improved"  # a batch runs it again, alone
+        if result.status == "degenerate" or stop_reason == "interrupted" or unjudged:
             return result
         recipe = (result.moves, result.library)
         best = next((each for each in state.candidates.values() if (each.moves, each.library) == recipe), None)
