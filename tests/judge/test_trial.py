@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from judge.corpus.tasks import LAUNCH, OPS, Kernel, Op, triton_relu
@@ -219,3 +221,17 @@ def test_a_live_modules_integers_are_varied(court, tmp_path):
     with court.judge().open(task, compiled=False) as trial:
         assert not trial.baselines.degenerate
         assert "'integers'" in trial.verify(task.source + first, trusted=True).reason
+
+
+def test_a_turn_that_runs_out_of_memory_frees_what_it_had_made(court):
+    made = []
+
+    def truth():
+        scores = torch.ones(8)
+        made.append(weakref.ref(scores))
+        raise torch.OutOfMemoryError("no room")
+
+    with pytest.raises(torch.OutOfMemoryError) as failure, court.trial("matmul")._bench.turn():
+        truth()
+
+    assert failure.value.__traceback__ and made[0]() is None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hotloop.tools.ir.attention import COLUMN, ROW
 from hotloop.tools.ir.attention_backward import Gradient, gradients
@@ -38,6 +39,8 @@ class TrainAttention(Move):
     """
 
     device: str
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         with suppress(Illegal):

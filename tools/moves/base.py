@@ -20,6 +20,7 @@ class Move:
     at: str  # a tensor; the move acts on the statement that writes it, or on that statement's nest
 
     algebraic: ClassVar[bool] = False  # whether it does less arithmetic than the original, by an identity
+    for_training: ClassVar[bool] = False  # a model is told of it only for a task with a backward pass
     kinds: ClassVar[dict[str, type[Move]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from hotloop.tools.ir.call import SLICE, Call
 from hotloop.tools.ir.canonical import renamed
@@ -26,6 +27,8 @@ class Chunk(Move):
     """
 
     rows: int
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         require_fixed_sizes(program, "work in chunks")

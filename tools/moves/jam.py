@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import ClassVar
 
 from hotloop.tools.ir.expr import Const, Expr, Var, all_of, op, substitute, variables, where
 from hotloop.tools.ir.index import simplify
@@ -79,6 +80,8 @@ class WriteOut(Move):
     """
 
     loops: tuple[str, ...]
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import TypeGuard
+from typing import ClassVar, TypeGuard
 
 from hotloop.tools.ir.elements import maker
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, op, rewrite, substitute, walk, where
@@ -21,6 +21,8 @@ class Redirect(Move):
 
     The nests that write a tensor write its only copy instead, which may be transposed or have merged axes.
     """
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         copy, stmt = program.find(self.at)
@@ -53,6 +55,8 @@ class ReadCopy(Move):
 
     y may be narrower, if t is made from tensors of y's dtype, which eager rounds it to.
     """
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         copy, stmt = program.find(self.at)
@@ -112,6 +116,8 @@ class Cut(Move):
     loop: str
     points: tuple[int, ...]
 
+    for_training: ClassVar[bool] = True
+
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)
         require_untiled(nest, "cut")
@@ -151,6 +157,8 @@ class JoinParts(Move):
     """
 
     other: str
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         (first, one), (second, two) = program.find(self.at), program.find(self.other)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import permutations
+from typing import ClassVar
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, rewrite, substitute
 from hotloop.tools.ir.index import inside, is_index, simplify
@@ -21,6 +22,8 @@ class Reuse(Move):
     """
 
     tensor: str
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         (reader, _), (source, stmt) = program.find(self.at), program.find(self.tensor)
@@ -75,6 +78,8 @@ class Advance(Move):
 
     The factors that are the same for all terms may need a cotangent, and no others.
     """
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         (nest, stmt), middle = program.find(self.at), boundary(program)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Op, op, rewrite
@@ -15,6 +16,8 @@ from hotloop.tools.moves.fusion import made_again
 @dataclass(frozen=True)
 class Rematerialize(Move):
     """The backward pass computes a tensor again, as `at`_again, so what that is made from is saved in its place."""
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         if not (is_saved(program, self.at) and program.written_once(self.at)):
@@ -39,6 +42,8 @@ def read_in_backward(program: Program, old: str, new: str) -> Program:
 class Precompute(Move):
     """A loss's whole backward runs in the forward, for a cotangent of 1. The backward then only scales the gradients,
     of which `at` is one. It needs a backward that is linear in its cotangent."""
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         middle = boundary(program)
@@ -103,6 +108,8 @@ class Round(Move):
 
     A softmax needs that: its rows sum to 1 only if its statistics are those of the very scores that are divided.
     """
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)

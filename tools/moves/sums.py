@@ -37,6 +37,7 @@ class Reassociate(Move):
     product: str
 
     algebraic: ClassVar[bool] = True
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         nest, stmt = _lone_sum(program, self.at)
@@ -100,6 +101,8 @@ def _regrouped(program: Program, nest: Nest, terms: Factors, load: Load, source:
 class MergeSums(Move):
     """t[h, n] += f(h, n, m); s[j, n] += t[j * 4 + g, n] * c[g]  ->  s[j, n] += f(j * 4 + g, n, m) * c[g]"""
 
+    for_training: ClassVar[bool] = True
+
     def apply(self, program: Program) -> Program:
         nest, stmt = _lone_sum(program, self.at)
         terms = Factors().times(stmt.values[0])
@@ -130,6 +133,8 @@ class MergeSums(Move):
 class Unscale(Move):
     """y[m, e] += p[m, n] * 0.5 * v[n, e]  ->  t[m, e] += p[m, n] * v[n, e]; y[m, e] = t[m, e] * 0.5"""
 
+    for_training: ClassVar[bool] = True
+
     def apply(self, program: Program) -> Program:
         nest, stmt = _lone_sum(program, self.at)
         parts = [*map(_unscaled, stmt.values[0].children)] if is_product(stmt) else []
@@ -155,6 +160,8 @@ class CastOperand(Move):
     """y += t * v  ->  y += half(t) * v, if `tensor` has 16 bits, so that t is still rounded once it is inlined."""
 
     tensor: str
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)

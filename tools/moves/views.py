@@ -1,6 +1,7 @@
 """A move that takes a view in place of a copy."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hotloop.tools.ir.call import SPLIT_AXES, Call
 from hotloop.tools.ir.donation import is_kept, is_new_memory
@@ -14,6 +15,8 @@ from hotloop.tools.moves.base import Move, is_whole
 @dataclass(frozen=True)
 class Alias(Move):
     """t = mm(a, b); y[i, j, n] = t[i * 8 + j, n]  ->  y = t.view(-1, 8, N), where nothing else reads t"""
+
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)

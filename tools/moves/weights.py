@@ -29,6 +29,7 @@ class LogSumExp(Move):
     biases: bool = False
 
     algebraic: ClassVar[bool] = True
+    for_training: ClassVar[bool] = True
 
     def apply(self, program: Program) -> Program:
         made, middle = maker(program, self.at), boundary(program)
