@@ -11,8 +11,11 @@ from hotloop.evals.differential.compare import Function
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
+from hotloop.tools.ir.donation import inherited
+from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.passes import saved
+from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.text import parse
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import detect
@@ -175,3 +178,15 @@ def test_under_autocast_each_operand_is_narrowed_once(gradients):
     products = [parts for nest in program.nests if (parts := product_of(nest))]
     assert {program.buffers[name].dtype for parts in products for name in parts.stmt.reads} == {"bf16"}
     assert len(program.readers(["p0_weight"])) == 1
+
+
+@pytest.mark.parametrize(("rows", "users", "expected"), [(256, 1, {"y": "t"}), (8, 1, {}), (8, 0, {"y": "t"})])
+def test_a_result_takes_no_memory_that_another_warp_may_still_read(rows, users, expected):
+    t, y, z = (Load(name, (Var("m"),)) for name in "tyz")
+    made, *stmts = (
+        Stmt((new.name,), new.index, (old * old,), new.variables)
+        for new, old in ((t, Load("x", t.index)), (y, t), (z, y))
+    )
+    first, second = (Nest((Loop("m", rows, "lane"),), part) for part in ((made,), tuple(stmts[: 1 + users])))
+    buffers = dict.fromkeys("xtyz", Buffer.dense("f32", [rows]))
+    assert inherited(Program(buffers, ("x",), ("y", "z")[: 1 + users], (first, second)), second) == expected

@@ -1,5 +1,6 @@
 """When a library call or a kernel may write its result over an argument."""
 
+import math
 from collections.abc import Container
 
 from hotloop.tools.ir.call import SPLIT_AXES, Call, Code
@@ -74,6 +75,16 @@ def inherited(program: Program, nest: Nest) -> dict[str, str]:
             continue
         stmt = heir_of(program, nest, old, found)
         alike = stmt and program.buffers[stmt.name] == program.buffers[old]
-        if stmt and alike and all(each is stmt for each in nest.stmts if old in each.reads):
+        if not (stmt and alike and all(each is stmt for each in nest.stmts if old in each.reads)):
+            continue
+        if not _shared_by_warps(nest, stmt):
             found[stmt.name] = old
     return found
+
+
+def _shared_by_warps(nest: Nest, stmt: Stmt) -> bool:
+    """Whether several warps may each work out one element, and go on with it. One could store before another loads."""
+    lanes = {loop.name for loop in nest.loops if loop.kind in ("lane", "dot")}
+    tile = math.prod(1 << (nest.extents[lane] - 1).bit_length() for lane in lanes & stmt.loops)
+    users = (each for each in nest.stmts if stmt.name in each.reads)
+    return any(tile < 32 * nest.warps or lanes & each.loops - stmt.loops for each in users)
