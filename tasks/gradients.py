@@ -1,8 +1,9 @@
 """What a task's backward pass is for, and how a module is called so that autograd gives those gradients."""
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from hotloop.tasks.errors import TaskError
 Keys = tuple[int | str, ...]  # positions among the flattened inputs, and dotted names of parameters
 
 GO_WITHOUT = "leave out --backward, or pass backward=False"
+_NO_DERIVATIVE = re.compile("is not differentiable with respect to|derivative for .* is not implemented")  # torch's
+
+T = TypeVar("T")
 
 
 def wanted(name: str, module: nn.Module, examples: Sequence[Any]) -> Keys:
@@ -26,6 +30,29 @@ def wanted(name: str, module: nn.Module, examples: Sequence[Any]) -> Keys:
         cause = "it has no floating-point input and no trainable parameter"
         raise TaskError(f"{name}: nothing needs a gradient, since {cause}; {GO_WITHOUT}")
     return keys
+
+
+def for_possible(keys: Keys, examples: Sequence[Any], work: Callable[[Keys], T]) -> T:
+    """`work` runs both passes. Unless an example asks for its gradient, an input that torch cannot differentiate gets
+    none, like a loss's class weights."""
+
+    def refused(some: Keys) -> bool:
+        try:
+            work(some)
+        except TaskError as error:
+            return bool(_NO_DERIVATIVE.search(str(error)))
+        return False
+
+    try:
+        return work(keys)
+    except TaskError as error:
+        asked = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in pytree.tree_leaves(examples))
+        if asked or not _NO_DERIVATIVE.search(str(error)):
+            raise
+        left = tuple(key for key in keys if isinstance(key, str) or not refused((key,)))
+        if left in (keys, ()):
+            raise
+    return work(left)
 
 
 def describe(key: int | str) -> str:

@@ -55,11 +55,17 @@ class _OnMeta(TorchFunctionMode):
 
 
 def _observe(task: Task, device: str, backward: bool) -> Task:
+    if not backward:
+        return _observed(task, device)
+    keys = gradients.wanted(task.name, task.build(device), examples := task.examples(device))
+    return gradients.for_possible(
+        keys, examples, lambda some: _observed(task.model_copy(update={"gradients": some}), device)
+    )
+
+
+def _observed(task: Task, device: str) -> Task:
     reads = Reads()
     try:
-        if backward:
-            keys = gradients.wanted(task.name, task.build(device), task.examples(device))
-            task = task.model_copy(update={"gradients": keys})
         task = _with_writes(task.model_copy(update=_assumed_in_file(task, device, reads)), device)
         if task.gradients:
             task = task.model_copy(update={"seeded": _try_backward(task, device)})

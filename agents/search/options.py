@@ -41,7 +41,8 @@ _UNIT_BYTES = {"": 1, "b": 1} | {
 
 def _memory_bound(text: str) -> tuple[float, str]:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([a-z]*)", text.strip().lower())
-    if not match or match[2] not in (*_UNIT_BYTES, "x") or not float(match[1]) or ("." in text and not match[2]):
+    lacks_unit = match and not match[2] and ("." in text or float(match[1]) < 1024)  # nobody means 2 bytes
+    if not match or match[2] not in (*_UNIT_BYTES, "x") or not float(match[1]) or lacks_unit:
         raise ValueError("write a size such as 2GiB, or a multiple of the baseline's peak such as 0.5x")
     return float(match[1]), match[2]
 

@@ -16,7 +16,7 @@ from hotloop.tasks import dropout, gradients
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.axes import Axes, declared
 from hotloop.tasks.capture import custom_ops, recorded
-from hotloop.tasks.capture.backward import check_program, of_module
+from hotloop.tasks.capture.backward import Gradients, check_program, of_module
 from hotloop.tasks.capture.program import RESERVED, ProgramPrinter
 from hotloop.tasks.capture.tracing import calls, capture, written
 from hotloop.tasks.dims import Ranges, dims_from
@@ -64,17 +64,25 @@ def from_live(
     if isinstance(target, nn.Module) and lazy_layers(target):
         with blame(f"{name}: the first call"):
             first_call(target, inputs)
-    module = _stand_in(target) if isinstance(target, nn.Module) else _Function(target)
-    if mode:
-        module.train(mode == "train")
-    keys = gradients.wanted(name, module, inputs) if backward else ()
-    if dtype:
-        place_module(module, str(tensors[0].device), options["dtype"])
-        inputs = place(inputs, str(tensors[0].device), options["dtype"])
-    facts = assumptions(target, module, inputs, keys, cast := options["autocast"])
-    dropout.switch_off(module, backward)
+    examples, cast = inputs, options["autocast"]
     home = "cuda" if any(each.is_cuda for each in tensors) else "cpu"
-    live = of_module(name, module, inputs, keys, (cast, home)) if keys else None
+    inputs = place(inputs, str(tensors[0].device), options["dtype"]) if dtype else inputs
+
+    def stand_in() -> nn.Module:
+        return _stand_in(target) if isinstance(target, nn.Module) else _Function(target)
+
+    def tried(keys: gradients.Keys) -> tuple[gradients.Keys, nn.Module, dict[str, Any], Gradients | None]:
+        module = stand_in()
+        if mode:
+            module.train(mode == "train")
+        if dtype:
+            place_module(module, str(tensors[0].device), options["dtype"])
+        facts = assumptions(target, module, inputs, keys, cast)
+        dropout.switch_off(module, backward)
+        return keys, module, facts, of_module(name, module, inputs, keys, (cast, home)) if keys else None
+
+    keys = gradients.wanted(name, stand_in(), examples) if backward else ()
+    keys, module, facts, live = gradients.for_possible(keys, examples, tried)
     exported, result = capture(name, module, inputs, varying, keys, cast)
     state = _state_of(module, exported)
     ops = custom_ops.copies([node.target for node in calls(exported)], str(options["device"]))

@@ -32,6 +32,14 @@ def test_examples_that_require_a_gradient_choose_the_inputs(tmp_path):
     assert file_task(tmp_path, "x * y", inputs, backward=True, dtype="bf16").gradients == (1,)
 
 
+@pytest.mark.parametrize("body", ["torch.nn.functional.cross_entropy(x, torch.arange(4), y)", "torch.igamma(y, x)"])
+def test_an_input_without_a_derivative_gets_no_gradient_unless_it_asks(tmp_path, body):
+    task = file_task(tmp_path, body, "torch.rand(4, 8), torch.rand(8)", backward=True)
+    assert task.gradients == from_live(task.build("cpu"), task.draw("cpu"), tmp_path, backward=True).gradients == (0,)
+    with pytest.raises(TaskError, match=r"not differentiable|not implemented"):
+        file_task(tmp_path, body, "torch.rand(4, 8), torch.rand(8, requires_grad=True)", backward=True)
+
+
 @pytest.mark.parametrize(
     ("body", "inputs", "said"),
     [
@@ -110,6 +118,6 @@ def test_options():
     assert Options(autocast=torch.float16).autocast == "float16"
     assert Options(max_memory="2GiB").most_bytes(None) == 2**31
     assert Options(max_memory="0.5x").most_bytes(100) == 50
-    for bad in ({"max_memory": "0.5"}, {"max_memory": "0x"}, {"autocast": "fp32"}, {"frozen_weights": True}):
+    for bad in (*({"max_memory": each} for each in ("0.5", "2", "0x")), {"autocast": "fp32"}, {"frozen_weights": True}):
         with pytest.raises(TaskError, match=next(iter(bad)).replace("_", "-")):
             load_settings(backward=True, **bad)
