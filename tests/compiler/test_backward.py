@@ -190,3 +190,11 @@ def test_a_result_takes_no_memory_that_another_warp_may_still_read(rows, users, 
     first, second = (Nest((Loop("m", rows, "lane"),), part) for part in ((made,), tuple(stmts[: 1 + users])))
     buffers = dict.fromkeys("xtyz", Buffer.dense("f32", [rows]))
     assert inherited(Program(buffers, ("x",), ("y", "z")[: 1 + users], (first, second)), second) == expected
+
+
+def test_a_private_op_gets_its_arguments_as_its_caller_laid_them_out(tmp_path):
+    rows = torch.tensor([[1, 9], [4, 9], [0, 9], [4, 9]])
+    module = Function(lambda table, rows: F.embedding_bag(rows[:, 0], table, torch.tensor([0, 2])))
+    inputs = draw((5, 3), rows)
+    built = first_choice(with_backward(module, inputs), CPU)
+    check_gradients(built, module, inputs, partial(run_all, load(built.source, tmp_path)))

@@ -47,13 +47,15 @@ class Calls:
         self.results: set[str] = set()
         self.views: set[str] = set()  # those that may share memory with an argument
         self.overwritten: set[str] = set()  # the inputs that the program changes at its end
+        self.below_autograd = False  # a trace there has private ops, which trust their callers to lay arguments out
         self._locals = itertools.count()
 
     def call(self, node: Node) -> Any:
         """The result, or a list of them."""
         name, example = op_name(node.target), node.meta.get("val")
         shared = _may_alias(node)
-        in_layout = name.startswith(_READ_LAYOUT) or not name.startswith(("aten.", "prims."))
+        private = self.below_autograd and name.startswith("aten._") and name not in _SAME_VALUES
+        in_layout = private or name.startswith(_READ_LAYOUT) or not name.startswith(("aten.", "prims."))
 
         def tensor(source: Node) -> Operand:
             return self._as_in_eager(source, shared) if in_layout else self._anyhow(source, shared)

@@ -95,6 +95,7 @@ class _Lowering:
         self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
+        self.calls.below_autograd = bool(exported.backward)
         self.exact = exact_nodes(exported.program.graph)
         self.mutated = set(exported.program.graph_signature.user_inputs_to_mutate.values())
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
