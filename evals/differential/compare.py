@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -141,7 +141,7 @@ def _relation(one: Tensor, other: Tensor) -> str:
     return "one tensor" if one is other else f"views {other.data_ptr() - one.data_ptr()} bytes apart"
 
 
-def _is_inexact(tensor: Any) -> bool:
+def _is_inexact(tensor: Any) -> TypeGuard[Tensor]:
     return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 

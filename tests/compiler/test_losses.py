@@ -54,6 +54,12 @@ def test_a_loss_in_chunks_has_no_whole_logits(name, interpreter):
     check_gradients(built, *task, partial(interpreter.run, built.source))
 
 
+def test_a_lone_last_row_joins_the_chunk_before_it(interpreter):
+    built, *task = chunked(LOSSES["mean"][0], (7, 4), (CLASSES, 4), LABELS[1:8], scale=0.5)
+    assert any(move.startswith("Chunk") for move in built.recipe.moves)
+    check_gradients(built, *task, partial(interpreter.run, built.source))
+
+
 def test_confident_rows_get_no_gradient_from_rounding_their_logits(interpreter):
     x, w = (each.bfloat16() for each in draw((ROWS, WIDTH), (CLASSES + 1, WIDTH)))
     labels = (x @ w[1:].T).argmax(1)

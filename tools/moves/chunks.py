@@ -34,10 +34,11 @@ class Chunk(Move):
         require_fixed_sizes(program, "work in chunks")
         tensor = program.find(self.at)[1].name
         length, *_ = *program.buffers[tensor].shape, 0
-        if not 1 < self.rows < length <= MOST_CHUNKS * self.rows:
+        if not 1 < self.rows < length - 1 < MOST_CHUNKS * self.rows:
             raise Illegal(f"{self.at} has {length} rows; make 2 to {MOST_CHUNKS} chunks of them")
         group = _Group(program, tensor)
-        spans = [range(start, min(start + self.rows, length)) for start in range(0, length, self.rows)]
+        starts = range(0, length - 1, self.rows)  # a lone last row joins its neighbours: no loop has just one step
+        spans = list(map(range, starts, [*starts[1:], length]))
         writer = _Writer(program, group)
         steps = writer.steps(spans)
         whole = (*program.steps[: group.start], *group.before, *steps, *group.after, *program.steps[group.stop :])
