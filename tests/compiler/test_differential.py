@@ -66,3 +66,8 @@ def test_a_kernel_of_another_function_is_told_apart(meant, made, complaint):
     inputs = draw((5, 7))
     built = first_choice(compiler.trace(Function(made), inputs), detect("cpu"))
     assert complaint in difference(built, Function(meant), inputs, run_here)
+
+
+def test_one_hot_keeps_its_classes_when_a_later_op_asks_for_its_elements():
+    found = check(lambda x: (torch.nn.functional.one_hot(x, 5) * 2, x[:2] + 1), [torch.tensor([4, 0, 3])], "c", 0)
+    assert (found.status, found.note) == ("lowered", "")

@@ -189,7 +189,8 @@ def _checked(position: Expr, size: Any) -> Expr:
 @rule("one_hot")
 def _one_hot(b: Builder, x: Value, *_: Any) -> Value:
     """torch 2.11's own form does not check the classes."""
-    return b.result(lambda index: op("int", op("eq", _checked(x.at(index[:-1]), b.shape[-1]), index[-1])))
+    classes = b.shape[-1]  # by the time that an element is asked for, the builder describes another op
+    return b.result(lambda index: op("int", op("eq", _checked(x.at(index[:-1]), classes), index[-1])))
 
 
 @rule("gather")
