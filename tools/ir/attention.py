@@ -7,8 +7,9 @@ from itertools import permutations
 from hotloop.tools.ir.contraction import contraction
 from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Load, Op, Var, op, rewrite, substitute, where
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import FLOATS, Illegal, Nest, Program, Stmt
+from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 
+_DTYPES = ("f32", "f16", "bf16")  # that the libraries take
 ROW, KEY, FEATURE, COLUMN = (Var(f"#{name}") for name in ("row", "key", "feature", "column"))
 NO_BIAS = Const(0.0)
 _MOST_INLINED = 8  # nests, one behind the other
@@ -65,10 +66,10 @@ def softmax_attention(program: Program, nest: Nest, stmt: Stmt) -> SoftmaxAttent
 
 def _exact_dtype(program: Program, operand: Expr) -> str:
     """That of a stored or a cast operand. Any other is float32."""
-    if isinstance(operand, Load) and program.buffers[operand.name].dtype in FLOATS:
+    if isinstance(operand, Load) and program.buffers[operand.name].dtype in _DTYPES:
         return program.buffers[operand.name].dtype
     name = operand.name if isinstance(operand, Op) else None
-    return next((dtype for dtype in FLOATS if name and NARROWING.get(dtype) == name), "f32")
+    return next((dtype for dtype in _DTYPES if name and NARROWING.get(dtype) == name), "f32")
 
 
 class _Reader:

@@ -14,16 +14,28 @@ INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "&", "or": "|"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+BIT_OPS = ("bit_and", "bit_or", "bit_xor", "shl", "shr")  # a shift by a count outside 0..63 leaves no bit, or the sign
 _UNARY = "neg invert abs floor ceil sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid mish float int"
-# By dtype, the operation that gives the value which a tensor of it would hold: the nearest float, or the low 32 bits.
-NARROWING = {"f16": "half", "bf16": "bfloat", "i32": "int32"}
+# By dtype, the operation that gives the value which a tensor of it would hold: the nearest float, or the low bits.
+NARROWING = {
+    **{"f16": "half", "bf16": "bfloat", "f8_e4m3fn": "e4m3", "f8_e5m2": "e5m2"},
+    **{"i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8"},
+}
+TO_16_BITS = ("half", "bfloat")
+# By dtype, a float's bits as a signed integer, and the float that an integer's low bits spell.
+BITS = {dtype: f"{dtype}_bits" for dtype in ("f32", "f16", "bf16", "f8_e4m3fn", "f8_e5m2")}
+FROM_BITS = {dtype: f"{dtype}_from_bits" for dtype in BITS}
 ARITY = {
     **dict.fromkeys(INFIX, 2),
     **dict.fromkeys(_UNARY.split(), 1),
     "max": 2,  # max and min propagate NaN, as torch does
     "min": 2,
     "where": 3,
-    **dict.fromkeys(NARROWING.values(), 1),
+    **dict.fromkeys(BIT_OPS, 2),
+    **dict.fromkeys([*NARROWING.values(), *BITS.values(), *FROM_BITS.values()], 1),
+    "e4m3_or_nan": 1,  # NaN for what is too large, where e4m3 gives 448
+    "round": 1,  # a half goes to the even side
     "div_rn": 2,  # these two are rounded correctly, where a GPU's quick ones may be an ulp or two off
     "sqrt_rn": 1,
     "checked": 2,  # an index, which must be from 0 to below a size
@@ -31,7 +43,7 @@ ARITY = {
     "survives": 3,  # 1.0 or 0.0: whether dropout keeps an element, by a key, its index and a threshold (tasks/masks.py)
     "pair": 2,  # high + low, two float16 values that a tensor core takes one at a time
 }
-UNCOUNTED = frozenset({*NARROWING.values(), "checked"})
+UNCOUNTED = frozenset({*NARROWING.values(), "e4m3_or_nan", "checked"})
 
 
 def variables(exprs: Iterable[Expr]) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +10,27 @@ from torch import Tensor
 from hotloop.tasks import masks
 from hotloop.tools.ir import checks
 from hotloop.tools.ir.call import COTANGENTS, Call
-from hotloop.tools.ir.expr import Const, Expr, Load, Op, Size, Var, all_of, lift, where
+from hotloop.tools.ir.expr import BITS, FROM_BITS, Const, Expr, Load, Op, Size, Var, all_of, lift, where
 from hotloop.tools.ir.index import inside, value_at
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
+
+
+def _bits(dtype: str, x: Tensor) -> Tensor:
+    held = _as_stored(x, dtype)
+    return held.view(getattr(torch, f"int{8 * held.itemsize}")).long()
+
+
+def _from_bits(dtype: str, x: Tensor) -> Tensor:
+    kind = getattr(torch, TORCH_DTYPES[dtype])
+    return x.to(getattr(torch, f"int{8 * kind.itemsize}")).view(kind)
+
+
+def _as_stored(x: Tensor, dtype: str) -> Tensor:
+    """torch's own versions differ on what is too large for e4m3."""
+    kind = getattr(torch, TORCH_DTYPES[dtype])
+    return (x.float().clamp(-448, 448) if dtype == "f8_e4m3fn" and x.dtype != kind else x).to(kind)
+
 
 _OPS: dict[str, Callable[..., Tensor]] = {
     "and": operator.and_,
@@ -28,6 +46,19 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "half": lambda x: x.half().float(),
     "bfloat": lambda x: x.bfloat16().float(),
     "int32": lambda x: x.int().long(),
+    "int16": lambda x: x.short().long(),
+    "int8": lambda x: x.char().long(),
+    "uint8": lambda x: x.byte().long(),
+    "e4m3": partial(_as_stored, dtype="f8_e4m3fn"),
+    "e4m3_or_nan": lambda x: _as_stored(x.where(x.abs() <= 464, torch.tensor(torch.nan).copysign(x)), "f8_e4m3fn"),
+    "e5m2": partial(_as_stored, dtype="f8_e5m2"),
+    **{name: partial(_bits, dtype) for dtype, name in BITS.items()},
+    **{name: partial(_from_bits, dtype) for dtype, name in FROM_BITS.items()},
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
     "div_rn": torch.div,
     "sqrt_rn": torch.sqrt,
     "checked": lambda index, _: index,
@@ -93,15 +124,20 @@ class _Statement:
         if stmt.reduces:
             keep = all_of(nest.limits(nest.ancestors(stmt.store.variables)))
         keep = all_of([keep, *inside(stmt.index, self.buffers[stmt.name].actual_shape)])
-        for target, value in zip(stmt.targets, [*map(self.value, values)], strict=True):
+        for target, value in zip(stmt.targets, [*map(self._unwidened, values)], strict=True):
             result, mask, *index = torch.broadcast_tensors(value, *map(self.value, (keep, *stmt.index)))
-            chosen = result[mask].to(self.memory[target].dtype)
+            chosen = _as_stored(result[mask], self.buffers[target].dtype)
             if index:
                 self.memory[target][tuple(position[mask] for position in index)] = chosen
             elif len(chosen):
                 self.memory[target].copy_(chosen[0])
 
     def value(self, expr: Expr) -> Tensor:
+        found = self._unwidened(expr)
+        return found.float() if found.is_floating_point() else found
+
+    def _unwidened(self, expr: Expr) -> Tensor:
+        """A float keeps the dtype that it was read or made in, and so its bits if it is NaN."""
         if expr not in self.known:
             self.known[expr] = self._compute(expr)
         return self.known[expr]
@@ -114,16 +150,17 @@ class _Statement:
         if isinstance(expr, Var):
             return self.value(self.nest.definitions[expr.name])
         if isinstance(expr, Op):
-            return (_OPS.get(expr.name) or getattr(torch, expr.name))(*map(self.value, expr.args))
+            args = map(self._unwidened if expr.name in BITS.values() else self.value, expr.args)
+            return (_OPS.get(expr.name) or getattr(torch, expr.name))(*args)
         assert isinstance(expr, Load)
         buffer, tensor = self.buffers[expr.name], self.memory[expr.name]
         index = tuple(self.value(at).clamp(0, size - 1) for at, size in zip(expr.index, tensor.shape, strict=True))
         found = tensor[index]
-        found = found.float() if buffer.floating else found if buffer.dtype == "bool" else found.long()
+        found = found if buffer.floating or buffer.dtype == "bool" else found.long()
         if buffer.varying:
             undefined = torch.nan if buffer.floating else buffer.zero
-            found = torch.where(self.value(all_of(buffer.within(expr.index))), found, undefined)
-        return torch.where(self.value(all_of(inside(expr.index, buffer.shape))), found, buffer.zero)
+            found = torch.where(self.value(all_of(buffer.within(expr.index))), found, found.new_tensor(undefined))
+        return torch.where(self.value(all_of(inside(expr.index, buffer.shape))), found, found.new_tensor(buffer.zero))
 
     def _bind(self, tensor: Tensor) -> Expr:
         name = Var(f"#{len(self.known)}")

@@ -25,7 +25,8 @@ TORCH_DTYPES = {
     **{f"f8_{kind}": f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
 ANY = "any"  # in place of a dtype: what only calls make and use, such as a number, or a tensor of unknown size
-FLOATS = ("f32", "f16", "bf16")
+FLOAT8S = ("f8_e4m3fn", "f8_e5m2")
+FLOATS = ("f32", "f16", "bf16", *FLOAT8S)
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
 APART = "apart"  # the schedule of a kernel whose nests need nothing of each other, so that each tile is a program
 MOST_TENSORS = 480  # of one kernel, whose arguments have 4 KB

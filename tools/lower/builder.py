@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,15 +16,16 @@ from torch.fx import Node
 
 from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Number, Op, Var, all_of, op, where
 from hotloop.tools.ir.index import inside, largest
-from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer, Loop, Nest, Step, Stmt, fresh
+from hotloop.tools.ir.program import FLOAT8S, FLOATS, TORCH_DTYPES, Buffer, Loop, Nest, Step, Stmt, fresh
+from hotloop.tools.ir.ranges import INTEGERS, Ranges, holds
 
 Shape = tuple[Any, ...]  # ints, and expressions for sizes that vary
 Element = Callable[[Index], Expr]
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 RESERVED = ("torch", "triton", "tl", "device", "float", "complex", "run", "results_like", "size", "_")
-COMPUTED = (*FLOATS, "i64", "i32", "bool")  # what kernels compute
-READ = (*COMPUTED, "i16", "i8", "u8")  # what they load and store
+COMPUTED = (*FLOATS, *INTEGERS)  # what kernels load, compute and store
+SMALL_INTEGERS = ("i16", "i8", "u8")
 DTYPES = {getattr(torch, name): short for short, name in TORCH_DTYPES.items()}
 _R = TypeVar("_R", bound=Rule)
 
@@ -61,7 +63,7 @@ class Value:
 
     @property
     def readable(self) -> bool:
-        return self.dtype in READ
+        return self.dtype in COMPUTED
 
     def dims(self, dims: int | Sequence[int] | None) -> tuple[int, ...]:
         """ATen's way to name dimensions, as sorted positions. None or none means all."""
@@ -76,7 +78,7 @@ class Value:
 
     def cast(self, dtype: str) -> Value:
         """As the code asks for: only what the dtype can hold is left."""
-        return self.to(dtype) if self.dtype in (dtype, "bool", "i8", "u8") else self.to(dtype).narrowed()
+        return self.to(dtype) if _keeps(dtype, self.dtype) else self.to(dtype).narrowed()
 
     def narrowed(self) -> Value:
         if self.dtype not in NARROWING:
@@ -93,6 +95,21 @@ class Value:
         if fill == 0 and self.buffer and not varies(self.shape[first:]):
             return element
         return where(all_of(inside(index[first:], self.shape[first:])), element, fill)
+
+
+def _keeps(dtype: str, source: str) -> bool:
+    """Whether a dtype holds every value of another."""
+    if source in (dtype, "bool"):
+        return True
+    if dtype in INTEGERS:
+        return source in INTEGERS and holds(INTEGERS[dtype], INTEGERS[source])
+    return dtype not in FLOAT8S and source in ("i8", "u8", *FLOAT8S)
+
+
+@cache
+def _e4m3_saturates() -> bool:
+    """For what is too large, torch 2.13 gives 448 and torch 2.11 gives NaN."""
+    return torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).item() == 448
 
 
 def varies(shape: Sequence[Any]) -> bool:
@@ -117,10 +134,10 @@ def narrowed(element: Expr, dtype: str) -> Expr:
     if isinstance(element, Const) and dtype != "f32":
         wide = torch.tensor(element.value, dtype=torch.float64 if dtype in FLOATS else torch.int64, device="cpu")
         return Const(wide.to(getattr(torch, TORCH_DTYPES[dtype])).item())
-    name = NARROWING.get(dtype)
+    name = "e4m3_or_nan" if dtype == "f8_e4m3fn" and not _e4m3_saturates() else NARROWING.get(dtype)
     if name is None or (isinstance(element, Op) and element.name == name):
         return element
-    if name == "int32" and isinstance(element, Op) and element.name in ("add", "sub", "mul"):
+    if dtype in INTEGERS and isinstance(element, Op) and element.name in ("add", "sub", "mul"):
         # The low bits of a sum or a product depend on low bits alone.
         element = op(element.name, *(x.args[0] if isinstance(x, Op) and x.name == name else x for x in element.args))
     return op(name, element)
@@ -198,6 +215,15 @@ class Builder:
 
     def element(self, value: Value) -> Expr:
         return value.at(self.axes(value.shape)[0])
+
+    def fits(self, value: Value) -> bool:
+        """Whether an integer is sure to be within its dtype, also once what it reads is computed in place."""
+        ranges = partial(Ranges, lambda name: self.buffers[name].dtype)
+        if not value.buffer:
+            index, loops = self.axes(value.shape)
+            return ranges(Nest(loops, ()).extents).fits(value.at(index), value.dtype)
+        nests = [step for step in self.steps if isinstance(step, Nest) and value.buffer in step.writes]
+        return all(not s.reducer and ranges(n.extents).fits(s.values[0], value.dtype) for n in nests for s in n.stmts)
 
     def shared(self, value: Value) -> Value:
         """For a value that is read more than once: stored, unless computing it again costs next to nothing."""

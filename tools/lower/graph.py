@@ -21,11 +21,12 @@ from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
-from hotloop.tools.lower import gather_gradients, gradients, window_gradients  # noqa: F401 (their rules register themselves)
+from hotloop.tools.lower import bits, gather_gradients, gradients, window_gradients  # noqa: F401 (their rules register themselves)
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
     RULES,
+    SMALL_INTEGERS,
     Builder,
     ForLibrary,
     Unsupported,
@@ -243,7 +244,8 @@ class _Lowering:
         else:
             value = self._op(node)
         if isinstance(value, Value) and 0 not in value.shape:
-            if value.dtype == "i32" or node in self.exact:
+            wraps = value.dtype == "i32" or (value.dtype in SMALL_INTEGERS and not self.b.fits(value))
+            if wraps or node in self.exact:
                 value = self._as_in_eager(node, value)
             size = self.b.element(value).size
             shared = len(node.users) > 1 and (size > 2 or self._joins(value))

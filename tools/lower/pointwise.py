@@ -15,6 +15,7 @@ from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
     RULES,
+    SMALL_INTEGERS,
     Builder,
     Unsupported,
     Value,
@@ -29,10 +30,11 @@ _JUST_BELOW = 1 - 2.0**-7  # a float times this is still the smaller when it is 
 
 
 def _element(operand: Operand, index: Index, dtype: str) -> Expr:
+    operand = held(operand, dtype) if dtype in SMALL_INTEGERS else operand
     return operand.to(dtype).broadcast(index) if isinstance(operand, Value) else constant(operand, dtype)
 
 
-def _held(operand: Operand, dtype: str) -> Value:
+def held(operand: Operand, dtype: str) -> Value:
     """As a tensor of the dtype would hold it."""
     if isinstance(operand, Value):
         return operand.cast(dtype)
@@ -97,7 +99,7 @@ _ON_BOOLS = {"mul": "and", "minimum": "and", "add": "or", "maximum": "or"}
 
 def _by_formula(name: str, b: Builder, *args: Any) -> Value:
     if b.dtype == "bool" and name in _ON_BOOLS and all(alpha == 1 for alpha in args[2:]):
-        return _logical(_ON_BOOLS[name], b, *args[:2])
+        return logical(_ON_BOOLS[name], b, *args[:2])
     count, formula = _FORMULAS[name]
     return elementwise(formula, count, b, *args)
 
@@ -108,7 +110,7 @@ RULES.update({name: partial(_by_formula, name) for name in _FORMULAS})
 @rule("clamp", "hardtanh")
 def _clamped(b: Builder, x: Value, *ends: Operand | None) -> Value:
     """A bound is one of the results, so it is rounded as they are."""
-    return elementwise(_clamp, 3, b, x, *(None if end is None else _held(end, b.dtype) for end in ends))
+    return elementwise(_clamp, 3, b, x, *(None if end is None else held(end, b.dtype) for end in ends))
 
 
 @rule("log10")
@@ -166,7 +168,7 @@ def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
     exponent = exponent if exponent.dtype in FLOATS and exponent.rank else exponent.cast(b.dtype)
     if _number(b, base) == 2:
         return _exp2(b, exponent)
-    x = _held(base, b.dtype)
+    x = held(base, b.dtype)
     if not (b.exact or b.shape) and 0 < (_number(b, x) or 0) < math.inf and _number(b, x) != 1:
         return elementwise(_power_of_number, 1, b, exponent, *_logarithm(b, x))
     if b.exact or not whole or varies(x.shape) or x.shape == b.shape:
@@ -198,7 +200,7 @@ def _logarithm(b: Builder, x: Value) -> tuple[Operand, Operand]:
     number = torch.tensor(_number(b, x) or 0.0, dtype=torch.float32, device="cpu").item()
     if number and math.isfinite(number):
         exact = math.log2(abs(number))
-        leading = _number(b, _held(exact * _JUST_BELOW, "bf16"))
+        leading = _number(b, held(exact * _JUST_BELOW, "bf16"))
         return leading, exact - leading
     x = b.store(x.to("f32"), f"{b.name}_base")
     rough = Value("f32", x.shape, lambda i: _clamp(op("log2", op("abs", x.at(i))), -256.0, 256.0) * _JUST_BELOW)
@@ -223,7 +225,7 @@ def _divide_integers(formula: Callable[[Expr, int], Expr], b: Builder, x: Operan
     divisor = _number(b, y)
     if b.dtype in FLOATS or type(divisor) is not int or not 0 < divisor < 2**30:
         raise Unsupported
-    return elementwise(formula, 1, b, _held(x, b.dtype), divisor)
+    return elementwise(formula, 1, b, held(x, b.dtype), divisor)
 
 
 @rule("div.Tensor_mode", "div.Scalar_mode")
@@ -247,9 +249,9 @@ def _sign(b: Builder, x: Value) -> Value:
 def _compare(name: str, b: Builder, x: Value, y: Operand) -> Value:
     """Both sides are first cast to their common dtype, in which -10000.0 may be -9984."""
     common = DTYPES[torch.result_type(*map(_like, (x, y)))]
-    if common not in COMPUTED and (isinstance(y, Expr) or (isinstance(y, Value) and y.dtype != x.dtype)):
-        raise Unsupported  # kernels cannot wrap to 8 or 16 bits
-    sides, dtype = [_held(side, common) for side in (x, y)], "f32" if common in FLOATS else "i64"
+    if common not in COMPUTED:
+        raise Unsupported
+    sides, dtype = [held(side, common) for side in (x, y)], "f32" if common in FLOATS else "i64"
     return b.result(lambda index: op(name, *(_element(side, index, dtype) for side in sides)))
 
 
@@ -260,18 +262,17 @@ def _like(operand: Operand | Expr) -> Any:
     return 1 if isinstance(operand, Expr) else operand
 
 
-def _logical(name: str, b: Builder, *operands: Operand) -> Value:
+def logical(name: str, b: Builder, *operands: Operand) -> Value:
     if b.dtype != "bool":
         raise Unsupported
     return b.result(lambda index: op(name, *(_element(operand, index, "bool") for operand in operands)))
 
 
 RULES.update({name: partial(_rounded, name) for name in ("floor", "ceil")})
+RULES["round.default"] = partial(_rounded, "round")
 RULES.update({name: partial(_compare, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")})
-for _kind in ("logical", "bitwise"):
-    RULES.update({f"{_kind}_{name}": partial(_logical, name) for name in ("and", "or")})
-    RULES[f"{_kind}_xor"] = partial(_logical, "ne")
-    RULES[f"{_kind}_not"] = partial(_logical, "invert")
+RULES.update({f"logical_{name}": partial(logical, name) for name in ("and", "or")})
+RULES.update(logical_xor=partial(logical, "ne"), logical_not=partial(logical, "invert"))
 
 
 @rule("isnan")
@@ -293,7 +294,7 @@ def _where(b: Builder, condition: Value, yes: Value, no: Value) -> Value:
 @rule("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
 def _copy(b: Builder, x: Operand, *_: Any) -> Value:
     """Under vmap, torch casts Python numbers too."""
-    return _held(x, b.dtype)
+    return held(x, b.dtype)
 
 
 @rule("copy")
@@ -309,7 +310,7 @@ def _dropout(b: Builder, x: Value, *_: Any) -> tuple[Value, Value]:
 
 @rule("scalar_tensor")
 def _scalar(b: Builder, number: Number, *_: Any) -> Value:
-    return b.result(_held(number, b.dtype).broadcast)
+    return b.result(held(number, b.dtype).broadcast)
 
 
 @rule("full", "full_like")

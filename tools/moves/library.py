@@ -11,7 +11,7 @@ from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.donation import AS_MATRIX, donates
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
-from hotloop.tools.ir.program import FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import FLOAT8S, FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
 
@@ -38,7 +38,7 @@ class Library(Move):
             raise Illegal(f"{self.at} must be a whole product of two stored tensors, alone in its nest")
         dtype, other = (program.buffers[load.name].dtype for load in (left, right))
         ours = stmt.name not in program.outputs and all(isinstance(s, Nest) for s in program.readers([stmt.name]))
-        if dtype != other or dtype not in FLOATS or not (ours or dtype == buffer.dtype):
+        if dtype != other or dtype not in FLOATS or dtype in FLOAT8S or not (ours or dtype == buffer.dtype):
             raise Illegal(f"the operands of {self.at} must be floats of one dtype, which its result can take too")
         flat = fresh(f"{stmt.name}_flat", program.buffers)
         call, shape = _convolution(program, parts, flat) or _einsum(program, parts, flat)

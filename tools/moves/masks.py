@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from hotloop.tools.ir.expr import (
     FALSE,
-    NARROWING,
+    TO_16_BITS,
     TRUE,
     Const,
     Expr,
@@ -131,7 +131,7 @@ class Masks:
             case Op("sub", (inner, shift)) if self._shifts and self._is_known(shift):
                 value, tests = self._finite(inner)
                 return value - shift, tests
-            case Op(name, (inner,)) if name in NARROWING.values():
+            case Op(name, (inner,)) if name in TO_16_BITS:
                 value, tests = self._finite(inner, never_empty)
                 return value if value == Const(0.0) else op(name, value), tests
         return expr, []
@@ -161,7 +161,7 @@ class Masks:
                 return op("max", value, zero), tests
             case Op("float", (test,)) if self._is_bool(test) and self._is_known(test):
                 return Const(1.0), [test]
-            case Op(name, (inner,)) if name in NARROWING.values():
+            case Op(name, (inner,)) if name in TO_16_BITS:
                 value, tests = self._nonzero(inner)
                 return value if value == Const(1.0) else op(name, value), tests
         return expr, []
@@ -249,7 +249,7 @@ class Masks:
                 return bias if (bias := self._bias(inner)) == Const(0.0) else op(name, bias, factor)
             case Op("where", (test, yes, no)) if self._is_known(test):
                 return where(test, self._bias(yes), self._bias(no))
-            case Op(name, (inner,)) if name in NARROWING.values():
+            case Op(name, (inner,)) if name in TO_16_BITS:
                 return self._bias(inner)
         return Const(0.0)
 

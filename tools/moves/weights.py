@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.elements import maker, reduced
-from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, all_of, op, where
+from hotloop.tools.ir.expr import TO_16_BITS, Const, Expr, Load, Op, all_of, op, where
 from hotloop.tools.ir.passes import boundary, is_saved, start_of_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -75,7 +75,7 @@ class LogSumExp(Move):
 def _softmax(program: Program, nest: Nest, stmt: Stmt) -> tuple[Stmt, Load, bool, list[str]]:
     """The maximum as a statement of this nest, the sum, whether a row of -inf gives zeros, and the weights' casts."""
     value, guard, casts = stmt.values[0], None, list[str]()
-    while isinstance(value, Op) and value.name in NARROWING.values():
+    while isinstance(value, Op) and value.name in TO_16_BITS:
         casts.insert(0, value.name)
         value = value.args[0]
     match value:

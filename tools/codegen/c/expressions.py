@@ -9,26 +9,44 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hotloop.tools.ir.expr import FALSE, INFIX, NARROWING, TRUE, Const, Expr, Load, Op, Size, Var, walk
+from hotloop.tools.ir.expr import (
+    BITS,
+    COMPARISONS,
+    FALSE,
+    FROM_BITS,
+    INFIX,
+    NARROWING,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Size,
+    Var,
+    walk,
+)
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Buffer, fresh
+from hotloop.tools.ir.program import FLOAT8S, Buffer, fresh
 
 C_TYPES = {
     **{"f64": "double", "f32": "float", "f16": "uint16_t", "bf16": "uint16_t", "bool": "uint8_t"},
     **{"i64": "int64_t", "i32": "int32_t", "i16": "int16_t", "i8": "int8_t", "u8": "uint8_t"},
+    **dict.fromkeys(FLOAT8S, "uint8_t"),
 }
 COSTLY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish"}
     | {"sqrt", "sqrt_rn", "rsqrt", "survives"}
 )
 _KINDS = ("_Bool", "int64_t", "float", "double")  # what values compute in, narrowest first
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_BUILTINS = {"abs": "fabsf", "sqrt": "sqrtf", "sqrt_rn": "sqrtf", "floor": "floorf", "ceil": "ceilf"}
+_CODED = ("f16", "bf16", *FLOAT8S)  # floats that C holds as their bits
+_TO_FLOAT = frozenset({"float", "half", "bfloat", "e4m3", "e4m3_or_nan", "e5m2", "binade", *FROM_BITS.values()})
+_BITS_OF = {name: dtype for dtype, name in BITS.items()}
+_BUILTINS = {"abs": "fabsf", "sqrt": "sqrtf", "sqrt_rn": "sqrtf", "floor": "floorf", "ceil": "ceilf", "round": "rintf"}
 _SYMBOLS = {**INFIX, "floordiv": "/", "div_rn": "/", "pair": "+"}
 _TERNARY, _BITWISE, _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = range(7)
 _BINDING = {
     **dict.fromkeys(("and", "or"), _BITWISE),
-    **dict.fromkeys(_COMPARISONS, _COMPARE),
+    **dict.fromkeys(COMPARISONS, _COMPARE),
     **dict.fromkeys(("add", "sub", "pair"), _SUM),
     **dict.fromkeys(("mul", "div", "div_rn", "floordiv", "mod"), _PRODUCT),
 }
@@ -102,17 +120,30 @@ class Expressions:
 
     def store(self, places: Sequence[Load], values: Sequence[Expr]) -> None:
         """All values are computed before any place changes."""
-        values = [_stored(value, self.buffers[place.name]) for place, value in zip(places, values, strict=True)]
+        values = [
+            self._stored(value, self.buffers[place.name].dtype) for place, value in zip(places, values, strict=True)
+        ]
         texts = self.values(values, named=len(values) > 1)
         for place, text, value in zip(places, texts, values, strict=True):
             dtype = self.buffers[place.name].dtype
-            if dtype in ("f16", "bf16"):
-                text = self.helper(f"hl_to_{dtype}") + f"({text})"
-            elif dtype == "bool" and self.kind(value) != "_Bool":
+            if dtype == "bool" and self.kind(value) != "_Bool":
                 text = f"({text}) != 0"
             self.line(f"{self.element(place)} = {text};")
         for place in places:
             self.wrote(place.name)
+
+    def _stored(self, value: Expr, dtype: str) -> Expr:
+        """As C holds it. A store narrows by itself, and a NaN that need not become a float keeps its bits."""
+        match value:
+            case Op(name, (x,)) if name == NARROWING.get(dtype):
+                value = x
+            case Op(name, (x,)) if name == FROM_BITS.get(dtype) and dtype in _CODED:
+                return x
+            case Op("e4m3_or_nan", (x,)) if dtype == "f8_e4m3fn":
+                return Op("to_e4m3_or_nan", (x,))
+            case Load(name) if self.buffers[name].dtype == dtype and dtype in _CODED:
+                return Op("as_stored", (value,))
+        return Op(f"to_{dtype}", (value,)) if dtype in _CODED else value
 
     def element(self, load: Load) -> str:
         if not load.index:
@@ -130,11 +161,11 @@ class Expressions:
         if isinstance(expr, Load):
             buffer = self.buffers[expr.name]
             return "float" if buffer.floating else {"bool": "_Bool", "f64": "double"}.get(buffer.dtype, "int64_t")
-        if not isinstance(expr, Op) or expr.name == "int":
+        if not isinstance(expr, Op) or expr.name in ("int", "as_stored", *_BITS_OF) or expr.name.startswith("to_"):
             return "int64_t"
-        if expr.name in _COMPARISONS:
+        if expr.name in COMPARISONS:
             return "_Bool"
-        if expr.name in COSTLY or expr.name in ("float", "half", "bfloat", "binade"):
+        if expr.name in COSTLY or expr.name in _TO_FLOAT:
             return "float"
         kinds = [self.kind(arg) for arg in expr.args[expr.name == "where" :]]
         widest = max([*kinds, "float"] if expr.name == "div" else kinds, key=_KINDS.index)
@@ -184,6 +215,15 @@ class Expressions:
         assert isinstance(expr, Op)
         name, args, kind = expr.name, expr.args, self.kind(expr)
         whole = kind in ("_Bool", "int64_t")
+        if name == "as_stored" and isinstance(args[0], Load):
+            return self._as_stored(args[0], depth)
+        if name.startswith("to_"):
+            return self._call(f"hl_{name}", args, depth)
+        if dtype := _BITS_OF.get(name):
+            bits = self._stored(args[0], dtype) if dtype in _CODED else Op("to_f32", args)
+            return f"(int{8 * Buffer.dense(dtype, ()).itemsize}_t){self._operand(bits, depth, _ATOM)}", _UNARY
+        if name in FROM_BITS.values():
+            return self._call(f"hl_from_{name.removesuffix('_from_bits')}", args, depth)
         if name == "checked" or (whole and name in ("floor", "ceil")):
             return self._write(args[0], depth)
         if kind == "int64_t" and name in ("add", "sub", "mul", "neg") and expr.loads:
@@ -222,21 +262,19 @@ class Expressions:
     def _call(self, function: str, args: Sequence[Expr], depth: int) -> Text:
         return f"{self.helper(function)}({', '.join(self._write(arg, depth)[0] for arg in args)})", _ATOM
 
+    def _as_stored(self, load: Load, depth: int) -> Text:
+        text = self.element(load)
+        if load.index and load.index[1] != TRUE:
+            return f"{self._operand(load.index[1], depth, _BITWISE)} ? {text} : 0", _TERNARY
+        return text, _ATOM
+
     def _load(self, load: Load, depth: int) -> Text:
-        text, dtype = self.element(load), self.buffers[load.name].dtype
-        guarded = load.index and load.index[1] != TRUE
-        if guarded:
-            text = f"{self._operand(load.index[1], depth, _BITWISE)} ? {text} : 0"
-        if dtype in ("f16", "bf16"):
+        (text, binding), dtype = self._as_stored(load, depth), self.buffers[load.name].dtype
+        if dtype in _CODED:
             return self.helper(f"hl_from_{dtype}") + f"({text})", _ATOM
         if dtype == "bool":
-            return f"({text}) != 0" if guarded else f"{text} != 0", _COMPARE
-        return text, _TERNARY if guarded else _ATOM
-
-
-def _stored(value: Expr, buffer: Buffer) -> Expr:
-    """A store narrows by itself."""
-    return value.args[0] if isinstance(value, Op) and value.name == NARROWING.get(buffer.dtype) else value
+            return f"({text}) != 0" if binding < _ATOM else f"{text} != 0", _COMPARE
+        return text, binding
 
 
 def _literal(value: bool | int | float) -> Text:

@@ -44,6 +44,22 @@ HL_INLINE int64_t hl_int_abs(int64_t a) { return a < 0 ? hl_int_neg(a) : a; }
 
 HL_INLINE int64_t hl_int32(int64_t a) { return (int32_t)a; }
 
+HL_INLINE int64_t hl_int_int16(int64_t a) { return (int16_t)a; }
+
+HL_INLINE int64_t hl_int_int8(int64_t a) { return (int8_t)a; }
+
+HL_INLINE int64_t hl_int_uint8(int64_t a) { return (uint8_t)a; }
+
+HL_INLINE int64_t hl_int_bit_and(int64_t a, int64_t b) { return a & b; }
+
+HL_INLINE int64_t hl_int_bit_or(int64_t a, int64_t b) { return a | b; }
+
+HL_INLINE int64_t hl_int_bit_xor(int64_t a, int64_t b) { return a ^ b; }
+
+HL_INLINE int64_t hl_int_shl(uint64_t a, uint64_t count) { return (a << (count & 63)) & -(uint64_t)(count < 64); }
+
+HL_INLINE int64_t hl_int_shr(int64_t a, uint64_t count) { return a >> (count < 63 ? count : 63); }
+
 /* Rounds down, and cannot trap. */
 HL_INLINE int64_t hl_int_floordiv(int64_t a, int64_t b) {
     return b == 0 || b == -1 ? a * b : a / b - (a % b != 0 && (a < 0) != (b < 0));
@@ -107,6 +123,38 @@ HL_INLINE uint16_t hl_to_f16(float x) {
 HL_INLINE float hl_half(float x) { return hl_from_f16(hl_to_f16(x)); }
 
 HL_INLINE float hl_bfloat(float x) { return hl_from_bf16(hl_to_bf16(x)); }
+
+HL_INLINE float hl_from_f32(uint32_t x) { return hl_float(x); }
+
+HL_INLINE uint32_t hl_to_f32(float x) { return hl_bits(x); }
+
+HL_INLINE float hl_from_f8_e5m2(uint8_t x) { return hl_from_f16(x << 8); }
+
+/* Its bits, moved up, are a float16 that is 256 times too small. */
+HL_INLINE float hl_from_f8_e4m3fn(uint8_t x) {
+    return hl_from_f16((x & 0x80) << 8 | ((x & 0x7f) == 0x7f ? 0x7e00 : (x & 0x7f) << 7)) * 256.0f;
+}
+
+/* The nearest 8-bit float with so many bits of fraction and this bias. Codes stop at `most`, but for NaN's. */
+HL_INLINE uint8_t hl_to_f8(float x, int fraction, uint32_t bias, uint32_t most) {
+    const uint32_t size = hl_bits(x) & 0x7fffffff, lost = 23 - fraction, magic = (128 - bias + lost) << 23;
+    const uint32_t normal = (size - ((127 - bias) << 23) + (1u << (lost - 1)) - 1 + (size >> lost & 1)) >> lost;
+    const uint32_t subnormal = hl_bits(hl_float(size) + hl_float(magic)) - magic;
+    const uint32_t code = subnormal ^ ((subnormal ^ normal) & -(uint32_t)(size >= (128 - bias) << 23));
+    return (code < most ? code : most) | (x != x ? 0x7f : 0) | (hl_bits(x) >> 24 & 0x80);
+}
+
+HL_INLINE uint8_t hl_to_f8_e4m3fn(float x) { return hl_to_f8(x, 3, 7, 0x7e); }
+
+HL_INLINE uint8_t hl_to_e4m3_or_nan(float x) { return hl_to_f8(x, 3, 7, 0x7f); }
+
+HL_INLINE uint8_t hl_to_f8_e5m2(float x) { return hl_to_f8(x, 2, 15, 0x7c); }
+
+HL_INLINE float hl_e4m3(float x) { return hl_from_f8_e4m3fn(hl_to_f8_e4m3fn(x)); }
+
+HL_INLINE float hl_e4m3_or_nan(float x) { return hl_from_f8_e4m3fn(hl_to_e4m3_or_nan(x)); }
+
+HL_INLINE float hl_e5m2(float x) { return hl_from_f8_e5m2(hl_to_f8_e5m2(x)); }
 
 /* e^x = 2^n (1 + q). Returns q, and leaves n + bias in the low bits of `exponent`.
    Adding 1.5 * 2^23 rounds a float to an integer. */

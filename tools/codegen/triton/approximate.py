@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 from functools import cache
 
-from hotloop.tools.ir.expr import Const, Expr, Op, op, with_children
+from hotloop.tools.ir.expr import BITS, COMPARISONS, Const, Expr, Op, op, with_children
 from hotloop.tools.ir.program import Nest
 
 LOG2_E = math.log2(math.e)
 # erf(x) is tanh(x * (a + b x^2 + c x^4)) to within 7.4e-5. The polynomial turns back soon after x^2 = 25.
 _ERF, _ERF_SQUARE = (1.12825884, 0.10400243, -0.00182214), 25.0
+_DECIDING = frozenset({*COMPARISONS, *BITS.values(), "int", "floor", "ceil", "round", "e4m3", "e4m3_or_nan", "e5m2"})
 
 
 def approximated(nest: Nest) -> Nest:
@@ -19,7 +20,7 @@ def approximated(nest: Nest) -> Nest:
 
 
 def _decides(node: Expr) -> bool:
-    return not isinstance(node, Op) or node.name in ("lt", "le", "gt", "ge", "eq", "ne", "int", "floor", "ceil")
+    return not isinstance(node, Op) or node.name in _DECIDING
 
 
 def _cheap(node: Expr) -> Expr:

@@ -48,6 +48,7 @@ def _mend_interpreter() -> None:
     plain_reduce, plain_dot = ReduceOps.apply_impl, InterpreterBuilder.create_dot
     plain_splat, plain_cast = InterpreterBuilder.create_splat, InterpreterBuilder.cast_impl
     whole: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
+    float8s = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 
     def reduce(self: Any, tiles: Any) -> Any:
         """It would call our combining functions once for each element."""
@@ -64,8 +65,17 @@ def _mend_interpreter() -> None:
         """It would give a scalar comparison the type of what was compared."""
         return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
-    def cast(self: Any, tile: Any, kind: Any) -> Any:
-        """It would truncate to bfloat16, and take an integer for its bits."""
+    def cast(self: Any, tile: Any, kind: Any, *_rounding: Any) -> Any:
+        """It would truncate to bfloat16, take an integer for its bits, and get 8-bit floats wrong at their ends."""
+        if tile.dtype.scalar in float8s:
+            wide = torch.from_numpy(np.array(tile.data)).view(float8s[tile.dtype.scalar]).float()
+            tile = TensorHandle(wide.numpy(), tl.float32)
+        if tile.dtype.scalar == tl.bfloat16:
+            tile = TensorHandle((tile.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if small := float8s.get(kind.scalar):  # as a GPU does it
+            wide, most = torch.from_numpy(np.array(plain_cast(self, tile, tl.float32).data)), torch.finfo(small).max
+            bits = wide.clamp(-most, most).to(small).view(torch.uint8).masked_fill(wide.isnan(), 0x7F)
+            return TensorHandle(bits.numpy(), kind.scalar)
         if kind.scalar != tl.bfloat16:
             return plain_cast(self, tile, kind)
         rounded = torch.from_numpy(np.array(plain_cast(self, tile, tl.float32).data)).bfloat16()
@@ -73,6 +83,7 @@ def _mend_interpreter() -> None:
 
     ReduceOps.apply_impl, InterpreterBuilder.create_dot = reduce, dot
     InterpreterBuilder.create_splat, InterpreterBuilder.cast_impl = splat, cast
+    InterpreterBuilder.create_fp_to_fp = cast
 
 
 def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:

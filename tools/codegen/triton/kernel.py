@@ -172,8 +172,12 @@ class TritonWriter:
             elif item.reducer:
                 self._reduce(item)
             else:
-                pairs, kept = zip(item.targets, item.values, strict=True), self.nest.reads
-                self._write(item, [self._typed(x, name) if name in kept else self.tiles.value(x) for name, x in pairs])
+                self._write(item, [*map(self._assigned, item.values, item.targets)])
+
+    def _assigned(self, expr: Expr, target: str) -> TileValue:
+        if target in self.nest.reads:
+            return self._typed(expr, target)
+        return self.tiles.value(self.tiles.words.for_store(expr, self.program.buffers[target]))
 
     def _check(self, stmt: Stmt) -> None:
         tiles = self.tiles

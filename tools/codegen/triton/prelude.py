@@ -54,6 +54,28 @@ def binade(x):
     """The largest power of two not above |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
+def nearest_even(x):
+    # Floats from 2 ** 23 on are whole, so the sum rounds.
+    size = ((tl.abs(x) + 8388608.0) - 8388608.0).to(tl.int32, bitcast=True)
+    signed = (size | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(x) < 8388608.0, signed, x)
+
+def to_e4m3_or_nan(x):
+    # The GPU's instruction stops at 448, and drops a NaN's sign.
+    nan = ((x.to(tl.int32, bitcast=True) >> 24) | 0x7F).to(tl.int8)
+    bits = tl.where(tl.abs(x) <= 464.0, x.to(tl.float8e4nv).to(tl.int8, bitcast=True), nan)
+    return bits.to(tl.float8e4nv, bitcast=True)
+
+def to_e5m2(x):
+    # The GPU's instruction stops short of infinity, and drops a NaN's sign.
+    if x.dtype != tl.float8e5:
+        wide = x.to(tl.float32)
+        beyond = (((wide.to(tl.int32, bitcast=True) >> 24) & -0x80) | tl.where(wide == wide, 0x7C, 0x7F)).to(tl.int8)
+        bits = tl.where(tl.abs(wide) < 61440.0, wide.to(tl.float8e5).to(tl.int8, bitcast=True), beyond)
+        return bits.to(tl.float8e5, bitcast=True)
+    else:
+        return x
+
 def survives(key, index, threshold: tl.constexpr):
     """Dropout's mask. What depends on the key alone is a scalar, and leaves the loop."""
     z = key.to(tl.uint64) * 0x9E3779B97F4A7C15

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
+from hotloop.tools.codegen.triton.words import TEMPLATES, Words
 from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, simplify, value_at
-from hotloop.tools.ir.program import INTERLEAVED, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.program import FLOAT8S, INTERLEAVED, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
 Dim = tuple[str, ...]  # the lanes that one dimension holds, row-major; only a dot puts several in one
@@ -21,7 +22,7 @@ Frame = tuple[Dim, ...]
 _INT32 = 2**31 - 2**24  # leaves room for the lanes past a ragged edge
 _LONG_CODE = 64
 _FLOORED = {"mod": "floor_mod", "floordiv": "floor_div"}
-_EXTREMES = {"max": "maximum", "min": "minimum"}
+_RENAMED = {"max": "maximum", "min": "minimum", "round": "nearest_even"}
 _TEMPLATES = {  # those that start with a name are calls, whose arguments need no brackets
     "neg": "-{}",
     "invert": "({} == 0)",
@@ -31,6 +32,7 @@ _TEMPLATES = {  # those that start with a name are calls, whose arguments need n
     "bfloat": "{}.to(tl.bfloat16).to(tl.float32)",
     "int32": "tl.cast({}, tl.int32).to(tl.int64)",
     "pair": "({} + {})",
+    **TEMPLATES,
 }
 
 
@@ -80,6 +82,7 @@ class Tiles:
         self.program, self.nest, self.widths = program, nest, widths
         self.frame: Frame = tuple((lane,) for lane in widths)
         self.scopes = [Scope()]
+        self.words = Words(program, nest)
         self.assumed: set[Expr] = {TRUE}
         self.offsets: dict[str, int] = {}  # where a lane starts, while it is taken in parts
         self.helpers: set[str] = set()
@@ -232,6 +235,12 @@ class Tiles:
         first = expr.args[0]
         if expr.name == "checked":
             return self.value(first, frame)
+        if expr.name == "as_stored" and isinstance(first, Load):
+            return self.assign(first.name, self.load(first, frame))
+        if own := self.words.rewritten(expr):
+            self.expect(*own.children)
+            value = self.value(own, frame)
+            return self.assign("t", value) if self._uses[expr] > 1 else value
         if expr.name == "where" and self._is_padding(*expr.args):
             return self.value(expr.args[1], frame)
         values = [self.value(arg, frame) for arg in expr.args]
@@ -251,7 +260,7 @@ class Tiles:
             code = template.format(*(arg.code if template[0].isalpha() else arg.atom for arg in args))
             level = ATOM - (expr.name == "neg")
         else:
-            name = _EXTREMES.get(expr.name, expr.name)
+            name = _RENAMED.get(expr.name, expr.name)
             function = self.helper(name) if name in HELPERS else f"tl.{name}"
             code, level = f"{function}({', '.join(arg.code for arg in args)})", ATOM
         result = replace(result, code=code, level=level, wide=result.wide and is_index(expr))
@@ -293,11 +302,14 @@ class Tiles:
             shaped = f".reshape({list(block[-2:])})" * (len(block) > 2)
             return self.arranged(replace(start, code=f"{name}.load({start.code}){shaped}"), frame)
         pointer, mask = self.access(load, frame, ())
-        masked = f", {mask.code}, other=0" if mask else ""
+        zero = 0.0 if self.program.buffers[load.name].dtype in FLOAT8S else 0
+        masked = f", {mask.code}, other={zero}" if mask else ""
         depth = max(pointer.depth, mask.depth if mask else 0)
         return self.arranged(TileValue(f"tl.load({pointer.code}{masked})", pointer.dims, depth), frame)
 
     def store(self, access: Load, value: TileValue, conditions: Sequence[Expr]) -> None:
+        if self.program.buffers[access.name].dtype == "f8_e5m2":
+            value = replace(value, code=f"{self.helper('to_e5m2')}({value.code})", level=ATOM)
         if copy := self._box(access, self.frame, conditions):
             name, start, block = copy
             whole = self.spread(self.arranged(value, start.dims), start.dims)
