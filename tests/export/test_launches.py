@@ -34,10 +34,20 @@ class Jitted:
 
     def run(self, *args, grid, warmup):
         self.ways.append("chosen")
-        return self
+        return Binary(self.ways)
+
+
+class Binary:
+    function = packed_metadata = None
+
+    def __init__(self, ways):
+        self.ways = ways
+
+    def run(self, *args):
+        self.ways.append((args[:3], args[-1]))
 
     def __getitem__(self, grid):
-        return lambda *args: self.ways.append((grid, args[1]))
+        return lambda *args: self.ways.append("with hooks")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +58,8 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def exported(source, tmp_path, import_file):
+def exported(source, tmp_path, import_file, monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     (tmp_path / "kernel.py").write_text(source)
     return import_file(tmp_path / "kernel.py")
 
@@ -74,6 +85,15 @@ def test_a_tool_that_wraps_tritons_launcher_sees_every_launch(exported, monkeypa
     for _ in range(3):
         kernel.run(torch.zeros(8), 16, grid=(2,), warmup=False)
     assert kernel.ways == ["chosen"] * 3
+
+
+def test_tritons_launch_hooks_still_run(exported, monkeypatch):
+    kernel = Jitted()
+    exported.remember_launches(kernel)
+    monkeypatch.setattr(exported.knobs.runtime.launch_exit_hook, "calls", [print])
+    for _ in range(2):
+        kernel.run(torch.zeros(8), 16, grid=(2,), warmup=False)
+    assert kernel.ways == ["chosen", "with hooks"]
 
 
 class Accumulating(nn.Module):
