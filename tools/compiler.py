@@ -4,8 +4,8 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -29,7 +29,7 @@ from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
 from hotloop.tools.moves.attention import SDPA
 from hotloop.tools.moves.library import CONVOLUTION, EINSUM
-from hotloop.tools.schedules import cpu, gpu_strategies, saving
+from hotloop.tools.schedules import cpu, gpu_strategies, preparing, saving
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
@@ -47,7 +47,6 @@ __all__ = [
     "Trace",
     "Untraceable",
     "build",
-    "export_graph",
     "precompile",
     "rebuild",
     "strategies",
@@ -63,16 +62,32 @@ _MODULES: WeakValueDictionary[str, Module] = WeakValueDictionary()
 @dataclass(frozen=True)
 class Trace:
     exported: Exported
-    lowered: Lowered
+    frozen_weights: bool = False
+
+    def __post_init__(self) -> None:
+        _ = self.lowered  # so that Untraceable is raised now
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return self._lowered(library=False)
 
     @cached_property
     def with_library(self) -> Lowered:
-        return lower(self.exported, library=True)
+        return self._lowered(library=True)
+
+    def _lowered(self, library: bool) -> Lowered:
+        lowered = lower(self.exported, library)
+        if not self.frozen_weights:
+            return lowered
+        program, changing = lowered.program, set(lowered.written)
+        pairs = zip(lowered.arguments, program.inputs, strict=True)
+        frozen = tuple(name for argument, name in pairs if argument.kind == "state" and argument not in changing)
+        return replace(lowered, program=replace(program, frozen=frozen))
 
     def with_strides(self, eager: Sequence[tuple[int, ...]]) -> "Trace":
         """Given those that each leaf of the result has in eager."""
         exported = self.exported.with_strides(eager)
-        return self if exported is self.exported else Trace(exported, lower(exported))
+        return self if exported is self.exported else replace(self, exported=exported)
 
     def start(self, library: bool) -> Lowered:
         return self.with_library if library else self.lowered
@@ -141,6 +156,7 @@ def trace(
     gradients: Sequence[int | str] = (),
     autocast: tuple[str, torch.dtype] | None = None,
     wide_scores: bool = False,
+    frozen_weights: bool = False,
 ) -> Trace:
     """Meta tensors will do, unless the code depends on values or on its device. Raises Untraceable.
 
@@ -148,25 +164,19 @@ def trace(
     are named as a task's, the program has a backward pass. `autocast` is the arguments of torch.autocast.
     `wide_scores` keeps those of attention with dropout in float32. A CPU needs that, since it stores them.
     """
-    exported = export(module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores)
-    return Trace(exported, lower(exported))
+    return Trace(export(module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores), frozen_weights)
 
 
-def trace_task(task: Task, sketch: tuple[nn.Module, Sequence[Any]] | None = None) -> Trace:
+def trace_task(
+    task: Task, sketch: tuple[nn.Module, Sequence[Any]] | None = None, frozen_weights: bool = False
+) -> Trace:
     """From shapes alone if it can be, and otherwise from the task's real tensors on its device."""
     autocast = (task.device, getattr(torch, task.autocast)) if task.autocast else None
-    traced = partial(
-        trace, dims=task.dims, gradients=task.gradients, autocast=autocast, wide_scores=task.device == "cpu"
-    )
+    terms = task.dims, task.gradients, autocast, task.device == "cpu", frozen_weights
     try:
-        return traced(*(sketch or task.sketch()))
+        return trace(*(sketch or task.sketch()), *terms)
     except NeedsTensors:
-        return traced(task.build(task.device), task.draw(task.device))
-
-
-def export_graph(module: nn.Module, inputs: Sequence[Any], dims: Sequence[Dim] = ()) -> Exported:
-    """The part of `trace` that runs the module's code and torch's."""
-    return export(module, inputs, LOWERED_OPS, dims)
+        return trace(task.build(task.device), task.draw(task.device), *terms)
 
 
 @_few_collections()
@@ -185,8 +195,9 @@ def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
     """Raises Illegal for knobs that do not fit."""
     library = bool(knobs.get("library", target.device == "cpu"))
     schedule = cpu.schedule if target.device == "cpu" else gpu_strategies.schedule
+    start = preparing.choose_prepared(Script(trace.start(library).program))
     try:
-        return _generate(trace, target, library, schedule(trace.start(library).program, target, knobs))
+        return _generate(trace, target, library, schedule(start.program, target, knobs).after(start))
     except Illegal:
         if target.device == "cpu" or knobs.get("try_fusions"):
             raise

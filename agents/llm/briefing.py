@@ -87,7 +87,11 @@ def _messages(template: str, run: TaskRun, values: dict[str, Any], brief: bool) 
         precision=run.options.precision,
         frozen_weights=run.options.frozen_weights,
         cuda_graphs=run.options.cuda_graphs,
-        moves=[_manual(kind) for kind in Move.kinds.values() if run.task.gradients or not kind.for_training],
+        moves=[
+            _manual(kind)
+            for kind in Move.kinds.values()
+            if (run.task.gradients or not kind.for_training) and (run.options.frozen_weights or not kind.for_frozen)
+        ],
         brief=brief,
     )
     arguments, returns = external_code.signature(run)

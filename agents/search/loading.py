@@ -75,7 +75,7 @@ def serve(message: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     with suppress(Exception):
         os.chdir(message["folder"])
         task = Task(**message["task"]) if "task" in message else load_task(message["spec"], **message["arguments"])
-        compiler.export_graph(*task.sketch(), task.dims)
+        compiler.trace(*task.sketch(), task.dims, task.gradients)
     return {}
 
 

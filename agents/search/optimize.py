@@ -250,7 +250,7 @@ def _trace_and_start(run: TaskRun) -> None:
         tensors = tensors_in(inputs)
         run.inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
         try:
-            run.trace = compiler.trace_task(run.task, (module, inputs))
+            run.trace = compiler.trace_task(run.task, (module, inputs), run.options.frozen_weights)
         except Untraceable as error:
             run.untraceable = f"the compiler cannot trace the reference: {error}"
             run.log.append(Notice(text=run.untraceable))

@@ -51,7 +51,7 @@ def search_any(
         kernels: dict[Dims, Built] = {}
         for bucket in [each for each in reasons if not reasons[each]]:
             try:
-                kernels[bucket] = _rebuild(task.sized(bucket), found[bucket], bench)
+                kernels[bucket] = _rebuild(task.sized(bucket), found[bucket], options, bench)
             except Illegal as refusal:  # a version that lowered the task otherwise finished this bucket
                 reasons[bucket] = f"its moves no longer fit, so search in a new folder: {refusal}"
 
@@ -111,8 +111,8 @@ def _objection(result: Result | None) -> str:
     return "" if result.moves is not None else result.reason
 
 
-def _rebuild(task: Task, result: Result, bench: Workbench) -> Built:
-    trace = compiler.trace_task(task).with_strides(result.strides)
+def _rebuild(task: Task, result: Result, options: Options, bench: Workbench) -> Built:
+    trace = compiler.trace_task(task, frozen_weights=options.frozen_weights).with_strides(result.strides)
     return compiler.rebuild(trace, bench.target, Recipe(tuple(result.moves or ()), result.library))
 
 

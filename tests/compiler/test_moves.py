@@ -1,6 +1,7 @@
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -70,6 +71,7 @@ PROGRAMS = {
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
     "stepped": (stepped, (3, 5), (3, 5), (4,), (3, 5)),
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
+    "frozen": (lambda x, w: x @ (w / w.norm(dim=0)), (3, 5), (5, 4)),
     "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
     "rounded": (lambda x, w: (x @ w).float().softmax(1), EYE[:5].bfloat16(), EYE.bfloat16()),
@@ -105,6 +107,9 @@ OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost 
 @cache
 def start(name):
     """The program, its inputs and its cotangents."""
+    if name == "frozen":
+        program, inputs = lowered(*PROGRAMS[name])
+        return replace(program, frozen=program.inputs[1:]), inputs, []
     if name not in TRAINED:
         return *lowered(*PROGRAMS[name], library=name in ("residual", "biased_conv")), []
     function, *shapes = TRAINED[name]
@@ -138,6 +143,8 @@ def walk(name, seed):
         first = ["Advance", "Join", *first]
     if name == "stepped":
         first = ["Inline", "Inline", "Update", "Update", *first]
+    if name == "frozen":
+        first = ["Prepare", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -231,6 +238,7 @@ def test_sites_are_the_legal_places():
 
 
 REFUSALS = [
+    ("frozen", "Prepare('mm_dot')", "frozen weights alone"),
     ("matmul", "Interleave('y', 'i')", "must be a lane"),
     ("matmul", "FuseSibling('y', 'x')", "must both read x"),
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),

@@ -1,5 +1,6 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
+import hashlib
 import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.tasks.formats.syntax import tuple_of
-from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch
-from hotloop.tools.ir import passes
+from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch, Line
+from hotloop.tools.ir import frozen, passes
 from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
 from hotloop.tools.ir.donation import donates, inherited
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
-from hotloop.tools.ir.text import show_expr
+from hotloop.tools.ir.text import show, show_expr
 
 # These take the host a few microseconds less than the same ops through torch.ops.
 _FUNCTIONS = {
@@ -67,16 +68,16 @@ def functions(
     steps: list[Step | Merged] = list(program.steps)
     for each in reversed(merged):
         steps[each.places.start : each.places.stop] = [each]
-    kernels, inputs = _Kernels(program, write), set(program.inputs)
+    kernels, inputs, prepared = _Kernels(program, write), set(program.inputs), frozen.results(program)
 
     def body(part: Sequence[Step | Merged], given: Sequence[str], results: Sequence[str]) -> list[str | KernelLaunch]:
         last_use = {name: step for step in part for name in step.reads | step.writes}
-        ready, kept = set(given), inputs.union(results)
+        ready, kept = set(given), inputs.union(results, prepared)
         lines: list[str | KernelLaunch] = []
         for step in part:
             if isinstance(step, Call):
-                call = replace(step, op="aten.addmm_.default") if donates(program, step) else step
-                lines += _call(program, call, inputs)
+                donated = donates(program, step) and step.tensors[0] not in prepared
+                lines += _call(program, replace(step, op="aten.addmm_.default") if donated else step, inputs)
             else:
                 written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
                 in_place = device == "cuda" and program.cotangents
@@ -98,8 +99,24 @@ def functions(
         backward = body(steps[cut + 1 :], (*kept, *program.cotangents), gradients)
         training = [*_forward(program, device, forward, outputs, kept), *_backward(program, backward, kept, gradients)]
         steps = _needed_for(steps[:cut], inputs.union(outputs))
-    run = _function("run", program, device, [*body(steps, program.inputs, outputs), f"return {tuple_of(outputs)}"])
+    start: list[Line] = []
+    if prepared:
+        made = frozen.prepared(program)
+        first = [step for step in program.steps if step.writes & made]
+        start = _preparation(program, first, body(first, program.frozen, prepared), prepared)
+        steps = [step for step in steps if not step.writes & made]
+    lines = [*start, *body(steps, (*program.inputs, *prepared), outputs), f"return {tuple_of(outputs)}"]
+    run = _function("run", program, device, lines)
     return (run,) if program.assumes else (results_like(program, device), run, *training)
+
+
+def _preparation(program: Program, steps: Sequence[Step], body: Sequence[Line], results: Sequence[str]) -> list[Line]:
+    """Buckets of sizes that prepare the same have one key, and so share the results."""
+    used = {name: program.buffers[name] for step in steps for name in sorted(step.reads | step.writes)}
+    key = hashlib.sha256(show(Program(used, (), tuple(results), steps)).encode()).hexdigest()[:12]
+    weights = [name for name in program.frozen if name in used] or program.frozen[:1]
+    function = HostFunction("_prepare", (), (*body, f"return {tuple_of(results)}"))
+    return [function, f'{tuple_of(results)} = _once("{key}", _prepare, {", ".join(weights)})']
 
 
 def _needed_for(steps: Sequence[Step | Merged], tensors: set[str]) -> list[Step | Merged]:
@@ -146,7 +163,7 @@ def _backward(
     return [HostFunction(title, ("_saved", "_cotangents"), (*head, *lines)) for title, lines in bodies.items()]
 
 
-def _function(title: str, program: Program, device: str, body: Sequence[str | KernelLaunch]) -> HostFunction:
+def _function(title: str, program: Program, device: str, body: Sequence[Line]) -> HostFunction:
     head = [f"device = {program.inputs[0]}.device" if program.inputs else f'device = torch.device("{device}")']
     head += [f"{size.name} = {name}.shape[{axis}]" for size, (name, axis) in program.sizes.items()]
     return HostFunction(title, program.inputs, (*head, *body))

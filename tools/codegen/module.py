@@ -1,9 +1,13 @@
 """Generated code as a value: kernels, their launches, and the Python around those. A back end says how it prints."""
 
+import inspect
+import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from hotloop.tools.codegen import once
 
 INDENT = "    "
 ENTRIES = ("run", "results_like")
@@ -51,15 +55,36 @@ class KernelLaunch:
 
 @dataclass(frozen=True)
 class HostFunction:
-    """Two that differ only in their names are equal."""
+    """Two that differ only in their names are equal. One among the lines of another is defined there."""
 
     name: str = field(compare=False)
     parameters: tuple[str, ...]
-    lines: tuple[str | KernelLaunch, ...]
+    lines: "tuple[Line, ...]"
+
+    @property
+    def launches(self) -> Iterator[KernelLaunch]:
+        for line in self.lines:
+            if not isinstance(line, str):
+                yield from line.launches if isinstance(line, HostFunction) else [line]
+
+    def with_kernels(self, kernels: Mapping[Kernel, Kernel]) -> "HostFunction":
+        def changed(line: Line) -> Line:
+            if isinstance(line, KernelLaunch):
+                return replace(line, kernel=kernels[line.kernel])
+            return line if isinstance(line, str) else line.with_kernels(kernels)
+
+        return replace(self, lines=tuple(map(changed, self.lines)))
 
     def text(self, show: Callable[[KernelLaunch], str] = str) -> str:
-        lines = (line if isinstance(line, str) else show(line) for line in self.lines)
-        return f"\n{INDENT}".join([f"def {self.name}({', '.join(self.parameters)}):", *lines]) + "\n"
+        def shown(line: Line) -> str:
+            if isinstance(line, HostFunction):
+                return textwrap.indent(line.text(show), INDENT).strip()
+            return line if isinstance(line, str) else show(line)
+
+        return f"\n{INDENT}".join([f"def {self.name}({', '.join(self.parameters)}):", *map(shown, self.lines)]) + "\n"
+
+
+Line = str | KernelLaunch | HostFunction
 
 
 @dataclass(frozen=True)
@@ -76,7 +101,7 @@ class Module(ABC):
 
     @cached_property
     def launches(self) -> tuple[KernelLaunch, ...]:
-        return tuple(line for function in self.host for line in function.lines if isinstance(line, KernelLaunch))
+        return tuple(launch for function in self.host for launch in function.launches)
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -87,8 +112,23 @@ class Module(ABC):
         return frozenset().union(*(kernel.helpers for kernel in self.kernels))
 
     @property
-    @abstractmethod
+    def prepares(self) -> bool:
+        """Whether it keeps what it makes from frozen weights."""
+        return any(isinstance(line, HostFunction) for function in self.host for line in function.lines)
+
+    @property
     def preamble(self) -> str:
+        return self._after_imports(self.launcher)
+
+    def _after_imports(self, python: str) -> str:
+        if not self.prepares:
+            return python
+        imports, _, rest = inspect.getsource(once).split("\n\n", 1)[1].partition("import torch\n")
+        return f"{imports}{python}{rest}"
+
+    @property
+    @abstractmethod
+    def launcher(self) -> str:
         """Imports, and any Python that is the same in all of the back end's modules."""
 
     @abstractmethod

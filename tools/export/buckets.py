@@ -7,7 +7,7 @@ from dataclasses import replace
 from hotloop.tasks import TaskError
 from hotloop.tasks.dims import Dims
 from hotloop.tasks.formats.syntax import tuple_of
-from hotloop.tools.codegen.module import INDENT, HostFunction, Kernel, KernelLaunch
+from hotloop.tools.codegen.module import INDENT, HostFunction, Kernel
 from hotloop.tools.compiler import Argument, Backward, Built
 
 _FORWARDS, _BACKWARDS = ("run_forward", "forward_like"), ("run_backward", "backward_like")
@@ -36,8 +36,7 @@ def combine(kernels: Mapping[Dims, Built]) -> Built:
         for kernel in built.module.kernels:
             known.setdefault(kernel, replace(kernel, name=kernel.name + suffix * (kernel.name in taken)))
         for function in built.module.host:
-            lines = [replace(x, kernel=known[x.kernel]) if isinstance(x, KernelLaunch) else x for x in function.lines]
-            own = HostFunction(function.name + suffix, function.parameters, tuple(lines))
+            own = replace(function.with_kernels(known), name=function.name + suffix)
             name = functions.setdefault(own, own).name
             call = f"{name}({', '.join(map(parameters.__getitem__, built.arguments))})"
             if function.name in _FORWARDS:

@@ -109,6 +109,11 @@ def _notes(task: Task, built: Built) -> list[str]:
             "It trains: it has a backward for the tensors that are marked gradient=True there, and saves nothing when "
             "none of them needs a gradient. It has no second derivative, so create_graph=True raises."
         )
+    if built.module and built.module.prepares:
+        notes.append(
+            "It is for frozen weights. The first call makes what depends on them alone, which stays in memory. That is "
+            "made again if a weight is replaced or written to, but a write through .data is not seen."
+        )
     if built.features.get("atomic_sums"):
         notes.append("It has atomic sums, so under torch.use_deterministic_algorithms(True) the original code runs.")
     if SEED in built.arguments:
@@ -155,6 +160,7 @@ def _wrapper(
         results_like=entries.get("results_like"),
         launched=[entries[name] for name in entries if name not in (*ENTRIES, *TRAINING_ENTRIES)],
         ours=built.module is not None,
+        prepares=built.module and built.module.prepares,
         tma="TensorDescriptor" in built.source,
         op=_op(task, built) if likes <= entries.keys() else None,
         training=_training(task, built),

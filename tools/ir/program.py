@@ -361,11 +361,19 @@ class Program:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     steps: Steps
+    frozen: tuple[str, ...]  # the inputs that are the same at every call
 
     def __init__(
-        self, buffers: Mapping[str, Buffer], inputs: tuple[str, ...], outputs: tuple[str, ...], steps: Iterable[Step]
+        self,
+        buffers: Mapping[str, Buffer],
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+        steps: Iterable[Step],
+        frozen: tuple[str, ...] = (),
     ) -> None:
-        vars(self).update(buffers=Overlay(dict(buffers)), inputs=inputs, outputs=outputs, steps=Steps(steps))
+        vars(self).update(
+            buffers=Overlay(dict(buffers)), inputs=inputs, outputs=outputs, steps=Steps(steps), frozen=frozen
+        )
 
     @cached_property
     def _given(self) -> frozenset[str]:

@@ -114,6 +114,7 @@ def _settings(nest: Nest) -> Iterator[str]:
 
 def show(program: Program) -> str:
     lines = [HEADER, " ".join(["inputs", *program.inputs]), " ".join(["outputs", *program.outputs])]
+    lines += [" ".join(["frozen", *program.frozen])] if program.frozen else []
     for name, buffer in program.buffers.items():
         strides = "" if buffer.contiguous else f" strides {list(buffer.strides)}"
         lines.append(f"{name}: {buffer.dtype}[{_commas([*map(lift, buffer.actual_shape)])}]{strides}")
@@ -136,6 +137,7 @@ def parse(text: str) -> Program:
         raise Illegal(f"a program starts with the line '{HEADER}'")
     try:
         inputs, outputs = (tuple(line.split()[1:]) for line in lines[1:3])
+        frozen = tuple(lines.pop(3).split()[1:]) if lines[3:] and lines[3].startswith("frozen ") else ()
         buffers = dict(map(_parse_buffer, lines[3:]))
         steps = []
         for lines in paragraphs[1:]:
@@ -144,7 +146,7 @@ def parse(text: str) -> Program:
                 raise ValueError(f"{min(unknown)} is not declared")
     except (ValueError, SyntaxError, KeyError, RecursionError) as error:
         raise Illegal(f"cannot read the part that starts '{lines[0]}': {error}") from None
-    return Program(buffers, inputs, outputs, tuple(steps))
+    return Program(buffers, inputs, outputs, steps, frozen)
 
 
 def _match(pattern: re.Pattern[str] | str, line: str) -> tuple[str, ...]:

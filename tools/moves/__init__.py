@@ -17,6 +17,7 @@ from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, 
 from hotloop.tools.moves.masks import Predicate
 from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
 from hotloop.tools.moves.persist import Persist, Together
+from hotloop.tools.moves.preparing import Prepare
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.reusing import Advance, Reuse
 from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
@@ -71,6 +72,7 @@ __all__ = [
     "Pick",
     "Precompute",
     "Predicate",
+    "Prepare",
     "ReadCopy",
     "Reassociate",
     "Recompute",

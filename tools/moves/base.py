@@ -21,6 +21,7 @@ class Move:
 
     algebraic: ClassVar[bool] = False  # whether it does less arithmetic than the original, by an identity
     for_training: ClassVar[bool] = False  # a model is told of it only for a task with a backward pass
+    for_frozen: ClassVar[bool] = False  # or only with frozen weights
     kinds: ClassVar[dict[str, type[Move]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -66,7 +66,7 @@ class Together(Move):
                 mark = Persistence(number, 1, 1, APART, "barriers", "late")
                 ordered += [replace(nest, warps=warps, persist=mark) for nest in launch] if launch[1:] else launch
         steps = (*program.steps[:first], *ordered, *program.steps[first + len(nests) :])
-        return Program(program.buffers, program.inputs, program.outputs, steps)
+        return Program(program.buffers, program.inputs, program.outputs, steps, program.frozen)
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:

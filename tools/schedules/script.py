@@ -40,6 +40,10 @@ class Script:
             program = move.apply(program)
         return Script(program, (self._history, *moves))
 
+    def after(self, first: "Script") -> "Script":
+        """Of a script that starts where the first ends."""
+        return Script(self.program, (first._history, *self.moves))
+
     def attempt(self, *moves: Move) -> "Script | None":
         try:
             return self.then(*moves)

@@ -19,7 +19,7 @@ _SOURCE = "_C_SOURCE"
 
 class CModule(Module):
     @property
-    def preamble(self) -> str:
+    def launcher(self) -> str:
         return launcher() if self.kernels else "import torch\n"
 
     def device_code(self) -> dict[str, str]:
@@ -37,7 +37,7 @@ class CModule(Module):
 
     def for_editing(self) -> str:
         code = [f"{_SOURCE} = C_HELPERS + r'''{self._functions()}'''\n"] if self.kernels else []
-        return "import torch\n\n" + "\n\n".join([*code, self.definitions["run"]])
+        return self._after_imports("import torch\n") + "\n" + "\n\n".join([*code, self.definitions["run"]])
 
     def _functions(self) -> str:
         return "".join(f"\n{kernel.text}\n" for kernel in self.kernels)

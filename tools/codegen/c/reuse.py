@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hotloop.tools.codegen.c.expressions import COSTLY
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Layout
+from hotloop.tools.ir import frozen
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.donation import heir_of
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
@@ -19,9 +20,9 @@ def in_place(program: Program) -> Program:
     """A statement that is the last to read a library call's result overwrites it, element for element."""
     last_reader = {name: step for step in program.steps for name in step.reads}
     results = [step.targets[0] for step in program.steps if isinstance(step, Call) and step.allocates]
-    outputs, dying = set(program.outputs), dict[int, list[str]]()
+    kept, dying = frozen.prepared(program).union(program.outputs), dict[int, list[str]]()
     for old in results:
-        if old in last_reader and old not in outputs and program.written_once(old) and not is_saved(program, old):
+        if old in last_reader and old not in kept and program.written_once(old) and not is_saved(program, old):
             dying.setdefault(id(last_reader[old]), []).append(old)
     steps: list[Step] = []
     for step in program.steps:
@@ -37,7 +38,7 @@ def in_place(program: Program) -> Program:
                 step = _overwriting(step, old, stmt)
         if isinstance(step, Call) or step.stmts:
             steps.append(step)
-    return Program(program.buffers, program.inputs, program.outputs, tuple(steps))
+    return Program(program.buffers, program.inputs, program.outputs, steps, program.frozen)
 
 
 def _overwriting(nest: Nest, old: str, heir: Stmt) -> Nest:

@@ -13,7 +13,7 @@ _DESCRIPTORS = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
 
 class TritonModule(Module):
     @property
-    def preamble(self) -> str:
+    def launcher(self) -> str:
         tma = any(kernel.descriptors for kernel in self.kernels)
         return "import torch\nimport triton\nimport triton.language as tl\n" + _DESCRIPTORS * tma
 
