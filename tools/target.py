@@ -18,6 +18,7 @@ class Gpu:
     generation: str = ""
     tma: bool = False
     quick_math: bool = False  # whether it has tanh as one instruction
+    quick_doubles: bool = False  # whether it compares float64 as fast as integers
     registers: int = 1 << 16
     warps: int = 64
     sector_bytes: int = 32  # the least that memory delivers
@@ -29,8 +30,8 @@ class Gpu:
 NVIDIA, AMD = Gpu("cuda", 32, megakernels=True), Gpu("hip", 64, megakernels=False)
 _RECENT = replace(NVIDIA, tma=True, quick_math=True)
 GPUS = {
-    "sm_80": replace(NVIDIA, generation="Ampere", quick_math=True, tensor_flops_per_cycle=2048),
-    "sm_90": replace(_RECENT, generation="Hopper", tensor_flops_per_cycle=4096),
+    "sm_80": replace(NVIDIA, generation="Ampere", quick_doubles=True, quick_math=True, tensor_flops_per_cycle=2048),
+    "sm_90": replace(_RECENT, generation="Hopper", quick_doubles=True, tensor_flops_per_cycle=4096),
     "sm_100": replace(_RECENT, generation="Blackwell", tensor_flops_per_cycle=8192),
     "sm_103": replace(_RECENT, generation="Blackwell", tensor_flops_per_cycle=8192),
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, Var, op, rewrite
 from hotloop.tools.ir.index import bounds, is_index, simplify
-from hotloop.tools.ir.program import INTERLEAVED, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import HINTS, Illegal, Loop, Nest, Program, Stmt, fresh
 
 FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3")
 
@@ -118,9 +118,7 @@ def dotted(nest: Nest, loop: str) -> dict[Stmt, Contraction]:
 
 def split_epilogue(nest: Nest) -> tuple[Loop, int] | None:
     """The lane that an epilogue takes in parts, if there is one, and the place of the epilogue's first statement."""
-    split = [
-        loop for loop in nest.loops if loop.kind not in ("dot", "pipeline") and loop.option not in (None, INTERLEAVED)
-    ]
+    split = [loop for loop in nest.loops if loop.kind not in ("dot", "pipeline") and loop.option not in (None, *HINTS)]
     if not split:
         return None
     lane, parts = split[0], split[0].option

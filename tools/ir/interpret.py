@@ -12,6 +12,7 @@ from hotloop.tools.ir import checks
 from hotloop.tools.ir.call import COTANGENTS, Call
 from hotloop.tools.ir.expr import BITS, FROM_BITS, Const, Expr, Load, Op, Size, Var, all_of, lift, where
 from hotloop.tools.ir.index import inside, value_at
+from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
@@ -116,7 +117,9 @@ class _Statement:
         if any(self.value(fault).any() for fault in checks.faults(self.program, nest, stmt)):
             raise IndexError(checks.MESSAGE)
         values, keep = stmt.values, all_of(nest.guards(stmt))
-        if stmt.reducer:
+        if stmt.reducer == TOP:
+            values = self._order(Ordering(self.program, nest, stmt))
+        elif stmt.reducer:
             reducer = REDUCERS[stmt.reducer]
             identity = reducer.start(self.buffers[stmt.name].floating)
             values = tuple(where(keep, value, empty) for value, empty in zip(values, identity, strict=True))
@@ -172,6 +175,21 @@ class _Statement:
         for place in self.carried:
             tensor = _ACROSS[how](tensor, place, keepdim=True)
         return self._bind(tensor)
+
+    def _order(self, order: Ordering) -> tuple[Expr, ...]:
+        loops, front = self.nest.ordered(self.stmt.loops), list(range(len(self.carried)))
+        shape = [1 if name in order.ranks else size for name, size in zip(loops, self.shape, strict=True)]
+
+        def row(expr: Expr, shape: Sequence[int]) -> Tensor:
+            return self.value(expr).expand(shape).movedim(self.carried, front).flatten(0, front[-1])
+
+        keys, places = (row(term, shape) for term in order.terms())
+        places, by_place = places.sort(0)
+        keys, by_key = keys.gather(0, by_place).sort(dim=0, descending=True, stable=True)
+        ranks = row(order.rank, [1 if place in self.carried else size for place, size in enumerate(self.shape)])
+        ranks = ranks.clamp(0, len(keys) - 1)  # past a ragged edge
+        found = (each.take_along_dim(ranks, 0) for each in (keys, places.gather(0, by_key)))
+        return tuple(self._bind(x.unflatten(0, [1] * len(front)).movedim(front, self.carried)) for x in found)
 
     def _scan(self, expr: Expr) -> Expr:
         front = list(range(len(self.carried)))

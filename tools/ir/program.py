@@ -31,6 +31,9 @@ LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
 APART = "apart"  # the schedule of a kernel whose nests need nothing of each other, so that each tile is a program
 MOST_TENSORS = 480  # of one kernel, whose arguments have 4 KB
 INTERLEAVED = "interleaved"  # of a lane whose neighbouring elements go to neighbouring threads
+HELD = "held"  # of a lane whose elements all go to one thread
+DOUBLES = "doubles"  # of the lane over an ordering's ranks: its integers are compared by the unit for float64
+HINTS = (INTERLEAVED, HELD, DOUBLES)
 
 
 class Illegal(Exception):
@@ -116,7 +119,7 @@ class Loop:
     name: str
     extent: int
     kind: str = "serial"
-    option: int | str | None = None  # a pipeline's stages, a dot's format, or a lane's parts or INTERLEAVED
+    option: int | str | None = None  # a pipeline's stages, a dot's format, or a lane's parts or hint
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dataclasses import astuple, replace
 
 from hotloop.tools.ir.call import Call, Code, Operand
 from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op, rewrite
+from hotloop.tools.ir.ordering import TOP
 from hotloop.tools.ir.program import (
     ANY,
     LOOP_KINDS,
@@ -37,7 +38,8 @@ _OPERATORS = {
     for node in ast.walk(ast.parse(f"a {symbol} b"))
     if isinstance(node, ast.operator | ast.cmpop)
 }
-_BY_SYMBOL = {reducer.symbol: name for name, reducer in REDUCERS.items()}
+_SYMBOLS = {name: reducer.symbol for name, reducer in REDUCERS.items()} | {TOP: "top="}
+_BY_SYMBOL = {symbol: name for name, symbol in _SYMBOLS.items()}
 _BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")
 _LOOP = re.compile(r"([\w.]+):(\d+)(?:@(\w+)(?:\((\w+)\))?)?")
 _NEST = re.compile(r"nest (.*); warps (\d+)(?:; tma ([\w ]+))?(?:; programs (\d+))?(; approximate)?(?:; persist (.*))?")
@@ -76,7 +78,7 @@ def _commas(exprs: Sequence[Expr]) -> str:
 
 
 def show_stmt(stmt: Stmt) -> str:
-    symbol = REDUCERS[stmt.reducer].symbol if stmt.reducer else "="
+    symbol = _SYMBOLS[stmt.reducer] if stmt.reducer else "="
     along = f" along {stmt.along}" if stmt.along else ""
     when = f" when {_commas(stmt.when)}" if stmt.when else ""
     return f"{', '.join(stmt.targets)}[{_commas(stmt.index)}] {symbol} {_commas(stmt.values)}{along}{when}"

@@ -11,10 +11,11 @@ from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recom
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
 from hotloop.tools.moves.jam import Jam, WriteOut
-from hotloop.tools.moves.layout import Copy, Interleave, Layout
+from hotloop.tools.moves.layout import Copy, Hold, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
 from hotloop.tools.moves.masks import Predicate
+from hotloop.tools.moves.ordering import CompareAsDoubles, SplitOrder
 from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
 from hotloop.tools.moves.persist import Persist, Together
 from hotloop.tools.moves.preparing import Prepare
@@ -39,6 +40,7 @@ __all__ = [
     "CastOperand",
     "Chain",
     "Chunk",
+    "CompareAsDoubles",
     "Copy",
     "Cut",
     "Distribute",
@@ -48,6 +50,7 @@ __all__ = [
     "FuseSibling",
     "GridStride",
     "Hoist",
+    "Hold",
     "InPlace",
     "Inline",
     "Interchange",
@@ -87,6 +90,7 @@ __all__ = [
     "Split",
     "SplitBias",
     "SplitEpilogue",
+    "SplitOrder",
     "SplitReduction",
     "Tensorize",
     "Tma",

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from hotloop.tools.ir.call import CONVOLUTION_BACKWARD, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import INTERLEAVED, Buffer, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.program import HELD, INTERLEAVED, Buffer, Illegal, Nest, Program, fresh
 from hotloop.tools.moves.base import Move, elementwise
 from hotloop.tools.moves.library import CONVOLUTION
 
@@ -83,13 +84,23 @@ class Interleave(Move):
 
     loop: str
 
+    hint: ClassVar[str] = INTERLEAVED
+
     def apply(self, program: Program) -> Program:
         nest, _ = program.find(self.at)
         loop = nest.loop(self.loop)
         if loop.kind != "lane" or loop.option or any(each.kind == "dot" for each in nest.loops):
             raise Illegal(f"{self.loop} must be a lane that is taken whole, in a nest without a dot")
-        return program.swap(nest, nest.with_loop(replace(loop, option=INTERLEAVED)))
+        return program.swap(nest, nest.with_loop(replace(loop, option=self.hint)))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return (cls(program.label(nest), loop.name) for loop in nest.loops if loop.kind == "lane")
+
+
+@dataclass(frozen=True)
+class Hold(Interleave):
+    """Each thread holds all elements of a lane, where Triton would spread them over threads. Steps along it then need
+    no shuffle."""
+
+    hint: ClassVar[str] = HELD

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Var, op, rewrite, substitute, variables
 from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.ordering import TOP
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move
@@ -91,6 +92,8 @@ class SplitReduction(Move):
         nest, stmt = program.find(self.at)
         if not stmt.reduces:
             raise Illegal(f"{self.at} is not a reduction")
+        if stmt.reducer == TOP:
+            raise Illegal(f"{self.at} orders its terms; SplitOrder shortens its row")
         if nest.reads.intersection(stmt.targets):
             raise Illegal(f"{self.at} is read in its own nest; fission its readers first")
         own = list(dict.fromkeys(name for position in stmt.index for name in sorted(position.variables)))

@@ -6,8 +6,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
-from hotloop.tools.moves import Interchange, Interleave, Launch, Map, Merge, Move, Split, SplitReduction, Tensorize
+from hotloop.tools.ir.program import HELD, Buffer, Nest, Program, Stmt
+from hotloop.tools.moves import (
+    Hold,
+    Interchange,
+    Interleave,
+    Launch,
+    Map,
+    Merge,
+    Move,
+    Split,
+    SplitReduction,
+    Tensorize,
+)
 from hotloop.tools.schedules.script import Script
 
 Axes = tuple[str, ...]
@@ -19,7 +30,7 @@ class Band:
     """Axes that are merged into one and cut in up to three: an outer loop, serial steps, and lanes."""
 
     axes: Axes
-    outer: str = "grid"
+    outer: str = "grid"  # a kind of loop, or HELD for a lane that each thread holds
     lanes: int = 1
     steps: int = 1
     dot: str | None = None  # the lanes are a dot's inner dimension, in this format
@@ -66,6 +77,7 @@ class _Tiler:
     position: int  # splitting a reduction renames it, so the nest is known by its place
     grid: list[str] = field(default_factory=list)
     swizzled: list[str] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
     serial: dict[str, str] = field(default_factory=dict)
     lanes: dict[str, Band] = field(default_factory=dict)
 
@@ -109,6 +121,9 @@ class _Tiler:
             self.swizzled.append(self._inner(outer, band.swizzle))
         if band.outer == "grid":
             self.grid += outer
+        elif band.outer == HELD:
+            self.lanes |= dict.fromkeys(outer, band)
+            self.held += outer
         else:
             self.serial |= dict.fromkeys(outer, band.outer)
 
@@ -134,6 +149,7 @@ class _Tiler:
         for name, band in self.lanes.items():
             moves.append(Tensorize(at, name, band.dot) if band.dot else Map(at, name, "lane"))
             moves += [Interleave(at, name)] * band.interleaved
+        moves += [Hold(at, name) for name in self.held]
         return self.script.then(*moves, Launch(at, tiling.warps))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.contraction import Contraction
+from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
 from hotloop.tools.moves import (
@@ -33,6 +34,7 @@ from hotloop.tools.schedules import (
     hardware,
     losses,
     one_pass,
+    ordering,
     runs,
     saving,
     streaming,
@@ -90,10 +92,12 @@ class _Scheduler:
         self.tiles = {shape: _tile_knobs(choice) for shape, choice in own.items() if shape not in self.called}
         self.streaming: Streaming = settings(Streaming, knobs)
         self.chaining: Chaining = settings(Chaining, knobs)
+        self.sorting: ordering.Sorting = settings(ordering.Sorting, knobs)
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
         script = backward.without_repeats(script)
+        script = ordering.without_gathered(ordering.shortened(script, self.sorting))
         if self.knobs.get("attention") == "library":
             script = narrowed(script) if script.program.cotangents and self.knobs.get("narrow") else script
             for _, second in chains.pairs(script.program):
@@ -160,6 +164,8 @@ class _Scheduler:
     def tiled(self, script: Script, nest: Nest, position: int) -> tuple[Script, int]:
         """With the nest's place, which is later if it has gained nests before it."""
         at = script.program.label(nest)
+        if orderings(nest):
+            return ordering.tiled(script, at, self.target, self.sorting), position
         if chained := chain_tiling.shape(nest):
             script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), self.chaining)
             position = script.program.position(script.nest(at))
@@ -231,6 +237,8 @@ class _Scheduler:
         return script
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
+        if orderings(nest):
+            return ordering.plan(program, nest, self.target, self.sorting)
         if found := chain_tiling.shape(nest):
             planner = gradient_tiling if in_backward(program, nest) else chain_tiling
             return planner.plan(program, nest, found, self.target, self.chaining)
@@ -256,6 +264,8 @@ class _Scheduler:
     def accept(self, before: Script, after: Script, at: str) -> bool:
         """Whether a nest does well to join the one before it."""
         consumer, nest = before.nest(at), after.nest(at)
+        if orderings(nest):
+            return self.runs_well(after, at)
         summing_runs = in_backward(after.program, nest) and runs.has_runs(nest)
         if product_of(consumer) or (nest.conditional and not (summing_runs or chain_tiling.shape(nest))):
             return False

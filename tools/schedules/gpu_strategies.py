@@ -14,6 +14,7 @@ from hotloop.tools.schedules import (
     gpu,
     gradient_tiling,
     one_pass,
+    ordering,
     persistent,
     streaming,
     tap_sums,
@@ -141,7 +142,8 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
     if updates.has_many(program):
         return updates.strategies(program)
     megakernels = [] if program.cotangents else persistent.strategies(program, target)
-    return [*updates.strategies(program), *_for_each_kernel(program, target, tolerance), *megakernels]
+    usual = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
+    return [*updates.strategies(program), *usual, *megakernels]
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.index import bounds
+from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.program import MOST_TENSORS, Nest, Program, Step
 from hotloop.tools.megakernel.plan import MOST_TASKS
 from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice
 from hotloop.tools.moves.fusion import producer_of
-from hotloop.tools.schedules import gpu, streaming
+from hotloop.tools.schedules import gpu, ordering, streaming
 from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
 from hotloop.tools.schedules.fusing import drop_copies, join
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
@@ -59,7 +60,7 @@ class Settings:
 
 def strategies(program: Program, target: Target) -> list[Strategy]:
     """One strategy if launches dominate, and otherwise none."""
-    kernels = [nest for nest in program.nests if nest.stmts[0].reducer]
+    kernels = [nest for nest in program.nests if nest.stmts[0].reducer and not orderings(nest)]
     if len(kernels) < _FEWEST_KERNELS or not target.gpu.megakernels or program.sizes:
         return []
     sizes = sorted(sum(use.nbytes for use in accesses(program, nest)) for nest in kernels)
@@ -86,7 +87,7 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     if _wants_tensor_cores(program):
         script = gpu.schedule(script, target, {**_SMALL_DOT, **knobs})
     else:
-        script = _tiled(_shortened(script), target, settings)
+        script = _tiled(_shortened(ordering.shortened(script, ordering.Sorting())), target, settings)
     choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
     ends = [map(script.program.label, (run[0], run[-1])) for run in _runs(script.program, target, settings) if run[1:]]
     return script.then(*(Persist(first, last, *choices) for first, last in ends))
@@ -175,7 +176,7 @@ def _slides(nest: Nest) -> bool:
 
 def _absorbed(script: Script, nest: Nest) -> Script:
     stmt = nest.stmts[0]
-    while stmt.reduces and stmt.name in script.program.buffers:
+    while stmt.reduces and not orderings(nest) and stmt.name in script.program.buffers:
         moves = Absorb.proposals(script.program, script.nest(stmt.name))
         if not (absorbed := next(filter(None, map(script.attempt, moves)), None)):
             break
@@ -187,7 +188,9 @@ def _tiled(script: Script, target: Target, settings: Settings) -> Script:
     position = 0
     while position < len(script.program.steps):  # a split reduction adds a nest
         program, nest = script.program, script.program.steps[position]
-        if isinstance(nest, Nest):
+        if isinstance(nest, Nest) and orderings(nest):
+            script = ordering.tiled(script, program.label(nest), target, ordering.Sorting())
+        elif isinstance(nest, Nest):
             tiling = _tiling(program, nest, settings) or streaming.plan(program, nest, target, streaming.Streaming())
             script = tile(script, program.label(nest), Tiling(tiling.bands, settings.warps))
         position += 1
@@ -233,11 +236,11 @@ def _kept_bands(nest: Nest, axes: tuple[str, ...], largest: Access, results: int
 
 
 def _runs(program: Program, target: Target, settings: Settings) -> Iterator[list[Nest]]:
-    """Cuts at calls, where the knobs say, and before a kernel would outgrow its limits."""
+    """Cuts at calls and orderings, where the knobs say, and before a kernel would outgrow its limits."""
     most_tiles = min(settings.alone * settings.per_sm * target.cores or MOST_TASKS, MOST_TASKS)
     run: list[Nest] = []
     for step in program.steps:
-        apart = isinstance(step, Call) or step.tiles > most_tiles
+        apart = isinstance(step, Call) or step.tiles > most_tiles or bool(orderings(step))
         if apart or len(run) == settings.span > 0 or not _fits(program, [*run, step]):
             yield run
             run = []

@@ -7,13 +7,15 @@ from dataclasses import replace
 from hotloop.tools.codegen import host
 from hotloop.tools.codegen.c.expressions import C_TYPES, Expressions
 from hotloop.tools.codegen.c.layout import VECTOR_KINDS, Accumulator, Addressing, Array, Layout, LoopBlock
+from hotloop.tools.codegen.c.ordering import own_loops
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Subspace
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.canonical import tensors_of
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
-from hotloop.tools.ir.index import is_index, simplify
+from hotloop.tools.ir.index import bounds, is_index, simplify
+from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
@@ -30,6 +32,7 @@ class CWriter:
         self.counter = self.access.counter
         self.prefetches = prefetches(program, nest, self.layout)
         states = [array for each in self.layout.accumulators.values() for array in each.arrays]
+        states += [array for arrays in self.layout.terms.values() for array in arrays]
         self.buffers = {name: program.buffers[name] for name in tensors_of(nest)}
         self.buffers |= {array.name: array.buffer for array in states}
         self.out = Expressions(self.buffers)
@@ -85,7 +88,9 @@ class CWriter:
             starting = [(stmt, each) for stmt, each in self.layout.accumulators.items() if each.around is item]
             for _, accumulator in starting:
                 self._start(accumulator, region)
-            if isinstance(item, Stmt):
+            if isinstance(item, Stmt) and item.reducer == TOP:
+                self._order(Ordering(self.program, self.nest, item), region)
+            elif isinstance(item, Stmt):
                 self._statement(item, region)
             elif item.loop.kind == "grid":
                 self._grid(item, region)
@@ -238,10 +243,33 @@ class CWriter:
         places = [self.access.place(Load(target, stmt.index)) for target in stmt.targets]
         self._store([place for place, _ in places], values, region, all_of([when, places[0][1]]))
 
-    def _statement(self, stmt: Stmt, region: Subspace) -> None:
-        counts, _, *values = self.access.parts(stmt)
+    def _check(self, stmt: Stmt, region: Subspace) -> None:
         for fault in checks.faults(self.program, self.nest, stmt):
             self.out.line(f"fault |= {self.out.value(region.resolve(self.access.lower(fault)))};")
+
+    def _order(self, order: Ordering, region: Subspace) -> None:
+        stmt, lower, arrays, (row, ranks) = (
+            order.stmt,
+            self.access.lower,
+            self.layout.terms[order.stmt],
+            own_loops(order),
+        )
+        with self._each([*row[:-1], replace(row[-1], kind="lane")]):
+            self._check(stmt, region)
+            self._store([array.cell for array in arrays], [*map(lower, order.terms())], region)
+        rank, length = lower(order.rank), arrays[0].buffer.numel
+        count = min(int(bounds(rank, self.nest.extents)[1]) + 1, length)
+        names = ", ".join(self.out.name(array.name) for array in arrays)
+        self.out.line(f"{self.out.helper('hl_top')}({names}, {length}, {count});")
+        for array in arrays:
+            self.out.wrote(array.name)
+        exists = lower(all_of(self.nest.limits(self.nest.ancestors(stmt.store.variables))))
+        with self._each(ranks):
+            self._write(stmt, [Load(array.name, (rank, TRUE)) for array in arrays], region, exists)
+
+    def _statement(self, stmt: Stmt, region: Subspace) -> None:
+        counts, _, *values = self.access.parts(stmt)
+        self._check(stmt, region)
         if stmt.reducer:
             accumulator = self.layout.accumulators[stmt]
             state = accumulator.cells

@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from hotloop.tools.codegen.c.ordering import outside_own_loops, own_loops
 from hotloop.tools.ir import tree
 from hotloop.tools.ir.expr import TRUE, ZERO, Const, Expr, Load, Var, all_of, walk, where, with_children
 from hotloop.tools.ir.index import bounds, inside, is_index, offset
+from hotloop.tools.ir.ordering import TOP, Ordering, orderings
 from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 
@@ -35,7 +37,10 @@ class LoopBlock:
     @property
     def flat(self) -> bool:
         """Whether the body is straight-line code once it is unrolled."""
-        return all(item.loop.kind == "unroll" and item.flat for item in self.body if isinstance(item, LoopBlock))
+        return all(
+            item.loop.kind == "unroll" and item.flat if isinstance(item, LoopBlock) else item.reducer != TOP
+            for item in self.body
+        )
 
     @property
     def vector(self) -> bool:
@@ -73,10 +78,12 @@ class Accumulator:
 class Layout:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest = program, nest
-        self.root = LoopBlock(Loop("", 1), self._grow(tree.tree(nest), 1))
+        self._stmts = outside_own_loops(program, nest)
+        self.root = LoopBlock(Loop("", 1), self._grow(tree.tree(replace(nest, stmts=tuple(self._stmts))), 1))
         self.paths = dict(_paths(self.root, ()))  # the blocks around each statement, from the root in
         self.locals = {name: self._local(name) for name in nest.writers if name not in program.stored}
-        self.accumulators = {stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer}
+        self.accumulators = {stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer in REDUCERS}
+        self.terms = {stmt: self._terms(stmt) for stmt in orderings(nest)}
 
     def outlives(self, stmt: Stmt, block: LoopBlock) -> bool:
         """Whether a statement under a block has an accumulator that is set outside it."""
@@ -95,7 +102,7 @@ class Layout:
         grown: list[LoopBlock | Stmt] = []
         for item in items:
             if isinstance(item, Stmt):
-                grown.append(item)
+                grown.append(self._stmts[item])
                 continue
             loop = item.loop
             if loop.kind == "unroll" and unrolled * loop.extent > MAX_UNROLLED:
@@ -125,9 +132,17 @@ class Layout:
         while shared < len(own) and own[shared].loop.name not in reduced and all(own[shared] in way for way in readers):
             shared += 1
         loops = [block.loop for block in own[shared:] if block.loop.name not in reduced]
+        loops += own_loops(Ordering(self.program, self.nest, writer))[1] if writer.reducer == TOP else []
         array = _array(name, self.program.buffers[name].dtype, loops)
         own[shared - 1].arrays.append(array)
         return array
+
+    def _terms(self, stmt: Stmt) -> list[Array]:
+        """The keys and the positions that a statement orders."""
+        row, _ = own_loops(Ordering(self.program, self.nest, stmt))
+        arrays = [_array(f"{name}.terms", dtype, row) for name, dtype in zip(stmt.targets, ("i64", "i32"), strict=True)]
+        self.paths[stmt][-1].arrays += arrays
+        return arrays
 
     def _accumulator(self, stmt: Stmt) -> Accumulator:
         path, carried = self.paths[stmt], self.nest.carried(stmt)

@@ -309,6 +309,33 @@ HL_INLINE double hl_scan(const float *from, float *to, int64_t count, double tot
     return total;
 }
 
+HL_INLINE _Bool hl_precedes(int64_t key, int32_t at, int64_t other, int32_t other_at) {
+    return (key > other) | ((key == other) & (at < other_at));
+}
+
+/* Puts a term in a free place of a heap, in which no term precedes its children. */
+HL_INLINE void hl_sift(int64_t *keys, int32_t *at, int64_t count, int64_t free, int64_t key, int32_t place) {
+    for (int64_t child; (child = 2 * free + 1) < count; free = child) {
+        child += child + 1 < count && hl_precedes(keys[child], at[child], keys[child + 1], at[child + 1]);
+        if (!hl_precedes(key, place, keys[child], at[child])) break;
+        keys[free] = keys[child], at[free] = at[child];
+    }
+    keys[free] = key, at[free] = place;
+}
+
+/* Leaves the first `count` of the terms at the front, in order: greater keys first, and then lower positions. */
+HL_INLINE void hl_top(int64_t *keys, int32_t *at, int64_t length, int64_t count) {
+    for (int64_t i = count / 2; i--;) hl_sift(keys, at, count, i, keys[i], at[i]);
+    for (int64_t i = count; i < length; i++)
+        if (keys[i] >= keys[0] && hl_precedes(keys[i], at[i], keys[0], at[0])) hl_sift(keys, at, count, 0, keys[i], at[i]);
+    while (--count) {
+        const int64_t key = keys[count];
+        const int32_t place = at[count];
+        keys[count] = keys[0], at[count] = at[0];
+        hl_sift(keys, at, count, 0, key, place);
+    }
+}
+
 #define HL_FOLD_STEP(lane, half, lanes, step, ...) \
     if (step < lanes) { \
         enum { half = step }; \

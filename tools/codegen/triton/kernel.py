@@ -14,12 +14,14 @@ from hotloop.tools.codegen.triton.approximate import approximated
 from hotloop.tools.codegen.triton.dot import dots_of
 from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.loops import passes
+from hotloop.tools.codegen.triton.ordering import Network
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.contraction import split_epilogue
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, lift, op, where
 from hotloop.tools.ir.index import digits, linear, magnitude
+from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS, State
 from hotloop.tools.ir.text import ATOM, show_expr
@@ -49,6 +51,7 @@ class TritonWriter:
             dot.widen(widths)
         for stmt in nest.stmts:
             lanes = stmt.loops.intersection(widths).difference(self.dots[stmt].depth if stmt in self.dots else ())
+            lanes = lanes.difference(Ordering(program, nest, stmt).ranks if stmt.reducer == TOP else ())
             if math.prod(widths[lane] for lane in lanes) > MAX_TILE:
                 raise Illegal(f"the tile of {stmt.name} has over {MAX_TILE} elements; split a lane")
         if nest.tiles >= 2**31:
@@ -163,6 +166,8 @@ class TritonWriter:
                 self._check(item)
             if isinstance(item, Block):
                 self._loop(item)
+            elif item.reducer == TOP:
+                self._write(item, Network(self.tiles, Ordering(self.program, self.nest, item)).results())
             elif item.along:
                 self._scan(item)
             elif self._maximum(item):
@@ -215,6 +220,8 @@ class TritonWriter:
 
     def _begin(self, stmt: Stmt, loop: Loop) -> None:
         tiles, carried = self.tiles, self.nest.carried(stmt)
+        if stmt.reducer == TOP:
+            return  # it is refused when its turn comes
         for inner in self.serial[self.serial.index(loop) :]:
             if inner.name in stmt.loops - carried:
                 raise Illegal(f"{stmt.name} accumulates over {loop.name} outside {inner.name}; interchange them")
@@ -279,12 +286,16 @@ class TritonWriter:
         if not reduced:
             return expr
         value = self._typed(expr, stmt.name)
+        narrow = self.program.buffers[stmt.name].dtype in ("i16", "i32") and how in ("max", "min")
+        if narrow := narrow and tiles.words.ranges.fits(expr, "i32"):
+            value = replace(value, code=f"tl.cast({value.code}, tl.int32)", level=ATOM)
         value = tiles.spread(value, tuple(dim for dim in tiles.frame if dim in (*value.dims, *reduced)))
         for dim in sorted(reduced, key=lambda dim: tiles.widths[dim[0]]):
             rest: Frame = tuple(other for other in value.dims if other != dim)
             along = f"{value.code}, {value.dims.index(dim)}"
             code = f"tl.sum({along})" if how == "sum" else f"tl.reduce({along}, {tiles.helper(_COMBINERS[how])})"
             value = TileValue(code, rest, value.depth)
+        value = replace(value, code=value.code + ".to(tl.int64)" * narrow)
         return tiles.bind(tiles.assign(f"{stmt.targets[-1]}_{how}" if len(stmt.targets) > 1 else stmt.name, value))
 
     def _fold(self, stmt: Stmt, state: State) -> State:

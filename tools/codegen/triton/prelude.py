@@ -91,6 +91,54 @@ def survives(key, index, threshold: tl.constexpr):
     x = (x ^ (x >> 15) ^ (high ^ (z >> 32).to(tl.uint32))) * 0x735A2D97
     return tl.where((x >> 8) >= threshold, 1.0, 0.0)
 
+def is_second(bit: tl.constexpr, rank: tl.constexpr):
+    """In a tile whose last dimensions have two elements each, 1 in the second half of one, counted from the back."""
+    return tl.reshape(tl.arange(0, 2), [1] * (rank - 1 - bit) + [2] + [1] * bit)
+
+def partner(x, bit: tl.constexpr):
+    """The compiler cancels the sum, which leaves another register or one shuffle."""
+    return tl.sum(x, len(x.shape) - 1 - bit, keep_dims=True) - x
+
+def greater_double(a, b):
+    return tl.where(a.to(tl.float64, bitcast=True) < b.to(tl.float64, bitcast=True), b, a)
+
+def merge_keys(x, bits: tl.constexpr, last: tl.constexpr, doubles: tl.constexpr):
+    """Sorts bitonic runs of 2**bits. Until the last merge, every other run rises."""
+    rising = 0 if last else is_second(bits, len(x.shape))
+    for bit in tl.static_range(bits - 1, -1, -1):
+        y, lesser = partner(x, bit), is_second(bit, len(x.shape)) != rising
+        if x.dtype == tl.int32:
+            x = tl.where(lesser, tl.minimum(x, y), tl.maximum(x, y))
+        elif doubles:
+            x = tl.where((x.to(tl.float64, bitcast=True) < y.to(tl.float64, bitcast=True)) != lesser, y, x)
+        else:
+            x = tl.where((x < y) != lesser, y, x)
+    return x
+
+def top_keys(x, row: tl.constexpr, kept: tl.constexpr, doubles: tl.constexpr):
+    """The greatest 2**kept of the last `row` dimensions, in falling order."""
+    for bits in tl.static_range(1, row + 1):
+        if bits > kept:
+            x = tl.reduce(x, len(x.shape) - 1 - kept, greater_double) if doubles else tl.max(x, len(x.shape) - 1 - kept)
+        x = merge_keys(x, kept if bits > kept else bits, bits == row, doubles)
+    return x
+
+def exchange_pairs(x, at, bit: tl.constexpr, lesser):
+    y, other = partner(x, bit), partner(at, bit)
+    swap = ((x < y) | ((x == y) & (at > other))) != lesser
+    return tl.where(swap, y, x), tl.where(swap, other, at)
+
+def top_pairs(x, at, row: tl.constexpr, kept: tl.constexpr):
+    """The same for keys that leave no room for their positions."""
+    for bits in tl.static_range(1, row + 1):
+        if bits > kept:
+            x, at = exchange_pairs(x, at, kept, False)
+            x, at = tl.max(x, len(x.shape) - 1 - kept), tl.max(at, len(x.shape) - 1 - kept)
+        rising = 0 if bits == row else is_second(kept if bits > kept else bits, len(x.shape))
+        for bit in tl.static_range((kept if bits > kept else bits) - 1, -1, -1):
+            x, at = exchange_pairs(x, at, bit, is_second(bit, len(x.shape)) != rising)
+    return x, at
+
 def split_halves(x, axis: tl.constexpr, both: tl.constexpr = True):
     """x = (high + low) * unit, where unit is a power of two that suits each line along the axis to float16."""
     unit = tl.clamp(binade(tl.max(tl.abs(x), axis, keep_dims=True)), 2.0**-110, 2.0**127) * 2.0**-14
@@ -99,7 +147,11 @@ def split_halves(x, axis: tl.constexpr, both: tl.constexpr = True):
     high = (tl.clamp(scaled, -32768.0, 32768.0) if both else scaled).to(tl.float16)
     return high, (scaled - high.to(tl.float32)).to(tl.float16), unit
 '''
-_CALLS = {"split_halves": "binade"}
+_CALLS = {
+    "split_halves": ("binade",),
+    "top_keys": ("is_second", "partner", "greater_double", "merge_keys"),
+    "top_pairs": ("is_second", "partner", "exchange_pairs"),
+}
 
 
 def jit_functions(source: str) -> dict[str, str]:
@@ -113,5 +165,5 @@ HELPERS = jit_functions(_SOURCE)
 
 def helpers(names: Set[str]) -> dict[str, str]:
     """The text of these, and of those that they call."""
-    wanted = {*names, *map(_CALLS.get, names)}
+    wanted = set(names).union(*(_CALLS.get(name, ()) for name in names))
     return {name: text for name, text in HELPERS.items() if name in wanted}

@@ -13,7 +13,7 @@ from hotloop.tools.codegen.triton.words import TEMPLATES, Words
 from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, simplify, value_at
-from hotloop.tools.ir.program import FLOAT8S, INTERLEAVED, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.program import FLOAT8S, HELD, INTERLEAVED, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
 Dim = tuple[str, ...]  # the lanes that one dimension holds, row-major; only a dot puts several in one
@@ -347,6 +347,7 @@ class Tiles:
         nest, buffer = self.nest, self.program.buffers[access.name]
         address, dims = nest.address(access, buffer), self.dims_of(nest.loops_of(access), frame)
         order = tuple(sorted(dims, key=lambda dim: -(nest.stride(access, buffer, dim[-1]) or math.inf)))
+        order = tuple(sorted(order, key=lambda dim: nest.loop(dim[-1]).option != HELD))
         if _guesses_first_dimension() and not (len(order) == 2 and self._runs(address, order[-1])):
             order = order[::-1]
         parts = [self.value(part, order) for part in self._by_lanes(address, order)]
