@@ -63,8 +63,8 @@ def test_a_model_repairs_its_kernel_for_a_task_that_the_compiler_cannot_trace(se
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the replies were written for AVX-512")
-@pytest.mark.parametrize("name", ["median_filter", "topk_softmax"])
-def test_a_model_written_kernel_replaces_an_op_that_the_compiler_cannot_lower(bench, tmp_path, name):
+def test_a_model_written_kernel_replaces_an_op_that_the_compiler_cannot_lower(bench, tmp_path):
+    name = "median_filter"
     options = Options(**QUICK, model=f"replay:{TRANSCRIPTS / name}.jsonl")
     result = search(load_task(TRANSCRIPTS / f"{name}.py", device="cpu"), options, bench, tmp_path)
     assert (result.status, result.origin, result.model_added.share_right) == ("improved", "model", 1.0), result.reason

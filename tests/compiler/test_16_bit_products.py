@@ -58,7 +58,7 @@ def test_tma_on_a_gpu(function, shapes, by_tma, tmp_path):
 
 
 def test_a_result_that_a_call_may_have_left_unaligned_is_read_by_pointers():
-    built, _ = built_for(lambda x, w: F.linear(x.sort(1).values, w), [X, W])
+    built, _ = built_for(lambda x, w: F.linear(x.lgamma(), w), [X, W])
     assert copied(built) == {"x1", "y"}
 
 

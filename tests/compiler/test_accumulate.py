@@ -38,7 +38,7 @@ def also_an_operand(x, w):
 def seen_through_a_view(x, w):
     h = x.cumsum(0)
     view = h.view(torch.int32)
-    return h + x @ w, view.sort(0).values
+    return h + x @ w, view.kthvalue(1, 0).values
 
 
 def overwrites_its_input(x, w):

@@ -232,7 +232,7 @@ def test_boxes_cover_every_element_that_a_tile_touches(seed):
 
 
 def test_a_call_to_pytorch_cuts_the_kernel(interpreter):
-    program, inputs = lowered(lambda x: x.cumsum(0).cumsum(1).sort(0)[0].cumsum(0).cumsum(1), (5, 6))
+    program, inputs = lowered(lambda x: x.cumsum(0).cumsum(1).abs().lgamma().cumsum(0).cumsum(1), (5, 6))
     labels = Script(program).labels
     with pytest.raises(Illegal, match="is a PyTorch call"):
         Persist(labels[0], labels[-1]).apply(program)

@@ -74,6 +74,7 @@ PROGRAMS = {
     "frozen": (lambda x, w: x @ (w / w.norm(dim=0)), (3, 5), (5, 4)),
     "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
+    "ordered": (lambda x: (x / 3).topk(2).values.cumsum(1) + x.argsort(0)[:, :2], (3, 19)),
     "rounded": (lambda x, w: (x @ w).float().softmax(1), EYE[:5].bfloat16(), EYE.bfloat16()),
     "halves": (lambda x, w: (x @ w).float().exp(), *(each.bfloat16() for each in (EYE[:5], EYE.repeat(1, 8) / 2))),
 }
@@ -94,6 +95,9 @@ OPENINGS = {
     "attended": "Reassociate('softmax_backward_data_sum', 'bmm_dot2'); ReadCopy('y'); LogSumExp('softmax'); "
     "MergeSums('sum_sum'); Inline('view'); Unscale('bmm_dot6'); JoinParts('cat', 'cat:1')",
     "rounded": "CastOperand('mm_dot', 'x'); Narrow('mm_dot'); Fuse('softmax_max'); Round('mm_dot')",
+    "ordered": "SplitOrder('topk_key', 4); Fuse('topk_group_key'); Fuse('topk_key'); Fuse('cumsum'); "
+    "Map('cumsum', 'g', 'lane'); Map('cumsum', 'u', 'lane'); Hold('cumsum', 'g'); Map('cumsum', 'c', 'lane'); "
+    "Map('cumsum', 'j', 'lane'); CompareAsDoubles('topk_key')",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -101,7 +105,7 @@ OPENINGS = {
     "GridStride('y', 1); SplitEpilogue('y', 'n.i'); Approximate('y')",
 }
 SEEDS = range(8)
-OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost part of the scan|a dot needs"
+OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost part of the scan|a dot needs|whole lane"
 
 
 @cache
@@ -239,6 +243,11 @@ def test_sites_are_the_legal_places():
 
 REFUSALS = [
     ("frozen", "Prepare('mm_dot')", "frozen weights alone"),
+    ("matmul", "Hold('y', 'i')", "must be a lane"),
+    ("matmul", "SplitOrder('mm_dot', 2)", "must order one whole axis"),
+    ("ordered", "SplitOrder('topk_key', 16)", "over 2 groups"),
+    ("ordered", "SplitReduction('topk_key', ('k',))", "SplitOrder shortens"),
+    ("ordered", "CompareAsDoubles('topk_key')", "one plain lane"),
     ("matmul", "Interleave('y', 'i')", "must be a lane"),
     ("matmul", "FuseSibling('y', 'x')", "must both read x"),
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),

@@ -65,7 +65,7 @@ CASES = {
         [(2, "n", 4, 16)],
     ),
     "position": (Function(lambda x: (-x.abs()).argmax(1) + torch.arange(x.shape[1]).sum()), [(5, "n")]),
-    "left to PyTorch": (Function(lambda x: x.roll(1, 0).sort(0).values.view(x.shape[0], 2, 3) * 2), [("n", 6)]),
+    "left to PyTorch": (Function(lambda x: x.roll(1, 0).abs().lgamma().view(x.shape[0], 2, 3) * 2), [("n", 6)]),
 }
 
 

@@ -14,7 +14,7 @@ from hotloop.tools.codegen.triton.approximate import approximated
 from hotloop.tools.codegen.triton.dot import dots_of
 from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.loops import passes
-from hotloop.tools.codegen.triton.ordering import Network
+from hotloop.tools.codegen.triton.ordering import Network, in_lanes
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
@@ -42,7 +42,7 @@ def power_of_two(size: int) -> int:
 
 class TritonWriter:
     def __init__(self, program: Program, nest: Nest) -> None:
-        nest = approximated(nest) if nest.approximate else nest
+        nest = in_lanes(program, approximated(nest) if nest.approximate else nest)
         self.program, self.nest = program, nest
         self.grid = [loop for loop in nest.loops if loop.kind == "grid"]
         widths = {loop.name: power_of_two(loop.extent) for loop in nest.loops if loop.kind in ("lane", "dot")}
@@ -220,8 +220,6 @@ class TritonWriter:
 
     def _begin(self, stmt: Stmt, loop: Loop) -> None:
         tiles, carried = self.tiles, self.nest.carried(stmt)
-        if stmt.reducer == TOP:
-            return  # it is refused when its turn comes
         for inner in self.serial[self.serial.index(loop) :]:
             if inner.name in stmt.loops - carried:
                 raise Illegal(f"{stmt.name} accumulates over {loop.name} outside {inner.name}; interchange them")

@@ -7,10 +7,19 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.expr import ZERO, Expr, Var
-from hotloop.tools.ir.ordering import Ordering
-from hotloop.tools.ir.program import DOUBLES, HELD, Illegal
+from hotloop.tools.ir.ordering import Ordering, orderings
+from hotloop.tools.ir.program import DOUBLES, HELD, Illegal, Loop, Nest, Program
 
 _VECTOR_BITS = 2  # a thread loads at least four neighbours
+
+
+def in_lanes(program: Program, nest: Nest) -> Nest:
+    """A network takes all of a row at once, and gives all ranks, so their loops are lanes even if no move said so."""
+    for order in [Ordering(program, nest, stmt) for stmt in orderings(nest)]:
+        for loop in map(nest.loop, (*order.row, *order.ranks)):
+            if loop.kind in ("serial", "unroll", "pipeline"):
+                nest = nest.with_loop(Loop(loop.name, loop.extent, "lane"))
+    return nest
 
 
 @dataclass(frozen=True)
@@ -23,8 +32,6 @@ class Network:
         tiles, order, (name, places) = self.tiles, self.order, self.order.stmt.targets
         if not (order.rank == ZERO or (order.rank in map(Var, order.ranks) and order.ranks[0] in tiles.widths)):
             raise Illegal(f"the order of {name} needs its ranks as one whole lane")
-        if not tiles.widths.keys() >= {*order.row}:
-            raise Illegal(f"the order of {name} needs all of its terms in lanes; SplitOrder shortens a row")
         keep = tiles.condition([*order.doubts, *tiles.padding(order.row)])
         size, bits = order.keys.itemsize * 8, order.position_bits
         key, place = order.terms(keep)
