@@ -37,8 +37,8 @@ def also_an_operand(x, w):
 
 def seen_through_a_view(x, w):
     h = x.cumsum(0)
-    view = h.view(torch.int32)
-    return h + x @ w, view.kthvalue(1, 0).values
+    view = h.view(torch.uint32)
+    return h + x @ w, view.flip(0)
 
 
 def overwrites_its_input(x, w):
