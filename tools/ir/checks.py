@@ -12,7 +12,8 @@ def faults(program: Program, nest: Nest, stmt: Stmt) -> list[Expr]:
     """Conditions on a statement's loops, none of which may hold at any of its points."""
     if not stmt.checks:
         return []
-    guards = (*nest.guards(stmt), *inside(stmt.index, program.buffers[stmt.name].actual_shape, nest.extents))
+    kept = () if stmt.scatter else inside(stmt.index, program.buffers[stmt.name].actual_shape, nest.extents)
+    guards = (*nest.guards(stmt), *kept)
     found: dict[tuple[Expr, Conditions], None] = {}
 
     def visit(node: Expr, given: Conditions) -> None:
@@ -28,7 +29,7 @@ def faults(program: Program, nest: Nest, stmt: Stmt) -> list[Expr]:
 
     for condition in stmt.when:
         visit(condition, tuple(guard for guard in guards if not guard.checks))
-    for value in stmt.values:
+    for value in (*stmt.values, *stmt.index):
         visit(value, guards)
     uses = [
         (node, _tied(nest, node, given)) for node, given in found if isinstance(node, Op) and node.name == "checked"

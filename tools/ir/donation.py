@@ -54,7 +54,7 @@ def heir_of(program: Program, nest: Nest, old: str, taken: Container[str]) -> St
     last = max(place for place, stmt in enumerate(nest.stmts) if old in stmt.reads)
     for stmt in nest.stmts[last:]:
         new = program.buffers[stmt.name]
-        whole = not (stmt.reducer or stmt.when or inside(stmt.index, new.shape, nest.extents))
+        whole = not (stmt.reducer or stmt.scatter or stmt.when or inside(stmt.index, new.shape, nest.extents))
         fits = new == Buffer.dense(source.dtype, new.shape) and new.numel == source.numel and not source.varying
         owned = stmt.name in program.stored and program.written_once(stmt.name) and stmt.name not in taken
         if whole and fits and owned and places == {offset(stmt.store, new.strides, nest.extents)}:

@@ -12,7 +12,7 @@ from hotloop.tools.ir.program import Nest, Program, Stmt
 def maker(program: Program, tensor: str) -> tuple[Nest, Stmt] | None:
     """The untiled nest of one statement that makes all of a tensor, from tensors that never change afterwards."""
     nest = program.writers([tensor])[0] if program.written_once(tensor) else None
-    if not isinstance(nest, Nest) or nest.derived or len(nest.stmts) > 1 or nest.stmts[0].along:
+    if not isinstance(nest, Nest) or nest.derived or len(nest.stmts) > 1 or nest.stmts[0].along or nest.scatters:
         return None
     stmt = nest.stmts[0]
     sizes = tuple(nest.extents[at.name] if isinstance(at, Var) else int(at == ZERO) for at in stmt.index)

@@ -22,6 +22,7 @@ from hotloop.tools.ir.expr import (
     op,
     product,
     rewrite,
+    substitute,
     where,
     with_children,
 )
@@ -224,6 +225,26 @@ def _rejoin(form: Linear, extents: Extents) -> Linear:
     return form
 
 
+class CheckedPositions:
+    """Lets positions from data take part in index arithmetic, as variables whose extents their checks give."""
+
+    def __init__(self, extents: Extents) -> None:
+        self.extents, self.values = dict(extents), dict[str, Expr]()
+
+    def name(self, position: Expr, size: int) -> Var:
+        name = next((name for name, value in self.values.items() if value == position), f"#{len(self.extents)}")
+        self.extents[name], self.values[name] = size, position
+        return Var(name)
+
+    def named(self, expr: Expr) -> Expr:
+        def variable(node: Expr) -> Expr | None:
+            if isinstance(node, Op) and node.name == "checked" and (size := largest(node.args[1])) > 1:
+                return self.name(node, size)
+            return node if isinstance(node, Load) else None
+
+        return rewrite(expr, variable)
+
+
 def simplify(root: Expr, extents: Extents) -> Expr:
     """Canonical indices and decided conditions. Floating-point arithmetic is never reordered."""
     done: dict[Expr, Expr] = {}
@@ -280,6 +301,10 @@ def _fold(node: Expr, extents: Extents) -> Expr:
         return first if magnitude(first, extents) < 2**31 else node
     elif node.name == "checked" and is_index(first) and isinstance(last, Const):
         return node if inside([first], [int(last.value)], extents) else first
+    elif is_digit(node) and node.checks:  # a view of a gathered tensor
+        checked = CheckedPositions(extents)
+        if is_index(named := checked.named(node)):
+            return substitute(linear(named, checked.extents).expr(), checked.values)
     elif node.name == "float" and isinstance(first, Const):
         return Const(float(first.value))
     return linear(node, extents).expr() if is_index(node) else node

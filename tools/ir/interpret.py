@@ -68,6 +68,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "survives": lambda *args: masks.survives(*args).float(),
 }
 _ACROSS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
+_SCATTERED = {"sum": "sum", "max": "amax", "min": "amin"}
 
 
 def interpret(program: Program, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
@@ -127,6 +128,9 @@ class _Statement:
         if stmt.reduces:
             keep = all_of(nest.limits(nest.ancestors(stmt.store.variables)))
         keep = all_of([keep, *inside(stmt.index, self.buffers[stmt.name].actual_shape)])
+        if stmt.scatter:
+            self._scatter(keep)
+            return
         for target, value in zip(stmt.targets, [*map(self._unwidened, values)], strict=True):
             result, mask, *index = torch.broadcast_tensors(value, *map(self.value, (keep, *stmt.index)))
             chosen = _as_stored(result[mask], self.buffers[target].dtype)
@@ -134,6 +138,20 @@ class _Statement:
                 self.memory[target][tuple(position[mask] for position in index)] = chosen
             elif len(chosen):
                 self.memory[target].copy_(chosen[0])
+
+    def _scatter(self, keep: Expr) -> None:
+        stmt, tensor = self.stmt, self.memory[self.stmt.name]
+        parts = (self._unwidened(stmt.values[0]), *map(self.value, (keep, *stmt.index)))
+        terms, mask, *index = (part.expand(self.shape) for part in parts)
+        terms, index = terms[mask], [position[mask] for position in index]
+        flat = torch.arange(tensor.numel()).view(tensor.shape)[tuple(index)]
+        last = torch.zeros(tensor.numel(), dtype=torch.int64).scatter_reduce(0, flat, torch.arange(len(flat)), "amax")
+        if stmt.scatter == "set":
+            new = terms[last[flat]]
+        else:
+            old = tensor.flatten().to(torch.float32 if tensor.is_floating_point() else torch.int64)
+            new = old.scatter_reduce(0, flat, terms.to(old.dtype), _SCATTERED[str(stmt.scatter)])[flat]
+        tensor[tuple(index)] = _as_stored(new, self.buffers[stmt.name].dtype)
 
     def value(self, expr: Expr) -> Tensor:
         found = self._unwidened(expr)

@@ -9,6 +9,7 @@ from hotloop.tools.ir.call import ATTENTION_BACKWARD, Call
 from hotloop.tools.ir.expr import UNCOUNTED, Op, walk
 from hotloop.tools.ir.index import is_digit, is_index
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
+from hotloop.tools.ir.scatters import depends_on_order
 from hotloop.tools.ir.tree import Block, tree
 
 LINE = 16  # floats in a cache line, and in the widest SIMD register
@@ -46,6 +47,7 @@ def features(program: Program, device: str = "cpu") -> dict[str, float]:
     }
     # cuDNN's backward adds the parts of the queries' gradient in whatever order they finish.
     unordered = sum(isinstance(step, Call) and step.op == ATTENTION_BACKWARD for step in program.steps)
+    unordered += sum(depends_on_order(program, nest, stmt) for nest in nests for stmt in nest.stmts if stmt.scatter)
     if unordered and device == "cuda":
         found["atomic_sums"] = unordered
     if nests:
@@ -66,7 +68,8 @@ def structure(program: Program) -> str:
         for stmt in step.stmts:
             names = (node.name for node in walk(*stmt.values) if isinstance(node, Op) and not is_index(node))
             ops = [name.removesuffix("_rn") for name in names if name not in UNCOUNTED]
-            parts.append(f"{program.buffers[stmt.name].dtype} {len(stmt.index)} {stmt.reducer} {stmt.reduces} {ops}")
+            how = stmt.scatter or stmt.reducer
+            parts.append(f"{program.buffers[stmt.name].dtype} {len(stmt.index)} {how} {stmt.reduces} {ops}")
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 

@@ -28,6 +28,7 @@ ANY = "any"  # in place of a dtype: what only calls make and use, such as a numb
 FLOAT8S = ("f8_e4m3fn", "f8_e5m2")
 FLOATS = ("f32", "f16", "bf16", *FLOAT8S)
 LOOP_KINDS = ("serial", "unroll", "pipeline", "grid", "lane", "dot")
+SCATTERS = ("set", "sum", "max", "min")
 APART = "apart"  # the schedule of a kernel whose nests need nothing of each other, so that each tile is a program
 MOST_TENSORS = 480  # of one kernel, whose arguments have 4 KB
 INTERLEAVED = "interleaved"  # of a lane whose neighbouring elements go to neighbouring threads
@@ -141,6 +142,10 @@ class Stmt:
     All values are computed before any target changes, and a write outside the target is dropped. Where `when` fails, an
     assignment writes nothing and an accumulation adds its identity. With `along`, it is an inclusive scan along that
     axis.
+
+    With `scatter`, the index may hold loads, and several points may write one element. Each point sets its element, or
+    combines its value with what the element holds. Of those that set one element, a CPU keeps the last in the order of
+    the loops, and a GPU any.
     """
 
     targets: tuple[str, ...]
@@ -150,6 +155,7 @@ class Stmt:
     reducer: str | None = None
     along: str | None = None
     when: tuple[Expr, ...] = ()
+    scatter: str | None = None  # one of SCATTERS
 
     @property
     def name(self) -> str:
@@ -159,9 +165,14 @@ class Stmt:
     def reduces(self) -> bool:
         return self.reducer is not None and self.along is None
 
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        """All that it computes from memory."""
+        return (*self.values, *self.when, *(self.index if self.scatter else ()))
+
     @cached_property
     def loads(self) -> tuple[Load, ...]:
-        return tuple(dict.fromkeys(load for expr in (*self.values, *self.when) for load in expr.loads))
+        return tuple(dict.fromkeys(load for expr in self.exprs for load in expr.loads))
 
     @cached_property
     def reads(self) -> frozenset[str]:
@@ -169,7 +180,7 @@ class Stmt:
 
     @property
     def checks(self) -> bool:
-        return any(expr.checks for expr in (*self.values, *self.when))
+        return any(expr.checks for expr in self.exprs)
 
     @cached_property
     def store(self) -> Load:
@@ -275,6 +286,10 @@ class Nest:
         """Whether data decides where a statement runs."""
         return any(condition.loads for stmt in self.stmts for condition in stmt.when)
 
+    @property
+    def scatters(self) -> bool:
+        return any(stmt.scatter for stmt in self.stmts)
+
     @cached_property
     def parallel(self) -> tuple[str, ...]:
         """The loops that every statement runs under, and none reduces or scans."""
@@ -292,7 +307,7 @@ class Nest:
         """The loops that a statement reduces or scans."""
         if stmt.along:
             return self.loops_of(Var(stmt.along))
-        return stmt.loops - self.ancestors(stmt.store.variables)
+        return frozenset() if stmt.scatter else stmt.loops - self.ancestors(stmt.store.variables)
 
     def limits(self, names: Container[str]) -> tuple[Expr, ...]:
         """The conditions that keep these derived axes within their extents."""

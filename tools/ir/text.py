@@ -43,7 +43,7 @@ _BY_SYMBOL = {symbol: name for name, symbol in _SYMBOLS.items()}
 _BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")
 _LOOP = re.compile(r"([\w.]+):(\d+)(?:@(\w+)(?:\((\w+)\))?)?")
 _NEST = re.compile(r"nest (.*); warps (\d+)(?:; tma ([\w ]+))?(?:; programs (\d+))?(; approximate)?(?:; persist (.*))?")
-_STMT = re.compile(r"([\w, ]+)(\[.*?\]) (\w*[+*]?=) (.*?)(?: along ([\w.]+))?(?: when (.*))?")
+_STMT = re.compile(r"(scatter )?([\w, ]+)(\[.*?\]) (\w*[+*]?=) (.*?)(?: along ([\w.]+))?(?: when (.*))?")
 
 
 def infix(name: str, left: tuple[str, int], right: tuple[str, int]) -> tuple[str, int]:
@@ -78,10 +78,11 @@ def _commas(exprs: Sequence[Expr]) -> str:
 
 
 def show_stmt(stmt: Stmt) -> str:
-    symbol = _SYMBOLS[stmt.reducer] if stmt.reducer else "="
+    symbol = _SYMBOLS.get(stmt.reducer or stmt.scatter or "", "=")
     along = f" along {stmt.along}" if stmt.along else ""
     when = f" when {_commas(stmt.when)}" if stmt.when else ""
-    return f"{', '.join(stmt.targets)}[{_commas(stmt.index)}] {symbol} {_commas(stmt.values)}{along}{when}"
+    targets = "scatter " * bool(stmt.scatter) + ", ".join(stmt.targets)
+    return f"{targets}[{_commas(stmt.index)}] {symbol} {_commas(stmt.values)}{along}{when}"
 
 
 def _show_loop(loop: Loop) -> str:
@@ -243,10 +244,11 @@ def _parse_nest(lines: Sequence[str]) -> Nest:
             enclosing.append([_parse_loop(word) for word in rest.split()])
             loops |= {loop.name: loop for loop in enclosing[-1]}
             continue
-        targets, index, symbol, values, along, when = _match(_STMT, rest)
+        scatter, targets, index, symbol, values, along, when = _match(_STMT, rest)
         names = frozenset(loop.name for level in enclosing for loop in level)
         reducer = None if symbol == "=" else _BY_SYMBOL[symbol]
         stmt = Stmt(tuple(targets.split(", ")), _parse_exprs(index[1:-1]), _parse_exprs(values), names, reducer)
+        stmt = replace(stmt, reducer=None, scatter=reducer or "set") if scatter else stmt
         stmts.append(replace(stmt, along=along or None, when=_parse_exprs(when)))
     nest = Nest(tuple(loops[name] for name in order.split()), tuple(stmts), tuple(derived), int(warps))
     nest = replace(nest, tma=tuple(tma.split()), programs=int(programs or 0), approximate=bool(approximate))

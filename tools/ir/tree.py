@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hotloop.tools.ir.expr import Load, Var, variables
 from hotloop.tools.ir.index import is_index, linear, value_at
-from hotloop.tools.ir.program import Derived, Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.program import SCATTERS, Derived, Illegal, Loop, Nest, Stmt
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,8 @@ def _check_reads(nest: Nest, stmt: Stmt, written: set[str]) -> None:
         writer = nest.writers.get(load.name)
         if writer is None:
             continue
+        if writer.scatter:
+            raise Illegal(f"{stmt.name} reads {load.name}, which this nest scatters into; keep them apart")
         if load.index != writer.index:
             raise Illegal(f"{stmt.name} reads {load.name} away from where this nest writes it; inline it or keep apart")
         if load.name not in written and (writer is not stmt or stmt.reducer):
@@ -83,12 +85,17 @@ def _check_reads(nest: Nest, stmt: Stmt, written: set[str]) -> None:
 
 
 def _check_loops(nest: Nest, stmt: Stmt) -> None:
-    if not all(map(is_index, stmt.index)) or not nest.loops_of(*stmt.index, *stmt.values, *stmt.when) <= stmt.loops:
+    direct = stmt.scatter or all(map(is_index, stmt.index))
+    if not direct or not nest.loops_of(*stmt.index, *stmt.values, *stmt.when) <= stmt.loops:
         raise Illegal(f"{stmt.name} depends on something other than its own loops")
+    if stmt.scatter:
+        if stmt.scatter not in SCATTERS or stmt.reducer or stmt.along or stmt.targets[1:] or not stmt.index:
+            raise Illegal(f"the scatter {stmt.name} must have one target with an index, and use =, +=, max= or min=")
+        return
     carried = nest.carried(stmt)
     if carried and not stmt.reducer:
         raise Illegal(f"{stmt.name} would be overwritten on each step of {', '.join(sorted(carried))}")
-    if undecided := nest.loops_of(*stmt.index) - _decided(nest, variables(stmt.index)):
+    if undecided := nest.loops_of(*stmt.index) - decided(nest, variables(stmt.index)):
         raise Illegal(f"several steps of {', '.join(sorted(undecided))} would write one element of {stmt.name}")
     for position in stmt.index:
         span = 0
@@ -108,11 +115,11 @@ def _sources(axis: Derived) -> frozenset[str]:
     return (axis.value.index[-1] if isinstance(axis.value, Load) else axis.value).variables
 
 
-def _decided(nest: Nest, names: frozenset[str]) -> frozenset[str]:
+def decided(nest: Nest, names: frozenset[str]) -> frozenset[str]:
     """What follows from knowing these names: both parts of a split axis, or a merged one given all of its parts."""
     found = set(names)
     for name in nest.ancestors(names) - names:
         users = [axis.name for axis in nest.derived if name in _sources(axis)]
         if names.issuperset(users):
             found.add(name)
-    return names if found == names else _decided(nest, frozenset(found))
+    return names if found == names else decided(nest, frozenset(found))

@@ -177,6 +177,7 @@ class Builder:
         self.name, self.dtype = "t", "f32"
         self.shape: Shape = ()
         self.spare = False  # whether the op may overwrite its first argument
+        self.in_argument = False  # whether that is a view of one of the program's arguments, to be changed in place
         self.backward = False  # whether the op belongs to a backward pass
         self.exact = False  # whether the result's last bit can decide something discrete
 
@@ -238,12 +239,14 @@ class Builder:
         stem: str = "",
         dtype: str = "f32",
         letters: tuple[str, str] = ("ijlmnpq", "krstuv"),
+        when: Callable[[Index, Index], tuple[Expr, ...]] = lambda _i, _k: (),
     ) -> Value:
-        """result[i] = the reduction of term(i, k), for k in the shape `over`."""
+        """result[i] = the reduction of term(i, k), for those k in the shape `over` at which when(i, k) holds."""
         (index, outer), (inner_index, inner) = self.axes(shape, letters[0]), self.axes(over, letters[1])
         if not inner:
             return Value(dtype, shape, lambda index: term(index, inner_index))
         name = self.declare(f"{self.name}_{stem or reducer}", Buffer.dense(dtype, shape))
-        stmt = Stmt((name,), index, (term(index, inner_index),), frozenset(), reducer, when=limits(inner_index, over))
+        tests = (*limits(inner_index, over), *when(index, inner_index))
+        stmt = Stmt((name,), index, (term(index, inner_index),), frozenset(), reducer, when=tests)
         self.emit((*outer, *inner), stmt)
         return self.read(name)

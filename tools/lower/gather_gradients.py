@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from hotloop.tools.ir.call import Call, Operand
-from hotloop.tools.ir.expr import Const, Expr, Index, op, product, where
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, op, product, where
 from hotloop.tools.ir.index import digits, flatten, largest
-from hotloop.tools.ir.program import FLOATS, Buffer, Stmt
-from hotloop.tools.lower.builder import Builder, ForLibrary, Shape, Unsupported, Value, rule, varies
-from hotloop.tools.lower.views import MOST_POSITIONS, index_put, selected, selection
+from hotloop.tools.ir.program import FLOATS, Buffer
+from hotloop.tools.lower.builder import Builder, ForLibrary, Shape, Unsupported, Value, rule
+from hotloop.tools.lower.writes import Write
 
 _NARROWEST = 16  # elements of a row; a program sums one row, so narrower ones must be few
 _FEW_ROWS = 4096
@@ -33,23 +33,21 @@ def _embedding(b: Builder, gradient: Value, rows: Value, count: int, padding: in
     return b.result(lambda i: total.at(i) / op("float", op("max", starts.at((i[0] + 1,)) - starts.at(i[:1]), 1)))
 
 
-@rule("index_put")
-def _index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Value, accumulate: bool) -> Value:
-    """In a backward pass, adding at many positions is the gradient of `index` or `index_select`."""
-    used, rank, start = selection(selectors)
-    shapes = [(1,) * (rank - selector.rank) + selector.shape for selector in used.values()]
-    points = tuple(max(sizes, key=largest) for sizes in zip(*shapes, strict=True))
+def summed_rows(b: Builder, x: Value, write: Write, used: Sequence[int], axes: range) -> Value:
+    """x with rows added. The write's positions lie along its `axes`, and choose the dimensions `used` of x."""
+    points = write.shape[axes.start : axes.stop]
     sizes, others = [x.shape[dim] for dim in used], [dim for dim in range(x.rank) if dim not in used]
-    many = largest(product(points)) > MOST_POSITIONS
-    if not (b.backward and accumulate and many) or varies(sizes) or new.rank > len(others) + rank:
-        return index_put(b, x, selectors, new, accumulate)
     if math.prod(sizes) > _FEW_ROWS and (x.rank - 1 in used or largest(x.shape[-1]) < _NARROWEST):
         raise Unsupported
 
     def term(position: Expr, rest: Index) -> Expr:
-        return new.broadcast((*rest[:start], *digits(position, points), *rest[start:]))
+        return write.value((*rest[: axes.start], *digits(position, points), *rest[axes.start :]))
 
-    keys = Value("i32", points, lambda point: flatten([*selected(x, used, point).values()], sizes))
+    def key(point: Index) -> Expr:
+        place = write.place((*[ZERO] * axes.start, *point, *[ZERO] * (len(others) - axes.start)))
+        return flatten([place[dim] for dim in used], sizes)
+
+    keys = Value("i32", points, key)
     total, _ = _summed_by_key(b, keys, math.prod(sizes), tuple(x.shape[dim] for dim in others), term)
 
     def element(index: Index) -> Expr:
@@ -134,7 +132,5 @@ def _sum(
     when: Callable[[Expr, Expr], tuple[Expr, ...]],
 ) -> Value:
     """Over at most so many terms. `when` takes a row and a term's number, and bounds the loop over the terms."""
-    (index, outer), ((k,), inner) = b.axes(shape, "vijlmn"), b.axes([max(most, 2)], "k")
-    name = b.declare(f"{b.name}_{stem}", Buffer.dense("f32", shape))
-    b.emit((*outer, *inner), Stmt((name,), index, (term(index, k),), frozenset(), "sum", when=when(index[0], k)))
-    return b.read(name)
+    over, letters = [max(most, 2)], ("vijlmn", "k")
+    return b.reduce("sum", shape, over, lambda i, k: term(i, k[0]), stem, "f32", letters, lambda i, k: when(i[0], k[0]))

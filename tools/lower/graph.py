@@ -13,6 +13,7 @@ from torch._prims_common import make_channels_last_strides_for
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tasks.capture.tracing import OTHER_PATH
@@ -21,7 +22,7 @@ from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
-from hotloop.tools.lower import bits, gather_gradients, gradients, ordering, window_gradients  # noqa: F401 (their rules register themselves)
+from hotloop.tools.lower import bags, bits, gradients, ordering, window_gradients  # noqa: F401 (their rules register themselves)
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
@@ -39,11 +40,12 @@ from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
 from hotloop.tools.lower.dropout import DROPOUT
 from hotloop.tools.lower.exact import exact_nodes
 from hotloop.tools.lower.export import SEED, Argument, Exported, NeedsTensors, Untraceable
-from hotloop.tools.lower.layouts import hint, is_dense
+from hotloop.tools.lower.in_place import InPlaceWrites, Overwritten
+from hotloop.tools.lower.layouts import hint, is_dense, overlaps
+from hotloop.tools.lower.scatters import SCATTERING
 from hotloop.tools.lower.sizes import float_of, size_of
 
-# torch's forms of these round otherwise, do not trace, or give strided indices to a kernel that takes them as dense.
-_BADLY_DECOMPOSED = ("linspace", "logspace", "index_fill", "embedding_bag")
+_BADLY_DECOMPOSED = ("linspace", "logspace")  # torch's forms of these round otherwise
 _RAISING = ("inverse", "linalg_inv", "linalg_cholesky", "linalg_solve", "linalg_lu_factor")  # 2.11 drops their checks
 LOWERED_OPS = frozenset({*RULES, *RECURRENT, *_BADLY_DECOMPOSED, *_RAISING})  # tracing keeps these whole
 MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
@@ -68,7 +70,10 @@ class Lowered:
 
 def lower(exported: Exported, library: bool = False) -> Lowered:
     """With `library`, contractions stay PyTorch calls by choice."""
-    return _Lowering(exported, library).run()
+    try:
+        return _Lowering(exported, library).run(in_place=not exported.backward)
+    except Overwritten:
+        return _Lowering(exported, library).run(in_place=False)
 
 
 def _strided(buffer: Buffer, strides: tuple[Any, ...]) -> Buffer:
@@ -97,6 +102,7 @@ class _Lowering:
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
         self.calls.below_autograd = bool(exported.backward)
+        self.writes = InPlaceWrites(self.b, exported.program.graph, self.values)
         self.exact = exact_nodes(exported.program.graph)
         self.mutated = set(exported.program.graph_signature.user_inputs_to_mutate.values())
         self.runs: dict[Node, int] = {}  # for a write to a part, how many others come just before it
@@ -106,7 +112,7 @@ class _Lowering:
         examples = [node.meta["val"] for node in exported.program.graph.nodes if node.name in names]
         self.examples = dict(zip(exported.arguments, examples, strict=True))
 
-    def run(self) -> Lowered:
+    def run(self, in_place: bool) -> Lowered:
         graph, signature = self.exported.program.graph, self.exported.program.graph_signature
         self._name_sizes()
         arguments = iter(self.exported.arguments)
@@ -121,6 +127,10 @@ class _Lowering:
         if not self.inputs.keys() >= {name for name, _ in changed}:
             raise Untraceable("forward changes a tensor that is neither an argument nor part of the module")
         self.calls.overwritten = {name for name, _ in changed}
+        finals = dict(changed) if in_place else {}
+        for node, value in self.values.items():
+            if value and value.buffer in finals and not overlaps(node.meta["val"]):
+                self.writes.follow(node, finals[value.buffer])
         as_bits = graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
         flags = any(self.b.buffers[name].dtype == "bool" for name, _ in changed)
         if flags and any(node.args[1] == torch.bool for node in as_bits):  # no copy keeps a bool that holds 2
@@ -150,13 +160,15 @@ class _Lowering:
             if value and value.buffer in self.calls.overwritten:  # the backward may need it as it was
                 self.values[node] = self._apart(value, f"old_{value.buffer}")
         for node in nodes[:middle]:
+            self.writes.before(node)
             self.values[node] = self._node(node)
             if backward and getattr(self.values[node], "buffer", None) in self.calls.views:
                 self.values[node] = self._apart(self.values[node], stem_of(node))  # saved tensors share no memory
+        self.writes.require_current([*returned, *(node for _, node in changed)])
         outputs: list[str] = []
         for node in returned[: len(nodes[middle].args[0])] if backward else returned:
             outputs.append(self._output(node, outputs))
-        self._overwrite([(name, self.values[node]) for name, node in changed])
+        self._overwrite([(name, self.values[node]) for name, node in changed if not self.writes.holds(name, node)])
         if not backward:
             return outputs
 
@@ -243,7 +255,7 @@ class _Lowering:
             return self._assertion(node)
         else:
             value = self._op(node)
-        if isinstance(value, Value) and 0 not in value.shape:
+        if not self.writes.after(node, value) and isinstance(value, Value) and 0 not in value.shape:
             wraps = value.dtype == "i32" or (value.dtype in SMALL_INTEGERS and not self.b.fits(value))
             if wraps or node in self.exact:
                 value = self._as_in_eager(node, value)
@@ -383,7 +395,7 @@ class _Lowering:
     def _fills_further(self, node: Node) -> bool:
         """Whether it goes on with a long run of writes to parts of one tensor, as `out[:, t] = h` in a loop does."""
         if node.target not in _PART_WRITES:
-            return False
+            return self._scatters_further(node)
         whole: Any = node.args[0]
         # A write in place is traced as a view, a copy that only takes that view's shape, and this op.
         views = [user for user in whole.users if user is not node]
@@ -396,6 +408,15 @@ class _Lowering:
         stored = whole in self.runs and self.values[whole].buffer not in self.calls.results
         self.runs[node] = self.runs[whole] + 1 if alone and stored else 0
         return self.runs[node] >= MAX_CHOICES
+
+    def _scatters_further(self, node: Node) -> bool:
+        """Whether it writes by index into what another such write has just made, which nothing else needs."""
+        both = [each for each in (node, *node.args[:1]) if isinstance(each, Node)]
+        names = [getattr(each.target, "__name__", "").partition(".")[0] for each in both]
+        if len(both) < 2 or not {*names} <= {*SCATTERING} or self.b.backward or both[1] in self.writes.views:
+            return False
+        alone = len(both[1].users) == 1 and both[1] not in tree_leaves(node.args[1:])
+        return alone and self.values[both[1]].buffer not in self.calls.results
 
     def _output(self, node: Node, earlier: list[str]) -> str:
         """New memory, with eager's strides."""

@@ -1,4 +1,4 @@
-"""Ops that only move elements: views, slices, joins, padding, gathers and scatters."""
+"""Ops that only move elements: views, slices, joins, padding and gathers."""
 
 import itertools
 import math
@@ -6,12 +6,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Number, all_of, lift, op, product, where
+from hotloop.tools.ir.expr import ZERO, Expr, Index, Number, all_of, lift, op, product, where
 from hotloop.tools.ir.index import digits, flatten, inside, value_at
 from hotloop.tools.ir.program import Buffer
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, constant, narrowed, put, rule, varies
-
-MOST_POSITIONS = 8  # that one index_put writes; each element is compared with all of them
+from hotloop.tools.lower.writes import assign
 
 
 def reshape(x: Value, shape: Shape) -> Value:
@@ -126,6 +125,11 @@ def _roll(b: Builder, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> V
 @rule("slice_scatter")
 def _slice_scatter(b: Builder, x: Value, new: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
     dim %= x.rank
+    if b.in_argument:
+        first = range(x.shape[dim])[start:].start if not varies([x.shape[dim], start]) else start or 0
+        first = _from_start(first, x.shape[dim])
+        assign(b, x, lambda index: put(index, dim, index[dim] * step + first), new.cast(x.dtype))
+        return x
     positions = range(x.shape[dim])[start:end:step]
     if b.spare and 0 not in new.shape:
         whole = x if x.buffer else b.store(x)
@@ -181,7 +185,7 @@ def _pad(b: Builder, x: Value, pads: Sequence[int], fill: Number) -> Value:
     return b.result(element)
 
 
-def _checked(position: Expr, size: Any) -> Expr:
+def checked(position: Expr, size: Any) -> Expr:
     """One that does not come from memory was in range when the reference ran."""
     return op("checked", position, size) if position.loads else position
 
@@ -190,19 +194,19 @@ def _checked(position: Expr, size: Any) -> Expr:
 def _one_hot(b: Builder, x: Value, *_: Any) -> Value:
     """torch 2.11's own form does not check the classes."""
     classes = b.shape[-1]  # by the time that an element is asked for, the builder describes another op
-    return b.result(lambda index: op("int", op("eq", _checked(x.at(index[:-1]), classes), index[-1])))
+    return b.result(lambda index: op("int", op("eq", checked(x.at(index[:-1]), classes), index[-1])))
 
 
 @rule("gather")
 def _gather(b: Builder, x: Value, dim: int, positions: Value, *_: Any) -> Value:
     if not (x.rank and positions.rank):
         raise Unsupported
-    return b.result(lambda index: x.at(put(index, dim % x.rank, _checked(positions.at(index), x.shape[dim]))))
+    return b.result(lambda index: x.at(put(index, dim % x.rank, checked(positions.at(index), x.shape[dim]))))
 
 
 @rule("embedding")
 def _embedding(b: Builder, table: Value, rows: Value, *_: Any) -> Value:
-    return b.result(lambda index: table.at((_checked(rows.at(index[:-1]), table.shape[0]), index[-1])))
+    return b.result(lambda index: table.at((checked(rows.at(index[:-1]), table.shape[0]), index[-1])))
 
 
 @rule("index_select")
@@ -210,7 +214,7 @@ def _index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
     if not x.rank:
         raise Unsupported
     dim %= x.rank
-    return b.result(lambda index: x.at(put(index, dim, _checked(positions.broadcast((index[dim],)), x.shape[dim]))))
+    return b.result(lambda index: x.at(put(index, dim, checked(positions.broadcast((index[dim],)), x.shape[dim]))))
 
 
 def selection(selectors: Sequence[Value | None]) -> tuple[dict[int, Value], int, int]:
@@ -222,10 +226,12 @@ def selection(selectors: Sequence[Value | None]) -> tuple[dict[int, Value], int,
     return used, max(selector.rank for selector in used.values()), min(used) if are_adjacent else 0
 
 
-def selected(x: Value, used: dict[int, Value], point: Index) -> dict[int, Expr]:
-    """The position in each indexed dimension of x. A negative one counts from the end."""
+def selected(x: Value, used: dict[int, Value], point: Index, wraps: bool = True) -> dict[int, Expr]:
+    """The position in each indexed dimension of x. If it `wraps`, a negative one counts from the end."""
     picked = {dim: (selector.broadcast(point), x.shape[dim]) for dim, selector in used.items()}
-    return {dim: _checked(where(op("lt", at, ZERO), at + size, at), size) for dim, (at, size) in picked.items()}
+    if wraps:
+        picked = {dim: (where(op("lt", at, ZERO), at + size, at), size) for dim, (at, size) in picked.items()}
+    return {dim: checked(at, size) for dim, (at, size) in picked.items()}
 
 
 @rule("index.Tensor", "_unsafe_index")
@@ -238,25 +244,3 @@ def _index(b: Builder, x: Value, selectors: Sequence[Value | None]) -> Value:
         return x.at(tuple(picked[dim] if dim in used else next(plain) for dim in range(x.rank)))
 
     return b.result(element)
-
-
-def index_put(b: Builder, x: Value, selectors: Sequence[Value | None], new: Value, accumulate: bool) -> Value:
-    """Writes at a few positions that a tensor gives, as a decode step does in its cache."""
-    if accumulate and x.dtype == "bool":
-        raise Unsupported
-    used, rank, start = selection(selectors)
-    shapes = [(1,) * (rank - selector.rank) + selector.shape for selector in used.values()]
-    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
-    if math.prod(shape) > MOST_POSITIONS or new.rank > x.rank - len(used) + rank:
-        raise Unsupported
-
-    def element(index: Index) -> Expr:
-        plain = [position for dim, position in enumerate(index) if dim not in used]
-        result = x.at(index)
-        for point in itertools.product(*(map(Const, range(size)) for size in shape)):
-            hit = all_of(op("eq", index[dim], at) for dim, at in selected(x, used, point).items())
-            value = new.cast(x.dtype).broadcast((*plain[:start], *point, *plain[start:]))
-            result = where(hit, result + value if accumulate else value, result)
-        return result
-
-    return b.store(b.result(element))

@@ -64,10 +64,15 @@ def parse_move(text: str) -> Move:
         raise Illegal(f"cannot read the move {text!r}: {error}") from None
 
 
+def is_assignment(nest: Nest) -> bool:
+    """Whether a nest is one plain assignment, to elements that its loops alone decide."""
+    stmt = nest.stmts[0]
+    return len(nest.stmts) == 1 and not (stmt.reducer or stmt.scatter or stmt.when)
+
+
 def is_whole(program: Program, nest: Nest) -> bool:
     """Whether a nest is one plain assignment to every element of a tensor."""
-    stmt = nest.stmts[0]
-    return len(nest.stmts) == 1 and not (stmt.reducer or stmt.when) and covers(program, nest, stmt.store)
+    return is_assignment(nest) and covers(program, nest, nest.stmts[0].store)
 
 
 def elementwise(name: str, buffer: Buffer, element: Callable[[Index], Expr]) -> Nest:

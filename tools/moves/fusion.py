@@ -104,7 +104,7 @@ class Inline(Move):
         nest, stmt = program.find(self.at)
         axes = [position.name for position in stmt.index if isinstance(position, Var)]
         plain = all(isinstance(position, Var) or not position.variables for position in stmt.index)
-        if stmt.reducer or stmt.when or not plain or not stmt.values[0].variables <= set(axes):
+        if stmt.reducer or stmt.scatter or stmt.when or not plain or not stmt.values[0].variables <= set(axes):
             raise Illegal(f"{self.at} is not a plain assignment to each element; inline before fusing or tiling it")
         if stmt.name in program.outputs or not program.written_once(stmt.name):
             raise Illegal(f"{self.at} is a result, or is written in several places")

@@ -45,7 +45,8 @@ class Tma(Move):
 def boxed(program: Program, nest: Nest) -> tuple[str, ...]:
     """The tensors that `Tma` takes. What a PyTorch call returns may be a view that starts anywhere."""
     loads = [load for stmt in nest.stmts for load in stmt.loads if load.name not in nest.writers]
-    stores = [stmt.store for stmt in nest.stmts if stmt.name in program.stored and not stmt.reads & {stmt.name}]
+    direct = (stmt for stmt in nest.stmts if not (stmt.scatter or stmt.name in stmt.reads))
+    stores = [stmt.store for stmt in direct if stmt.name in program.stored]
     names = (each.name for each in (*loads, *stores) if box(nest, each, program.buffers[each.name]))
     return tuple(name for name in dict.fromkeys(names) if _starts_aligned(program, name))
 

@@ -12,7 +12,7 @@ from hotloop.tools.ir.index import bounds, inside, is_index, linear, simplify, v
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
-from hotloop.tools.moves.base import Move, is_whole, require_untiled
+from hotloop.tools.moves.base import Move, is_assignment, is_whole, require_untiled
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Redirect(Move):
             require_untiled(nest, "redirect")
             old = nest.writers[load.name]
             within = not inside(old.index, source.shape, nest.extents)
-            if old.reducer or not within or program.position(nest) > program.position(copy):
+            if old.reducer or old.scatter or not within or program.position(nest) > program.position(copy):
                 raise Illegal(f"{load.name} must be assigned, within its bounds, before it is copied")
             dims = {f"#{dim}": position for dim, position in enumerate(old.index)}
             index = tuple(simplify(substitute(substitute(at, places), dims), nest.extents) for at in stmt.index)
@@ -123,7 +123,7 @@ class Cut(Move):
         require_untiled(nest, "cut")
         loop = nest.loop(self.loop)
         edges = (0, *self.points, loop.extent)
-        if len(nest.stmts) > 1 or stmt.reducer or not self.points or sorted({*edges}) != [*edges]:
+        if len(nest.stmts) > 1 or stmt.reducer or stmt.scatter or not self.points or sorted({*edges}) != [*edges]:
             raise Illegal(f"cut a lone assignment, at rising steps from 1 to {loop.extent - 1}")
         parts = []
         for start, stop in pairwise(edges):
@@ -162,9 +162,7 @@ class JoinParts(Move):
 
     def apply(self, program: Program) -> Program:
         (first, one), (second, two) = program.find(self.at), program.find(self.other)
-        plain = all(
-            len(nest.stmts) == 1 and not (nest.stmts[0].reducer or nest.stmts[0].when) for nest in (first, second)
-        )
+        plain = is_assignment(first) and is_assignment(second)
         alike = one.name == two.name and first.loops == second.loops and one.name not in first.reads | second.reads
         if not (plain and alike and program.position(first) < program.position(second)):
             raise Illegal(f"{self.at} and then {self.other} must assign parts of one tensor, with the same loops")

@@ -10,7 +10,15 @@ from hotloop.tools.ir.index import bounds, inside, linear, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
-from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
+from hotloop.tools.moves.base import (
+    Move,
+    covers,
+    elementwise,
+    is_assignment,
+    is_whole,
+    require_fixed_sizes,
+    require_untiled,
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Splice(Move):
     def apply(self, program: Program) -> Program:
         name = program.find(self.at)[1].name
         parts, buffer = [step for step in program.writers([name]) if isinstance(step, Nest)], program.buffers[name]
-        plain = all(len(nest.stmts) == 1 and not (nest.stmts[0].reducer or nest.stmts[0].when) for nest in parts)
+        plain = all(map(is_assignment, parts))
         if len(parts) < 2 or not plain or sum(nest.volume(nest.stmts[0].loops) for nest in parts) != buffer.numel:
             raise Illegal(f"{self.at} is not written in parts that are plain assignments; splice before fusing")
         sources = frozenset().union(*(nest.reads for nest in parts))

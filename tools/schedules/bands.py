@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hotloop.tools.ir.expr import Load
@@ -37,6 +37,7 @@ class Band:
     swizzle: int = 0  # so many neighbours run together against each tile of the later bands, to share the L2 cache
     interleaved: bool = False  # threads take its lanes one at a time
     dealt: bool = False  # programs take its steps in turn, so that all have work if a run-time size ends it early
+    consecutive: bool = False  # each lane's steps are neighbours, where they would lie a tile apart
 
     def count(self, nest: Nest) -> int:
         return -(-nest.volume(self.axes) // (self.lanes * self.steps))
@@ -106,10 +107,13 @@ class _Tiler:
 
     def cut(self, band: Band, steps_kind: str) -> None:
         outer = list(band.axes)
-        if len(outer) > 1 and (band.lanes > 1 or band.outer == "pipeline" or band.dealt):
+        if len(outer) > 1 and (band.lanes > 1 or band.outer == "pipeline" or band.dealt or band.consecutive):
             merge = Merge(self.at, band.axes)
             outer, self.script = [merge.name(self.nest)], self.script.then(merge)
-        if band.lanes > 1:
+        if band.consecutive:
+            self.serial[self._inner(outer, band.steps)] = steps_kind
+            band = replace(band, steps=1)
+        if outer and band.lanes > 1:
             self.lanes[self._inner(outer, band.lanes)] = band
         if outer and band.dealt and 1 < band.steps < self.nest.extents[outer[-1]]:
             programs = self._inner(outer, -(-self.nest.extents[outer[-1]] // band.steps))

@@ -13,6 +13,7 @@ from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
+from hotloop.tools.ir.scatters import colliding_in
 from hotloop.tools.moves import Interchange, Library, Map, Merge, Split, SplitReduction, TrainAttention
 from hotloop.tools.schedules import backward, chains, saving, updates
 from hotloop.tools.schedules.columns import walkable
@@ -25,7 +26,7 @@ _DEFAULTS = {"lanes": 64, "tile": 1024, "fuse": 1}
 _SPACE = {"lanes": (16, 32, 64, 128), "tile": (256, 1024, 4096), "fuse": (0, 1)}
 _THREADED_POINTS = 1 << 15  # waking threads costs more than a smaller nest takes
 _TASKS_PER_THREAD = 8  # so that an uneven share costs little
-_GATHERS = ("aten.embedding_dense_backward.default", "aten.index_put.default")
+_GATHERS = ("aten.embedding_dense_backward.default", "aten.index_put.default", "aten.index_add.default")
 _MIN_LANES = 8
 _BAND = 256  # rows whose columns are summed at a time; the C back end would sum many more in double
 _MAX_WINDOW = 49  # taps that are unrolled inside a SIMD loop
@@ -37,8 +38,8 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
     why = "one pass over memory for each group of ops, on all threads, in SIMD"
     seeds = (_DEFAULTS, {**_DEFAULTS, "lanes": 32, "tile": 4096})
     found = [Strategy("fused", f"{why}, between PyTorch's own calls" if calls else why, _SPACE, seeds)]
-    # A gather's gradient needs loops that data bounds, which C has not.
-    gathered = any(call.op in _GATHERS and in_backward(program, call) for call in calls)
+    # A bag and a gather's gradient need loops that data bounds, which C has not.
+    gathered = any((call.op in _GATHERS and in_backward(program, call)) or "embedding_bag" in call.op for call in calls)
     if not gathered and any(_depth(program, call) <= _THIN_DEPTH for call in calls):
         why = "a contraction of few terms runs in the same loops as the ops around it"
         found.insert(0, Strategy("direct", why, {**_SPACE, "library": (0,)}, ({**_DEFAULTS, "library": 0},)))
@@ -88,9 +89,13 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     for at in script.labels if program.cotangents else ():
         script = _share_rows(script, at, target)
     for at in script.labels:
-        script = _share_reduction(_merge(script, at), at, target)
+        if not colliding_in(script.program, script.nest(at)):
+            script = _share_reduction(_merge(script, at), at, target)
     for at in script.labels:
-        script = _map(script, at, target, settings["lanes"], settings["tile"])
+        if colliding_in(script.program, script.nest(at)):
+            script = _map_scatter(script, at, target)
+        else:
+            script = _map(script, at, target, settings["lanes"], settings["tile"])
     return script
 
 
@@ -128,6 +133,8 @@ def _join(script: Script, at: str, target: Target) -> Script:
 def _runs_well(target: Target, before: Script, after: Script, at: str) -> bool:
     program, nest = after.program, after.nest(at)
     parts = [each for each in before.program.writers(nest.writes) if isinstance(each, Nest)]
+    if colliding_in(program, nest):
+        return False
     if _starved(program, nest, target) and not walkable(program, nest):
         return False
     if nest.points >= _THREADED_POINTS and not walkable(program, nest):
@@ -219,6 +226,20 @@ def _share_reduction(script: Script, at: str, target: Target) -> Script:
         return script.attempt(SplitReduction(at, (loop.name,))) or script
     factor = -(-factor // 128) * 128 if factor > 128 else factor
     return script.attempt(Split(at, loop.name, factor), SplitReduction(at, (f"{loop.name}.o",))) or script
+
+
+def _map_scatter(script: Script, at: str, target: Target) -> Script:
+    """Loops whose steps may write one element keep their order. Threads share out the others, or else the columns."""
+    nest = script.nest(at)
+    ordered = nest.ordered(colliding_in(script.program, nest))
+    outer, threaded = [loop.name for loop in nest.loops if loop.name not in ordered], nest.points >= _THREADED_POINTS
+    lanes = [outer.pop()] if outer and outer[-1] == nest.loops[-1].name else []
+    if lanes and threaded and nest.volume(outer) < target.cores:
+        width = -(-nest.extents[lanes[0]] * nest.volume(outer) // (target.cores * 2 * LINE)) * 2 * LINE
+        if split := script.attempt(Split(at, lanes[0], width)):
+            script, outer, lanes = split, [*outer, f"{lanes[0]}.o"], [f"{lanes[0]}.i"]
+    kinds = {**dict.fromkeys(outer if threaded else (), "grid"), **dict.fromkeys(lanes, "lane")}
+    return script.then(Interchange(at, (*outer, *ordered, *lanes)), *(Map(at, *each) for each in kinds.items()))
 
 
 def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Script:

@@ -37,6 +37,7 @@ from hotloop.tools.schedules import (
     ordering,
     runs,
     saving,
+    scatters,
     streaming,
     tap_sums,
     tensor_core,
@@ -244,7 +245,9 @@ class _Scheduler:
             return planner.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
-        if in_backward(program, nest) and runs.has_runs(nest):
+        if tiling := scatters.plan(program, nest, self.target, settings(scatters.Summing, self.knobs)):
+            return tiling
+        if runs.sums_runs(program, nest):
             return runs.plan(program, nest, self.target)
         if program.cotangents and (tiling := columns.broadcasting(program, nest, self.streaming)):
             return tiling
@@ -266,7 +269,7 @@ class _Scheduler:
         consumer, nest = before.nest(at), after.nest(at)
         if orderings(nest):
             return self.runs_well(after, at)
-        summing_runs = in_backward(after.program, nest) and runs.has_runs(nest)
+        summing_runs = runs.sums_runs(after.program, nest)
         if product_of(consumer) or (nest.conditional and not (summing_runs or chain_tiling.shape(nest))):
             return False
         reduces = any(stmt.reducer for stmt in consumer.stmts)

@@ -16,6 +16,7 @@ from hotloop.tools.schedules import (
     one_pass,
     ordering,
     persistent,
+    scatters,
     streaming,
     tap_sums,
     training,
@@ -135,7 +136,7 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
         return persistent.schedule(program, target, knobs)
     if knobs.get("update"):
         return updates.in_few_launches(gpu.schedule(updates.in_place(Script(program)), target, knobs))
-    return gpu.schedule(Script(program), target, knobs)
+    return scatters.in_few_launches(gpu.schedule(Script(program), target, knobs))
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:

@@ -1,6 +1,8 @@
-"""The GPU tiling for sums whose length comes from data, as those of an embedding's gradient do."""
+"""The GPU tiling for sums whose length comes from data, as those of a bag or of an embedding's gradient do."""
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.expr import Load, Op, Var, walk
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt
 from hotloop.tools.schedules.bands import Band, Tiling, accesses, trailing
 from hotloop.tools.target import Target
@@ -17,6 +19,15 @@ def has_runs(nest: Nest) -> bool:
     positions = (position for load in stmt.values[0].loads for position in load.index if position.loads)
     gathers = any(position.variables & nest.carried(stmt) for position in positions)
     return gathers and bool(stmt.when) and _rows(stmt).isdisjoint(nest.carried(stmt))
+
+
+def sums_runs(program: Program, nest: Nest) -> bool:
+    """In a forward pass, only if each row's terms are read from a start that data gives, as a bag's are."""
+    if not has_runs(nest):
+        return False
+    steps = [*map(Var, nest.carried(nest.stmts[0]))]
+    sums = (node.args for node in walk(*nest.stmts[0].values) if isinstance(node, Op) and node.name == "add")
+    return in_backward(program, nest) or any(isinstance(start, Load) and step in steps for start, step in sums)
 
 
 def _rows(stmt: Stmt) -> frozenset[str]:

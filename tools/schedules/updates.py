@@ -48,6 +48,8 @@ def applies(program: Program) -> bool:
         or share < sum(program.buffers[x].nbytes for x in program.inputs)
     ):
         return False
+    if not any(isinstance(step, Nest) and is_whole(program, step) for step in program.writers(changed)):
+        return False
     sized = (nest for nest in program.nests if is_whole(program, nest))
     values = (
         rewrite(nest.stmts[0].values[0], lambda x: Load("", ()) if isinstance(x, Load) else None) for nest in sized

@@ -13,11 +13,12 @@ from hotloop.tools.codegen.c.region import Subspace
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.canonical import tensors_of
-from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, substitute, where
+from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, op, substitute, where
 from hotloop.tools.ir.index import bounds, is_index, simplify
 from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
+from hotloop.tools.ir.scatters import colliding_in
 
 _MAX_STACK_BYTES = 16 << 10  # of one array; a larger one lies in scratch memory that the caller allocates
 _HUGE_BYTES = 4 << 20  # a result this large asks for huge pages
@@ -27,6 +28,9 @@ _HALF = "half."  # the distance between two lanes that are combined; no loop can
 
 class CWriter:
     def __init__(self, program: Program, nest: Nest) -> None:
+        for name in colliding_in(program, nest):  # their steps keep their order
+            if nest.loop(name).kind in ("grid", *VECTOR_KINDS):
+                nest = nest.with_loop(Loop(name, nest.extents[name]))
         self.program, self.nest, self.layout = program, nest, Layout(program, nest)
         self.access = Addressing(self.layout)
         self.counter = self.access.counter
@@ -270,6 +274,12 @@ class CWriter:
     def _statement(self, stmt: Stmt, region: Subspace) -> None:
         counts, _, *values = self.access.parts(stmt)
         self._check(stmt, region)
+        if stmt.scatter:  # through a view, a position out of range may still lie inside the tensor
+            faults = map(self.access.lower, checks.faults(self.program, self.nest, stmt))
+            counts = all_of([counts, *(op("invert", fault) for fault in faults)])
+        if stmt.scatter in REDUCERS:
+            self.out.wrote(stmt.name)
+            values = [*REDUCERS[stmt.scatter].combine((self.access.lower(stmt.store),), (values[0],))]
         if stmt.reducer:
             accumulator = self.layout.accumulators[stmt]
             state = accumulator.cells

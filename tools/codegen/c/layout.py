@@ -96,7 +96,7 @@ class Layout:
         for place, stmt in enumerate(stmts):
             if self.outlives(stmt, block) or any(each.reads & set(stmt.targets) for each in stmts[: place + 1]):
                 return False
-        return block.vector
+        return block.vector and not any(stmt.scatter for stmt in stmts)
 
     def _grow(self, items: Sequence[tree.Block | Stmt], unrolled: int) -> list[LoopBlock | Stmt]:
         grown: list[LoopBlock | Stmt] = []

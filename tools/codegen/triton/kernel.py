@@ -15,6 +15,7 @@ from hotloop.tools.codegen.triton.dot import dots_of
 from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.loops import passes
 from hotloop.tools.codegen.triton.ordering import Network, in_lanes
+from hotloop.tools.codegen.triton.scatter import Scatter
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import checks, skipping
@@ -92,7 +93,8 @@ class TritonWriter:
         return Kernel(name, JIT, f"({', '.join(arguments)}):\n{body}\n", frozenset(self.tiles.helpers))
 
     def statements(self) -> list[str]:
-        self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in (*stmt.values, *stmt.when)))
+        self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in stmt.exprs))
+        self.scatters = {stmt: Scatter(self.tiles, stmt, self.serial) for stmt in self.nest.stmts if stmt.scatter}
         if self.nest.programs:
             self._stride()
         else:
@@ -168,6 +170,8 @@ class TritonWriter:
                 self._loop(item)
             elif item.reducer == TOP:
                 self._write(item, Network(self.tiles, Ordering(self.program, self.nest, item)).results())
+            elif item.scatter:
+                self.scatters[item].write(self._assigned(item.values[0], item.name))
             elif item.along:
                 self._scan(item)
             elif self._maximum(item):
@@ -180,7 +184,7 @@ class TritonWriter:
                 self._write(item, [*map(self._assigned, item.values, item.targets)])
 
     def _assigned(self, expr: Expr, target: str) -> TileValue:
-        if target in self.nest.reads:
+        if target in self.nest.reads or self.nest.writers[target].scatter not in (None, "set"):
             return self._typed(expr, target)
         return self.tiles.value(self.tiles.words.for_store(expr, self.program.buffers[target]))
 
@@ -198,6 +202,8 @@ class TritonWriter:
         begun = [s for s in block.stmts if loop.name in self.nest.carried(s) and s.name not in self.totals]
         for stmt in begun:
             self._begin(stmt, loop)
+        for stmt in filter(self.scatters.__contains__, block.stmts):
+            self.scatters[stmt].begin(loop)
         summed = [stmt for stmt in block.stmts if loop.name in self.nest.carried(stmt)]
         for each in passes(tiles, block, [self._doubts(stmt) for stmt in summed]):
             with each:

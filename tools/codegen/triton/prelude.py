@@ -19,6 +19,11 @@ def floor_mod(a, b):
 def floor_div(a, b):
     return tl.where(a % b < 0, a // b - 1, a // b)
 
+def signed_nan(x, negative: tl.constexpr):
+    # An atomic max or min compares bits, so a NaN wins only if it has the right sign.
+    nan = tl.full([], -1 if negative else 0x7FFFFFFF, tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(x != x, nan, x)
+
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
 
