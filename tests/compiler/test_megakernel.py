@@ -107,7 +107,7 @@ def test_a_decode_step_is_one_kernel_and_right(interpreter):
     built = compiler.build(trace, TWO_SMS, SMALL_TILES)
     (plan,) = plans(parse(built.ir))
     assert not built.fallback_ops
-    assert len(plan.stages) == len(plan.program.steps) == 2 * 10 + 1
+    assert len(plan.stages) == len(plan.program.steps) == 2 * 9 + 1
     assert triton_mismatch(interpreter, built, module, inputs) is None
     assert compiler.rebuild(trace, TWO_SMS, built.recipe) == built
     assert show(parse(built.ir)) == built.ir
@@ -255,16 +255,16 @@ def test_run_time_sizes_are_refused():
         Persist("y", "x").apply(replace(program, buffers=buffers))
 
 
-def update(cache, rows, new):
+def update(cache, rows):
     old = cache.sum(0)
-    cache.index_put_((rows,), new, accumulate=True)
+    cache.masked_fill_((rows % 3 > 1)[:, None], 2.0)
     return old, cache.sum(0)
 
 
-def test_indexed_writes_work_in_place_unless_the_old_values_are_still_needed():
-    program, inputs = lowered(update, (5, 3), torch.tensor([-1, 2, 2]), (3, 3))
+def test_masked_writes_work_in_place_unless_the_old_values_are_still_needed():
+    program, inputs = lowered(update, (5, 3), torch.tensor([-1, 2, 2, 0, 1]))
     script = persistent.schedule(program, TWO_SMS, SMALL_TILES)
-    assert InPlace("index_put") in script.moves
+    assert InPlace("where") in script.moves
     ours, theirs = ([x.clone() for x in inputs] for _ in range(2))
     assert_close((interpret(script.program, ours), ours), (update(*theirs), theirs))
     first, second, *rest = program.steps

@@ -23,8 +23,13 @@ from hotloop.tools.target import detect
 
 def decode(x, w, cache, position):
     y = F.rms_norm(x, (6,)) @ w
-    cache[position] = torch.cat([-y[:, 2:], y[:, :2]], 1)
+    torch.where(torch.arange(3)[:, None] == position, torch.cat([-y[:, 2:], y[:, :2]], 1), cache, out=cache)
     return cache.sum(0)
+
+
+def scattered(x, cache, rows):
+    cache[rows[2:6]] = x[:4].softmax(1)
+    return cache.sin().index_add(0, rows, x * cache[rows.flip(0)]).exp()
 
 
 def rotary(x, r):
@@ -69,6 +74,7 @@ PROGRAMS = {
     "masked_matmul": (lambda x, w: (x @ w).tril(1).exp(), (5, 9), (9, 6)),
     "attention": (lambda q, k, bias: (q @ k.mT / 2 + bias).softmax(-1) @ k, (2, 3, 4), (2, 5, 4), (3, 5)),
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
+    "scattered": (scattered, (9, 3), (5, 3), torch.tensor([0, 0, 0, 1, 3, 4, 4, 4, 4])),
     "stepped": (stepped, (3, 5), (3, 5), (4,), (3, 5)),
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
     "frozen": (lambda x, w: x @ (w / w.norm(dim=0)), (3, 5), (5, 4)),
