@@ -80,7 +80,6 @@ def _stable_sort(b: Builder, x: Value, _stable: bool, dim: int, descending: bool
     return _ordered(b, x, dim, descending)
 
 
-@rule("scatter.src", "scatter.value")
 def placed(b: Builder, x: Value, dim: int, positions: Value, new: Value | Number) -> Value:
     """Writes at the few positions that an ordering gave, as a router's mask does. Each element looks for itself among
     them, so the result can be made in the ordering's own kernel."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from hotloop.tools.ir.program import FLOATS, Buffer
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, constant, put, rule, varies
 from hotloop.tools.lower.gather_gradients import summed_rows
+from hotloop.tools.lower.ordering import placed
 from hotloop.tools.lower.pointwise import held
 from hotloop.tools.lower.views import checked, reshape, selected, selection
 from hotloop.tools.lower.writes import Write, apart
@@ -54,6 +56,9 @@ def _index_reduce(b: Builder, x: Value, dim: int, positions: Value, new: Value, 
 def _scatter(b: Builder, x: Value, dim: int, positions: Value, new: Value | Number, reduce: str | None = None) -> Value:
     if reduce not in (None, "add"):
         raise Unsupported
+    if not (reduce or b.in_argument):
+        with suppress(Unsupported):
+            return placed(b, x, dim, positions, new)
     write = _by_element(x, dim, apart(b, positions, x), apart(b, held(new, x.dtype), x))
     dim %= x.rank
 
