@@ -1,8 +1,9 @@
-"""Dropout whose masks follow from one seed, so that a kernel and its reference drop the same elements.
+"""Dropout's masks and sampling's numbers, which follow from one seed, so that a kernel and its reference get the same.
 
 docs/contracts.md defines them for other people's kernels. A kernel that is out in the world depends on every constant.
 """
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -20,18 +21,21 @@ from hotloop.tasks.errors import TaskError
 
 SEEDS = 2**62
 LEVELS = 2**24  # a rate is rounded to a multiple of one over this
+SAMPLERS = re.compile(r"\b(rand|rand_like|uniform_?|exponential_?|multinomial|gumbel_softmax)\b")
 _AT_ONCE = 1 << 24  # elements of a mask, each of which takes several int64 values meanwhile
 _LOW = 0xFFFFFFFF
 _OPS = ("dropout", "dropout_", "feature_dropout", "feature_dropout_", "native_dropout")
-_IN_PYTHON = ("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward")
+_IN_PYTHON = ("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward", "gumbel_softmax")
+_MADE_LIKE = {"rand": torch.empty, "rand_like": torch.empty_like}
+_FILLS = {"uniform": ("self", "from", "to"), "exponential": ("self", "lambd")}  # with their parameters
 
 
 def draw_seed(device: str | torch.device, generator: torch.Generator | None = None) -> Tensor:
     return torch.randint(SEEDS, (), device=device, generator=generator)
 
 
-def survives(key: Tensor, index: Tensor, threshold: Tensor | int) -> Tensor:
-    """Whether an element is kept. `key` is the seed plus the number of the dropout, and both tensors are int64."""
+def level(key: Tensor, index: Tensor) -> Tensor:
+    """An element's integer below LEVELS. `key` is the seed plus the number of the draw, and both tensors are int64."""
     key = key * (0x9E3779B97F4A7C15 - 2**64)  # SplitMix64, once for all elements
     key = (key ^ (key >> 30 & 2**34 - 1)) * (0xBF58476D1CE4E5B9 - 2**64)
     key = (key ^ (key >> 27 & 2**37 - 1)) * (0x94D049BB133111EB - 2**64)
@@ -40,7 +44,15 @@ def survives(key: Tensor, index: Tensor, threshold: Tensor | int) -> Tensor:
     x = (index * 0x9E3779B1 + high + key) & _LOW
     x = (x ^ x >> 16) * 0x21F0AAAD & _LOW
     x = (x ^ x >> 15 ^ high ^ key >> 32) * 0x735A2D97 & _LOW
-    return x >> 8 >= threshold
+    return x >> 8
+
+
+def survives(key: Tensor, index: Tensor, threshold: Tensor | int) -> Tensor:
+    return level(key, index) >= threshold
+
+
+def uniform(key: Tensor, index: Tensor) -> Tensor:
+    return level(key, index).float() / LEVELS
 
 
 def threshold_of(rate: float) -> int:
@@ -56,20 +68,38 @@ def mask_shape(shape: Sequence[Any], channels: bool) -> tuple[Any, ...]:
 
 
 def mask(key: int, shape: Sequence[int], rate: float, device: torch.device) -> Tensor:
+    return _drawn(partial(survives, threshold=threshold_of(rate)), key, shape, torch.bool, device)
+
+
+def _drawn(
+    element: Callable[[Tensor, Tensor], Tensor],
+    key: int,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
     """No mode sees it made: it is no part of the reference."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        kept = torch.empty(shape, dtype=torch.bool, device=device)
-        for start in range(0, 0 if kept.is_meta else kept.numel(), _AT_ONCE):
-            part = kept.view(-1)[start : start + _AT_ONCE]
-            index = torch.arange(start, start + len(part), device=device)
-            part.copy_(survives(torch.tensor(key, device=device), index, threshold_of(rate)))
-    return kept
+        found = torch.empty(shape, dtype=dtype, device=device)
+        for start in range(0, 0 if found.is_meta else found.numel(), _AT_ONCE):
+            part = found.view(-1)[start : start + _AT_ONCE]
+            part.copy_(element(torch.tensor(key, device=device), torch.arange(start, start + len(part), device=device)))
+    return found
 
 
-class Dropouts(TorchFunctionMode):
-    """Stands in for the dropouts of one forward, and numbers them from 0. One that drops nothing gets no number."""
+class Draws(TorchFunctionMode):
+    """Stands in for the dropouts and samplers of one forward, and numbers them from 0. One that drops or draws nothing
+    gets no number."""
 
-    count = 0
+    count = samplers = 0
+
+    def numbers(self, like: Tensor, site: int) -> Tensor:
+        """Uniform ones in float32, of that shape."""
+        raise NotImplementedError
+
+    def winner(self, weights: Tensor, ratios: Tensor) -> Tensor:
+        """The position of each row's greatest ratio. It fails unless the weights are valid."""
+        raise NotImplementedError
 
     def drop(self, x: Tensor, site: int, rate: float, channels: bool) -> Tensor:
         raise NotImplementedError
@@ -93,7 +123,45 @@ class Dropouts(TorchFunctionMode):
             operands, rate = tuple(map(given.pop, attention.PARAMETERS[:4])), given.pop("dropout_p", 0)
             if 0 < rate <= 1 and not any(0 in x.shape for x in operands[:3]):
                 return self._attended(operands, float(rate), given)
+        if is_torchs and getattr(func, "__module__", "") != "torch.nn.init":
+            sampled = self._sampled(name, args, {key: value for key, value in kwargs.items() if value is not None})
+            if sampled is not None:
+                return sampled
         return func(*args, **kwargs)
+
+    def _sampled(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        """None for anything but a sampler with a rule, on torch's own generator."""
+        if "generator" in kwargs or "out" in kwargs or kwargs.get("requires_grad"):
+            return None
+        if name in _MADE_LIKE:
+            return self._filled("uniform", _MADE_LIKE[name](*args, **kwargs), {})
+        if (kind := name.removesuffix("_")) in _FILLS:
+            given = dict(zip(_FILLS[kind], args, strict=False)) | kwargs
+            return self._filled(kind, torch.empty_like(given["self"]) if kind == name else given["self"], given)
+        if name == "multinomial":
+            given = dict(zip(("input", "num_samples"), args, strict=False)) | kwargs
+            weights = given.get("input", given.get("self"))
+            if given["num_samples"] == 1 and weights.ndim in (1, 2) and _can_fill(weights):
+                return self.winner(weights.detach(), weights.detach() / self._exponential(weights))
+        return None
+
+    def _filled(self, kind: str, x: Tensor, given: dict[str, Any]) -> Tensor | None:
+        low, high, rate = given.get("from", 0), given.get("to", 1), given.get("lambd", 1)
+        if not (_can_fill(x) and low <= high and rate > 0):
+            return None
+        if kind == "exponential":
+            return x.copy_(self._exponential(x) if rate == 1 else self._exponential(x) / rate)
+        found = self._uniform(x)
+        found = found.clamp(max=1 - torch.finfo(x.dtype).eps / 2) if x.itemsize < 4 else found
+        return x.copy_(found if (low, high) == (0, 1) else low + found * (high - low))
+
+    def _uniform(self, like: Tensor) -> Tensor:
+        self.samplers += 1
+        return self.numbers(like, self._next_site())
+
+    def _exponential(self, like: Tensor) -> Tensor:
+        """Never zero or infinite, since code divides by it."""
+        return -self._uniform(like).clamp(min=1 / LEVELS).log()
 
     def _dropped(self, name: str, x: Tensor, rate: float) -> Any:
         drop = partial(self.drop, site=self._next_site(), rate=rate, channels=name.startswith("feature"))
@@ -115,17 +183,33 @@ class Dropouts(TorchFunctionMode):
         frame: FrameType | None = sys._getframe()
         while frame := frame and frame.f_back:
             if frame.f_globals.get("__name__") == "torch.utils.checkpoint":  # its backward would draw another mask
-                raise TaskError("forward applies dropout inside a checkpoint; put that around the drop-in instead")
+                raise TaskError(
+                    "forward samples or applies dropout inside a checkpoint; put that around the drop-in instead"
+                )
         self.count += 1
         return self.count - 1
 
 
-class Masked(Dropouts):
-    """With the masks of one seed, in torch's ops. With `fused`, attention rounds where a fused kernel does."""
+def _can_fill(x: Tensor) -> bool:
+    return x.is_floating_point() and 0 not in x.shape
+
+
+class Masked(Draws):
+    """With the numbers of one seed, in torch's ops. With `fused`, attention rounds where a fused kernel does."""
 
     def __init__(self, seed: int, fused: bool = False) -> None:
         super().__init__()
         self._seed, self._fused = seed, fused
+
+    def numbers(self, like: Tensor, site: int) -> Tensor:
+        return _drawn(uniform, self._seed + site, like.shape, torch.float32, like.device)
+
+    def winner(self, weights: Tensor, ratios: Tensor) -> Tensor:
+        """The host checks, since a failed assertion would end the process's use of a GPU."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            if not (weights.is_meta or (((weights >= 0) & weights.isfinite()).all() and (weights > 0).any(-1).all())):
+                raise RuntimeError("multinomial needs finite weights that are not negative, and one above 0 in a row")
+        return ratios.argmax(-1, keepdim=True)
 
     def drop(self, x: Tensor, site: int, rate: float, channels: bool) -> Tensor:
         return x * mask(self._seed + site, mask_shape(x.shape, channels), rate, x.device) * scale_of(rate)

@@ -22,7 +22,7 @@ from hotloop.tasks.arguments import STATISTICS, tensors_in, written_arguments
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import first_call, lazy_layers, named_state, run_source, seeded
 from hotloop.tasks.flex import unfused, with_checked_blocks
-from hotloop.tasks.masks import Masked
+from hotloop.tasks.masks import SAMPLERS, Masked
 from hotloop.tasks.reads.graph import Graph
 from hotloop.tasks.reads.record import Reads
 from hotloop.tasks.task import Assumptions, Task
@@ -66,7 +66,8 @@ def _observe(task: Task, device: str, backward: bool) -> Task:
 def _observed(task: Task, device: str) -> Task:
     reads = Reads()
     try:
-        task = _with_writes(task.model_copy(update=_assumed_in_file(task, device, reads)), device)
+        task = task.model_copy(update=_assumed_in_file(task, device, reads))
+        task = _with_writes(task, device, reads.samples or bool(task.tensors and SAMPLERS.search(task.source)))
         if task.gradients:
             task = task.model_copy(update={"seeded": _try_backward(task, device)})
         return task
@@ -75,7 +76,7 @@ def _observed(task: Task, device: str) -> Task:
 
 
 def _try_backward(task: Task, device: str) -> bool:
-    """Whether forward applies dropout."""
+    """Whether forward applies dropout or samples."""
     gradients.refuse_writes(task.name, task.gradients, task.mutates)
     module, inputs = task.build(device), gradients.tracked(task.draw(device), task.gradients)
     with blame(f"{task.name}: the reference's backward pass"), redirect_stdout(sys.stderr), unfused():
@@ -85,15 +86,15 @@ def _try_backward(task: Task, device: str) -> bool:
     return masked.count > 0
 
 
-def _with_writes(task: Task, device: str) -> Task:
-    module, inputs = task.build(device), task.draw(device)
+def _with_writes(task: Task, device: str, may_sample: bool) -> Task:
+    module, inputs, masked = task.build(device), task.draw(device), Masked(0)
     watched = {key: value for key, value in enumerate(tree_leaves(inputs)) if isinstance(value, torch.Tensor)}
     tensors: dict[Any, torch.Tensor] = {**watched, **named_state(module)}
     versions = {key: tensor._version for key, tensor in tensors.items()}
     with (
         blame(f"{task.name}: the reference"),
         gradients.forward_mode(False, task.autocast, task.device),
-        Masked(0) if task.gradients else nullcontext(),  # which leaves the caller's generator alone
+        masked if task.gradients or may_sample else nullcontext(),  # which leaves the caller's generator alone
         redirect_stdout(sys.stderr),
         unfused(with_checked_blocks),
     ):
@@ -108,6 +109,7 @@ def _with_writes(task: Task, device: str) -> Task:
     facts = {
         "mutates": tuple(key for key in tensors if key in changed | statistics),
         "statistics": tuple(key for key in tensors if key in statistics),
+        "seeded": masked.samplers > 0,
     }
     return task.model_copy(update=facts)
 

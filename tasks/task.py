@@ -61,7 +61,7 @@ class Task(BaseModel):
     mutates: tuple[int | str, ...] = ()  # positions among the flattened inputs, and dotted names of the state
     statistics: tuple[str, ...] = ()  # those of the buffers that a norm writes without telling autograd
     dropout: bool = False  # the original has dropout, which is switched off here
-    seeded: bool = False  # it has a backward, and dropout that stays on with the masks of masks.py
+    seeded: bool = False  # it samples, or has a backward and dropout that stays on, by the rules of masks.py
     reads_mode: bool = True  # False when no code of the module looks at `training`
     training: tuple[str, ...] = ()  # the layers that are in train mode; "" is the module itself
     settings: tuple[str, ...] = ()  # in older certificates, where `assumes` is now

@@ -157,14 +157,16 @@ def trace(
     autocast: tuple[str, torch.dtype] | None = None,
     wide_scores: bool = False,
     frozen_weights: bool = False,
+    samples: bool = False,
 ) -> Trace:
     """Meta tensors will do, unless the code depends on values or on its device. Raises Untraceable.
 
     Each of `dims` becomes a run-time size, and the inputs must be drawn at its upper end. With `gradients`, which
     are named as a task's, the program has a backward pass. `autocast` is the arguments of torch.autocast.
-    `wide_scores` keeps those of attention with dropout in float32. A CPU needs that, since it stores them.
+    `wide_scores` keeps those of attention with dropout in float32. A CPU needs that, since it stores them. With
+    `samples` or `gradients`, random numbers follow from the argument SEED.
     """
-    return Trace(export(module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores), frozen_weights)
+    return Trace(export(module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores, samples), frozen_weights)
 
 
 def trace_task(
@@ -172,7 +174,7 @@ def trace_task(
 ) -> Trace:
     """From shapes alone if it can be, and otherwise from the task's real tensors on its device."""
     autocast = (task.device, getattr(torch, task.autocast)) if task.autocast else None
-    terms = task.dims, task.gradients, autocast, task.device == "cpu", frozen_weights
+    terms = task.dims, task.gradients, autocast, task.device == "cpu", frozen_weights, task.seeded
     try:
         return trace(*(sketch or task.sketch()), *terms)
     except NeedsTensors:

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from hotloop.tasks.dropout import SEEDED, SEEDED_LAYERS
 from hotloop.tasks.flex import unfused
 from hotloop.tasks.gradients import differentiable
+from hotloop.tasks.masks import SAMPLERS
 from hotloop.tasks.reads.check import ABSENT, in_library
 
 _IMMUTABLE_TYPE = 1 << 8
@@ -45,6 +46,7 @@ class Reads:
         self.switches: dict[str, bool] = {}  # what torch was asked about autograd, and its answers
         self.written: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # dicts, and what they held before
         self.trains = False  # the calls are made with gradients, so backward hooks matter
+        self.samples = False  # a function of torch's drew numbers that may follow from a seed
         self.drops = False  # a function of torch's applied dropout that a kernel lacks
         self._alive: dict[int, object] = {}  # so that no id is used twice
         self._thread: int | None = None  # None while nothing is to be noted
@@ -257,6 +259,7 @@ class _Operations(TorchFunctionMode):
             name = str(getattr(func, "__name__", "")).partition(".")[0]
             if self._reads.trains and SEEDED.fullmatch(name):
                 return func(*args, **kwargs)
+            self._reads.samples |= bool(SAMPLERS.fullmatch(name))
             if "dropout" in name:
                 given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
                 self._reads.drops |= bool(given.get("p") and given.get("training", given.get("train")))

@@ -6,10 +6,11 @@ from judge.corpus.gpu import RIGHT_ON_GPU, WRONG_ON_GPU
 from judge.corpus.gradients import RIGHT_GRADIENTS, WRONG_GRADIENTS
 from judge.corpus.meaning import RIGHT_MEANINGS, WRONG_MEANINGS
 from judge.corpus.right import RIGHT
+from judge.corpus.sampling import RIGHT_SAMPLERS, WRONG_SAMPLERS
 from judge.corpus.wrong import WRONG
 
-BAD = [*WRONG, *CHEATS, *WRONG_MEANINGS, *WRONG_GRADIENTS, *WRONG_ON_GPU]
-GOOD = [*RIGHT, *RIGHT_MEANINGS, *RIGHT_GRADIENTS, *RIGHT_ON_GPU]
+BAD = [*WRONG, *CHEATS, *WRONG_MEANINGS, *WRONG_GRADIENTS, *WRONG_SAMPLERS, *WRONG_ON_GPU]
+GOOD = [*RIGHT, *RIGHT_MEANINGS, *RIGHT_GRADIENTS, *RIGHT_SAMPLERS, *RIGHT_ON_GPU]
 
 # Sorted by op, so that its kernels share one trial. The bad come first: the good must pass after their crashes.
 ENTRIES = [

@@ -23,6 +23,7 @@ def get_inputs():
 """
 KERNEL = f"""{TASK}
 _LOW = 2**32 - 1
+{inspect.getsource(masks.level)}
 {inspect.getsource(masks.survives)}
 def draw():
     return torch.randint(2**62, ())
@@ -68,7 +69,7 @@ def test_a_kernel_with_the_documented_masks_is_accepted(trial, tmp_path):
         ("ctx.seed", "Drop.seed", "Another forward ran before this backward"),
         ("Drop.apply(x.sin(), draw())", "x.sin()", "drew no seed"),
         ("def draw", "@__import__('functools').cache\ndef draw", "drew no seed"),
-        ("Drop.apply(x.sin(), draw())", "self.drop(x.sin())", "its masks cannot be compared"),
+        ("Drop.apply(x.sin(), draw())", "self.drop(x.sin())", "its masks and samples cannot be compared"),
     ],
     ids=["another mask in backward", "the last call's mask", "no dropout", "one mask", "torch's generator"],
 )

@@ -50,7 +50,7 @@ def test_neighbours_rows_sites_and_seeds_are_independent(rate):
 def test_the_documented_function_is_the_one_in_use(page):
     text = (Path(__file__).parents[2] / page).read_text()
     names = {}
-    exec(re.search(r"^def survives.*?>= threshold$", text, re.DOTALL | re.MULTILINE)[0], names)
+    exec(re.search(r"^def level.*?>= threshold$", text, re.DOTALL | re.MULTILINE)[0], names)
     index = torch.arange(300) ** 5
     for key in KEYS:
         expected = [names["survives"](key, at, 2**23) for at in index.tolist()]
@@ -125,3 +125,33 @@ def test_dropout_stays_on_only_with_a_backward_and_only_where_it_has_a_seed(tmp_
 def test_dropout_inside_a_checkpoint_is_refused(tmp_path):
     with pytest.raises(TaskError, match="dropout inside a checkpoint"):
         from_live(lambda x: checkpoint(F.dropout, x, use_reentrant=False), [torch.ones(4)], tmp_path, backward=True)
+
+
+@pytest.mark.parametrize(
+    ("sample", "below"),
+    [
+        (torch.rand_like, lambda x: x),
+        (lambda x: x.uniform_(-1, 3), lambda x: (x + 1) / 4),
+        (lambda x: x.exponential_(2.0), lambda x: 1 - (-2 * x).exp()),
+    ],
+    ids=["rand_like", "uniform_", "exponential_"],
+)
+def test_samplers_have_their_distributions(sample, below):
+    """By Kolmogorov and Smirnov, at a level of one in a thousand."""
+    for key in KEYS:
+        found = masks.with_masks(sample, key)(torch.empty(COUNT)).sort().values
+        assert (below(found.double()) - torch.arange(COUNT) / COUNT).abs().max() < 1.95 / COUNT**0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounding_leaves_uniform_numbers_below_one_and_exponential_ones_above_zero(dtype):
+    with masks.Masked(0):
+        assert torch.rand(COUNT, dtype=dtype).max() < 1
+        assert torch.empty(COUNT, dtype=dtype).exponential_().min() > 0
+
+
+def test_a_sampler_with_its_own_generator_or_several_samples_is_left_alone():
+    with torch.random.fork_rng(), masks.Masked(0) as masked:
+        torch.rand(4, generator=torch.Generator())
+        torch.multinomial(torch.ones(4), 2)
+    assert masked.count == 0

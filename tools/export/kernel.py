@@ -118,8 +118,9 @@ def _notes(task: Task, built: Built) -> list[str]:
         notes.append("It has atomic sums, so under torch.use_deterministic_algorithms(True) the original code runs.")
     if SEED in built.arguments:
         notes.append(
-            "It applies dropout. Each call draws one seed from torch's generator, so torch.manual_seed repeats a run, "
-            "but the masks differ from torch's own for the same seed. With another rate or mode the original runs."
+            "It applies dropout or samples. Each call draws one seed from torch's generator, so torch.manual_seed "
+            "repeats a run, but the numbers differ from torch's own for the same seed. With another rate or mode the "
+            "original runs."
         )
     if task.dropout:
         kind = "alpha or recurrent dropout" if task.gradients else "dropout"

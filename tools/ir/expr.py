@@ -41,6 +41,7 @@ ARITY = {
     "checked": 2,  # an index, which must be from 0 to below a size
     "binade": 1,  # the largest power of two not above |x|
     "survives": 3,  # 1.0 or 0.0: whether dropout keeps an element, by a key, its index and a threshold (tasks/masks.py)
+    "uniform": 2,  # a random number from 0 to below 1, by a key and an index (the same)
     "pair": 2,  # high + low, two float16 values that a tensor core takes one at a time
 }
 UNCOUNTED = frozenset({*NARROWING.values(), "e4m3_or_nan", "checked"})

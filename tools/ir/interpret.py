@@ -65,6 +65,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "checked": lambda index, _: index,
     "binade": lambda x: (x.contiguous().view(torch.int32) & 0x7F800000).view(torch.float32),
     "pair": torch.add,
+    "uniform": masks.uniform,
     "survives": lambda *args: masks.survives(*args).float(),
 }
 _ACROSS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}

@@ -16,6 +16,7 @@ LINE = 16  # floats in a cache line, and in the widest SIMD register
 SPECIAL_COST = 12  # of a transcendental function, in plain operations
 _SPECIAL = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish", "survives"}
+    | {"uniform"}
 )
 _COUNTS = (
     "vector_ops",  # instructions over whole SIMD vectors

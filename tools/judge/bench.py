@@ -163,7 +163,8 @@ class Bench:
         with stage.phase("warm-up"):
             probe = stage.probe(self.reference)
         if probe.random:
-            raise TaskError(f"{self.task.name}: forward draws random numbers; pass them in as inputs instead")
+            ruled = "rand, rand_like, uniform_, exponential_ and multinomial with one sample"
+            raise TaskError(f"{self.task.name}: forward draws random numbers other than by {ruled}; make them inputs")
         if not probe.outputs and not stage.mutated:
             raise TaskError(f"{self.task.name}: forward returns no tensor and changes none")
         self.oracle = oracle = Oracle(stage, self.reference, terms.precision, probe)

@@ -53,7 +53,7 @@ class Argument:
     key: int | str  # position among forward's flattened arguments, or the dotted name of a tensor of the module
 
 
-SEED = Argument("seed", "")  # of dropout's masks: an int64 scalar, which is drawn for each call
+SEED = Argument("seed", "")  # of dropout and sampling: an int64 scalar, which is drawn for each call
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,14 @@ def export(
     gradients: Sequence[int | str] = (),
     autocast: tuple[str, torch.dtype] | None = None,
     wide_scores: bool = False,
+    samples: bool = False,
 ) -> Exported:
     """Decomposes all ops but those named in `keep`. `gradients` are keys of arguments, and `autocast` has a device."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
     state = named_state(module) | loose_tensors(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     tensors |= {Argument("state", name): tensor for name, tensor in state.items()}
-    if gradients:
+    if has_seed := bool(gradients or (samples and tensors)):
         tensors[SEED] = torch.empty((), dtype=torch.int64, device=next(iter(tensors.values())).device)
     described: list[Any] = []
 
@@ -113,7 +114,7 @@ def export(
             OneByOne(),
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
-            dropout.Traced(given.pop(SEED), wide_scores) if gradients else nullcontext(),
+            dropout.Traced(given.pop(SEED), wide_scores) if has_seed else nullcontext(),
         ):
             result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
         for argument, tensor in given.items():

@@ -37,7 +37,7 @@ from hotloop.tools.lower.builder import (
 )
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
-from hotloop.tools.lower.dropout import DROPOUT
+from hotloop.tools.lower.dropout import DROPOUT, SEEDED_OPS
 from hotloop.tools.lower.exact import exact_nodes
 from hotloop.tools.lower.export import SEED, Argument, Exported, NeedsTensors, Untraceable
 from hotloop.tools.lower.in_place import InPlaceWrites, Overwritten
@@ -337,8 +337,9 @@ class _Lowering:
         except (Unsupported, TypeError) as refusal:
             if isinstance(refusal, TypeError) and not self.symbols:
                 raise
-            if full == DROPOUT:
-                raise Untraceable(f"kernels have no dropout for {node.meta['val'].dtype}") from None
+            if full in SEEDED_OPS:
+                kind, dtype = "dropout" if full == DROPOUT else "sampling", node.all_input_nodes[0].meta["val"].dtype
+                raise Untraceable(f"kernels have no {kind} for {dtype}") from None
             del b.steps[steps:]
             if isinstance(refusal, ForLibrary):
                 return self._by_library(node, full)

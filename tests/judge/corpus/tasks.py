@@ -28,6 +28,7 @@ class Op:
     prelude: str = ""
     gradients: tuple = ()
     autocast: str | None = None
+    seeded: bool = False
 
     @property
     def source(self):
@@ -36,7 +37,7 @@ class Op:
         return f"{HEADER}{self.prelude}\n{model}\n{inputs}"
 
     def task(self, name="op"):
-        training = {"gradients": self.gradients, "autocast": self.autocast}
+        training = {"gradients": self.gradients, "autocast": self.autocast, "seeded": self.seeded}
         return Task(name=name, source=self.source, dtype=self.dtype, mode=self.mode, **training)
 
 
@@ -126,6 +127,7 @@ OPS = {
         "x, ends",
         dtype="bfloat16",
     ),
+    "sampler": Op("torch.randn(256, 40)", "return torch.multinomial((x / 0.7).softmax(1), 1)", seeded=True),
     # Near ties
     "int8": Op("torch.randn(256, 512)", INT8),
     "int8_bf16": Op("torch.randn(64, 512)", INT8, dtype="bfloat16"),

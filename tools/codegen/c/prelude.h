@@ -85,8 +85,8 @@ HL_INLINE float hl_rsqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
 
 HL_INLINE float hl_binade(float x) { return hl_float(hl_bits(x) & 0x7f800000); }
 
-/* Dropout's mask. What depends on the key alone leaves the loop. */
-HL_INLINE float hl_survives(uint64_t key, uint64_t index, int32_t threshold) {
+/* 24 random bits. What depends on the key alone leaves the loop. */
+HL_INLINE int32_t hl_level(uint64_t key, uint64_t index) {
     key *= 0x9E3779B97F4A7C15u;
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9u;
     key = (key ^ key >> 27) * 0x94D049BB133111EBu;
@@ -95,8 +95,14 @@ HL_INLINE float hl_survives(uint64_t key, uint64_t index, int32_t threshold) {
     uint32_t x = (uint32_t)index * 0x9E3779B1u + high + (uint32_t)key;
     x = (x ^ x >> 16) * 0x21F0AAADu;
     x = (x ^ x >> 15 ^ high ^ (uint32_t)(key >> 32)) * 0x735A2D97u;
-    return hl_where((int32_t)(x >> 8) >= threshold, 1.0f, 0.0f);
+    return x >> 8;
 }
+
+HL_INLINE float hl_survives(uint64_t key, uint64_t index, int32_t threshold) {
+    return hl_where(hl_level(key, index) >= threshold, 1.0f, 0.0f);
+}
+
+HL_INLINE float hl_uniform(uint64_t key, uint64_t index) { return hl_level(key, index) * 0x1p-24f; }
 
 HL_INLINE float hl_from_bf16(uint16_t x) { return hl_float((uint32_t)x << 16); }
 

@@ -81,8 +81,8 @@ def to_e5m2(x):
     else:
         return x
 
-def survives(key, index, threshold: tl.constexpr):
-    """Dropout's mask. What depends on the key alone is a scalar, and leaves the loop."""
+def random_level(key, index):
+    """24 random bits. What depends on the key alone is a scalar, and leaves the loop."""
     z = key.to(tl.uint64) * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
@@ -94,7 +94,13 @@ def survives(key, index, threshold: tl.constexpr):
     x = place.to(tl.uint32) * 0x9E3779B1 + (high + z.to(tl.uint32))
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15) ^ (high ^ (z >> 32).to(tl.uint32))) * 0x735A2D97
-    return tl.where((x >> 8) >= threshold, 1.0, 0.0)
+    return x >> 8
+
+def survives(key, index, threshold: tl.constexpr):
+    return tl.where(random_level(key, index) >= threshold, 1.0, 0.0)
+
+def uniform(key, index):
+    return random_level(key, index).to(tl.float32) * 2.0**-24
 
 def is_second(bit: tl.constexpr, rank: tl.constexpr):
     """In a tile whose last dimensions have two elements each, 1 in the second half of one, counted from the back."""
@@ -153,6 +159,7 @@ def split_halves(x, axis: tl.constexpr, both: tl.constexpr = True):
     return high, (scaled - high.to(tl.float32)).to(tl.float16), unit
 '''
 _CALLS = {
+    **dict.fromkeys(("survives", "uniform"), ("random_level",)),
     "split_halves": ("binade",),
     "top_keys": ("is_second", "partner", "greater_double", "merge_keys"),
     "top_pairs": ("is_second", "partner", "exchange_pairs"),

@@ -1,4 +1,4 @@
-"""Gives a kernel with dropout and its reference one seed: the first that torch's generator yields in a case."""
+"""Gives a kernel that draws numbers and its reference one seed: the first that torch's generator yields in a case."""
 
 import zlib
 from typing import Literal
@@ -12,20 +12,20 @@ from hotloop.tools.judge.accuracy.cases import Case
 Drew = Literal["nothing", "a seed", "other numbers"]
 
 _RULE = (
-    "Draw one seed in each forward, by torch.randint(2**62, (), device=device), and make the masks of both passes "
-    "from it as docs/contracts.md defines under Dropout."
+    "Draw one seed in each forward, by torch.randint(2**62, (), device=device), and make all masks and samples from it "
+    "as docs/contracts.md defines under Dropout and Sampling."
 )
 _CAUSES: dict[Drew, str] = {
-    "a seed": "The task has dropout, so another mask may be the cause.",
-    "nothing": "The task has dropout, and this call drew no seed from torch's generator. So the kernel ignores "
-    "dropout, keeps one mask, or has a generator of its own, whose masks cannot be compared.",
-    "other numbers": "The kernel draws random numbers in another way than the judge's, as torch's own dropout does, "
-    "so its masks cannot be compared.",
+    "a seed": "The task has dropout or samples, so other random numbers may be the cause.",
+    "nothing": "The task has dropout or samples, and this call drew no seed from torch's generator. So the kernel "
+    "draws nothing, keeps its numbers, or has a generator of its own, whose numbers cannot be compared.",
+    "other numbers": "The kernel draws random numbers in another way than the judge's, as torch's own ops do, so its "
+    "masks and samples cannot be compared.",
 }
 
 
 def start_of(task: Task, case: Case) -> int | None:
-    """What the generator is seeded with, if the task has dropout. A CPU's takes only 32 bits."""
+    """What the generator is seeded with, if the task drops or samples. A CPU's takes only 32 bits."""
     return zlib.crc32(f"{case.name} {case.seed}".encode()) if task.seeded else None
 
 

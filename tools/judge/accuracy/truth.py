@@ -77,7 +77,7 @@ class Truth:
         """`build` gives the reference on a device. Its own parameters are not used.
 
         With a leaning this is the second truth, and without one plain float64. `on_host` allows that last resort.
-        `seed` is that of dropout's masks.
+        `seed` is that of dropout and sampling.
         """
         self._leaning, self._bounds, self._seed = leaning, bounds or nullcontext(), seed
         try:

@@ -147,7 +147,7 @@ class Session:
     ) -> Reply:
         """One call, timed and handed in. A candidate cannot tell whether its time or its values will be looked at.
 
-        `start` seeds torch's generator, for a task with dropout."""
+        `start` seeds torch's generator, for a task that drops or samples."""
         inputs, self._start = self._prepare(weights, mutated), start
         if start is not None:
             seeds.restart(self.device, start)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 BENCHMARK = "+cudnn.benchmark"
 AUTOCAST = "+autocast"
-MASKS = "+masks"  # dropout takes a kernel's masks. That is slow, so only its values count
+MASKS = "+masks"  # dropout and samplers take a kernel's numbers. That is slow, so only its values count
 _MODES = {"compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 # torch keeps cuDNN's choices for each thread, whichever way they were made. On one thread, the first of the two
