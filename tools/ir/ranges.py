@@ -26,8 +26,13 @@ def holds(outer: Range, inner: Range) -> bool:
 class Ranges:
     """A float has a range only where it is clamped, and may be NaN all the same."""
 
-    def __init__(self, dtype_of: Callable[[str], str | None], extents: Extents) -> None:
-        self._dtype_of, self._extents = dtype_of, extents
+    def __init__(
+        self,
+        dtype_of: Callable[[str], str | None],
+        extents: Extents,
+        made: Callable[[Load], Expr | None] = lambda _: None,
+    ) -> None:
+        self._dtype_of, self._extents, self._made = dtype_of, extents, made
         self._known: dict[Expr, Range] = {}
 
     def fits(self, expr: Expr, dtype: str) -> bool:
@@ -44,7 +49,8 @@ class Ranges:
         if isinstance(expr, Size):
             return 0, expr.bound
         if isinstance(expr, Load):
-            return INTEGERS.get(self._dtype_of(expr.name) or "", UNKNOWN)
+            made = self._made(expr)
+            return self.of(made) if made else INTEGERS.get(self._dtype_of(expr.name) or "", UNKNOWN)
         if is_index(expr):
             return bounds(expr, self._extents) if expr.variables <= self._extents.keys() else UNKNOWN
         if not isinstance(expr, Op):
@@ -71,7 +77,10 @@ class Ranges:
 def _computed(name: str, first: Range, last: Range) -> Range:
     low, high = first
     whole = all(isinstance(end, int) for end in (*first, *last))
+    exact = whole or all(end == int(end) and abs(end) < 2**23 for end in (*first, *last))
     match name:
+        case "float" if holds((-(2**23), 2**23), first):
+            return float(low), float(high)
         case "int" | "round" | "floor" | "ceil":
             ends = math.floor(low), math.ceil(high)
             return ends if name == "int" else (float(ends[0]), float(ends[1]))
@@ -81,9 +90,9 @@ def _computed(name: str, first: Range, last: Range) -> Range:
             return -high, -low
         case "abs":
             return 0 * low, max(-low, high)
-        case "add" if whole:
+        case "add" if exact:
             return low + last[0], high + last[1]
-        case "sub" if whole:
+        case "sub" if exact:
             return low - last[1], high - last[0]
         case "mul" if whole:
             corners = [a * b for a in first for b in last]

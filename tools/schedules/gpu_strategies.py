@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.passes import in_backward, start_of_backward
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.program import FLOAT8S, Nest, Program
 from hotloop.tools.schedules import (
     chain_gradients,
     chains,
@@ -112,6 +112,7 @@ _CHAIN_TILES = {
     512: [(64, 64, 3, 4, 2, 8, 0), (64, 64, 3, 4, 2, 8, 1), (128, 64, 2, 8, 3, 8, 0), (64, 64, 3, 4, 0, 1, 1)],
     4096: [(128, 64, 2, 8, 2, 8, 0), (64, 64, 2, 4, 2, 8, 0), (64, 32, 2, 4, 2, 8, 0), (64, 32, 2, 4, 0, 1, 0)],
 }
+_NARROW_RESULTS = ("f16", "bf16", *FLOAT8S, "i8", "u8")
 _OWN_KNOBS = 4  # products of further shapes share the common tile
 _WHY = {
     "f16": "contractions on tensor cores with 16-bit operands, as accurate as TF32",
@@ -226,7 +227,7 @@ def _walking(program: Program, strategy: Strategy) -> Strategy:
 def _approximating(program: Program, strategy: Strategy) -> Strategy:
     """With cheap exp and sigmoid for 16-bit values. Cheap tanh and erf lose accuracy, which only a product repays."""
     names = {node.name for nest in program.nests for node in walk(*nest.stmts[0].values) if isinstance(node, Op)}
-    narrow = any(program.buffers[name].dtype in ("f16", "bf16") for name in program.outputs)
+    narrow = any(program.buffers[name].dtype in _NARROW_RESULTS for name in program.outputs)
     if not narrow or names.isdisjoint(("exp", "sigmoid")) or not names.isdisjoint(("tanh", "erf")):
         return strategy
     return _with_seeds(strategy, [{**seed, "approximate": 1} for seed in strategy.seeds], {"approximate": (0, 1)})

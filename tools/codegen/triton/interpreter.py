@@ -81,9 +81,14 @@ def _mend_interpreter() -> None:
         rounded = torch.from_numpy(np.array(plain_cast(self, tile, tl.float32).data)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def fma(self: Any, x: Any, y: Any, z: Any) -> Any:
+        """Triton 3.6 would round the product."""
+        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
     ReduceOps.apply_impl, InterpreterBuilder.create_dot = reduce, dot
     InterpreterBuilder.create_splat, InterpreterBuilder.cast_impl = splat, cast
-    InterpreterBuilder.create_fp_to_fp = cast
+    InterpreterBuilder.create_fp_to_fp, InterpreterBuilder.create_fma = cast, fma
+    tl.target_info.cuda_capability_geq = lambda *_: False  # so helpers take the way that needs no assembly
 
 
 def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:

@@ -59,16 +59,54 @@ def binade(x):
     """The largest power of two not above |x|."""
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
-def nearest_even(x):
-    # Floats from 2 ** 23 on are whole, so the sum rounds.
-    size = ((tl.abs(x) + 8388608.0) - 8388608.0).to(tl.int32, bitcast=True)
-    signed = (size | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
-    return tl.where(tl.abs(x) < 8388608.0, signed, x)
+def div_shared(x, divisor):
+    """x / divisor, rounded correctly, from one reciprocal for all that share the divisor."""
+    # A power of two brings the divisor near 1, so that neither its reciprocal nor the remainder leaves the range.
+    wide = tl.cast(divisor, tl.float32)
+    exponent = tl.minimum(tl.maximum(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1 << 23), 252 << 23)
+    scale = ((253 << 23) - exponent).to(tl.float32, bitcast=True)
+    above, below = x * scale, wide * scale
+    reciprocal = tl.div_rn(1.0, below)
+    rough = above * reciprocal
+    above, below = tl.broadcast(above, -below)
+    quotient = tl.fma(tl.fma(rough, below, above), tl.broadcast(reciprocal, rough)[0], rough)
+    return tl.where(tl.abs(quotient) > 0.0, quotient, rough)
 
-def to_e4m3_or_nan(x):
-    # The GPU's instruction stops at 448, and drops a NaN's sign.
-    nan = ((x.to(tl.int32, bitcast=True) >> 24) | 0x7F).to(tl.int8)
-    bits = tl.where(tl.abs(x) <= 464.0, x.to(tl.float8e4nv).to(tl.int8, bitcast=True), nan)
+def nearest_even(x):
+    if tl.target_info.cuda_capability_geq(8):
+        return tl.inline_asm_elementwise("cvt.rni.f32.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # Floats from 2 ** 23 on are whole, so the sum rounds.
+        size = ((tl.abs(x) + 8388608.0) - 8388608.0).to(tl.int32, bitcast=True)
+        signed = (size | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
+        return tl.where(tl.abs(x) < 8388608.0, signed, x)
+
+def nearest_bfloat(x):
+    if tl.target_info.cuda_capability_geq(8):
+        # A pair with a zero in its lower half is a float32 already. A single conversion runs at a quarter of the rate.
+        text: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        return tl.inline_asm_elementwise(text, "=r,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return x.to(tl.bfloat16).to(tl.float32)
+
+def to_e4m3(x, most: tl.constexpr):
+    """NaN for what is larger than `most`. The GPU's instruction stops at 448, one code short, and drops NaN's sign."""
+    if tl.target_info.cuda_capability_geq(8, 9):
+        text: tl.constexpr = """{
+            .reg .b16 low, high; .reg .b32 a, b; .reg .f32 size; .reg .pred over;
+            cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 a, {low, high};
+            abs.f32 size, $1; setp.gt.f32 over, size, $5; @over add.u32 a, a, 0x1;
+            abs.f32 size, $2; setp.gt.f32 over, size, $6; @over add.u32 a, a, 0x100;
+            abs.f32 size, $3; setp.gt.f32 over, size, $7; @over add.u32 a, a, 0x10000;
+            abs.f32 size, $4; setp.gt.f32 over, size, $8; @over add.u32 a, a, 0x1000000;
+            prmt.b32 b, $1, $2, 0x73; prmt.b32 b, b, $3, 0x710; prmt.b32 b, b, $4, 0x7210;
+            lop3.b32 $0, a, b, 0x80808080, 0xF8;
+        }"""
+        limit = tl.full(x.shape, most, tl.float32)
+        bits = tl.inline_asm_elementwise(text, "=r,r,r,r,r,r,r,r,r", [x, limit], tl.int8, is_pure=True, pack=4)
+    else:
+        nan = ((x.to(tl.int32, bitcast=True) >> 24) | 0x7F).to(tl.int8)
+        bits = tl.where(tl.abs(x) <= most, x.to(tl.float8e4nv).to(tl.int8, bitcast=True), nan)
     return bits.to(tl.float8e4nv, bitcast=True)
 
 def to_e5m2(x):

@@ -238,7 +238,7 @@ class Tiles:
         if expr.name == "as_stored" and isinstance(first, Load):
             return self.assign(first.name, self.load(first, frame))
         if own := self.words.rewritten(expr):
-            self.expect(*own.children)
+            self.expect(*own.children if own != first else ())
             value = self.value(own, frame)
             return self.assign("t", value) if self._uses[expr] > 1 else value
         if expr.name == "where" and self._is_padding(*expr.args):
@@ -260,7 +260,8 @@ class Tiles:
             code = template.format(*(arg.code if template[0].isalpha() else arg.atom for arg in args))
             level = ATOM - (expr.name == "neg")
         else:
-            name = _RENAMED.get(expr.name, expr.name)
+            shared = expr.name == "div_rn" and set(values[1].dims) < set(values[0].dims)
+            name = "div_shared" if shared else _RENAMED.get(expr.name, expr.name)
             function = self.helper(name) if name in HELPERS else f"tl.{name}"
             code, level = f"{function}({', '.join(arg.code for arg in args)})", ATOM
         result = replace(result, code=code, level=level, wide=result.wide and is_index(expr))

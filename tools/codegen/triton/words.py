@@ -3,8 +3,25 @@
 The expressions made here are for the writer alone. `word(x)` is the low 32 bits of x, and what is made of words is one.
 """
 
-from hotloop.tools.ir.expr import BIT_OPS, BITS, COMPARISONS, FROM_BITS, NARROWING, Const, Expr, Load, Op, op, where
-from hotloop.tools.ir.program import Buffer, Nest, Program
+import math
+from functools import cached_property
+
+from hotloop.tools.ir.expr import (
+    BIT_OPS,
+    BITS,
+    COMPARISONS,
+    FROM_BITS,
+    NARROWING,
+    TO_16_BITS,
+    Const,
+    Expr,
+    Load,
+    Op,
+    op,
+    walk,
+    where,
+)
+from hotloop.tools.ir.program import FLOAT8S, Buffer, Nest, Program
 from hotloop.tools.ir.ranges import Ranges, holds
 
 TRITON_DTYPES = {
@@ -41,35 +58,62 @@ def _own(name: str, *args: Expr) -> Expr:
     return Op(name, args)
 
 
-def _encoded(value: Expr, dtype: str) -> Expr:
-    """A float as a tile of a dtype."""
-    match value:
-        case Op(name, (x,)) if _ENCODED.get(name) == dtype:
-            return _own("to_f8_e4m3fn" if name == "e4m3" else f"to_{name}", x)
-        case Op(name, (x,)) if name == NARROWING.get(dtype):
-            value = x
-    return _own("to_e5m2" if dtype == "f8_e5m2" else f"to_{dtype}", value)
-
-
 class Words:
     def __init__(self, program: Program, nest: Nest) -> None:
         self.program, self.nest = program, nest
         # Lanes that only round a tile up may leave these ranges. Their values are dropped.
-        self.ranges = Ranges(self._dtype, nest.extents)
+        self.ranges = Ranges(self._dtype, nest.extents, self._made)
         self._words: dict[Expr, Expr] = {}
 
     def _dtype(self, tensor: str) -> str | None:
         """What this nest makes stays in registers, where its dtype has not narrowed it."""
         return None if tensor in self.nest.writers else self.program.buffers[tensor].dtype
 
+    def _made(self, load: Load) -> Expr | None:
+        """What this nest assigned to it."""
+        stmt = self.nest.writers.get(load.name)
+        plain = stmt and not (stmt.reducer or stmt.when or stmt.targets[1:]) and self.program.written_once(load.name)
+        return stmt.values[0] if stmt and plain and load.name not in stmt.reads else None
+
+    @cached_property
+    def _quantises(self) -> bool:
+        """Such a nest moves so few bytes that its roundings to 16 bits may take longer."""
+        nodes = walk(*(value for stmt in self.nest.stmts for value in stmt.values))
+        rounds = any(isinstance(node, Op) and node.name in ("round", *_ENCODED) for node in nodes)
+        return rounds and all(loop.kind != "dot" for loop in self.nest.loops)
+
+    def _is_rounded(self, expr: Expr, rounding: str) -> bool:
+        """Whether rounding it to 16 bits would change nothing."""
+        match expr:
+            case Op("abs" | "neg" | "max" | "min" | "round" | "floor" | "ceil", args):
+                return all(self._is_rounded(arg, rounding) for arg in args)
+            case Const(number):
+                return abs(number) <= 256 and number == int(number)
+            case Load(name) if name not in self.nest.writers:
+                return NARROWING.get(self.program.buffers[name].dtype) == rounding
+            case Load():
+                return (made := self._made(expr)) is not None and self._is_rounded(made, rounding)
+        return isinstance(expr, Op) and expr.name == rounding
+
+    def _encoded(self, value: Expr, dtype: str) -> Expr:
+        most = 464.0 if isinstance(value, Op) and value.name == "e4m3_or_nan" else math.inf
+        if isinstance(value, Op) and value.name in ("e4m3_or_nan" * (dtype == "f8_e4m3fn"), NARROWING.get(dtype)):
+            value = value.args[0]
+        if dtype not in FLOAT8S or holds((-464, 464), self.ranges.of(value)):
+            return _own(f"to_{dtype}", value)
+        return _own("to_e5m2", value) if dtype == "f8_e5m2" else _own("to_e4m3", op("float", value), Const(most))
+
     def rewritten(self, expr: Op) -> Expr | None:
         """The same value in the writer's own operations, if it needs them or they are cheaper."""
         name, args = expr.name, expr.args
         if name in _ENCODED:
-            return op("float", _encoded(expr, _ENCODED[name]))
+            return op("float", self._encoded(expr, _ENCODED[name]))
+        if name in TO_16_BITS and args[0].loads and self._quantises:
+            cheaper = _own("nearest_bfloat", *args) if name == "bfloat" else None
+            return args[0] if self._is_rounded(args[0], name) else cheaper
         if name in _DECODED:
             return op("float", self.stored(expr, _DECODED[name]))
-        if name in _STARTS or (name == "int32" and self._has_bits(expr)):
+        if name in _STARTS or (name == "int32" and (self._quantises or self._has_bits(expr))):
             return op("int", self._word(expr)) if self.ranges.fits(expr, "i32") else self._wide(expr)
         if name in ("float", *COMPARISONS) and any(map(self._has_bits, args)) and self._fit(*args):
             return op(name, *map(self._word, args))
@@ -87,7 +131,7 @@ class Words:
                 return _own("as_stored", value)
             case Op(name, (x,)) if _DECODED.get(name) == dtype:
                 return _own(f"as_{dtype}", self._word(x))
-        return _encoded(value, dtype)
+        return self._encoded(value, dtype)
 
     def _has_bits(self, expr: Expr) -> bool:
         """Whether it is an integer that comes from operations on bits or on small integers."""
