@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from programs import Function
+from torch.testing import assert_close
 
 from hotloop.evals.benchmarks.coverage import call, first_choice
 from hotloop.evals.differential.compare import run_here
@@ -14,12 +15,14 @@ from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse
 from hotloop.tools.target import H100, detect
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 RANDOM = torch.Generator().manual_seed(0)
 BYTES = torch.arange(256).to(torch.uint8)
 WORDS = torch.randint(-(2**31), 2**31, (256,), generator=RANDOM).int()
 LONGS = torch.randint(-(2**63), 2**63 - 1, (256,), generator=RANDOM)
 COUNTS = torch.arange(256) % 73 - 3
+SPECIAL = torch.tensor([0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 3, -3, 10, 1e-42, 3e38, math.inf, -math.inf, math.nan])
+FLOATS = torch.cat([WORDS[:112].view(torch.float32), SPECIAL])
 HALVES = torch.arange(-(2**15), 2**15, 16).short().view(torch.float16).float()  # each 8-bit float, and each tie
 EDGES = torch.cat([HALVES, HALVES.nextafter(HALVES * 2), HALVES.nextafter(HALVES * 0), torch.tensor([1e9, -math.inf])])
 
@@ -68,7 +71,58 @@ def views_of_bits(u, w, n, x):
     return [each.flip(0) for each in (*wider, *narrower, *floats, x.view(torch.int32) >> 23)]
 
 
+def roundings(x):
+    near = x.clamp(-1e6, 1e6).nan_to_num()
+    return x.round(), x.bfloat16().round(), x.trunc(), near.round(decimals=2), near.round(decimals=-1)
+
+
+def divisions(n, d):
+    pairs = [(n.to(dtype), d.to(dtype)) for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64)]
+    return [r for a, b in pairs for r in (a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b))] + [n // -3]
+
+
+def whole_powers(n, count):
+    return n**count, (n % 3 - 1) ** count, 2**count, n.int() ** 11, n.byte() ** count.byte(), n**0
+
+
+def shared_divisors(x, divisor):
+    """Its bits show if the quotient is not rounded correctly."""
+    quotient = x / divisor[:, None]
+    return (quotient.where((quotient.abs() > 1e-30) | (x == 0), 1.0).view(torch.int32),)
+
+
+def scales(x, codes):
+    return (
+        x.to(E8M0),
+        codes.float(),
+        codes[::2].bfloat16(),
+        x.view(torch.uint32).long(),
+        x.view(torch.uint16)[1:].int(),
+    )
+
+
+def quantised(x):
+    groups = x.float().view(6, -1, 32)
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    levels = ((groups - low) / ((high - low) / 15)).round().clamp(0, 15).to(torch.uint8).view(6, -1)
+    return levels[:, ::2] | (levels[:, 1::2] << 4), low
+
+
+def packed_words(levels):
+    words = torch.zeros_like(levels[:, ::8])
+    for place in range(8):
+        words |= (levels[:, place::8] & 15) << (4 * place)
+    return (words,)
+
+
 CASES = {
+    "roundings": (roundings, EDGES),
+    "divisions": (divisions, LONGS, torch.cat([LONGS[:128].flip(0), COUNTS[:128] - 30]) | 1),
+    "whole_powers": (whole_powers, LONGS, COUNTS),
+    "shared_divisors": (shared_divisors, FLOATS, FLOATS.flip(0)),
+    "scales": (scales, torch.cat([EDGES, FLOATS]), BYTES.view(E8M0)),
+    "quantised": (quantised, torch.randn(6, 96, generator=RANDOM).bfloat16()),
+    "packed_words": (packed_words, WORDS[:240].view(5, 48)),
     "to_float8": (to_float8, EDGES),
     "from_float8": (from_float8, BYTES.view(E4M3), BYTES.view(E5M2).clone()),
     "wrapping": (wrapping, BYTES, BYTES.char().flip(0), WORDS.short()),
@@ -84,10 +138,9 @@ def bits(tensor):
     return tensor.contiguous().view(getattr(torch, f"int{8 * tensor.itemsize}"))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_results_have_the_bits_of_eager(name, interpreter):
-    function, *inputs = CASES[name]
-    module, wanted = Function(function), function(*inputs)
+def results(function, inputs, interpreter):
+    """By the way in which the program is run."""
+    module = Function(function)
     trace = compiler.trace(module, inputs)
     assert not trace.lowered.fallback_ops
     c, triton = (first_choice(trace, target) for target in (detect("cpu"), H100))
@@ -96,12 +149,67 @@ def test_results_have_the_bits_of_eager(name, interpreter):
         "c": (c, lambda *tensors: run_here(c.source, tensors)),
         "triton": (triton, lambda *tensors: interpreter.run(triton.source, tensors)),
     }
-    for way, (built, run) in runs.items():
-        for place, (found, right) in enumerate(
-            zip(call(built, module, copy.deepcopy(inputs), run), wanted, strict=True)
-        ):
-            assert found.dtype == right.dtype
-            wrong = bits(found) != bits(right)
-            assert not wrong.any(), (
-                f"{way}, result {place}: {found[wrong].tolist()[:4]} for {right[wrong].tolist()[:4]}"
-            )
+    return {way: call(built, module, copy.deepcopy(inputs), run) for way, (built, run) in runs.items()}
+
+
+def assert_same_bits(way, found, wanted):
+    for place, (one, right) in enumerate(zip(found, wanted, strict=True)):
+        wrong = bits(one) != bits(right)
+        assert one.dtype == right.dtype and not wrong.any(), f"{way}, result {place}, at {wrong.nonzero()[:4].tolist()}"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_results_have_the_bits_of_eager(name, interpreter):
+    function, *inputs = CASES[name]
+    for way, found in results(function, inputs, interpreter).items():
+        assert_same_bits(way, found, function(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpu_gives_the_same_bits(name):
+    function, *inputs = CASES[name]
+    module, moved = Function(function), [x.cuda() for x in inputs]
+    built = first_choice(compiler.trace(module, moved), H100)
+    found = call(built, module, moved, lambda *tensors: run_here(built.source, tensors))
+    assert_same_bits("cuda", [x.cpu() for x in found], function(*inputs))
+
+
+def rotary(x, turns):
+    """As Meta's Llama writes it."""
+    z = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(z * turns[: x.shape[1]].view(1, -1, 1, z.shape[-1])).flatten(3).type_as(x)
+
+
+def complex_arithmetic(z, x):
+    w = torch.polar(x.abs(), x * 3)
+    joined = torch.cat([z.t(), torch.complex(x, -x).t()])[1:]
+    return z * w.conj() + 2j, (z - x).abs(), z.conj().imag * w.real, joined / 3, (z * 1e25).abs(), (x * 1j).exp()
+
+
+def any_powers(x, y):
+    return x[:, None] ** y, x.abs() ** 1.7, 10.0**y, x**-13, x.bfloat16() ** 0.3
+
+
+TURNS = torch.randn(7, 8, generator=RANDOM, dtype=torch.complex64)
+CLOSE = {
+    "rotary": (rotary, torch.randn(2, 5, 3, 16, generator=RANDOM).bfloat16(), TURNS),
+    "complex_arithmetic": (complex_arithmetic, TURNS, torch.randn(7, 8, generator=RANDOM)),
+    "any_powers": (any_powers, FLOATS, torch.cat([SPECIAL, torch.randn(48, generator=RANDOM) * 3])),
+}
+
+
+@pytest.mark.parametrize("name", CLOSE)
+def test_complex_numbers_and_powers_are_within_a_few_ulps(name, interpreter):
+    function, *inputs = CLOSE[name]
+    for way, found in results(function, inputs, interpreter).items():
+        tolerance = {"rtol": 3e-7, "atol": 1e-37} if name == "any_powers" else {}
+        assert_close(found, function(*inputs), equal_nan=True, msg=lambda text, way=way: f"{way}: {text}", **tolerance)
+
+
+@pytest.mark.parametrize("case", [CLOSE["rotary"], CASES["quantised"]], ids=["rotary", "quantised"])
+def test_pairs_take_one_kernel_that_loads_whole_rows(case):
+    function, *inputs = case
+    built = first_choice(compiler.trace(Function(function), inputs), H100)
+    assert built.features["kernels"] == 1 and built.source.count("tl.load(x_ptr") == 1
+    assert compiler.precompile(built.unit(), H100).error is None

@@ -35,6 +35,9 @@ ARITY = {
     **dict.fromkeys(BIT_OPS, 2),
     **dict.fromkeys([*NARROWING.values(), *BITS.values(), *FROM_BITS.values()], 1),
     "e4m3_or_nan": 1,  # NaN for what is too large, where e4m3 gives 448
+    "pow": 2,
+    "int_pow": 2,  # it wraps around, and a negative power is cut to a whole number
+    "quotient": 2,  # of integers, rounded towards zero; by zero it is the dividend
     "round": 1,  # a half goes to the even side
     "div_rn": 2,  # these two are rounded correctly, where a GPU's quick ones may be an ulp or two off
     "sqrt_rn": 1,

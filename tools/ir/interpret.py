@@ -60,6 +60,8 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "bit_xor": operator.xor,
     "shl": operator.lshift,
     "shr": operator.rshift,
+    "int_pow": torch.pow,
+    "quotient": lambda x, y: torch.where(y == -1, -x, x.div(y.where((y != 0) & (y != -1), 1), rounding_mode="trunc")),
     "div_rn": torch.div,
     "sqrt_rn": torch.sqrt,
     "checked": lambda index, _: index,

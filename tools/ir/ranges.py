@@ -98,6 +98,8 @@ def _computed(name: str, first: Range, last: Range) -> Range:
             corners = [a * b for a in first for b in last]
         case "floordiv" if whole and last[0] > 0:
             corners = [a // b for a in first for b in last]
+        case "quotient":
+            return 0 if min(low, last[0]) >= 0 else -max(-low, high), max(-low, high)
         case "shl" if holds((0, 63), last):
             corners = [int(a) << int(b) for a in first for b in last]
         case "shr":

@@ -133,9 +133,7 @@ def _limits(task: Task, verdict: Verdict, frozen_weights: bool) -> list[str]:
     if task.dropout:
         notes.append(f"{'alpha or recurrent dropout' if task.gradients else 'dropout'}, which was switched off")
     if task.seeded:
-        notes.append(
-            "torch's own dropout masks and samples: the reference took the kernel's, which differ"
-        )
+        notes.append("torch's own dropout masks and samples: the reference took the kernel's, which differ")
         notes.append("the accuracy of torch.compile as a baseline, since it draws random numbers of its own")
     if frozen_weights:
         notes.append("weights that change after the first call")

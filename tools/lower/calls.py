@@ -19,6 +19,7 @@ from hotloop.tools.ir.index import is_index, linear, offset
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.lower.builder import Builder, Value, stem_of, varies
+from hotloop.tools.lower.carried import Carried, for_torch
 from hotloop.tools.lower.export import Untraceable
 from hotloop.tools.lower.layouts import is_dense, is_fixed, overlaps, storage_of
 
@@ -103,6 +104,9 @@ class Calls:
         if 0 in buffer.shape:
             shape, dtype = _layout(value)
             return str(self.emit(stem, buffer, "aten.empty.memory_format", shape, dtype=dtype, device=DEVICE).buffer)
+        if isinstance(value, Carried):
+            name = for_torch(self.b, value, stem, dense := Buffer.dense(value.dtype, value.shape))
+            return name if buffer == dense else self.copy(self.b.read(name), stem, buffer)
         if not value.readable:
             op = "aten.clone.default" if buffer.contiguous else "aten.alias.default"  # a change of strides copies
             return str(self.emit(stem, buffer, op, str(value.buffer)).buffer)

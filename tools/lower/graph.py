@@ -22,7 +22,7 @@ from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
-from hotloop.tools.lower import bags, bits, gradients, ordering, window_gradients  # noqa: F401 (their rules register themselves)
+from hotloop.tools.lower import bags, bits, complex_numbers, gradients, ordering, window_gradients  # noqa: F401 (their rules register themselves)
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
@@ -36,6 +36,7 @@ from hotloop.tools.lower.builder import (
     stem_of,
 )
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
+from hotloop.tools.lower.carried import CARRIERS, Carried, each_value, opened, stored
 from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
 from hotloop.tools.lower.dropout import DROPOUT, SEEDED_OPS
 from hotloop.tools.lower.exact import exact_nodes
@@ -45,7 +46,7 @@ from hotloop.tools.lower.layouts import hint, is_dense, overlaps
 from hotloop.tools.lower.scatters import SCATTERING
 from hotloop.tools.lower.sizes import float_of, size_of
 
-_BADLY_DECOMPOSED = ("linspace", "logspace")  # torch's forms of these round otherwise
+_BADLY_DECOMPOSED = ("linspace", "logspace", "polar", "complex")  # torch's forms round otherwise, or write in parts
 _RAISING = ("inverse", "linalg_inv", "linalg_cholesky", "linalg_solve", "linalg_lu_factor")  # 2.11 drops their checks
 LOWERED_OPS = frozenset({*RULES, *RECURRENT, *_BADLY_DECOMPOSED, *_RAISING})  # tracing keeps these whole
 MAX_INLINE_ELEMENTS = 32  # of a constant that becomes an expression; a call makes a larger one
@@ -255,7 +256,12 @@ class _Lowering:
             return self._assertion(node)
         else:
             value = self._op(node)
-        if not self.writes.after(node, value) and isinstance(value, Value) and 0 not in value.shape:
+        if self.writes.after(node, value):
+            return value
+        if isinstance(value, Carried):
+            long = self.b.element(value).size > (4 if len(node.users) > 1 else MAX_EXPRESSION)
+            return stored(self.b, value, stem_of(node)) if long else value
+        if isinstance(value, Value) and 0 not in value.shape:
             wraps = value.dtype == "i32" or (value.dtype in SMALL_INTEGERS and not self.b.fits(value))
             if wraps or node in self.exact:
                 value = self._as_in_eager(node, value)
@@ -374,11 +380,16 @@ class _Lowering:
             return b.result(lambda _: constant(0, "bool"))
         rule = RULES.get(full) or RULES.get(overload) or RULES.get(overload.partition(".")[0])
         empty = 0 in b.shape or (full != "aten.cat.default" and any(0 in value.shape for value in tensors))
-        if empty or not (rule and b.dtype in COMPUTED and all(value.readable for value in tensors)):
+        dtypes = {b.dtype, *(value.dtype for value in tensors)}
+        if carries := not dtypes.isdisjoint(CARRIERS):
+            rule = complex_numbers.rule_for(overload) if namespace == "aten" else None
+        if empty or not (rule and dtypes <= {*COMPUTED, *CARRIERS}):
             raise Unsupported
         declared = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
         args = (*node.args, *(node.kwargs.get(each.name, each.default_value) for each in declared))
         given: Any = map_arg(args, self.values.__getitem__)
+        if carries:
+            given = each_value(self._opened, given)
         if narrow := _widened_operands(node):
             given = tuple(replace(value, dtype=narrow) for value in given)
         result = rule(b, *given)
@@ -392,6 +403,10 @@ class _Lowering:
             if magnitude(b.element(parts[place]), Nest(b.axes(parts[place].shape)[1], ()).extents) >= 2**63:
                 raise Unsupported
         return result
+
+    def _opened(self, value: Value) -> Value:
+        """No view may be saved for a backward pass, or see its tensor change."""
+        return opened(self.b, value, bool(self.exported.backward) or value.buffer in self.calls.overwritten)
 
     def _fills_further(self, node: Node) -> bool:
         """Whether it goes on with a long run of writes to parts of one tensor, as `out[:, t] = h` in a loop does."""

@@ -16,6 +16,7 @@ from hotloop.tools.ir.expr import Load, product
 from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Nest
 from hotloop.tools.lower.builder import Builder, Value, stem_of
+from hotloop.tools.lower.carried import stored
 from hotloop.tools.lower.scatters import SCATTERING
 
 _PARTS = ("slice_scatter", "select_scatter")
@@ -136,7 +137,7 @@ class InPlaceWrites:
             if not isinstance(value, Value) or 0 in value.shape or value.buffer not in (None, argument):
                 return value
             reads = any(load.name == argument for load in b.element(value).loads)
-            return b.store(value, stem_of(source)) if reads else value
+            return stored(b, value, stem_of(source)) if reads else value
 
         for source, value in self.values.items():
             if source not in self.views and any(self.places[user] > now for user in source.users):

@@ -1,16 +1,14 @@
 """Elementwise ops."""
 
 import math
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from hotloop.tools.ir.call import Call, Code
-from hotloop.tools.ir.expr import Const, Expr, Index, Number, Op, lift, op, where
-from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES, Buffer
+from hotloop.tools.ir.expr import Const, Expr, Index, Number, op, where
+from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
@@ -22,11 +20,9 @@ from hotloop.tools.lower.builder import (
     constant,
     narrowed,
     rule,
-    varies,
 )
 
 Operand = Value | Number
-_JUST_BELOW = 1 - 2.0**-7  # a float times this is still the smaller when it is rounded to bfloat16
 
 
 def _element(operand: Operand, index: Index, dtype: str) -> Expr:
@@ -50,7 +46,7 @@ def elementwise(formula: Callable[..., Expr], operands: int, b: Builder, *args: 
     return b.result(lambda i: formula(*(None if x is None else _element(x, i, dtype) for x in given), *options))
 
 
-def _clamp(x: Expr, low: Expr | float | None, high: Expr | float | None) -> Expr:
+def clamp(x: Expr, low: Expr | float | None, high: Expr | float | None) -> Expr:
     x = x if low is None else op("max", x, low)
     return x if high is None else op("min", x, high)
 
@@ -88,8 +84,8 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "minimum": (2, partial(op, "min")),
     "leaky_relu": (2, lambda x, slope: where(op("gt", x, 0.0), x, x * slope)),
     "silu": (1, lambda x: x * op("sigmoid", x)),
-    "hardsigmoid": (1, lambda x: _clamp(x + 3.0, 0.0, 6.0) / 6.0),
-    "hardswish": (1, lambda x: x * _clamp(x + 3.0, 0.0, 6.0) / 6.0),
+    "hardsigmoid": (1, lambda x: clamp(x + 3.0, 0.0, 6.0) / 6.0),
+    "hardswish": (1, lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0),
     "gelu": (1, _gelu),
     "elu": (1, _elu),
     "softplus": (1, _softplus),
@@ -110,7 +106,7 @@ RULES.update({name: partial(_by_formula, name) for name in _FORMULAS})
 @rule("clamp", "hardtanh")
 def _clamped(b: Builder, x: Value, *ends: Operand | None) -> Value:
     """A bound is one of the results, so it is rounded as they are."""
-    return elementwise(_clamp, 3, b, x, *(None if end is None else held(end, b.dtype) for end in ends))
+    return elementwise(clamp, 3, b, x, *(None if end is None else held(end, b.dtype) for end in ends))
 
 
 @rule("log10")
@@ -129,114 +125,29 @@ def _rounded(name: str, b: Builder, x: Value) -> Value:
     return elementwise(partial(op, name), 1, b, x) if x.dtype in FLOATS else x
 
 
-def power(x: Expr, exponent: float) -> Expr:
-    if exponent in (0.5, -0.5):
-        return op("sqrt" if exponent > 0 else "rsqrt", x)
-    if exponent != int(exponent) or not 0 < abs(exponent) <= 8:
+def _towards_zero(x: Expr) -> Expr:
+    return where(op("lt", x, 0.0), op("ceil", x), op("floor", x))
+
+
+@rule("trunc")
+def _trunc(b: Builder, x: Value) -> Value:
+    return elementwise(_towards_zero, 1, b, x) if x.dtype in FLOATS else x
+
+
+@rule("round.decimals")
+def _round_to(b: Builder, x: Value, decimals: int) -> Value:
+    """In 16 bits, eager rounds the scaled value on a GPU and not on a CPU."""
+    if decimals == 0:
+        return _rounded("round", b, x)
+    if x.dtype != "f32" or abs(decimals) > 38:
         raise Unsupported
-    if exponent < 0:
-        return 1.0 / power(x, -exponent)
-    return x if exponent == 1 else power(x, exponent - 1) * x
+    there, back = ("mul", "div_rn")[:: 1 if decimals > 0 else -1]
+    return elementwise(lambda a, ten: op(back, op("round", op(there, a, ten)), ten), 2, b, x, 10.0 ** abs(decimals))
 
 
-@rule("pow.Tensor_Scalar")
-def _pow(b: Builder, x: Value, exponent: float) -> Value:
-    return elementwise(power, 1, b, x, exponent)
-
-
-@rule("exp2")
-def _exp2(b: Builder, x: Value) -> Value:
-    def keeping_subnormals(exponent: Expr) -> Expr:
-        """A GPU flushes them, and a quantiser may divide by 2 ** -127."""
-        tiny = op("lt", exponent, -126.0)
-        return op("exp2", exponent + where(tiny, 64.0, 0.0)) * where(tiny, 2.0**-64, 1.0)
-
-    return elementwise(keeping_subnormals if b.exact else partial(op, "exp2"), 1, b, x)
-
-
-@rule("pow.Scalar", "pow.Tensor_Tensor")
-def _exponential(b: Builder, base: Operand, exponent: Value) -> Value:
-    """Of 2, of a few bases to whole exponents as in a decay ** distance, or of a number to one exponent.
-
-    Rounding exponent * log2(base) would cost many ulps, so the logarithm comes in two parts. The first has 8 bits, so
-    that its product with an exponent below 65536 is exact.
-    """
-    if b.dtype not in FLOATS:
-        raise Unsupported
-    element = b.element(exponent)
-    whole = exponent.dtype not in FLOATS or (isinstance(element, Op) and element.name == "float")
-    exponent = exponent if exponent.dtype in FLOATS and exponent.rank else exponent.cast(b.dtype)
-    if _number(b, base) == 2:
-        return _exp2(b, exponent)
-    x = held(base, b.dtype)
-    if not (b.exact or b.shape) and 0 < (_number(b, x) or 0) < math.inf and _number(b, x) != 1:
-        return elementwise(_power_of_number, 1, b, exponent, *_logarithm(b, x))
-    if b.exact or not whole or varies(x.shape) or x.shape == b.shape:
-        raise Unsupported
-    high, low = _logarithm(b, x)
-
-    def formula(x: Expr, y: Expr, high: Expr, low: Expr) -> Expr:
-        size = op("exp2", y * high) * op("exp2", y * low)
-        if isinstance(x, Const) and x.value > 0:
-            return size
-        odd = op("ne", op("floor", y * 0.5), y * 0.5)
-        return where(op("eq", y, 0.0), 1.0, where(op("lt", x, 0.0) & odd, -size, size))
-
-    return elementwise(formula, 4, b, x, exponent, high, low)
-
-
-def _power_of_number(y: Expr, high: float, low: float) -> Expr:
-    """For one exponent, such as an optimiser's step. It is cut in two as the logarithm is. A result near 1 is rounded
-    correctly, since it is likely to be subtracted from 1."""
-    logarithm = high + low
-    y = _clamp(y, -160 / abs(logarithm), 160 / abs(logarithm))
-    leading, small = op("bfloat", y), y * (logarithm * math.log(2))
-    far = op("exp2", leading * high) * op("exp2", (y - leading) * high + y * low)
-    return where(op("lt", op("abs", small), 0.25), 1.0 + op("expm1", small), far)
-
-
-def _logarithm(b: Builder, x: Value) -> tuple[Operand, Operand]:
-    """log2(abs(x)) as a sum of two floats of one sign, so that neither power overflows unless their product does."""
-    number = torch.tensor(_number(b, x) or 0.0, dtype=torch.float32, device="cpu").item()
-    if number and math.isfinite(number):
-        exact = math.log2(abs(number))
-        leading = _number(b, held(exact * _JUST_BELOW, "bf16"))
-        return leading, exact - leading
-    x = b.store(x.to("f32"), f"{b.name}_base")
-    rough = Value("f32", x.shape, lambda i: _clamp(op("log2", op("abs", x.at(i))), -256.0, 256.0) * _JUST_BELOW)
-    high, low = b.store(rough.cast("bf16"), f"{b.name}_high"), b.declare(f"{b.name}_low", Buffer.dense("f32", x.shape))
-    in_double = Code("{}.double().abs().log2().clamp(-256, 256)", (x.buffer,))
-    b.steps.append(Call((low,), "aten.sub.Tensor", (in_double, high.buffer)))
-    return high, b.read(low)
-
-
-def _number(b: Builder, operand: Operand) -> Any:
-    """The number, also if a constant tensor holds it. Otherwise None."""
-    element = b.element(operand) if isinstance(operand, Value) else lift(operand)
-    return element.value if isinstance(element, Const) else None
-
-
-def _truncated(x: Expr, divisor: int) -> Expr:
-    return where(op("lt", x, 0), (x + (divisor - 1)) // divisor, x // divisor)
-
-
-def _divide_integers(formula: Callable[[Expr, int], Expr], b: Builder, x: Operand, y: Operand) -> Value:
-    """By a positive constant, so that an index stays an index. Twice the divisor must fit in 32 bits."""
-    divisor = _number(b, y)
-    if b.dtype in FLOATS or type(divisor) is not int or not 0 < divisor < 2**30:
-        raise Unsupported
-    return elementwise(formula, 1, b, held(x, b.dtype), divisor)
-
-
-@rule("div.Tensor_mode", "div.Scalar_mode")
-def _divide(b: Builder, x: Operand, y: Operand, rounding: str | None) -> Value:
-    if rounding is None:
-        return _by_formula("div.Tensor", b, x, y)
-    return _divide_integers(operator.floordiv if rounding == "floor" else _truncated, b, x, y)
-
-
-RULES["remainder"] = partial(_divide_integers, operator.mod)
-RULES["fmod"] = partial(_divide_integers, lambda x, divisor: x - _truncated(x, divisor) * divisor)
+@rule("_neg_view")
+def _negated(b: Builder, x: Value) -> Value:
+    return _by_formula("neg", b, x)
 
 
 @rule("sign")

@@ -14,7 +14,7 @@ import torch
 from hotloop.tools.ir.expr import Const, Expr, Size, op, product
 from hotloop.tools.lower.builder import Unsupported
 from hotloop.tools.lower.export import Untraceable
-from hotloop.tools.lower.pointwise import power
+from hotloop.tools.lower.powers import power
 
 Symbols = Mapping[Any, Size]  # by torch's symbol
 

@@ -26,6 +26,7 @@ from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling, Join
 from hotloop.tools.moves.sums import CastOperand, MergeSums, Reassociate, Unscale
 from hotloop.tools.moves.tile_lists import ListTiles
+from hotloop.tools.moves.unzip import Unzip
 from hotloop.tools.moves.update import Update
 from hotloop.tools.moves.views import Alias
 from hotloop.tools.moves.weights import LogSumExp
@@ -97,6 +98,7 @@ __all__ = [
     "Together",
     "TrainAttention",
     "Unscale",
+    "Unzip",
     "Update",
     "WriteOut",
     "parse_move",

@@ -35,6 +35,7 @@ from hotloop.tools.schedules import (
     losses,
     one_pass,
     ordering,
+    packing,
     runs,
     saving,
     scatters,
@@ -123,6 +124,7 @@ class _Scheduler:
         if self.knobs.get("one_pass"):
             script = one_pass.hoisted(script, self.accept)
         script = backward.join_norms(script, self.accept_sibling)
+        script = packing.prepared(script, self.accept) if self.knobs.get("unzip") else script
         if self.knobs.get("algebra"):
             return _skip_masked(fuse_forward(_push_sums(script), self.accept))
         return fuse_forward(script, self.accept)

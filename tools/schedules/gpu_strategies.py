@@ -15,6 +15,7 @@ from hotloop.tools.schedules import (
     gradient_tiling,
     one_pass,
     ordering,
+    packing,
     persistent,
     scatters,
     streaming,
@@ -153,7 +154,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     if not products:
         forward = [step for step in program.steps[: start_of_backward(program)] if isinstance(step, Nest)]
         plain = _walking(program, _approximating(program, _streaming(program, forward)))
-        found = [tap_sums.with_knob(program, plain)]
+        found = [packing.with_knob(program, tap_sums.with_knob(program, plain))]
         found += [_LIBRARY] * any(map(_is_matrix_vector, forward))
         if not one_pass.applies(program):
             return found

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.picks import picked_axes
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.schedules import statistics
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
@@ -114,6 +115,7 @@ def _is_window(nest: Nest, group: Axes, parallel: Axes, dense: Sequence[str]) ->
     scanned = any(stmt.along in group for stmt in nest.stmts)
     wide = any(axis in dense and nest.extents[axis] >= 8 for axis in group)
     small = nest.volume(group) <= _WINDOW and nest.volume(parallel) >= nest.volume(group)
+    wide |= not picked_axes(nest).isdisjoint(group)
     return small and not (scanned or wide or revisited(nest, group) or _wants_tree(nest, group))
 
 

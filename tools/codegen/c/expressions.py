@@ -35,7 +35,7 @@ C_TYPES = {
 }
 COSTLY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "mish"}
-    | {"sqrt", "sqrt_rn", "rsqrt", "survives", "uniform"}
+    | {"sqrt", "sqrt_rn", "rsqrt", "survives", "uniform", "pow"}
 )
 _KINDS = ("_Bool", "int64_t", "float", "double")  # what values compute in, narrowest first
 _CODED = ("f16", "bf16", *FLOAT8S)  # floats that C holds as their bits

@@ -65,6 +65,14 @@ HL_INLINE int64_t hl_int_floordiv(int64_t a, int64_t b) {
     return b == 0 || b == -1 ? a * b : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
+HL_INLINE int64_t hl_int_quotient(int64_t a, int64_t b) { return b == 0 ? a : b == -1 ? hl_int_neg(a) : a / b; }
+
+HL_INLINE int64_t hl_int_int_pow(uint64_t a, int64_t count) {
+    uint64_t result = count >= 0 || a == 1 || a == (uint64_t)-1;
+    for (uint64_t left = count < 0 ? count & 1 : count; left; left >>= 1, a *= a) result *= left & 1 ? a : 1;
+    return result;
+}
+
 HL_INLINE int64_t hl_int_mod(int64_t a, int64_t b) { return a - hl_int_floordiv(a, b) * b; }
 
 HL_INLINE float hl_floordiv(float a, float b) { return __builtin_floor((double)a / b); }
@@ -260,6 +268,29 @@ HL_INLINE float hl_log2(float x) { return hl_logarithm(x, 1.0f, 1.44269504f); }
 HL_INLINE float hl_log1p(float x) {
     const float u = 1.0f + x, lost = (x - (u - 1.0f)) / u;
     return hl_log(u) + hl_where(lost == lost, lost, 0.0f);
+}
+
+/* In double, since y log2(x) needs more bits than the result has. Exact powers come out exact. */
+HL_INLINE float hl_pow(float x, float y) {
+    const float size = __builtin_fabsf(x);
+    const uint32_t bits = hl_bits(size * hl_where(size < 0x1p-126f, 0x1p24f, 1.0f)), above = bits - 0x3f3504f3;
+    const float n = (float)((int32_t)above >> 23) - hl_where(size < 0x1p-126f, 24.0f, 0.0f);
+    const double m = hl_float(bits - (above & 0xff800000)), s = (m - 1) / (m + 1), q = s * s;
+    const double tail = 1. / 9 + q * (1. / 11 + q * (1. / 13 + q * (1. / 15)));
+    const double t = y * (n + 2.8853900817779268 * s * (1 + q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * tail)))));
+    const float rounded = (float)t + (0x1.8p23f + 254);
+    const double r = (t - (rounded - (0x1.8p23f + 254))) * 0.6931471805599453;
+    const double high = 1. / 120 + r * (1. / 720 + r * (1. / 5040 + r * (1. / 40320 + r * (1. / 362880))));
+    const double near = 1 + r * (1 + r * (1. / 2 + r * (1. / 6 + r * (1. / 24 + r * high))));
+    const uint32_t power = hl_bits(rounded);
+    const float usual = near * hl_float(power >> 1 << 23) * hl_float((power - (power >> 1)) << 23);
+    const _Bool extreme = (size == 0) | (size == __builtin_inff()) | (__builtin_fabsf((float)t) > 200.0f);
+    const float result = hl_where(extreme, hl_where((size > 1) == (y > 0), __builtin_inff(), 0.0f), usual);
+    const _Bool whole = __builtin_rintf(y) == y, odd = whole & (__builtin_rintf(y * 0.5f) != y * 0.5f);
+    const _Bool undefined = (x != x) | (y != y) | ((x < 0) & !whole & (size < __builtin_inff()));
+    const float either = hl_where((size == 1) | (y == 0), 1.0f, result);
+    const float with_sign = hl_float(hl_bits(either) | (hl_bits(x) & (uint32_t)odd << 31));
+    return hl_where(undefined & (x != 1) & (y != 0), __builtin_nanf(""), with_sign);
 }
 
 /* sin(x + pi * shift). 1/pi comes in pieces of 29 bits, whose products with x are exact in double. The pieces that

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotloop.tools import interpreted_numbers
 from hotloop.tools.codegen.host import load, run_all
 
 
@@ -36,6 +37,7 @@ def switch_on() -> None:
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)  # fills what torch.empty gives with NaN
     np.seterr(all="ignore")
+    interpreted_numbers.mend()
     _mend_interpreter()
     _interleave_programs()
 
@@ -46,9 +48,8 @@ def _mend_interpreter() -> None:
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
     plain_reduce, plain_dot = ReduceOps.apply_impl, InterpreterBuilder.create_dot
-    plain_splat, plain_cast = InterpreterBuilder.create_splat, InterpreterBuilder.cast_impl
+    plain_splat = InterpreterBuilder.create_splat
     whole: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
-    float8s = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 
     def reduce(self: Any, tiles: Any) -> Any:
         """It would call our combining functions once for each element."""
@@ -65,30 +66,8 @@ def _mend_interpreter() -> None:
         """It would give a scalar comparison the type of what was compared."""
         return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
-    def cast(self: Any, tile: Any, kind: Any, *_rounding: Any) -> Any:
-        """It would truncate to bfloat16, take an integer for its bits, and get 8-bit floats wrong at their ends."""
-        if tile.dtype.scalar in float8s:
-            wide = torch.from_numpy(np.array(tile.data)).view(float8s[tile.dtype.scalar]).float()
-            tile = TensorHandle(wide.numpy(), tl.float32)
-        if tile.dtype.scalar == tl.bfloat16:
-            tile = TensorHandle((tile.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-        if small := float8s.get(kind.scalar):  # as a GPU does it
-            wide, most = torch.from_numpy(np.array(plain_cast(self, tile, tl.float32).data)), torch.finfo(small).max
-            bits = wide.clamp(-most, most).to(small).view(torch.uint8).masked_fill(wide.isnan(), 0x7F)
-            return TensorHandle(bits.numpy(), kind.scalar)
-        if kind.scalar != tl.bfloat16:
-            return plain_cast(self, tile, kind)
-        rounded = torch.from_numpy(np.array(plain_cast(self, tile, tl.float32).data)).bfloat16()
-        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
-
-    def fma(self: Any, x: Any, y: Any, z: Any) -> Any:
-        """Triton 3.6 would round the product."""
-        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
-
     ReduceOps.apply_impl, InterpreterBuilder.create_dot = reduce, dot
-    InterpreterBuilder.create_splat, InterpreterBuilder.cast_impl = splat, cast
-    InterpreterBuilder.create_fp_to_fp, InterpreterBuilder.create_fma = cast, fma
-    tl.target_info.cuda_capability_geq = lambda *_: False  # so helpers take the way that needs no assembly
+    InterpreterBuilder.create_splat = splat
 
 
 def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:

@@ -24,6 +24,29 @@ def signed_nan(x, negative: tl.constexpr):
     nan = tl.full([], -1 if negative else 0x7FFFFFFF, tl.int32).to(tl.float32, bitcast=True)
     return tl.where(x != x, nan, x)
 
+def truncated_div(a, b):
+    return a // tl.where(b == 0, 1, b)
+
+def int_pow(a, count):
+    a, count = tl.broadcast(tl.cast(a, tl.int64), tl.cast(count, tl.int64))
+    result = ((count >= 0) | (a == 1) | (a == -1)).to(tl.int64)
+    left = tl.where(count < 0, count & 1, count)
+    for _ in range(63):
+        result, a, left = tl.where(left & 1 == 1, result * a, result), a * a, left >> 1
+    return result
+
+def power(x, y):
+    x, y = tl.broadcast(tl.cast(x, tl.float32), tl.cast(y, tl.float32))
+    if tl.target_info.cuda_capability_geq(8):
+        return tl.extra.cuda.libdevice.pow(x, y)
+    else:
+        size = tl.exp2(y.to(tl.float64) * tl.log2(tl.abs(x).to(tl.float64))).to(tl.float32)
+        size = tl.where((y == 0.0) | (x == 1.0) | ((x == -1.0) & (y == y)), 1.0, size)
+        whole = tl.floor(y) == y
+        negative = whole & (tl.floor(y * 0.5) != y * 0.5) & (x.to(tl.int32, bitcast=True) < 0)
+        undefined = (x < 0.0) & (x > float("-inf")) & (whole == 0)
+        return tl.where(undefined, float("nan"), tl.where(negative, size * -1.0, size))
+
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
 

@@ -10,6 +10,7 @@ from functools import cache
 
 from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.codegen.triton.words import TEMPLATES, Words
+from hotloop.tools.codegen.triton.zipped import Zipped, with_lanes, zipped_lanes
 from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, simplify, value_at
@@ -22,7 +23,7 @@ Frame = tuple[Dim, ...]
 _INT32 = 2**31 - 2**24  # leaves room for the lanes past a ragged edge
 _LONG_CODE = 64
 _FLOORED = {"mod": "floor_mod", "floordiv": "floor_div"}
-_RENAMED = {"max": "maximum", "min": "minimum", "round": "nearest_even"}
+_RENAMED = {"max": "maximum", "min": "minimum", "round": "nearest_even", "pow": "power"}
 _TEMPLATES = {  # those that start with a name are calls, whose arguments need no brackets
     "neg": "-{}",
     "invert": "({} == 0)",
@@ -79,8 +80,11 @@ class Tiles:
     """Each value is computed once, in the outermost loop where it can be."""
 
     def __init__(self, program: Program, nest: Nest, widths: dict[str, int], taken: Iterable[str]) -> None:
-        self.program, self.nest, self.widths = program, nest, widths
+        self.program = program
         self.frame: Frame = tuple((lane,) for lane in widths)
+        self.zipped = zipped_lanes(nest, widths)
+        self.nest = with_lanes(nest, self.zipped)
+        self.widths = widths | {each.lane: each.width for each in self.zipped} if self.zipped else widths
         self.scopes = [Scope()]
         self.words = Words(program, nest)
         self.assumed: set[Expr] = {TRUE}
@@ -302,7 +306,15 @@ class Tiles:
             name, start, block = copy
             shaped = f".reshape({list(block[-2:])})" * (len(block) > 2)
             return self.arranged(replace(start, code=f"{name}.load({start.code}){shaped}"), frame)
-        pointer, mask = self.access(load, frame, ())
+        if flat := self._zipped(load, frame, ()):
+            lanes, load, dims, conditions = flat
+            value, apart = self.arranged(self._load(load, dims, conditions), dims), lanes.apart(dims)
+            shaped = TileValue(f"tl.reshape({value.code}, {self.shape(apart)})", apart, value.depth)
+            return self.arranged(shaped, frame)
+        return self._load(load, frame, ())
+
+    def _load(self, load: Load, frame: Frame, conditions: Sequence[Expr]) -> TileValue:
+        pointer, mask = self.access(load, frame, conditions)
         zero = 0.0 if self.program.buffers[load.name].dtype in FLOAT8S else 0
         masked = f", {mask.code}, other={zero}" if mask else ""
         depth = max(pointer.depth, mask.depth if mask else 0)
@@ -317,9 +329,27 @@ class Tiles:
             shaped = f".reshape({list(block)})" * (len(block) > 2)
             self.line(f"{name}.store({start.code}, {whole.atom}.to({name}.dtype){shaped})")
             return
-        pointer, mask = self.access(access, self.frame, conditions)
+        frame = self.frame
+        if flat := self._zipped(access, frame, conditions):
+            lanes, access, frame, conditions = flat
+            whole = self.spread(self.arranged(value, lanes.apart(frame)), lanes.apart(frame))
+            value = TileValue(f"tl.reshape({whole.code}, {self.shape(frame)})", frame, value.depth)
+        pointer, mask = self.access(access, frame, conditions)
         stored = self.arranged(value, pointer.dims).within(pointer.dims)
         self.line(f"tl.store({pointer.code}, {stored.code}{f', {mask.code}' if mask else ''})")
+
+    def _zipped(
+        self, access: Load, frame: Frame, conditions: Sequence[Expr]
+    ) -> tuple[Zipped, Load, Frame, list[Expr]] | None:
+        """If two lanes can be accessed as one: those, and the access, its dimensions and its conditions then."""
+        dims = self.dims_of(self.nest.loops_of(access), frame)
+        for lanes in self.zipped:
+            found = {(lanes.outer,), (lanes.inner,)} <= {*dims}
+            if found and (flat := lanes.access(self.nest, access, self.program.buffers[access.name])):
+                others = [dim for dim in dims if dim not in ((lanes.outer,), (lanes.inner,))]
+                doubtful = (each for each in (*self.safety(access), *conditions) if each not in self.assumed)
+                return lanes, flat, (*others, (lanes.lane,)), lanes.conditions(self.nest, doubtful)
+        return None
 
     def _box(
         self, access: Load, frame: Frame, conditions: Sequence[Expr]

@@ -36,7 +36,7 @@ _SMALL = {"int16": "i16", "int8": "i8", "uint8": "u8"}
 _ENCODED = {"e4m3": "f8_e4m3fn", "e4m3_or_nan": "f8_e4m3fn", "e5m2": "f8_e5m2"}
 _DECODED = {name: dtype for dtype, name in FROM_BITS.items()}
 _BITS_OF = {name: dtype for dtype, name in BITS.items()}
-_STARTS = frozenset({*BIT_OPS, *_SMALL, *_BITS_OF})
+_STARTS = frozenset({*BIT_OPS, *_SMALL, *_BITS_OF, "quotient"})
 TEMPLATES = {
     "word": "tl.cast({}, tl.int32)",
     "word_shl": "({} << {})",
@@ -165,13 +165,15 @@ class Words:
         if name == "shl" or (name == "shr" and self._fit(args[0])):
             count = self._count(args[1], 32)
             return self._shift(name, self._tiles([args[0], count])[0], args[1], self._word(count), 32)
+        if name == "quotient" and self._fit(*args):
+            return _own("truncated_div", *(_own("word", self._word(arg)) for arg in args))
         if name == "where":
             return where(args[0], *self._tiles(args[1:]))
         if name in ("add", "sub", "mul", "neg") or (name in ("max", "min", "abs") and self._fit(*args)):
             return op(name, *self._tiles(args))
         if name == "int" and self._fit(expr):
             return _own("word", args[0])
-        return _own("word", self._wide(expr) if name == "shr" else expr)
+        return _own("word", self._wide(expr) if name in ("shr", "quotient") else expr)
 
     def _tiles(self, exprs: tuple[Expr, ...] | list[Expr]) -> list[Expr]:
         """Words, of which at least one is no Python number."""
@@ -191,7 +193,7 @@ class Words:
         x, y = op("int", expr.args[0]), expr.args[1]
         if expr.name in ("shl", "shr"):
             return self._shift(expr.name, x, y, op("int", self._count(y, 64)), 64)
-        return _own(expr.name.replace("bit", "word"), x, op("int", y))
+        return _own("truncated_div" if expr.name == "quotient" else expr.name.replace("bit", "word"), x, op("int", y))
 
 
 def _within(count: Expr, size: int) -> Expr:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hotloop.tools import interpreted_numbers
+
 launches = 0
 
 
@@ -23,6 +25,7 @@ def switch_on() -> None:
 
     if native:
         triton._C = native
+    interpreted_numbers.mend()
     launch = GridExecutor.__call__
 
     def counted(*args: Any, **kwargs: Any) -> Any:
