@@ -254,9 +254,9 @@ def test_the_ops_of_masks_and_scores_are_all_lowered(name):
     assert not trace_of(name).lowered.fallback_ops
 
 
-def test_other_divisors_and_bases_stay_calls():
-    trace = compiler.trace(Function(lambda x, n: (n // -3, n % n, x.fmod(2), 10.0**x)), [X, IDS])
-    assert len(trace.lowered.fallback_ops) == 4
+def test_remainders_of_floats_stay_calls():
+    trace = compiler.trace(Function(lambda x: (x % 3, x.fmod(2))), [X])
+    assert len(trace.lowered.fallback_ops) == 2
 
 
 def test_each_power_of_a_decay_is_within_a_few_ulps():

@@ -119,11 +119,11 @@ def test_an_input_that_forward_changes_is_changed(interpreter):
 
 def test_an_op_without_a_rule_stays_a_call_and_is_named(interpreter):
     module, inputs = (
-        Function(lambda x: x.T.lgamma().exp() + x.T.kthvalue(2).indices.sum() + x.T**1.5),
+        Function(lambda x: x.T.lgamma().exp() + x.T.kthvalue(2).indices.sum() + x.T.fmod(0.3)),
         [torch.rand(5, 7)],
     )
     built = first_choice(compiler.trace(module, inputs), SMALL_GPU)
-    assert built.fallback_ops == ("aten.lgamma.default", "aten.kthvalue.default", "aten.pow.Tensor_Scalar")
+    assert built.fallback_ops == ("aten.lgamma.default", "aten.kthvalue.default", "aten.fmod.Scalar")
     assert triton_mismatch(interpreter, built, module, inputs) is None
 
 

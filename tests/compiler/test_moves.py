@@ -64,6 +64,7 @@ PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
     "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=2).amax(1), (1, 2, 5, 3), (2, 1, 3, 2)),
     "biased_conv": (lambda x, w, b: F.conv2d(x.exp(), w, b).relu(), (2, 2, 3, 4), (3, 2, 2, 2), (3,)),
+    "paired": (lambda x: torch.view_as_real(torch.view_as_complex(x.view(3, 5, 2)).exp()).flatten(1), (3, 10)),
     "softmax": (lambda x: (x * x + x.sin() + 1).softmax(1), (3, 9)),
     "layer_norm": (lambda x: F.layer_norm(x, (6,)).amax(0), (3, 5, 6)),
     "matmul": (lambda x, w: (x @ w).relu(), (4, 9), (9, 3)),
@@ -155,6 +156,8 @@ def walk(name, seed):
         first = ["Inline", "Inline", "Update", "Update", *first]
     if name == "frozen":
         first = ["Prepare", *first]
+    if name == "paired":
+        first = ["Unzip", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -254,6 +257,8 @@ REFUSALS = [
     ("ordered", "SplitOrder('topk_key', 16)", "over 2 groups"),
     ("ordered", "SplitReduction('topk_key', ('k',))", "SplitOrder shortens"),
     ("ordered", "CompareAsDoubles('topk_key')", "one plain lane"),
+    ("matmul", "Unzip('y', 2)", "no aligned run"),
+    ("matmul", "Unzip('mm_dot', 2)", "plain assignment"),
     ("matmul", "Interleave('y', 'i')", "must be a lane"),
     ("matmul", "FuseSibling('y', 'x')", "must both read x"),
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),
