@@ -59,6 +59,11 @@ def attended(q, packed):
     return (q @ k.mT / 2).softmax(-1) @ v
 
 
+def grouped_heads(q, k, v, length):
+    k, v = (x.repeat_interleave(2, 0) for x in (k, v))
+    return (q @ k.mT).masked_fill(torch.arange(7) >= length, -torch.inf).softmax(-1) @ v
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -80,6 +85,7 @@ PROGRAMS = {
     "residual": (lambda x, w: x + F.linear(F.rms_norm(x, (6,)), w), (2, 3, 6), (6, 6)),
     "frozen": (lambda x, w: x @ (w / w.norm(dim=0)), (3, 5), (5, 4)),
     "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
+    "grouped_heads": (grouped_heads, (4, 1, 3), (2, 7, 3), (2, 7, 2), torch.tensor([5])),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
     "ordered": (lambda x: (x / 3).topk(2).values.cumsum(1) + x.argsort(0)[:, :2], (3, 19)),
     "rounded": (lambda x, w: (x @ w).float().softmax(1), EYE[:5].bfloat16(), EYE.bfloat16()),
@@ -105,6 +111,9 @@ OPENINGS = {
     "ordered": "SplitOrder('topk_key', 4); Fuse('topk_group_key'); Fuse('topk_key'); Fuse('cumsum'); "
     "Map('cumsum', 'g', 'lane'); Map('cumsum', 'u', 'lane'); Hold('cumsum', 'g'); Map('cumsum', 'c', 'lane'); "
     "Map('cumsum', 'j', 'lane'); CompareAsDoubles('topk_key')",
+    "grouped_heads": "Inline('softmax_in'); Fuse('softmax_sum'); Online('softmax_sum'); Inline('bmm_in'); "
+    "Hoist('bmm_dot2', 'k'); Chain('softmax_max', 'bmm_dot'); Chain('bmm_dot2_top', 'bmm_dot'); "
+    "Regroup('bmm_dot', 'b', 2); Predicate('bmm_dot'); Guard('bmm_dot'); ShareMaximum('bmm_dot2_top')",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -320,6 +329,9 @@ REFUSALS = [
     ("layer_norm", "Hoist('layer_norm_spread', 'k')", "at most one exp"),
     ("matmul", "Peel('mm_dot', 'k', 9)", "from 1 to 8"),
     ("matmul", "Predicate('mm_dot')", "zero or -inf"),
+    ("matmul", "Regroup('mm_dot', 'k', 2)", "must divide"),
+    ("matmul", "Fuse('y'); Guard('mm_dot')", "under a condition"),
+    ("softmax", "ShareMaximum('softmax_max')", "same maximum"),
     ("matmul", "ListTiles('mm_dot', 'k')", "share a mask"),
     ("matmul", "Pick('y', 'mm_dot')", "must gather"),
     ("matmul", "Narrow('mm_dot')", "16-bit tensors"),

@@ -6,7 +6,7 @@ from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, Var, op, rewrite
 from hotloop.tools.ir.index import bounds, is_index, simplify
 from hotloop.tools.ir.program import HINTS, Illegal, Loop, Nest, Program, Stmt, fresh
 
-FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3")
+FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3", "bf16x3")
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ def dtype_of(program: Program, operand: Expr) -> str:
             return dtype_of(program, value)
         case Op("half" | "bfloat" as cast):
             return {"half": "f16", "bfloat": "bf16"}[cast]
+        case Load(name) if program.buffers[name].dtype in ("f16", "bf16"):  # whatever its index is read from
+            return program.buffers[name].dtype
     dtypes = {program.buffers[load.name].dtype for load in operand.loads}
     return dtypes.pop() if len(dtypes) == 1 and dtypes < {"f16", "bf16"} else "f32"
 

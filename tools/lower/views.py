@@ -16,15 +16,19 @@ from hotloop.tools.lower.writes import assign
 def reshape(x: Value, shape: Shape) -> Value:
     if shape == x.shape:
         return x
-    if not varies(shape):
-        return Value(x.dtype, shape, lambda i: x.at(digits(flatten(i, shape), x.shape)))
-    groups = _groups(shape, x.shape)
+    groups = _groups(shape, x.shape) if varies(shape) else None
 
     def element(index: Index) -> Expr:
+        # The simplifier cannot take an index from memory out of a sum. Along a size of 1, a group would drop its check.
+        gathered = [size for position, size in zip(index, shape, strict=True) if position.loads]
+        if not varies(shape) and (not gathered or 1 in gathered):
+            return x.at(digits(flatten(index, shape), x.shape))
         found: dict[int, Expr] = {}
-        for new, old in groups:
+        for new, old in groups or _groups(shape, x.shape):
             flat = flatten([index[dim] for dim in new], [shape[dim] for dim in new])
-            found |= dict(zip(old, digits(flat, [x.shape[dim] for dim in old]), strict=True))
+            kept = len(new) == len(old) == 1 and index[new[0]].loads
+            parts = [index[new[0]]] if kept else digits(flat, [x.shape[dim] for dim in old])
+            found |= dict(zip(old, parts, strict=True))
         return x.at(tuple(found.get(dim, ZERO) for dim in range(x.rank)))
 
     return Value(x.dtype, shape, element)

@@ -7,6 +7,7 @@ from hotloop.tools.moves.base import Move, parse_move
 from hotloop.tools.moves.choices import ShareLoads
 from hotloop.tools.moves.chunks import Chunk
 from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
+from hotloop.tools.moves.decoding import Guard, Regroup, ShareMaximum
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
@@ -50,6 +51,7 @@ __all__ = [
     "Fuse",
     "FuseSibling",
     "GridStride",
+    "Guard",
     "Hoist",
     "Hold",
     "InPlace",
@@ -81,11 +83,13 @@ __all__ = [
     "Reassociate",
     "Recompute",
     "Redirect",
+    "Regroup",
     "Rematerialize",
     "Reuse",
     "Reverse",
     "Round",
     "ShareLoads",
+    "ShareMaximum",
     "Skip",
     "Splice",
     "Split",

@@ -38,6 +38,7 @@ class Tensorize(Move):
 
     Formats: `f32` (no tensor cores), `tf32`, `f16`, `bf16`, and `f16x3`: three float16 products of high and low
     parts, about as accurate as float32. With `f16x3`, an operand that is not packed is split in registers.
+    `bf16x3` splits its operands likewise, with no scaling, and keeps 16 bits of each.
     Products may share the loop, and other statements take it as a lane, so one product can feed the next.
     """
 

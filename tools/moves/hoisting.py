@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from hotloop.tools.ir.contraction import dtype_of, is_product
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import is_index, linear, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
@@ -134,6 +135,8 @@ class _Algebra:
         made = [step for step in program.writers(fixed) if isinstance(step, Nest) and step.reads & sources]
         self.statistics = {name for nest in made for name in fixed & nest.writes if nest.writers[name].reduces}
         dtypes = {program.buffers[name].dtype for name in sources}
+        if is_product(stmt):
+            dtypes |= {dtype_of(program, each) for each in stmt.values[0].children if not self.waits(each)}
         self.casts = {cast for dtype, cast in (("f16", "half"), ("bf16", "bfloat")) if dtype in dtypes}
 
     def waits(self, expr: Expr) -> bool:

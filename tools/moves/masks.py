@@ -74,7 +74,8 @@ class Masks:
         self._greatest: dict[tuple[Expr, ...], Load] = {}
 
     def predicated(self, stmt: Stmt, biases: bool) -> Stmt:
-        if not stmt.reduces or not self.program.buffers[stmt.name].floating or stmt.checks:
+        checks = any(each.checks for each in (stmt.values[0], *stmt.when))  # a softmax's values may come from pages
+        if not stmt.reduces or not self.program.buffers[stmt.name].floating or checks:
             return stmt
         if stmt.reducer == "sum":
             value, tests = self._nonzero(stmt.values[0])

@@ -60,10 +60,13 @@ class Shape:
 def shape(nest: Nest) -> Shape | None:
     """If the nest is a chain."""
     sums = (weighted(nest, stmt) for stmt in nest.stmts)
-    found = [parts for stmt in sums if is_product(stmt) and (parts := contraction(nest, stmt)).rows and parts.columns]
+    products = [contraction(nest, stmt) for stmt in sums if is_product(stmt)]
+    found = [parts for parts in products if parts.rows and parts.columns]
+    if lone := not found and any(stmt.reducer == "softmax" and stmt.values[1].loads for stmt in nest.stmts):
+        found = [parts for parts in products if parts.depth and (parts.rows or parts.columns)]  # of one row
     firsts = tuple(parts for parts in found if parts.stmt.reads.isdisjoint(nest.writes))
     seconds = tuple(parts for parts in found if parts not in firsts)
-    if len(firsts) > 1 and not seconds:
+    if len(firsts) > 1 and not (seconds or lone):
         return _without_seconds(nest, firsts)
     if not (firsts and seconds) or len({parts.summed for parts in seconds}) > 1:
         return None
@@ -72,7 +75,7 @@ def shape(nest: Nest) -> Shape | None:
     rows = tuple(axis for axis in rows if all(axis in (*each.rows, *each.columns) for each in (*firsts, *seconds)))
     depths = nest.ordered({axis for parts in firsts for axis in parts.summed})
     values = nest.ordered({axis for parts in seconds for axis in parts.stmt.loops - scores})
-    if not (rows and all(set(keys) <= set(each.rows) or set(keys) <= set(each.columns) for each in firsts)):
+    if not ((rows or lone) and all(set(keys) <= set(each.rows) or set(keys) <= set(each.columns) for each in firsts)):
         return None
     return Shape(firsts, seconds, nest.ordered(scores.difference(rows, keys)), rows, keys, depths, values)
 
@@ -148,7 +151,7 @@ def tiled(script: Script, at: str, found: Shape, tiling: Tiling, knobs: Chaining
     spans = Spans(script.program, nest, keys, grid)
     solved = all(map(spans.solves, tests))
     # Under a causal mask the last queries take longest, so they start first. Of the keys, the first ones do.
-    rows = nest.ordered(grid & nest.loops_of(*tests) & nest.loops_of(Var(found.rows[-1])))
+    rows = nest.ordered(grid & nest.loops_of(*tests) & nest.loops_of(*map(Var, found.rows[-1:])))
     if in_backward(script.program, nest) and not spans.common(*filter(None, map(spans.live, tests))).stop.variables:
         rows = ()
     script = script.then(*(Reverse(at, name) for name in rows))

@@ -33,30 +33,31 @@ _MOST_STEPS = 24  # between the two products
 _ROWS = 16  # with fewer, a tile would be mostly padding
 
 Pair = tuple[Contraction, Contraction]
+Finder = Callable[[Nest], Contraction | None]
 
 
-def pairs(program: Program) -> Iterator[Pair]:
-    """The products that could be chained, in the forward pass. Moves may yet refuse."""
-    for first in filter(None, map(product_of, program.nests)):
-        if not in_backward(program, first.nest) and (second := _second(program, first)):
+def pairs(program: Program, product: Finder = product_of, rows: int = _ROWS, widest: int = WIDEST) -> Iterator[Pair]:
+    """The products that could be chained, in the forward pass, with at least so many rows. Moves may yet refuse."""
+    for first in filter(None, map(product, program.nests)):
+        if not in_backward(program, first.nest) and (second := _second(program, first, product, rows, widest)):
             yield first, second
 
 
-def _second(program: Program, first: Contraction) -> Contraction | None:
+def _second(program: Program, first: Contraction, product: Finder, least: int, widest: int) -> Contraction | None:
     nest = first.nest
-    if first.taps or len(first.depth) > 1 or nest.volume(first.depth) > WIDEST or len(nest.stmts) > 1:
+    if first.taps or len(first.depth) > 1 or nest.volume(first.depth) > widest or len(nest.stmts) > 1:
         return None
     scores, reached = nest.volume(first.stmt.loops.difference(first.depth)), [nest]
     for step in reached:
         for reader in program.readers(step.writes, program.position(step) + 1, start_of_backward(program)):
             if not isinstance(reader, Nest) or len(reached) > _MOST_STEPS:
                 return None
-            if not (second := product_of(reader)):
+            if not (second := product(reader)):
                 reached += [reader] * (reader not in reached)
                 continue
             made = [not step.writes.isdisjoint(load.name for load in each.loads) for each in second.operands]
             rows, columns = (reader.volume(side) for side in (second.rows, second.columns)[:: 1 if made[0] else -1])
-            fits = reader.volume(second.stmt.loops) == scores * columns and rows >= _ROWS and columns <= WIDEST
+            fits = reader.volume(second.stmt.loops) == scores * columns and rows >= least and columns <= widest
             return second if fits and not (all(made) or second.taps) and len(second.depth) == 1 else None
     return None
 
@@ -85,6 +86,11 @@ def chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> Sc
     while later := {name for step in script.program.readers(between, stop=end) for name in step.writes} - between:
         between |= later
     script, (*scores, _) = packed(script, [*scores, second], between, knobs)
+    return finished(joined(script, scores), scores[0], knobs)
+
+
+def joined(script: Script, scores: list[str]) -> Script:
+    """With all that reads the scores in their nest."""
     for _ in range(4 * _MOST_STEPS):
         if not (simpler := next(filter(None, _simplifications(script, scores)), None)):
             break
@@ -97,7 +103,7 @@ def chain(script: Script, scores: list[str], second: str, knobs: Chaining) -> Sc
     waits = any(revisited(nest, (axis,)) for stmt in nest.stmts for axis in nest.carried(stmt))
     if waits or not script.program.stored.isdisjoint(scores) or not shape(nest):
         raise Illegal(f"{scores[0]} is needed outside the chain, or in a second pass")
-    return finished(script, scores[0], knobs)
+    return script
 
 
 def finished(script: Script, at: str, knobs: Chaining) -> Script:
@@ -182,6 +188,8 @@ def _with_aligned_biases(script: Script, at: str) -> Script:
     program, nest = script.program, script.nest(at)
     found = shape(nest)
     assert found
+    if not found.rows:
+        return script
     scores = nest.volume((*found.batch, *found.rows, *found.keys))
     for use in {use.load.name: use for use in accesses(program, nest)}.values():
         transposed = in_backward(program, nest) and use.load.index[-1:] == (Var(found.rows[-1]),)

@@ -30,6 +30,7 @@ from hotloop.tools.schedules import (
     chain_tiling,
     chains,
     columns,
+    decoding,
     gradient_tiling,
     hardware,
     losses,
@@ -95,6 +96,9 @@ class _Scheduler:
         self.streaming: Streaming = settings(Streaming, knobs)
         self.chaining: Chaining = settings(Chaining, knobs)
         self.sorting: ordering.Sorting = settings(ordering.Sorting, knobs)
+        self.decoding: decoding.Decoding = settings(decoding.Decoding, knobs)
+        self.decoded: set[str] = set()  # the scores of chains with few rows
+        self.merges: set[str] = set()  # and what the parts of their keys are merged into
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
@@ -104,6 +108,8 @@ class _Scheduler:
             script = narrowed(script) if script.program.cotangents and self.knobs.get("narrow") else script
             for _, second in chains.pairs(script.program):
                 script = chain_gradients.called(script, second.stmt.name, self.target) or script
+        if self.decoding.decode:
+            script, self.decoded = decoding.chained(script, decoding.pairs(script.program), self.chaining)
         script = self.call_libraries(script)
         if self.knobs.get("narrow"):
             script = self.adapted(narrowed(script))
@@ -172,12 +178,25 @@ class _Scheduler:
         if chained := chain_tiling.shape(nest):
             script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), self.chaining)
             position = script.program.position(script.nest(at))
+            script = self.merged(script, at) if script.nest(at).writes != nest.writes else script
         elif taps := tap_sum(script.program, nest):
             script = tap_sums.tiled(script, at, taps, self.target, self.streaming, int(self.knobs.get("tap_stages", 1)))
         else:
             script = tile(script, at, self.plan(script.program, nest))
-        own: Knobs = {"tma": self.chaining.chain_tma, "resident": 0, "parts": 1} if chained else {}
+        own: Knobs = (
+            {"tma": self.chaining.chain_tma * nest.writes.isdisjoint(self.decoded), "resident": 0, "parts": 1}
+            if chained
+            else {}
+        )
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position
+
+    def merged(self, script: Script, at: str) -> Script:
+        """For a chain whose keys have been split."""
+        if script.nest(at).writes.isdisjoint(self.decoded):
+            return script
+        script, merges = decoding.with_one_maximum(script, at)
+        self.merges |= merges
+        return decoding.merged(script, merges, self.accept)
 
     def gemm(self, parts: Contraction) -> Gemm:
         return settings(Gemm, {**self.knobs, **self.tiles.get(shape_of(parts), {})})
@@ -242,7 +261,11 @@ class _Scheduler:
     def plan(self, program: Program, nest: Nest) -> Tiling:
         if orderings(nest):
             return ordering.plan(program, nest, self.target, self.sorting)
+        if nest.writes & self.merges:
+            return decoding.merge_plan(nest, self.merges)
         if found := chain_tiling.shape(nest):
+            if nest.writes & self.decoded or not found.rows:
+                return decoding.plan(program, nest, found, self.target, self.decoding)
             planner = gradient_tiling if in_backward(program, nest) else chain_tiling
             return planner.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
@@ -272,7 +295,9 @@ class _Scheduler:
         if orderings(nest):
             return self.runs_well(after, at)
         summing_runs = runs.sums_runs(after.program, nest)
-        if product_of(consumer) or (nest.conditional and not (summing_runs or chain_tiling.shape(nest))):
+        if product_of(consumer) or consumer.writes & self.decoded:
+            return False
+        if nest.conditional and not (summing_runs or chain_tiling.shape(nest)):
             return False
         reduces = any(stmt.reducer for stmt in consumer.stmts)
         if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):

@@ -11,6 +11,7 @@ from hotloop.tools.ir.program import FLOAT8S, Nest, Program
 from hotloop.tools.schedules import (
     chain_gradients,
     chains,
+    decoding,
     gpu,
     gradient_tiling,
     one_pass,
@@ -146,7 +147,7 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
         return updates.strategies(program)
     megakernels = [] if program.cotangents else persistent.strategies(program, target)
     usual = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
-    return [*updates.strategies(program), *usual, *megakernels]
+    return [*updates.strategies(program), *decoding.strategies(program, usual), *megakernels]
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:

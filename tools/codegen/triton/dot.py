@@ -60,7 +60,7 @@ class Dot:
             # A large unit could overflow a result that the other brings back, so it is lowered first. To multiply the
             # two together, Triton would find both again in another layout.
             units = f" * ({a_unit} * 2.0**-23) * {b_unit} * 2.0**23"
-        if self.format != "f16x3" and not units:
+        if not (self.format.endswith("x3") or units):
             precision = {"f32": ', input_precision="ieee"', "tf32": ', input_precision="tf32"'}.get(self.format, "")
             return f"tl.dot({', '.join([a[0], b[0], *([total] if total else [])])}{precision})"
 
@@ -88,6 +88,7 @@ class Dot:
     ) -> tuple[list[TileValue], str]:
         """Its high part and any low part, and the name of the unit that they are scaled by."""
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
+        rounded = isinstance(operand, Op) and operand.name == "bfloat"
         match operand:
             case Op("where", (test, Load() as load, Const(0.0))) if test in tiles.safety(load):
                 operand = load
@@ -115,6 +116,11 @@ class Dot:
             tiles.line(f"{high}, {low}, {unit} = {tiles.helper('split_halves')}({arguments})")
             halves = [TileValue(name, frame, len(tiles.scopes) - 1) for name in (high, low)]
             return halves if self.format == "f16x3" else halves[:1], unit
+        if self.format == "bf16x3" and not rounded:
+            whole = tiles.assign(stem, value)
+            top = tiles.assign(f"{stem}_hi", replace(whole, code=f"{whole.code}.to(tl.bfloat16)"))
+            remainder = replace(whole, code=f"({whole.code} - {top.code}.to(tl.float32)).to(tl.bfloat16)")
+            return [top, tiles.assign(f"{stem}_lo", remainder)], ""
         if native in _DTYPES:
             value = replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})")
         return [tiles.assign(stem, value)], ""

@@ -193,9 +193,15 @@ class TritonWriter:
         for fault in checks.faults(self.program, self.nest, stmt):
             right = op("invert", all_of([*tiles.padding(self.nest.loops_of(fault)), fault]))
             value = tiles.value(right)
-            lines, line = tiles.scopes[value.depth].lines, f'tl.device_assert({value.code}, "{checks.MESSAGE}")'
-            if line not in lines:
-                lines.append(line)
+            scope, code = tiles.scopes[value.depth], value.code
+            if code in scope.checked:
+                continue
+            scope.checked.add(code)
+            if scope.pipelined:  # Triton does not pipeline a loop with an assertion, so that waits for the end
+                code = tiles.name("sound")
+                tiles.scopes[value.depth - 1].lines.append(f"{code} = tl.full({tiles.shape(value.dims)}, 1, tl.int1)")
+                scope.lines.append(f"{code} &= {value.code}")
+            (scope.after if scope.pipelined else scope.lines).append(f'tl.device_assert({code}, "{checks.MESSAGE}")')
 
     def _loop(self, block: Block) -> None:
         tiles, loop = self.tiles, block.loop

@@ -28,6 +28,7 @@ def passes(tiles: Tiles, block: Block, doubts: Sequence[Sequence[Expr]]) -> list
     live = spans.common(*filter(None, map(spans.live, masks)))
     # Only the scores of a chain are worth a second copy of the body.
     chained = any(stmt.reducer for stmt in feeding) and any(each.kind == "dot" for each in nest.loops)
+    chained &= not tiles.guards  # memory limits such a one, and a second loop would only wait for it again
     edges = {
         test: span for test in tests if chained and loop.name in nest.loops_of(test) and (span := spans.full(test))
     }
@@ -60,7 +61,7 @@ def _loop(
     ends = ", ".join(tiles.value(end).code for end in (start, stop)[span.start == ZERO :])
     counter, before = tiles.name("edge" if without else loop.name), tiles.assumed
     listed = _Listed.of(tiles, loop, start) if not without else None
-    tiles.scopes.append(Scope())
+    tiles.scopes.append(Scope(pipelined=loop.kind == "pipeline"))
     value = TileValue(counter, depth=len(tiles.scopes) - 1)
     if without:
         step = tiles.bind(value)
@@ -69,10 +70,12 @@ def _loop(
     if listed:
         listed.step(counter)
     yield
-    body, tiles.assumed = textwrap.indent("\n".join(tiles.scopes.pop().lines), INDENT), before
+    scope, tiles.assumed = tiles.scopes.pop(), before
+    body = textwrap.indent("\n".join(scope.lines), INDENT)
     steps = {"unroll": f"tl.static_range({ends})", "pipeline": f"tl.range({ends}, num_stages={loop.option})"}
     if body:
         tiles.line(f"for {counter} in {steps.get(loop.kind, f'range({ends})')}:\n{body}")
+    tiles.scopes[-1].lines += scope.after
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,9 @@ class Scope:
     bound: dict[str, TileValue] = field(default_factory=dict)  # loop counters and values made by a statement
     tensors: dict[str, TileValue] = field(default_factory=dict)  # what this nest has written
     operands: dict[Hashable, tuple[list[str], str]] = field(default_factory=dict)  # of dots, which may share them
+    checked: set[str] = field(default_factory=set)  # the code of each test of an index
+    pipelined: bool = False
+    after: list[str] = field(default_factory=list)  # lines that follow the loop
 
 
 class Tiles:
@@ -88,6 +91,7 @@ class Tiles:
         self.scopes = [Scope()]
         self.words = Words(program, nest)
         self.assumed: set[Expr] = {TRUE}
+        self.guards = _guards(nest)
         self.offsets: dict[str, int] = {}  # where a lane starts, while it is taken in parts
         self.helpers: set[str] = set()
         self.descriptors: dict[tuple[str, tuple[Side, ...], tuple[int, ...]], str] = {}  # by tensor, view and block
@@ -311,7 +315,8 @@ class Tiles:
             value, apart = self.arranged(self._load(load, dims, conditions), dims), lanes.apart(dims)
             shaped = TileValue(f"tl.reshape({value.code}, {self.shape(apart)})", apart, value.depth)
             return self.arranged(shaped, frame)
-        return self._load(load, frame, ())
+        loops = self.nest.loops_of(load)
+        return self._load(load, frame, [test for test in self.guards if self.nest.loops_of(test) < loops])
 
     def _load(self, load: Load, frame: Frame, conditions: Sequence[Expr]) -> TileValue:
         pointer, mask = self.access(load, frame, conditions)
@@ -413,6 +418,14 @@ class Tiles:
             groups[dims] = groups.get(dims, Linear({})) + Linear({atom: factor})
         ordered = sorted(groups, key=lambda dims: [frame.index(dim) for dim in dims])
         return [groups[dims].expr() for dims in ordered if groups[dims] != Linear({})]
+
+
+def _guards(nest: Nest) -> list[Expr]:
+    """The conditions of a first sum that all the statements under their loops have. No load matters where one fails."""
+    first, *others = nest.stmts
+    feeds = first.reduces and any(stmt.reduces and first.name in stmt.reads and stmt.when for stmt in others)
+    tests = [test for test in first.when if feeds and test.loads]
+    return [test for test in tests if all(test in s.when for s in others if nest.loops_of(test) <= s.loops)]
 
 
 def _tightest(conditions: Sequence[Expr]) -> list[Expr]:
