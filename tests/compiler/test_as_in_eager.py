@@ -97,6 +97,17 @@ CASES = {
     "filled_in_a_loop": (filled_in_a_loop, X),
     "rolled_then_gathered": (lambda x, at: x.roll(2, 1)[:, at], X, torch.tensor([0, 1, 2, -1])),
     "bags_of_strided_indices": (lambda x, at: F.embedding_bag((at % 6)[:, ::2], x, mode="max") * 2, X, IDS.long()),
+    "positions_that_are_0_or_1": (
+        lambda x, flags, u: (
+            flags.index_select(0, flags[:9].long() % 40),
+            x[0].half()[(x[1] > 0).long()],
+            u[u.clamp(max=1).long()],
+            x[:, (x[2] > 0).long() % 40] * 2,
+        ),
+        X,
+        X[3] > 0,
+        (IDS[0] % 3).byte(),
+    ),
     "casts": (residual, X),
     "sentinels": (
         lambda x, m: (torch.where(m == -10000.0, 0.0, x), m.clamp(min=-0.1).float(), m.masked_fill(x > 0, 0.1).float()),

@@ -24,6 +24,7 @@ from hotloop.tools.ir.expr import (
     Size,
     Var,
     walk,
+    with_children,
 )
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import FLOAT8S, Buffer, fresh
@@ -148,7 +149,7 @@ class Expressions:
     def element(self, load: Load) -> str:
         if not load.index:
             return self.name(load.name)
-        return f"{self.name(load.name)}[{self._write(load.index[0], self._depth(load.index[0]))[0]}]"
+        return f"{self.name(load.name)}[{self._write(_hidden(load.index[0]), self._depth(load.index[0]))[0]}]"
 
     def kind(self, expr: Expr) -> str:
         if expr not in self._kinds:
@@ -161,7 +162,11 @@ class Expressions:
         if isinstance(expr, Load):
             buffer = self.buffers[expr.name]
             return "float" if buffer.floating else {"bool": "_Bool", "f64": "double"}.get(buffer.dtype, "int64_t")
-        if not isinstance(expr, Op) or expr.name in ("int", "as_stored", *_BITS_OF) or expr.name.startswith("to_"):
+        if (
+            not isinstance(expr, Op)
+            or expr.name in ("int", "as_stored", "hidden", *_BITS_OF)
+            or expr.name.startswith("to_")
+        ):
             return "int64_t"
         if expr.name in COMPARISONS:
             return "_Bool"
@@ -217,6 +222,8 @@ class Expressions:
         whole = kind in ("_Bool", "int64_t")
         if name == "as_stored" and isinstance(args[0], Load):
             return self._as_stored(args[0], depth)
+        if name == "hidden":
+            return f"{self.helper('hl_hidden')}({self._write(args[0], depth)[0]}, threads)", _ATOM
         if name.startswith("to_"):
             return self._call(f"hl_{name}", args, depth)
         if dtype := _BITS_OF.get(name):
@@ -275,6 +282,15 @@ class Expressions:
         if dtype == "bool":
             return f"({text}) != 0" if binding < _ATOM else f"{text} != 0", _COMPARE
         return text, binding
+
+
+def _hidden(offset: Expr) -> Expr:
+    """With each term that is no index or size hidden from the compiler, for the reason that `hl_hidden` gives."""
+    if is_index(offset) or not isinstance(offset, Load | Op):
+        return offset
+    if offset.name in ("add", "sub", "mul", "neg", "checked") and isinstance(offset, Op):
+        return with_children(offset, map(_hidden, offset.args))
+    return Op("hidden", (offset,))
 
 
 def _literal(value: bool | int | float) -> Text:

@@ -42,6 +42,10 @@ HL_INLINE int64_t hl_int_neg(uint64_t a) { return -a; }
 
 HL_INLINE int64_t hl_int_abs(int64_t a) { return a < 0 ? hl_int_neg(a) : a; }
 
+/* The position itself. Where gcc 12 can prove that a gather's position is 0 or 1, it takes a comparison's vector mask
+   for it, and reads elsewhere. It cannot know that the count of threads is positive. */
+HL_INLINE int64_t hl_hidden(int64_t position, int threads) { return position ^ (threads >> 31); }
+
 HL_INLINE int64_t hl_int32(int64_t a) { return (int32_t)a; }
 
 HL_INLINE int64_t hl_int_int16(int64_t a) { return (int16_t)a; }
