@@ -27,7 +27,7 @@ def every_sampler(x):
     return (
         tokens.gather(1, torch.multinomial(best.softmax(-1), 1)),
         chances.div(torch.empty_like(chances).exponential_()).argmax(-1),
-        torch.distributions.Categorical(logits=x, validate_args=False).sample(),
+        torch.distributions.Categorical(logits=x).sample(),
         torch.rand(3, 5, device=x.device) + torch.empty(5, device=x.device).uniform_(-2, 3),
         torch.rand_like(x.T, dtype=torch.bfloat16),
         F.gumbel_softmax(x, tau=0.5),

@@ -2,7 +2,7 @@
 op for both passes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,10 +16,16 @@ from hotloop.tools.ir.program import Buffer, Stmt
 from hotloop.tools.lower.builder import Builder, Value, limits, rule
 from hotloop.tools.lower.layouts import hint
 
-_OPS: dict[str, tuple[str, Callable[..., Tensor]]] = {  # each with its parameters, and a result to trace with
+
+def _numbers(seed: Tensor, site: int, shape: Sequence[int]) -> Tensor:
+    return masks.uniform(seed + site, torch.arange(math.prod(shape), device=seed.device).view(shape))
+
+
+# Each with its parameters. Code that branches on values is traced on real tensors too.
+_OPS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "dropout": ("Tensor x, Tensor seed, int site, float rate, bool channels", lambda x, *_: torch.empty_like(x)),
-    "uniform": ("Tensor seed, int site, SymInt[] shape", lambda x, _, shape: x.new_empty(shape, dtype=torch.float32)),
-    "winner": ("Tensor weights, Tensor ratios", lambda x, _: x.new_empty((*x.shape[:-1], 1), dtype=torch.int64)),
+    "uniform": ("Tensor seed, int site, SymInt[] shape", _numbers),
+    "winner": ("Tensor weights, Tensor ratios", lambda _, ratios: ratios.argmax(-1, keepdim=True)),
 }
 SEEDED_OPS = DROPOUT, UNIFORM, WINNER = tuple(f"hotloop.{name}.default" for name in _OPS)
 _WINNER_PARTS = {"best": "f32", "at": "i64"}
@@ -60,9 +66,11 @@ class _Dropout(torch.autograd.Function):
 @cache
 def _op(name: str) -> Any:
     """It is only traced."""
-    schema, fake = _OPS[name]
+    schema, function = _OPS[name]
     torch.library.define(f"hotloop::{name}", f"({schema}) -> Tensor")
-    torch.library.register_fake(f"hotloop::{name}", fake)
+    torch.library.register_fake(f"hotloop::{name}", function)
+    if name != "dropout":
+        torch.library.impl(f"hotloop::{name}", "default", function)
     return getattr(torch.ops.hotloop, name).default
 
 

@@ -85,6 +85,12 @@ def _any(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
     return reshape(over(b, "max", x.to("bool").to("i64"), dims).to(b.dtype), b.shape)
 
 
+@rule("_is_all_true")
+def _all_true(b: Builder, x: Value) -> Value:
+    """As torch.distributions checks its arguments."""
+    return reshape(over(b, "min", x.to("i64"), None).to("bool"), b.shape)
+
+
 @rule("mean.dim")
 def _mean(b: Builder, x: Value, dims: Dims, *_: Any) -> Value:
     total = over(b, "sum", x.cast(b.dtype), dims)

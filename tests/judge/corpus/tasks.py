@@ -143,6 +143,8 @@ OPS = {
     "router": Op(SCORES, "_, i = x.topk(4)\nreturn x.gather(1, i).softmax(1), i.int()"),
     "dense_router": Op(SCORES, "v, i = x.topk(4)\nreturn torch.zeros_like(x).scatter(1, i, v.softmax(1))"),
     "soft_router": Op(SCORES, "return tuple(x.softmax(1).topk(4))"),
+    "expert_mask": Op("torch.randn(2048, 4)", "return F.one_hot(x.softmax(1).topk(3).indices, 4)"),
+    "tied_tokens": Op("torch.randn(64, 40).round()", "return x.topk(8).indices + 1"),
     "argsort": Op(SCORES, "return x.argsort(1, descending=True)[:, :5]"),
     "median": Op("torch.randn(64, 15).bfloat16()", "return x.median(1)"),
     "stable_sort": Op("torch.randn(4, 8)", "return x.argsort(dim=1, descending=True, stable=True)"),

@@ -27,6 +27,7 @@ _POOLS = {
     "adaptive_max_pool2d": 2,
     "adaptive_max_pool3d": 3,
 }
+FIRST_WINS = 2  # the leaning of a kernel that holds values as eager does, and keeps the order of equal ones
 _GROUP = 256  # neighbours whose errors make one statistic
 _COARSE = 2.0**-12  # a relative error that float32 does not explain
 
@@ -150,13 +151,15 @@ class Selection:
             faults |= (got.diff() == 0) & (as_eager.diff() == 0) & (picked.diff() < 0) & given[..., 1:]
         return torch.where(right.all(-1, keepdim=True) & ~faults.any(-1, keepdim=True), picked, indices)
 
-    def lean(self, true: Tensor, slack: Tensor | None, indices: Tensor, leaning: int) -> Tensor:
+    def lean(self, eager: Tensor, true: Tensor, slack: Tensor | None, indices: Tensor, leaning: int) -> Tensor:
         """Other indices that are as right. Leanings 1 and -1 swap neighbours that nearly tie, and give exact ties to
-        the first and to the last. Any other is a seed."""
+        the first and to the last. Any other but FIRST_WINS is a seed."""
         if self.skipped is None or (self.fixed and slack is None):
             return indices
         random, count = torch.Generator(true.device).manual_seed(abs(leaning)), true.shape[-1]
-        if slack is not None:
+        if leaning == FIRST_WINS:
+            true = eager
+        elif slack is not None:
             values, places = true.sort(-1)
             ranks = pad((values.diff() != 0).cumsum(-1), (1, 0))  # equal values move together
             if abs(leaning) == 1:
@@ -165,7 +168,7 @@ class Selection:
                 moves = torch.empty_like(values).uniform_(-1, 1, generator=random).gather(-1, ranks)
             true = true + torch.empty_like(values).scatter_(-1, places, moves) * slack
         order = torch.arange(count, device=true.device)
-        if not self.fixed and leaning != 1:
+        if not self.fixed and leaning not in (1, FIRST_WINS):
             order = order.flip(0) if leaning == -1 else torch.randperm(count, generator=random, device=true.device)
         ranking = true[..., order].argsort(dim=-1, descending=self.largest, stable=True)
         return order[ranking[..., self.skipped : self.skipped + indices.shape[-1]]]

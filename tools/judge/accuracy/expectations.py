@@ -10,6 +10,7 @@ from hotloop.tasks.errors import TaskError, blame
 from hotloop.tools.judge.accuracy import seeds
 from hotloop.tools.judge.accuracy.bounds import Bounds
 from hotloop.tools.judge.accuracy.cases import WAYS, Case, Way, own_case
+from hotloop.tools.judge.accuracy.decisions import FIRST_WINS
 from hotloop.tools.judge.accuracy.rule import FLOORS, Errors, Expected, as_real, errors, inexact, passes, share_unlike
 from hotloop.tools.judge.accuracy.shadow import Leaning
 from hotloop.tools.judge.accuracy.truth import Truth
@@ -21,7 +22,7 @@ from hotloop.tools.judge.worker.step import is_gradient
 _CANCELLED = 1e-10  # of the largest gradient: no more than float64's rounding leaves of terms that cancel
 _SAVED_ERROR = 3 * 2.0**-23
 _KEPT_BYTES = 64 << 20  # a truth this small is kept for the next candidate
-_SIDES = (1, -1, 2, -3, 4, -5, 6, -7, 8, -9, 10, -11)  # beyond the first two, for ties between more than two
+_SIDES = (1, -1, FIRST_WINS, -3, 4, -5, 6, -7, 8, -9, 10, -11)  # beyond the first two, for ties between more than two
 _FLIPPED = 0.02  # the share of an op's results whose flips count as noise. More would admit a dropped cast
 _OPEN = 0.5  # of a result's elements and of its RMS: if near ties move more, the case tells nothing
 
@@ -213,7 +214,9 @@ class Expectations:
             if not one.cancelled and _is_open(bands[place], one):
                 if case != self.own:
                     raise Broken(f"near ties decide most of {one.name}")
-                bands[place] = (centre[place], centre[place])
+                # No band would tell anything, so all ties must go as in torch, or else all to the first.
+                whole = (self._try(case, self._leaning(FIRST_WINS, theirs)) if thorough else []) or centre
+                bands[place] = (whole[place], whole[place])
                 spread.pop(place, None)
         self.spread[case] = spread
         if not theirs:

@@ -326,7 +326,7 @@ class _Shadowed(TorchDispatchMode):
                 theirs.view(-1)[positions], given.view(-1)[positions] = picked.long(), True
             rows.copy_(selection.follow(eager, true, slack, rows, selection.rows(theirs), selection.rows(given)))
         else:
-            rows.copy_(selection.lean(true, slack, rows, leaning.side))
+            rows.copy_(selection.lean(eager, true, slack, rows, leaning.side))
             leaning.flipped = max(leaning.flipped, share_unlike(chosen, indices))
         indices.copy_(chosen)
         for own in values:
