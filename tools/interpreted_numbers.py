@@ -34,6 +34,21 @@ def mend() -> None:
         """Triton 3.6 would round the product."""
         return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
+    def in_float32(plain: Any) -> Any:
+        """It would add and multiply the raw bits of bfloat16."""
+
+        def arithmetic(self: Any, *arguments: Any) -> Any:
+            if arguments[0].dtype.scalar not in (*float8s, tl.bfloat16):
+                return plain(self, *arguments)
+            tiles = [each for each in arguments if isinstance(each, TensorHandle)]
+            wide = plain(self, *(cast(self, tile, tl.float32) for tile in tiles), *arguments[len(tiles) :])
+            return wide if wide.data.dtype == bool else cast(self, wide, tiles[-1].dtype)
+
+        return arithmetic
+
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp = cast, rounded
-    InterpreterBuilder.create_fma = fma
+    InterpreterBuilder.create_fma = in_float32(fma)
+    InterpreterBuilder.binary_op = in_float32(InterpreterBuilder.binary_op)
+    InterpreterBuilder.create_dot = in_float32(InterpreterBuilder.create_dot)
+    InterpreterBuilder.get_bf16 = lambda self, number: cast(self, self.get_fp32(number), tl.bfloat16)
     tl.target_info.cuda_capability_geq = lambda *_: False  # so that kernels take the way that needs no assembly

@@ -64,6 +64,11 @@ def grouped_heads(q, k, v, length):
     return (q @ k.mT).masked_fill(torch.arange(7) >= length, -torch.inf).softmax(-1) @ v
 
 
+def unpacked(x, packed, table, scales):
+    levels = torch.stack([packed & 15, packed >> 4], -1).long()
+    return x @ (table[levels].view(4, 2, 16) * scales[..., None]).view(4, 32).T
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -88,6 +93,11 @@ PROGRAMS = {
     "grouped_heads": (grouped_heads, (4, 1, 3), (2, 7, 3), (2, 7, 2), torch.tensor([5])),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
     "ordered": (lambda x: (x / 3).topk(2).values.cumsum(1) + x.argsort(0)[:, :2], (3, 19)),
+    "unpacked": (unpacked, (3, 32), torch.arange(64, dtype=torch.uint8).view(4, 16) * 3, (16,), (4, 2)),
+    "eight_bits": (
+        lambda x, w: torch._int_mm(x, w.T),
+        *(torch.arange(272).to(torch.int8).view(17, 16)[cut:] for cut in (0, 1)),
+    ),
     "rounded": (lambda x, w: (x @ w).float().softmax(1), EYE[:5].bfloat16(), EYE.bfloat16()),
     "halves": (lambda x, w: (x @ w).float().exp(), *(each.bfloat16() for each in (EYE[:5], EYE.repeat(1, 8) / 2))),
 }
@@ -114,6 +124,9 @@ OPENINGS = {
     "grouped_heads": "Inline('softmax_in'); Fuse('softmax_sum'); Online('softmax_sum'); Inline('bmm_in'); "
     "Hoist('bmm_dot2', 'k'); Chain('softmax_max', 'bmm_dot'); Chain('bmm_dot2_top', 'bmm_dot'); "
     "Regroup('bmm_dot', 'b', 2); Predicate('bmm_dot'); Guard('bmm_dot'); ShareMaximum('bmm_dot2_top')",
+    "unpacked": "Inline('mm_in'); Settle('mm_dot'); Repack('mm_dot', 1); ScaleSums('mm_dot', 16); "
+    "Planes('mm_dot_levels', 'ki', 8, 2)",
+    "eight_bits": "EightBitLibrary('int_mm_dot')",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -334,6 +347,12 @@ REFUSALS = [
     ("softmax", "ShareMaximum('softmax_max')", "same maximum"),
     ("matmul", "ListTiles('mm_dot', 'k')", "share a mask"),
     ("matmul", "Pick('y', 'mm_dot')", "must gather"),
+    ("matmul", "Settle('mm_dot')", "decide nothing"),
+    ("matmul", "Planes('mm_dot', 'k', 1, 2)", "they divide k"),
+    ("matmul", "Planes('mm_dot', 'm', 1, 2)", "must reduce it"),
+    ("matmul", "ScaleSums('mm_dot', 3)", "the same for 3 terms"),
+    ("matmul", "Repack('mm_dot', 1)", "at most 8 bits"),
+    ("matmul", "EightBitLibrary('mm_dot')", "8-bit tensors"),
     ("matmul", "Narrow('mm_dot')", "16-bit tensors"),
     ("matmul", "Reverse('y', 'i')", "only a grid loop"),
     ("matmul", "Map('y', 'i', 'lane'); Map('y', 'j', 'lane'); Tma('y', ('y',))", "aligned boxes"),

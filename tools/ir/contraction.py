@@ -6,7 +6,8 @@ from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, Var, op, rewrite
 from hotloop.tools.ir.index import bounds, is_index, simplify
 from hotloop.tools.ir.program import HINTS, Illegal, Loop, Nest, Program, Stmt, fresh
 
-FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3", "bf16x3")
+QUANTISED = ("f16q", "bf16q", "i8", "f8")  # operands are unpacked to 16 bits in registers, or stay in 8
+FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3", "bf16x3", *QUANTISED)
 
 
 @dataclass(frozen=True)
@@ -112,10 +113,14 @@ def weighted(nest: Nest, stmt: Stmt) -> Stmt:
 
 
 def dotted(nest: Nest, loop: str) -> dict[Stmt, Contraction]:
-    """The statements that run on tensor cores if the loop does: products with rows and columns, which sum over it."""
+    """The statements that run on tensor cores if the loop does: products with rows and columns, which sum over it.
+
+    A quantised one may lack either, since tensor cores then save the work of widening its levels to float32.
+    """
     sums = {stmt: weighted(nest, stmt) for stmt in nest.stmts if loop in stmt.loops}
     products = {stmt: contraction(nest, as_sum) for stmt, as_sum in sums.items() if is_product(as_sum)}
-    return {stmt: parts for stmt, parts in products.items() if loop in parts.depth and parts.rows and parts.columns}
+    enough = any if any(each.name == loop and each.option in QUANTISED for each in nest.loops) else all
+    return {stmt: x for stmt, x in products.items() if loop in x.depth and enough((x.rows, x.columns))}
 
 
 def split_epilogue(nest: Nest) -> tuple[Loop, int] | None:

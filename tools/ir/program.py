@@ -458,6 +458,9 @@ class Program:
     def swap(self, old: Step, *new: Step, buffers: Mapping[str, Buffer] | None = None) -> Program:
         return self._with(self.steps.swap(old, new), buffers or {})
 
+    def declaring(self, buffers: Mapping[str, Buffer]) -> Program:
+        return self._with(self.steps, buffers)
+
     def _with(self, steps: Steps, buffers: Mapping[str, Buffer | None]) -> Program:
         program = object.__new__(Program)  # what is cached follows from the inputs and outputs, so it holds
         _ = self._ends, self.sizes, self.cotangents

@@ -11,7 +11,10 @@ from hotloop.tools.ir.program import FLOATS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
 from hotloop.tools.lower.reductions import safe_softmax, spatial
 
-LIBRARY = ("mm", "bmm", "addmm", "linear", "convolution", "convolution_backward", "scaled_dot_product_attention")
+LIBRARY = (
+    *("mm", "bmm", "addmm", "linear", "convolution", "convolution_backward", "scaled_dot_product_attention"),
+    *("_int_mm", "_scaled_mm", "_weight_int8pack_mm"),
+)
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # always calls: cuDNN and oneDNN run all the steps in one
 _MATRIX_AXES = ("k", "mn", "bmn", "bhmn")
 

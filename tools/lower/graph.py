@@ -22,7 +22,7 @@ from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
 from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
-from hotloop.tools.lower import bags, bits, complex_numbers, gradients, ordering, window_gradients  # noqa: F401 (their rules register themselves)
+from hotloop.tools.lower import bags, bits, complex_numbers, gradients, ordering, quantised, window_gradients  # noqa: F401 (their rules register themselves)
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,
@@ -267,7 +267,7 @@ class _Lowering:
                 value = self._as_in_eager(node, value)
             size = self.b.element(value).size
             shared = len(node.users) > 1 and (size > 2 or self._joins(value))
-            if size > MAX_EXPRESSION or shared or self._casts_operand(node):
+            if size > MAX_EXPRESSION or shared or self._casts_operand(node) or quantised.makes_levels(node):
                 return self.b.store(value, stem_of(node))
             if size and any(str(user.target) == CONVOLUTION_BACKWARD for user in node.users):  # once for both passes
                 return self.b.store(value, stem_of(node))

@@ -8,6 +8,7 @@ from hotloop.tools.moves.choices import ShareLoads
 from hotloop.tools.moves.chunks import Chunk
 from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
 from hotloop.tools.moves.decoding import Guard, Regroup, ShareMaximum
+from hotloop.tools.moves.eight_bit_library import EightBitLibrary
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
@@ -20,7 +21,9 @@ from hotloop.tools.moves.ordering import CompareAsDoubles, SplitOrder
 from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
 from hotloop.tools.moves.persist import Persist, Together
 from hotloop.tools.moves.preparing import Prepare
+from hotloop.tools.moves.quantised import Planes, ScaleSums, Settle
 from hotloop.tools.moves.reduction import Online, SplitReduction
+from hotloop.tools.moves.repacking import Repack
 from hotloop.tools.moves.reusing import Advance, Reuse
 from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
@@ -46,6 +49,7 @@ __all__ = [
     "Copy",
     "Cut",
     "Distribute",
+    "EightBitLibrary",
     "Factor",
     "Fission",
     "Fuse",
@@ -76,6 +80,7 @@ __all__ = [
     "Peel",
     "Persist",
     "Pick",
+    "Planes",
     "Precompute",
     "Predicate",
     "Prepare",
@@ -85,9 +90,12 @@ __all__ = [
     "Redirect",
     "Regroup",
     "Rematerialize",
+    "Repack",
     "Reuse",
     "Reverse",
     "Round",
+    "ScaleSums",
+    "Settle",
     "ShareLoads",
     "ShareMaximum",
     "Skip",

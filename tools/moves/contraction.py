@@ -14,7 +14,7 @@ from hotloop.tools.ir.contraction import (
     is_plain_sum,
     is_product,
 )
-from hotloop.tools.ir.expr import Expr, Load, Var, op, where
+from hotloop.tools.ir.expr import Expr, Load, Op, Var, op, where
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check, check_grid
 from hotloop.tools.moves.base import Move, require_untiled
@@ -25,6 +25,7 @@ _TOP = 2.0**14
 _GUESS = 2.0**-6
 _SUITS_GUESS = {"f16": (2.0**-10, 2.0**9), "f16x2": (2.0**-5, 2.0**9)}
 _SCAN_LIMIT = 1 << 12
+_ROUNDED = {"half": "f16", "bfloat": "bf16"}
 
 
 def unit_for(peak: Expr) -> Expr:
@@ -39,6 +40,7 @@ class Tensorize(Move):
     Formats: `f32` (no tensor cores), `tf32`, `f16`, `bf16`, and `f16x3`: three float16 products of high and low
     parts, about as accurate as float32. With `f16x3`, an operand that is not packed is split in registers.
     `bf16x3` splits its operands likewise, with no scaling, and keeps 16 bits of each.
+    For quantised operands, `f16q` and `bf16q` unpack them in 16-bit arithmetic, and `i8` and `f8` take 8 bits.
     Products may share the loop, and other statements take it as a lane, so one product can feed the next.
     """
 
@@ -50,10 +52,11 @@ class Tensorize(Move):
         loop = nest.loop(self.loop)
         if self.format not in FORMATS:
             raise Illegal(f"the format is one of {', '.join(FORMATS)}")
-        summed = {name for parts in dotted(nest, self.loop).values() for name in parts.summed}
+        mapped = nest.with_loop(replace(loop, kind="dot", option=self.format))
+        summed = {name for parts in dotted(mapped, self.loop).values() for name in parts.summed}
         if not summed or any(nest.loop(name).kind == "dot" for name in summed):
             raise Illegal("tensorize one loop of a matrix product, which it sums and both operands use")
-        return program.swap(nest, check_grid(nest.with_loop(replace(loop, kind="dot", option=self.format))))
+        return program.swap(nest, check_grid(mapped))
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
@@ -82,9 +85,10 @@ class Narrow(Move):
 class Pack(Move):
     """Copies operands beforehand, so that the summed axes are contiguous and no window leaves its tensor.
 
-    `left` and `right` are each `none`, `same` (the dtype stays), `f16`, or `f16x2` (a high and a low part). The last
-    two scale each row, or each image of a convolution, by a power of two, so magnitudes below 1e30 are safe. When both
-    are packed, the innermost summed axis is padded with zeros to a multiple of `align`.
+    `left` and `right` are each `none`, `same` (the dtype stays), `half` or `bfloat` (it is rounded), `f16`, or `f16x2`
+    (a high and a low part). The last two scale each row, or each image of a convolution, by a power of two, so
+    magnitudes below 1e30 are safe. When both are packed, the innermost summed axis is padded with zeros to a multiple
+    of `align`.
     """
 
     left: str
@@ -95,8 +99,8 @@ class Pack(Move):
         nest, stmt = program.find(self.at)
         require_untiled(nest, "pack")
         formats = (self.left, self.right)
-        if not set(formats) <= {"none", "same", "f16", "f16x2"} or set(formats) == {"none"}:
-            raise Illegal("each operand is none, same, f16 or f16x2, and at least one is packed")
+        if not set(formats) <= {"none", "same", *_ROUNDED, "f16", "f16x2"} or set(formats) == {"none"}:
+            raise Illegal("each operand is none, same, half, bfloat, f16 or f16x2, and at least one is packed")
         if self.align not in (1, 2, 4, 8, 16, 32, 64) or (self.align > 1 and "none" in formats):
             raise Illegal("align is a power of two up to 64, and 1 unless both operands are packed")
         parts = contraction(nest, stmt)
@@ -150,11 +154,13 @@ class _Packer:
         """What the product reads instead, and the factor that undoes its scaling."""
         if format == "none":
             return operand, None
+        if format == "same" and isinstance(operand, Op) and operand.name == "float":  # integers stay so
+            return op("float", self.pack(operand.args[0], format)[0]), None
         loops, index, value = self.parts.coordinates(where(self.limit, operand, 0.0))
         stem, shape = operand.loads[-1].name, [loop.extent for loop in loops]
         here = tuple(Var(loop.name) for loop in loops)
-        if format == "same":
-            copy = self.declare(f"{stem}_packed", self.buffers[stem].dtype, shape)
+        if format in ("same", *_ROUNDED):
+            copy = self.declare(f"{stem}_packed", _ROUNDED.get(format, self.buffers[stem].dtype), shape)
             self._emit(loops, _assign(copy, here, value))
             return Load(copy, index), None
 

@@ -37,6 +37,7 @@ from hotloop.tools.schedules import (
     one_pass,
     ordering,
     packing,
+    quantised,
     runs,
     saving,
     scatters,
@@ -99,11 +100,15 @@ class _Scheduler:
         self.decoding: decoding.Decoding = settings(decoding.Decoding, knobs)
         self.decoded: set[str] = set()  # the scores of chains with few rows
         self.merges: set[str] = set()  # and what the parts of their keys are merged into
+        self.unpacking: quantised.Unpacking = settings(quantised.Unpacking, knobs)
+        self.unpacked: dict[str, quantised.Unpacked] = {}
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
         script = backward.without_repeats(script)
         script = ordering.without_gathered(ordering.shortened(script, self.sorting))
+        if self.unpacking.unpack:
+            script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
         if self.knobs.get("attention") == "library":
             script = narrowed(script) if script.program.cotangents and self.knobs.get("narrow") else script
             for _, second in chains.pairs(script.program):
@@ -126,7 +131,7 @@ class _Scheduler:
     def fused(self, script: Script) -> Script:
         script = keep_channels_last(split_biases(training.without_copies(drop_copies(script))))
         script = tap_sums.laid_out_as_images(script)
-        script = make_online(splice_shuffles(_picked(self.accumulate(script)), _reads_once))
+        script = make_online(splice_shuffles(_picked(self.accumulate(script)), self.reads_once))
         if self.knobs.get("one_pass"):
             script = one_pass.hoisted(script, self.accept)
         script = backward.join_norms(script, self.accept_sibling)
@@ -137,11 +142,11 @@ class _Scheduler:
 
     def all_tiled(self, script: Script) -> Script:
         for at in script.labels:
-            if not chain_tiling.shape(script.nest(at)):
+            if not (chain_tiling.shape(script.nest(at)) or self.unpacks(script.nest(at))):
                 script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
-        script = backward.share_passes(inline_cheap(script, _reads_once), self.accept_sibling)
+        script = backward.share_passes(inline_cheap(script, self.reads_once), self.accept_sibling)
         script = jam_windows(fuse_siblings(script, self.accept_sibling), self.target, self.streaming.jam)
         if not script.program.cotangents:
             return self.tile_each(script, lambda program, nest: True)
@@ -188,6 +193,7 @@ class _Scheduler:
             if chained
             else {}
         )
+        own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1} if self.unpacks(nest) else own
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position
 
     def merged(self, script: Script, at: str) -> Script:
@@ -197,6 +203,12 @@ class _Scheduler:
         script, merges = decoding.with_one_maximum(script, at)
         self.merges |= merges
         return decoding.merged(script, merges, self.accept)
+
+    def unpacks(self, nest: Nest) -> bool:
+        return not nest.writes.isdisjoint(self.unpacked)
+
+    def reads_once(self, nest: Nest) -> bool:
+        return not (product_of(nest) or has_window(nest) or runs.has_runs(nest) or self.unpacks(nest))
 
     def gemm(self, parts: Contraction) -> Gemm:
         return settings(Gemm, {**self.knobs, **self.tiles.get(shape_of(parts), {})})
@@ -263,6 +275,8 @@ class _Scheduler:
             return ordering.plan(program, nest, self.target, self.sorting)
         if nest.writes & self.merges:
             return decoding.merge_plan(nest, self.merges)
+        if self.unpacks(nest):
+            return quantised.plan(program, nest, self.unpacked, self.target, self.unpacking)
         if found := chain_tiling.shape(nest):
             if nest.writes & self.decoded or not found.rows:
                 return decoding.plan(program, nest, found, self.target, self.decoding)
@@ -369,10 +383,6 @@ def _second_passes(program: Program, nest: Nest) -> list[str]:
     sources = [other for other in sources if not (program.cotangents and chain_tiling.shape(other))]
     found = [stmt for other in sources if product_of(other) for stmt in other.stmts if stmt.name in nest.reads]
     return [stmt.name for stmt in found if not stmt.reducer]
-
-
-def _reads_once(nest: Nest) -> bool:
-    return not product_of(nest) and not has_window(nest) and not runs.has_runs(nest)
 
 
 def _push_sums(script: Script) -> Script:

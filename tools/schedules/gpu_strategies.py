@@ -18,6 +18,7 @@ from hotloop.tools.schedules import (
     ordering,
     packing,
     persistent,
+    quantised_strategy,
     scatters,
     streaming,
     tap_sums,
@@ -147,7 +148,8 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
         return updates.strategies(program)
     megakernels = [] if program.cotangents else persistent.strategies(program, target)
     usual = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
-    return [*updates.strategies(program), *decoding.strategies(program, usual), *megakernels]
+    usual = quantised_strategy.with_strategy(program, target, decoding.strategies(program, usual))
+    return [*updates.strategies(program), *usual, *megakernels]
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:

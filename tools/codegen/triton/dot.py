@@ -13,18 +13,21 @@ _SMALLEST = 16  # of each dimension of a dot
 _DTYPES = {"f16": "float16", "bf16": "bfloat16"}
 
 
-def dots_of(nest: Nest) -> "dict[Stmt, Dot]":
+def dots_of(nest: Nest, kinds: "Mapping[str, type[Dot]]") -> "dict[Stmt, Dot]":
+    """`kinds` has the writers of the formats that need their own."""
     found: dict[Stmt, Dot] = {}
     for loop in (loop for loop in nest.loops if loop.kind == "dot"):
         if not (products := dotted(nest, loop.name)):  # a move since Tensorize has changed the nest
             raise Illegal(f"a dot needs a product to sum over {loop.name}, in both operands")
-        found |= {stmt: Dot(parts, loop) for stmt, parts in products.items()}
+        found |= {stmt: kinds.get(str(loop.option), Dot)(parts, loop) for stmt, parts in products.items()}
     return found
 
 
 class Dot:
     """One statement's product. The operand that owns the first lane goes on the left, where Hopper can take it from
     registers."""
+
+    total_dtype = "float32"
 
     def __init__(self, parts: Contraction, loop: Loop) -> None:
         nest = parts.nest

@@ -47,8 +47,7 @@ def _mend_interpreter() -> None:
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
-    plain_reduce, plain_dot = ReduceOps.apply_impl, InterpreterBuilder.create_dot
-    plain_splat = InterpreterBuilder.create_splat
+    plain_reduce, plain_splat = ReduceOps.apply_impl, InterpreterBuilder.create_splat
     whole: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
 
     def reduce(self: Any, tiles: Any) -> Any:
@@ -57,17 +56,11 @@ def _mend_interpreter() -> None:
             return self.to_tensor(fast(tiles[0].handle.data, axis=self.axis, keepdims=self.keep_dims), tiles[0].dtype)
         return plain_reduce(self, tiles)
 
-    def dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
-        """It would multiply the raw bits of bfloat16."""
-        a, b = (self.cast_impl(tile, tl.float32) if tile.dtype == tl.bfloat16 else tile for tile in (a, b))
-        return plain_dot(self, a, b, *rest)
-
     def splat(self: Any, kind: Any, scalar: Any) -> Any:
         """It would give a scalar comparison the type of what was compared."""
         return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
-    ReduceOps.apply_impl, InterpreterBuilder.create_dot = reduce, dot
-    InterpreterBuilder.create_splat = splat
+    ReduceOps.apply_impl, InterpreterBuilder.create_splat = reduce, splat
 
 
 def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:

@@ -18,8 +18,9 @@ from hotloop.tools.codegen.triton.ordering import Network, in_lanes
 from hotloop.tools.codegen.triton.scatter import Scatter
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
+from hotloop.tools.codegen.triton.unpacking import UnpackingDot, UnpackingTiles
 from hotloop.tools.ir import checks, skipping
-from hotloop.tools.ir.contraction import split_epilogue
+from hotloop.tools.ir.contraction import QUANTISED, split_epilogue
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, lift, op, where
 from hotloop.tools.ir.index import digits, linear, magnitude
 from hotloop.tools.ir.ordering import TOP, Ordering
@@ -47,7 +48,7 @@ class TritonWriter:
         self.program, self.nest = program, nest
         self.grid = [loop for loop in nest.loops if loop.kind == "grid"]
         widths = {loop.name: power_of_two(loop.extent) for loop in nest.loops if loop.kind in ("lane", "dot")}
-        self.dots = dots_of(nest)
+        self.dots = dots_of(nest, dict.fromkeys(QUANTISED, UnpackingDot))
         for dot in self.dots.values():
             dot.widen(widths)
         for stmt in nest.stmts:
@@ -59,7 +60,8 @@ class TritonWriter:
             raise Illegal("a grid holds fewer than 2**31 programs; give each more to do")
         self.tensors = parameters(program, nest)
         self.pointers = [f"{name}_ptr" for name in self.tensors]
-        self.tiles = Tiles(program, nest, widths, self.pointers)
+        unpacks = any(isinstance(dot, UnpackingDot) for dot in self.dots.values())
+        self.tiles = (UnpackingTiles if unpacks else Tiles)(program, nest, widths, self.pointers)
         self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
         self.totals: dict[str, list[TileValue]] = {}  # the running state of each reduction whose loop is open
         self.split = split_epilogue(nest)
@@ -244,6 +246,8 @@ class TritonWriter:
             maximum.begin()
         for place, (target, start) in starts[bool(maximum) :]:
             dtype = "float32" if self.program.buffers[target].floating else "int32" if place else "int64"
+            if stmt in self.dots and self.dots[stmt].total_dtype == "int32":
+                dtype, start = "int32", Const(0)
             total = TileValue(tiles.name(f"{target}_acc"), dims)
             tiles.line(f"{total.code} = tl.full({tiles.shape(dims)}, {tiles.value(start).code}, tl.{dtype})")
             self.totals[stmt.name].append(total)

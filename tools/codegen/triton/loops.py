@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.module import INDENT
 from hotloop.tools.codegen.triton.tiles import Scope, Tiles, TileValue
+from hotloop.tools.codegen.triton.unpacking import UnpackingTiles
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Var, op, where
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Derived, Loop
+from hotloop.tools.ir.program import Derived, Loop, Stmt
 from hotloop.tools.ir.spans import Span, Spans
 from hotloop.tools.ir.tree import Block
 
@@ -17,6 +18,12 @@ from hotloop.tools.ir.tree import Block
 def passes(tiles: Tiles, block: Block, doubts: Sequence[Sequence[Expr]]) -> list[AbstractContextManager[None]]:
     """Each is a loop, open while its body is written. `doubts` are the conditions of each sum that the loop carries."""
     nest, loop, stmts = tiles.nest, block.loop, list(block.stmts)
+    if (
+        loop.kind == "unroll"
+        and isinstance(tiles, UnpackingTiles)
+        and all(isinstance(x, Stmt) or x.loop.kind == "unroll" for x in block.body)
+    ):
+        return [tiles.step(loop, number) for number in range(loop.extent)]
     spans = Spans(tiles.program, nest, loop, {name for scope in tiles.scopes for name in scope.bound})
     feeding = [stmt for stmt in stmts if loop.name not in nest.carried(stmt)]
     private = all(tiles.program.stored.isdisjoint(stmt.targets) for stmt in feeding)

@@ -1,4 +1,4 @@
-"""Helper functions for generated kernels. All but the quick ones are core Triton, so they run on any back end."""
+"""Helper functions for generated kernels. All but the quick ones have a form in core Triton, for any back end."""
 
 from collections.abc import Set
 
@@ -210,6 +210,30 @@ def top_pairs(x, at, row: tl.constexpr, kept: tl.constexpr):
         for bit in tl.static_range((kept if bits > kept else bits) - 1, -1, -1):
             x, at = exchange_pairs(x, at, bit, is_second(bit, len(x.shape)) != rising)
     return x, at
+
+def bit_field(words, shift: tl.constexpr, mask: tl.constexpr, flip: tl.constexpr, dtype: tl.constexpr):
+    """The 16-bit floats that some bits of each word spell. NVIDIA's instructions take two words at once."""
+    if tl.target_info.cuda_capability_geq(8):
+        return tl.inline_asm_elementwise(
+            f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {mask * 0x10001}, {flip * 0x10001}, 0x6A;",
+            "=r,r", [words], dtype.scalar, is_pure=True, pack=2,
+        )
+    else:
+        return (((words >> shift) & mask) ^ flip).to(dtype, bitcast=True)
+
+def table_entry(unused):
+    """The entries of a table of 32 that a thread works out. On NVIDIA's GPUs each thread of a warp has one."""
+    if tl.target_info.cuda_capability_geq(8):
+        return tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, is_pure=True, pack=1)
+    else:
+        return tl.arange(0, 32)
+
+def look_up(table, index):
+    if tl.target_info.cuda_capability_geq(8):
+        code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        return tl.inline_asm_elementwise(code, "=f,f,r", [table, index], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.reshape(tl.gather(table, tl.ravel(index), 0), index.shape)
 
 def split_halves(x, axis: tl.constexpr, both: tl.constexpr = True):
     """x = (high + low) * unit, where unit is a power of two that suits each line along the axis to float16."""

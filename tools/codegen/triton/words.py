@@ -39,6 +39,8 @@ _BITS_OF = {name: dtype for dtype, name in BITS.items()}
 _STARTS = frozenset({*BIT_OPS, *_SMALL, *_BITS_OF, "quotient"})
 TEMPLATES = {
     "word": "tl.cast({}, tl.int32)",
+    "to_i8": "tl.cast({}, tl.int8)",
+    "to_i16": "tl.cast({}, tl.int16)",
     "word_shl": "({} << {})",
     "word_shr": "({} >> {})",
     "word_and": "({} & {})",
