@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,6 +24,7 @@ from hotloop.tools.ir import measures
 from hotloop.tools.ir.call import ATTENTION, ATTENTION_BACKWARD, INT_MM, SCALED_MM, Call
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
+from hotloop.tools.lower import recurrences
 from hotloop.tools.lower.export import SEED, Argument, Backward, Exported, NeedsTensors, Untraceable, export
 from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
@@ -166,7 +167,10 @@ def trace(
     `wide_scores` keeps those of attention with dropout in float32. A CPU needs that, since it stores them. With
     `samples` or `gradients`, random numbers follow from the argument SEED.
     """
-    return Trace(export(module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores, samples), frozen_weights)
+    exported = partial(export, module, inputs, LOWERED_OPS, dims, gradients, autocast, wide_scores, samples)
+    found = Trace(exported(), frozen_weights)
+    # A step that does not lower to an expression leaves its loop unrolled.
+    return Trace(exported(roll=False), frozen_weights) if recurrences.failed(found.lowered.program) else found
 
 
 def trace_task(

@@ -69,6 +69,13 @@ def unpacked(x, packed, table, scales):
     return x @ (table[levels].view(4, 2, 16) * scales[..., None]).view(4, 32).T
 
 
+def averaged(x, w):
+    out = [x[:, 0]]
+    for t in range(1, 18):
+        out.append(0.5 * out[-1] + x[:, t])
+    return (torch.stack(out, 1) * w).sum(0)
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -82,6 +89,7 @@ PROGRAMS = {
     "pooled_conv": (lambda x, w: F.max_pool1d(F.conv1d(x, w, padding=1), 2), (1, 3, 5), (3, 3, 3)),
     "transposed_conv": (lambda x, w: F.conv_transpose1d(x, w, stride=2, padding=1).mean(2), (2, 2, 3), (2, 3, 3)),
     "scan": (lambda x: x.flip(1).cumsum(1).flip(1)[:, 1:].argmax(1), (3, 11)),
+    "recurrence": (averaged, (3, 18), (18,)),
     "masked_matmul": (lambda x, w: (x @ w).tril(1).exp(), (5, 9), (9, 6)),
     "attention": (lambda q, k, bias: (q @ k.mT / 2 + bias).softmax(-1) @ k, (2, 3, 4), (2, 5, 4), (3, 5)),
     "decode": (decode, (1, 6), (6, 4), (3, 4), torch.tensor([1])),
@@ -127,6 +135,7 @@ OPENINGS = {
     "unpacked": "Inline('mm_in'); Settle('mm_dot'); Repack('mm_dot', 1); ScaleSums('mm_dot', 16); "
     "Planes('mm_dot_levels', 'ki', 8, 2)",
     "eight_bits": "EightBitLibrary('int_mm_dot')",
+    "recurrence": "Delay('state', 1); Fuse('sum_sum')",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -273,6 +282,7 @@ def test_sites_are_the_legal_places():
 
 
 REFUSALS = [
+    ("scan", "Delay('cumsum', 1)", "must be a recurrence"),
     ("frozen", "Prepare('mm_dot')", "frozen weights alone"),
     ("matmul", "Hold('y', 'i')", "must be a lane"),
     ("matmul", "SplitOrder('mm_dot', 2)", "must order one whole axis"),

@@ -3,6 +3,7 @@
 from hotloop.tools.ir.expr import Expr, Op, all_of, op
 from hotloop.tools.ir.index import inside
 from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.recurrence import reads_state
 
 MESSAGE = "index out of range"
 Conditions = tuple[Expr, ...]
@@ -22,8 +23,9 @@ def faults(program: Program, nest: Nest, stmt: Stmt) -> list[Expr]:
         found[node, given] = None
         branches: list[Conditions] = [given] * len(node.children)
         # Padding and joins choose by position, and the part that they leave out may be made of any index.
-        if isinstance(node, Op) and node.name == "where" and (node.args[0].checks or not node.args[0].loads):
-            branches[1:] = (*given, node.args[0]), (*given, op("invert", node.args[0]))
+        choice = node.args[0] if isinstance(node, Op) and node.name == "where" else None
+        if choice and (choice.checks or not choice.loads) and not reads_state(choice):
+            branches[1:] = (*given, choice), (*given, op("invert", choice))
         for child, branch in zip(node.children, branches, strict=True):
             visit(child, branch)
 

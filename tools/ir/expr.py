@@ -45,6 +45,7 @@ ARITY = {
     "binade": 1,  # the largest power of two not above |x|
     "survives": 3,  # 1.0 or 0.0: whether dropout keeps an element, by a key, its index and a threshold (tasks/masks.py)
     "uniform": 2,  # a random number from 0 to below 1, by a key and an index (the same)
+    "previous": 1,  # the value of a recurrence's target, by its place, one step earlier (recurrence.py)
     "pair": 2,  # high + low, two float16 values that a tensor core takes one at a time
 }
 UNCOUNTED = frozenset({*NARROWING.values(), "e4m3_or_nan", "checked"})

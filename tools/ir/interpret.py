@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hotloop.tasks import masks
-from hotloop.tools.ir import checks
+from hotloop.tools.ir import checks, recurrence
 from hotloop.tools.ir.call import COTANGENTS, Call
-from hotloop.tools.ir.expr import BITS, FROM_BITS, Const, Expr, Load, Op, Size, Var, all_of, lift, where
+from hotloop.tools.ir.expr import BITS, FROM_BITS, TRUE, Const, Expr, Load, Op, Size, Var, all_of, lift, op, where
 from hotloop.tools.ir.index import inside, value_at
 from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Stmt
@@ -123,6 +123,8 @@ class _Statement:
         values, keep = stmt.values, all_of(nest.guards(stmt))
         if stmt.reducer == TOP:
             values = self._order(Ordering(self.program, nest, stmt))
+        elif stmt.reducer == recurrence.RECUR:
+            values = self._recur(keep)
         elif stmt.reducer:
             reducer = REDUCERS[stmt.reducer]
             identity = reducer.start(self.buffers[stmt.name].floating)
@@ -211,6 +213,22 @@ class _Statement:
         ranks = ranks.clamp(0, len(keys) - 1)  # past a ragged edge
         found = (each.take_along_dim(ranks, 0) for each in (keys, places.gather(0, by_key)))
         return tuple(self._bind(x.unflatten(0, [1] * len(front)).movedim(front, self.carried)) for x in found)
+
+    def _recur(self, counts: Expr) -> tuple[Expr, ...]:
+        """Takes each step at all points, and keeps it at those whose turn it is."""
+        position = Var(str(self.stmt.along))
+        state = results = [self.value(start).expand(self.shape) for start in recurrence.starts(self.stmt)]
+        self.value(counts)
+        fixed = {expr: self.value(expr) for expr in (*self.known, *self.stmt.loads)}
+        for turn in range(self.nest.extents[position.name]):
+            self.known = dict(fixed)
+            now = self.value(all_of([op("eq", position, turn), counts])).expand(self.shape)
+            steps = map(self.value, recurrence.step(self.stmt, [*map(self._bind, state)], TRUE))
+            results = [torch.where(now, new, old) for new, old in zip(steps, results, strict=True)]
+            taken = now.any(self.carried, keepdim=True)
+            kept = (each.where(now, 0).sum(self.carried, keepdim=True).to(each.dtype) for each in results)
+            state = [torch.where(taken, new, old) for new, old in zip(kept, state, strict=True)]
+        return tuple(map(self._bind, results))
 
     def _scan(self, expr: Expr) -> Expr:
         front = list(range(len(self.carried)))

@@ -141,7 +141,7 @@ class Stmt:
 
     All values are computed before any target changes, and a write outside the target is dropped. Where `when` fails, an
     assignment writes nothing and an accumulation adds its identity. With `along`, it is an inclusive scan along that
-    axis.
+    axis. A scan may have a step of its own in place of a reducer, as recurrence.py says.
 
     With `scatter`, the index may hold loads, and several points may write one element. Each point sets its element, or
     combines its value with what the element holds. Of those that set one element, a CPU keeps the last in the order of

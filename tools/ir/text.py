@@ -24,6 +24,7 @@ from hotloop.tools.ir.program import (
     Program,
     Stmt,
 )
+from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.tree import Block, check, tree
 
@@ -38,7 +39,7 @@ _OPERATORS = {
     for node in ast.walk(ast.parse(f"a {symbol} b"))
     if isinstance(node, ast.operator | ast.cmpop)
 }
-_SYMBOLS = {name: reducer.symbol for name, reducer in REDUCERS.items()} | {TOP: "top="}
+_SYMBOLS = {name: reducer.symbol for name, reducer in REDUCERS.items()} | {TOP: "top=", RECUR: "recur="}
 _BY_SYMBOL = {symbol: name for name, symbol in _SYMBOLS.items()}
 _BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")
 _LOOP = re.compile(r"([\w.]+):(\d+)(?:@(\w+)(?:\((\w+)\))?)?")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hotloop.tools.ir import recurrence
 from hotloop.tools.ir.expr import Load, Var, variables
 from hotloop.tools.ir.index import is_index, linear, value_at
 from hotloop.tools.ir.program import SCATTERS, Derived, Illegal, Loop, Nest, Stmt
@@ -53,6 +54,7 @@ def check(nest: Nest) -> Nest:
             raise Illegal(f"{stmt.name} would be written twice in one nest; keep its writers apart")
         _check_reads(nest, stmt, written)
         _check_loops(nest, stmt)
+        recurrence.check(nest, stmt)
         written.update(stmt.targets)
     return check_grid(nest)
 

@@ -2,16 +2,18 @@
 
 import gc
 import importlib
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from statistics import median
 
 import torch
 
+from hotloop.sandbox.time_limit import WAKE_S
 from hotloop.tasks import Task, TaskError
 from hotloop.tools.judge.accuracy.cases import Case, integer_case, lively_case, own_case
 from hotloop.tools.judge.accuracy.expectations import Broken
@@ -25,8 +27,11 @@ from hotloop.tools.judge.worker.messages import Form, Probe, WorkerSetup
 from hotloop.tools.judge.worker.remote import Remote, Workers
 from hotloop.tools.judge.worker.step import is_gradient
 from hotloop.tools.judge.worker.variants import AUTOCAST, comparable, variant_names
+from hotloop.tools.lower import loops
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
+# torch.compile unrolls a Python loop, which can take it hours. No other baseline is cut short, to flatter no kernel.
+_LONG_LOOP, _UNROLLING_S, _QUICK_UNROLLING_S = 128, 600.0, 60.0
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
 _PLENTY_FREE = 0.75  # of the memory: enough for a task with tensors a tenth of its size
 # The relative RMS error that each arithmetic explains. They are generous: to drop a baseline is to flatter a kernel.
@@ -56,6 +61,7 @@ class Bench:
         self.stage = Stage(task, device, terms.seed, lock.shared)
         self.device = device
         self.lock = lock
+        self._given_up = ""  # why torch.compile is no baseline
 
     def prepare(self, meanwhile: Callable[[], object] | None) -> None:
         if self.task.oracle != "float64" or self.task.world_size != 1:
@@ -136,11 +142,14 @@ class Bench:
                     torch.cuda.empty_cache()
 
     def _compile(self, meanwhile: Callable[[], object] | None) -> None:
+        opened = threading.Event()
+
         def in_worker() -> None:
             with self.stage.phase("compile"):
                 self.reference = Remote(self.workers.kept("reference"), "reference", _REFERENCE_TIMEOUT_S)
                 self.stage.remotes.append(self.reference)
                 self.reference.open(self.setup())
+                opened.set()
                 names = variant_names(self.terms.precision, "quick", self.terms.compiled, cudnn=False)
                 for name in (name for name in names if name.removesuffix(AUTOCAST) == "compile"):
                     self.reference.tell("compile", variant=name)
@@ -151,11 +160,26 @@ class Bench:
                 importlib.import_module("torch._dynamo")  # seconds that truth would otherwise spend holding the device
                 if meanwhile:
                     meanwhile()
-                compiling.result()
+                while wait([compiling], WAKE_S).not_done and not opened.is_set():
+                    pass
+                self._await_compiler(compiling)
             except KeyboardInterrupt:
                 for remote in self.stage.remotes:
                     remote.worker.close()  # or leaving would wait for the compiler
                 raise
+
+    def _await_compiler(self, compiling: Future[None]) -> None:
+        limit_s = _QUICK_UNROLLING_S if self.terms.effort == "quick" else _UNROLLING_S
+        deadline = time.monotonic() + limit_s
+        while wait([compiling], WAKE_S).not_done and time.monotonic() < deadline:
+            pass
+        if compiling.done() or not _has_long_loop(self.task):
+            compiling.result()
+            return
+        self._given_up = f"it had not compiled the unrolled loop after {limit_s:g} s"
+        self.reference.worker.close()
+        wait([compiling])
+        self.revive()
 
     def _time_baselines(self) -> None:
         stage, terms = self.stage, self.terms
@@ -190,7 +214,7 @@ class Bench:
             compile_us=times.get("compile"),
             tolerance=min(1.0, max(noise, 0.0 if terms.precision == "match" else FLOORS[terms.precision] / 4)),
             degenerate=degenerate,
-            warnings=warnings,
+            warnings=(*warnings, *[f"torch.compile is no baseline: {self._given_up}"] * bool(self._given_up)),
             bytes=moved_bytes,
             flops=probe.flops,
             floor_us=floor_us,
@@ -204,6 +228,9 @@ class Bench:
         entries: dict[str, Baseline] = {}
         found: dict[str, list[Errors]] = {}
         for name in variant_names(self.terms.precision, self.terms.effort, self.terms.compiled, cudnn):
+            if self._given_up and not name.startswith("eager"):
+                entries[name] = Baseline(name=name, dropped=self._given_up)
+                continue
             stage.fill(own)
             try:
                 with stage.phase("warm-up"):
@@ -306,6 +333,11 @@ class Bench:
         written_bytes = sum(slot.nbytes for slot in probe.outputs if not is_gradient(slot))  # which may be a cotangent
         floor_us = roof.floor_us(moved_bytes, probe.flops * (3 if split else 1))
         return floor_us, roof.limit_us(probe.read_bytes, written_bytes)
+
+
+def _has_long_loop(task: Task) -> bool:
+    module, inputs = task.sketch()
+    return loops.has_loop(lambda: module(*inputs), _LONG_LOOP)
 
 
 def _forget_tensors(error: BaseException | None) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hotloop.tools.lower.contractions import LIBRARY
+from hotloop.tools.lower.recurrences import PREVIOUS, RECUR
 
 _STEP_OPS = "floor ceil round trunc frac sign sgn heaviside fmod remainder floor_divide frexp sort topk view.dtype"
 
@@ -20,11 +21,18 @@ def exact_nodes(graph: Graph) -> set[Node]:
     They reach back to the last contraction, whose sum no kernel takes in eager's order.
     """
     found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        name = getattr(node.target, "__name__", "")
-        if _is_step(node, name) or (node in found and name.partition(".")[0] not in LIBRARY):
-            found.update(source for source in node.all_input_nodes if not _is_discrete(source.meta.get("val")))
-    return found
+    while True:
+        for node in reversed(graph.nodes):
+            name = getattr(node.target, "__name__", "")
+            if _is_step(node, name) or (node in found and name.partition(".")[0] not in LIBRARY):
+                found.update(source for source in node.all_input_nodes if not _is_discrete(source.meta.get("val")))
+        # A recurrence's previous state is its result of the step before.
+        knots = {
+            user for node in found if str(node.target) == PREVIOUS for user in node.users if str(user.target) == RECUR
+        }
+        if knots <= found:
+            return found
+        found |= knots
 
 
 def _is_step(node: Node, name: str) -> bool:

@@ -1,16 +1,16 @@
 """Captures a module as a functional graph of ATen ops."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, cast
 
 import sympy
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import OutputKind
 from torch.overrides import TorchFunctionMode
@@ -23,7 +23,7 @@ from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
-from hotloop.tools.lower import dropout, flex, joint
+from hotloop.tools.lower import dropout, flex, joint, loops
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 from hotloop.tools.lower.lists import OneByOne
 
@@ -95,8 +95,10 @@ def export(
     autocast: tuple[str, torch.dtype] | None = None,
     wide_scores: bool = False,
     samples: bool = False,
+    roll: bool = True,
 ) -> Exported:
-    """Decomposes all ops but those named in `keep`. `gradients` are keys of arguments, and `autocast` has a device."""
+    """Decomposes all ops but those named in `keep`. `gradients` are keys of arguments, and `autocast` has a device.
+    With `roll`, long loops become scans where they can."""
     leaves, structure = pytree.tree_flatten(tuple(inputs))
     state = named_state(module) | loose_tensors(module)
     tensors = {Argument("input", place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
@@ -105,7 +107,7 @@ def export(
         tensors[SEED] = torch.empty((), dtype=torch.int64, device=next(iter(tensors.values())).device)
     described: list[Any] = []
 
-    def forward(*flat: Tensor) -> tuple[Tensor, ...]:
+    def forward(runner: loops.Runner, *flat: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(tensors, flat, strict=True))
         args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
         named = {name: given[Argument("state", name)] for name in state}
@@ -116,19 +118,27 @@ def export(
             torch.autocast(*autocast) if autocast else nullcontext(),
             dropout.Traced(given.pop(SEED), wide_scores) if has_seed else nullcontext(),
         ):
-            result = torch.func.functional_call(module, named, pytree.tree_unflatten(args, structure))
+            call = partial(torch.func.functional_call, module, named, pytree.tree_unflatten(args, structure))
+            result, traced = (runner if any(map(is_fake, flat)) else loops.as_it_is)(call)
         for argument, tensor in given.items():
             if layout_of(tensor) != layouts[argument]:
                 raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
             if named.get(str(argument.key), tensor) is not tensor:
                 raise Untraceable(f"forward assigns to {argument.key}; update it in place, as copy_ does")
-        code, outputs, places = _describe(result, given)
+        code, outputs, places = _describe(result, given, traced)
         described.append((code, places))
         return tuple(outputs)
 
-    class Functional(nn.Module):
-        def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
-            return forward(*flat)
+    def record(runner: loops.Runner) -> tuple[joint.Joint | None, torch.export.ExportedProgram]:
+        class Functional(nn.Module):
+            def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
+                return forward(runner, *flat)
+
+        both = joint.record(partial(forward, runner), fakes, wanted, sized) if gradients else None
+        program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, real)
+        program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
+        with unfused(flex.attention):
+            return both, _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
@@ -140,11 +150,8 @@ def export(
     sized = [{axis: dim for dim in dims for at, axis in dim.axes if at == argument.key} for argument in tensors]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            both = joint.record(forward, fakes, wanted, sized) if gradients else None
-            program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, real)
-            program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
-            with unfused(flex.attention):
-                program = _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
+            final = (tracing.NeedsValues, Untraceable)
+            both, program = loops.rolled(record, final) if roll and not varying else record(loops.as_it_is)
     except tracing.NeedsValues as error:
         raise (Untraceable if real or varying else NeedsTensors)(str(error)) from error
     except Untraceable:
@@ -173,7 +180,9 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[Tensor], tuple[int | None, ...]]:
+def _describe(
+    result: Any, given: Mapping[Argument, Tensor], traced: Callable[[Tensor], Tensor]
+) -> tuple[str, list[Tensor], tuple[int | None, ...]]:
     """Python that makes the result again, the tensors that it needs as `out`, and which of them each leaf is."""
     named = {
         f"values[{argument.key}]" if argument.kind == "input" else attribute(str(argument.key).split(".")): tensor
@@ -194,12 +203,12 @@ def _describe(result: Any, given: Mapping[Argument, Tensor]) -> tuple[str, list[
         dtype = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}.get(type(value), torch.bool)
         return f"{aliases.output(torch.scalar_tensor(value, dtype=dtype))}.item()"
 
-    leaves = results.leaves(result)
+    leaves = [traced(leaf) if isinstance(leaf, Tensor) else leaf for leaf in results.leaves(result)]
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if given and {x.device.type for x in tensors} - {x.device.type for x in given.values()}:
         raise Untraceable("forward returns a tensor on another device than its arguments")
     aliases = Aliases(named, tensors, number)
-    code = results.spell(result, aliases.spell, number)
+    code = results.spell(result, lambda tensor: aliases.spell(traced(tensor)), number)
     return code, aliases.outputs, tuple(map(aliases.place, leaves))
 
 

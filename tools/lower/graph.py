@@ -43,6 +43,7 @@ from hotloop.tools.lower.exact import exact_nodes
 from hotloop.tools.lower.export import SEED, Argument, Exported, NeedsTensors, Untraceable
 from hotloop.tools.lower.in_place import InPlaceWrites, Overwritten
 from hotloop.tools.lower.layouts import hint, is_dense, overlaps
+from hotloop.tools.lower.recurrences import sums_states
 from hotloop.tools.lower.scatters import SCATTERING
 from hotloop.tools.lower.sizes import float_of, size_of
 
@@ -335,7 +336,9 @@ class _Lowering:
     def _op(self, node: Node) -> Any:
         b, full = self.b, op_name(node.target)
         name = full.split(".")[1]
-        if full.startswith("aten.") and (name in RECURRENT or (b.library and name in LIBRARY)):
+        if full.startswith("aten.") and (
+            name in RECURRENT or (b.library and name in LIBRARY and not sums_states(node))
+        ):
             return self._by_library(node, full)
         steps = len(b.steps)
         try:

@@ -152,7 +152,9 @@ def _slice_scatter(b: Builder, x: Value, new: Value, dim: int, start: int | None
 @rule("select_scatter")
 def _select_scatter(b: Builder, x: Value, new: Value, dim: int, position: int) -> Value:
     position %= x.shape[dim]
-    return _slice_scatter(b, x, reshape(new, put(x.shape, dim % x.rank, 1)), dim, position, position + 1, 1)
+    dim %= x.rank
+    part = Value(new.dtype, put(x.shape, dim, 1), lambda index: new.at((*index[:dim], *index[dim + 1 :])))
+    return _slice_scatter(b, x, part, dim, position, position + 1, 1)
 
 
 @rule("cat")

@@ -22,6 +22,7 @@ from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
 from hotloop.tools.moves.persist import Persist, Together
 from hotloop.tools.moves.preparing import Prepare
 from hotloop.tools.moves.quantised import Planes, ScaleSums, Settle
+from hotloop.tools.moves.recurrences import Delay
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.repacking import Repack
 from hotloop.tools.moves.reusing import Advance, Reuse
@@ -48,6 +49,7 @@ __all__ = [
     "CompareAsDoubles",
     "Copy",
     "Cut",
+    "Delay",
     "Distribute",
     "EightBitLibrary",
     "Factor",

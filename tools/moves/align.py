@@ -7,6 +7,7 @@ from hotloop.tools.ir.expr import Const, Expr, Load, Var, substitute, walk
 from hotloop.tools.ir.index import Linear, inside, is_digit, is_index, linear, simplify
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.moves.loops import exchange
 
 _MAX_SPLITS = 24
@@ -92,8 +93,9 @@ def paired(producer: Nest, consumer: Nest, wanted: Mapping[str, Expr], pair: boo
 
     ranks = {stmt.values[2] for stmt in orderings(producer)}  # which a back end takes in order
     shared = {axis for axis, value in bindings.items() if value not in ranks}
-    if scan := next((stmt for stmt in consumer.stmts if stmt.along in shared), None):
-        raise Illegal(f"the scan {scan.name} cannot run along an axis that it shares with its input's nest")
+    for scan in (stmt for stmt in consumer.stmts if stmt.along in shared):
+        if scan.reducer != RECUR or not isinstance(bindings[str(scan.along)], Var):
+            raise Illegal(f"the scan {scan.name} cannot run along an axis that it shares with its input's nest")
 
     # Any pairing of the other axes is right. Equal extents in order let a second pass reuse what the first loaded.
     spare = [loop for loop in producer.loops if pair and loop.name not in wanted]

@@ -36,6 +36,7 @@ class Band:
     dot: str | None = None  # the lanes are a dot's inner dimension, in this format
     swizzle: int = 0  # so many neighbours run together against each tile of the later bands, to share the L2 cache
     interleaved: bool = False  # threads take its lanes one at a time
+    unrolled: bool = False  # its steps are unrolled, inside an outer loop that is not on the grid
     dealt: bool = False  # programs take its steps in turn, so that all have work if a run-time size ends it early
     consecutive: bool = False  # each lane's steps are neighbours, where they would lie a tile apart
 
@@ -119,6 +120,9 @@ class _Tiler:
             programs = self._inner(outer, -(-self.nest.extents[outer[-1]] // band.steps))
             self.serial[outer.pop()] = steps_kind
             outer.append(programs)
+        elif outer and band.steps > 1 and band.unrolled:
+            inner = self._inner(outer, band.steps)
+            self.serial |= dict.fromkeys(outer, band.outer) | {inner: "unroll"}
         elif outer and band.steps > 1:
             self.serial[self._inner(outer, band.steps)] = steps_kind
         if outer and band.swizzle:

@@ -10,6 +10,7 @@ from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
+from hotloop.tools.ir.recurrence import recurs
 from hotloop.tools.moves import (
     Accumulate,
     Chain,
@@ -38,6 +39,7 @@ from hotloop.tools.schedules import (
     ordering,
     packing,
     quantised,
+    recurrences,
     runs,
     saving,
     scatters,
@@ -96,6 +98,7 @@ class _Scheduler:
         self.tiles = {shape: _tile_knobs(choice) for shape, choice in own.items() if shape not in self.called}
         self.streaming: Streaming = settings(Streaming, knobs)
         self.chaining: Chaining = settings(Chaining, knobs)
+        self.scanning: recurrences.Scanning = settings(recurrences.Scanning, knobs)
         self.sorting: ordering.Sorting = settings(ordering.Sorting, knobs)
         self.decoding: decoding.Decoding = settings(decoding.Decoding, knobs)
         self.decoded: set[str] = set()  # the scores of chains with few rows
@@ -130,7 +133,7 @@ class _Scheduler:
 
     def fused(self, script: Script) -> Script:
         script = keep_channels_last(split_biases(training.without_copies(drop_copies(script))))
-        script = tap_sums.laid_out_as_images(script)
+        script = recurrences.prepared(tap_sums.laid_out_as_images(script))
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), self.reads_once))
         if self.knobs.get("one_pass"):
             script = one_pass.hoisted(script, self.accept)
@@ -271,6 +274,8 @@ class _Scheduler:
         return script
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
+        if recurs(nest):
+            return recurrences.plan(program, nest, self.target, self.scanning)
         if orderings(nest):
             return ordering.plan(program, nest, self.target, self.sorting)
         if nest.writes & self.merges:

@@ -19,6 +19,7 @@ from hotloop.tools.schedules import (
     packing,
     persistent,
     quantised_strategy,
+    recurrences,
     scatters,
     streaming,
     tap_sums,
@@ -149,6 +150,7 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
     megakernels = [] if program.cotangents else persistent.strategies(program, target)
     usual = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
     usual = quantised_strategy.with_strategy(program, target, decoding.strategies(program, usual))
+    usual = recurrences.with_knobs(program, usual, target)
     return [*updates.strategies(program), *usual, *megakernels]
 
 

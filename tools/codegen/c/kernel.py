@@ -11,7 +11,7 @@ from hotloop.tools.codegen.c.ordering import own_loops
 from hotloop.tools.codegen.c.prefetch import prefetches
 from hotloop.tools.codegen.c.region import Subspace
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
-from hotloop.tools.ir import checks, skipping
+from hotloop.tools.ir import checks, recurrence, skipping
 from hotloop.tools.ir.canonical import tensors_of
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, op, substitute, where
 from hotloop.tools.ir.index import bounds, is_index, simplify
@@ -210,7 +210,7 @@ class CWriter:
     def _sweep(self, block: LoopBlock, region: Subspace) -> bool:
         """Writes a loop as one call, if it only scans one contiguous row of floats into another."""
         stmt, loop = block.body[0], block.loop.name
-        if not (block.scans and isinstance(stmt, Stmt)):
+        if not (block.scans and isinstance(stmt, Stmt)) or stmt.reducer == recurrence.RECUR:
             return False
         counts, _, term = map(region.resolve, self.access.parts(stmt))
         place, within = map(region.resolve, self.access.place(stmt.store))
@@ -285,9 +285,12 @@ class CWriter:
             state = accumulator.cells
             for each in state:
                 self.out.wrote(each.name)  # by the step before, so no read of it may leave the loop
-            terms = tuple(where(counts, *pair) for pair in zip(values, accumulator.identity, strict=True))
-            if tuple(map(region.resolve, terms)) != accumulator.identity:
-                self._store(state, REDUCERS[stmt.reducer].combine(state, terms), region)
+            if stmt.reducer == recurrence.RECUR:
+                self._store(state, recurrence.step(stmt, state, counts, values), region)
+            else:
+                terms = tuple(where(counts, *pair) for pair in zip(values, accumulator.identity, strict=True))
+                if tuple(map(region.resolve, terms)) != accumulator.identity:
+                    self._store(state, REDUCERS[stmt.reducer].combine(state, terms), region)
             values = list(state)
         if not stmt.reduces:
             self._write(stmt, values, region, counts)
@@ -302,7 +305,7 @@ class CWriter:
     def _start(self, accumulator: Accumulator, region: Subspace) -> None:
         lanes = [accumulator.lanes] if accumulator.lanes else []
         with self._each([*accumulator.kept, *lanes]):
-            self._store(accumulator.cells, accumulator.identity, region.over(*lanes))
+            self._store(accumulator.cells, [*map(self.access.lower, accumulator.identity)], region.over(*lanes))
 
     def _finish(self, stmt: Stmt, accumulator: Accumulator, region: Subspace) -> None:
         state: tuple[Expr, ...] = accumulator.cells

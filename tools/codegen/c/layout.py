@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from hotloop.tools.codegen.c.ordering import outside_own_loops, own_loops
-from hotloop.tools.ir import tree
+from hotloop.tools.ir import recurrence, tree
 from hotloop.tools.ir.expr import TRUE, ZERO, Const, Expr, Load, Var, all_of, walk, where, with_children
 from hotloop.tools.ir.index import bounds, inside, is_index, offset
 from hotloop.tools.ir.ordering import TOP, Ordering, orderings
@@ -82,7 +82,9 @@ class Layout:
         self.root = LoopBlock(Loop("", 1), self._grow(tree.tree(replace(nest, stmts=tuple(self._stmts))), 1))
         self.paths = dict(_paths(self.root, ()))  # the blocks around each statement, from the root in
         self.locals = {name: self._local(name) for name in nest.writers if name not in program.stored}
-        self.accumulators = {stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer in REDUCERS}
+        self.accumulators = {
+            stmt: self._accumulator(stmt) for stmt in nest.stmts if stmt.reducer in (*REDUCERS, recurrence.RECUR)
+        }
         self.terms = {stmt: self._terms(stmt) for stmt in orderings(nest)}
 
     def outlives(self, stmt: Stmt, block: LoopBlock) -> bool:
@@ -152,10 +154,14 @@ class Layout:
         terms = self.nest.volume(carried) // math.prod(loop.extent for loop in lanes)
         # Lanes are combined in halves, so there is a power of two of them.
         loops = [*kept, *(replace(loop, extent=1 << (loop.extent - 1).bit_length()) for loop in lanes)]
-        wide = stmt.along or (terms > MAX_FLOAT_TERMS and stmt.reducer not in ("max", "min", "argmax"))
-        identity = REDUCERS[stmt.reducer or ""].start(self.program.buffers[stmt.name].floating)
-        floats = [isinstance(empty, Const) and isinstance(empty.value, float) for empty in identity]
-        dtypes = [("f64" if wide else "f32") if floating else "i64" for floating in floats]
+        if stmt.reducer == recurrence.RECUR:
+            identity, kinds = recurrence.starts(stmt), (self.program.buffers[name] for name in stmt.targets)
+            dtypes = ["f32" if kind.floating else "bool" if kind.dtype == "bool" else "i64" for kind in kinds]
+        else:
+            wide = stmt.along or (terms > MAX_FLOAT_TERMS and stmt.reducer not in ("max", "min", "argmax"))
+            identity = REDUCERS[stmt.reducer or ""].start(self.program.buffers[stmt.name].floating)
+            floats = [isinstance(empty, Const) and isinstance(empty.value, float) for empty in identity]
+            dtypes = [("f64" if wide else "f32") if floating else "i64" for floating in floats]
         arrays = [_array(f"{name}.acc", dtype, loops) for name, dtype in zip(stmt.targets, dtypes, strict=True)]
         path[start - 1].arrays += arrays
         around = path[start] if start < len(path) else stmt

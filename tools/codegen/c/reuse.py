@@ -12,6 +12,7 @@ from hotloop.tools.ir.donation import heir_of
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
 from hotloop.tools.ir.passes import is_saved
 from hotloop.tools.ir.program import Buffer, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.recurrence import RECUR, reads_state
 
 MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache
 
@@ -63,7 +64,7 @@ def _repeated(program: Program, nest: Nest) -> tuple[Op, list[Stmt]] | None:
         for value in reversed([*walk(*first.values)]):
             if not isinstance(value, Op) or value.name not in COSTLY:
                 continue
-            if not value.checks and nest.loops_of(value) == first.loops:
+            if not value.checks and nest.loops_of(value) == first.loops and not reads_state(value):
                 users = [*_users(nest.stmts[place:], value)]
                 row = math.prod(block.loop.extent for block in paths[first] if block not in paths[users[-1]])
                 if 1 < row <= MAX_ROW:
@@ -82,7 +83,7 @@ def _users(stmts: Sequence[Stmt], value: Expr) -> Iterator[Stmt]:
 
 def stage_scans(program: Program, nest: Nest) -> tuple[Program, Nest]:
     """A scan along a SIMD loop gets its terms from a row that is filled beforehand, so that only the scan is serial."""
-    for name in [stmt.name for stmt in nest.stmts if stmt.along]:
+    for name in [stmt.name for stmt in nest.stmts if stmt.along and stmt.reducer != RECUR]:
         scan = nest.writers[name]
         inner = nest.loop(nest.ordered(scan.loops)[-1])
         along_lanes = inner.kind in VECTOR_KINDS and inner.name in nest.carried(scan)

@@ -15,6 +15,7 @@ from hotloop.tools.codegen.triton.dot import dots_of
 from hotloop.tools.codegen.triton.grid import programs
 from hotloop.tools.codegen.triton.loops import passes
 from hotloop.tools.codegen.triton.ordering import Network, in_lanes
+from hotloop.tools.codegen.triton.recurrence import Recurrence
 from hotloop.tools.codegen.triton.scatter import Scatter
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
@@ -25,6 +26,7 @@ from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, lift, op
 from hotloop.tools.ir.index import digits, linear, magnitude
 from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.ir.reducers import REDUCERS, State
 from hotloop.tools.ir.text import ATOM, show_expr
 from hotloop.tools.ir.tree import Block, tree
@@ -66,6 +68,7 @@ class TritonWriter:
         self.totals: dict[str, list[TileValue]] = {}  # the running state of each reduction whose loop is open
         self.split = split_epilogue(nest)
         self.maxima: dict[Hashable, RunningMaximum] = {}
+        self.recurrences: dict[str, Recurrence] = {}
         self.needed: list[Expr] = []  # what must hold for a program to have work, once the source is written
 
     def launch(self, name: str) -> KernelLaunch:
@@ -174,6 +177,9 @@ class TritonWriter:
                 self._write(item, Network(self.tiles, Ordering(self.program, self.nest, item)).results())
             elif item.scatter:
                 self.scatters[item].write(self._assigned(item.values[0], item.name))
+            elif item.reducer == RECUR:
+                running = self.recurrences.get(item.name) or Recurrence(self.tiles, item)
+                self._write(item, running.advance(self._doubts(item)))
             elif item.along:
                 self._scan(item)
             elif self._maximum(item):
@@ -241,6 +247,9 @@ class TritonWriter:
         if stmt in self.dots:
             dims = self.dots[stmt].dims
         self.totals[stmt.name] = []
+        if stmt.reducer == RECUR:
+            self.recurrences[stmt.name] = Recurrence(tiles, stmt)
+            return
         starts = list(enumerate(zip(stmt.targets, self._identity(stmt), strict=True)))
         if maximum := self._maximum(stmt):
             maximum.begin()

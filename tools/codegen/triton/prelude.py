@@ -12,6 +12,10 @@ def minimum(a, b):
 def multiply(a, b):
     return a * b
 
+def compose(a1, b1, a2, b2):
+    """The step h -> a1 * h + b1, and then h -> a2 * h + b2."""
+    return a1 * a2, a2 * b1 + b2
+
 def floor_mod(a, b):
     # Triton's own % and // round towards zero.
     return (a % b + b) % b

@@ -1,0 +1,117 @@
+"""Schedules a recurrence: what shares its nest, and on a GPU whether its steps are taken a tile at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir import recurrence
+from hotloop.tools.ir.elements import maker
+from hotloop.tools.ir.ordering import orderings
+from hotloop.tools.ir.passes import in_backward
+from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.moves import Delay, Inline
+from hotloop.tools.schedules.bands import Band, Tiling, accesses, revisited, trailing
+from hotloop.tools.schedules.script import Knobs, Script, Strategy
+from hotloop.tools.schedules.tensor_core import product_of
+from hotloop.tools.target import Target
+
+_MOST_BESIDE = 256  # points of the axes that a program must hold whole, such as a state that is summed
+_SPACE = {
+    "scan_steps": (1, 4, 8, 16, 32, 64, 128, 256, 1024),
+    "scan_width": (1, 4, 16, 32, 64, 128, 256, 512),
+    "scan_warps": (1, 2, 4, 8),
+    "scan_stages": (1, 2, 3, 4, 6),
+    "scan_at_once": (0, 1),
+}
+
+
+@dataclass(frozen=True)
+class Scanning:
+    scan_steps: int = 8  # of one pass through the loop
+    scan_width: int = 64  # elements of the state in one program
+    scan_warps: int = 1
+    scan_stages: int = 3
+    scan_at_once: int = 0  # whether affine steps of one pass are lanes. Otherwise they are unrolled
+
+
+def _first(nest: Nest) -> Stmt:
+    return next(stmt for stmt in nest.stmts if stmt.reducer == recurrence.RECUR)
+
+
+def prepared(script: Script) -> Script:
+    """Where a loop's first steps differ, a reader chooses between their values and the states. It can then be fused."""
+    for at in [nest.stmts[0].name for nest in script.program.nests if recurrence.recurs(nest)]:
+        program, nest = script.program, script.nest(at)
+        readers = [step for step in program.readers(nest.writes) if isinstance(step, Nest)]
+        if any(in_backward(program, reader) != in_backward(program, nest) for reader in readers):
+            continue
+        for move in Delay.proposals(program, nest):
+            script = script.attempt(move) or script
+            for name in sorted(frozenset().union(*(reader.reads for reader in readers))):
+                script = (_is_filled(script.program, name) and script.attempt(Inline(name))) or script
+    return script
+
+
+def _is_filled(program: Program, tensor: str) -> bool:
+    """Whether it is made of far smaller tensors, as zeros are that a first step has been written into."""
+    made = maker(program, tensor)
+    sources = (program.buffers[name].numel for name in made[1].reads) if made else ()
+    return bool(made) and 8 * sum(sources) <= program.buffers[tensor].numel
+
+
+def plan(program: Program, nest: Nest, target: Target, knobs: Scanning) -> Tiling:
+    along, uses = str(_first(nest).along), accesses(program, nest)
+    heavy = [use for use in uses if use.nbytes * 8 >= uses[0].nbytes]
+    axes = sorted(nest.extents, key=lambda axis: -min(use.stride(axis) or math.inf for use in heavy))
+    kept = tuple(axis for axis in axes if axis in nest.parallel)
+    beside = [axis for axis in axes if axis not in (*kept, along)]
+    whole = math.prod(power_of_two(nest.extents[axis]) for axis in beside)
+    width = min(max(knobs.scan_width // whole, 1), power_of_two(nest.volume(kept)))
+    front, back = trailing(nest, kept, width, uses) if width > 1 else (kept, ())
+    steps = min(knobs.scan_steps, power_of_two(nest.extents[along]))
+    loop = "pipeline" if knobs.scan_stages > 1 else "serial"
+    if knobs.scan_at_once and is_affine(program, nest):
+        time = Band((along,), loop, lanes=steps)
+    else:
+        time = Band((along,), loop, steps=min(steps, 16), unrolled=True)
+    inner = (Band((axis,), "serial", power_of_two(nest.extents[axis])) for axis in beside)
+    bands = tuple(band for band in (Band(front), time, Band(back, lanes=width), *inner) if band.axes)
+    fits = whole <= _MOST_BESIDE and _is_one_pass(program, nest, along)
+    return Tiling(bands, knobs.scan_warps, knobs.scan_stages, efficient=fits)
+
+
+def is_affine(program: Program, nest: Nest) -> bool:
+    steps = (stmt for stmt in nest.stmts if stmt.reducer == recurrence.RECUR)
+    return all(program.buffers[stmt.name].floating and recurrence.affine(stmt) for stmt in steps)
+
+
+def _is_one_pass(program: Program, nest: Nest, along: str) -> bool:
+    """Whether all that runs along the steps shares one loop, and can go on doing so if more follows."""
+    if product_of(nest) or orderings(nest) or any(stmt.along not in (None, along) for stmt in nest.stmts):
+        return False
+    places = [place for place, stmt in enumerate(nest.stmts) if along in stmt.loops]
+    stepwise = (stmt.name for stmt in nest.stmts if along in stmt.store.variables)
+    followed = any(isinstance(step, Nest) and step is not nest for step in program.readers(stepwise))
+    ended = places[-1] < len(nest.stmts) - 1
+    return places[-1] - places[0] == len(places) - 1 and not revisited(nest, (along,)) and not (ended and followed)
+
+
+def with_knobs(program: Program, strategies: Sequence[Strategy], target: Target) -> list[Strategy]:
+    """Each seed also tries a way to scan."""
+    nests = [nest for nest in program.nests if recurrence.recurs(nest)]
+    if not nests:
+        return list(strategies)
+    ways = _ways(program, max(nests, key=lambda nest: nest.points), target)
+    found = []
+    for strategy in strategies:
+        count = max(len(strategy.seeds), len(ways) // len(strategies))
+        seeds = ({**seed, **way} for seed, way, _ in zip(cycle(strategy.seeds), cycle(ways), range(count)))
+        found.append(replace(strategy, space={**strategy.space, **_SPACE}, seeds=tuple(seeds)))
+    return found
+
+
+def _ways(program: Program, nest: Nest, target: Target) -> list[Knobs]:
+    ways = [(8, 64, 1, 3, 0), (32, 64, 1, 3, 1)]
+    return [dict(zip(_SPACE, way, strict=True)) for way in ways]
