@@ -48,6 +48,20 @@ TEMPLATES = {
         a.long() * 6364136223846793005; torch.view_as_real(a); torch.view_as_complex(torch.stack([a, a * 2], -1))
         a.conj(); a.real; a.imag
     """,
+    "bits": """
+        a & s; a | b; a ^ s; a >> k; a << b; a >> i; s << i; (a >> 4) & 15; a.byte() - 8; a.char() * a.char()
+        i // (b.long() | 1)
+        a % (i | 1); a.fmod(i | 1); a // -3; torch.div(a, i | 1, rounding_mode="trunc"); a.trunc(); (a * 2.5).round()
+        a.round(decimals=k - 2); a[..., ::2] | (a[..., 1::2] << 4); torch.stack([i & 15, i >> 4], -1).flatten(-2)
+        a.clamp(-99, 99).round().char(); (a * 40).to(torch.float8_e4m3fn).view(torch.uint8)
+        a.to(torch.float8_e5m2).to(T)
+        (a.abs() + 1).to(torch.float8_e8m0fnu).float(); a.contiguous().view(torch.uint8); a.view(torch.uint16).int()
+        a ** (i % 4); (a.abs() + 0.5) ** b.clamp(-3, 3); 3 ** a.clamp(0, 9); a**11; a.bitwise_and_(b).bitwise_not_()
+    """,
+    "complex": """
+        torch.polar(a.abs(), b); torch.complex(a, b); a * b.conj(); a * 2j - b; a.to(torch.complex64); (a * 1j).exp()
+        (a + b * 1j).abs(); torch.view_as_real(torch.view_as_complex(a.float().unflatten(-1, (-1, 2))) * (0.6 + 0.8j))
+    """,
     "views": """
         a.transpose(d, e); a.flatten(); a.reshape(-1, n); a.view(-1); a.unsqueeze(d); a.squeeze(); a.select(d, -1)
         a[1:]; a[..., ::2]; a[..., :k]; a[:0]; a.narrow(d, n // 2, n - n // 2); a.chunk(2, d)[-1]; a.unbind(d)[0]
