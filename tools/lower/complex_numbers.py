@@ -51,6 +51,8 @@ def _elementwise(formula: Callable[..., Pair], b: Builder, *operands: Any) -> Ca
     if b.dtype != "c64":
         raise Unsupported
     given = [*map(_parts, operands)]
+    if b.exact:  # eager gives a real operand a second part, which shows in the sign of a zero
+        given = [(x, y or _parts(0.0)[0]) for x, y in given]
 
     def element(place: int, index: Index) -> Expr:
         return formula(*((x.broadcast(index), y and y.broadcast(index)) for x, y in given))[place]
