@@ -10,6 +10,7 @@
 import argparse
 import copy
 import multiprocessing
+import os
 import sys
 import traceback
 import warnings
@@ -84,6 +85,8 @@ def main() -> None:
     items: Sequence[Any] = [*map(int, options.names)] if options.what == "programs" else options.names
     if options.what == "ops":
         job, items = partial(_operator, how, options.backend, options.samples), items or [*samples.operators()]
+    if options.backend == "interpreter":  # a worker imports Triton, through torch, before it is started
+        os.environ["TRITON_INTERPRET"] = "1"
     counts: Counter[str] = Counter()
     lowered, left = set[str](), set[str]()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), _start, (options.backend,)) as pool:

@@ -86,6 +86,12 @@ def _polar(size: Expr, angle: Expr) -> Pair:
     return size * op("cos", angle), size * op("sin", angle)
 
 
+def _exponential(b: Builder, z: Value) -> Carried:
+    if b.exact:  # three functions are rounded on the way
+        raise Unsupported
+    return _elementwise(lambda z: _polar(op("exp", z[0]), z[1]), b, z)
+
+
 def _modulus(b: Builder, z: Value) -> Value:
     """The squares themselves may overflow."""
     if b.exact:  # this is an ulp off where eager is exact
@@ -160,7 +166,7 @@ CARRIED_RULES: dict[str, Rule] = {
     "view_as_real": lambda _, z: as_carrier(z),
     "complex": partial(_elementwise, lambda x, y: (x[0], y[0])),
     "polar": partial(_elementwise, lambda size, angle: _polar(size[0], angle[0])),
-    "exp": partial(_elementwise, lambda z: _polar(op("exp", z[0]), z[1])),
+    "exp": _exponential,
     "neg": partial(_elementwise, lambda z: (-z[0], -z[1])),
     **dict.fromkeys(("_conj", "conj_physical", "_conj_physical"), partial(_elementwise, lambda z: (z[0], -z[1]))),
     "mul": partial(_elementwise, _product),
