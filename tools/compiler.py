@@ -21,7 +21,7 @@ from hotloop.tools.codegen import c
 from hotloop.tools.codegen.module import CompileUnit, Module
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
-from hotloop.tools.ir.call import ATTENTION, ATTENTION_BACKWARD, INT_MM, SCALED_MM, Call
+from hotloop.tools.ir.call import ATTENTION, ATTENTION_BACKWARD, GROUPED_MM, INT_MM, SCALED_MM, Call
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
 from hotloop.tools.lower import recurrences
@@ -56,7 +56,7 @@ __all__ = [
 ]
 
 
-_LIBRARY_OPS = (EINSUM, CONVOLUTION, SDPA, ATTENTION, ATTENTION_BACKWARD, INT_MM, SCALED_MM)
+_LIBRARY_OPS = (EINSUM, CONVOLUTION, SDPA, ATTENTION, ATTENTION_BACKWARD, INT_MM, SCALED_MM, GROUPED_MM)
 _MODULES: WeakValueDictionary[str, Module] = WeakValueDictionary()
 
 

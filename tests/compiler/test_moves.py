@@ -76,6 +76,11 @@ def averaged(x, w):
     return (torch.stack(out, 1) * w).sum(0)
 
 
+def gated_experts(x, w, chosen):
+    gate, value = (x[:, None] @ w[chosen]).chunk(2, -1)
+    return gate.sin() * value
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
@@ -99,6 +104,7 @@ PROGRAMS = {
     "frozen": (lambda x, w: x @ (w / w.norm(dim=0)), (3, 5), (5, 4)),
     "sinks": (sinks, (7, 4), (7, 4), (7, 3), (7, 1)),
     "grouped_heads": (grouped_heads, (4, 1, 3), (2, 7, 3), (2, 7, 2), torch.tensor([5])),
+    "experts": (gated_experts, (5, 3), (3, 3, 4), torch.tensor([2, 0, 2, 2, 0])),
     "picked": (lambda x, w, label: (x @ w).gather(1, label), (4, 9), (9, 3), torch.tensor([[2], [0], [1], [2]])),
     "ordered": (lambda x: (x / 3).topk(2).values.cumsum(1) + x.argsort(0)[:, :2], (3, 19)),
     "unpacked": (unpacked, (3, 32), torch.arange(64, dtype=torch.uint8).view(4, 16) * 3, (16,), (4, 2)),
@@ -136,6 +142,7 @@ OPENINGS = {
     "Planes('mm_dot_levels', 'ki', 8, 2)",
     "eight_bits": "EightBitLibrary('int_mm_dot')",
     "recurrence": "Delay('state', 1); Fuse('sum_sum')",
+    "experts": "Separate('bmm_dot'); Group('bmm_dot_part', 2, ('bmm_dot_part2',))",
     "picked": "Pick('y', 'mm_dot')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
@@ -291,6 +298,11 @@ REFUSALS = [
     ("ordered", "CompareAsDoubles('topk_key')", "one plain lane"),
     ("matmul", "Unzip('y', 2)", "no aligned run"),
     ("matmul", "Unzip('mm_dot', 2)", "plain assignment"),
+    ("matmul", "Group('mm_dot')", "selects by data"),
+    ("experts", "Group('bmm_dot', 3)", "power of two"),
+    ("experts", "Group('bmm_dot', 2, ('y',))", "only nests for readers"),
+    ("experts", "Group('bmm_dot', 2, (), True)", "aligned to 16 bytes"),
+    ("matmul", "Separate('mm_dot')", "several parts"),
     ("matmul", "Interleave('y', 'i')", "must be a lane"),
     ("matmul", "FuseSibling('y', 'x')", "must both read x"),
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from hotloop.tools.ir.expr import Const, Expr, Load, Var, op, product
-from hotloop.tools.ir.index import Linear, bounds, is_digit, is_index, linear
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Var, op, product
+from hotloop.tools.ir.index import Linear, bounds, inside, is_digit, is_index, linear
 from hotloop.tools.ir.program import Buffer, Nest
 
 _ALIGNMENT = 16  # bytes, of every stride but the last
@@ -30,10 +30,15 @@ class Box:
 def box(nest: Nest, access: Load, buffer: Buffer) -> Box | None:
     """If the access has two lanes, each walks an axis of its own, and the strides are aligned."""
     lanes = {loop.name for loop in nest.loops if loop.kind in ("lane", "dot")} & nest.loops_of(access)
-    if len(lanes) != 2 or not buffer.floating or not all(map(is_index, access.index)):
+    if len(lanes) != 2 or not buffer.floating:
         return None
-    sides, clipped = [], set[Expr]()
-    for position, size, stride in _dimensions(nest, access, buffer):
+    dimensions = zip(access.index, buffer.actual_shape, buffer.actual_strides, strict=True)
+    sides = [Side(size, stride, position) for position, size, stride in dimensions if not is_index(position)]
+    if any(nest.loops_of(side.start) & lanes or buffer.varying for side in sides):  # data may only choose the box
+        return None
+    clipped = set(inside([side.start for side in sides], [side.size for side in sides]))
+    plain = Load(access.name, tuple(position if is_index(position) else ZERO for position in access.index))
+    for position, size, stride in _dimensions(nest, plain, buffer):
         form = linear(nest.expand(position, only=lambda value: not value.loads and not is_digit(value)), nest.extents)
         moving = {atom: step for atom, step in form.terms.items() if nest.loops_of(atom) & lanes}
         lane = next((name for name in lanes if moving == {Var(name): 1}), "")

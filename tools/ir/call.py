@@ -13,6 +13,7 @@ ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes ano
 CONVOLUTION_BACKWARD = "aten.convolution_backward.default"
 COTANGENTS = "hotloop.cotangents.default"  # stands between a forward pass and its backward: see passes.py
 INT_MM, SCALED_MM = "aten._int_mm.default", "aten._scaled_mm.default"
+GROUPED_MM = "aten._grouped_mm.default"
 SLICE = "aten.slice.Tensor"  # moves use it with a tensor, an axis, a start and a stop
 SPLIT_AXES = "aten._unsafe_view.default"  # moves use it only to split a result's axes, which any layout allows
 
@@ -74,15 +75,8 @@ class Call:
     def allocates(self) -> bool:
         """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
         name = self.op.split(".")[1]
-        return self.op in (INT_MM, SCALED_MM) or name in (
-            "mm",
-            "bmm",
-            "addmm",
-            "linear",
-            "einsum",
-            "convolution",
-            "convolution_backward",
-        )
+        products = ("mm", "bmm", "addmm", "linear", "einsum", "convolution", "convolution_backward")
+        return self.op in (INT_MM, SCALED_MM, GROUPED_MM) or name in products
 
     @cached_property
     def tensors(self) -> tuple[str, ...]:

@@ -255,6 +255,10 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     return visit(root)
 
 
+def unchecked(root: Expr) -> Expr:
+    return rewrite(root, lambda x: unchecked(x.args[0]) if isinstance(x, Op) and x.name == "checked" else None)
+
+
 def substitute(root: Expr, bindings: Mapping[str, Expr]) -> Expr:
     def bound(node: Expr) -> Expr | None:
         return node if node.variables.isdisjoint(bindings) else bindings[node.name] if isinstance(node, Var) else None

@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import Any
 
 from hotloop.tools.ir.call import ASSUMPTION, COTANGENTS, Call
-from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Size, Var, op, product, substitute, variables
-from hotloop.tools.ir.index import inside, is_digit, largest, offset, simplify, value_at
+from hotloop.tools.ir.expr import TRUE, Expr, Index, Load, Op, Size, Var, op, product, substitute, variables
+from hotloop.tools.ir.index import inside, is_digit, is_index, largest, offset, simplify, value_at
 from hotloop.tools.ir.steps import Overlay, Steps
 
 TORCH_DTYPES = {
@@ -182,6 +182,14 @@ class Stmt:
     def checks(self) -> bool:
         return any(expr.checks for expr in self.exprs)
 
+    @property
+    def counts(self) -> tuple[Expr, ...]:
+        """An assignment's conditions that keep a loop below one number in memory, as a run-time size does."""
+        tests = (each for each in self.when if isinstance(each, Op) and each.name == "lt" and not self.reducer)
+        return tuple(
+            x for x in tests if is_index(x.args[0]) and isinstance(x.args[1], Load) and not x.args[1].variables
+        )
+
     @cached_property
     def store(self) -> Load:
         return Load(self.name, self.index)
@@ -284,7 +292,7 @@ class Nest:
     @property
     def conditional(self) -> bool:
         """Whether data decides where a statement runs."""
-        return any(condition.loads for stmt in self.stmts for condition in stmt.when)
+        return any(condition.loads for stmt in self.stmts for condition in stmt.when if condition not in stmt.counts)
 
     @property
     def scatters(self) -> bool:

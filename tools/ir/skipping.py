@@ -1,4 +1,4 @@
-"""Finds the steps of a schedule that a back end can skip: those past a run-time size."""
+"""Finds the steps of a schedule that a back end can skip: those past a run-time size, or past a count in memory."""
 
 from collections.abc import Collection, Iterable
 
@@ -27,6 +27,7 @@ def _edges(program: Program, nest: Nest, stmt: Stmt, loop: str) -> set[tuple[Exp
     found = [condition.children for condition in program.buffers[stmt.name].within(stmt.index)]
     if not stmt.reducer or (stmt.reduces and loop in nest.carried(stmt)):
         found += [each.args for each in stmt.when if isinstance(each, Op) and each.name == "lt" and each.args[1].sizes]
+    found += [each.children for each in stmt.counts if nest.writes.isdisjoint(load.name for load in each.loads)]
     edges = {(simplify(nest.expand(at), nest.extents), size) for at, size in found if not size.variables}
     later = nest.stmts[nest.stmts.index(stmt) + 1 :]
     readers = [other for other in later if other.reads.intersection(stmt.targets)]

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, all_of, op, where
-from hotloop.tools.ir.index import digits, largest
-from hotloop.tools.ir.program import FLOATS
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Op, all_of, op, rewrite, variables, where
+from hotloop.tools.ir.index import digits, largest, simplify
+from hotloop.tools.ir.program import FLOATS, Nest
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
 from hotloop.tools.lower.reductions import safe_softmax, spatial
 
 LIBRARY = (
     *("mm", "bmm", "addmm", "linear", "convolution", "convolution_backward", "scaled_dot_product_attention"),
-    *("_int_mm", "_scaled_mm", "_weight_int8pack_mm"),
+    *("_int_mm", "_scaled_mm", "_weight_int8pack_mm", "_grouped_mm"),
 )
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # always calls: cuDNN and oneDNN run all the steps in one
 _MATRIX_AXES = ("k", "mn", "bmn", "bhmn")
@@ -40,9 +40,44 @@ def as_operand(b: Builder, x: Value) -> Value:
 @rule("mm", "bmm")
 def _matmul(b: Builder, x: Value, y: Value) -> Value:
     (x, one), (y, other) = _unscaled(b, x), _unscaled(b, y)
-    x, y = as_operand(b, x), as_operand(b, y)
+    x, y = (each if is_selected(b, each) else as_operand(b, each) for each in (x, y))
     product = contract(b, b.shape, x.shape[-1], lambda i, k: x.at((*i[:-1], k)) * y.at((*i[:-2], k, i[-1])))
     return b.result(product.at if one * other == 1 else lambda index: product.at(index) * (one * other))
+
+
+def is_selected(b: Builder, x: Value) -> bool:
+    """Whether it is a batch of whole matrices that data selects, as w[experts] is. It may be far too large to store."""
+
+    def first(node: Expr) -> Expr | None:
+        return Load(node.name, tuple(ZERO if at.loads else at for at in node.index)) if isinstance(node, Load) else None
+
+    if x.rank < 3 or 1 in x.shape[-2:]:
+        return False
+    element, matrix = simplify(b.element(x), Nest(b.axes(x.shape)[1], ()).extents), b.axes(x.shape)[0][-2:]
+    return any(load.loads[1:] for load in element.loads) and rewrite(element, first).variables == variables(matrix)
+
+
+@rule("_grouped_mm")
+def _grouped_mm(b: Builder, x: Value, weights: Value, ends: Value | None, bias: Value | None, *_: Any) -> Value:
+    """Rows past the last end, which eager leaves undefined, select no matrix and are zero."""
+    if bias or weights.rank != 3 or x.rank != (2 if ends else 3):
+        raise Unsupported
+    if not ends:
+        return _matmul(b, x, weights)
+    x, weights, group = as_operand(b, x), as_operand(b, weights), _groups(b, ends, x.shape[0])
+    product = contract(b, b.shape, x.shape[1], lambda i, k: x.at((i[0], k)) * weights.at((group.at(i[:1]), k, i[1])))
+    return b.result(product.at)
+
+
+def _groups(b: Builder, ends: Value, rows: Any) -> Value:
+    """That of each row. Products with the same ends share it, and so can share their order of rows."""
+    place = len(b.steps)
+    group = b.reduce("sum", (rows,), ends.shape, lambda i, k: op("int", op("le", ends.at(k), i[0])), "group", "i32")
+    for new in (step for step in b.steps[place:] if isinstance(step, Nest)):
+        for old in (step for step in b.steps[:place] if isinstance(step, Nest) and step.loops == new.loops):
+            if replace(old.stmts[0], targets=()) == replace(new.stmts[0], targets=()):
+                return b.read(old.stmts[0].name)
+    return group
 
 
 def _unscaled(b: Builder, x: Value) -> tuple[Value, float]:

@@ -24,6 +24,7 @@ from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
 from hotloop.tools.lower import dropout, flex, joint, loops
+from hotloop.tools.lower.experts import ExpertLoops, LongLoop
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 from hotloop.tools.lower.lists import OneByOne
 
@@ -106,8 +107,9 @@ def export(
     if has_seed := bool(gradients or (samples and tensors)):
         tensors[SEED] = torch.empty((), dtype=torch.int64, device=next(iter(tensors.values())).device)
     described: list[Any] = []
+    experts = ExpertLoops(training=bool(gradients))
 
-    def forward(runner: loops.Runner, *flat: Tensor) -> tuple[Tensor, ...]:
+    def run(runner: loops.Runner, *flat: Tensor) -> tuple[Any, dict[Argument, Tensor], Any]:
         given = dict(zip(tensors, flat, strict=True))
         args = [given.get(Argument("input", place), leaf) for place, leaf in enumerate(leaves)]
         named = {name: given[Argument("state", name)] for name in state}
@@ -119,26 +121,33 @@ def export(
             dropout.Traced(given.pop(SEED), wide_scores) if has_seed else nullcontext(),
         ):
             call = partial(torch.func.functional_call, module, named, pytree.tree_unflatten(args, structure))
-            result, traced = (runner if any(map(is_fake, flat)) else loops.as_it_is)(call)
+            result, traced = experts.run(runner if any(map(is_fake, flat)) else loops.as_it_is, call)
         for argument, tensor in given.items():
             if layout_of(tensor) != layouts[argument]:
                 raise Untraceable(f"forward changes the shape or strides of {argument.kind} {argument.key}")
             if named.get(str(argument.key), tensor) is not tensor:
                 raise Untraceable(f"forward assigns to {argument.key}; update it in place, as copy_ does")
-        code, outputs, places = _describe(result, given, traced)
+        return result, given, traced
+
+    def forward(runner: loops.Runner, *flat: Tensor) -> tuple[Tensor, ...]:
+        code, outputs, places = _describe(*run(runner, *flat))
         described.append((code, places))
         return tuple(outputs)
 
-    def record(runner: loops.Runner) -> tuple[joint.Joint | None, torch.export.ExportedProgram]:
+    def record(runner: loops.Runner, values: Any = None) -> tuple[joint.Joint | None, torch.export.ExportedProgram]:
         class Functional(nn.Module):
             def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
                 return forward(runner, *flat)
 
         both = joint.record(partial(forward, runner), fakes, wanted, sized) if gradients else None
-        program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, real)
+        program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, values)
         program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
         with unfused(flex.attention):
             return both, _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
+
+    def as_written() -> tuple[joint.Joint | None, torch.export.ExportedProgram]:
+        final, following = (tracing.NeedsValues, Untraceable, LongLoop), partial(record, values=real)
+        return loops.rolled(following, final) if roll and not varying else following(loops.as_it_is)
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(_stand_in(tensor) for tensor in tensors.values())
@@ -150,13 +159,12 @@ def export(
     sized = [{axis: dim for dim in dims for at, axis in dim.axes if at == argument.key} for argument in tensors]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            final = (tracing.NeedsValues, Untraceable)
-            both, program = loops.rolled(record, final) if roll and not varying else record(loops.as_it_is)
+            both, program = experts.trace(as_written, record, run, fakes)
     except tracing.NeedsValues as error:
         raise (Untraceable if real or varying else NeedsTensors)(str(error)) from error
     except Untraceable:
         raise
-    except TaskError as error:
+    except (TaskError, LongLoop) as error:
         raise Untraceable(str(error)) from error
     except Exception as error:  # tracing runs the user's code, which may raise anything
         if varying and "Constraints violated" in str(error):

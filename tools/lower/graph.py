@@ -37,7 +37,7 @@ from hotloop.tools.lower.builder import (
 )
 from hotloop.tools.lower.calls import Calls, Opaque, op_name
 from hotloop.tools.lower.carried import CARRIERS, Carried, each_value, opened, stored
-from hotloop.tools.lower.contractions import LIBRARY, RECURRENT
+from hotloop.tools.lower.contractions import LIBRARY, RECURRENT, is_selected
 from hotloop.tools.lower.dropout import DROPOUT, SEEDED_OPS
 from hotloop.tools.lower.exact import exact_nodes
 from hotloop.tools.lower.export import SEED, Argument, Exported, NeedsTensors, Untraceable
@@ -268,7 +268,8 @@ class _Lowering:
                 value = self._as_in_eager(node, value)
             size = self.b.element(value).size
             shared = len(node.users) > 1 and (size > 2 or self._joins(value))
-            if size > MAX_EXPRESSION or shared or self._casts_operand(node) or quantised.makes_levels(node):
+            cast = self._casts_operand(node) and not is_selected(self.b, value)
+            if size > MAX_EXPRESSION or shared or cast or quantised.makes_levels(node):
                 return self.b.store(value, stem_of(node))
             if size and any(str(user.target) == CONVOLUTION_BACKWARD for user in node.users):  # once for both passes
                 return self.b.store(value, stem_of(node))
@@ -336,9 +337,7 @@ class _Lowering:
     def _op(self, node: Node) -> Any:
         b, full = self.b, op_name(node.target)
         name = full.split(".")[1]
-        if full.startswith("aten.") and (
-            name in RECURRENT or (b.library and name in LIBRARY and not sums_states(node))
-        ):
+        if full.startswith("aten.") and (name in RECURRENT or self._is_for_library(node, name)):
             return self._by_library(node, full)
         steps = len(b.steps)
         try:
@@ -355,6 +354,15 @@ class _Lowering:
             result = self.calls.call(node)
             self.fallback_ops += [(full, step) for step in b.steps[steps:] if isinstance(step, Call)][-1:]
             return result
+
+    def _is_for_library(self, node: Node, name: str) -> bool:
+        """No library takes a matrix for each row but as a copy, and only the library has a grouped backward."""
+        wanted = self.b.library and name in LIBRARY and not sums_states(node)
+        if self.exported.backward:
+            return name == "_grouped_mm" or wanted
+        operands = (self.values[source] for source in node.all_input_nodes)
+        by_row = name == "bmm" and any(isinstance(size, int) and size == 1 for size in node.meta["val"].shape[1:])
+        return wanted and not (by_row and any(isinstance(x, Value) and is_selected(self.b, x) for x in operands))
 
     def _by_library(self, node: Node, full: str) -> Any:
         self.b.library_ops.append(full)

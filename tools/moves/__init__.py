@@ -10,6 +10,7 @@ from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
 from hotloop.tools.moves.decoding import Guard, Regroup, ShareMaximum
 from hotloop.tools.moves.eight_bit_library import EightBitLibrary
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
+from hotloop.tools.moves.grouping import Group, Separate
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
 from hotloop.tools.moves.jam import Jam, WriteOut
@@ -57,6 +58,7 @@ __all__ = [
     "Fuse",
     "FuseSibling",
     "GridStride",
+    "Group",
     "Guard",
     "Hoist",
     "Hold",
@@ -97,6 +99,7 @@ __all__ = [
     "Reverse",
     "Round",
     "ScaleSums",
+    "Separate",
     "Settle",
     "ShareLoads",
     "ShareMaximum",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from hotloop.tools.ir.canonical import renamed
-from hotloop.tools.ir.expr import Expr, Load, Op, Var, all_of, op, rewrite, substitute, where
+from hotloop.tools.ir.expr import Expr, Load, Var, all_of, op, rewrite, substitute, unchecked, where
 from hotloop.tools.ir.index import inside, is_index, simplify
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Step, Stmt, fresh
@@ -187,10 +187,7 @@ class Pick(Move):
         }:
             raise Illegal(f"what {self.tensor} is made from is overwritten, or its indices are made with {self.at}")
 
-        def unchecked(node: Expr) -> Expr | None:
-            return rewrite(node.args[0], unchecked) if isinstance(node, Op) and node.name == "checked" else None
-
-        index = [rewrite(position, unchecked) for position in load.index]
+        index = [*map(unchecked, load.index)]
         kept = [loop for loop in reader.loops if loop.name in load.variables]
         summed = {
             axis: Loop(fresh(axis, reader.extents), source.extents[axis])

@@ -15,7 +15,7 @@ from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
 from hotloop.tools.ir.scatters import colliding_in
 from hotloop.tools.moves import Interchange, Library, Map, Merge, Split, SplitReduction, TrainAttention
-from hotloop.tools.schedules import backward, chains, recurrences, saving, updates
+from hotloop.tools.schedules import backward, chains, experts, recurrences, saving, updates
 from hotloop.tools.schedules.columns import walkable
 from hotloop.tools.schedules.fusing import drop_copies, inline_cheap, join
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
@@ -80,6 +80,7 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings = {name: int(knobs.get(name, default)) for name, default in _DEFAULTS.items()}
     script = updates.in_place(Script(program)) if updates.applies(program) else Script(program)
     script = _called(script) if knobs.get("attention") == "library" else script
+    script = experts.grouped(script, {"group": "library"})
     script = drop_copies(backward.prepare(saving.choose_saved(script, knobs), advance=False))
     if settings["fuse"]:
         script = recurrences.prepared(script)

@@ -152,7 +152,7 @@ class _Scheduler:
         script = backward.share_passes(inline_cheap(script, self.reads_once), self.accept_sibling)
         script = jam_windows(fuse_siblings(script, self.accept_sibling), self.target, self.streaming.jam)
         if not script.program.cotangents:
-            return self.tile_each(script, lambda program, nest: True)
+            return self.tile_each(script, lambda program, nest: all(loop.kind == "serial" for loop in nest.loops))
         # Small nests wait, since those that end sums may share a launch with one that is not there yet.
         script = self.tile_each(script, lambda program, nest: not backward.is_small(program, nest))
         for wanted in (self.leaves_shares, lambda program, nest: backward.is_untiled(nest)):

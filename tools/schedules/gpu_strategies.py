@@ -12,6 +12,7 @@ from hotloop.tools.schedules import (
     chain_gradients,
     chains,
     decoding,
+    experts,
     gpu,
     gradient_tiling,
     one_pass,
@@ -141,17 +142,22 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
         return persistent.schedule(program, target, knobs)
     if knobs.get("update"):
         return updates.in_few_launches(gpu.schedule(updates.in_place(Script(program)), target, knobs))
-    return scatters.in_few_launches(gpu.schedule(Script(program), target, knobs))
+    return scatters.in_few_launches(gpu.schedule(experts.grouped_on_gpu(Script(program), knobs), target, knobs))
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
     if updates.has_many(program):
         return updates.strategies(program)
+    if any(experts.selections(program)):
+        return experts.strategies(program, target, lambda start: _usual(start, target, tolerance))
     megakernels = [] if program.cotangents else persistent.strategies(program, target)
-    usual = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
-    usual = quantised_strategy.with_strategy(program, target, decoding.strategies(program, usual))
-    usual = recurrences.with_knobs(program, usual, target)
-    return [*updates.strategies(program), *usual, *megakernels]
+    return [*updates.strategies(program), *_usual(program, target, tolerance), *megakernels]
+
+
+def _usual(program: Program, target: Target, tolerance: float) -> list[Strategy]:
+    found = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
+    found = quantised_strategy.with_strategy(program, target, decoding.strategies(program, found))
+    return recurrences.with_knobs(program, found, target)
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:

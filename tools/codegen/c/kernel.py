@@ -13,7 +13,7 @@ from hotloop.tools.codegen.c.region import Subspace
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.ir import checks, recurrence, skipping
 from hotloop.tools.ir.canonical import tensors_of
-from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, op, substitute, where
+from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, conjuncts, op, substitute, where
 from hotloop.tools.ir.index import bounds, is_index, simplify
 from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
@@ -83,7 +83,8 @@ class CWriter:
             return TRUE
         path = self.layout.paths[next(block.stmts)]
         outer = [each.loop.name for each in path[: path.index(block) + 1]]
-        return skipping.needed(self.program, self.nest, block.stmts, outer, block.loop.name)
+        needed = skipping.needed(self.program, self.nest, block.stmts, outer, block.loop.name)
+        return all_of(condition for condition in conjuncts(needed) if not condition.loads)
 
     def _items(self, block: LoopBlock, region: Subspace) -> None:
         for array in block.arrays:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hotloop.tools.ir.expr import Const, Expr, Op, Var, conjuncts
+from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, conjuncts, op
 from hotloop.tools.ir.index import largest, simplify
 from hotloop.tools.ir.program import Nest
 
@@ -16,11 +16,21 @@ def programs(nest: Nest, needed: Sequence[Expr]) -> int | Expr:
         if not (isinstance(condition, Op) and condition.name == "lt"):
             continue
         value, limit = simplify(nest.expand(condition.args[0]), nest.extents), condition.args[1]
-        if not limit.variables and limit.sizes:
+        if not limit.variables and limit.sizes and not limit.loads:
             steps = _steps_below(value, limit, grid[0].name)
             if steps is not None and largest(steps) <= grid[0].extent:
                 return steps * inner if inner > 1 else steps
     return nest.tiles
+
+
+def counted_programs(nest: Nest, needed: Sequence[Expr]) -> tuple[Expr, Expr] | None:
+    """If a count in memory ends the outermost loop: that condition, and for how many programs it holds."""
+    first, *inner = (loop for loop in nest.loops if loop.kind == "grid")
+    for condition in conjuncts(*needed):
+        match condition:
+            case Op("lt", (Var(first.name), Load() as count)) if not count.variables:
+                return condition, op("min", count, first.extent) * nest.volume(loop.name for loop in inner)
+    return None
 
 
 def _steps_below(value: Expr, limit: Expr, loop: str) -> Expr | None:

@@ -12,7 +12,7 @@ from hotloop.tools.codegen.host import in_python, parameters
 from hotloop.tools.codegen.module import INDENT, Descriptor, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.approximate import approximated
 from hotloop.tools.codegen.triton.dot import dots_of
-from hotloop.tools.codegen.triton.grid import programs
+from hotloop.tools.codegen.triton.grid import counted_programs, programs
 from hotloop.tools.codegen.triton.loops import passes
 from hotloop.tools.codegen.triton.ordering import Network, in_lanes
 from hotloop.tools.codegen.triton.recurrence import Recurrence
@@ -111,6 +111,9 @@ class TritonWriter:
         """Flattened with the loop inside it, so that one pipeline runs through all of a program's tiles."""
         tiles, nest = self.tiles, self.nest
         count = tiles.value(lift(programs(nest, self._needed()))).code
+        if counted := counted_programs(nest, self._needed()):
+            count = tiles.value32(counted[1]).code
+            tiles.assumed.add(counted[0])
         tiles.scopes.append(Scope())
         self._locate(number := tiles.name("tile"))
         self._tile()

@@ -371,7 +371,8 @@ class Tiles:
         places = (
             side.start + self.offsets[side.lane] if self.offsets.get(side.lane) else side.start for side in found.sides
         )
-        starts = [self.value(simplify(place, self.nest.extents)) for place in places]
+        simple = (simplify(place, self.nest.extents) for place in places)
+        starts = [self.value32(place) if place.loads else self.value(place) for place in simple]
         key = access.name, tuple(replace(side, start=TRUE, lane="") for side in found.sides), block
         if key not in self.descriptors:
             self.descriptors[key] = f"{self.name(f'{access.name}_box')}_tma"
