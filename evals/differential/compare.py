@@ -83,7 +83,23 @@ def finding(trace: compiler.Trace, backend: str, seed: int, test: Callable[[comp
     names = (str(node.target) for node in trace.exported.program.graph.nodes if node.meta.get("val") is not None)
     lowered = frozenset(name for name in names if name.startswith("aten.")) - left - {*built.library_ops}
     note = test(built)
+    if note and any(name.startswith(("aten.topk", "aten.sort")) for name in lowered):
+        with _StableOrders():
+            note = test(built)
     return Finding("wrong" if note else "left" if left else "lowered", note or "", lowered, left)
+
+
+class _StableOrders(TorchDispatchMode):
+    """Eager may give equal values in any order, and a kernel keeps theirs."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.ops.aten.topk.default, torch.ops.aten.sort.default, torch.ops.aten.sort.stable):
+            given = named_arguments(func, args, kwargs or {})
+            dim, descending = given["dim"], given.get("largest", given.get("descending"))
+            for own, stable in zip(result, args[0].sort(dim=dim, descending=descending, stable=True), strict=True):
+                own.copy_(stable.narrow(dim, 0, own.shape[dim]) if own.ndim else stable)
+        return result
 
 
 def difference(built: compiler.Built, module: nn.Module, inputs: Sequence[Any], run: Run) -> str | None:

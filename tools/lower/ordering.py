@@ -36,12 +36,12 @@ _KEYS = {"f32": "i32", "i32": "i32", "i64": "i64"} | dict.fromkeys(("f16", "bf16
 
 def _ordered(b: Builder, x: Value, dim: int, descending: bool) -> tuple[Value, Value]:
     """The first results, as many as the op's shape has. Equal values keep their order."""
-    if not x.rank or x.dtype not in _KEYS:
+    if not x.rank or x.shape[dim] == 1:
+        return x, Value("i64", x.shape, lambda _: ZERO)
+    if x.dtype not in _KEYS:
         raise Unsupported
     dim, shape = dim % x.rank, b.shape
     length, count = largest(x.shape[dim]), largest(shape[dim])
-    if length == 1:
-        return x, Value("i64", shape, lambda _: ZERO)
     if length > LONGEST_ROW and (count > MOST_OF_A_LONG_ROW or length >= 2 ** POSITION_BITS["i32"] - 1):
         raise Unsupported
     if b.library and count > SURELY_OURS:

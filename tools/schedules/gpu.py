@@ -109,7 +109,7 @@ class _Scheduler:
 
     def run(self, script: Script) -> Script:
         script = backward.without_repeats(script)
-        script = ordering.without_gathered(ordering.shortened(script, self.sorting))
+        script = ordering.prepared(script, self.sorting)
         if self.unpacking.unpack:
             script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
         if self.knobs.get("attention") == "library":

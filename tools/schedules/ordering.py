@@ -8,7 +8,8 @@ from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.expr import ZERO, Var
 from hotloop.tools.ir.ordering import LONGEST_ROW, SURELY_OURS, TOP, Ordering, orderings
 from hotloop.tools.ir.program import HELD, Nest, Program, Stmt
-from hotloop.tools.moves import CompareAsDoubles, Inline, SplitOrder
+from hotloop.tools.moves import CompareAsDoubles, Fuse, Inline, SplitOrder
+from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses, tile, trailing
 from hotloop.tools.schedules.script import Script, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
@@ -60,7 +61,23 @@ def _group_size(order: Ordering, knobs: Sorting) -> int:
     return min(power_of_two(math.isqrt(length // count)), max(knobs.order_row // count, 4))
 
 
-def without_gathered(script: Script) -> Script:
+def prepared(script: Script, knobs: Sorting) -> Script:
+    return _in_two_passes(_without_gathered(shortened(script, knobs)))
+
+
+def _in_two_passes(script: Script) -> Script:
+    """A softmax before an ordering has its row in registers, where its online form would take each exp twice."""
+    for nest in list(filter(orderings, script.program.nests)):
+        length = nest.volume(nest.carried(nest.stmts[0]))
+        for made in (step for step in script.program.writers(nest.reads) if isinstance(step, Nest)):
+            stmt, top = made.stmts[0], producer_of(script.program, made)
+            softmax = stmt.reducer == "sum" and isinstance(top, Nest) and top.stmts[0].reducer == "max"
+            if softmax and made.volume(made.carried(stmt)) == length and made.points <= nest.points:
+                script = script.attempt(Fuse(stmt.name)) or script
+    return script
+
+
+def _without_gathered(script: Script) -> Script:
     """What is gathered at the positions that an order gives is computed again there, so it need not be stored."""
     places = {stmt.targets[1] for nest in script.program.nests for stmt in orderings(nest)}
     readers = [step for step in script.program.readers(places) if isinstance(step, Nest)]
