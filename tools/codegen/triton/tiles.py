@@ -12,8 +12,8 @@ from hotloop.tools.codegen.triton.prelude import HELPERS
 from hotloop.tools.codegen.triton.words import TEMPLATES, Words
 from hotloop.tools.codegen.triton.zipped import Zipped, with_lanes, zipped_lanes
 from hotloop.tools.ir.boxes import Side, box
-from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, walk
-from hotloop.tools.ir.index import Linear, at_bounds, inside, is_index, linear, magnitude, simplify, value_at
+from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, rewrite, walk
+from hotloop.tools.ir.index import Linear, at_bounds, inside, is_digit, is_index, linear, magnitude, simplify, value_at
 from hotloop.tools.ir.program import FLOAT8S, HELD, INTERLEAVED, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.text import ATOM, infix
 
@@ -394,8 +394,16 @@ class Tiles:
         keep = self.condition([*self.safety(access), *conditions])
         if keep == TRUE:
             return pointer, None
+        keep = rewrite(keep, self._rejoined)
         self._uses[keep] += 2
         return pointer, self.value(keep, order).within(order)
+
+    def _rejoined(self, node: Expr) -> Expr | None:
+        """A quotient in terms of the merged axis, where Triton can see that it is the same throughout a vector."""
+        if not (is_digit(node) and is_index(node)):
+            return None
+        whole = simplify(self.nest.expand(node, only=is_digit), self.nest.extents)
+        return whole if len(whole.variables) < len(node.variables) else node
 
     def _runs(self, address: Expr, dim: Dim) -> bool:
         """Whether Triton can prove that a dimension walks memory in runs."""
