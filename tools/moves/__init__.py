@@ -27,6 +27,7 @@ from hotloop.tools.moves.recurrences import Delay
 from hotloop.tools.moves.reduction import Online, SplitReduction
 from hotloop.tools.moves.repacking import Repack
 from hotloop.tools.moves.reusing import Advance, Reuse
+from hotloop.tools.moves.runs import SumRuns
 from hotloop.tools.moves.saving import Precompute, Rematerialize, Round
 from hotloop.tools.moves.shortcuts import Absorb, InPlace, Splice
 from hotloop.tools.moves.siblings import FuseSibling, Join
@@ -110,6 +111,7 @@ __all__ = [
     "SplitEpilogue",
     "SplitOrder",
     "SplitReduction",
+    "SumRuns",
     "Tensorize",
     "Tma",
     "Together",
