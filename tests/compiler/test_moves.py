@@ -196,6 +196,8 @@ def walk(name, seed):
         first = ["Prepare", *first]
     if name == "paired":
         first = ["Unzip", *first]
+    if name == "scattered" and seed % 2:
+        first = ["SumRuns", *first]
     if name == "residual":
         first = ["Accumulate", *first]
     if name == "rotary":
@@ -289,6 +291,8 @@ def test_sites_are_the_legal_places():
 
 
 REFUSALS = [
+    ("scattered", "SumRuns('x1')", "sums in float32"),
+    ("scattered", "SumRuns('index_add:1', 1)", "longest run"),
     ("scan", "Delay('cumsum', 1)", "must be a recurrence"),
     ("frozen", "Prepare('mm_dot')", "frozen weights alone"),
     ("matmul", "Hold('y', 'i')", "must be a lane"),

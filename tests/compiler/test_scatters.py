@@ -149,6 +149,31 @@ def test_one_kernel_writes_any_number_of_tokens(interpreter):
         assert difference(built, module, [CACHE, DISTINCT[:4], NEW[:4]], run) is None
 
 
+def test_sums_in_runs_and_in_registers_are_right_for_any_order_and_number_of_edges(interpreter):
+    module = Function(lambda x, source, target: (x * 2).index_add(0, target, x[source]).relu())
+    rising, edges = REPEATED.sort().values, Dim(name="edges", low=2, high=11, size=11, axes=((1, 0), (2, 0)))
+    trace = compiler.trace(module, [x := CACHE[0].flatten(1), DISTINCT, rising], [edges])
+    moves = [
+        "SumRuns('index_add:1', 4)",
+        "Split('index_add_scattered:1', 'i', 4)",
+        "Map('index_add_scattered:1', 'j', 'lane')",
+    ]
+    for built in (
+        compiler.build(trace, SMALL_GPU, {"runs": 1}),
+        compiler.rebuild(trace, H100, compiler.Recipe((*moves,))),
+    ):
+        for target in (rising[:9], REPEATED, torch.full((6,), 2)):
+            assert difference(built, module, [x, DISTINCT[: len(target)], target], interpreter.run) is None
+    assert "_pending" in built.source
+
+
+def test_a_graphs_messages_are_never_stored():
+    task = load_task("workloads/serve/graph_messages", device="cpu", size="cuda")
+    program = parse(first_choice(compiler.trace(*task.sketch()), H100).ir)
+    assert max(program.buffers[name].numel for name in program.stored) == 200_000 * 128
+    assert "y" in program.find("index_add_own")[0].writes
+
+
 def test_the_gradient_of_a_gather_is_a_scatter(interpreter):
     module, inputs = Function(lambda x, at: x.gather(1, at.expand(2, -1)).sin()), draw((2, 14), REPEATED)
     built = first_choice(with_backward(module, inputs), SMALL_GPU)

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.checks import unchecked
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, lift, op, substitute, variables, where
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, lift, op, substitute, unchecked, variables, where
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -31,7 +30,7 @@ class SumRuns(Move):
         stems = ("start", "first", "stop", "mixed", "scattered", "own")
         names = {stem: fresh(f"{stmt.name}_{stem}", program.buffers) for stem in stems}
         marks, sums = Buffer.dense("i32", total.actual_shape[dim : dim + 1]), Buffer.dense("f32", total.actual_shape)
-        buffers = dict(zip(names.values(), (total, marks, marks, Buffer.dense("i32", ()), sums, sums), strict=True))
+        buffers = dict(zip(names.values(), (total, marks, marks, Buffer.dense("i64", ()), sums, sums), strict=True))
         mixed = op("gt", Load(names["mixed"], ()), 0)
 
         def key(distance: int) -> Expr:
@@ -57,7 +56,7 @@ class SumRuns(Move):
         within = op("lt", k, Load(names["stop"], (row,)) - first)
         term = substitute(stmt.values[0], {edge.name: where(within, first + k, -1)})  # there is nothing to load at -1
         others = [loop for loop in nest.loops if loop != edge]
-        loops = (Loop(row.name, total.shape[dim]), *others, Loop(k.name, self.longest))
+        loops = (Loop(row.name, total.shape[dim]), *others, Loop(k.name, min(self.longest, edge.extent)))
         index = (*stmt.index[:dim], row, *stmt.index[dim + 1 :])
         tests = (within, op("lt", Load(names["mixed"], ()), 1))
         own = Stmt((names["own"],), index, (term,), variables([*index, k]), "sum", when=tests)

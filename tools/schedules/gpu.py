@@ -105,10 +105,11 @@ class _Scheduler:
         self.merges: set[str] = set()  # and what the parts of their keys are merged into
         self.unpacking: quantised.Unpacking = settings(quantised.Unpacking, knobs)
         self.unpacked: dict[str, quantised.Unpacked] = {}
+        self.summing: runs.Summing = settings(runs.Summing, knobs)
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
-        script = backward.without_repeats(script)
+        script = backward.without_repeats(scatters.in_runs(script) if self.knobs.get("runs") else script)
         script = ordering.prepared(script, self.sorting)
         if self.unpacking.unpack:
             script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
@@ -289,10 +290,10 @@ class _Scheduler:
             return planner.plan(program, nest, found, self.target, self.chaining)
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
-        if tiling := scatters.plan(program, nest, self.target, settings(scatters.Summing, self.knobs)):
+        if tiling := scatters.plan(program, nest, self.target, self.summing):
             return tiling
         if runs.sums_runs(program, nest):
-            return runs.plan(program, nest, self.target)
+            return runs.plan(program, nest, self.target, self.summing)
         if program.cotangents and (tiling := columns.broadcasting(program, nest, self.streaming)):
             return tiling
         if in_backward(program, nest):

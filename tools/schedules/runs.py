@@ -1,5 +1,7 @@
 """The GPU tiling for sums whose length comes from data, as those of a bag or of an embedding's gradient do."""
 
+from dataclasses import dataclass
+
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.expr import Load, Op, Var, walk
 from hotloop.tools.ir.passes import in_backward
@@ -9,6 +11,16 @@ from hotloop.tools.target import Target
 
 _TILE = 2048  # elements
 _TERMS = 8  # that a step takes, where there are too few rows to hide the wait for each
+
+
+@dataclass(frozen=True)
+class Summing:
+    """How rows are summed by index, in runs or by a scatter."""
+
+    columns: int = 128  # of a tile. All rows are done for these before the next, so that fewer must fit the L2 cache
+    run_terms: int = 8  # that a warp loads at once, if they are 128 wide
+    run_rows: int = 1  # that a program takes in turn
+    neighbours: int = 32  # positions of a scatter that a thread takes in turn, summing equal ones in registers
 
 
 def has_runs(nest: Nest) -> bool:
@@ -34,17 +46,28 @@ def _rows(stmt: Stmt) -> frozenset[str]:
     return frozenset().union(*(load.variables for test in stmt.when for load in test.loads))
 
 
-def plan(program: Program, nest: Nest, target: Target) -> Tiling:
+def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling:
     """A program takes one row at a time, so that the loop over its terms has bounds of its own."""
     stmt, uses = nest.stmts[0], accesses(program, nest)
     terms, rows = nest.ordered(nest.carried(stmt)), nest.ordered(_rows(stmt))
     columns = tuple(axis for axis in nest.extents if axis not in (*terms, *rows))
     width = power_of_two(nest.volume(columns))
+    mapped = all(not each.reducer and each.loops == stmt.loops - {*terms} for each in nest.stmts[1:])
+    if not in_backward(program, nest):  # a gradient's rows are mostly empty, and these have many terms
+        lanes = min(width, knobs.columns)
+        warps = 4 if nest.volume(rows) * width // lanes < 8 * target.cores else 1
+        height = min(knobs.run_terms * 128 // lanes, 32) * warps
+        bands = [
+            Band(columns, lanes=lanes),
+            Band(rows[:-1]),
+            Band(rows[-1:], steps=knobs.run_rows if warps == 1 else 1),
+        ]
+        bands.append(Band(terms, "serial", height))
+        return Tiling(tuple(band for band in bands if band.axes), warps, first_lanes=terms, efficient=mapped)
     few = nest.volume(rows) * max(width // _TILE, 1) < 32 * target.cores
     lanes = min(width, _TILE // _TERMS if few else _TILE)
     front, back = trailing(nest, columns, lanes, uses)
     bands = [Band(rows[:-1]), Band(rows[-1:], steps=1 if few else _TILE // lanes), Band(front), Band(back, lanes=lanes)]
     bands.append(Band(terms, "serial", _TERMS if few else 1))
     warps = min(max(lanes * bands[-1].lanes // 512, 1), 4)
-    mapped = all(not each.reducer and each.loops == stmt.loops - {*terms} for each in nest.stmts[1:])
     return Tiling(tuple(band for band in bands if band.axes), warps, efficient=mapped)

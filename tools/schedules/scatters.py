@@ -1,30 +1,69 @@
 """The GPU schedule of writes and sums by index."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.program import Nest, Program, Step
+from hotloop.tools.ir.passes import in_backward
+from hotloop.tools.ir.program import Nest, Program, Step, fresh
 from hotloop.tools.ir.scatters import colliding_in
-from hotloop.tools.moves import Together
+from hotloop.tools.moves import Inline, SumRuns, Together
 from hotloop.tools.moves.base import covers
+from hotloop.tools.schedules import streaming
 from hotloop.tools.schedules.bands import Band, Tiling
-from hotloop.tools.schedules.script import Script
+from hotloop.tools.schedules.runs import Summing, sums_runs
+from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target
 
 _SHORT = 1 << 24  # points of a nest beside whose time a launch still shows
 _THREADS = 128
 _VECTOR = 4  # floats of one atomic
+_SINGLE = streaming.Streaming(tile=512, per_thread=4)
+_WORTH_MARKING = 1 << 22  # points of a sum that takes longer than the launches which find its runs
+_SPACE = {"columns": (32, 64, 128, 256), "run_terms": (4, 8, 16), "run_rows": (1, 2, 4), "neighbours": (1, 8, 32, 128)}
+_RUN_SEEDS: tuple[Knobs, ...] = ({"columns": 128}, {"columns": 64}, {"run_terms": 16}, {"columns": 64, "run_terms": 4})
+_ATOMIC_SEEDS: tuple[Knobs, ...] = ({"columns": 128}, {"columns": 32})
 
 
-@dataclass(frozen=True)
-class Summing:
-    neighbours: int = 32  # positions that a thread takes in turn, and sums in registers while they are equal
-    columns: int = 128  # of a tile. All positions are done for these before the next, which then fit the L2 cache
+def with_knobs(program: Program, strategies: list[Strategy], library: Strategy) -> list[Strategy]:
+    """The first strategy tries ways to sum by index. A bag may also be left to the library."""
+    forward = [nest for nest in program.nests if not in_backward(program, nest)]
+    sums = [nest for nest in forward if _sums_rows(program, nest)]
+    bags = any(sums_runs(program, nest) for nest in forward)
+    if not (sums or bags):
+        return strategies
+    large = (program.label(nest) for nest in sums if nest.points >= _WORTH_MARKING)
+    marked = any(Script(program).attempt(SumRuns(at)) for at in large)
+    by_runs = [{**seed, "runs": int(marked)} for seed in _RUN_SEEDS if marked or bags]
+    ways = [*by_runs[:2], *({**seed, "runs": 0} for seed in _ATOMIC_SEEDS if sums), *by_runs[2:]]
+    space = {**_SPACE, "runs": (0, 1)[: 1 + marked]}
+    found = []
+    for each in strategies:
+        seeds = [{**seed, **vars(Summing()), **ways[0]} for seed in each.seeds]
+        if not found:  # products need tries of their own
+            seeds[1:1] = ({**seeds[0], **way} for way in ways[1 : 3 if "stages" in each.space else None])
+        found.append(replace(each, space={**each.space, **space}, seeds=tuple(seeds)))
+    return found + [library] * (bags and all(each.name != library.name for each in found))
+
+
+def in_runs(script: Script) -> Script:
+    for nest in [nest for nest in script.program.nests if _sums_rows(script.program, nest)]:
+        start = fresh(f"{nest.stmts[0].name}_start", script.program.buffers)
+        if marked := script.attempt(SumRuns(script.program.label(nest))):
+            script = marked.attempt(Inline(start)) or marked
+    return script
+
+
+def _sums_rows(program: Program, nest: Nest) -> bool:
+    summed = any(stmt.scatter == "sum" for stmt in nest.stmts) and colliding_in(program, nest)
+    return bool(summed) and nest.points >= _VECTOR * nest.volume(colliding_in(program, nest))
 
 
 def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling | None:
-    """For a scatter's sum and what is only elementwise before it."""
+    """For a scatter's sum and what is only elementwise before it, and for a scatter of single elements."""
+    if len(nest.loops) == 1 and colliding_in(program, nest):  # vectors would only be taken apart again
+        tiling = streaming.plan(program, nest, target, _SINGLE)
+        return replace(tiling, bands=tuple(replace(band, interleaved=band.lanes > 1) for band in tiling.bands))
     if not any(stmt.scatter == "sum" for stmt in nest.stmts):
         return None
     rows = nest.ordered(colliding_in(program, nest))
@@ -36,7 +75,8 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling
     if width < _VECTOR:  # a thread's steps would each load a sector of their own
         return None
     height = max(_THREADS * _VECTOR // width, 1)
-    steps = min(knobs.neighbours, power_of_two(nest.points // (height * width * 16 * target.cores) + 1))
+    steps = power_of_two(nest.points // (height * width * 16 * target.cores) + 1)
+    steps = min(steps, 8 * knobs.neighbours if nest.conditional else knobs.neighbours)  # most such programs just leave
     positions = Band(rows, lanes=height, steps=steps, consecutive=steps > 1)
     bands = (Band(tuple(name for name in others if name not in columns)), Band(columns, lanes=width), positions)
     return Tiling(tuple(band for band in bands if band.axes), _THREADS // 32, first_lanes=rows)
