@@ -26,7 +26,7 @@ _AT_ONCE = 1 << 24  # elements of a mask, each of which takes several int64 valu
 _LOW = 0xFFFFFFFF
 _OPS = ("dropout", "dropout_", "feature_dropout", "feature_dropout_", "native_dropout")
 _IN_PYTHON = ("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward", "gumbel_softmax")
-_MADE_LIKE = {"rand": torch.empty, "rand_like": torch.empty_like}
+_MADE_LIKE: dict[str, Callable[..., Tensor]] = {"rand": torch.empty, "rand_like": torch.empty_like}
 _FILLS = {"uniform": ("self", "from", "to"), "exponential": ("self", "lambd")}  # with their parameters
 
 
@@ -140,7 +140,7 @@ class Draws(TorchFunctionMode):
             return self._filled(kind, torch.empty_like(given["self"]) if kind == name else given["self"], given)
         if name == "multinomial":
             given = dict(zip(("input", "num_samples"), args, strict=False)) | kwargs
-            weights = given.get("input", given.get("self"))
+            weights = given["self" if "self" in given else "input"]
             if given["num_samples"] == 1 and weights.ndim in (1, 2) and _can_fill(weights):
                 return self.winner(weights.detach(), weights.detach() / self._exponential(weights))
         return None

@@ -180,7 +180,8 @@ def trace_task(
     autocast = (task.device, getattr(torch, task.autocast)) if task.autocast else None
     terms = task.dims, task.gradients, autocast, task.device == "cpu", frozen_weights, task.seeded
     try:
-        return trace(*(sketch or task.sketch()), *terms)
+        module, inputs = sketch or task.sketch()
+        return trace(module, inputs, *terms)
     except NeedsTensors:
         return trace(task.build(task.device), task.draw(task.device), *terms)
 

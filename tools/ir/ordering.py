@@ -10,7 +10,7 @@ It is a reduction with a result for each rank. A back end orders the terms once 
 from dataclasses import dataclass
 from functools import cached_property
 
-from hotloop.tools.ir.expr import BITS, FROM_BITS, Expr, Op, all_of, op, where
+from hotloop.tools.ir.expr import BITS, FROM_BITS, ZERO, Expr, Op, Var, all_of, op, where
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
 from hotloop.tools.ir.ranges import INTEGERS
 
@@ -84,6 +84,11 @@ class Ordering:
         """The loops that change the rank, and not the terms."""
         nest = self.nest
         return nest.ordered(nest.loops_of(self.rank) - nest.loops_of(*self.stmt.values[:2], *self.stmt.when))
+
+    @property
+    def takes_all_ranks(self) -> bool:
+        """Whether they count up from zero by one loop, or are only the first."""
+        return self.rank in (ZERO, *map(Var, self.ranks))
 
     @property
     def doubts(self) -> list[Expr]:

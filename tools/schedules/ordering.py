@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.expr import ZERO, Var
 from hotloop.tools.ir.ordering import LONGEST_ROW, SURELY_OURS, TOP, Ordering, orderings
 from hotloop.tools.ir.program import HELD, Nest, Program, Stmt
 from hotloop.tools.moves import CompareAsDoubles, Fuse, Inline, SplitOrder
@@ -124,7 +123,7 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Sorting) -> Tiling
         own = tuple(axis for axis in inner if axis in largest.stmt.loops - {*largest.ranks})
         inner |= _held(nest, own, ranks, threads * 16 // uses[0].buffer.itemsize)
     bands = (Band(front), Band(back, lanes=height), *inner.values())
-    whole = all(order.rank == ZERO or order.rank in map(Var, order.ranks) for order in orders)
+    whole = all(order.takes_all_ranks for order in orders)
     fits = terms <= LONGEST_ROW and widest <= _MOST_BESIDE and not _multiplies(nest)
     return Tiling(tuple(band for band in bands if band.axes), max(height * threads // 32, 1), efficient=whole and fits)
 

@@ -6,7 +6,7 @@ Each bit of a term's place in the tile is a dimension of two, so that Triton kno
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
-from hotloop.tools.ir.expr import ZERO, Expr, Var
+from hotloop.tools.ir.expr import Expr
 from hotloop.tools.ir.ordering import Ordering, orderings
 from hotloop.tools.ir.program import DOUBLES, HELD, Illegal, Loop, Nest, Program
 
@@ -30,13 +30,13 @@ class Network:
     def results(self) -> list[TileValue]:
         """The keys and the positions. Where they fit one integer, the network moves only that."""
         tiles, order, (name, places) = self.tiles, self.order, self.order.stmt.targets
-        if not (order.rank == ZERO or (order.rank in map(Var, order.ranks) and order.ranks[0] in tiles.widths)):
+        if not (order.takes_all_ranks and tiles.widths.keys() >= {*order.ranks}):
             raise Illegal(f"the order of {name} needs its ranks as one whole lane")
         keep = tiles.condition([*order.doubts, *tiles.padding(order.row)])
         size, bits = order.keys.itemsize * 8, order.position_bits
-        key, place = order.terms(keep)
-        tiles.expect(key, place)
-        key, place = self._terms(key, max(size, 32)), self._terms(place, 32)
+        terms = order.terms(keep)
+        tiles.expect(*terms)
+        key, place = self._terms(terms[0], max(size, 32)), self._terms(terms[1], 32)
         if places not in order.nest.reads and places not in order.program.stored:
             best = self._result(f"{tiles.helper('top_keys')}({self._cube(key)}, {self._counts}, False)")
             return [replace(best, code=f"{best.code}.to(tl.int64)"), best]
