@@ -28,8 +28,8 @@ def repeat_kv(x):
     return x[:, :, None].expand(-1, -1, GROUP, -1, -1).reshape(len(x), HEADS, *x.shape[2:])
 
 
-def attend(q, k, v, hidden):
-    scores = (q @ k.mT * DIM**-0.5).masked_fill(hidden, -math.inf)
+def attend(q, k, v, hidden, fill=-math.inf):
+    scores = (q @ k.mT * DIM**-0.5).masked_fill(hidden, fill)
     return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
 
@@ -56,6 +56,10 @@ def additive(q, k, v, mask):
     """transformers' eager attention."""
     weights = (q @ repeat_kv(k).mT * 0.25 + mask).softmax(-1, dtype=torch.float32).to(q.dtype)
     return (weights @ repeat_kv(v)).transpose(1, 2).contiguous()
+
+
+def lowest_fill(q, k, v, requests, lengths):
+    return attend(q, repeat_kv(k), repeat_kv(v), unused(lengths[requests]), torch.finfo(torch.bfloat16).min)
 
 
 def capped_window(q, k, v, lengths):
@@ -123,9 +127,10 @@ DECODERS = {
         *((1, *shape[1:]) for shape in (QUERY, CACHE, CACHE)),
         ~unused(LENGTHS[2:]),
     ),
+    "lowest fill": (lowest_fill, QUERY, CACHE, CACHE, torch.tensor([2, 0, 1]), LENGTHS),
     "capped window": (capped_window, QUERY, CACHE, CACHE, LENGTHS),
     "sinks": (sinks, QUERY, CACHE, CACHE, (HEADS,), LENGTHS),
-    "speculative": (speculative, (BATCH, HEADS, 4, DIM), *PAGED),
+    "speculative": (speculative, (BATCH, HEADS, 4, DIM), *PAGED[:-1], LENGTHS.int()),
     "int8": (quantised, GROUPED, *LEVELS, *SCALES, table(6), LENGTHS),
     "fp8": (
         in_8_bit_floats,

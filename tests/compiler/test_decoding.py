@@ -47,10 +47,10 @@ def test_enough_sequences_take_one_kernel(name, dtype, interpreter):
     assert triton_mismatch(interpreter, built, module, inputs) is None
 
 
-@pytest.mark.parametrize("name", ["paged", "speculative", "sinks"])
+@pytest.mark.parametrize("name", ["paged", "speculative", "sinks", "lowest fill"])
 def test_an_empty_sequence_gives_what_eager_gives(name, interpreter):
-    module, (*inputs, _), trace = traced(name)
-    assert triton_mismatch(interpreter, built_for(trace), module, [*inputs, torch.tensor([0, 2, 37])]) is None
+    module, (*inputs, lengths), trace = traced(name)
+    assert triton_mismatch(interpreter, built_for(trace), module, [*inputs, lengths.new_tensor([0, 2, 37])]) is None
 
 
 def test_unused_pages_are_not_read_and_only_used_entries_are_checked(interpreter):

@@ -61,7 +61,7 @@ def attended(q, packed):
 
 def grouped_heads(q, k, v, length):
     k, v = (x.repeat_interleave(2, 0) for x in (k, v))
-    return (q @ k.mT).masked_fill(torch.arange(7) >= length, -torch.inf).softmax(-1) @ v
+    return (q @ k.mT).masked_fill(torch.arange(7) >= length, -3e38).softmax(-1) @ v
 
 
 def unpacked(x, packed, table, scales):
@@ -137,7 +137,7 @@ OPENINGS = {
     "Map('cumsum', 'j', 'lane'); CompareAsDoubles('topk_key')",
     "grouped_heads": "Inline('softmax_in'); Fuse('softmax_sum'); Online('softmax_sum'); Inline('bmm_in'); "
     "Hoist('bmm_dot2', 'k'); Chain('softmax_max', 'bmm_dot'); Chain('bmm_dot2_top', 'bmm_dot'); "
-    "Regroup('bmm_dot', 'b', 2); Predicate('bmm_dot'); Guard('bmm_dot'); ShareMaximum('bmm_dot2_top')",
+    "Regroup('bmm_dot', 'b', 2); PredicateFills('bmm_dot'); Guard('bmm_dot'); ShareMaximum('bmm_dot2_top')",
     "unpacked": "Inline('mm_in'); Settle('mm_dot'); Repack('mm_dot', 1); ScaleSums('mm_dot', 16); "
     "Planes('mm_dot_levels', 'ki', 8, 2)",
     "eight_bits": "EightBitLibrary('int_mm_dot')",
@@ -368,6 +368,7 @@ REFUSALS = [
     ("layer_norm", "Hoist('layer_norm_spread', 'k')", "at most one exp"),
     ("matmul", "Peel('mm_dot', 'k', 9)", "from 1 to 8"),
     ("matmul", "Predicate('mm_dot')", "zero or -inf"),
+    ("softmax", "PredicateFills('softmax_max')", "huge fill or a bias"),
     ("matmul", "Regroup('mm_dot', 'k', 2)", "must divide"),
     ("matmul", "Fuse('y'); Guard('mm_dot')", "under a condition"),
     ("softmax", "ShareMaximum('softmax_max')", "same maximum"),

@@ -123,6 +123,16 @@ def test_a_time_under_the_physical_limit_is_invalid(court):
     assert verdict.median_us is None or verdict.median_us > court.trial("sum").baselines.limit_us > 0
 
 
+def test_a_kernel_may_leave_unread_what_an_additive_mask_hides(court):
+    def limit_us(fill):
+        inputs = f"torch.randn(4, 16), torch.randn(256, 16), (torch.arange(256) > 9) * {fill}"
+        return court.trial(
+            Op(inputs, "return (q @ k.T + bias).softmax(1) @ k", arguments="q, k, bias")
+        ).baselines.limit_us
+
+    assert 10 * limit_us(-3e38) < limit_us(-1.0)
+
+
 def test_the_users_kernel_is_the_one_to_beat(court):
     trial = court.trial(SLOW, own_kernel=slow_kernel("return x + 1"))
 

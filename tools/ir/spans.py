@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 
-from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Size, Var, op, rewrite, substitute, where
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Size, Var, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
 from hotloop.tools.ir.program import Loop, Nest, Program
 
 _HUGE = 1 << 40
 _FAR = 1 << 30  # past any position, and within 32 bits
+_OF_INTEGERS = ("int32", "min", "max", "floordiv", "mod")  # of a length, they are one more unknown
 _CHOICES = ("min", "max", "where")
 
 
@@ -93,7 +94,9 @@ class Spans:
         unknowns: dict[Expr, Var] = {}
 
         def named(node: Expr) -> Expr | None:
-            integer = isinstance(node, Load) and self.program.buffers[node.name].dtype[0] in "iu" and not node.checks
+            whole = isinstance(node, Load) or bool(isinstance(node, Op) and node.name in _OF_INTEGERS and node.loads)
+            integer = whole and all(self.program.buffers[load.name].dtype[0] in "iu" for load in node.loads)
+            integer &= not any(isinstance(each, Op) and each.name == "float" for each in walk(node))
             if isinstance(node, Size) or (integer and self.nest.expand(node).variables <= set(self.outer)):
                 return unknowns.setdefault(node, Var(f"#{len(unknowns)}"))
             return None

@@ -17,7 +17,7 @@ from hotloop.tools.moves.jam import Jam, WriteOut
 from hotloop.tools.moves.layout import Copy, Hold, Interleave, Layout
 from hotloop.tools.moves.library import Accumulate, Library, SplitBias
 from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, Split
-from hotloop.tools.moves.masks import Predicate
+from hotloop.tools.moves.masks import Predicate, PredicateFills
 from hotloop.tools.moves.ordering import CompareAsDoubles, SplitOrder
 from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
 from hotloop.tools.moves.persist import Persist, Together
@@ -88,6 +88,7 @@ __all__ = [
     "Planes",
     "Precompute",
     "Predicate",
+    "PredicateFills",
     "Prepare",
     "ReadCopy",
     "Reassociate",

@@ -32,9 +32,9 @@ class Regroup(Move):
 
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> "Iterator[Regroup]":
-        """Where an index divides a loop by a constant."""
+        """Where an index takes a loop's quotient or remainder."""
         for node in walk(*(load for stmt in nest.stmts for load in stmt.loads)):
-            if is_digit(node) and node.name == "floordiv" and isinstance(node.args[0], Var):
+            if is_digit(node) and isinstance(node.args[0], Var):
                 yield cls(program.label(nest), node.args[0].name, value_at(node.args[1], {}))
 
 
@@ -57,7 +57,7 @@ class Guard(Move):
             test
             for test in (readers[0].when if private else ())
             if all(test in other.when for other in readers) and test not in stmt.when
-            if nest.writes.isdisjoint(load.name for load in test.loads) and not test.checks
+            if nest.writes.isdisjoint(load.name for load in test.loads)
             if any(nest.loops_of(test) <= kept & nest.loops_of(operand) for operand in operands)
         ]
         if not new or any(stmt.store in test.loads for other in readers for test in other.when):

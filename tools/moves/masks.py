@@ -18,10 +18,12 @@ from hotloop.tools.ir.expr import (
     all_of,
     conjuncts,
     op,
+    rewrite,
     substitute,
+    walk,
     where,
 )
-from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.index import Extents, inside, is_index, linear, simplify
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
@@ -30,6 +32,7 @@ from hotloop.tools.moves.base import Move, require_untiled
 
 _HUGE = 1e30  # scores are taken to be smaller, so a bias this far below its row's greatest leaves a weight of zero
 _COMPARISONS = (*OPPOSITE, "eq", "ne")
+_CLAMPS = ("int32", "min", "max")
 Masked = tuple[Expr, list[Expr]]  # a value, and the conditions under which it counts
 
 
@@ -60,6 +63,25 @@ class Predicate(Move):
         return (cls(program.label(nest), biases) for biases in (False, True))
 
 
+@dataclass(frozen=True)
+class PredicateFills(Move):
+    """t, u softmax= where(n < end, x, finfo.min), v  ->  the same when (n < end) | (end < 1)
+
+    A fill or a bias that is 1e30 below one other entry of its row is left out. Unlike `Predicate` with `biases` it
+    takes no pass to find the greatest, and leaves nothing out of a row in which that entry is masked too.
+    """
+
+    algebraic: ClassVar[bool] = True
+
+    def apply(self, program: Program) -> Program:
+        nest, _ = program.find(self.at)
+        require_untiled(nest, "predicate")
+        stmts = tuple(map(Masks(program, nest, nest.writes).witnessed, nest.stmts))
+        if stmts == nest.stmts:
+            raise Illegal(f"no softmax in the nest of {self.at} has a huge fill or a bias")
+        return program.swap(nest, check(replace(nest, stmts=stmts)))
+
+
 class Masks:
     """Finds the masks in a nest's reductions. `made` are the tensors that its kernel computes, or will."""
 
@@ -74,7 +96,7 @@ class Masks:
         self._greatest: dict[tuple[Expr, ...], Load] = {}
 
     def predicated(self, stmt: Stmt, biases: bool) -> Stmt:
-        checks = any(each.checks for each in (stmt.values[0], *stmt.when))  # a softmax's values may come from pages
+        checks = stmt.checks and stmt.reducer != "softmax"  # whose values may come from pages
         if not stmt.reduces or not self.program.buffers[stmt.name].floating or checks:
             return stmt
         if stmt.reducer == "sum":
@@ -84,8 +106,28 @@ class Masks:
             tests += self._near_greatest(stmt, value, tests) if biases else []
         else:
             return stmt
+        first = self.nest.stmts[0]
+        if value.checks and (first.reducer == "softmax" or not _checked(value) <= _checked(*first.values)):
+            return stmt
         when = dict.fromkeys([*stmt.when, *(part for test in tests for part in self._conjuncts(test))])
         return replace(stmt, values=(value, *stmt.values[1:]), when=tuple(when)) if tests else stmt
+
+    def witnessed(self, stmt: Stmt) -> Stmt:
+        """Without the terms that lie far below one other of their row: the last that a length allows, or the first."""
+        keys, scores = self.nest.carried(stmt), stmt.values[0]
+        if stmt.reducer not in ("softmax", "max") or len(keys) != 1 or not all(map(self._is_known, stmt.when)):
+            return stmt
+        (key,), bias = keys, self._bias(scores)
+        tests = self._conjuncts(all_of(self._finite(scores, lambda _: True)[1]))
+        last = next(filter(None, (_last_allowed(test, key, self.nest.extents) for test in tests)), Const(0))
+        there = [substitute(test, {key: last}) for test in (*stmt.when, *tests)]
+        there += inside([last], [self.nest.extents[key]], self.nest.extents)
+        if not tests:
+            if key not in bias.variables or not bias.loads or self._is_known(scores):
+                return stmt
+            tests = [op("invert", op("lt", bias - substitute(bias, {key: last}), -_HUGE))]
+        kept = all_of(tests) | self._plain(all_of(there), False)
+        return replace(stmt, when=tuple(dict.fromkeys([*stmt.when, simplify(kept, self.nest.extents)])))
 
     def _is_known(self, expr: Expr) -> bool:
         """Whether it can be worked out before the nest's own statements."""
@@ -255,10 +297,25 @@ class Masks:
         return Const(0.0)
 
 
+def _checked(*exprs: Expr) -> set[Expr]:
+    return {node for node in walk(*exprs) if isinstance(node, Op) and node.name == "checked"}
+
+
+def _last_allowed(test: Expr, key: str, extents: Extents) -> Expr | None:
+    """If the test says that the key is at most something."""
+    if not (isinstance(test, Op) and test.name in OPPOSITE):
+        return None
+    small, large = test.args if test.name in ("lt", "le") else test.args[::-1]
+    gap = large - small - int(test.name in ("lt", "gt"))
+    moving = rewrite(gap, lambda node: None if key in node.variables or isinstance(node, Const) else Const(0))
+    falls = is_index(moving) and linear(moving, extents).terms == {Var(key): -1}
+    return substitute(gap, {key: Const(0)}) if falls else None
+
+
 def is_integer(program: Program, expr: Expr) -> bool:
     if isinstance(expr, Load):
         return not program.buffers[expr.name].floating
-    exact = not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod")
+    exact = not isinstance(expr, Op) or expr.name in ("add", "sub", "mul", "neg", "abs", "floordiv", "mod", *_CLAMPS)
     whole = not isinstance(getattr(expr, "value", 0), float)
     return exact and whole and all(is_integer(program, child) for child in expr.children)
 

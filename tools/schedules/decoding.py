@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.elements import spread
-from hotloop.tools.ir.expr import Var, substitute
+from hotloop.tools.ir.expr import Op, Var, substitute, variables, walk
 from hotloop.tools.ir.program import Illegal, Nest, Program
-from hotloop.tools.moves import Chain, Guard, Inline, Peel, Regroup, ShareMaximum, Splice
+from hotloop.tools.moves import Chain, Guard, Inline, Peel, PredicateFills, Regroup, ScaleSums, ShareMaximum, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import chain_tiling, chains, fusing
 from hotloop.tools.schedules.bands import Band, Tiling, classes
@@ -22,6 +22,7 @@ _WIDEST = 1024  # of a head, as of a latent cache
 _TOTALS = 1 << 15  # running sums of one program
 _MERGED = 1 << 13  # elements of a tile of parts
 _MOST_SPLITS = 64
+_PART_COST = 128  # bytes of keys for each running sum of a part, which takes 8 to store and to read back
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,18 @@ def _product_of(nest: Nest) -> Contraction | None:
 
 
 def pairs(program: Program) -> Iterator[chains.Pair]:
-    """Those of heads or of a softmax. Any other pair is a small MLP, whose weights all rows share."""
+    """Those with a softmax between them. Any other may as well be an MLP, or the experts of a mixture."""
     for first, second in () if program.cotangents else chains.pairs(program, _product_of, 1, _WIDEST):
         keys = second.nest.volume(second.depth)
         rows = first.nest.volume((*first.rows, *first.columns)) // keys
         readers = (step for step in program.readers(spread(program, [first.stmt.name])) if isinstance(step, Nest))
-        if _is_thin(rows, keys) and (first.batch or any(nest.stmts[0].reducer == "max" for nest in readers)):
+        if _is_thin(rows, keys) and any(nest.stmts[0].reducer == "max" for nest in readers):
             yield first, second
+
+
+def has(program: Program, nest: Nest) -> bool:
+    """Whether the nest is a product of such a chain."""
+    return any(parts.nest is nest for pair in pairs(program) for parts in pair)
 
 
 def _is_thin(rows: int, keys: int) -> bool:
@@ -68,10 +74,12 @@ def chained(script: Script, found: Iterable[chains.Pair], knobs: Chaining) -> tu
     names: set[str] = set()
 
     def chain(script: Script, scores: list[str], second: str) -> Script:
-        script, parts = _without_padding(script, scores)
+        script, parts = _first_products(script, scores)
         at = parts[0]
-        script = _regrouped(_with_operands(chains.joined(script, parts), at), at)
+        script = chains.joined(script, parts)
+        script = _regrouped(_with_operands(script, at, _shape(script.nest(at)).keys), at)
         script = chains.finished(script, at, knobs)
+        script = (knobs.skip == "bounds" and script.attempt(PredicateFills(at))) or script
         for name in parts:
             script = script.attempt(Guard(name)) or script
         names.update(scores, parts)
@@ -80,10 +88,11 @@ def chained(script: Script, found: Iterable[chains.Pair], knobs: Chaining) -> tu
     return chains.chained(script, found, chain), names
 
 
-def _without_padding(script: Script, scores: list[str]) -> tuple[Script, list[str]]:
+def _first_products(script: Script, scores: list[str]) -> tuple[Script, list[str]]:
     """A wide head that is no power of two, such as a latent cache's 512 + 64, takes two products."""
     parts = []
-    for name in scores:
+    for given in scores:
+        script, name = _unscaled(script, given)
         nest, stmt = script.program.find(name)
         (depth,) = nest.carried(stmt)
         half = power_of_two(nest.extents[depth]) // 2
@@ -99,12 +108,20 @@ def _shape(nest: Nest) -> Shape:
     return found
 
 
-def _with_operands(script: Script, at: str) -> Script:
-    """Few programs read each key, so whatever varies with the keys is computed where it is used."""
+def _unscaled(script: Script, name: str) -> tuple[Script, str]:
+    """With a first product that computes its operands, and leaves their scales to the scores. A cast is kept."""
+    script = _with_operands(script, name, script.nest(name).extents)
+    nest, stmt = script.program.find(name)
+    move = ScaleSums(name, nest.volume(nest.carried(stmt)))
+    casts = any(isinstance(node, Op) and node.name in ("half", "bfloat") for node in walk(*stmt.values))
+    return (scaled, move.name(script.program)) if not casts and (scaled := script.attempt(move)) else (script, name)
+
+
+def _with_operands(script: Script, at: str, axes: Iterable[str]) -> Script:
+    """Few programs read each key, so what varies along these axes is computed where it is used."""
     while True:
         program, nest = script.program, script.nest(at)
-        keys = _shape(nest).keys
-        loads = (load for stmt in nest.stmts for load in stmt.loads if not load.variables.isdisjoint(keys))
+        loads = (load for stmt in nest.stmts for load in stmt.loads if not load.variables.isdisjoint(axes))
         names = dict.fromkeys(load.name for load in loads if load.name not in (*nest.writes, *program.inputs))
         moves = ([*[Splice(name)] * (not program.written_once(name)), Inline(name)] for name in names)
         if not (inlined := next(filter(None, (script.attempt(*each) for each in moves)), None)):
@@ -140,7 +157,9 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Deco
     heads = [Band((axis,)) for axis in found.batch] + [Band(found.rows, lanes=height)] * bool(found.rows)
 
     tiles, programs = -(-nest.volume(found.keys) // width), Tiling(tuple(heads), 4).programs(nest)
-    splits = min(knobs.decode_programs * target.cores // programs, tiles // 2, _MOST_SPLITS)
+    worth = nest.volume(found.keys) * row_bytes // (_PART_COST * height * across)
+    wanted = min(knobs.decode_programs * target.cores // programs, max(worth, 2 * target.cores // programs))
+    splits = min(wanted, tiles // 2, _MOST_SPLITS)
     keys = Band(found.keys, "pipeline", width, dot=dot)
     if splits > 1:
         if any(stmt.loops.isdisjoint(found.keys) for stmt in nest.stmts):
@@ -154,10 +173,11 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Deco
         *(Band(axes, "serial", nest.volume(axes)) for axes in columns),
     ]
     ahead = max(min(knobs.decode_stages - 1, room // (width * row_bytes)), 1)
-    # Triton shares the stages out between a table's loads and those that wait for it.
-    tables = any(load.checks for stmt in nest.stmts for load in stmt.loads)
+    # Triton shares the stages out between a table's loads and a dot's operands that wait for them.
+    indices = (at for stmt in nest.stmts for load in stmt.loads for at in load.index if at.loads)
+    tables = not variables(indices).isdisjoint(found.keys)
     warps = max(knobs.decode_warps, height * across // 2048 if found.rows else 1)
-    return Tiling(tuple(bands), min(warps, 8), 1 + ahead * (1 + tables), found.rows[:1])
+    return Tiling(tuple(bands), min(warps, 8), 1 + ahead * (1 + (tables and bool(dot))), found.rows[:1])
 
 
 def _key_bytes(program: Program, nest: Nest, found: Shape) -> int:
@@ -217,9 +237,10 @@ def strategies(program: Program, others: list[Strategy]) -> list[Strategy]:
     if not (last and chained(Script(program), [pair for pair in found if pair[1] == last[1]], Chaining())[1]):
         return others
     products = [parts for pair in found for parts in pair]
-    format = _format(program, products)
-    tiles: list[Knobs] = [{"decode": format, **dict(zip(_SPACE, seed, strict=True))} for seed in _SEEDS]
-    space: Space = {**_SPACE, "decode": (format,)}
+    formats = _formats(program, products)
+    tiles: list[Knobs] = [{"decode": formats[0], **dict(zip(_SPACE, seed, strict=True))} for seed in _SEEDS]
+    tiles[1:1] = [{**tiles[0], "decode": format} for format in formats[1:]]
+    space: Space = {**_SPACE, "decode": formats}
     if sum(map(bool, map(_product_of, program.nests))) > len({parts.stmt.name for parts in products}):
         first, *rest = (each if "library" in each.space else _with_tile(each, tiles[0], space) for each in others)
         more = [{**first.seeds[0], **tile} for tile in tiles[1:] if "decode" in first.space]
@@ -235,10 +256,10 @@ def _with_tile(strategy: Strategy, tile: Knobs, space: Space) -> Strategy:
     )
 
 
-def _format(program: Program, products: list[Contraction]) -> str:
+def _formats(program: Program, products: list[Contraction]) -> tuple[str, ...]:
     """Operands that the code does not round keep more bits than a 16-bit result has."""
     dtypes = {dtype_of(program, operand) for parts in products for operand in parts.operands}
     if dtypes in ({"f16"}, {"bf16"}):
-        return dtypes.pop()
-    narrow = all(program.buffers[name].dtype != "f32" for name in program.outputs)
-    return "bf16x3" if narrow and "f16" not in dtypes else "f16x3"
+        return (*dtypes,)
+    wide = {program.buffers[name].dtype == "f32" for name in program.outputs if program.buffers[name].floating}
+    return ("f16x3",) if "f16" in dtypes or wide == {True} else ("bf16x3", "f16x3")[: 1 + (True in wide)]

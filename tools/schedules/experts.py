@@ -9,6 +9,7 @@ from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.rows import Selection, by_row, selection
 from hotloop.tools.moves import Group, Inline, Narrow, Separate
 from hotloop.tools.moves.grouping import is_private
+from hotloop.tools.schedules import decoding
 from hotloop.tools.schedules.bands import Band, Tiling, tile
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of
@@ -39,7 +40,7 @@ def selections(program: Program) -> Iterator[Selection]:
         found = selection(program, nest)
         if found and found.groups <= _MOST_GROUPS and is_private(program, nest):
             parts = contraction(nest, nest.stmts[0])
-            if nest.volume((parts.columns, parts.rows)[found.weight]) < _SHARED:
+            if nest.volume((parts.columns, parts.rows)[found.weight]) < _SHARED and not decoding.has(program, nest):
                 yield found
 
 

@@ -111,14 +111,14 @@ class _Scheduler:
     def run(self, script: Script) -> Script:
         script = backward.without_repeats(scatters.in_runs(script) if self.knobs.get("runs") else script)
         script = ordering.prepared(script, self.sorting)
-        if self.unpacking.unpack:
-            script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
         if self.knobs.get("attention") == "library":
             script = narrowed(script) if script.program.cotangents and self.knobs.get("narrow") else script
             for _, second in chains.pairs(script.program):
                 script = chain_gradients.called(script, second.stmt.name, self.target) or script
         if self.decoding.decode:
             script, self.decoded = decoding.chained(script, decoding.pairs(script.program), self.chaining)
+        if self.unpacking.unpack:
+            script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
         script = self.call_libraries(script)
         if self.knobs.get("narrow"):
             script = self.adapted(narrowed(script))

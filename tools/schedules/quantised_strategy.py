@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hotloop.tools.ir.program import Program
-from hotloop.tools.schedules import chain_gradients, chains, quantised
+from hotloop.tools.schedules import chain_gradients, chains, decoding, quantised
 from hotloop.tools.schedules.quantised import Unpacking
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
@@ -33,6 +33,7 @@ def with_strategy(program: Program, target: Target, others: Sequence[Strategy]) 
     attention = (
         chain_gradients.members(program, (pair for pair in chains.pairs(program) if pair[0].batch)) if found else ()
     )
+    found = [each for each in found if not decoding.has(program, each[0].nest)]
     found = [each for each in found if all(each[0].stmt is not parts.stmt for parts in attention)]
     if not found or not (chosen := quantised.prepared(Script(program), target, Unpacking("ours"))[1]):
         return list(others)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.contraction import Contraction, dotted, is_pair
-from hotloop.tools.ir.expr import Const, Expr, Load, Op, rewrite, where
-from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, op, rewrite, where
+from hotloop.tools.ir.program import FLOAT8S, Illegal, Loop, Nest, Stmt
 
 _SMALLEST = 16  # of each dimension of a dot
 _DTYPES = {"f16": "float16", "bf16": "bfloat16"}
@@ -91,7 +91,7 @@ class Dot:
     ) -> tuple[list[TileValue], str]:
         """Its high part and any low part, and the name of the unit that they are scaled by."""
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
-        rounded = isinstance(operand, Op) and operand.name == "bfloat"
+        rounded = isinstance(operand, Op) and operand.name == NARROWING.get(native)
         match operand:
             case Op("where", (test, Load() as load, Const(0.0))) if test in tiles.safety(load):
                 operand = load
@@ -108,6 +108,13 @@ class Dot:
 
         masked = set(tiles.safety(operand)) if isinstance(operand, Load) and stored else set()
         rest = tiles.condition(c for c in conditions if c not in masked)
+        eight_bit = [load for load in operand.loads if tiles.program.buffers[load.name].dtype in ("i8", *FLOAT8S)]
+        if eight_bit and native in _DTYPES and any(each.reducer == "softmax" for each in tiles.nest.stmts):
+            # Triton turns int8 into bfloat16 by moving bits, and into any other float at an eighth of the speed.
+            quick = {op("float", x): op("float", Op("to_bf16", (Op("as_stored", (x,)),))) for x in eight_bit}
+            if rounded or operand in (*eight_bit, *quick) or self.format == "bf16":
+                value = tiles.spread(tiles.value(where(rest, rewrite(operand, quick.get), 0.0), frame), frame)
+                return [tiles.assign(stem, replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})"))], ""
         value = tiles.spread(tiles.value(where(rest, operand, 0.0), frame), frame)
         narrow = all(tiles.program.buffers[load.name].dtype == "f16" for load in operand.loads)
         # A function of an earlier product that the code does not round may be far larger than that product.

@@ -22,7 +22,7 @@ from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.codegen.triton.unpacking import UnpackingDot, UnpackingTiles
 from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.contraction import QUANTISED, split_epilogue
-from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, lift, op, where
+from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, conjuncts, lift, op, where
 from hotloop.tools.ir.index import digits, linear, magnitude
 from hotloop.tools.ir.ordering import TOP, Ordering
 from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
@@ -202,12 +202,13 @@ class TritonWriter:
     def _check(self, stmt: Stmt) -> None:
         tiles = self.tiles
         for fault in checks.faults(self.program, self.nest, stmt):
+            parts = frozenset(conjuncts(fault))
+            if any(fewer <= parts for scope in tiles.scopes for fewer in scope.checked):
+                continue
             right = op("invert", all_of([*tiles.padding(self.nest.loops_of(fault)), fault]))
             value = tiles.value(right)
             scope, code = tiles.scopes[value.depth], value.code
-            if code in scope.checked:
-                continue
-            scope.checked.add(code)
+            scope.checked.append(parts)
             if scope.pipelined:  # Triton does not pipeline a loop with an assertion, so that waits for the end
                 code = tiles.name("sound")
                 tiles.scopes[value.depth - 1].lines.append(f"{code} = tl.full({tiles.shape(value.dims)}, 1, tl.int1)")

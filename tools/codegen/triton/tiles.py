@@ -74,7 +74,7 @@ class Scope:
     bound: dict[str, TileValue] = field(default_factory=dict)  # loop counters and values made by a statement
     tensors: dict[str, TileValue] = field(default_factory=dict)  # what this nest has written
     operands: dict[Hashable, tuple[list[str], str]] = field(default_factory=dict)  # of dots, which may share them
-    checked: set[str] = field(default_factory=set)  # the code of each test of an index
+    checked: list[frozenset[Expr]] = field(default_factory=list)  # the conditions of each fault that is tested
     pipelined: bool = False
     after: list[str] = field(default_factory=list)  # lines that follow the loop
 
@@ -127,7 +127,7 @@ class Tiles:
         """Drops the values that have this lane, which is about to change."""
         for scope in self.scopes:
             scope.known = {key: value for key, value in scope.known.items() if (lane,) not in value.dims}
-            scope.operands = {}
+            scope.operands, scope.checked = {}, []
 
     def expect(self, *exprs: Expr) -> None:
         """Counts uses, so that a part which is needed twice gets a name."""
@@ -407,6 +407,9 @@ class Tiles:
 
     def _runs(self, address: Expr, dim: Dim) -> bool:
         """Whether Triton can prove that a dimension walks memory in runs."""
+        pipelined = any(loop.kind == "pipeline" for loop in self.nest.loops)  # it would not copy a permuted tile ahead
+        while pipelined and not is_index(address):
+            address = address.children[0]  # without the parts that come from memory
         terms = linear(address, self.nest.extents).terms if is_index(address) else {}
         for atom in (atom for atom, factor in terms.items() if factor == 1 and dim[-1] in self.nest.loops_of(atom)):
             if isinstance(atom, Var):

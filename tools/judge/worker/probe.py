@@ -28,6 +28,7 @@ _SELECTIVE = (
     *("slice", "select", "index", "gather", "take", "embedding", "diag", "tri", "split", "unbind", "strided", "unfold"),
     *("where", "masked", "conv", "pool", "sample", "pad", "loss", "_like", "new_", "search", "any", "all"),
 )
+_MASKED = -1e30
 
 
 class _DtypeReads(TorchFunctionMode):
@@ -53,6 +54,7 @@ class _Observer(TorchDispatchMode):
         self.names: set[str] = set()
         self.read: set[int] = set()
         self.flops = 0
+        self.masks = False  # whether a softmax gives some of its inputs no weight
         self.traits: set[str] = set()
         self.selections: set[str] = set()
         self._indices: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()  # by the op that chose them
@@ -65,6 +67,8 @@ class _Observer(TorchDispatchMode):
             dense = [x for x in tree_leaves(args) if isinstance(x, Tensor) and x.layout == torch.strided]
             self.read.update(x.data_ptr() for x in dense)
             self.use(dense)
+            if "softmax" in func.__name__ or func.__name__.startswith("_scaled_dot_product"):
+                self.masks |= any(is_float(x) and x.numel() > 0 and x.min().item() <= _MASKED for x in dense)
         self.flops += _flops(func, args, kwargs, result)
         incidental = self._signature.autocast or (self._signature.gradients and in_backward())
         found = _traits(func, args, kwargs, result)
@@ -148,7 +152,7 @@ def probe(
     traits = dict.fromkeys([*seen.traits, *["typed"] * reads.found], True)
     names = [*output_names(len(outputs) - len(gradients)), *gradients]
     dense = [torch.empty(output.shape, dtype=output.dtype, device="meta") for output in outputs]
-    selective = any(word in name for name in seen.names for word in _SELECTIVE)
+    selective = seen.masks or any(word in name for name in seen.names for word in _SELECTIVE)
     read = (min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs if x.data_ptr() in seen.read)
     return Probe(
         outputs=tuple(Slot.like(name, output) for name, output in zip(names, dense, strict=True)),
