@@ -60,6 +60,13 @@ def test_the_top_of_a_row_is_that_of_a_stable_sort(dtype, length, count, largest
         assert_close([*each], wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def test_with_many_rows_a_few_threads_hold_each(interpreter):
+    x = hard_rows(100, torch.float32).repeat(10, 1)
+    built = compiler.build(compiler.trace(Function(lambda x: x.topk(6).indices), [x]), SMALL_GPU, {})
+    assert "@lane(held)" in built.ir
+    assert_close(interpreter.run(built.source, [x])[0], x.argsort(dim=1, descending=True, stable=True)[:, :6])
+
+
 def grouped_router(logits, bias):
     """As DeepSeek-V3 routes."""
     scores = logits.sigmoid()
