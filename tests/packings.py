@@ -78,7 +78,8 @@ def gptq(m, n, k, group=128, reordered=False):
 def awq(m, n, k, group=128):
     def unpacked(words):
         shifts = torch.arange(0, 32, 4, device=words.device)
-        return ((words[..., None] >> shifts).to(torch.int8)[..., [0, 4, 1, 5, 2, 6, 3, 7]] & 15).flatten(1)
+        order = torch.arange(n, device=words.device).view(-1, 8)[:, [0, 4, 1, 5, 2, 6, 3, 7]].view(-1)
+        return (words[..., None] >> shifts).to(torch.int8).flatten(1)[:, order] & 15
 
     def linear(x, qweight, qzeros, s):
         return x @ ((unpacked(qweight) - unpacked(qzeros).repeat_interleave(group, 0)) * s.repeat_interleave(group, 0))
@@ -111,11 +112,23 @@ def nf4(m, n, k):
 def mxfp4(m, n, k):
     def linear(x, blocks, exponents):
         table = torch.tensor(E2M1, dtype=x.dtype, device=x.device)
-        values = torch.stack([table[(blocks & 15).int()], table[(blocks >> 4).int()]], -1).flatten(2)
+        values = torch.empty(n, k // 32, 32, dtype=x.dtype, device=x.device)
+        values[..., 0::2], values[..., 1::2] = table[(blocks & 15).int()], table[(blocks >> 4).int()]
         return F.linear(x, (values * torch.exp2(exponents.float() - 127)[..., None]).to(x.dtype).view(n, k))
 
     exponents = torch.randint(120, 126, (n, k // 32), dtype=torch.uint8)
     return linear, [torch.randn(m, k, dtype=BF16), levels(n, k // 32, 16), exponents]
+
+
+def hqq(m, n, k, group=64):
+    """The two halves of a byte are far apart among the rows."""
+
+    def linear(x, packed, s, zero):
+        q = torch.cat([(packed & 0xF0) >> 4, packed % 16]).to(x.dtype)
+        return x @ ((q - zero) * s).view(n, k).T
+
+    s = scales(n * k // group, 1)
+    return linear, [torch.randn(m, k, dtype=BF16), levels(n * k // group // 2, group), s, s * 300]
 
 
 def int8_weights(m, n, k):
@@ -178,5 +191,5 @@ def reordered_gptq(m, n, k):
     return gptq(m, n, k, reordered=True)
 
 
-PACKINGS = [stacked, halves, q4_1, signed, two_bits, gptq, reordered_gptq, awq, strided, nf4, mxfp4]
+PACKINGS = [stacked, halves, q4_1, signed, two_bits, gptq, reordered_gptq, awq, strided, nf4, mxfp4, hqq]
 PACKINGS += [int8_weights, uint8_weights, fp8_weights, fp8_blocks, scaled_mm, int_mm, w4a8]

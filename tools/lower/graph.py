@@ -339,6 +339,8 @@ class _Lowering:
         name = full.split(".")[1]
         if full.startswith("aten.") and (name in RECURRENT or self._is_for_library(node, name)):
             return self._by_library(node, full)
+        if quantised.is_filled_by_slices(node) and (blank := self._buffer(node.meta["val"])).dtype in COMPUTED:
+            return Value(blank.dtype, blank.actual_shape, lambda _: constant(0, blank.dtype))
         steps = len(b.steps)
         try:
             return self._by_rule(node, full)

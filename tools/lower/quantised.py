@@ -1,4 +1,4 @@
-"""torch's own products of 8-bit operands, as the sums of products that they are."""
+"""torch's own products of 8-bit operands as sums of products, and the ops that make such operands."""
 
 from typing import Any
 
@@ -31,6 +31,17 @@ def makes_levels(node: Node) -> bool:
         passes = name in ("_to_copy", "clone", "mul", "sub") or getattr(user.target, "is_view", False)
         users += user.users if passes and len(users) < _NEAR else ()
     return False
+
+
+def is_filled_by_slices(node: Node) -> bool:
+    """Whether it is `torch.empty` whose slices are assigned, as unpacked levels are. Zeros there need no memory."""
+    aten = torch.ops.aten
+    if node.target not in (aten.empty.memory_format, aten.empty_like.default, aten.empty_permuted.default):
+        return False
+    users = list(node.users)
+    for user in users:
+        users += user.users if user.target is aten.alias.default else ()
+    return {user.target for user in users} - {aten.alias.default, aten.slice.Tensor} == {aten.slice_scatter.default}
 
 
 def _stored(b: Builder, x: Value) -> Value:

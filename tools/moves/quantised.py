@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from hotloop.tools.ir.contraction import Contraction, contraction, is_product
-from hotloop.tools.ir.expr import NARROWING, Const, Expr, Op, Var, substitute, with_children
-from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.expr import NARROWING, Const, Expr, Op, Var, rewrite, substitute, with_children
+from hotloop.tools.ir.index import Extents, is_digit, is_index, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.quantised import cuts_of, ranges_in, without_scales
-from hotloop.tools.ir.ranges import INTEGERS, holds
+from hotloop.tools.ir.ranges import INTEGERS, Ranges, holds
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import reindex
 from hotloop.tools.moves.base import Move, require_untiled
@@ -22,7 +22,7 @@ _WRAPS = {NARROWING[dtype]: ends for dtype, ends in INTEGERS.items() if dtype in
 class Settle(Move):
     """t[checked(bit_and(q[i], 15), 16)]  ->  t[bit_and(q[i], 15)]
 
-    Drops the checks, comparisons and wrapping that the ranges of a statement's integers decide.
+    Drops the checks, comparisons, wrapping and divisions that the ranges of a statement's integers decide.
     """
 
     def apply(self, program: Program) -> Program:
@@ -31,7 +31,7 @@ class Settle(Move):
 
         @cache
         def settled(expr: Expr) -> Expr:
-            expr = with_children(expr, map(settled, expr.children))
+            expr = simplify(with_children(expr, map(settled, expr.children)), nest.extents)
             if not isinstance(expr, Op) or not all(isinstance(end, int) for end in ranges.of(expr.args[0])):
                 return expr
             ends = ranges.of(expr.args[0])
@@ -44,17 +44,27 @@ class Settle(Move):
                     return index
                 case Op(name, (value,)) if name in _WRAPS and holds(_WRAPS[name], ends):
                     return value
-            return expr
+            return _with_digits_apart(ranges, expr, nest.extents) if is_digit(expr) and not is_index(expr) else expr
 
-        @cache
-        def folded(expr: Expr) -> Expr:
-            """A choice that is decided may decide the check around it."""
-            new = simplify(settled(expr), nest.extents)
-            return expr if new == expr else folded(new)
-
-        if (new := stmt.map(folded)) == stmt:
+        if (new := stmt.map(settled)) == stmt:
             raise Illegal(f"the ranges of its integers decide nothing in {self.at}")
         return program.swap(nest, nest.swap(stmt, new)).pruned(stmt.reads)
+
+
+def _with_digits_apart(ranges: Ranges, digit: Expr, extents: Extents) -> Expr:
+    """(i * 8 + order[j]) // 8 is i if the order is below 8, so any integer with a range is taken as a loop."""
+    parts: dict[Expr, Var] = {}
+
+    def named(node: Expr) -> Expr | None:
+        if is_index(node) or (isinstance(node, Op) and node.name in ("add", "sub", "mul", "floordiv", "mod")):
+            return None
+        return parts.setdefault(node, Var(f"#{len(parts)}"))
+
+    index = rewrite(digit, named)
+    if not is_index(index) or any(part.checks or not holds((0, 2**31), ranges.of(part)) for part in parts):
+        return digit
+    known = {**extents, **{name.name: int(ranges.of(part)[1]) + 1 for part, name in parts.items()}}
+    return substitute(simplify(index, known), {name.name: part for part, name in parts.items()})
 
 
 @dataclass(frozen=True)

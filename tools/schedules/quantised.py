@@ -11,7 +11,7 @@ from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, substitute
 from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step
 from hotloop.tools.ir.quantised import cuts_of, format_in_8_bits, holds_levels, level_loads, without_scales
-from hotloop.tools.moves import Alias, EightBitLibrary, Inline, Pack, Planes, Prepare, Repack, ScaleSums, Settle, Splice
+from hotloop.tools.moves import Alias, EightBitLibrary, Inline, Pack, Planes, Prepare, Repack, ScaleSums, Settle, ShareLoads, Splice
 from hotloop.tools.moves.quantised import MOST_PLANES, group_sizes, in_groups
 from hotloop.tools.schedules.bands import Band, Tiling
 from hotloop.tools.schedules.script import Script
@@ -192,6 +192,8 @@ class _Preparer:
             move := _sharing_planes(script, name, weights) or (words and _planes_of_bytes(script, name, weights))
         ):
             script, scattered = script.then(move), scattered or move.stride % 8 != 0
+        if len(_levels(script, name, weights)[2]) > 1:  # halves of the rows, perhaps
+            script = script.attempt(ShareLoads(name)) or script
         nest = script.nest(name)
         other = nest.stmts[0].values[0].children[1 - weights]
         wide = (
