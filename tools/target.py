@@ -19,7 +19,7 @@ class Gpu:
     tma: bool = False
     quick_math: bool = False  # whether it has tanh as one instruction
     quick_doubles: bool = False  # whether it compares float64 as fast as integers
-    eight_bit_dots: tuple[str, ...] = ()  # the formats in which its tensor cores take 8 bits
+    eight_bit_dots: tuple[str, ...] = ("i8",)  # the formats in which its tensor cores take 8 bits
     registers: int = 1 << 16
     warps: int = 64
     sector_bytes: int = 32  # the least that memory delivers
@@ -36,7 +36,6 @@ GPUS = {
         generation="Ampere",
         quick_doubles=True,
         quick_math=True,
-        eight_bit_dots=("i8",),
         tensor_flops_per_cycle=2048,
     ),
     "sm_90": replace(_RECENT, generation="Hopper", quick_doubles=True, tensor_flops_per_cycle=4096),

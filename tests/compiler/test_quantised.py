@@ -60,7 +60,7 @@ def test_weights_are_never_stored_unpacked(packing, interpreter):
 @pytest.mark.parametrize(
     ("packing", "rows", "target", "knobs"),
     [
-        (stacked, 1, SMALL_GPU, {}),
+        (stacked, 1, H100, {}),
         (fp8_blocks, 1, SMALL_GPU, {}),
         (stacked, 3, H100, {"group_sums": 1}),
         (fp8_blocks, 3, H100, {"eight_bits": 0}),
@@ -126,6 +126,15 @@ def test_the_library_takes_products_in_8_bits(packing, columns, monkeypatch):
         assert built.features["kernels"] == 1 + (columns % 128 > 0)
         monkeypatch.setattr(torch.ops.aten._scaled_mm, "default", block_scaled_mm)
     check(built, function, inputs, lambda tensors: interpret(parse(built.ir), tensors))
+
+
+def test_every_strategy_sums_integers_exactly(interpreter):
+    """These sums are past float32's whole numbers."""
+    inputs = [levels(rows, 2048, dtype=torch.int8) % 28 + 100 for rows in (17, 8)]
+    trace = compiler.trace(Function(lambda x, w: torch._int_mm(x, w.T)), inputs)
+    for strategy in compiler.strategies(trace, SMALL_GPU, 0.0):
+        (ours,) = interpreter.run(compiler.build(trace, SMALL_GPU, strategy.seeds[0]).source, inputs)
+        assert torch.equal(ours, inputs[0].int() @ inputs[1].int().T), strategy.name
 
 
 def test_an_index_outside_a_table_still_fails(interpreter):

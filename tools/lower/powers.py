@@ -30,6 +30,20 @@ def power(x: Expr, exponent: float) -> Expr:
     return x if exponent == 1 else power(x, exponent - 1) * x
 
 
+@rule("ldexp")
+def _ldexp(b: Builder, x: Value, exponent: Value) -> Value:
+    """In two steps, since the power alone may not fit a float."""
+    if b.dtype not in FLOATS or exponent.dtype in FLOATS:
+        raise Unsupported
+
+    def scaled(value: Expr, power: Expr) -> Expr:
+        power = clamp(power, -252.0, 254.0)
+        half = op("floor", power * 0.5)
+        return value * op("exp2", half) * op("exp2", power - half)
+
+    return elementwise(scaled, 2, b, x, exponent)
+
+
 @rule("pow.Tensor_Scalar")
 def _pow(b: Builder, x: Value, exponent: float) -> Value:
     if isinstance(exponent, int | float) and _is_simple(exponent) and (b.dtype in FLOATS or exponent > 0):

@@ -8,7 +8,7 @@ from torch.fx import Node
 from hotloop.tools.ir.expr import Expr, Index, Op, op
 from hotloop.tools.ir.index import largest
 from hotloop.tools.ir.program import FLOAT8S
-from hotloop.tools.lower.builder import Builder, Unsupported, Value, rule, varies
+from hotloop.tools.lower.builder import Builder, ForLibrary, Unsupported, Value, rule, varies
 from hotloop.tools.lower.contractions import LIBRARY, as_operand, contract
 
 _NEAR = 16  # ops
@@ -53,6 +53,8 @@ def _stored(b: Builder, x: Value) -> Value:
 def _int_mm(b: Builder, x: Value, y: Value) -> Value:
     if {x.dtype, y.dtype} != {"i8"} or varies(x.shape[1:]):
         raise Unsupported
+    if not 16 <= x.shape[1] < 1 << 17 or max(map(largest, b.shape)) < 8:
+        raise ForLibrary  # it is too small for a dot, or too long for a sum in 32 bits
     x, y = _stored(b, x), _stored(b, y)
 
     def term(index: Index, k: Index) -> Expr:

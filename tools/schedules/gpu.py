@@ -39,6 +39,7 @@ from hotloop.tools.schedules import (
     ordering,
     packing,
     quantised,
+    quantised_tiling,
     recurrences,
     runs,
     saving,
@@ -103,8 +104,8 @@ class _Scheduler:
         self.decoding: decoding.Decoding = settings(decoding.Decoding, knobs)
         self.decoded: set[str] = set()  # the scores of chains with few rows
         self.merges: set[str] = set()  # and what the parts of their keys are merged into
-        self.unpacking: quantised.Unpacking = settings(quantised.Unpacking, knobs)
-        self.unpacked: dict[str, quantised.Unpacked] = {}
+        self.unpacking: quantised_tiling.Unpacking = settings(quantised_tiling.Unpacking, knobs)
+        self.unpacked: dict[str, quantised_tiling.Unpacked] = {}
         self.summing: runs.Summing = settings(runs.Summing, knobs)
         self.knobs = knobs
 
@@ -117,8 +118,7 @@ class _Scheduler:
                 script = chain_gradients.called(script, second.stmt.name, self.target) or script
         if self.decoding.decode:
             script, self.decoded = decoding.chained(script, decoding.pairs(script.program), self.chaining)
-        if self.unpacking.unpack:
-            script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
+        script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
         script = self.call_libraries(script)
         if self.knobs.get("narrow"):
             script = self.adapted(narrowed(script))
@@ -197,7 +197,8 @@ class _Scheduler:
             if chained
             else {}
         )
-        own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1} if self.unpacks(nest) else own
+        if self.unpacked.pop(nest.stmts[0].name, None):  # the name passes to the nest that adds a split sum's parts
+            own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1}
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position
 
     def merged(self, script: Script, at: str) -> Script:
@@ -282,7 +283,7 @@ class _Scheduler:
         if nest.writes & self.merges:
             return decoding.merge_plan(nest, self.merges)
         if self.unpacks(nest):
-            return quantised.plan(program, nest, self.unpacked, self.target, self.unpacking)
+            return quantised_tiling.plan(program, nest, self.unpacked, self.target, self.unpacking)
         if found := chain_tiling.shape(nest):
             if nest.writes & self.decoded or not found.rows:
                 return decoding.plan(program, nest, found, self.target, self.decoding)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hotloop.tools.ir.program import Program
-from hotloop.tools.schedules import chain_gradients, chains, decoding, quantised
-from hotloop.tools.schedules.quantised import Unpacking
+from hotloop.tools.schedules import quantised
+from hotloop.tools.schedules.quantised_tiling import Unpacked, Unpacking
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
 
-_TILE = {
+_TILE: dict[str, tuple[int | str, ...]] = {
     "unpack_m": (32, 64, 128, 256),
     "unpack_n": (64, 128, 256),
     "unpack_k": (64, 128, 256, 512),
@@ -29,36 +29,31 @@ _FEW_ROWS = 128  # up to here a product is limited by memory, and no other strat
 
 
 def with_strategy(program: Program, target: Target, others: Sequence[Strategy]) -> list[Strategy]:
-    found = list(quantised.products(program))
-    attention = (
-        chain_gradients.members(program, (pair for pair in chains.pairs(program) if pair[0].batch)) if found else ()
-    )
-    found = [each for each in found if not decoding.has(program, each[0].nest)]
-    found = [each for each in found if all(each[0].stmt is not parts.stmt for parts in attention)]
-    if not found or not (chosen := quantised.prepared(Script(program), target, Unpacking("ours"))[1]):
+    """In front of the others, whose first settings it takes for the rest of the program."""
+
+    def chosen(how: str) -> dict[str, Unpacked]:
+        return quantised.prepared(Script(program), target, Unpacking(how, planes=0))[1]
+
+    if program.cotangents or not (ours := chosen("ours")):
         return list(others)
-    parts, operands = max(found, key=lambda each: each[0].nest.points)
-    rows = min(map(parts.nest.volume, (parts.rows, parts.columns)))
-    eight = any(each.format in ("i8", "f8") for each in chosen.values())
+    found = quantised.products(program)
+    largest = max(found, key=lambda parts: parts.nest.points)
+    rows = min(map(largest.nest.volume, (largest.rows, largest.columns)))
+    eight = any(each.itemsize == 1 for each in ours.values())
     tiles = _BOTH if eight and rows > 64 else next(tiles for most, tiles in _WEIGHTS.items() if rows <= most)
     usual = next(each for each in others if not each.seeds[0].get("library"))
-    fixed: Knobs = {**usual.seeds[0], "unpack": "ours", "planes": 1, "eight_bits": 1, "group_sums": 0}
     wide = all(program.buffers[name].dtype == "f32" for name in program.outputs)
-    seeds: list[Knobs] = [{**fixed, "group_sums": int(wide), **dict(zip(_TILE, tile, strict=True))} for tile in tiles]
-    space: Space = {**_TILE, "unpack": ("ours",), "planes": (0, 1), "eight_bits": (0, 1), "group_sums": (0, 1)}
+    fixed: Knobs = {**usual.seeds[0], "unpack": "ours", "planes": 1, "eight_bits": 1, "group_sums": int(wide)}
+    seeds: list[Knobs] = [{**fixed, **dict(zip(_TILE, tile, strict=True))} for tile in tiles]
+    space = {**_TILE, "unpack": ("ours",), **dict.fromkeys(("planes", "eight_bits", "group_sums"), (0, 1))}
     if program.frozen and not eight:
-        seeds, space = (
-            [*({**seed, "repack": 1} for seed in seeds), {**seeds[0], "repack": 0}],
-            {**space, "repack": (0, 1)},
-        )
+        seeds, space["repack"] = [*({**seed, "repack": 1} for seed in seeds), {**seeds[0], "repack": 0}], (0, 1)
     if eight:  # the judge may find a sum of 8-bit floats too coarse
         seeds.insert(2, {**seeds[0], "eight_bits": 0, "unpack_tma": 0})
-    if all(operands) and target.gpu.backend == "cuda":
-        called = quantised.prepared(Script(program), target, Unpacking("library"))[1]
-        seeds[:0] = [{**seeds[0], "unpack": "library"}] if called.keys() != chosen.keys() else []
-        space = {**space, "unpack": ("ours", "library")}
-    rest = any(product_of(nest) and all(nest is not each.nest for each, _ in found) for nest in program.nests)
-    space = {**(usual.space if rest else {knob: (value,) for knob, value in usual.seeds[0].items()}), **space}
+    if eight and target.gpu.backend == "cuda" and chosen("library").keys() != ours.keys():
+        seeds, space["unpack"] = [{**seeds[0], "unpack": "library"}, *seeds], ("ours", "library")
+    rest = any(product_of(nest) and all(nest is not parts.nest for parts in found) for nest in program.nests)
+    shared: Space = usual.space if rest else {knob: (value,) for knob, value in usual.seeds[0].items()}
     why = "read quantised operands as they are stored, and unpack and scale them inside their products"
-    tries = 1 if rows <= _FEW_ROWS or eight else 2
-    return [Strategy("quantised", why, space, tuple(seeds)), *(replace(x, seeds=x.seeds[:tries]) for x in others)]
+    strategy = Strategy("quantised", why, {**shared, **space}, tuple(seeds))
+    return [strategy, *(replace(each, seeds=each.seeds[: 1 if rows <= _FEW_ROWS or eight else 2]) for each in others)]
