@@ -109,7 +109,7 @@ def test_frozen_weights_are_repacked_so_that_a_call_is_one_kernel(packing, inter
 
 def block_scaled_mm(x, w, x_scales, scales, out_dtype):
     """torch has it only on a GPU, where it wants these strides."""
-    assert (x.stride(1), w.stride(0), x_scales.stride(0)) == (1, 1, 1)
+    assert (x.stride(1), w.stride(0), x_scales.stride(0), len(x) % 4) == (1, 1, 1, 0)
     if scales.shape[1] != w.shape[1]:
         assert scales.stride(0) == 1
         scales = scales.repeat_interleave(128, 1)
@@ -117,13 +117,16 @@ def block_scaled_mm(x, w, x_scales, scales, out_dtype):
     return (x @ w).to(out_dtype)
 
 
-@pytest.mark.parametrize(("packing", "columns"), [(int_mm, 32), (scaled_mm, 32), (fp8_blocks, 256), (fp8_blocks, 48)])
-def test_the_library_takes_products_in_8_bits(packing, columns, monkeypatch):
-    function, inputs = packing(20, columns, 512)
+@pytest.mark.parametrize(
+    ("packing", "rows", "columns", "kernels"),
+    [(int_mm, 17, 32, 2), (scaled_mm, 1, 32, 1), (fp8_blocks, 20, 256, 1), (fp8_blocks, 5, 48, 3)],
+)
+def test_the_library_takes_products_in_8_bits(packing, rows, columns, kernels, monkeypatch):
+    function, inputs = packing(rows, columns, 512)
     built = built_for(function, inputs, unpack="library")
     assert built.library_ops == ("aten._int_mm.default" if packing is int_mm else "aten._scaled_mm.default",)
+    assert built.features["kernels"] == kernels
     if packing is fp8_blocks:
-        assert built.features["kernels"] == 1 + (columns % 128 > 0)
         monkeypatch.setattr(torch.ops.aten._scaled_mm, "default", block_scaled_mm)
     check(built, function, inputs, lambda tensors: interpret(parse(built.ir), tensors))
 

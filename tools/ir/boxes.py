@@ -30,7 +30,8 @@ class Box:
 def box(nest: Nest, access: Load, buffer: Buffer) -> Box | None:
     """If the access has two lanes, each walks an axis of its own, and the strides are aligned."""
     lanes = {loop.name for loop in nest.loops if loop.kind in ("lane", "dot")} & nest.loops_of(access)
-    if len(lanes) != 2 or not buffer.floating:
+    numbers = buffer.floating or (buffer.dtype == "i8" and any(loop.option == "i8" for loop in nest.loops))
+    if len(lanes) != 2 or not numbers:
         return None
     dimensions = zip(access.index, buffer.actual_shape, buffer.actual_strides, strict=True)
     sides = [Side(size, stride, position) for position, size, stride in dimensions if not is_index(position)]
