@@ -188,7 +188,7 @@ def complex_arithmetic(z, x):
 
 
 def any_powers(x, y):
-    return x[:, None] ** y, x.abs() ** 1.7, 10.0**y, x**-13, x.bfloat16() ** 0.3
+    return x[:, None] ** y, x.abs() ** 1.7, 10.0**y, x**-13, x.bfloat16() ** 0.3, torch.ldexp(x, torch.arange(-64, 64))
 
 
 TURNS = torch.randn(7, 8, generator=RANDOM, dtype=torch.complex64)

@@ -65,6 +65,10 @@ CASES = {
         [(2, "n", 4, 16)],
     ),
     "position": (Function(lambda x: (-x.abs()).argmax(1) + torch.arange(x.shape[1]).sum()), [(5, "n")]),
+    "complex pairs": (
+        Function(lambda x, y: torch.view_as_real(torch.view_as_complex(x) * torch.polar(y.abs(), y)).flatten(1)),
+        [("n", 6, 2), ("n", 6)],
+    ),
     "left to PyTorch": (Function(lambda x: x.roll(1, 0).abs().lgamma().view(x.shape[0], 2, 3) * 2), [("n", 6)]),
 }
 

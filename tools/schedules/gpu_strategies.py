@@ -117,7 +117,7 @@ _CHAIN_TILES = {
     512: [(64, 64, 3, 4, 2, 8, 0), (64, 64, 3, 4, 2, 8, 1), (128, 64, 2, 8, 3, 8, 0), (64, 64, 3, 4, 0, 1, 1)],
     4096: [(128, 64, 2, 8, 2, 8, 0), (64, 64, 2, 4, 2, 8, 0), (64, 32, 2, 4, 2, 8, 0), (64, 32, 2, 4, 0, 1, 0)],
 }
-_NARROW_RESULTS = ("f16", "bf16", *FLOAT8S, "i8", "u8")
+_BYTES = (*FLOAT8S, "i8", "u8")
 _OWN_KNOBS = 4  # products of further shapes share the common tile
 _WHY = {
     "f16": "contractions on tensor cores with 16-bit operands, as accurate as TF32",
@@ -190,7 +190,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
         found.insert(0, Strategy("algebra", why, {**found[0].space, "algebra": (1,)}, seeds))
     may_win = (rounded and not windowed) or narrow or len(products) > 2 or (windowed and program.cotangents)
     if may_win and not any("chunks" in each.space for each in found):  # a library's products would keep whole logits
-        found.append(_approximating(program, _library(program, windowed)))
+        found.append(packing.with_knob(program, _approximating(program, _library(program, windowed))))
     usual = next(each for each in found if each.name == likely.name)
     if not (chain := _chain(program, products, usual, target)):
         return found
@@ -240,10 +240,13 @@ def _walking(program: Program, strategy: Strategy) -> Strategy:
 def _approximating(program: Program, strategy: Strategy) -> Strategy:
     """With cheap exp and sigmoid for 16-bit values. Cheap tanh and erf lose accuracy, which only a product repays."""
     names = {node.name for nest in program.nests for node in walk(*nest.stmts[0].values) if isinstance(node, Op)}
-    narrow = any(program.buffers[name].dtype in _NARROW_RESULTS for name in program.outputs)
+    narrow = any(program.buffers[name].dtype in ("f16", "bf16", *_BYTES) for name in program.outputs)
     if not narrow or names.isdisjoint(("exp", "sigmoid")) or not names.isdisjoint(("tanh", "erf")):
         return strategy
-    return _with_seeds(strategy, [{**seed, "approximate": 1} for seed in strategy.seeds], {"approximate": (0, 1)})
+    seeds = [{**seed, "approximate": 1} for seed in strategy.seeds]
+    if any(program.buffers[name].dtype in _BYTES for name in program.outputs):  # an ulp may move a level
+        seeds.insert(2, {**seeds[0], "approximate": 0})
+    return _with_seeds(strategy, seeds, {"approximate": (0, 1)})
 
 
 def _with_seeds(strategy: Strategy, seeds: Sequence[Knobs], more: Space) -> Strategy:
