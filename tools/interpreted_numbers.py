@@ -11,6 +11,7 @@ def mend() -> None:
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     plain_cast, plain_rounding = InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp
+    plain_splat = InterpreterBuilder.create_splat
     float8s = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 
     def cast(self: Any, tile: Any, kind: Any) -> Any:
@@ -30,6 +31,10 @@ def mend() -> None:
         known = all(each in float8s or not each.is_fp8() for each in (tile.dtype.scalar, kind.scalar))
         return cast(self, tile, kind) if known and "RTZ" not in str(mode) else plain_rounding(self, tile, kind, mode)
 
+    def splat(self: Any, kind: Any, scalar: Any) -> Any:
+        """It would give a scalar comparison the type of what was compared."""
+        return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
     def fma(_self: Any, x: Any, y: Any, z: Any) -> Any:
         """Triton 3.6 would round the product."""
         return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
@@ -47,6 +52,7 @@ def mend() -> None:
         return arithmetic
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp = cast, rounded
+    InterpreterBuilder.create_splat = splat
     InterpreterBuilder.create_fma = in_float32(fma)
     InterpreterBuilder.binary_op = in_float32(InterpreterBuilder.binary_op)
     InterpreterBuilder.create_dot = in_float32(InterpreterBuilder.create_dot)

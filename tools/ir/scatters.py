@@ -1,6 +1,6 @@
-"""Which points of a scatter may meet in one element."""
+"""Sums by index: which points of a scatter may meet in one element, and sums of runs, in which none do."""
 
-from hotloop.tools.ir.expr import Expr, Load, Var
+from hotloop.tools.ir.expr import Expr, Load, Op, Var, op, walk
 from hotloop.tools.ir.index import CheckedPositions, bounds, is_index, linear, offset
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
 from hotloop.tools.ir.tree import decided
@@ -35,3 +35,20 @@ def depends_on_order(program: Program, nest: Nest, stmt: Stmt) -> bool:
     if stmt.scatter == "set":
         return bool(loops & nest.loops_of(*stmt.values))
     return bool(loops) and stmt.scatter == "sum" and target.floating
+
+
+def in_run(start: Load, step: Expr) -> Expr:
+    """A position in a run that starts where data says. A GPU takes half the instructions for it in 32 bits."""
+    return op("int32", start + step)
+
+
+def reads_runs(nest: Nest) -> bool:
+    """Whether it starts with a reduction whose terms lie at such positions, and whose length comes from data too."""
+    stmt = nest.stmts[0]
+    if not (stmt.reduces and any(test.loads for test in stmt.when)):
+        return False
+    for node in walk(*stmt.values):
+        match node:
+            case Op("int32", (Op("add", (Load(), Var(step))),)) if nest.loops_of(Var(step)) <= nest.carried(stmt):
+                return True
+    return False

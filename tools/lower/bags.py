@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from hotloop.tools.ir.expr import Const, Expr, Index, op, where
+from hotloop.tools.ir.expr import Const, Expr, Index, Load, op, where
 from hotloop.tools.ir.index import is_index, largest, simplify
 from hotloop.tools.ir.program import FLOATS, Nest
+from hotloop.tools.ir.scatters import in_run
 from hotloop.tools.lower.builder import Builder, ForLibrary, Unsupported, Value, rule
 from hotloop.tools.lower.views import checked
 
@@ -39,13 +40,14 @@ def _embedding_bag(
 
     terms = Value("i32", (bags,), lambda _: Const(size)) if size else b.store(Value("i32", (bags,), count_terms))
 
+    starts = offsets if size or isinstance(b.element(offsets), Load) else b.store(offsets, f"{b.name}_starts")
+
     def within(index: Index, k: Index) -> tuple[Expr, ...]:
         return () if size else (op("lt", k[0], terms.at(index[:1])),)
 
     def place(index: Index, k: Index) -> Index:
-        """Before the first position there is nothing to load."""
-        position = offsets.at(index[:1]) + k[0]
-        return (position if size else where(*within(index, k), position, -1),)  # type: ignore[call-arg]
+        start = starts.at(index[:1])
+        return (in_run(start, k[0]) if isinstance(start, Load) else start + k[0],)
 
     def unless_padding(index: Index, k: Index, value: Expr, otherwise: float) -> Expr:
         if padding is None:

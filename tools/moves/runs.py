@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, lift, op, substitute, unchecked, variables, where
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.scatters import in_run
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, elementwise, is_whole, require_untiled
 
 
 @dataclass(frozen=True)
 class SumRuns(Move):
-    """t[n] = x[n]; scatter t[key[e]] += v[e]  ->  own[n] += v[first[n] + k] when k < stop[n] - first[n]; ...
+    """t[n] = x[n]; scatter t[key[e]] += v[e]  ->  own[n] += v[first[n] + k] when k < count[n]; ...
 
     A pass over the keys marks where each one's run starts and stops. If they rise and no run is over `longest`, each
     row sums its own run. Otherwise the scatter runs, into zeros. Then t is x plus whichever sum was made.
@@ -27,10 +28,11 @@ class SumRuns(Move):
         if not 2 <= self.longest < 2**30:
             raise Illegal("the longest run is from 2 to below 2**30")
         total = program.buffers[stmt.name]
-        stems = ("start", "first", "stop", "mixed", "scattered", "own")
+        stems = ("start", "first", "stop", "count", "mixed", "scattered", "own")
         names = {stem: fresh(f"{stmt.name}_{stem}", program.buffers) for stem in stems}
         marks, sums = Buffer.dense("i32", total.actual_shape[dim : dim + 1]), Buffer.dense("f32", total.actual_shape)
-        buffers = dict(zip(names.values(), (total, marks, marks, Buffer.dense("i64", ()), sums, sums), strict=True))
+        kinds = (total, marks, marks, marks, Buffer.dense("i64", ()), sums, sums)
+        buffers = dict(zip(names.values(), kinds, strict=True))
         mixed = op("gt", Load(names["mixed"], ()), 0)
 
         def key(distance: int) -> Expr:
@@ -52,14 +54,15 @@ class SumRuns(Move):
         zeros = elementwise(names["scattered"], sums, lambda _: Const(0.0))
 
         row, k = (Var(fresh(letter, nest.extents)) for letter in ("row", "k"))
-        first = Load(names["first"], (row,))
-        within = op("lt", k, Load(names["stop"], (row,)) - first)
-        term = substitute(stmt.values[0], {edge.name: where(within, first + k, -1)})  # there is nothing to load at -1
+        term = substitute(stmt.values[0], {edge.name: in_run(Load(names["first"], (row,)), k)})
         others = [loop for loop in nest.loops if loop != edge]
         loops = (Loop(row.name, total.shape[dim]), *others, Loop(k.name, min(self.longest, edge.extent)))
         index = (*stmt.index[:dim], row, *stmt.index[dim + 1 :])
-        tests = (within, op("lt", Load(names["mixed"], ()), 1))
+        tests = (op("lt", k, Load(names["count"], (row,))),)
         own = Stmt((names["own"],), index, (term,), variables([*index, k]), "sum", when=tests)
+
+        def count(index: tuple[Expr, ...]) -> Expr:
+            return where(mixed, 0, Load(names["stop"], index) - Load(names["first"], index))
 
         def element(index: tuple[Expr, ...]) -> Expr:
             scattered = Load(names["scattered"], (*index[:dim], where(mixed, index[dim], -1), *index[dim + 1 :]))
@@ -70,6 +73,7 @@ class SumRuns(Move):
             Nest((edge,), marking),
             zeros.with_stmts([replace(zeros.stmts[0], when=(mixed,))]),
             nest.swap(stmt, replace(stmt, targets=(names["scattered"],), when=(*stmt.when, mixed))),
+            elementwise(names["count"], marks, count),
             Nest(loops, (own,)),
             elementwise(stmt.name, total, element),
         )

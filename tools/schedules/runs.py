@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.expr import Load, Op, Var, walk
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.scatters import reads_runs
 from hotloop.tools.schedules.bands import Band, Tiling, accesses, trailing
 from hotloop.tools.target import Target
 
@@ -15,11 +15,13 @@ _TERMS = 8  # that a step takes, where there are too few rows to hide the wait f
 
 @dataclass(frozen=True)
 class Summing:
-    """How rows are summed by index, in runs or by a scatter."""
+    """How rows are summed by index. All rows are done for one tile of columns before the next, so a narrow tile needs
+    less of the L2 cache."""
 
-    columns: int = 128  # of a tile. All rows are done for these before the next, so that fewer must fit the L2 cache
+    run_columns: int = 128
     run_terms: int = 8  # that a warp loads at once, if they are 128 wide
-    run_rows: int = 1  # that a program takes in turn
+    run_rows: int = 2  # that a program takes in turn
+    scatter_columns: int = 32
     neighbours: int = 32  # positions of a scatter that a thread takes in turn, summing equal ones in registers
 
 
@@ -35,11 +37,7 @@ def has_runs(nest: Nest) -> bool:
 
 def sums_runs(program: Program, nest: Nest) -> bool:
     """In a forward pass, only if each row's terms are read from a start that data gives, as a bag's are."""
-    if not has_runs(nest):
-        return False
-    steps = [*map(Var, nest.carried(nest.stmts[0]))]
-    sums = (node.args for node in walk(*nest.stmts[0].values) if isinstance(node, Op) and node.name == "add")
-    return in_backward(program, nest) or any(isinstance(start, Load) and step in steps for start, step in sums)
+    return has_runs(nest) and (in_backward(program, nest) or reads_runs(nest))
 
 
 def _rows(stmt: Stmt) -> frozenset[str]:
@@ -54,7 +52,7 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling
     width = power_of_two(nest.volume(columns))
     mapped = all(not each.reducer and each.loops == stmt.loops - {*terms} for each in nest.stmts[1:])
     if not in_backward(program, nest):  # a gradient's rows are mostly empty, and these have many terms
-        lanes = min(width, knobs.columns)
+        lanes = min(width, knobs.run_columns)
         warps = 4 if nest.volume(rows) * width // lanes < 8 * target.cores else 1
         height = min(knobs.run_terms * 128 // lanes, 32) * warps
         bands = [

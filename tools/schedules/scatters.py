@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Step, fresh
 from hotloop.tools.ir.scatters import colliding_in
@@ -12,7 +13,7 @@ from hotloop.tools.moves.base import covers
 from hotloop.tools.schedules import streaming
 from hotloop.tools.schedules.bands import Band, Tiling
 from hotloop.tools.schedules.runs import Summing, sums_runs
-from hotloop.tools.schedules.script import Knobs, Script, Strategy
+from hotloop.tools.schedules.script import Script, Strategy
 from hotloop.tools.target import Target
 
 _SHORT = 1 << 24  # points of a nest beside whose time a launch still shows
@@ -20,9 +21,10 @@ _THREADS = 128
 _VECTOR = 4  # floats of one atomic
 _SINGLE = streaming.Streaming(tile=512, per_thread=4)
 _WORTH_MARKING = 1 << 22  # points of a sum that takes longer than the launches which find its runs
-_SPACE = {"columns": (32, 64, 128, 256), "run_terms": (4, 8, 16), "run_rows": (1, 2, 4), "neighbours": (1, 8, 32, 128)}
-_RUN_SEEDS: tuple[Knobs, ...] = ({"columns": 128}, {"columns": 64}, {"run_terms": 16}, {"columns": 64, "run_terms": 4})
-_ATOMIC_SEEDS: tuple[Knobs, ...] = ({"columns": 128}, {"columns": 32})
+_RUNS = {"run_columns": (32, 64, 128, 256), "run_terms": (4, 8, 16), "run_rows": (1, 2, 4, 8)}
+_RUN_SEEDS = [(128, 8, 2), (64, 4, 4), (128, 4, 1), (64, 8, 4)]  # in that order
+_ATOMICS = {"scatter_columns": (32, 64, 128), "neighbours": (1, 8, 32, 128)}
+_ATOMIC_SEEDS = [(128, 32), (32, 8)]
 
 
 def with_knobs(program: Program, strategies: list[Strategy], library: Strategy) -> list[Strategy]:
@@ -34,12 +36,14 @@ def with_knobs(program: Program, strategies: list[Strategy], library: Strategy) 
         return strategies
     large = (program.label(nest) for nest in sums if nest.points >= _WORTH_MARKING)
     marked = any(Script(program).attempt(SumRuns(at)) for at in large)
-    by_runs = [{**seed, "runs": int(marked)} for seed in _RUN_SEEDS if marked or bags]
-    ways = [*by_runs[:2], *({**seed, "runs": 0} for seed in _ATOMIC_SEEDS if sums), *by_runs[2:]]
-    space = {**_SPACE, "runs": (0, 1)[: 1 + marked]}
+    by_runs = [dict(zip(_RUNS, seed, strict=True), runs=int(marked)) for seed in _RUN_SEEDS if marked or bags]
+    atomic = [dict(zip(_ATOMICS, seed, strict=True), runs=0) for seed in _ATOMIC_SEEDS if sums]
+    ways = [*by_runs[:2], *atomic, *by_runs[2:]]
+    space = {**(_RUNS if by_runs else {}), **(_ATOMICS if sums else {}), "runs": (0, 1)[: 1 + marked]}
+    usual = {knob: value for knob, value in vars(Summing()).items() if knob in space}
     found = []
     for each in strategies:
-        seeds = [{**seed, **vars(Summing()), **ways[0]} for seed in each.seeds]
+        seeds = [{**seed, **usual, **ways[0]} for seed in each.seeds]
         if not found:  # products need tries of their own
             seeds[1:1] = ({**seeds[0], **way} for way in ways[1 : 3 if "stages" in each.space else None])
         found.append(replace(each, space={**each.space, **space}, seeds=tuple(seeds)))
@@ -71,7 +75,7 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling
         return None
     others = [loop.name for loop in nest.loops if loop.name not in rows]
     columns = tuple(name for name in others if nest.ordered({name, rows[-1]})[-1] == name)
-    width = min(power_of_two(nest.volume(columns)), knobs.columns)
+    width = min(power_of_two(nest.volume(columns)), knobs.scatter_columns)
     if width < _VECTOR:  # a thread's steps would each load a sector of their own
         return None
     height = max(_THREADS * _VECTOR // width, 1)
@@ -96,6 +100,8 @@ def in_few_launches(script: Script) -> Script:
 
 def _is_short(step: Step) -> bool:
     if not isinstance(step, Nest) or step.approximate or step.conditional:
+        return False
+    if orderings(step) or any(stmt.along for stmt in step.stmts):  # these are tuned to their own warps
         return False
     return step.points <= _SHORT and all(loop.kind != "dot" for loop in step.loops)
 

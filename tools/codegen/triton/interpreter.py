@@ -44,10 +44,9 @@ def switch_on() -> None:
 
 def _mend_interpreter() -> None:
     """Works around the places where the interpreter is far slower than a GPU's result needs, or differs from it."""
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
+    from triton.runtime.interpreter import ReduceOps
 
-    plain_reduce, plain_splat = ReduceOps.apply_impl, InterpreterBuilder.create_splat
+    plain_reduce = ReduceOps.apply_impl
     whole: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
 
     def reduce(self: Any, tiles: Any) -> Any:
@@ -56,11 +55,7 @@ def _mend_interpreter() -> None:
             return self.to_tensor(fast(tiles[0].handle.data, axis=self.axis, keepdims=self.keep_dims), tiles[0].dtype)
         return plain_reduce(self, tiles)
 
-    def splat(self: Any, kind: Any, scalar: Any) -> Any:
-        """It would give a scalar comparison the type of what was compared."""
-        return plain_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
-
-    ReduceOps.apply_impl, InterpreterBuilder.create_splat = reduce, splat
+    ReduceOps.apply_impl = reduce
 
 
 def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:

@@ -274,7 +274,8 @@ class TritonWriter:
         return [c for c in (*self.nest.guards(stmt), *self.tiles.padding(stmt.loops)) if c not in dropped]
 
     def _terms(self, stmt: Stmt) -> State:
-        tiles, keep = self.tiles, self.tiles.condition(self._doubts(stmt))
+        tiles, summed = self.tiles, stmt.reducer == "sum" and not self.dots
+        keep = tiles.condition(c for c in self._doubts(stmt) if not (summed and tiles.vanishes(stmt.values[0], c)))
         terms = [where(keep, value, empty) for value, empty in zip(stmt.values, self._identity(stmt), strict=True)]
         if len(terms) == 1:
             return (terms[0],)

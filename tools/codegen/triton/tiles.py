@@ -15,6 +15,7 @@ from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, rewrite, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_digit, is_index, linear, magnitude, simplify, value_at
 from hotloop.tools.ir.program import FLOAT8S, HELD, INTERLEAVED, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.scatters import reads_runs
 from hotloop.tools.ir.text import ATOM, infix
 
 Dim = tuple[str, ...]  # the lanes that one dimension holds, row-major; only a dot puts several in one
@@ -315,8 +316,23 @@ class Tiles:
             value, apart = self.arranged(self._load(load, dims, conditions), dims), lanes.apart(dims)
             shaped = TileValue(f"tl.reshape({value.code}, {self.shape(apart)})", apart, value.depth)
             return self.arranged(shaped, frame)
-        loops = self.nest.loops_of(load)
-        return self._load(load, frame, [test for test in self.guards if self.nest.loops_of(test) < loops])
+        return self._load(load, frame, [test for test in self.guards if self._is_guarded(load, test)])
+
+    def _is_guarded(self, load: Load, test: Expr) -> bool:
+        loops, own = self.nest.loops_of(load), self.nest.loops_of(test)
+        return own < loops or (own == loops and load not in test.loads and reads_runs(self.nest))
+
+    def vanishes(self, term: Expr, test: Expr) -> bool:
+        """Whether the masks of its loads make it zero where the test fails, so that a sum need not choose."""
+        match term:
+            case Load(name):
+                plain = name not in (*self.nest.writers, *self.nest.tma) and not self.zipped
+                return plain and test in self.guards and self._is_guarded(term, test)
+            case Op("mul", (x, Const(factor)) | (Const(factor), x)):
+                return math.isfinite(factor) and self.vanishes(x, test)
+            case Op("add" | "sub" | "mul" | "neg" | "half" | "bfloat" | "float", args):
+                return all(self.vanishes(arg, test) for arg in args)
+        return False
 
     def _load(self, load: Load, frame: Frame, conditions: Sequence[Expr]) -> TileValue:
         pointer, mask = self.access(load, frame, conditions)
@@ -436,7 +452,7 @@ def _guards(nest: Nest) -> list[Expr]:
     """The conditions of a first sum that all the statements under their loops have. No load matters where one fails."""
     first, *others = nest.stmts
     feeds = first.reduces and any(stmt.reduces and first.name in stmt.reads and stmt.when for stmt in others)
-    tests = [test for test in first.when if feeds and test.loads]
+    tests = [test for test in first.when if (feeds or reads_runs(nest)) and test.loads]
     return [test for test in tests if all(test in s.when for s in others if nest.loops_of(test) <= s.loops)]
 
 
