@@ -181,6 +181,10 @@ def rotary(x, turns):
     return torch.view_as_real(z * turns[: x.shape[1]].view(1, -1, 1, z.shape[-1])).flatten(3).type_as(x)
 
 
+def grouped_rotary(queries, keys, turns):
+    return rotary(queries, turns), rotary(keys, turns)
+
+
 def complex_arithmetic(z, x):
     w = torch.polar(x.abs(), x * 3)
     joined = torch.cat([z.t(), torch.complex(x, -x).t()])[1:]
@@ -193,7 +197,7 @@ def any_powers(x, y):
 
 TURNS = torch.randn(7, 8, generator=RANDOM, dtype=torch.complex64)
 CLOSE = {
-    "rotary": (rotary, torch.randn(2, 5, 3, 16, generator=RANDOM).bfloat16(), TURNS),
+    "rotary": (grouped_rotary, *(torch.randn(2, 5, heads, 16, generator=RANDOM).bfloat16() for heads in (6, 3)), TURNS),
     "complex_arithmetic": (complex_arithmetic, TURNS, torch.randn(7, 8, generator=RANDOM)),
     "any_powers": (any_powers, FLOATS, torch.cat([SPECIAL, torch.randn(48, generator=RANDOM) * 3])),
 }
@@ -211,5 +215,5 @@ def test_complex_numbers_and_powers_are_within_a_few_ulps(name, interpreter):
 def test_pairs_take_one_kernel_that_loads_whole_rows(case):
     function, *inputs = case
     built = first_choice(compiler.trace(Function(function), inputs), H100)
-    assert built.features["kernels"] == 1 and built.source.count("tl.load(x_ptr") == 1
+    assert len(built.module.launches) == 1 and "tl.reshape(tl.load(x_ptr" in built.source
     assert compiler.precompile(built.unit(), H100).error is None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hotloop.tools.ir.call import Call, Code
-from hotloop.tools.ir.expr import FROM_BITS, Const, Expr, Index, Op, lift, op, where
+from hotloop.tools.ir.expr import Const, Expr, Op, lift, op, where
 from hotloop.tools.ir.program import FLOATS, Buffer
 from hotloop.tools.lower.builder import RULES, Builder, Unsupported, Value, rule, varies
 from hotloop.tools.lower.pointwise import Operand, clamp, elementwise, held
@@ -66,23 +66,6 @@ def _exp2(b: Builder, x: Value) -> Value:
         return op("exp2", exponent + where(tiny, 64.0, 0.0)) * where(tiny, 2.0**-64, 1.0)
 
     return elementwise(keeping_subnormals if b.exact else partial(op, "exp2"), 1, b, x)
-
-
-@rule("aten.ldexp.Tensor")  # by its full name, since torch 2.11 means a product with 2 ** n, and traces that
-def _ldexp(b: Builder, x: Value, exponent: Value) -> Value:
-    """In three steps, since 2 ** n may be out of range where the result is not."""
-    if exponent.dtype in FLOATS:
-        raise Unsupported
-
-    def element(index: Index) -> Expr:
-        result, left = x.to(b.dtype).broadcast(index), exponent.to("i64").broadcast(index)
-        steps = [clamp(left, -126, 127)]
-        steps += [clamp(left - steps[0], -126, 127), clamp(left - clamp(left, -252, 254), -126, 127)]
-        for step in reversed(steps):  # so that only the last can round
-            result = result * op(FROM_BITS["f32"], op("shl", step + 127, 23))
-        return result
-
-    return b.result(element)
 
 
 @rule("pow.Scalar", "pow.Tensor_Tensor")

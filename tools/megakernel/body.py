@@ -59,7 +59,8 @@ class Body(TritonWriter):
         stored = tuple(new for old, new in names.items() if old in program.stored)
         buffers = {new: program.buffers[old] for old, new in names.items()}
         super().__init__(Program(buffers, stored, (), (nest,)), nest)
-        self.tiles: _EarlyTiles = _EarlyTiles(self.program, nest, self.tiles.widths, [*self.pointers, *HELPERS])
+        widths = {lane: self.tiles.widths[lane] for (lane,) in self.tiles.frame}
+        self.tiles: _EarlyTiles = _EarlyTiles(self.program, nest, widths, [*self.pointers, *HELPERS])
         self.tiles.early = {}
         self.early = {new: stage.waits_before(old) for old, new in names.items() if old not in stage.nest.writes}
         self.tile = self.tiles.name("tile")

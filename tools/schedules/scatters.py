@@ -6,6 +6,7 @@ from dataclasses import replace
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
+from hotloop.tools.ir.picks import picked_axes
 from hotloop.tools.ir.program import Nest, Program, Step, fresh
 from hotloop.tools.ir.scatters import colliding_in
 from hotloop.tools.moves import Inline, SumRuns, Together
@@ -87,13 +88,13 @@ def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling
 
 
 def in_few_launches(script: Script) -> Script:
-    """A write to a cache is shorter than a launch, so it shares one with the short nests around it."""
+    """A write to a cache or a rotation is shorter than a launch, so it shares one with the short nests around it."""
     program = script.program
     if program.cotangents:
         return script
     runs = [[*run] for short, run in itertools.groupby(program.steps, _is_short) if short]
     for run in ([step for step in run if isinstance(step, Nest)] for run in runs):
-        if run[1:] and any(_writes_in_part(program, nest) for nest in run):
+        if run[1:] and any(_writes_in_part(program, nest) or picked_axes(nest) for nest in run):
             script = script.attempt(Together(*map(script.program.label, (run[0], run[-1])))) or script
     return script
 

@@ -1,10 +1,12 @@
 """Accesses memory along two lanes as along one. Triton makes vectors only within a tile's last dimension."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, op, substitute
-from hotloop.tools.ir.index import is_index, linear, simplify
+from hotloop.tools.ir.index import bounds, is_index, linear, simplify
 from hotloop.tools.ir.picks import picked_axes
 from hotloop.tools.ir.program import Buffer, Loop, Nest
 
@@ -27,9 +29,17 @@ class Zipped:
         return *dims[:-1], (self.outer,), (self.inner,)
 
     def written(self, nest: Nest, expr: Expr) -> Expr:
-        """In terms of the one lane."""
-        both = Var(self.lane)
+        """In terms of the one lane. Quotients are first taken of the position along the whole axis that the outer lane
+        was split from, since Triton can see how long those stay the same."""
+        both, position = Var(self.lane), Var("#position")
         bindings = {self.outer: both // self.length, self.inner: both % self.length}
+        for axis in nest.derived:
+            if is_index(axis.value) and linear(axis.value, nest.extents).terms.get(Var(self.outer)) == 1:
+                count = int(bounds(axis.value, nest.extents)[1] + 1) * self.length
+                digits = {axis.name: position // self.length, self.inner: position % self.length}
+                expr = substitute(nest.expand(expr, partial(operator.ne, axis.value)), digits)
+                expr = simplify(expr, {**nest.extents, position.name: count})
+                expr = substitute(expr, {position.name: axis.value * self.length + Var(self.inner)})
         return simplify(substitute(nest.expand(expr), bindings), nest.extents)
 
     def access(self, nest: Nest, access: Load, buffer: Buffer) -> Load | None:
