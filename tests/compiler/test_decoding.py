@@ -5,11 +5,12 @@ from functools import cache
 
 import pytest
 import torch
-from decoders import BATCH, DECODERS, KEYS, LENGTHS, case
+from decoders import BATCH, DECODERS, KEYS, LENGTHS, attend, case
 from programs import Function, gpu_mismatch, triton_mismatch
 
 from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tasks import load_task
+from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.ir.text import parse
 from hotloop.tools.target import H100, detect
@@ -65,6 +66,17 @@ def test_unused_pages_are_not_read_and_only_used_entries_are_checked(interpreter
     assert interpreter.run(source, [q, *poisoned, wild, lengths])[0].equal(expected)
     with pytest.raises(Exception, match="index out of range"):
         interpreter.run(source, [q, keys, values, wild, lengths + 6])
+
+
+def test_the_number_of_pages_may_be_known_only_at_run_time(interpreter):
+    def attention(q, keys, values, table, lengths):
+        k, v = (cache[table].flatten(1, 2).transpose(1, 2) for cache in (keys, values))
+        return attend(q, k, v, torch.arange(k.shape[2]) >= lengths[:, None, None, None])
+
+    (*tensors, table, lengths), module = traced("paged")[1], Function(attention)
+    pages = Dim(name="pages", low=2, high=15, size=15, axes=((3, 1),))
+    built = built_for(compiler.trace(module, [*tensors, table, lengths], [pages]))
+    assert triton_mismatch(interpreter, built, module, [*tensors, table[:, :7].contiguous(), lengths]) is None
 
 
 def test_the_paged_workload_compiles_to_a_pipelined_loop():

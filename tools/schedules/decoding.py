@@ -38,9 +38,9 @@ _SPACE: Space = {
     "decode_n": (16, 32, 64, 128),
     "decode_stages": (2, 3, 4),
     "decode_warps": (1, 2, 4, 8),
-    "decode_programs": (1, 2, 4, 8, 16, 32),
+    "decode_programs": (0, 1, 2, 4, 8, 16, 32),
 }
-_SEEDS = [(64, 3, 4, 16), (64, 2, 4, 16), (32, 3, 2, 16), (64, 3, 4, 4)]  # in that order
+_SEEDS = [(64, 3, 4, 16), (32, 3, 2, 32), (64, 2, 4, 8), (128, 3, 4, 4), (64, 3, 4, 0)]  # in that order
 
 
 def _product_of(nest: Nest) -> Contraction | None:
@@ -60,16 +60,16 @@ def pairs(program: Program) -> Iterator[chains.Pair]:
             yield first, second
 
 
-def has(program: Program, nest: Nest) -> bool:
-    """Whether the nest is a product of such a chain."""
-    return any(parts.nest is nest for pair in pairs(program) for parts in pair)
+def results(program: Program) -> set[str]:
+    """Those of the products in such chains."""
+    return {parts.stmt.name for pair in pairs(program) for parts in pair}
 
 
 def _is_thin(rows: int, keys: int) -> bool:
     return 0 < rows <= _MOST_ROWS and keys >= (8 * rows if rows >= 16 else max(16, 2 * rows))
 
 
-def chained(script: Script, found: Iterable[chains.Pair], knobs: Chaining) -> tuple[Script, set[str]]:
+def chained(script: Script, found: Iterable[chains.Pair]) -> tuple[Script, set[str]]:
     """With each such chain one nest, and the names of their scores."""
     names: set[str] = set()
 
@@ -78,8 +78,8 @@ def chained(script: Script, found: Iterable[chains.Pair], knobs: Chaining) -> tu
         at = parts[0]
         script = chains.joined(script, parts)
         script = _regrouped(_with_operands(script, at, _shape(script.nest(at)).keys), at)
-        script = chains.finished(script, at, knobs)
-        script = (knobs.skip == "bounds" and script.attempt(PredicateFills(at))) or script
+        script = chains.finished(script, at, Chaining())
+        script = script.attempt(PredicateFills(at)) or script
         for name in parts:
             script = script.attempt(Guard(name)) or script
         names.update(scores, parts)
@@ -234,7 +234,7 @@ def strategies(program: Program, others: list[Strategy]) -> list[Strategy]:
     """Chains with few rows lead with a strategy of their own. Beside other products they add knobs to the others."""
     found = list(pairs(program))
     last = max(found, key=lambda pair: pair[0].nest.points, default=None)
-    if not (last and chained(Script(program), [pair for pair in found if pair[1] == last[1]], Chaining())[1]):
+    if not (last and chained(Script(program), [pair for pair in found if pair[1] == last[1]])[1]):
         return others
     products = [parts for pair in found for parts in pair]
     formats = _formats(program, products)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from hotloop.tools.ir.contraction import contraction, dtype_of
 from hotloop.tools.ir.passes import in_backward
@@ -35,12 +36,13 @@ _SEED_KNOBS = ("group", *TILE_KNOBS, "tma", "resident", "parts", "pair")
 
 
 def selections(program: Program) -> Iterator[Selection]:
-    """Those that grouping can help."""
+    """Those that grouping can help. The pages of a cache are no experts."""
+    decoded = cache(lambda: decoding.results(program))
     for nest in program.nests:
         found = selection(program, nest)
         if found and found.groups <= _MOST_GROUPS and is_private(program, nest):
             parts = contraction(nest, nest.stmts[0])
-            if nest.volume((parts.columns, parts.rows)[found.weight]) < _SHARED and not decoding.has(program, nest):
+            if nest.volume((parts.columns, parts.rows)[found.weight]) < _SHARED and parts.stmt.name not in decoded():
                 yield found
 
 

@@ -117,7 +117,7 @@ class _Scheduler:
             for _, second in chains.pairs(script.program):
                 script = chain_gradients.called(script, second.stmt.name, self.target) or script
         if self.decoding.decode:
-            script, self.decoded = decoding.chained(script, decoding.pairs(script.program), self.chaining)
+            script, self.decoded = decoding.chained(script, decoding.pairs(script.program))
         script, self.unpacked = quantised.prepared(script, self.target, self.unpacking)
         script = self.call_libraries(script)
         if self.knobs.get("narrow"):
@@ -184,19 +184,16 @@ class _Scheduler:
         at = script.program.label(nest)
         if orderings(nest):
             return ordering.tiled(script, at, self.target, self.sorting), position
+        chaining = Chaining() if nest.writes & self.decoded else self.chaining
         if chained := chain_tiling.shape(nest):
-            script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), self.chaining)
+            script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), chaining)
             position = script.program.position(script.nest(at))
             script = self.merged(script, at) if script.nest(at).writes != nest.writes else script
         elif taps := tap_sum(script.program, nest):
             script = tap_sums.tiled(script, at, taps, self.target, self.streaming, int(self.knobs.get("tap_stages", 1)))
         else:
             script = tile(script, at, self.plan(script.program, nest))
-        own: Knobs = (
-            {"tma": self.chaining.chain_tma * nest.writes.isdisjoint(self.decoded), "resident": 0, "parts": 1}
-            if chained
-            else {}
-        )
+        own: Knobs = {"tma": chaining.chain_tma, "resident": 0, "parts": 1} if chained else {}
         if self.unpacked.pop(nest.stmts[0].name, None):  # the name passes to the nest that adds a split sum's parts
             own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1}
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position

@@ -38,7 +38,8 @@ def products(program: Program) -> list[Contraction]:
     every = (contraction(nest, nest.stmts[0]) for nest in program.nests if is_product(nest.stmts[0]))
     found = [x for x in every if _is_plain(program, x) and any(_is_quantised(program, x, each) for each in x.operands)]
     attention = chain_gradients.members(program, (x for x in chains.pairs(program) if x[0].batch)) if found else ()
-    found = [parts for parts in found if not decoding.has(program, parts.nest)]
+    decoded = decoding.results(program) if found else ()
+    found = [parts for parts in found if parts.stmt.name not in decoded]
     return [parts for parts in found if all(parts.stmt is not each.stmt for each in attention)]
 
 

@@ -93,7 +93,10 @@ class Dot:
         stem, native = "a" if frame[1] == self.depth else "b", self.format.removesuffix("x3")
         rounded = isinstance(operand, Op) and operand.name == NARROWING.get(native)
         match operand:
-            case Op("where", (test, Load() as load, Const(0.0))) if test in tiles.safety(load):
+            case Op("where", (test, Load() as load, Const(0.0))) if test in (
+                *tiles.safety(load),
+                *tiles.guards_of(load),
+            ):
                 operand = load
             case Op("bfloat", (inner,)) if native == "bf16":
                 operand = inner
@@ -101,7 +104,9 @@ class Dot:
         parts = operand.children if split else [operand]
         stored = [part for part in parts if isinstance(part, Load) and part.name not in tiles.nest.writers]
         if len(stored) == len(parts) and all(tiles.program.buffers[load.name].dtype == native for load in stored):
-            rest = tiles.condition(c for c in conditions if c not in tiles.safety(stored[0]))
+            rest = tiles.condition(
+                c for c in conditions if c not in (*tiles.safety(stored[0]), *tiles.guards_of(stored[0]))
+            )
             values = [tiles.assign(load.name, tiles.load(load, frame)) for load in stored]
             kept = (tiles.value(where(rest, tiles.bind(value), 0), frame) for value in values)
             return [tiles.assign(stem, tiles.spread(value, frame)) for value in kept], ""

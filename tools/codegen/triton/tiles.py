@@ -316,7 +316,7 @@ class Tiles:
             value, apart = self.arranged(self._load(load, dims, conditions), dims), lanes.apart(dims)
             shaped = TileValue(f"tl.reshape({value.code}, {self.shape(apart)})", apart, value.depth)
             return self.arranged(shaped, frame)
-        return self._load(load, frame, [test for test in self.guards if self._is_guarded(load, test)])
+        return self._load(load, frame, self.guards_of(load))
 
     def _is_guarded(self, load: Load, test: Expr) -> bool:
         loops, own = self.nest.loops_of(load), self.nest.loops_of(test)
@@ -333,6 +333,11 @@ class Tiles:
             case Op("add" | "sub" | "mul" | "neg" | "half" | "bfloat" | "float", args):
                 return all(self.vanishes(arg, test) for arg in args)
         return False
+
+    def guards_of(self, load: Load) -> list[Expr]:
+        """Those that mask a load. TMA takes no mask."""
+        plain = self.guards and load.name not in self.nest.tma and not self._zipped(load, self.frame, ())
+        return [test for test in self.guards if plain and self._is_guarded(load, test)]
 
     def _load(self, load: Load, frame: Frame, conditions: Sequence[Expr]) -> TileValue:
         pointer, mask = self.access(load, frame, conditions)
@@ -451,8 +456,9 @@ class Tiles:
 def _guards(nest: Nest) -> list[Expr]:
     """The conditions of a first sum that all the statements under their loops have. No load matters where one fails."""
     first, *others = nest.stmts
-    feeds = first.reduces and any(stmt.reduces and first.name in stmt.reads and stmt.when for stmt in others)
-    tests = [test for test in first.when if (feeds or reads_runs(nest)) and test.loads]
+    fed = [stmt for stmt in others if first.reduces and stmt.reducer == "softmax"]
+    tests = [test for test in first.when if (test.loads or test.sizes) and fed and test in fed[0].when]
+    tests = tests or [test for test in first.when if test.loads and reads_runs(nest)]
     return [test for test in tests if all(test in s.when for s in others if nest.loops_of(test) <= s.loops)]
 
 
