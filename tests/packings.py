@@ -131,6 +131,16 @@ def hqq(m, n, k, group=64):
     return linear, [torch.randn(m, k, dtype=BF16), levels(n * k // group // 2, group), s, s * 300]
 
 
+def across(m, n, k, group=32):
+    """A byte holds two outputs."""
+
+    def linear(x, packed, s):
+        q = torch.stack([packed & 15, packed >> 4], -1).view(-1, group, n)
+        return x @ ((q.to(x.dtype) - 8) * s[:, None]).view(k, n)
+
+    return linear, [torch.randn(m, k, dtype=BF16), levels(k, n // 2), scales(k // group, n)]
+
+
 def int8_weights(m, n, k):
     def linear(x, q, s):
         return F.linear(x, q.to(x.dtype) * s[:, None])
@@ -191,5 +201,5 @@ def reordered_gptq(m, n, k):
     return gptq(m, n, k, reordered=True)
 
 
-PACKINGS = [stacked, halves, q4_1, signed, two_bits, gptq, reordered_gptq, awq, strided, nf4, mxfp4, hqq]
+PACKINGS = [stacked, halves, q4_1, signed, two_bits, gptq, reordered_gptq, awq, strided, nf4, mxfp4, hqq, across]
 PACKINGS += [int8_weights, uint8_weights, fp8_weights, fp8_blocks, scaled_mm, int_mm, w4a8]

@@ -1,9 +1,10 @@
 """The parts of a quantised operand: the tensor that holds its levels, their bits, and the scales around them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from hotloop.tools.ir.expr import TO_16_BITS, Const, Expr, Load, Op, walk
+from hotloop.tools.ir.expr import TO_16_BITS, Const, Expr, Load, Op, walk, where
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import FLOAT8S, Nest, Program
 from hotloop.tools.ir.ranges import INTEGERS, Ranges, holds
@@ -65,7 +66,7 @@ def without_scales(operand: Expr, loop: str) -> tuple[Expr, Expr]:
 
 def integer_of(ranges: Ranges, value: Expr, most: int = 256) -> Expr | None:
     """The integer that a value equals, if it is made of integers and stays within `most` of zero."""
-    found = None
+    found: Expr | None = None
     match value:
         case Const(number):
             found = Const(int(number)) if abs(number) <= most and number == int(number) else None
@@ -83,7 +84,7 @@ def is_whole(ranges: Ranges, expr: Expr) -> bool:
     return all(isinstance(end, int) for end in ranges.of(expr))
 
 
-def format_in_8_bits(program: Program, nest: Nest, operands: tuple[Expr, Expr]) -> str | None:
+def format_in_8_bits(program: Program, nest: Nest, operands: Sequence[Expr]) -> str | None:
     """`f8` or `i8`, if tensor cores can take both operands as they are."""
     if all(isinstance(each, Load) and program.buffers[each.name].dtype in FLOAT8S for each in operands):
         return "f8"
@@ -132,6 +133,10 @@ def _picked(ranges: Ranges, integer: Expr) -> Field:
             return replace(inner, shift=inner.shift - count, width=inner.width + count, zeros=inner.zeros + count)
         case Op("bit_and", (x, Const(int(mask)))) if mask > 0 and (mask + 1).bit_count() == 1:
             return _lowest(_picked(ranges, x), mask.bit_length(), False) or _whole(ranges, integer)
+        case Op("where", (test, yes, no)):
+            one, other = field_of(ranges, yes), field_of(ranges, no)
+            if replace(one, shift=other.shift) == other:
+                return replace(one, source=Op("shr", (one.source, where(test, one.shift, other.shift))), shift=0)
         case Op(name, (x,)) if name in _NARROWINGS:
             return _lowest(_picked(ranges, x), *_NARROWINGS[name]) or _whole(ranges, integer)
     return _whole(ranges, integer)

@@ -171,10 +171,14 @@ def _cat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
             b.write(name, part, lambda index, start=start: put(index, dim, index[dim] + start))  # type: ignore[misc]
         return b.read(name)
 
+    def within(part: Value, index: Index, position: Expr) -> Expr:
+        """So the parts of a `stack` that come from one element have one load."""
+        return part.at(put(index, dim, ZERO if part.shape[dim] == 1 else position))
+
     def element(index: Index) -> Expr:
-        chosen = parts[0].at(index)
+        chosen = within(parts[0], index, index[dim])
         for part, start in zip(parts[1:], starts[1:], strict=True):
-            chosen = where(op("lt", index[dim], start), chosen, part.at(put(index, dim, index[dim] - start)))
+            chosen = where(op("lt", index[dim], start), chosen, within(part, index, index[dim] - start))
         return chosen
 
     return b.result(element)

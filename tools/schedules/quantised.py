@@ -200,7 +200,7 @@ class _Preparer:
         wide = dtype_of(script.program, other) == "f32" and not level_loads(script.program, other, _depth(nest))
         if not (scattered or wide) or (copy == "same" and other.size > 1):
             return script
-        return script.attempt(Pack(name, *(copy, "none")[:: 1 if weights else -1])) or script
+        return script.attempt(Pack(name, copy, "none") if weights else Pack(name, "none", copy)) or script
 
 
 def _depth(nest: Nest) -> str:

@@ -83,12 +83,12 @@ def _groups(parts: Contraction) -> Axes:
 
 
 def _step(parts: Contraction, groups: Axes, chosen: Unpacked, knobs: Unpacking) -> int:
-    """The depth of each plane's dot. Small steps waste less on a ragged sum, large ones pipeline better."""
+    """The depth of each plane's dot. Large steps pipeline better, but a ragged one needs a mask on every weight."""
     length, planes = parts.nest.extents[parts.summed[-1]], parts.nest.volume(parts.summed[:-1])
     if groups and length * planes <= _MOST_GROUP:
         return length
     sizes = (max(knobs.unpack_k // planes >> halvings, EIGHT_BIT_DEPTH // chosen.itemsize) for halvings in range(3))
-    return min(sizes, key=lambda size: -(-length // size) * (size + 8))
+    return min(sizes, key=lambda size: (length % size > 0, -(-length // size) * (size + 8)))
 
 
 def _level_bytes(program: Program, parts: Contraction, chosen: Unpacked) -> float:

@@ -128,7 +128,7 @@ class Levels:
             if not (isinstance(high, int) and low == 0 and 1 < high < 1 << _TABLE_BITS):
                 continue
             entry = op("min", op("int", _ENTRY), high)
-            table = rewrite(value, {level: entry}.get)
+            table = rewrite(value, dict[Expr, Expr]({level: entry}).get)
             if not table.variables and (table.loads or value.size > level.size + 3):
                 return Op("look_up", (table, Op("word", (level,))))
         return None

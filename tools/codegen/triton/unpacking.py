@@ -11,7 +11,7 @@ from hotloop.tools.codegen.triton.words import TRITON_DTYPES
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Op, Var, op, rewrite, substitute, walk
-from hotloop.tools.ir.index import is_digit, is_index, linear, simplify
+from hotloop.tools.ir.index import is_digit, is_index, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, fresh
 from hotloop.tools.ir.quantised import format_in_8_bits, integer_of
 from hotloop.tools.ir.text import ATOM
@@ -46,20 +46,25 @@ class UnpackingTiles(Tiles):
         self.widths[name] = width
         return name
 
-    def in_words(self, operand: Expr) -> Expr:
-        """With every second byte taken from 16-bit words, which reach a tensor core's layout eight at a time."""
+    def in_words(self, operand: Expr, depth: str) -> Expr:
+        """With bytes taken from 16-bit words, which reach a tensor core's layout eight at a time and transposed too.
+
+        That is for a tile of every second byte, or for one without planes whose bytes lie across the depth.
+        """
 
         def from_word(load: Expr) -> Expr | None:
-            if not (isinstance(load, Load) and load.index and is_index(load.index[-1])):
+            if not (isinstance(load, Load) and load.index and is_index(last := load.index[-1])):
                 return None
-            buffer, form = self.program.buffers[load.name], linear(load.index[-1], self.nest.extents)
-            even = all(number % 2 == 0 for number in (*form.terms.values(), *buffer.strides[:-1], *buffer.shape[-1:]))
-            fixed = not buffer.varying and load.name not in self.nest.writers and self._starts_even(load.name)
-            if not (buffer.dtype in ("u8", "i8") and buffer.strides[-1] == 1 and form.terms and even and fixed):
+            nest, buffer = self.nest, self.program.buffers[load.name]
+            even = all(number % 2 == 0 for number in (*buffer.strides[:-1], buffer.shape[-1]))
+            fixed = not buffer.varying and load.name not in nest.writers and self._starts_even(load.name)
+            if not (buffer.dtype in ("u8", "i8") and buffer.strides[-1] == 1 and last.variables and even and fixed):
                 return None
-            index = (*load.index[:-1], simplify(load.index[-1] // 2, self.nest.extents))
-            word = Load(self._words_of(load.name, buffer), index)
-            return op("uint8" if buffer.dtype == "u8" else "int8", op("shr", word, 8) if form.constant % 2 else word)
+            shift = simplify(last % 2 * 8, nest.extents)
+            if shift.variables and (self.steps or depth not in nest.loops_of(load) - nest.loops_of(last)):
+                return None
+            word = Load(self._words_of(load.name, buffer), (*load.index[:-1], simplify(last // 2, nest.extents)))
+            return op("uint8" if buffer.dtype == "u8" else "int8", op("shr", word, shift))
 
         return rewrite(operand, from_word)
 
@@ -162,6 +167,7 @@ class UnpackingDot(Dot):
         operand = simplify(substitute(operand, tiles.steps), tiles.nest.extents)
         if (self.spare,) in frame:
             operand = self._as_matrix(tiles, operand)
+        own: Expr
         if self.format == "i8":
             whole = integer_of(tiles.words.ranges, operand) or operand
             stored = isinstance(whole, Load) and tiles.program.buffers[whole.name].dtype == "i8"
@@ -169,7 +175,7 @@ class UnpackingDot(Dot):
         elif self.format == "f8":
             own = Op("as_stored", (operand,))
         else:
-            own = Levels(tiles.words, self.format.removesuffix("q")).rounded(tiles.in_words(operand))
+            own = Levels(tiles.words, self.format.removesuffix("q")).rounded(tiles.in_words(operand, self.depth[0]))
         tiles.expect(own)
         value = tiles.spread(tiles.value(own, frame), frame)
         value = tiles.assign("a" if frame[1] == self.depth else "b", value)
