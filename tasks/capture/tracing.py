@@ -78,7 +78,7 @@ def export(
 ) -> ExportedProgram:
     """Code that branches on values is traced along the path that the `real` examples take, with an assertion at each
     branch. They are left as they are."""
-    with _quiet():
+    with quiet():
         try:
             with _AsInEager():
                 return _export(module, examples, shapes)
@@ -110,7 +110,7 @@ def _refusal(error: Exception) -> NeedsValues:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failed trace prints its graph and logs its causes."""
     with redirect_stderr(io.StringIO()), ExitStack() as undo:
         for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"):

@@ -76,7 +76,7 @@ class Call:
         """Whether its result is sure to be new memory. Other calls may return a view of an argument."""
         name = self.op.split(".")[1]
         products = ("mm", "bmm", "addmm", "linear", "einsum", "convolution", "convolution_backward")
-        return self.op in (INT_MM, SCALED_MM, GROUPED_MM) or name in products
+        return self.op in (INT_MM, SCALED_MM, GROUPED_MM, "aten.cat.default") or name in products
 
     @cached_property
     def tensors(self) -> tuple[str, ...]:

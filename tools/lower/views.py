@@ -9,8 +9,21 @@ from typing import Any
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Number, all_of, lift, op, product, where
 from hotloop.tools.ir.index import digits, flatten, inside, value_at
 from hotloop.tools.ir.program import Buffer
-from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, constant, narrowed, put, rule, varies
+from hotloop.tools.lower.builder import (
+    Builder,
+    ForLibrary,
+    Shape,
+    Unsupported,
+    Value,
+    constant,
+    narrowed,
+    put,
+    rule,
+    varies,
+)
 from hotloop.tools.lower.writes import assign
+
+_MOST_COPIES = 8  # arguments that a join copies with a kernel for each
 
 
 def reshape(x: Value, shape: Shape) -> Value:
@@ -163,6 +176,9 @@ def _cat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
     parts = [part.cast(b.dtype) for part in parts if 0 not in part.shape]
     starts = [0, *itertools.accumulate(part.shape[dim] for part in parts[:-1])]
     computed = frozenset().union(*(step.writes for step in b.steps))
+    sources = {getattr(b.element(part), "name", "") for part in parts} if len(parts) > _MOST_COPIES else set()
+    if len(sources) == len(parts) and sources <= b.buffers.keys() - computed:
+        raise ForLibrary  # it copies many arguments, such as each expert's weight, in one launch
     apart = len(parts) > 2 or any(load.name in computed for part in parts for load in b.element(part).loads)
     if apart and not varies(starts):
         # Each part is written in place, so that it can join the nest that makes it.

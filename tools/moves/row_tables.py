@@ -1,5 +1,6 @@
 """A counting sort of rows by a small key, as three nests. It is stable, and nothing in it is atomic."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Load, Var, op, unchecked, variables, where
@@ -7,7 +8,7 @@ from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.tree import check
 
 MOST_PLACES = 1 << 24  # counts are floats, which a GPU sums faster than 64-bit integers
-_BLOCK = 128  # rows that are ranked by comparing each with each
+_BLOCK = 128  # rows of a run, which are ranked by comparing each with each
 _GROUP, _TILE, _ONE, _OTHER, _RUN = map(Var, "etijb")
 
 
@@ -18,7 +19,7 @@ class RowTables:
     def __init__(self, program: Program, stem: str, count: int, groups: int, size: int) -> None:
         self._program, self._stem, self._groups, self.size = program, stem, groups, size
         self.tiles = (count + min(groups, count) * (size - 1)) // size
-        self._block = min(_BLOCK, 1 << (count - 1).bit_length())
+        self._block = min(_BLOCK, 1 << math.isqrt(count).bit_length())
         self._runs = -(-count // self._block)
         self.nests: list[Nest] = []
         self.buffers: dict[str, Buffer] = {}
@@ -30,7 +31,7 @@ class RowTables:
         one, other = (key_of(_RUN * self._block + lane) for lane in (_ONE, _OTHER))
         other = unchecked(other)  # once is enough
         self._open(e=self._groups, b=self._runs, j=self._block)
-        hits = self._count("hits", (_GROUP, _RUN), op("eq", other, _GROUP))
+        hits = self._count("hits", (_GROUP, _RUN), _compared("eq", other, _GROUP))
         self._upto = self._write("upto", hits.index, hits, "sum", along=_RUN.name).name
         total = self._write("total", (_GROUP,), hits, "sum")
         self._taken = op("ceil", total * (1 / self.size))  # a group's tiles
@@ -38,8 +39,8 @@ class RowTables:
 
         self._open(b=self._runs, i=self._block, j=self._block, e=self._groups)
         here = (_RUN, _ONE)
-        rank = self._count("rank", here, op("lt", _OTHER, _ONE) & op("eq", other, one))
-        first = self._write("first", here, where(op("lt", _GROUP, one), self._taken, 0.0), "sum")
+        rank = self._count("rank", here, op("lt", _OTHER, _ONE) & _compared("eq", other, one))
+        first = self._write("first", here, where(_compared("lt", _GROUP, one), self._taken, 0.0), "sum")
         place = op("int", first * float(self.size) + Load(self._upto, (one, _RUN - 1)) + rank)
         self._place = self._write("place", here, where(op("lt", one, self._groups), place, -1), dtype="i32").name
         self._close()
@@ -57,9 +58,10 @@ class RowTables:
         self.live = Load(self._write("live", (_TILE,), op("int", used), dtype="i32").name, (ZERO,))
         rank = (tile - start) * float(self.size) + op("float", _ONE)
         run = op("int", self._count("run", here, op("le", Load(self._upto, (group, _RUN)), rank)))
-        match = op("eq", Load(self._place, (run, _OTHER)), _TILE * self.size + _ONE) & op("lt", run, self._runs)
-        found = self._write("found", here, where(match, op("float", run * self._block + _OTHER), 0.0), "sum")
-        self._row = self._write("row", here, op("int", found), dtype="i32").name
+        match = _compared("eq", Load(self._place, (run, _OTHER)), _TILE * self.size + _ONE)
+        found = op("int", self._write("found", here, where(match, op("float", _OTHER), 0.0), "sum"))
+        row = where(op("lt", run, self._runs) & op("lt", group, self._groups), run * self._block + found, 0)
+        self._row = self._write("row", here, row, dtype="i32").name
         self._close()
 
     def ends(self) -> str:
@@ -99,6 +101,11 @@ class RowTables:
 
     def _close(self) -> None:
         self.nests.append(nest_of(self._extents, self._stmts))
+
+
+def _compared(how: str, one: Expr, other: Expr) -> Expr:
+    """As floats, since a tile of 64-bit integers takes twice the registers."""
+    return op(how, op("float", one), op("float", other))
 
 
 def nest_of(extents: Mapping[str, int], stmts: Sequence[Stmt]) -> Nest:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from hotloop.tools.ir.contraction import contraction, dtype_of
+from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.rows import Selection, by_row, selection
@@ -12,7 +13,7 @@ from hotloop.tools.moves import Group, Inline, Narrow, Separate
 from hotloop.tools.moves.grouping import is_private
 from hotloop.tools.schedules import decoding
 from hotloop.tools.schedules.bands import Band, Tiling, tile
-from hotloop.tools.schedules.script import Knobs, Script, Strategy
+from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of
 from hotloop.tools.target import Target
 
@@ -53,7 +54,7 @@ def grouped(script: Script, knobs: Knobs) -> Script:
     library = choice == "library"
     for found in list(selections(script.program)):
         script = (knobs.get("narrow") and script.attempt(Narrow(found.form.stmt.name))) or script
-        script = _in_two(script, found) if knobs.get("pair") and not library else script
+        script = _in_two(script, found) if knobs.get("pair") and not (library or knobs.get("unpack")) else script
     done: set[str] = set()
     while first := next((each for each in selections(script.program) if each.form.stmt.name not in done), None):
         at, *others = _members(script.program, first)
@@ -91,7 +92,8 @@ def _in_two(script: Script, found: Selection) -> Script:
 
 
 def _is_narrow(program: Program, found: Selection) -> bool:
-    return all(dtype_of(program, operand) != "f32" for operand in found.form.stmt.values[0].children)
+    """Whether it multiplies stored 16-bit tensors."""
+    return all(isinstance(x, Load) and dtype_of(program, x) != "f32" for x in found.form.stmt.values[0].children)
 
 
 def _is_dense(program: Program, nest: Nest) -> bool:
@@ -126,21 +128,27 @@ def strategies(program: Program, target: Target, usual: Callable[[Program], list
     largest = max(selections(program), key=lambda each: program.find(each.form.stmt.name)[0].points)
     load = largest.form.count / largest.groups
     size = next((size for size in _SIZES if load <= 0.75 * size), _SIZES[-1])
-    base = usual(grouped(Script(program), {"group": size}).program)[0]
-    narrow = _is_narrow(program, largest)
-    start: Knobs = {**base.seeds[0], "library": 0}
-    neighbour = _SEEDS[size // 2 if size == _SIZES[-1] else size * 2][0]
-    tuned = ({**start, **dict(zip(_SEED_KNOBS, seed, strict=True))} for seed in (*_SEEDS[size], neighbour))
-    seeds = list(tuned) if narrow else [{**seed, "group": size} for seed in base.seeds[:3]]
-    if narrow and target.gpu.tma:
-        # A key that is not checked comes from the code's own call, which `library` keeps.
-        seeds.insert(2, {**seeds[0], "group": "library", "library": int(not largest.checked)})
-    if narrow:  # in case the judge refuses the cheap functions
-        seeds.append({**seeds[0], "approximate": 0})
-    space = {**base.space, "group": (*_SIZES, "library"), "pair": (0, 1, 2)}
-    space = {knob: tuple(dict.fromkeys([*space.get(knob, ()), *(x[knob] for x in seeds)])) for knob in seeds[0]}
+    narrow = _is_narrow(program, next(selections(program)))
+    start = grouped(Script(program), {"group": size, "narrow": narrow}).program
+    found = [each for each in usual(start) if each.name != "library"]
+    if narrow and "unpack" not in found[0].space:
+        found = [_in_16_bits(found[0], size, largest, target)]
     why = "sort the rows by the weight that they select, so that each tile is one product of matrices"
-    found = [Strategy("grouped", why, space, tuple(seeds))]
+    for place, each in enumerate(found):
+        seeds = tuple({"group": size, **seed} for seed in each.seeds)
+        found[place] = Strategy(f"grouped-{each.name}", why, {"group": _SIZES, **each.space}, seeds)
     if load > 1:
         return found
     return [*found, *(replace(each, seeds=each.seeds[:2]) for each in usual(program)[:1])]  # few rows share a weight
+
+
+def _in_16_bits(usual: Strategy, size: int, largest: Selection, target: Target) -> Strategy:
+    neighbour = _SEEDS[size // 2 if size == _SIZES[-1] else size * 2][0]
+    tiles = (dict(zip(_SEED_KNOBS, seed, strict=True)) for seed in (*_SEEDS[size], neighbour))
+    seeds: list[Knobs] = [{**usual.seeds[0], "library": 0, "narrow": 1, **each} for each in tiles]
+    if target.gpu.tma:  # a key that is not checked comes from the code's own call, which `library` keeps
+        seeds.insert(2, {**seeds[0], "group": "library", "library": int(not largest.checked)})
+    seeds.append({**seeds[0], "approximate": 0})  # in case the judge refuses the cheap functions
+    known: Space = {**usual.space, "group": _SIZES}
+    space = {knob: tuple(dict.fromkeys([*known.get(knob, ()), *(x[knob] for x in seeds)])) for knob in seeds[0]}
+    return replace(usual, space=space, seeds=tuple(seeds))

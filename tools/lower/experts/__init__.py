@@ -5,7 +5,7 @@ to a tensor. If the steps for a range of constants differ only in their weights,
 each with the weights that its key selects.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from torch.overrides import TorchFunctionMode
 
 from hotloop.tasks import results
-from hotloop.tasks.capture.tracing import NeedsValues
+from hotloop.tasks.capture.tracing import NeedsValues, quiet
 from hotloop.tools.lower.experts.history import READS, Refused, leaves, name_of
 from hotloop.tools.lower.experts.recording import Recording, picks
 from hotloop.tools.lower.experts.row_wise import MANY
@@ -86,12 +86,11 @@ class ExpertLoops:
         try:
             return as_written()
         except _Picking:
-            self._recording = recording = Recording({})
+            first = Recording({}, lambda _: MANY)
         try:
-            program = record(as_it_is)
-            if recording.asked:
-                self._compare(forward, examples)
-            return program
+            self._check(first, forward, examples)
+            self._recording = Recording({})
+            return record(as_it_is)
         except Refused as error:
             self._refusal = str(error)
         except Exception:  # whatever the code does with a stand-in, it may yet be traced without them
@@ -101,23 +100,22 @@ class ExpertLoops:
         try:
             return as_written()
         except NeedsValues as error:
-            if recording.lists_keys:
+            if first.lists_keys:
                 raise LongLoop(self._refusal) from None
-            if recording.takes_unique:
+            if first.takes_unique:
                 raise NeedsValues(f"{error}. For a loop over experts, take a range of them, or {_ADVICE}") from error
             raise
 
-    def _compare(self, forward: Callable[..., Any], examples: Sequence[Tensor]) -> None:
-        """The code knows how many rows a key has. With one row or none, it must do the same, or skip that key."""
-        digests: dict[Hashable, int] = {}
-        found = []
-        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+    def _check(self, first: Recording, forward: Callable[..., Any], examples: Sequence[Tensor]) -> None:
+        """Runs the code with no trace, which is quick. If it asks how many rows a key has, it must do the same with
+        one row, and with none either the same or nothing."""
+        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), quiet():
             fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
-            for rows in (lambda _: MANY, lambda key: key % 2, lambda key: 1 - key % 2):
-                self._recording = run = Recording(digests, rows)
+            self._recording = first
+            forward(as_it_is, *fakes)
+            for rows in (lambda key: key % 2, lambda key: 1 - key % 2) if first.asked else ():
+                self._recording = other = Recording(first.history.digests, rows)
                 forward(as_it_is, *fakes)
-                found.append((rows, run.effects))
-        for rows, effects in found[1:]:
-            usual, seen = ([x for x in each if x[0] is None or rows(x[0])] for each in (found[0][1], effects))
-            if seen != usual:
-                raise Refused("what it computes depends on how many rows an expert has")
+                usual, seen = ([x for x in run.effects if x[0] is None or rows(x[0])] for run in (first, other))
+                if seen != usual:
+                    raise Refused("what it computes depends on how many rows an expert has")

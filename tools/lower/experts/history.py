@@ -88,10 +88,10 @@ class History:
     """Runs that share `digests` can be compared."""
 
     def __init__(self, digests: dict[Hashable, int]) -> None:
-        self._digests, self._origins, self._draws = digests, dict[int, Origin](), 0
+        self.digests, self._origins, self._draws = digests, dict[int, Origin](), 0
 
     def digest(self, *key: Hashable) -> int:
-        return self._digests.setdefault(key, len(self._digests))
+        return self.digests.setdefault(key, len(self.digests))
 
     def keep(self, origin: Origin) -> Origin:
         self._origins[id(origin.tensor)] = origin

@@ -197,13 +197,13 @@ def _stacked(origins: Sequence[Origin]) -> Tensor:
     alike = first.func and all(origin.func == first.func and len(origin.args) == len(first.args) for origin in origins)
     sources = [leaves((origin.args, origin.kwargs), Origin) for origin in origins]
     if not alike or any(each.tensor._version != each.version for found in sources for each in found):
-        return torch.stack(tensors)
+        return _copied(tensors)
     if first.args and _are_equal([origin.args[0] for origin in origins]) and (whole := _cut_from(origins)) is not None:
         return whole
     blank = [(mapped(lambda x: Origin if isinstance(x, Origin) else x, (o.args, o.kwargs)), o.place) for o in origins]
     varying = {each[0]: each for each in zip(*sources, strict=False) if not _are_equal(each)}
     if not (varying and _are_equal(blank)) or len({*sources[0]}) < len(sources[0]):
-        return torch.stack(tensors)
+        return _copied(tensors)
 
     def one(*parts: Tensor) -> Tensor:
         given = dict(zip(varying, parts, strict=True))
@@ -211,6 +211,11 @@ def _stacked(origins: Sequence[Origin]) -> Tensor:
         return _called(first, *arguments)
 
     return torch.vmap(one)(*map(_stacked, varying.values()))
+
+
+def _copied(tensors: Sequence[Tensor]) -> Tensor:
+    """`stack` is traced as a view of joined rows, in which TMA would find no box."""
+    return torch.cat([tensor[None] for tensor in tensors])
 
 
 def _cut_from(origins: Sequence[Origin]) -> Tensor | None:

@@ -111,7 +111,7 @@ class Recording(TorchFunctionMode):
             return self._write(name, origins, dict(named), pick)
         if pick and name in READS:
             raise Refused("Python reads values from the picked rows")
-        with _untraced() if pick else nullcontext(), RowWise() if pick and not self.compared else nullcontext():
+        with _untraced() if pick else nullcontext(), RowWise() if pick and self.rows(0) == MANY else nullcontext():
             result = func(*args, **kwargs)
         changed = [each.tensor for each in leaves((origins, named), Origin) if each.tensor._version != each.version]
         for origin in self.history.record([*changed] if result is None else result, func, origins, named, pick):

@@ -15,6 +15,7 @@ MANY = 100_000_007  # the rows of a stand-in. No other size is likely to equal i
 _KEEPING = """mm addmm bmm baddbmm mv _to_copy clone copy_ zeros_like ones_like full_like sum mean var std amax amin
 max min linalg_vector_norm logsumexp cumsum _softmax _log_softmax native_layer_norm _fused_rms_norm cat stack glu gelu
 silu mish elu softplus leaky_relu hardtanh hardswish hardsigmoid floor_divide _unsafe_view"""
+_CUTS = ("unbind", "split", "unsafe_split")
 _GATHERS = ("index", "index_select", "embedding")
 
 
@@ -25,8 +26,10 @@ def row_axes(tensor: Tensor) -> list[int]:
 class RowWise(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         picked = [tensor for tensor in leaves((args, [*kwargs.values()]), Tensor) if row_axes(tensor)]
+        if picked and func.overloadpacket.__name__ in _CUTS and _is_along_rows(func, args, kwargs, picked[0]):
+            raise Refused("it takes the picked rows in parts")  # of which there would be very many
+        result = func(*args, **kwargs)
         made = leaves(result, Tensor)
         if picked and made and not _is_row_wise(func, args, kwargs, picked[0], made):
             raise Refused(f"{func.overloadpacket.__name__} may mix the picked rows")
@@ -44,6 +47,11 @@ def _is_row_wise(func: Any, args: Any, kwargs: Any, source: Tensor, made: list[T
         return not row_axes(args[0])
     if torch.Tag.pointwise in func.tags or (func.is_view and name != "as_strided"):
         return True
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-    along = isinstance(given.get("dim"), int) and name != "stack" and given["dim"] % source.ndim == before
-    return name in _KEEPING.split() and not along
+    return name in _KEEPING.split() and (name == "stack" or not _is_along_rows(func, args, kwargs, source))
+
+
+def _is_along_rows(func: Any, args: Any, kwargs: Any, source: Tensor) -> bool:
+    declared = func._schema.arguments
+    given = {each.name: each.default_value for each in declared}
+    given |= dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return isinstance(given.get("dim"), int) and given["dim"] % source.ndim in row_axes(source)
