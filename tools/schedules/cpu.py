@@ -38,6 +38,9 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
     why = "one pass over memory for each group of ops, on all threads, in SIMD"
     seeds = (_DEFAULTS, {**_DEFAULTS, "lanes": 32, "tile": 4096})
     found = [Strategy("fused", f"{why}, between PyTorch's own calls" if calls else why, _SPACE, seeds)]
+    if any(experts.selections(program)):
+        why = "each row is multiplied by the weight that it selects, which rounds less often than a library does"
+        found.append(Strategy("by-row", why, {**_SPACE, "group": (0,)}, ({**_DEFAULTS, "group": 0},)))
     # A bag and a gather's gradient need loops that data bounds, which C has not.
     gathered = any((call.op in _GATHERS and in_backward(program, call)) or "embedding_bag" in call.op for call in calls)
     if not gathered and any(_depth(program, call) <= _THIN_DEPTH for call in calls):
@@ -80,7 +83,7 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings = {name: int(knobs.get(name, default)) for name, default in _DEFAULTS.items()}
     script = updates.in_place(Script(program)) if updates.applies(program) else Script(program)
     script = _called(script) if knobs.get("attention") == "library" else script
-    script = experts.grouped(script, {"group": "library"})
+    script = experts.grouped(script, {"group": knobs.get("group", "library")})
     script = drop_copies(backward.prepare(saving.choose_saved(script, knobs), advance=False))
     if settings["fuse"]:
         script = recurrences.prepared(script)

@@ -22,18 +22,34 @@ _SHARED = 32  # rows that have one weight by their position alone, and so make t
 _LIBRARY_ROWS = 8
 _SORT_LANES = 128
 _SIZES = (16, 32, 64, 128)
-# Rows of a tile, then TILE_KNOBS, then tma, resident, parts and pair.
+# By the rows of a tile that suits the experts' mean load, in the order of _SEED_KNOBS. Small tiles wait for weights, so
+# those leave shared memory for two programs, and put the weights on the dot's left, whose tiles have 64 rows or more.
+_SEED_KNOBS = ("group", *TILE_KNOBS, "tma", "resident", "parts", "pair")
 _SEEDS = {
     128: [
         (128, 128, 256, 64, 4, 8, 0, 1, 2, 1, 2, 2),
         (128, 128, 256, 64, 4, 8, 0, 1, 2, 0, 2, 2),
         (128, 128, 128, 64, 3, 4, 0, 1, 2, 0, 1, 2),
+        (128, 128, 256, 64, 4, 8, 0, 1, 2, 1, 2, 0),
+        (64, 64, 256, 64, 2, 4, 0, 1, 2, 0, 1, 2),
     ],
-    64: [(64, 64, 256, 64, 4, 4, 0, 1, 2, 0, 1, 2), (64, 64, 128, 64, 4, 4, 0, 1, 2, 0, 1, 2)],
-    32: [(32, 64, 128, 128, 3, 4, 1, 1, 1, 0, 1, 2), (32, 64, 64, 128, 4, 4, 1, 1, 1, 0, 1, 1)],
-    16: [(16, 64, 128, 128, 3, 4, 1, 1, 1, 0, 1, 2), (16, 64, 32, 128, 4, 4, 0, 1, 0, 0, 1, 1)],
+    64: [
+        (64, 64, 128, 64, 4, 4, 0, 1, 2, 0, 1, 2),
+        (64, 64, 256, 64, 4, 8, 1, 1, 1, 1, 1, 2),
+        (128, 128, 256, 64, 4, 8, 0, 1, 2, 1, 2, 2),
+    ],
+    32: [
+        (32, 64, 128, 64, 5, 4, 1, 1, 1, 0, 1, 2),
+        (32, 64, 128, 128, 4, 4, 1, 1, 1, 1, 1, 2),
+        (64, 64, 128, 64, 4, 4, 0, 1, 2, 0, 1, 2),
+    ],
+    16: [
+        (16, 64, 128, 128, 3, 4, 1, 1, 1, 0, 1, 2),
+        (16, 64, 32, 128, 4, 4, 0, 1, 0, 0, 1, 1),
+        (16, 64, 64, 128, 4, 4, 1, 1, 1, 0, 1, 1),
+    ],
 }
-_SEED_KNOBS = ("group", *TILE_KNOBS, "tma", "resident", "parts", "pair")
+_PLAIN: Knobs = {"block_n": 128, "block_k": 64, "stages": 3, "tma": 0, "resident": 0, "parts": 1, "approximate": 0}
 
 
 def selections(program: Program) -> Iterator[Selection]:
@@ -143,12 +159,11 @@ def strategies(program: Program, target: Target, usual: Callable[[Program], list
 
 
 def _in_16_bits(usual: Strategy, size: int, largest: Selection, target: Target) -> Strategy:
-    neighbour = _SEEDS[size // 2 if size == _SIZES[-1] else size * 2][0]
-    tiles = (dict(zip(_SEED_KNOBS, seed, strict=True)) for seed in (*_SEEDS[size], neighbour))
+    tiles = (dict(zip(_SEED_KNOBS, seed, strict=True)) for seed in _SEEDS[size])
     seeds: list[Knobs] = [{**usual.seeds[0], "library": 0, "narrow": 1, **each} for each in tiles]
     if target.gpu.tma:  # a key that is not checked comes from the code's own call, which `library` keeps
         seeds.insert(2, {**seeds[0], "group": "library", "library": int(not largest.checked)})
-    seeds.append({**seeds[0], "approximate": 0})  # in case the judge refuses the cheap functions
+    seeds.append({**seeds[0], **_PLAIN})  # with the accurate functions, in case the judge refuses the cheap ones
     known: Space = {**usual.space, "group": _SIZES}
     space = {knob: tuple(dict.fromkeys([*known.get(knob, ()), *(x[knob] for x in seeds)])) for knob in seeds[0]}
     return replace(usual, space=space, seeds=tuple(seeds))

@@ -32,6 +32,7 @@ from hotloop.tools.schedules import (
     chains,
     columns,
     decoding,
+    experts,
     gradient_tiling,
     hardware,
     losses,
@@ -107,6 +108,7 @@ class _Scheduler:
         self.unpacking: quantised_tiling.Unpacking = settings(quantised_tiling.Unpacking, knobs)
         self.unpacked: dict[str, quantised_tiling.Unpacked] = {}
         self.summing: runs.Summing = settings(runs.Summing, knobs)
+        self.by_row = {each.form.stmt.name for each in experts.selections(program)}  # products that are not grouped
         self.knobs = knobs
 
     def run(self, script: Script) -> Script:
@@ -210,7 +212,8 @@ class _Scheduler:
         return not nest.writes.isdisjoint(self.unpacked)
 
     def reads_once(self, nest: Nest) -> bool:
-        return not (product_of(nest) or has_window(nest) or runs.has_runs(nest) or self.unpacks(nest))
+        multiplies = product_of(nest) or self.unpacks(nest) or nest.writes & self.by_row
+        return not (multiplies or has_window(nest) or runs.has_runs(nest))
 
     def gemm(self, parts: Contraction) -> Gemm:
         return settings(Gemm, {**self.knobs, **self.tiles.get(shape_of(parts), {})})
