@@ -102,6 +102,7 @@ def _spare(tensor: Tensor) -> Tensor:
 def _refusal(error: Exception) -> NeedsValues:
     frames, torchs = traceback.extract_tb(error.__traceback__), Path(torch.__file__).parent
     users = [each for each in frames if each.filename != __file__ and not Path(each.filename).is_relative_to(torchs)]
+    users = [each for each in users if each.name != "__torch_function__"]
     where = f" ({users[-1].filename}, line {users[-1].lineno})" if users else ""
     if isinstance(error, _TooManyReads):
         return NeedsValues(f"Python reads over {MAX_READS} values from tensors{where}; use ops on tensors")

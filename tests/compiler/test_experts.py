@@ -143,7 +143,7 @@ def test_listed_experts_are_stacked():
 @pytest.mark.parametrize(
     ("function", "tokens", "dtype", "knobs"),
     [
-        (by_where, 70, torch.bfloat16, {"group": 64, "resident": 1}),
+        (by_where, TOKENS, torch.bfloat16, {"group": 16, "resident": 1, "tma": 2}),
         (batched, 1, torch.float16, {}),
         (adapters, TOKENS, torch.float32, {}),
         (in_order, TOKENS, torch.bfloat16, {}),
@@ -184,7 +184,7 @@ def test_a_number_of_tokens_that_varies(interpreter, tmp_path):
     module = Function(by_where)
     trace = compiler.trace(module, inputs_for(70, torch.bfloat16), [dim])
     built, inputs = compiler.build(trace, SMALL_GPU, seeds(trace)[0]), inputs_for(5, torch.bfloat16)
-    assert "Group" in kinds(built)
+    assert "Group" in kinds(built) and "atomic" not in built.source
     assert triton_mismatch(interpreter, built, module, inputs) is None
 
     built = compiler.build(trace, detect("cpu"), {})

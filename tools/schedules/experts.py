@@ -6,7 +6,6 @@ from functools import cache
 
 from hotloop.tools.ir.contraction import contraction, dtype_of
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.ir.rows import Selection, by_row, selection
 from hotloop.tools.moves import Group, Inline, Narrow, Separate
@@ -53,9 +52,9 @@ _PLAIN: Knobs = {"block_n": 128, "block_k": 64, "stages": 3, "tma": 0, "resident
 
 
 def selections(program: Program) -> Iterator[Selection]:
-    """Those that grouping can help. The pages of a cache are no experts."""
+    """Those that grouping can help. The pages of a cache are no experts, and a backward pass is left as it is."""
     decoded = cache(lambda: decoding.results(program))
-    for nest in program.nests:
+    for nest in () if program.cotangents else program.nests:
         found = selection(program, nest)
         if found and found.groups <= _MOST_GROUPS and is_private(program, nest):
             parts = contraction(nest, nest.stmts[0])
@@ -120,10 +119,7 @@ def _is_dense(program: Program, nest: Nest) -> bool:
 def _members(program: Program, first: Selection) -> list[str]:
     """The products with the same key, and what lies between them and works on each row apart."""
     start = program.find(first.form.stmt.name)[0]
-    later = program.steps[program.position(start) :]
-    nests = (
-        step for step in later if isinstance(step, Nest) and in_backward(program, step) == in_backward(program, start)
-    )
+    nests = (step for step in program.steps[program.position(start) :] if isinstance(step, Nest))
     alike = (each.form for each in selections(program) if (each.key, each.groups) == (first.key, first.groups))
     products = {form.stmt.name for form in alike if form.count == first.form.count}
     forms = {first.form.stmt.name: first.form}

@@ -102,8 +102,8 @@ class ExpertLoops:
         except NeedsValues as error:
             if first.lists_keys:
                 raise LongLoop(self._refusal) from None
-            if first.takes_unique:
-                raise NeedsValues(f"{error}. For a loop over experts, take a range of them, or {_ADVICE}") from error
+            if first.counts_keys:
+                raise NeedsValues(f"{error}. For a loop over experts, {_ADVICE}") from error
             raise
 
     def _check(self, first: Recording, forward: Callable[..., Any], examples: Sequence[Tensor]) -> None:

@@ -62,7 +62,7 @@ class _Loop:
         sizes = [1 if axis is None else keys.shape[axis] for axis in axes]
         named = [axis for axis in axes if axis is not None]
         direct = all(at.axis is not None for at in index) and len({*named}) == len(named)
-        direct = direct and all(map(same, sizes, start.shape))
+        direct = direct and all(map(_is_as_long, sizes, start.shape))
         others = [axis for axis in range(keys.ndim) if axis not in named]
         repeats = [axis for axis in others if (kind != "add" or axis not in shown) and not same(keys.shape[axis], 1)]
         if (kind != "add" and not direct) or len(repeats) > (kind != "set"):
@@ -179,6 +179,11 @@ def _called(origin: Origin, args: Any, kwargs: Any) -> Tensor:
     assert origin.func
     result = origin.func(*args, **dict(kwargs))
     return result if origin.place is None else result[origin.place]
+
+
+def _is_as_long(one: Any, other: Any) -> bool:
+    """A trace learns that two inputs share a varying size only by comparing them."""
+    return isinstance(one, int) == isinstance(other, int) and bool(one == other)
 
 
 def _counts_up(items: Sequence[Any]) -> bool:

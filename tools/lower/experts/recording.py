@@ -64,13 +64,14 @@ class Recording(TorchFunctionMode):
         self.waiting: dict[int, _Waiting] = {}
         self.effects: list[tuple[int | None, Hashable]] = []  # each with the key whose rows it writes
         self.asked = False  # whether the code may know how many rows a key has
-        self.lists_keys = self.takes_unique = False  # whether it asks which keys there are
+        self.lists_keys = False  # whether it asks which keys have rows
+        self.counts_keys = False  # whether it counts keys, as a loop over runs of sorted rows does
         self.loops = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         tensors = leaves((args, [*kwargs.values()]), Tensor)
-        self.takes_unique |= name == "unique"
+        self.counts_keys |= name in ("unique", "bincount")
         if any(id(tensor) in self.constants for tensor in tensors):
             if all(id(tensor) in self.constants for tensor in tensors):
                 return self._constant(lambda: func(*args, **kwargs))
@@ -88,8 +89,6 @@ class Recording(TorchFunctionMode):
             args = (args[0], self._spelled_out(args[1]), *args[2:])
         elif finds or name in READS:
             source = self.history.of(tensors[0])
-            if name == "tolist" and source.axis is not None:  # a list of positions, which the code indexes with
-                return source.tensor
             if (value := self._value(source)) is not None:
                 self.asked, self.lists_keys = True, self.lists_keys or finds
                 return self._constant(lambda: func(value, *args[1:], **kwargs))
@@ -141,6 +140,8 @@ class Recording(TorchFunctionMode):
             with _untraced():
                 matrix = origin.tensor.new_empty((self.rows(mask.value), len(mask.axes)), dtype=torch.int64)
                 made = [(None, matrix), *enumerate(matrix.unbind(1))]
+            for _, column in made[1:]:  # code may index with a list of the positions
+                vars(column)["tolist"] = lambda column=column: column
             self.positions[key] = [
                 self.history.keep(Origin(tensor, tensor._version, self.history.digest(key, axis), pick=pick, axis=axis))
                 for axis, tensor in made
