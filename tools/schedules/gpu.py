@@ -277,7 +277,7 @@ class _Scheduler:
 
     def plan(self, program: Program, nest: Nest) -> Tiling:
         if recurs(nest):
-            return recurrences.plan(program, nest, self.target, self.scanning)
+            return recurrences.plan(program, nest, self.scanning)
         if orderings(nest):
             return ordering.plan(program, nest, self.target, self.sorting)
         if nest.writes & self.merges:

@@ -158,7 +158,7 @@ def _usual(program: Program, target: Target, tolerance: float) -> list[Strategy]
     found = ordering.with_knobs(program, _for_each_kernel(program, target, tolerance), _LIBRARY)
     found = scatters.with_knobs(program, found, _LIBRARY)
     found = quantised_strategy.with_strategy(program, target, decoding.strategies(program, found))
-    return recurrences.with_knobs(program, found, target)
+    return recurrences.with_knobs(program, found)
 
 
 def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list[Strategy]:

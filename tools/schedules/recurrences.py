@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, zip_longest
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir import recurrence
@@ -15,7 +15,6 @@ from hotloop.tools.moves import Delay, Inline
 from hotloop.tools.schedules.bands import Band, Tiling, accesses, revisited, trailing
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
-from hotloop.tools.target import Target
 
 _MOST_BESIDE = 256  # points of the axes that a program must hold whole, such as a state that is summed
 _SPACE = {
@@ -25,6 +24,13 @@ _SPACE = {
     "scan_stages": (1, 2, 3, 4, 6),
     "scan_at_once": (0, 1),
 }
+# In the order of _SPACE. Those at once are by whether memory runs along the steps or across them.
+_IN_TURN = [(4, 64, 1, 4, 0), (8, 128, 1, 3, 0), (8, 32, 1, 1, 0), (16, 256, 1, 3, 0)]
+_AT_ONCE = {
+    "along": [(1024, 1, 4, 1, 1), (256, 1, 1, 3, 1), (128, 16, 4, 3, 1), (32, 16, 1, 3, 1)],
+    "across": [(32, 32, 4, 3, 1), (16, 32, 1, 3, 1), (128, 16, 4, 3, 1), (256, 4, 4, 1, 1)],
+}
+_BUSY = 1 << 14  # elements of a state that fill a GPU without help from the steps
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ def _is_filled(program: Program, tensor: str) -> bool:
     return bool(made) and 8 * sum(sources) <= program.buffers[tensor].numel
 
 
-def plan(program: Program, nest: Nest, target: Target, knobs: Scanning) -> Tiling:
+def plan(program: Program, nest: Nest, knobs: Scanning) -> Tiling:
     along, uses = str(_first(nest).along), accesses(program, nest)
     heavy = [use for use in uses if use.nbytes * 8 >= uses[0].nbytes]
     axes = sorted(nest.extents, key=lambda axis: -min(use.stride(axis) or math.inf for use in heavy))
@@ -98,12 +104,12 @@ def _is_one_pass(program: Program, nest: Nest, along: str) -> bool:
     return places[-1] - places[0] == len(places) - 1 and not revisited(nest, (along,)) and not (ended and followed)
 
 
-def with_knobs(program: Program, strategies: Sequence[Strategy], target: Target) -> list[Strategy]:
+def with_knobs(program: Program, strategies: Sequence[Strategy]) -> list[Strategy]:
     """Each seed also tries a way to scan."""
     nests = [nest for nest in program.nests if recurrence.recurs(nest)]
     if not nests:
         return list(strategies)
-    ways = _ways(program, max(nests, key=lambda nest: nest.points), target)
+    ways = _ways(program, max(nests, key=lambda nest: nest.points))
     found = []
     for strategy in strategies:
         count = max(len(strategy.seeds), len(ways) // len(strategies))
@@ -112,6 +118,10 @@ def with_knobs(program: Program, strategies: Sequence[Strategy], target: Target)
     return found
 
 
-def _ways(program: Program, nest: Nest, target: Target) -> list[Knobs]:
-    ways = [(8, 64, 1, 3, 0), (32, 64, 1, 3, 1)]
-    return [dict(zip(_SPACE, way, strict=True)) for way in ways]
+def _ways(program: Program, nest: Nest) -> list[Knobs]:
+    along = str(_first(nest).along)
+    few = nest.points < _BUSY * nest.extents[along]
+    kind = "along" if accesses(program, nest)[0].densest == along else "across"
+    at_once = _AT_ONCE[kind] if is_affine(program, nest) else []
+    ways = zip_longest(*((at_once, _IN_TURN) if few else (_IN_TURN, at_once)))
+    return [dict(zip(_SPACE, way, strict=True)) for pair in ways for way in pair if way]
