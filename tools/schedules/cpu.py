@@ -7,12 +7,14 @@ across rows accumulates at once; `fuse` says whether nests are joined; `library`
 import math
 from functools import partial
 
+from hotloop.tools.codegen.c.expressions import COSTLY
 from hotloop.tools.ir.call import Call
-from hotloop.tools.ir.expr import ZERO, Expr, Load, rewrite, walk
+from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
+from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.ir.scatters import colliding_in
 from hotloop.tools.moves import Interchange, Library, Map, Merge, Split, SplitReduction, TrainAttention
 from hotloop.tools.schedules import backward, chains, experts, recurrences, saving, updates
@@ -172,6 +174,8 @@ def _cost(program: Program, nest: Nest, stmt: Stmt, lane: str) -> float:
     """The accesses of a statement with this loop innermost. One that skips elements costs what it skips."""
     steps = [nest.stride(load, program.buffers[load.name], lane) for load in (*stmt.loads, stmt.store)]
     empty = max(1.0, LINE / nest.extents[lane]) * (LINE if nest.extents[lane] < _MIN_LANES else 1)
+    if stmt.reducer == RECUR and lane in nest.carried(stmt):  # it then runs in no SIMD
+        steps += [LINE] * 4 * sum(isinstance(node, Op) and node.name in COSTLY for node in walk(*stmt.values))
     return nest.volume(stmt.loops) * empty * sum(min(max(step, 1), LINE) for step in steps)
 
 
@@ -251,7 +255,8 @@ def _map(script: Script, at: str, target: Target, width: int, tile: int) -> Scri
     """Orders a nest as: parallel loops, reduced ones, strips of a tile, lanes, and an unrolled window."""
     strips: list[str] = []
     kinds: dict[str, str] = {}
-    for lane in _lanes(script.program, script.nest(at)):
+    lanes = _lanes(script.program, script.nest(at))
+    for lane in [*recurrences.steps_around(script.nest(at), lanes), *lanes]:
         nest = script.nest(at)
         under = [stmt for stmt in nest.stmts if lane in stmt.loops]
         carried = frozenset().union(*(nest.carried(stmt) for stmt in under))

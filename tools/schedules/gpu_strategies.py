@@ -8,6 +8,7 @@ from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import FLOAT8S, Nest, Program
+from hotloop.tools.ir.recurrence import recurs
 from hotloop.tools.schedules import (
     chain_gradients,
     chains,
@@ -150,7 +151,9 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
         return updates.strategies(program)
     if any(experts.selections(program)):
         return experts.strategies(program, target, lambda start: _usual(start, target, tolerance))
-    megakernels = [] if program.cotangents else persistent.strategies(program, target)
+    megakernels = (
+        [] if program.cotangents or any(map(recurs, program.nests)) else persistent.strategies(program, target)
+    )
     return [*updates.strategies(program), *_usual(program, target, tolerance), *megakernels]
 
 

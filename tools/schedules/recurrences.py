@@ -67,6 +67,12 @@ def _is_filled(program: Program, tensor: str) -> bool:
     return bool(made) and 8 * sum(sources) <= program.buffers[tensor].numel
 
 
+def steps_around(nest: Nest, lanes: Sequence[str]) -> list[str]:
+    """On a CPU, the axis of the steps, if statements around the recurrence have no other to run in SIMD along."""
+    along = str(_first(nest).along) if recurrence.recurs(nest) else ""
+    return [along] * any(along in stmt.loops and stmt.loops.isdisjoint(lanes) for stmt in nest.stmts)
+
+
 def plan(program: Program, nest: Nest, knobs: Scanning) -> Tiling:
     along, uses = str(_first(nest).along), accesses(program, nest)
     heavy = [use for use in uses if use.nbytes * 8 >= uses[0].nbytes]

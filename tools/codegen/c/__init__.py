@@ -8,7 +8,7 @@ from functools import cache
 from hotloop.tools.codegen import host
 from hotloop.tools.codegen.c import prelude, runtime
 from hotloop.tools.codegen.c.kernel import CWriter
-from hotloop.tools.codegen.c.reuse import in_place, keep_costly, stage_scans
+from hotloop.tools.codegen.c.reuse import hoist_from_steps, in_place, keep_costly, stage_scans
 from hotloop.tools.codegen.module import INDENT, CompileUnit, KernelLaunch, Module
 from hotloop.tools.ir import checks
 from hotloop.tools.ir.program import Illegal, Nest, Program
@@ -50,7 +50,7 @@ def generate(program: Program, target: Target) -> Module:
     program = in_place(program)
 
     def write(nest: Nest, name: str) -> KernelLaunch:
-        return CWriter(*stage_scans(*keep_costly(program, nest))).launch(name)
+        return CWriter(*stage_scans(*keep_costly(*hoist_from_steps(program, nest)))).launch(name)
 
     return CModule(host.functions(program, write, target.device))
 

@@ -110,7 +110,8 @@ class Layout:
             if loop.kind == "unroll" and unrolled * loop.extent > MAX_UNROLLED:
                 loop = replace(loop, kind="serial")
             block = LoopBlock(loop, self._grow(item.body, unrolled * (loop.extent if loop.kind == "unroll" else 1)))
-            grown += self._around_scans(block) if block.vector else [block]
+            recurs = any(stmt.reducer == recurrence.RECUR for stmt in block.stmts)
+            grown += self._around_scans(block) if block.vector or (recurs and loop.kind in VECTOR_KINDS) else [block]
         return grown
 
     def _around_scans(self, block: LoopBlock) -> list[LoopBlock]:

@@ -81,6 +81,20 @@ def _users(stmts: Sequence[Stmt], value: Expr) -> Iterator[Stmt]:
             return
 
 
+def hoist_from_steps(program: Program, nest: Nest) -> tuple[Program, Nest]:
+    """What is costly and the same at each step of a recurrence is computed once, also if the lanes lie inside."""
+    for scan in [stmt for stmt in nest.stmts if stmt.reducer == RECUR]:
+        steps = nest.carried(scan)
+        while True:
+            users = [stmt for stmt in nest.stmts if stmt.loops == scan.loops]
+            costly = (x for stmt in users for x in walk(*stmt.values) if isinstance(x, Op) and x.name in COSTLY)
+            fixed = [x for x in costly if steps.isdisjoint(nest.loops_of(x)) and x.loads and not reads_state(x)]
+            if not (fixed := [x for x in fixed if not x.checks and nest.writes.isdisjoint(y.name for y in x.loads)]):
+                break
+            program, nest = _hold(program, nest, fixed[-1], "fixed", users, steps)
+    return program, nest
+
+
 def stage_scans(program: Program, nest: Nest) -> tuple[Program, Nest]:
     """A scan along a SIMD loop gets its terms from a row that is filled beforehand, so that only the scan is serial."""
     for name in [stmt.name for stmt in nest.stmts if stmt.along and stmt.reducer != RECUR]:
@@ -94,11 +108,13 @@ def stage_scans(program: Program, nest: Nest) -> tuple[Program, Nest]:
     return program, nest
 
 
-def _hold(program: Program, nest: Nest, value: Expr, stem: str, users: Sequence[Stmt]) -> tuple[Program, Nest]:
-    """Gives a float value a statement of its own, just before its first user."""
-    first = users[0]
-    loops, name = nest.ordered(first.loops), fresh(f"{stem}_row", program.buffers)
-    held = Stmt((name,), tuple(map(Var, loops)), (value,), first.loops)
+def _hold(
+    program: Program, nest: Nest, value: Expr, stem: str, users: Sequence[Stmt], outside: frozenset[str] = frozenset()
+) -> tuple[Program, Nest]:
+    """Gives a float value a statement of its own, just before its first user or before the loops `outside`."""
+    first = next((stmt for stmt in nest.stmts if stmt.loops & outside), users[0])
+    loops, name = nest.ordered(users[0].loops - outside), fresh(f"{stem}_row", program.buffers)
+    held = Stmt((name,), tuple(map(Var, loops)), (value,), frozenset(loops))
     stmts = [
         stmt.map(lambda expr: rewrite(expr, {value: held.store}.get)) if stmt in users else stmt for stmt in nest.stmts
     ]
