@@ -1,8 +1,8 @@
 """Captures a module as a functional graph of ATen ops."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Literal, cast
@@ -115,6 +115,7 @@ def export(
         named = {name: given[Argument("state", name)] for name in state}
         layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
         with (
+            _attributes_kept(module),
             OneByOne(),
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
@@ -181,6 +182,20 @@ def export(
         unrelated = frozenset((output, arguments[key]) for output, key in both.unrelated)
         backward = Backward(both.outputs, {arguments[key]: at for key, at in both.gradients.items()}, unrelated)
     return Exported(program, arguments, returns, dims, places, backward=backward, autocast=bool(autocast))
+
+
+@contextmanager
+def _attributes_kept(module: nn.Module) -> Iterator[None]:
+    """A forward may be traced several times, and none must find what another has left on the module."""
+    owners = [vars(part) for part in module.modules()]
+    holders: list[Any] = [*owners, *(x for each in owners for x in each.values() if type(x) in (list, dict))]
+    before = [each.copy() for each in holders]
+    try:
+        yield
+    finally:
+        for holder, content in zip(holders, before, strict=True):
+            holder.clear()
+            (holder.update if isinstance(holder, dict) else holder.extend)(content)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

@@ -151,9 +151,8 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
         return updates.strategies(program)
     if any(experts.selections(program)):
         return experts.strategies(program, target, lambda start: _usual(start, target, tolerance))
-    megakernels = (
-        [] if program.cotangents or any(map(recurs, program.nests)) else persistent.strategies(program, target)
-    )
+    apart = program.cotangents or any(map(recurs, program.nests))
+    megakernels = [] if apart else persistent.strategies(program, target)
     return [*updates.strategies(program), *_usual(program, target, tolerance), *megakernels]
 
 

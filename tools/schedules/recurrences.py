@@ -17,6 +17,8 @@ from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 
 _MOST_BESIDE = 256  # points of the axes that a program must hold whole, such as a state that is summed
+_SHARING = 8  # threads, about, that share those points
+_MOST_PER_WARP = 1024  # elements of a tile of steps
 _SPACE = {
     "scan_steps": (1, 4, 8, 16, 32, 64, 128, 256, 1024),
     "scan_width": (1, 4, 16, 32, 64, 128, 256, 512),
@@ -36,7 +38,7 @@ _BUSY = 1 << 14  # elements of a state that fill a GPU without help from the ste
 @dataclass(frozen=True)
 class Scanning:
     scan_steps: int = 8  # of one pass through the loop
-    scan_width: int = 64  # elements of the state in one program
+    scan_width: int = 64  # states side by side in one program, or fewer if each has several elements
     scan_warps: int = 1
     scan_stages: int = 3
     scan_at_once: int = 0  # whether affine steps of one pass are lanes. Otherwise they are unrolled
@@ -80,12 +82,13 @@ def plan(program: Program, nest: Nest, knobs: Scanning) -> Tiling:
     kept = tuple(axis for axis in axes if axis in nest.parallel)
     beside = [axis for axis in axes if axis not in (*kept, along)]
     whole = math.prod(power_of_two(nest.extents[axis]) for axis in beside)
-    width = min(max(knobs.scan_width // whole, 1), power_of_two(nest.volume(kept)))
+    width = min(max(knobs.scan_width // min(whole, _SHARING), 1), power_of_two(nest.volume(kept)))
     front, back = trailing(nest, kept, width, uses) if width > 1 else (kept, ())
     steps = min(knobs.scan_steps, power_of_two(nest.extents[along]))
     loop = "pipeline" if knobs.scan_stages > 1 else "serial"
     if knobs.scan_at_once and is_affine(program, nest):
-        time = Band((along,), loop, lanes=steps)
+        most = max(_MOST_PER_WARP * knobs.scan_warps // (width * whole), 2)
+        time = Band((along,), loop, lanes=min(steps, most))
     else:
         time = Band((along,), loop, steps=min(steps, 16), unrolled=True)
     inner = (Band((axis,), "serial", power_of_two(nest.extents[axis])) for axis in beside)

@@ -82,13 +82,15 @@ class AtOnce:
             function = partial(_as_written, *self._form(Ref(slot)))
         if entry.answer.writes and not given[0][1]:
             given[0] = given[0][0].expand(self.loop.steps, *given[0][0].shape), True
+        if mixes := MIXES.search(name_of(entry.func)):  # or a product with a weight would be one for each step
+            given = [(tensor.contiguous() if each else tensor, each) for tensor, each in given]
         varies = any(each for _, each in given)
         function = torch.vmap(function, tuple(0 if each else None for _, each in given)) if varies else function
         found = {Ref(slot, place): x for place, x in enumerate(listed(function(*(tensor for tensor, _ in given))))}
         for ref, tensor in found.items():
             if (tuple(tensor.shape[varies:]), tensor.dtype) != self._form(ref):
                 raise NotRolled(f"{name_of(entry.func)} gives another shape or dtype for all steps than for one")
-            if MIXES.search(name_of(entry.func)) and tensor.numel() * tensor.element_size() > _MOST_BYTES:
+            if mixes and tensor.numel() * tensor.element_size() > _MOST_BYTES:
                 raise NotRolled(f"{name_of(entry.func)} would take too much memory for all steps")
         return {ref: (tensor, varies) for ref, tensor in found.items()}
 
@@ -132,18 +134,30 @@ class AtOnce:
         starts, operands = [*map(self._start, states)], [tensor for tensor, _ in outer.values()]
         if len({each.shape for each in starts}) > 1:
             raise NotRolled("states that depend on one another differ in shape")
-        found = scans.recur(partial(step, following), self.loop.steps, starts, operands)
-        self._values |= {ref: (tensor, True) for ref, tensor in zip(following, found, strict=True)}
-        self._states.update(following)
         refs = (Ref(slot, place) for slot in group for place in range(len(self.loop.body[slot].results) or 1))
         others = [ref for ref in refs if ref not in following]
-        if not torch.is_grad_enabled() and all(self._form(ref)[0] == starts[0].shape for ref in others):
+        # A backward pass needs the states in memory anyway, so there the other values follow from them.
+        tied = not torch.is_grad_enabled() and all(self._form(ref)[0] == starts[0].shape for ref in others)
+        beside = [ref for ref in self._wanted(group) if ref not in following and ref in (*others, *states)] * tied
+        found = scans.recur(partial(step, [*following, *beside]), self.loop.steps, starts, operands)
+        self._values |= {ref: (tensor, True) for ref, tensor in zip([*following, *beside], found, strict=True)}
+        self._states.update(following)
+        others = [ref for ref in others if ref not in beside]
+        if tied:
             known = values(before := scans.previous(starts, self.loop.steps), operands)
             tie = partial(scans.beside, before, starts, [known[ref][0] for ref in following])
             self._on_demand |= {ref: partial(tie, known[ref][0]) for ref in others}
-        else:  # from the states in memory, where a backward pass needs them anyway
+        else:
             known = values([self._value(ref)[0] for ref in states], operands)
             self._values |= {ref: known[ref] for ref in others}
+
+    def _wanted(self, group: Sequence[int]) -> list[Ref]:
+        """The values that the loop's other calls take from a recurrence. If that is only the state before each step,
+        the states will do, and an affine step stays one."""
+        loop = self.loop
+        refs = (ref for slot in range(loop.period) if slot not in group for ref in loop.refs(slot))
+        found = sorted({ref for ref in refs if ref.slot in group})
+        return [] if len(found) == 1 and found[0].lag and sum(map(loop.recurs, loop.groups)) == 1 else found
 
 
 def _key(operand: Ref | Tensor) -> Any:
