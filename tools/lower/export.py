@@ -115,7 +115,6 @@ def export(
         named = {name: given[Argument("state", name)] for name in state}
         layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
         with (
-            _attributes_kept(module),
             OneByOne(),
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
@@ -140,8 +139,9 @@ def export(
             def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
                 return forward(runner, *flat)
 
-        both = joint.record(partial(forward, runner), fakes, wanted, sized) if gradients else None
-        program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, values)
+        with _attributes_kept(module):
+            both = joint.record(partial(forward, runner), fakes, wanted, sized) if gradients else None
+            program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, values)
         program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
         with unfused(flex.attention):
             return both, _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
@@ -194,8 +194,12 @@ def _attributes_kept(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for holder, content in zip(holders, before, strict=True):
-            holder.clear()
-            (holder.update if isinstance(holder, dict) else holder.extend)(content)
+            if isinstance(holder, list):
+                holder[:] = content
+                continue
+            holder.update(content)
+            for key in holder.keys() - content.keys():
+                del holder[key]
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from itertools import cycle, zip_longest
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir import recurrence
-from hotloop.tools.ir.elements import maker
+from hotloop.tools.ir.elements import maker, spread
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt
@@ -18,19 +18,21 @@ from hotloop.tools.schedules.tensor_core import product_of
 
 _MOST_BESIDE = 256  # points of the axes that a program must hold whole, such as a state that is summed
 _SHARING = 8  # threads, about, that share those points
-_MOST_PER_WARP = 1024  # elements of a tile of steps
+_MOST_PER_WARP = 2048  # elements of a tile of steps
 _SPACE = {
-    "scan_steps": (1, 4, 8, 16, 32, 64, 128, 256, 1024),
+    "scan_steps": (2, 4, 8, 16, 32, 64, 128, 256, 1024),
     "scan_width": (1, 4, 16, 32, 64, 128, 256, 512),
     "scan_warps": (1, 2, 4, 8),
     "scan_stages": (1, 2, 3, 4, 6),
     "scan_at_once": (0, 1),
 }
-# In the order of _SPACE. Those at once are by whether memory runs along the steps or across them.
-_IN_TURN = [(4, 64, 1, 4, 0), (8, 128, 1, 3, 0), (8, 32, 1, 1, 0), (16, 256, 1, 3, 0)]
+# In the order of _SPACE. Triton loads ahead only if a thread takes at least 4 bytes of a tensor at a time.
+_IN_TURN = [(8, 64, 1, 3, 0), (8, 32, 1, 4, 0), (4, 128, 1, 6, 0), (16, 128, 4, 2, 0)]
+# By whether memory runs along the steps or across them, or each step sums its state.
 _AT_ONCE = {
     "along": [(1024, 1, 4, 1, 1), (256, 1, 1, 3, 1), (128, 16, 4, 3, 1), (32, 16, 1, 3, 1)],
-    "across": [(32, 32, 4, 3, 1), (16, 32, 1, 3, 1), (128, 16, 4, 3, 1), (256, 4, 4, 1, 1)],
+    "across": [(64, 32, 4, 3, 1), (32, 32, 1, 3, 1), (128, 16, 4, 3, 1), (256, 4, 4, 1, 1)],
+    "summed": [(8, 128, 1, 3, 1), (4, 256, 1, 4, 1), (16, 64, 1, 3, 1), (8, 512, 4, 3, 1), (8, 64, 1, 3, 1)],
 }
 _BUSY = 1 << 14  # elements of a state that fill a GPU without help from the steps
 
@@ -92,7 +94,7 @@ def plan(program: Program, nest: Nest, knobs: Scanning) -> Tiling:
     else:
         time = Band((along,), loop, steps=min(steps, 16), unrolled=True)
     inner = (Band((axis,), "serial", power_of_two(nest.extents[axis])) for axis in beside)
-    bands = tuple(band for band in (Band(front), time, Band(back, lanes=width), *inner) if band.axes)
+    bands = tuple(band for band in (Band(front), time, *inner, Band(back, lanes=width)) if band.axes)
     fits = whole <= _MOST_BESIDE and _is_one_pass(program, nest, along)
     return Tiling(bands, knobs.scan_warps, knobs.scan_stages, efficient=fits)
 
@@ -120,8 +122,8 @@ def with_knobs(program: Program, strategies: Sequence[Strategy]) -> list[Strateg
         return list(strategies)
     ways = _ways(program, max(nests, key=lambda nest: nest.points))
     found = []
-    for strategy in strategies:
-        count = max(len(strategy.seeds), len(ways) // len(strategies))
+    for place, strategy in enumerate(strategies):
+        count = max(len(strategy.seeds), 0 if place else len(ways))
         seeds = ({**seed, **way} for seed, way, _ in zip(cycle(strategy.seeds), cycle(ways), range(count)))
         found.append(replace(strategy, space={**strategy.space, **_SPACE}, seeds=tuple(seeds)))
     return found
@@ -129,8 +131,19 @@ def with_knobs(program: Program, strategies: Sequence[Strategy]) -> list[Strateg
 
 def _ways(program: Program, nest: Nest) -> list[Knobs]:
     along = str(_first(nest).along)
-    few = nest.points < _BUSY * nest.extents[along]
     kind = "along" if accesses(program, nest)[0].densest == along else "across"
+    kind = "summed" if _is_summed(program, nest) else kind
     at_once = _AT_ONCE[kind] if is_affine(program, nest) else []
-    ways = zip_longest(*((at_once, _IN_TURN) if few else (_IN_TURN, at_once)))
+    in_turn_first = kind == "across" and nest.points >= _BUSY * nest.extents[along]
+    ways = zip_longest(*((_IN_TURN, at_once) if in_turn_first else (at_once, _IN_TURN)))
     return [dict(zip(_SPACE, way, strict=True)) for pair in ways for way in pair if way]
+
+
+def _is_summed(program: Program, nest: Nest) -> bool:
+    """Whether a short sum runs over each step's state."""
+    for reader in program.readers(spread(program, sorted(nest.writes))):
+        if isinstance(reader, Nest) and (stmt := reader.stmts[0]).reduces and reader.points >= nest.points:
+            terms = reader.volume(reader.carried(stmt))
+            if terms <= _MOST_BESIDE and terms != nest.extents[str(_first(nest).along)]:
+                return True
+    return False

@@ -11,6 +11,13 @@ from hotloop.tools.ir import recurrence
 from hotloop.tools.ir.expr import Expr, Var, op, where
 from hotloop.tools.ir.program import Illegal, Stmt
 
+# For each dtype, a value as an integer, and the way back.
+_AS_INTEGERS = {
+    "tl.float32": ("{}.to(tl.int32, bitcast=True)", "{}.to(tl.float32, bitcast=True)"),
+    "tl.int64": ("{}", "{}"),
+    "tl.int1": ("{}.to(tl.int32)", "{} != 0"),
+}
+
 
 class Recurrence:
     def __init__(self, tiles: Tiles, stmt: Stmt) -> None:
@@ -57,10 +64,11 @@ class Recurrence:
         scan = f"tl.associative_scan(({factors}, {terms}), {self._axis}, {tiles.helper('compose')})"
         tiles.line(f"{results[0]} = {scan}[1]")
         (result,) = self._bound(results, self.whole)
-        safe = op("le", op("abs", bound), 1 + 1 / width) & op("lt", op("abs", result), math.inf)
-        with self._under(f"if tl.min({tiles.value(where(safe, 1, 0)).code}) == 0:"):
+        last = op("eq", lane, width - 1)  # which whatever is not finite reaches
+        growth = where(last & op("invert", op("lt", op("abs", result), math.inf)), math.inf, op("abs", bound))
+        with self._under(f"if tl.max({tiles.value(growth).code}) > {1 + 1 / width}:"):
             self._in_turn(results, counts)
-        self._keep(results, op("eq", lane, width - 1))
+        self._keep(results, last)
 
     def _in_turn(self, results: Sequence[str], counts: Expr) -> None:
         """Computes the whole tile for each of its steps, and keeps that step's lane."""
@@ -73,11 +81,12 @@ class Recurrence:
             self._keep(results, now)
 
     def _keep(self, results: Sequence[str], now: Expr) -> None:
-        """The state becomes one lane of the results."""
+        """The state becomes one lane of the results. A sum of integers costs nothing where a thread holds the lanes."""
         tiles = self.tiles
-        for name, dtype, result in zip(self.state, self.dtypes, self._bound(results, self.whole), strict=True):
-            chosen = tiles.value(where(now, op("int", result) if dtype == "tl.int1" else result, 0))
-            tiles.line(f"{name} = tl.sum({chosen.code}, {self._axis})" + " != 0" * (dtype == "tl.int1"))
+        for name, dtype, result in zip(self.state, self.dtypes, results, strict=True):
+            there, back = _AS_INTEGERS[dtype]
+            chosen = tiles.value(where(now, *self._bound([there.format(result)], self.whole), 0))
+            tiles.line(f"{name} = {back.format(f'tl.sum({chosen.code}, {self._axis})')}")
 
     @property
     def _axis(self) -> int:
