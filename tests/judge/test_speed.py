@@ -10,7 +10,7 @@ import torch
 from judge.corpus.cheats import forged
 from judge.corpus.tasks import Kernel, Op
 
-from hotloop.tools.judge import Timing, Verdict
+from hotloop.tools.judge import Timing, Verdict, bench
 from hotloop.tools.judge.nvidia import driver
 from hotloop.tools.judge.timing import clock, kernel_race, roofline
 from hotloop.tools.judge.timing.lock import DeviceLock
@@ -208,3 +208,13 @@ def test_a_race_counts_a_slow_host_however_long_the_call(us, launch_us, time_us)
     side.us, side.ran = [us] * 6, [SimpleNamespace(launch_us=launch_us)] * 6
     side.count_launches()
     assert side.us == [time_us] * 6
+
+
+def test_a_compiler_that_takes_too_long_over_a_loop_is_dropped_and_reported(court, monkeypatch):
+    monkeypatch.setattr(bench, "_QUICK_UNROLLING_S", 0.1)
+    loop = Op("torch.rand(128, 4)", "h = 0\nfor row in x:\n    h = h + row\nreturn h")
+
+    baselines = court.trial(loop, compiled=True, effort="quick").baselines
+
+    assert baselines.fastest == "eager" and baselines.compile_us is None
+    assert "unrolled loop" in baselines.entries[1].dropped and "unrolled loop" in baselines.warnings[0]

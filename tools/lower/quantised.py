@@ -17,7 +17,7 @@ _BLOCK = 128  # the terms, and perhaps the rows or columns, that one of `_scaled
 
 def makes_levels(node: Node) -> bool:
     """Whether it casts floats to 8 bits which reach a product through a few views, casts and scales."""
-    if node.target is not torch.ops.aten._to_copy.default:
+    if node.target is not torch.ops.aten._to_copy.default or not node.all_input_nodes:
         return False
     source, users = node.all_input_nodes[0].meta["val"], list(node.users)
     if node.meta["val"].dtype == torch.bool or not (
