@@ -85,7 +85,8 @@ class Recurrence:
         tiles = self.tiles
         for name, dtype, result in zip(self.state, self.dtypes, results, strict=True):
             there, back = _AS_INTEGERS[dtype]
-            chosen = tiles.value(where(now, *self._bound([there.format(result)], self.whole), 0))
+            (bits,) = self._bound([there.format(result)], self.whole)
+            chosen = tiles.value(where(now, bits, 0))
             tiles.line(f"{name} = {back.format(f'tl.sum({chosen.code}, {self._axis})')}")
 
     @property

@@ -106,7 +106,7 @@ class Results:
         return None if tensor.memory in changed or loop.last_writes.get(tensor.memory, -1) > number else origin
 
 
-def _chosen(pieces: Sequence[Tensor], dim: int) -> Tensor:
+def _chosen(pieces: list[Tensor], dim: int) -> Tensor:
     """A `cat` as a choice by position, so that what follows it can share the recurrence's nest."""
     if len({(each.dtype, each.ndim) for each in pieces}) > 1 or not all(each.numel() for each in pieces):
         return torch.cat(pieces, dim)
