@@ -110,7 +110,7 @@ def _alone(stmt: Stmt, *loops: Loop) -> Nest:
 @dataclass(frozen=True)
 class CompareAsDoubles(Move):
     """A GPU compares an ordering's 64-bit integers by its unit for float64, since positive doubles order as their bits
-    do. That takes one instruction for two, and leaves the integer unit to the exchanges."""
+    do. A short row's are also exchanged there, by sums. Both take fewer instructions than on the integer unit."""
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)

@@ -16,9 +16,14 @@ from hotloop.tools.target import Target
 
 _MOST_BESIDE = 16384  # elements of a row of any other statement in the nest
 _BUSY = 512  # threads of each multiprocessor, below which a thread should rather hold fewer terms
-_SPACE = {"order_row": (32, 256, 1024, 2048, 4096), "order_per_thread": (4, 8, 16, 32, 64), "order_warps": (1, 2, 4, 8)}
-_SHORT_SEEDS = [(1024, 32, 4), (32, 32, 4), (1024, 16, 2), (1024, 32, 1)]  # in that order
-_LONG_SEEDS = [(1024, 8, 4), (2048, 8, 4), (256, 4, 4), (1024, 4, 4)]
+_SPACE = {
+    "order_row": (256, 512, 1024, 2048, 4096),
+    "order_per_thread": (4, 8, 16, 32, 64),
+    "order_warps": (1, 2, 4, 8),
+    "order_doubles": (0, 1),
+}
+_SHORT_SEEDS = [(1024, 32, 4, 1), (1024, 16, 2, 1), (1024, 32, 1, 1), (1024, 16, 4, 0)]  # in that order
+_LONG_SEEDS = [(1024, 8, 4, 1), (1024, 4, 4, 1), (2048, 16, 4, 1), (1024, 8, 4, 0)]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Sorting:
     order_row: int = 1024  # a longer row is split, if that leaves fewer terms
     order_per_thread: int = 32
     order_warps: int = 4  # or more, if one row needs them
+    order_doubles: int = 1
 
 
 def with_knobs(program: Program, strategies: list[Strategy], library: Strategy) -> list[Strategy]:
@@ -33,7 +39,7 @@ def with_knobs(program: Program, strategies: list[Strategy], library: Strategy) 
     orders = [Ordering(program, nest, stmt) for nest in program.nests for stmt in orderings(nest)]
     if not orders:
         return strategies
-    ways = _LONG_SEEDS if max(order.nest.volume(order.row) for order in orders) > 1024 else _SHORT_SEEDS
+    ways = _LONG_SEEDS if max(order.nest.volume(order.row) for order in orders) > 512 else _SHORT_SEEDS
     chosen = [dict(zip(_SPACE, way, strict=True)) for way in ways]
     if any(order.nest.volume(order.ranks) > SURELY_OURS for order in orders):
         strategies = strategies + [library] * all(each.name != library.name for each in strategies)
@@ -146,6 +152,6 @@ def _held(nest: Nest, axes: Axes, ranks: set[str], lanes: int) -> dict[str, Band
 
 def tiled(script: Script, at: str, target: Target, knobs: Sorting) -> Script:
     script = tile(script, at, plan(script.program, script.nest(at), target, knobs))
-    for stmt in orderings(script.nest(at)) if target.gpu.quick_doubles else ():
+    for stmt in orderings(script.nest(at)) if knobs.order_doubles and target.gpu.quick_doubles else ():
         script = script.attempt(CompareAsDoubles(stmt.name)) or script
     return script

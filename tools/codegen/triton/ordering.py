@@ -10,6 +10,7 @@ from hotloop.tools.ir.expr import Expr
 from hotloop.tools.ir.ordering import Ordering, orderings
 from hotloop.tools.ir.program import DOUBLES, HELD, Illegal, Loop, Nest, Program
 
+_SHORT_BITS = 8  # in a longer row most steps are shuffles, where sums only take more registers
 _VECTOR_BITS = 2  # a thread loads at least four neighbours
 
 
@@ -51,7 +52,9 @@ class Network:
         above = f"({key.atom}{'.to(tl.int64)' * wide} + {-order.lowest}) << {bits}"
         below = f"({order.absent} - {place.atom}){'.to(tl.uint32).to(tl.int64)' * wide}"
         packed = tiles.assign("packed", replace(key, code=f"({above}) | {below}", level=0))
-        best = self._result(f"{tiles.helper('top_keys')}({self._cube(packed)}, {self._counts}, {doubles})")
+        by_sums = doubles and size + bits <= 52 and self._bits(order.row) <= _SHORT_BITS
+        network, options = ("top_by_sums", "") if by_sums else ("top_keys", f", {doubles}")
+        best = self._result(f"{tiles.helper(network)}({self._cube(packed)}, {self._counts}{options})")
         found = f"({order.absent} - ({best.code}.to(tl.int32) & {order.absent})).to(tl.int64)"
         return [
             replace(best, code=f"(({best.code} >> {bits}).to(tl.int64) - {-order.lowest})"),

@@ -199,13 +199,27 @@ def top_keys(x, row: tl.constexpr, kept: tl.constexpr, doubles: tl.constexpr):
         x = merge_keys(x, kept if bits > kept else bits, bits == row, doubles)
     return x
 
+def top_by_sums(x, row: tl.constexpr, kept: tl.constexpr):
+    """The same below 2**52, with no choices: x + y and |x - y| give twice the greater and twice the lesser, exactly."""
+    x = (x | 0x4330000000000000).to(tl.float64, bitcast=True) - 2.0**52
+    for bits in tl.static_range(1, row + 1):
+        if bits > kept:
+            x = tl.reduce(x.to(tl.int64, bitcast=True), len(x.shape) - 1 - kept, greater_double)
+            x = x.to(tl.float64, bitcast=True)
+        rising = 0 if bits == row else is_second(kept if bits > kept else bits, len(x.shape))
+        for bit in tl.static_range((kept if bits > kept else bits) - 1, -1, -1):
+            y = partner(x.to(tl.int64, bitcast=True), bit).to(tl.float64, bitcast=True)
+            x = x + y + tl.abs(x - y) * tl.where(is_second(bit, len(x.shape)) != rising, -1.0, 1.0).to(tl.float64)
+    x = x * 0.5 ** (kept * (kept + 1) // 2 + (row - kept) * kept)
+    return (x + 2.0**52).to(tl.int64, bitcast=True) & 0xFFFFFFFFFFFFF
+
 def exchange_pairs(x, at, bit: tl.constexpr, lesser):
     y, other = partner(x, bit), partner(at, bit)
     swap = ((x < y) | ((x == y) & (at > other))) != lesser
     return tl.where(swap, y, x), tl.where(swap, other, at)
 
 def top_pairs(x, at, row: tl.constexpr, kept: tl.constexpr):
-    """The same for keys that leave no room for their positions."""
+    """As top_keys, for keys that leave no room for their positions."""
     for bits in tl.static_range(1, row + 1):
         if bits > kept:
             x, at = exchange_pairs(x, at, kept, False)
@@ -251,6 +265,7 @@ _CALLS = {
     **dict.fromkeys(("survives", "uniform"), ("random_level",)),
     "split_halves": ("binade",),
     "top_keys": ("is_second", "partner", "greater_double", "merge_keys"),
+    "top_by_sums": ("is_second", "partner", "greater_double"),
     "top_pairs": ("is_second", "partner", "exchange_pairs"),
 }
 
