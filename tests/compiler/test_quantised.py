@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from packings import BF16, PACKINGS, awq, fp8_blocks, gptq, int_mm, levels, nf4, scaled_mm, stacked, w4a8
+from packings import BF16, PACKINGS, awq, fp8_blocks, gptq, int8_weights, int_mm, levels, nf4, scaled_mm, stacked, w4a8
 from programs import SMALL_GPU, Function
 
 from hotloop.tasks.dims import Dim
@@ -129,6 +129,24 @@ def test_the_library_takes_products_in_8_bits(packing, rows, columns, kernels, m
     if packing is fp8_blocks:
         monkeypatch.setattr(torch.ops.aten._scaled_mm, "default", block_scaled_mm)
     check(built, function, inputs, lambda tensors: interpret(parse(built.ir), tensors))
+
+
+def test_a_call_with_scales_by_block_is_lowered(interpreter):
+    """Only a GPU has it, so it is traced from shapes."""
+    spelled, inputs = fp8_blocks(4, 256, 512)
+    inputs[1] = inputs[1].T.contiguous().T
+
+    def called(x, x_scales, w, scales):
+        return torch._scaled_mm(x, w.T, x_scales, scales.T, out_dtype=BF16)
+
+    built = built_for(called, [each.to("meta") for each in inputs])
+    check(built, spelled, inputs, lambda tensors: interpreter.run(built.source, tensors))
+
+
+def test_the_op_for_int8_weights_is_lowered(interpreter):
+    inputs = int8_weights(3, 16, 64)[1]
+    built = built_for(torch._weight_int8pack_mm, inputs)
+    check(built, torch._weight_int8pack_mm, inputs, lambda tensors: interpreter.run(built.source, tensors))
 
 
 def test_every_strategy_sums_integers_exactly(interpreter):
