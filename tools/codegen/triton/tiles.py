@@ -314,8 +314,7 @@ class Tiles:
         if flat := self._zipped(load, frame, ()):
             lanes, load, dims, conditions = flat
             value, apart = self.arranged(self._load(load, dims, conditions), dims), lanes.apart(dims)
-            shaped = TileValue(f"tl.reshape({value.code}, {self.shape(apart)})", apart, value.depth)
-            return self.arranged(shaped, frame)
+            return self.arranged(TileValue(f"tl.reshape({value.code}, {self.shape(apart)})", apart, value.depth), frame)
         return self._load(load, frame, self.guards_of(load))
 
     def _is_guarded(self, load: Load, test: Expr) -> bool:
