@@ -63,8 +63,8 @@ def mask_of(origin: Origin, known: dict[Origin, Mask]) -> Mask | None:
     if any(mask.axes[dim] == CLASS for dim in gone):
         return None
     kept = origin.tensor.ndim == len(mask.axes)
-    axes = tuple(None if dim in gone else axis for dim, axis in enumerate(mask.axes) if kept or dim not in gone)
-    return replace(mask, axes=axes, counts=name != "any")
+    left = tuple(None if dim in gone else axis for dim, axis in enumerate(mask.axes) if kept or dim not in gone)
+    return replace(mask, axes=left, counts=name != "any")
 
 
 def _viewed(mask: Mask, whole: torch.Tensor, view: torch.Tensor) -> Mask | None:

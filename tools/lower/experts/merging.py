@@ -178,7 +178,10 @@ def index_of(index: Any) -> tuple[Any, ...]:
 def _called(origin: Origin, args: Any, kwargs: Any) -> Tensor:
     assert origin.func
     result = origin.func(*args, **dict(kwargs))
-    return result if origin.place is None else result[origin.place]
+    result = result if origin.place is None else result[origin.place]
+    if result.dtype != origin.tensor.dtype:
+        raise Refused("autocast is switched on or off between its steps and the use of its result")
+    return result
 
 
 def _is_as_long(one: Any, other: Any) -> bool:

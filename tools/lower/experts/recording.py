@@ -199,8 +199,10 @@ class Recording(TorchFunctionMode):
         target, kind = args[0], "add" if name.startswith("index_add") else "set"
         if name == "index_put_":
             kind = "add" if (*args[3:], kwargs.pop("accumulate", False))[0] else "set"
-        given = [*args[1:], *(kwargs.pop(key) for key in ("dim", "index", "source") if key in kwargs)]
-        dim, index, value, *_ = [0, *given] if name in ("setitem", "index_put_") else given
+        given: list[Any] = [*args[1:], *(kwargs.pop(key) for key in ("dim", "index", "source") if key in kwargs)]
+        if name in ("setitem", "index_put_"):
+            given.insert(0, 0)
+        dim, index, value, *_ = given
         index = index_of(tuple(index) if isinstance(index, list) else index)
         plain = all(isinstance(each, Origin) and each.pick for each in (*index, value)) and dim == 0 and not kwargs
         if not (plain and all(each.tensor.ndim == 1 for each in index)):
