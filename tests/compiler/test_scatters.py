@@ -77,6 +77,20 @@ def test_a_write_in_place_never_walks_the_whole_argument(function, dtype, interp
     assert all(nest.points <= CACHE.numel() // 2 for nest in program.nests)
 
 
+def test_a_write_that_stays_a_call_is_still_made_in_place(interpreter):
+    def without_padding(cache, at, new):
+        cache[1, at[at > 4]] = new[at > 4]
+        cache[0].index_copy_(0, at[:0], new[:0])
+        cache[0, 0] = 1.0
+        return cache[1, 3] * 2
+
+    module, inputs = Function(without_padding), [CACHE, DISTINCT, NEW]
+    built = first_choice(compiler.trace(module, inputs), SMALL_GPU)
+    assert all(nest.points < NEW.numel() for nest in parse(built.ir).nests)
+    for run in (interpreter.run, lambda _, x: interpret(parse(built.ir), x)):
+        assert difference(built, module, inputs, run) is None
+
+
 def not_the_last_word(cache, at, new):
     other = cache[1].index_copy(0, at, new)
     cache[0, at] = new

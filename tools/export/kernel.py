@@ -115,7 +115,10 @@ def _notes(task: Task, built: Built) -> list[str]:
             "made again if a weight is replaced or written to, but a write through .data is not seen."
         )
     if built.features.get("atomic_sums"):
-        notes.append("It has atomic sums, so under torch.use_deterministic_algorithms(True) the original code runs.")
+        notes.append(
+            "It has atomic sums or writes by index, so under torch.use_deterministic_algorithms(True) the original "
+            "code runs."
+        )
     if SEED in built.arguments:
         notes.append(
             "It applies dropout or samples. Each call draws one seed from torch's generator, so torch.manual_seed "

@@ -86,7 +86,7 @@ def interpret(program: Program, inputs: Sequence[Tensor], cotangents: Sequence[T
         elif isinstance(step, Call):
             result = eval(f"{step.function}({step.show_arguments()})", names | memory)
             for name, value in zip(step.targets, result if step.targets[1:] else [result], strict=True):
-                if name in step.writes:
+                if name in step.writes and name not in given:
                     memory[name] = value if program.buffers[name].dtype == ANY else memory[name].copy_(value)
         else:
             for stmt in step.stmts:

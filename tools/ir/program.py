@@ -457,7 +457,8 @@ class Program:
     def label(self, nest: Nest, stmt: Stmt | None = None) -> str:
         """What `find` takes to come back to this statement, or to the nest's first."""
         tensor = (stmt or nest.stmts[0]).name
-        place = 0 if self.written_once(tensor) else len(self.writers([tensor], stop=self.position(nest)))
+        earlier = [] if self.written_once(tensor) else self.writers([tensor], stop=self.position(nest))
+        place = sum(isinstance(step, Nest) for step in earlier)
         return f"{tensor}:{place}" if place else tensor
 
     def position(self, step: Step) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.capture.program import arithmetic
@@ -81,6 +82,21 @@ class Calls:
         if wanted or not example:
             self.b.steps.append(replace(call, targets=tuple(targets) or ("_",)))
         return [*map(self._read, targets)]
+
+    def in_place(self, node: Node) -> Value | None:
+        """A write to a view of an argument, as the op that changes it. None if strides cannot describe the view."""
+        x: Value = self.values[node.all_input_nodes[0]]
+        view = x.buffer or self._strided_view(x)
+        if not (view and x.readable) or node.all_input_nodes[0] in tree_leaves(node.args[1:]):
+            return None
+
+        def tensor(source: Node) -> Operand:
+            return view if source is node.all_input_nodes[0] else self._anyhow(source, shared=True)
+
+        arguments, keywords = self._arguments(node, tensor)
+        changing = "{}.{}_.{}".format(*op_name(node.target).split("."))
+        self.b.steps.append(Call((self.b.element(x).loads[-1].name,), changing, tuple(arguments), keywords))
+        return x
 
     def number(self, node: Node) -> Opaque:
         """Arithmetic on the host."""

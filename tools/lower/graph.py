@@ -353,7 +353,7 @@ class _Lowering:
             del b.steps[steps:]
             if isinstance(refusal, ForLibrary):
                 return self._by_library(node, full)
-            result = self.calls.call(node)
+            result = (b.in_argument and name in SCATTERING and self.calls.in_place(node)) or self.calls.call(node)
             self.fallback_ops += [(full, step) for step in b.steps[steps:] if isinstance(step, Call)][-1:]
             return result
 

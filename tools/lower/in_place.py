@@ -20,8 +20,8 @@ from hotloop.tools.lower.carried import stored
 from hotloop.tools.lower.scatters import SCATTERING
 
 _PARTS = ("slice_scatter", "select_scatter")
-_VIEWS = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "permute", "alias")
-_VIEWS += ("slice", "select", "split_with_sizes", "getitem")
+_RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "permute", "alias")
+_VIEWS = (*_RESHAPES, "slice", "select", "split_with_sizes", "getitem")
 _SHAPE_ONLY = ("copy", "full_like", "empty_like", "_assert_tensor_metadata", "sym_size")  # of their first argument
 
 

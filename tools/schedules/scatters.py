@@ -42,7 +42,7 @@ def with_knobs(program: Program, strategies: list[Strategy], library: Strategy) 
     ways = [*by_runs[:2], *atomic, *by_runs[2:]]
     space = {**(_RUNS if by_runs else {}), **(_ATOMICS if sums else {}), "runs": (0, 1)[: 1 + marked]}
     usual = {knob: value for knob, value in vars(Summing()).items() if knob in space}
-    found = []
+    found: list[Strategy] = []
     for each in strategies:
         seeds = [{**seed, **usual, **ways[0]} for seed in each.seeds]
         if not found:  # products need tries of their own
