@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from programs import SMALL_GPU, Function, draw, gpu_mismatch, triton_mismatch
 
 from hotloop.evals.benchmarks.coverage import mismatch
+from hotloop.tasks.capture.live import from_live
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
@@ -126,6 +127,18 @@ def test_a_loop_is_one_product_for_each_weight(function):
     built = compiler.build(trace, SMALL_GPU, {"group": 16})
     assert trace.ir.count("] += ") <= 5 and kinds(built).count("Group") == 1
     assert interpreted(built, module, inputs) is None
+
+
+def test_a_loop_in_a_live_function(tmp_path):
+    def updated(x, chosen, weights, up, down):
+        total = torch.zeros_like(x)
+        for c in range(2, EXPERTS):
+            mask = chosen[:, 0] == c
+            total[mask] += expert(x[mask], up[c], down[c])
+        return total
+
+    built = compiler.build(compiler.trace_task(from_live(updated, inputs_for(), tmp_path)), SMALL_GPU, {"group": 16})
+    assert "Group" in kinds(built) and interpreted(built, Function(updated), inputs_for()) is None
 
 
 def test_listed_experts_are_stacked():

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotloop.tasks import results
 from hotloop.tasks.capture.tracing import NeedsValues, quiet
-from hotloop.tools.lower.experts.history import READS, Refused, leaves, name_of
+from hotloop.tools.lower.experts.history import READS, Refused, as_indexing, leaves, name_of
 from hotloop.tools.lower.experts.recording import Recording, picks
 from hotloop.tools.lower.experts.row_wise import MANY
 from hotloop.tools.lower.loops import Runner, as_it_is
@@ -47,7 +47,9 @@ class _Watch(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
             return func(*args, **(kwargs or {}))
         name, kwargs = name_of(func), kwargs or {}
-        if self.refusal is None and (name in ("bincount", "unique") or picks(name, args, kwargs) or _tests(name, args)):
+        plain, given = as_indexing(func, args)
+        starts = name in ("bincount", "unique") or picks(name_of(plain), given, kwargs) or _tests(name, args)
+        if self.refusal is None and starts:
             raise _Picking
         if name in _PRODUCTS and any(free_unbacked_symbols(each.shape) for each in leaves(args, Tensor)):
             self.products += 1

@@ -60,10 +60,24 @@ class Origin:
 
 def name_of(func: Any) -> str:
     """That of an operator or a property is plain. Python's reads keep theirs, since `x.bool()` is no read."""
-    name = getattr(func, "__name__", "")
+    name = getattr(func, "__name__", "").partition(".")[0]
     if name == "__get__":
         return getattr(func.__self__, "__name__", "")
     return name if name in READS else name.removeprefix("__").removesuffix("__")
+
+
+def as_indexing(func: Any, args: Any) -> tuple[Any, Any]:
+    """The call as Python spells it, since a task that is made from a live module has ATen's ops in place of `x[i]`."""
+    if not isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return func, args
+    match name_of(func), args:
+        case "index", (x, positions):
+            return Tensor.__getitem__, (x, tuple(slice(None) if at is None else at for at in positions))
+        case "select", (x, int(dim), int(at)):
+            return Tensor.__getitem__, (x, (*[slice(None)] * (dim % x.ndim), at))
+        case "slice", (x, int(dim), int(start), int(stop)):
+            return Tensor.__getitem__, (x, (*[slice(None)] * (dim % x.ndim), slice(start, stop)))
+    return func, args
 
 
 def mapped(change: Callable[[Any], Any], item: Any) -> Any:

@@ -17,6 +17,7 @@ from hotloop.tools.lower.experts.history import (
     Origin,
     Pick,
     Refused,
+    as_indexing,
     leaves,
     mapped,
     memory_of,
@@ -26,8 +27,9 @@ from hotloop.tools.lower.experts.masks import CLASS, Mask, mask_of
 from hotloop.tools.lower.experts.merging import Write, index_of, merged
 from hotloop.tools.lower.experts.row_wise import MANY, RowWise
 
-_SIZES = ("shape", "size", "len", "numel", "nelement", "stride")
+_SIZES = ("shape", "size", "len", "numel", "nelement", "stride", "sym_size", "sym_numel")
 _FACTS = ("dtype", "device", "dim", "ndim", "is_cuda", "is_floating_point", "is_contiguous", "requires_grad", "layout")
+_INDEXING = ("getitem", "setitem", "index_put_")
 _WRITES = ("index_add_", "index_add", "index_copy_", "index_put_", "setitem")
 
 
@@ -46,7 +48,7 @@ def _untraced() -> Iterator[None]:
 
 def picks(name: str, args: Any, kwargs: Any) -> bool:
     """Whether a call finds the points of a mask."""
-    if name in ("getitem", "setitem"):
+    if name in _INDEXING:
         return any(each.dtype == torch.bool for each in leaves(args[1], Tensor))
     return name in ("nonzero", "argwhere") or (name == "where" and len(args) + len(kwargs) == 1)
 
@@ -69,7 +71,10 @@ class Recording(TorchFunctionMode):
         self.loops = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func, args = as_indexing(func, args)
         name, kwargs = name_of(func), kwargs or {}
+        if name == "_assert_scalar" and isinstance(args[0], bool):  # export's bound on a number of rows
+            return None
         tensors = leaves((args, [*kwargs.values()]), Tensor)
         self.counts_keys |= name in ("unique", "bincount")
         if any(id(tensor) in self.constants for tensor in tensors):
@@ -78,15 +83,18 @@ class Recording(TorchFunctionMode):
             args = (args[0], self._as_index(args[1])) if name == "getitem" else mapped(self._as_number, args)
             kwargs = {key: mapped(self._as_number, each) for key, each in kwargs.items()}
         if name in _SIZES + _FACTS and tensors:
-            self.asked |= name in _SIZES and bool(self.history.of(tensors[0]).pick)
-            return func(*args, **kwargs)
+            counted = name in _SIZES and bool(self.history.of(tensors[0]).pick)
+            self.asked |= counted
+            with _untraced() if counted else nullcontext():
+                return func(*args, **kwargs)
         if name == "bincount" and len(args) == 1 and [*kwargs] == ["minlength"]:
             with self:
                 return torch.nn.functional.one_hot(args[0].long(), kwargs["minlength"]).sum(0)
 
         finds = picks(name, args, kwargs)
-        if finds and name in ("getitem", "setitem"):
-            args = (args[0], self._spelled_out(args[1]), *args[2:])
+        if finds and name in _INDEXING:
+            index = tuple(args[1]) if name == "index_put_" else args[1]
+            args = (args[0], self._spelled_out(index), *args[2:])
         elif finds or name in READS:
             source = self.history.of(tensors[0])
             if (value := self._value(source)) is not None:
@@ -207,7 +215,7 @@ class Recording(TorchFunctionMode):
         plain = all(isinstance(each, Origin) and each.pick for each in (*index, value)) and dim == 0 and not kwargs
         if not (plain and all(each.tensor.ndim == 1 for each in index)):
             raise Refused(f"{name} does not write whole rows at the picked positions")
-        if name == "setitem" and (added := _added(value, target, index)):
+        if kind == "set" and (added := _added(value, target, index)):
             kind, value = "update", added
         if kind == "add" and len(index) > 1 and any(each.axis is None for each in index):
             raise Refused(f"{name} adds at positions that it computes")
