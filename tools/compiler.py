@@ -76,8 +76,14 @@ class Trace:
     def with_library(self) -> Lowered:
         return self._lowered(library=True)
 
-    def _lowered(self, library: bool) -> Lowered:
-        lowered = lower(self.exported, library)
+    def copying(self, library: bool = False) -> Lowered:
+        """With no write in place: each changed argument is made anew, and then copied. Memory knows a task by this
+        form, and older recipes start from it."""
+        start = self.start(library)
+        return self._lowered(library, in_place=False) if start.in_place else start
+
+    def _lowered(self, library: bool, in_place: bool = True) -> Lowered:
+        lowered = lower(self.exported, library, in_place)
         if not self.frozen_weights:
             return lowered
         program, changing = lowered.program, set(lowered.written)
@@ -100,7 +106,7 @@ class Trace:
 
     @cached_property
     def structure(self) -> str:
-        return measures.structure(self.lowered.program)
+        return measures.structure(self.copying().program)
 
 
 @dataclass(frozen=True)
@@ -214,12 +220,19 @@ def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
 @_few_collections()
 def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
     """Replays moves that were stored, or that a model gave. Raises Illegal."""
-    script = Script(trace.start(recipe.library).program).then(*map(parse_move, recipe.moves))
-    return _generate(trace, target, recipe.library, script)
+    start, moves = trace.start(recipe.library), [*map(parse_move, recipe.moves)]
+    try:
+        script = Script(start.program).then(*moves)
+    except Illegal:
+        start = trace.copying(recipe.library)
+        if not (older := Script(start.program).attempt(*moves)):
+            raise
+        script = older
+    return _generate(trace, target, recipe.library, script, start)
 
 
-def _generate(trace: Trace, target: Target, library: bool, script: Script) -> Built:
-    start, program, moves = trace.start(library), script.program, script.moves
+def _generate(trace: Trace, target: Target, library: bool, script: Script, start: Lowered | None = None) -> Built:
+    start, program, moves = start or trace.start(library), script.program, script.moves
     module = c.generate(program, target) if target.device == "cpu" else megakernel.generate(program)
     module = _MODULES.setdefault(module.source, module)
     chosen = {step.op for step in program.steps if isinstance(step, Call)}.intersection(_LIBRARY_OPS)

@@ -207,5 +207,5 @@ def problem_of(task: Task, trace: Trace | None, target: Target, options: Options
         hardware=hardware_of(target, options.cuda_graphs, bool(task.gradients)),
         precision=options.precision,
         frozen_weights=options.frozen_weights,
-        outline=outline(trace.lowered.program, target.device) if trace else Outline(),
+        outline=outline(trace.copying().program, target.device) if trace else Outline(),
     )

@@ -292,7 +292,7 @@ def test_sites_are_the_legal_places():
 
 REFUSALS = [
     ("scattered", "SumRuns('x1')", "sums in float32"),
-    ("scattered", "SumRuns('index_add:1', 1)", "longest run"),
+    ("scattered", "SumRuns('index_put:1', 1)", "longest run"),
     ("scan", "Delay('cumsum', 1)", "must be a recurrence"),
     ("frozen", "Prepare('mm_dot')", "frozen weights alone"),
     ("matmul", "Hold('y', 'i')", "must be a lane"),

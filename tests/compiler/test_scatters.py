@@ -168,9 +168,9 @@ def test_sums_in_runs_and_in_registers_are_right_for_any_order_and_number_of_edg
     rising, edges = REPEATED.sort().values, Dim(name="edges", low=2, high=11, size=11, axes=((1, 0), (2, 0)))
     trace = compiler.trace(module, [x := CACHE[0].flatten(1), DISTINCT, rising], [edges])
     moves = [
-        "SumRuns('index_add:1', 4)",
-        "Split('index_add_scattered:1', 'i', 4)",
-        "Map('index_add_scattered:1', 'j', 'lane')",
+        "SumRuns('index_put:1', 4)",
+        "Split('index_put_scattered:1', 'i', 4)",
+        "Map('index_put_scattered:1', 'j', 'lane')",
     ]
     for built in (
         compiler.build(trace, SMALL_GPU, {"runs": 1}),
@@ -185,7 +185,7 @@ def test_a_graphs_messages_are_never_stored():
     task = load_task("workloads/serve/graph_messages", device="cpu", size="cuda")
     program = parse(first_choice(compiler.trace(*task.sketch()), H100).ir)
     assert max(program.buffers[name].numel for name in program.stored) == 200_000 * 128
-    assert "y" in program.find("index_add_own")[0].writes
+    assert "y" in program.find("index_put_own")[0].writes
 
 
 def test_the_gradient_of_a_gather_is_a_scatter(interpreter):

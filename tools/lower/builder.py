@@ -157,7 +157,8 @@ def stem_of(node: Node) -> str:
     """A short name for what a node computes."""
     if node.target is operator.getitem:
         return stem_of(node.all_input_nodes[0])
-    return re.sub(r"native_|_legit\w*|olution|scaled_dot_product_|linalg_|_\d+$", "", node.name).strip("_")
+    name = re.sub(r"index_(add|copy)", "index_put", node.name)  # as torch decomposes them, and as recipes name them
+    return re.sub(r"native_|_legit\w*|olution|scaled_dot_product_|linalg_|_\d+$", "", name).strip("_")
 
 
 def put(index: Sequence[Any], dim: int, position: Any) -> tuple[Any, ...]:

@@ -62,6 +62,7 @@ class Lowered:
     arguments: tuple[Argument, ...]
     fallback_ops: tuple[str, ...]
     library_ops: tuple[str, ...]
+    in_place: bool = False  # whether it writes a part of an argument where that lies
 
     @property
     def written(self) -> tuple[Argument, ...]:
@@ -70,10 +71,10 @@ class Lowered:
         return tuple(each for each, name in zip(self.arguments, self.program.inputs, strict=True) if name in names)
 
 
-def lower(exported: Exported, library: bool = False) -> Lowered:
-    """With `library`, contractions stay PyTorch calls by choice."""
+def lower(exported: Exported, library: bool = False, in_place: bool = True) -> Lowered:
+    """With `library`, contractions stay PyTorch calls by choice. `in_place` is for writes to parts of arguments."""
     try:
-        return _Lowering(exported, library).run(in_place=not exported.backward)
+        return _Lowering(exported, library).run(in_place and not exported.backward)
     except Overwritten:
         return _Lowering(exported, library).run(in_place=False)
 
@@ -151,7 +152,8 @@ class _Lowering:
         used = tuple(self.inputs[name] for name in program.inputs)
         kept = set(map(id, program.steps))
         fallback_ops = (name for name, call in self.fallback_ops if id(call) in kept)
-        return Lowered(program, used, tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.b.library_ops)))
+        calls = tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.b.library_ops))
+        return Lowered(program, used, *calls, in_place=any(self.writes.versions.values()))
 
     def _passes(self, returned: list[Node], changed: list[tuple[str, Node]]) -> list[str]:
         """Lowers every op, and gives the program's outputs."""

@@ -65,8 +65,9 @@ def _sums_rows(program: Program, nest: Nest) -> bool:
 
 
 def plan(program: Program, nest: Nest, target: Target, knobs: Summing) -> Tiling | None:
-    """For a scatter's sum and what is only elementwise before it, and for a scatter of single elements."""
-    if len(nest.loops) == 1 and colliding_in(program, nest):  # vectors would only be taken apart again
+    """For a scatter's sum and what is only elementwise before it, and for a scatter that has no vectors to write."""
+    extreme = len(nest.stmts) == 1 and nest.stmts[0].scatter in ("max", "min")
+    if (len(nest.loops) == 1 or extreme) and colliding_in(program, nest):
         tiling = streaming.plan(program, nest, target, _SINGLE)
         return replace(tiling, bands=tuple(replace(band, interleaved=band.lanes > 1) for band in tiling.bands))
     if not any(stmt.scatter == "sum" for stmt in nest.stmts):
