@@ -167,6 +167,15 @@ def changed_through_a_view(a, b):
     return (total,)
 
 
+def start_within_the_result(a, b):
+    out = b.clone()
+    h = out[0]
+    for t in range(1, STEPS):
+        h = h.mul_(0.5) + a[t]
+        out[t] = h
+    return (out,)
+
+
 def mixing(a, b):
     h = a[0]
     for t in range(STEPS):
@@ -174,10 +183,20 @@ def mixing(a, b):
     return (h,)
 
 
-@pytest.mark.parametrize("loop", [another_factor, another_operand, another_position, changed_through_a_view, mixing])
-def test_a_loop_that_is_no_scan_stays_as_it_is(loop):
+@pytest.mark.parametrize(
+    ("loop", "scans"),
+    [
+        (another_factor, 0),
+        (another_operand, 0),
+        (another_position, 0),
+        (changed_through_a_view, 0),
+        (mixing, 0),
+        (start_within_the_result, 1),
+    ],
+)
+def test_steps_that_are_no_scan_stay_as_they_are(loop, scans):
     count, results = traced_result(loop, A[0], B[0])
-    assert count == 0
+    assert count == scans
     assert_close(results, loop(A[0], B[0]))
 
 

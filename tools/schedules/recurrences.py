@@ -124,7 +124,9 @@ def with_knobs(program: Program, strategies: Sequence[Strategy]) -> list[Strateg
     found = []
     for place, strategy in enumerate(strategies):
         count = max(len(strategy.seeds), 0 if place else len(ways))
-        seeds = ({**seed, **way} for seed, way, _ in zip(cycle(strategy.seeds), cycle(ways), range(count)))
+        seeds = [{**seed, **way} for seed, way, _ in zip(cycle(strategy.seeds), cycle(ways), range(count))]
+        if count > 2 and all(seed.get("approximate") for seed in seeds):  # errors may add up over the steps
+            seeds.insert(2, {**seeds[0], "approximate": 0})
         found.append(replace(strategy, space={**strategy.space, **_SPACE}, seeds=tuple(seeds)))
     return found
 

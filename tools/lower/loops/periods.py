@@ -164,6 +164,7 @@ class Loop:
 
     def _check_aliases(self) -> None:
         """No operand may have changed since it was made, by a write through another tensor."""
+        swept = {memory_of(self.body[slot].operands[0]) for slot in self.writes}
         final = {slot for slot, seen in self.forwarded.items() if seen.lag}
         for number, entry in enumerate(self.entries, self.start):
             slot = (number - self.start) % self.period
@@ -173,13 +174,10 @@ class Loop:
                     fresh = self.last_writes.get(memory_of(tensor), -1) <= (source[0] if source else -1)
                     _require(fresh, "a value is changed through a view")
             if entry.answer and entry.answer.writes:
-                self.last_writes[memory_of(entry.operands[0])] = number
-        swept = {memory_of(self.body[slot].operands[0]) for slot in self.writes}
+                self.last_writes[memory := memory_of(entry.operands[0])] = number
+                _require(slot in self.writes or memory not in swept, "a view from an earlier step is written")
         fixed = (each for operands in self.operands for each in operands if isinstance(each, Tensor))
         _require(self.last_writes.keys() & map(memory_of, fixed) <= swept, "a value is changed through a view")
-        writing = (slot for slot, each in enumerate(self.body) if each.answer and each.answer.writes)
-        others = (memory_of(self.body[slot].operands[0]) for slot in writing if slot not in self.writes)
-        _require(swept.isdisjoint(others), "a view from an earlier step is written")
         seen = {ref.slot for ref in self.forwarded.values() if ref.lag}
         _require(seen.isdisjoint(ref.slot for ref in self.before), "a state has two starts")
 
