@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from hotloop.tasks import scans
 from hotloop.tasks.errors import TaskError
 
 Results = tuple[Tensor, Tensor, Tensor]  # the output, then each row's log-sum-exp and top score, in units of log(2)
@@ -25,13 +26,14 @@ def in_eager(*arguments: Any) -> Results:
 
 @contextmanager
 def unfused(attention: Callable[..., Results] = in_eager) -> Iterator[None]:
-    """`attention` stands in for torch's higher-order op, also under the user's torch.compile."""
-    if "torch.nn.attention.flex_attention" not in sys.modules:
-        yield
-        return
-    operator = type(torch.ops.higher_order.flex_attention)
-    with torch.compiler.set_stance("force_eager"), patch.object(operator, "__call__", staticmethod(attention)):
-        yield
+    """`attention` stands in for torch's higher-order op, also under the user's torch.compile. Scans are opened too."""
+    with scans.replaced():
+        if "torch.nn.attention.flex_attention" not in sys.modules:
+            yield
+            return
+        operator = type(torch.ops.higher_order.flex_attention)
+        with torch.compiler.set_stance("force_eager"), patch.object(operator, "__call__", staticmethod(attention)):
+            yield
 
 
 def on_every_score(

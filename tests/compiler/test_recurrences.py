@@ -14,11 +14,13 @@ from hotloop import evals
 from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.evals.differential.compare import Function
 from hotloop.tasks import load_task
+from hotloop.tasks.flex import unfused
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import parse
+from hotloop.tools.judge.accuracy.float64 import Float64
 from hotloop.tools.target import H100, detect
 
 STEPS = 19
@@ -135,6 +137,13 @@ def test_torchs_scan_is_a_recurrence_and_is_left_as_it_was():
     count, (out,) = traced_result(lambda a, b: scan(cell, a[0] * 0, (a, b))[1], A[0, :, None], B[0, :, None])
     assert count == 1 and associative_scan.__code__ is code
     assert_close(out[:, 0], linear(A, B)[0])
+
+
+def test_the_judge_can_run_torchs_scans_in_float64():
+    with unfused(), Float64():
+        _, serial = scan(lambda h, x: (h + x, h + x), B[0, 0] * 0, B[0])
+        parallel = associative_scan(torch.add, B[0], 0)
+    assert_close([serial, parallel], [B[0].double().cumsum(0)] * 2)
 
 
 def another_factor(a, b):
