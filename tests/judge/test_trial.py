@@ -200,6 +200,15 @@ def test_a_form_that_only_warns_a_stranger_rejects_our_own_kernel(court, op, for
     assert says in stranger.warnings[0] == ours.reason
 
 
+@pytest.mark.parametrize("total", ["index_add(0, at, x)", "index_put((at,), x, accumulate=True)"])
+def test_a_sum_by_index_may_not_count_on_rising_positions(court, total):
+    op = Op("torch.randn(64, 8), torch.arange(64) // 4", f"return x.new_zeros(16, 8).{total}", arguments="x, at")
+    trial, right = court.trial(op), "return x.new_zeros(16, 8).index_add(0, at, x)"
+
+    assert trial.verify(like(op, right), trusted=True).accepted
+    assert "'integers'" in trial.verify(like(op, right.replace("at, x", "at.sort().values, x")), trusted=True).reason
+
+
 def test_what_could_not_be_varied_is_named(court, tmp_path):
     init = "self.register_buffer('causal', torch.ones(8, 8).tril().bool())"
     inputs = "torch.randn(8, 8), torch.ones(8).bool(), torch.full((8,), 5), torch.arange(8)"

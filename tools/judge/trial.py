@@ -198,11 +198,13 @@ class Trial(AbstractContextManager["Trial"]):
         return case
 
     def _never_varied(self, verdict: Verdict) -> list[str]:
-        stage = self._stage
+        stage, targets = self._stage, self._bench.oracle.traits.targets
         what = {
             "other values of {}: the reference accepted none that were tried": verdict.unvaried,
             "other values of {}: masks, and what no state_dict holds, are taken as fixed": stage.constants,
-            "{} out of order: integers that rise are kept rising": stage.rising,
+            "{} out of order: integers that rise are kept rising": [
+                f"input {i}" for i in stage.rising if i not in targets
+            ],
             "{}, beyond being small: eager's is mostly rounding error": verdict.unresolved,
         }
         notes = [note.format(_listed(names)) for note, names in what.items() if names]

@@ -12,7 +12,7 @@ from torch import Generator, Tensor, nn
 from hotloop.tools.judge.results import Effort
 
 Draw = Callable[[Tensor, Generator], object]
-Way = Literal["drawn", "distinct", "shifted", "shuffled"]
+Way = Literal["drawn", "unordered", "distinct", "shifted", "shuffled"]
 
 WAYS: tuple[Way, ...] = ("drawn", "distinct", "shifted", "shuffled")  # the boldest first
 _DRAWS = 8  # a single number may well be drawn again
@@ -221,7 +221,7 @@ def vary_integers(x: Tensor, way: Way, is_weight: bool, random: Generator) -> bo
 
 
 def _other_integers(x: Tensor, way: Way, is_weight: bool, random: Generator) -> Tensor | None:
-    rises = is_sorted(x)
+    rises = way != "unordered" and is_sorted(x)
     counts = rises and bool((x.diff() == 1).all())  # positions, which need no order
     if way == "shuffled":
         if rises and not counts:
@@ -233,7 +233,7 @@ def _other_integers(x: Tensor, way: Way, is_weight: bool, random: Generator) -> 
     if way == "shifted":
         return x + int(torch.randint(1, 4, (), generator=random, device=x.device)) if counts else None
     low, high = _integer_range(x, is_weight)
-    if way == "drawn":
+    if way in ("drawn", "unordered"):
         new = torch.empty_like(x).random_(low, min(high + 1, 2**63 - 1), generator=random)
     elif x.dim() and x.numel() <= high - low + 1 <= 1 << 24:
         new = (torch.randperm(high - low + 1, generator=random, device=x.device)[: x.numel()] + low).view(x.shape).to(x)

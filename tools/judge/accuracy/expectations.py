@@ -140,6 +140,7 @@ class Expectations:
         """The case with new values in as many of these arguments as the reference accepts."""
 
         def tried(chosen: Sequence[tuple[int, Way]]) -> Case | None:
+            chosen = [(at, "unordered" if way == "drawn" and at in self.traits.targets else way) for at, way in chosen]
             varied = replace(case, integers=tuple(chosen))
             self._stage.fill(varied)
             if self._stage.unchanged & dict(chosen).keys():

@@ -63,7 +63,7 @@ class Stage:
         self.float_inputs = [i for i, x in enumerate(tensors) if cases.drawable(x) and _finite(x)]
         # With them go the masks of infinities, which new floats would destroy.
         self.integer_inputs = [i for i, x in enumerate(tensors) if x.numel() and i not in self.float_inputs]
-        self.rising = [f"input {i}" for i in self.integer_inputs if cases.is_sorted(tensors[i])]
+        self.rising = [i for i in self.integer_inputs if cases.is_sorted(tensors[i])]
         self.integer_weights: list[int] = []
         self.constants: list[str] = []  # the state that no case varies
         for index, (name, tensor) in enumerate(named_state(module).items(), self._count):

@@ -37,6 +37,7 @@ class Traits(Report):
     compares: bool = False
     selections: tuple[str, ...] = ()  # the ops whose indices it uses
     indexes: bool = False  # a GPU would check some of its values with an assertion
+    targets: tuple[int, ...] = ()  # the inputs that say where a scatter sums, which it does in any order
     narrow: bool = False  # it has floats of 16 bits or fewer
 
     @property

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from hotloop.tasks.arguments import named_arguments
 from hotloop.tasks.execute import named_state
 from hotloop.tasks.flex import unfused
 from hotloop.tasks.masks import with_masks
@@ -29,6 +30,7 @@ _SELECTIVE = (
     *("where", "masked", "conv", "pool", "sample", "pad", "loss", "_like", "new_", "search", "any", "all"),
 )
 _MASKED = -1e30
+_SUMMING = ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "index_put", "_index_put_impl")
 
 
 class _DtypeReads(TorchFunctionMode):
@@ -53,6 +55,7 @@ class _Observer(TorchDispatchMode):
         self._signature = signature
         self.names: set[str] = set()
         self.read: set[int] = set()
+        self.targets: set[int] = set()  # addresses, like those
         self.flops = 0
         self.masks = False  # whether a softmax gives some of its inputs no weight
         self.traits: set[str] = set()
@@ -67,6 +70,9 @@ class _Observer(TorchDispatchMode):
             dense = [x for x in tree_leaves(args) if isinstance(x, Tensor) and x.layout == torch.strided]
             self.read.update(x.data_ptr() for x in dense)
             self.use(dense)
+            if op_name(func) in _SUMMING and (given := named_arguments(func, args, kwargs)).get("accumulate", True):
+                places = given.get("indices", [given.get("index")])
+                self.targets.update(x.data_ptr() for x in places if x is not None)
             if "softmax" in func.__name__ or func.__name__.startswith("_scaled_dot_product"):
                 self.masks |= any(is_float(x) and x.numel() > 0 and x.min().item() <= _MASKED for x in dense)
         self.flops += _flops(func, args, kwargs, result)
@@ -153,6 +159,7 @@ def probe(
     names = [*output_names(len(outputs) - len(gradients)), *gradients]
     dense = [torch.empty(output.shape, dtype=output.dtype, device="meta") for output in outputs]
     selective = seen.masks or any(word in name for name in seen.names for word in _SELECTIVE)
+    targets = tuple(i for i, x in enumerate(inputs) if x.data_ptr() in seen.targets)
     read = (min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs if x.data_ptr() in seen.read)
     return Probe(
         outputs=tuple(Slot.like(name, output) for name, output in zip(names, dense, strict=True)),
@@ -161,5 +168,5 @@ def probe(
         flops=seen.flops,
         convolves=any("convolution" in name for name in seen.names),
         random=not torch.equal(before, generator_states(device)),
-        traits=Traits(selections=tuple(sorted(seen.selections)), **traits),
+        traits=Traits(selections=tuple(sorted(seen.selections)), targets=targets, **traits),
     )
