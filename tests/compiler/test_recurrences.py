@@ -233,7 +233,11 @@ def test_steps_at_once_give_what_the_loop_does_for_huge_factors_zeros_and_infini
     assert_close(interpreter.run(built.source, [a, b])[0], linear(a, b))
 
 
-@pytest.mark.parametrize("loop", [linear, second_order])
+def with_a_weight(a, b):
+    return linear(a[0, 0].expand_as(b), b)
+
+
+@pytest.mark.parametrize("loop", [with_a_weight, second_order])
 def test_the_backward_of_a_loop_is_a_scan_too(loop, interpreter, tmp_path):
     trace = with_backward(Function(loop), [A, B])
     assert trace.ir.count("recur=") == 2

@@ -12,7 +12,7 @@ from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt
 from hotloop.tools.moves import Delay, Inline
-from hotloop.tools.schedules.bands import Band, Tiling, accesses, revisited, trailing
+from hotloop.tools.schedules.bands import Band, Tiling, accesses, is_final, revisited, trailing
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 
@@ -81,7 +81,10 @@ def plan(program: Program, nest: Nest, knobs: Scanning) -> Tiling:
     along, uses = str(_first(nest).along), accesses(program, nest)
     heavy = [use for use in uses if use.nbytes * 8 >= uses[0].nbytes]
     axes = sorted(nest.extents, key=lambda axis: -min(use.stride(axis) or math.inf for use in heavy))
-    kept = tuple(axis for axis in axes if axis in nest.parallel)
+    # A weight's gradient sums over the steps and the batch. Each program keeps a share of it.
+    totals = [stmt for stmt in nest.stmts if stmt.reduces and nest.carried(stmt) > {along}]
+    kept = tuple(axis for axis in axes if all(axis in each.loops for each in nest.stmts) and axis != along)
+    kept = tuple(axis for axis in kept if all(axis not in nest.carried(x) or x in totals for x in nest.stmts))
     beside = [axis for axis in axes if axis not in (*kept, along)]
     whole = math.prod(power_of_two(nest.extents[axis]) for axis in beside)
     width = min(max(knobs.scan_width // min(whole, _SHARING), 1), power_of_two(nest.volume(kept)))
@@ -95,7 +98,7 @@ def plan(program: Program, nest: Nest, knobs: Scanning) -> Tiling:
         time = Band((along,), loop, steps=min(steps, 16), unrolled=True)
     inner = (Band((axis,), "serial", power_of_two(nest.extents[axis])) for axis in beside)
     bands = tuple(band for band in (Band(front), time, *inner, Band(back, lanes=width)) if band.axes)
-    fits = whole <= _MOST_BESIDE and _is_one_pass(program, nest, along)
+    fits = whole <= _MOST_BESIDE and all(is_final(nest, x) for x in totals) and _is_one_pass(program, nest, along)
     return Tiling(bands, knobs.scan_warps, knobs.scan_stages, efficient=fits)
 
 
