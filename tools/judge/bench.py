@@ -336,8 +336,10 @@ class Bench:
 
 
 def _has_long_loop(task: Task) -> bool:
-    module, inputs = task.sketch()
-    return loops.has_loop(lambda: module(*inputs), _LONG_LOOP)
+    with suppress(TaskError):
+        module, inputs = task.sketch()
+        return loops.has_loop(lambda: module(*inputs), _LONG_LOOP)
+    return False
 
 
 def _forget_tensors(error: BaseException | None) -> None:
