@@ -99,6 +99,18 @@ def test_each_set_of_weights_is_prepared_once_until_it_changes(tmp_path, export)
     assert not exported._PREPARED
 
 
+def test_layers_that_share_a_weight_keep_their_own_results(tmp_path, export):
+    layers, x = [Layer(normed), Layer(normed)], torch.randn(64, 64)
+    for layer, w, a in zip(layers, *torch.randn(2, 2, 64, 64), strict=True):  # as in one flat buffer
+        layer.w.data, layer.a.data = w, a
+    exported, _ = drop_in(layers[0], tmp_path, export)
+    fast = [exported.ModelNew.from_module(layer) for layer in layers]
+    assert_close([each(x) for each in fast], [each(x) for each in layers], atol=1e-3, rtol=1e-4)
+    with torch.profiler.profile() as seen:
+        fast[0](x), fast[1](x)
+    assert sum(event.name == "aten::mm" for event in seen.events()) == 2
+
+
 def test_a_float32_weight_is_split_beforehand_and_the_recipe_replays():
     module, x = Layer(normed, 256), torch.randn(512, 256)
     trace = compiler.trace(module, [x], frozen_weights=True)
