@@ -217,3 +217,8 @@ def test_pairs_take_one_kernel_that_loads_whole_rows(case):
     built = first_choice(compiler.trace(Function(function), inputs), H100)
     assert len(built.module.launches) == 1 and "tl.reshape(tl.load(x_ptr" in built.source
     assert compiler.precompile(built.unit(), H100).error is None
+
+
+def test_a_tile_too_small_for_packed_assembly_compiles():
+    trace = compiler.trace(Function(lambda x: x.to(torch.float8_e4m3fn)), [torch.randn(2)])
+    assert compiler.precompile(first_choice(trace, H100).unit(), H100).error is None

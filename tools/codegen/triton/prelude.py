@@ -118,7 +118,7 @@ def nearest_bfloat(x):
 
 def to_e4m3(x, most: tl.constexpr):
     """NaN for what is larger than `most`. The GPU's instruction stops at 448, one code short, and drops NaN's sign."""
-    if tl.target_info.cuda_capability_geq(8, 9):
+    if tl.target_info.cuda_capability_geq(8, 9) and x.numel >= 4:
         text: tl.constexpr = """{
             .reg .b16 low, high; .reg .b32 a, b; .reg .f32 size; .reg .pred over;
             cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 a, {low, high};
@@ -231,7 +231,7 @@ def top_pairs(x, at, row: tl.constexpr, kept: tl.constexpr):
 
 def bit_field(words, shift: tl.constexpr, mask: tl.constexpr, flip: tl.constexpr, dtype: tl.constexpr):
     """The 16-bit floats that some bits of each word spell. NVIDIA's instructions take two words at once."""
-    if tl.target_info.cuda_capability_geq(8):
+    if tl.target_info.cuda_capability_geq(8) and words.numel >= 2:
         return tl.inline_asm_elementwise(
             f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {mask * 0x10001}, {flip * 0x10001}, 0x6A;",
             "=r,r", [words], dtype.scalar, is_pure=True, pack=2,
