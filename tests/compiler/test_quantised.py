@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from packings import BF16, PACKINGS, awq, fp8_blocks, gptq, int8_weights, int_mm, levels, nf4, scaled_mm, stacked, w4a8
 from programs import SMALL_GPU, Function
 
+from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load
@@ -169,6 +170,35 @@ def test_float32_activations_keep_the_usual_strategies():
     inputs = [torch.randn(8, 64), levels(32, 64, dtype=torch.int8)]
     trace = compiler.trace(Function(lambda x, q: x @ q.float().T), inputs)
     assert "quantised" not in [each.name for each in compiler.strategies(trace, H100, 1e-7)]
+
+
+def twice_scaled(x, q, inner, outer):
+    return F.linear(x, (q.float().view(16, 2, 32) * inner * outer).flatten(1).half())
+
+
+def in_float32(x, q, inner, outer):
+    return F.linear(x.float(), (q.view(16, 2, 32) * inner.float() * outer).flatten(1)).half()
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "inner", "outer"),
+    [
+        (twice_scaled, torch.tensor(0.1).half(), torch.full((16, 2, 1), 900).half(), torch.full((16, 1, 1), 1e-3)),
+        (
+            twice_scaled,
+            torch.tensor(0.1).half(),
+            torch.full((16, 2, 1), 900).half(),
+            torch.full((16, 2, 1), 1e-3).half(),
+        ),
+        (in_float32, torch.tensor(1e4).half(), torch.full((16, 2, 1), 1e-9), torch.ones(16, 1, 1)),
+        (in_float32, torch.tensor(1e6), torch.full((16, 2, 1), 1e-6), torch.ones(16, 1, 1)),
+    ],
+)
+def test_float16_takes_no_value_that_the_code_keeps_in_float32(function, x, inner, outer, interpreter):
+    inputs = [torch.randn(3, 64).to(x.dtype) * x, levels(16, 64, dtype=torch.int8), inner, outer]
+    built = first_choice(compiler.trace(Function(function), inputs), SMALL_GPU)
+    assert ("f16q" in built.ir) == (x.dtype == torch.float16)
+    check(built, function, inputs, lambda tensors: interpreter.run(built.source, tensors))
 
 
 BYTE = Load("q", (Var("i"),))

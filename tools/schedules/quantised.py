@@ -4,7 +4,7 @@ import itertools
 from functools import cache, lru_cache
 
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
-from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, substitute
+from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, substitute, walk
 from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Nest, Program, Step
 from hotloop.tools.ir.quantised import cuts_of, format_in_8_bits, holds_levels, level_loads, without_scales
@@ -125,12 +125,19 @@ class _Preparer:
             return both
         script, other = _inlined(self.start, self.at, weights), self.own[1 - weights]
         half = other if other != "f32" else self.half
-        if not half or sides[weights] < 8:
+        if not half or sides[weights] < 8 or (other, half) == ("f32", "f16"):  # which has too short a range
             return None
         script = self._repacked(script, weights) if self.knobs.repack else script
         whole = self.parts.nest.volume(self.parts.depth)
-        script, name = self._scaled_sums(script, whole if not self.knobs.group_sums else EIGHT_BIT_DEPTH)
-        return self._in_16_bits(script, name, weights, half)
+        scaled, name = self._scaled_sums(script, whole if not self.knobs.group_sums else EIGHT_BIT_DEPTH)
+        if half == "f16" and _scale_dtypes(scaled, name, weights):
+            # Float16 holds levels with no scale, or with all of them if it holds those or the code casts to it.
+            if self.own[weights] == "f16" or _scale_dtypes(script, self.at, weights) == {"f16"}:
+                return self._in_16_bits(script, self.at, weights, half)
+            scaled, name = self._scaled_sums(script, EIGHT_BIT_DEPTH)
+            if _scale_dtypes(scaled, name, weights):
+                return None
+        return self._in_16_bits(scaled, name, weights, half)
 
     def _repacked(self, script: Script, weights: int) -> Script:
         """Only if that is done once, and leaves them about as small."""
@@ -201,6 +208,14 @@ class _Preparer:
         if not (scattered or wide) or (copy == "same" and other.size > 1):
             return script
         return script.attempt(Pack(name, copy, "none") if weights else Pack(name, "none", copy)) or script
+
+
+def _scale_dtypes(script: Script, at: str, side: int) -> set[str]:
+    """Those of over 8 bits that are factors in an operand."""
+    nodes = walk(script.nest(at).stmts[0].values[0].children[side])
+    scaled = (node for node in nodes if isinstance(node, Op) and node.name in ("mul", "div", "div_rn"))
+    dtypes = {script.program.buffers[load.name].dtype for node in scaled for load in node.loads}
+    return {dtype for dtype in dtypes if not holds_levels(dtype)}
 
 
 def _depth(nest: Nest) -> str:

@@ -46,11 +46,17 @@ class Levels:
         match value:
             case Op(name, (inner,)) if name == NARROWING[self.dtype]:
                 return self.rounded(inner)
-            case Op("mul", (left, right)) if (one := self._narrow(left)) and (other := self._narrow(right)):
+            case Op("mul", (left, right)) if (one := self._factor(left)) and (other := self._factor(right)):
                 return one * other
             case Op("add" | "sub" as name, (left, right)):
                 return self._sum(name, left, right) or (self._sum(name, right, left) if name == "add" else None)
         return None
+
+    def _factor(self, value: Expr) -> Expr | None:
+        """A product that is scaled again may lie outside float16's range."""
+        terms = value.args if isinstance(value, Op) and value.name in ("add", "sub") else (value,)
+        scaled = any(isinstance(term, Op) and term.name == "mul" for term in terms)
+        return self._exact(value) if scaled and self.dtype == "f16" else self._narrow(value)
 
     def _sum(self, name: str, left: Expr, right: Expr) -> Expr | None:
         if not (last := self._exact(right)):
