@@ -183,6 +183,17 @@ def test_a_nest_outside_tritons_form_is_refused():
         triton.generate(script.program)
 
 
+def test_positions_that_a_kernel_finds_have_64_bits(interpreter):
+    (scores,) = draw((9, 40))
+    built = build(lambda x: x.argmax(-1) * 2**30, [scores])
+    assert built.features["kernels"] == 1
+    assert torch.equal(interpreter.run(built.source, [scores])[0], scores.argmax(-1) * 2**30)
+
+    inputs = [torch.empty(shape, device="meta") for shape in ((3, 2**30), (9,))]
+    source = build(lambda x, y: x[:, :4].index_select(0, torch.where(y > 0, 2, 1)), inputs).source
+    assert source.count(f" * {2**30}") == source.count(f", tl.int64) * {2**30}") == 1
+
+
 @pytest.mark.gpu
 def test_offsets_past_32_bits(tmp_path):
     x = torch.zeros(2**19 + 3, 4096, dtype=torch.float16, device="cuda")

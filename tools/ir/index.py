@@ -81,6 +81,8 @@ def magnitude(expr: Expr, extents: Extents) -> float:
         return max(map(abs, bounds(expr, extents)))
     if is_digit(expr):
         return magnitude(expr.args[expr.name == "mod"], extents)
+    if isinstance(expr, Op) and expr.name == "checked":
+        return magnitude(expr.args[0], extents)
     if not isinstance(expr, Op) or expr.name not in ("add", "sub", "mul", "neg", "abs", "max", "min", "where"):
         return 0
     parts = [magnitude(arg, extents) for arg in expr.args]

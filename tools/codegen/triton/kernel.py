@@ -339,7 +339,10 @@ class TritonWriter:
             self._advance(stmt, self._fold(stmt, terms) if self._folds_each_step(stmt) else terms)
 
     def _finish(self, stmt: Stmt, state: State, folded: bool) -> None:
-        self._write(stmt, [self.tiles.value(part) for part in (state if folded else self._fold(stmt, state))])
+        values = [self.tiles.value(part) for part in (state if folded else self._fold(stmt, state))]
+        if stmt.reducer == "argmax" and stmt.targets[1] in self.nest.reads:  # it was found in 32 bits
+            values[1] = replace(values[1], code=f"tl.cast({values[1].code}, tl.int64)", level=ATOM)
+        self._write(stmt, values)
 
     def _scan(self, stmt: Stmt) -> None:
         tiles, carried = self.tiles, self.nest.ordered(self.nest.carried(stmt))
