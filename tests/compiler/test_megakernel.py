@@ -144,6 +144,29 @@ def test_a_write_waits_for_earlier_reads(interpreter):
     assert is_unsafe(changed(plan, 1, waits=()), "race: tile . of x")
 
 
+def test_a_load_waits_for_the_count_that_masks_it(interpreter):
+    bags = """hotloop ir 1
+inputs x starts
+outputs y
+x: f32[64]
+starts: i64[16]
+count: i64[16]
+y: f32[16]
+
+nest i; warps 4
+i:16
+| count[i] = starts[15 - i] % 4
+
+nest i k; warps 4
+i:16 k:4
+| y[i] += x[int32(starts[i] + k)] when k < count[15 - i]
+"""
+    inputs, program = draw((64,), torch.arange(16) * 3), Script(by_rows(bags)).then(Map("y", "k", "lane")).program
+    source = megakernel.generate(program).source
+    assert source.rindex("wait_for(") < source.index("tl.load(count")
+    assert_close(interpreter.run(source, inputs), interpret(parse(bags), inputs))
+
+
 def test_generated_code_without_its_waits_goes_wrong_in_the_interpreter(interpreter):
     program, inputs = chained()
     source = re.sub(r"\n +wait_for\(.*", "", megakernel.generate(program).source)

@@ -90,11 +90,16 @@ class Body(TritonWriter):
         """
         nest, serial = self.nest, {loop.name for loop in self.serial}
         stmts = [stmt for stmt in nest.stmts if stmt not in self.dots]
+
+        def waits(load: Load) -> float:
+            """Its mask may read a count that an earlier task writes."""
+            parts = (part for expr in (load, *self.tiles.guards_of(load)) for part in expr.loads)
+            return max(self.early.get(part.name, math.inf) for part in parts)
+
         loads = [
             load
             for load in dict.fromkeys(load for stmt in stmts for load in stmt.loads)
-            if max(self.early.get(part.name, math.inf) for part in load.loads) == passed
-            and serial.isdisjoint(nest.loops_of(load))
+            if waits(load) == passed and serial.isdisjoint(nest.loops_of(load))
         ]
         for load in sorted(loads, key=lambda load: (len(load.loads), -nest.volume(nest.loops_of(load)))):
             self.tiles.early[load] = self.tiles.assign(f"{load.name}_raw", self.tiles.load(load, self.tiles.frame))
