@@ -129,6 +129,20 @@ def test_a_loop_is_one_product_for_each_weight(function):
     assert interpreted(built, module, inputs) is None
 
 
+def test_a_row_that_no_step_picks_may_name_any_token():
+    def padded(x, chosen, tokens, up):
+        total = torch.zeros_like(x)
+        for c in range(EXPERTS):
+            token = tokens[chosen == c]
+            total.index_add_(0, token, x[token] @ up[c, :WIDTH])
+        return total
+
+    x, _, _, up, _ = inputs_for()
+    module, inputs = Function(padded), [x, torch.tensor([0, -1, 2, -1, 3, 2]), torch.tensor([3, -1, 3, 99, 18, 0]), up]
+    built = compiler.build(compiler.trace(module, inputs), SMALL_GPU, {"group": 16})
+    assert "Group" in kinds(built) and interpreted(built, module, inputs) is None
+
+
 def test_a_loop_in_a_live_function(tmp_path):
     def updated(x, chosen, weights, up, down):
         total = torch.zeros_like(x)
@@ -217,8 +231,18 @@ def by_count(rows, c, count):
     return rows if count() > 2 else -rows
 
 
+def by_even_count(rows, c, count):
+    return rows if count() % 2 else -rows
+
+
 @pytest.mark.parametrize(
-    ("after", "reason"), [(centred, "may mix the picked rows"), (unlike, "differ in more"), (by_count, "how many rows")]
+    ("after", "reason"),
+    [
+        (centred, "may mix the picked rows"),
+        (unlike, "differ in more"),
+        (by_count, "how many rows"),
+        (by_even_count, "how many rows"),
+    ],
 )
 def test_a_loop_that_is_no_one_expression_ends_soon_with_advice(after, reason):
     def loop(x, chosen, weights, up, down):

@@ -24,6 +24,7 @@ from hotloop.tools.lower.loops import Runner, as_it_is
 MOST_PRODUCTS = 24  # of sizes that depend on data. Each takes long to trace, and stays a call that waits for the device
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum")
 _ADVICE = "write the sorted form: sort the rows by expert, and call torch._grouped_mm"
+_OTHER_COUNTS = (lambda key: key % 2, lambda key: 1 - key % 2, lambda key: 2 << key % 12)  # of rows, by key
 _T = TypeVar("_T")
 
 
@@ -110,12 +111,12 @@ class ExpertLoops:
 
     def _check(self, first: Recording, forward: Callable[..., Any], examples: Sequence[Tensor]) -> None:
         """Runs the code with no trace, which is quick. If it asks how many rows a key has, it must do the same with
-        one row, and with none either the same or nothing."""
+        one row and with a few, and with none either the same or nothing."""
         with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), quiet():
             fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
             self._recording = first
             forward(as_it_is, *fakes)
-            for rows in (lambda key: key % 2, lambda key: 1 - key % 2) if first.asked else ():
+            for rows in _OTHER_COUNTS if first.asked else ():
                 self._recording = other = Recording(first.history.digests, rows)
                 forward(as_it_is, *fakes)
                 usual, seen = ([x for x in run.effects if x[0] is None or rows(x[0])] for run in (first, other))

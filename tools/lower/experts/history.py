@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotloop.tools.lower.loops import tape
+
 _UNREPEATABLE = re.compile("rand|bernoulli|multinomial|normal_?$|dropout|empty")
 READS = ("item", "tolist", "is_nonzero", "__bool__", "__int__", "__index__", "__float__")
 SHAPING = ("view", "reshape", "expand", "unflatten")  # these may be told how many rows there are
@@ -60,9 +62,7 @@ class Origin:
 
 def name_of(func: Any) -> str:
     """That of an operator or a property is plain. Python's reads keep theirs, since `x.bool()` is no read."""
-    name = getattr(func, "__name__", "").partition(".")[0]
-    if name == "__get__":
-        return getattr(func.__self__, "__name__", "")
+    name = tape.name_of(func)
     return name if name in READS else name.removeprefix("__").removesuffix("__")
 
 
@@ -92,10 +92,6 @@ def leaves(item: Any, kind: type) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, item)
     return [each for each in found if isinstance(each, kind)]
-
-
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 class History:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hotloop.tools.lower.experts.history import Origin, memory_of
+from hotloop.tools.lower.experts.history import Origin
+from hotloop.tools.lower.loops.tape import memory_of
 
 CLASS = -1
 _CASTS = ("to", "bool", "int", "long", "float", "contiguous", "clone", "cpu")

@@ -8,11 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hotloop.tools.lower.experts.history import SHAPING, Origin, Pick, Refused, leaves, mapped, memory_of
+from hotloop.tools.lower.experts.history import SHAPING, Origin, Pick, Refused, leaves, mapped
 from hotloop.tools.lower.experts.masks import same
 from hotloop.tools.lower.experts.row_wise import MANY, row_axes
+from hotloop.tools.lower.loops.tape import memory_of
 
 Build = Callable[[Sequence[Tensor], dict[Hashable, Any]], Any]  # from one point's inputs, and the values so far
+_GATHERS = ("getitem", "index_select", "embedding", "gather")
 _UNLIKE = "its steps differ in more than their weights"
 
 
@@ -123,7 +125,10 @@ class _Loop:
         if any(type(item) is not type(first) for item in items):
             raise Refused(_UNLIKE)
         if isinstance(first, Origin):
-            return self._picked(items) if first.pick else self._outside(items, user)
+            if not first.pick:
+                return self._outside(items, user)
+            indexes = user is None or user.name in _GATHERS
+            return self._in_range(self._picked(items)) if indexes and _is_looked_up(first) else self._picked(items)
         if isinstance(first, list | tuple) and len({*map(len, items)}) == 1:
             parts = [self._common(each, user) for each in zip(*items, strict=True)]
             return lambda *given: type(first)(part(*given) for part in parts)
@@ -133,6 +138,11 @@ class _Loop:
         if user and user.name == "getitem" and not user.args[0].pick and _counts_up(items) and first >= 0:
             return self._input(self._steps()[:, None] + first)  # as in scores[tokens, expert]
         raise Refused(_UNLIKE)
+
+    def _in_range(self, positions: Build) -> Build:
+        """A point that no step picks is computed too, and its entry in a table of positions may be anything."""
+        counted = self._input(self._counted(()).reshape(-1))
+        return lambda *given: torch.where(counted(*given), positions(*given), 0)
 
     def _outside(self, origins: Sequence[Origin], user: Origin | None) -> Build:
         if any(origin.pick for origin in origins):
@@ -165,6 +175,13 @@ class _Loop:
             return values[key]
 
         return build
+
+
+def _is_looked_up(origin: Origin) -> bool:
+    """Whether it holds integers that come from a tensor, and not from the picked positions alone."""
+    if origin.tensor.dtype not in (torch.int32, torch.int64):
+        return False
+    return not origin.pick or any(map(_is_looked_up, leaves((origin.args, origin.kwargs), Origin)))
 
 
 def index_of(index: Any) -> tuple[Any, ...]:

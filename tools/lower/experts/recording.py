@@ -20,12 +20,12 @@ from hotloop.tools.lower.experts.history import (
     as_indexing,
     leaves,
     mapped,
-    memory_of,
     name_of,
 )
 from hotloop.tools.lower.experts.masks import CLASS, Mask, mask_of
 from hotloop.tools.lower.experts.merging import Write, index_of, merged
 from hotloop.tools.lower.experts.row_wise import MANY, RowWise
+from hotloop.tools.lower.loops.tape import memory_of
 
 _SIZES = ("shape", "size", "len", "numel", "nelement", "stride", "sym_size", "sym_numel")
 _FACTS = ("dtype", "device", "dim", "ndim", "is_cuda", "is_floating_point", "is_contiguous", "requires_grad", "layout")

@@ -47,7 +47,7 @@ def memory_of(tensor: Tensor) -> int:
     if isinstance(tensor, StandIn):
         return tensor.memory
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage()._cdata
+        return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 class StandIn(Tensor):
