@@ -7,9 +7,7 @@ from functools import reduce
 from hotloop.tools.ir.expr import TO_16_BITS, Const, Expr, Load, Op, walk, where
 from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import FLOAT8S, Nest, Program
-from hotloop.tools.ir.ranges import INTEGERS, Ranges, holds
-
-_NARROWINGS = {"uint8": (8, False), "int8": (8, True), "int16": (16, True), "int32": (32, True)}
+from hotloop.tools.ir.ranges import INTEGERS, WRAPS, Ranges, holds
 
 
 def ranges_in(program: Program, nest: Nest) -> Ranges:
@@ -137,8 +135,9 @@ def _picked(ranges: Ranges, integer: Expr) -> Field:
             one, other = field_of(ranges, yes), field_of(ranges, no)
             if replace(one, shift=other.shift) == other:
                 return replace(one, source=Op("shr", (one.source, where(test, one.shift, other.shift))), shift=0)
-        case Op(name, (x,)) if name in _NARROWINGS:
-            return _lowest(_picked(ranges, x), *_NARROWINGS[name]) or _whole(ranges, integer)
+        case Op(name, (x,)) if name in WRAPS:
+            low, high = WRAPS[name]
+            return _lowest(_picked(ranges, x), (high - low).bit_length(), low < 0) or _whole(ranges, integer)
     return _whole(ranges, integer)
 
 

@@ -12,8 +12,9 @@ INTEGERS: dict[str, tuple[int, int]] = {
     **{f"i{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{"u8": (0, 255), "bool": (0, 1)},
 }
+WRAPS = {NARROWING[dtype]: ends for dtype, ends in INTEGERS.items() if dtype in NARROWING}
 _RESULTS = {
-    **{NARROWING[dtype]: ends for dtype, ends in INTEGERS.items() if dtype in NARROWING},
+    **WRAPS,
     **{name: INTEGERS["i32" if dtype == "f32" else "i16" if "16" in dtype else "i8"] for dtype, name in BITS.items()},
     **dict.fromkeys((*COMPARISONS, "and", "or", "invert"), (0, 1)),
 }
@@ -68,7 +69,7 @@ class Ranges:
             case "mod" if last[0] > 0:
                 return 0, last[1] - 1
             case name if name in _RESULTS:
-                kept = name in NARROWING.values() and holds(_RESULTS[name], (low, high))
+                kept = name in WRAPS and holds(_RESULTS[name], (low, high))
                 return (low, high) if kept else _RESULTS[name]
         found = _computed(expr.name, (low, high), last) if all(map(math.isfinite, (low, high, *last))) else UNKNOWN
         return found if holds(INTEGERS["i64"], found) else UNKNOWN

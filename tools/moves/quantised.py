@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from hotloop.tools.ir.contraction import Contraction, contraction, is_product
-from hotloop.tools.ir.expr import NARROWING, Const, Expr, Op, Var, rewrite, substitute, with_children
+from hotloop.tools.ir.expr import Const, Expr, Op, Var, rewrite, substitute, with_children
 from hotloop.tools.ir.index import Extents, is_digit, is_index, simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.quantised import cuts_of, ranges_in, without_scales
-from hotloop.tools.ir.ranges import INTEGERS, Ranges, holds
+from hotloop.tools.ir.ranges import WRAPS, Ranges, holds
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import reindex
 from hotloop.tools.moves.base import Move, require_untiled
 
 MOST_PLANES = 32
-_WRAPS = {NARROWING[dtype]: ends for dtype, ends in INTEGERS.items() if dtype in NARROWING}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Settle(Move):
                     return Const((ends[1] < bound) == (name == "lt"))
                 case Op("checked", (index, Const(int(size)))) if holds((0, size - 1), ends):
                     return index
-                case Op(name, (value,)) if name in _WRAPS and holds(_WRAPS[name], ends):
+                case Op(name, (value,)) if name in WRAPS and holds(WRAPS[name], ends):
                     return value
             return _with_digits_apart(ranges, expr, nest.extents) if is_digit(expr) and not is_index(expr) else expr
 
