@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from hotloop.evals.benchmarks.coverage import call, first_choice
 from hotloop.evals.differential.compare import run_here
 from hotloop.tools import compiler
+from hotloop.tools.codegen.triton.build import compile_kernels
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse
 from hotloop.tools.target import H100, detect
@@ -222,3 +223,11 @@ def test_pairs_take_one_kernel_that_loads_whole_rows(case):
 def test_a_tile_too_small_for_packed_assembly_compiles():
     trace = compiler.trace(Function(lambda x: x.to(torch.float8_e4m3fn)), [torch.randn(2)])
     assert compiler.precompile(first_choice(trace, H100).unit(), H100).error is None
+
+
+@pytest.mark.parametrize("rounding", [torch.round, torch.clone])
+def test_a_gpu_rounds_a_product_before_it_adds_a_zero_point(rounding):
+    inputs = [torch.randn(128).half() for _ in range(3)]
+    trace = compiler.trace(Function(lambda x, scale, zero: rounding(x * scale + zero).to(torch.int8)), inputs)
+    (kernel,) = compile_kernels(first_choice(trace, H100).unit(), H100).values()
+    assert "mul.rn" in kernel.asm["ptx"] and "fma" not in kernel.asm["ptx"]

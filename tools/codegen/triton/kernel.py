@@ -73,7 +73,7 @@ class TritonWriter:
 
     def launch(self, name: str) -> KernelLaunch:
         checks, sizes = any(stmt.checks for stmt in self.nest.stmts), tuple(size.name for size in self.program.sizes)
-        options = (("num_warps", self.nest.warps), ("enable_fp_fusion", True), *ASSERTING * checks)
+        options = (("num_warps", self.nest.warps), ("enable_fp_fusion", self.tiles.words.may_fuse), *ASSERTING * checks)
         kernel = self._function(name, [*self.pointers, *sizes])
         dtypes = [self.program.buffers[tensor].dtype for tensor in self.tensors]
         descriptors = tuple(self._descriptors())

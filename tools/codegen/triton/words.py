@@ -21,6 +21,7 @@ from hotloop.tools.ir.expr import (
     walk,
     where,
 )
+from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.program import FLOAT8S, Buffer, Nest, Program
 from hotloop.tools.ir.ranges import Ranges, holds
 
@@ -80,9 +81,27 @@ class Words:
     @cached_property
     def _quantises(self) -> bool:
         """Such a nest moves so few bytes that its roundings to 16 bits may take longer."""
-        nodes = walk(*(value for stmt in self.nest.stmts for value in stmt.values))
-        rounds = any(isinstance(node, Op) and node.name in ("round", *_ENCODED) for node in nodes)
+        to_bytes = any(self.program.buffers[name].dtype in ("i8", "u8") for name in self.nest.writes)
+        rounds = any(node.name in ("round", *_ENCODED) or (node.name == "int" and to_bytes) for node in self._ops)
         return rounds and all(loop.kind != "dot" for loop in self.nest.loops)
+
+    @cached_property
+    def _ops(self) -> list[Op]:
+        nodes = walk(*(value for stmt in self.nest.stmts for value in stmt.values))
+        return [node for node in nodes if isinstance(node, Op)]
+
+    @property
+    def may_fuse(self) -> bool:
+        """Not where levels are made. In a fused multiply-add, LLVM drops even a product's rounding to 16 bits."""
+        terms = (term for node in self._ops if node.name in ("add", "sub") for term in node.args)
+        return not (self._quantises and any(map(self._is_product, terms)))
+
+    def _is_product(self, expr: Expr) -> bool:
+        if isinstance(expr, Load):
+            return (made := self._made(expr)) is not None and self._is_product(made)
+        if isinstance(expr, Op) and expr.name in (*TO_16_BITS, "neg"):
+            return self._is_product(expr.args[0])
+        return isinstance(expr, Op) and expr.name == "mul" and not is_index(expr)
 
     def _is_rounded(self, expr: Expr, rounding: str) -> bool:
         """Whether rounding it to 16 bits would change nothing."""
