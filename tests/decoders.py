@@ -139,6 +139,12 @@ DECODERS = {
         torch.tensor(0.7),
         LENGTHS,
     ),
+    "fp8 unscaled": (
+        lambda q, keys, values, *rest: paged(q, keys.to(q.dtype), values.to(q.dtype), *rest),
+        GROUPED,
+        *(x.to(torch.float8_e4m3fn) for x in draw(*PAGED[:2])),
+        *PAGED[2:],
+    ),
     "latent": (latent, (BATCH, 5, 144), pages(6, 6, 144), table(6), LENGTHS),
     "latent in parts": (latent_in_parts, (BATCH, 5, 32), (BATCH, 5, 8), (BATCH, KEYS, 32), (BATCH, KEYS, 8), LENGTHS),
 }

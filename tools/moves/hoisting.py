@@ -8,7 +8,7 @@ from functools import reduce
 from hotloop.tools.ir.contraction import dtype_of, is_product
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import is_index, linear, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import FLOAT8S, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, require_untiled
@@ -137,6 +137,8 @@ class _Algebra:
         dtypes = {program.buffers[name].dtype for name in sources}
         if is_product(stmt):
             dtypes |= {dtype_of(program, each) for each in stmt.values[0].children if not self.waits(each)}
+        if not dtypes.isdisjoint(FLOAT8S):  # their own cast to 16 bits rounds nothing, and so is not in the IR
+            dtypes |= {"f16", "bf16"}
         self.casts = {cast for dtype, cast in (("f16", "half"), ("bf16", "bfloat")) if dtype in dtypes}
 
     def waits(self, expr: Expr) -> bool:

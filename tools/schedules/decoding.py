@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.elements import spread
-from hotloop.tools.ir.expr import Op, Var, substitute, variables, walk
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.expr import Load, Op, Var, substitute, variables, walk
+from hotloop.tools.ir.program import FLOAT8S, Illegal, Nest, Program
 from hotloop.tools.moves import Chain, Guard, Inline, Peel, PredicateFills, Regroup, ScaleSums, ShareMaximum, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import chain_tiling, chains, fusing
@@ -258,7 +258,9 @@ def _with_tile(strategy: Strategy, tile: Knobs, space: Space) -> Strategy:
 
 def _formats(program: Program, products: list[Contraction]) -> tuple[str, ...]:
     """Operands that the code does not round keep more bits than a 16-bit result has."""
-    dtypes = {dtype_of(program, operand) for parts in products for operand in parts.operands}
+    operands = (operand for parts in products for operand in parts.operands)
+    rounded = (x for x in operands if not (isinstance(x, Load) and program.buffers[x.name].dtype in FLOAT8S))
+    dtypes = {dtype_of(program, operand) for operand in rounded}
     if dtypes in ({"f16"}, {"bf16"}):
         return (*dtypes,)
     wide = {program.buffers[name].dtype == "f32" for name in program.outputs if program.buffers[name].floating}
