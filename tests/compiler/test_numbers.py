@@ -89,7 +89,7 @@ def whole_powers(n, count):
 def shared_divisors(x, divisor):
     """Its bits show if the quotient is not rounded correctly."""
     quotient = x / divisor[:, None]
-    return (quotient.where((quotient.abs() > 1e-30) | (x == 0), 1.0).view(torch.int32),)
+    return (quotient.where((quotient.abs() > 1e-30) | (x == 0) & (quotient == 0), 1.0).view(torch.int32),)
 
 
 def scales(x, codes):

@@ -240,4 +240,6 @@ def test_on_a_gpu(packing, rows, tmp_path):
     function, inputs = packing(rows, 80, 384)
     built = built_for(function, inputs)
     run = load(built.source, tmp_path).run
-    check(built, function, inputs, lambda tensors: run(*(each.cuda() for each in tensors)))
+    if packing.__name__ == "scaled_mm":  # before torch 2.13, a CPU's takes no scales by row
+        inputs = [each.cuda() for each in inputs]
+    check(built, lambda *xs: function(*xs).cpu(), inputs, lambda tensors: run(*(each.cuda() for each in tensors)))
