@@ -108,6 +108,17 @@ def test_frozen_weights_are_repacked_so_that_a_call_is_one_kernel(packing, inter
     check(built, function, inputs, lambda tensors: interpreter.run(built.source, tensors))
 
 
+def test_a_test_of_levels_is_not_repacked_as_a_number():
+    def signs(x, packed, scales, flipped):
+        bits = torch.stack([(packed >> shift) & 3 for shift in (0, 2, 4, 6)], -1).flatten(1)
+        return F.linear(x, torch.where(bits == 1, scales, -scales) * torch.where(flipped == 0, -1, 1))
+
+    inputs = [torch.randn(3, 128, dtype=BF16), levels(16, 32), torch.rand(16, 1, dtype=BF16), levels(16, 1) % 2]
+    built = built_for(signs, inputs, frozen_from=1)
+    assert "Repack" in str(built.recipe)
+    check(built, signs, inputs, lambda tensors: interpret(parse(built.ir), tensors))
+
+
 def block_scaled_mm(x, w, x_scales, scales, out_dtype):
     """torch has it only on a GPU, where it wants these strides."""
     assert (x.stride(1), w.stride(0), x_scales.stride(0), len(x) % 4) == (1, 1, 1, 0)

@@ -202,19 +202,12 @@ class Masks:
             case Op("max", (inner, Const(0.0) as zero)):
                 value, tests = self._finite(inner)
                 return op("max", value, zero), tests
-            case Op("float", (test,)) if self._is_bool(test) and self._is_known(test):
+            case Op("float", (test,)) if is_bool(self.program, test) and self._is_known(test):
                 return Const(1.0), [test]
             case Op(name, (inner,)) if name in TO_16_BITS:
                 value, tests = self._nonzero(inner)
                 return value if value == Const(1.0) else op(name, value), tests
         return expr, []
-
-    def _is_bool(self, expr: Expr) -> bool:
-        if isinstance(expr, Load):
-            return self.program.buffers[expr.name].dtype == "bool"
-        if isinstance(expr, Op) and expr.name == "where":
-            return all(map(self._is_bool, expr.args))
-        return expr in (TRUE, FALSE) or (isinstance(expr, Op) and expr.name in (*_COMPARISONS, "and", "or", "invert"))
 
     def _conjuncts(self, test: Expr) -> list[Expr]:
         return conjuncts(simplify(self._plain(test, True), self.nest.extents))
@@ -233,7 +226,7 @@ class Masks:
                     no, holds
                 )
             case Op(name, (Op("int" | "float" | "half" | "bfloat", (inner,)), Const() as limit)) if (
-                name in _COMPARISONS and (self._is_bool(inner) or _is_flag(inner))
+                name in _COMPARISONS and (is_bool(self.program, inner) or _is_flag(inner))
             ):
                 return self._plain(op(name, inner if _is_flag(inner) else where(inner, 1, 0), limit), holds)
             case Op(name, (Op("where", (inner, Const(yes), Const(no))), Const(limit))) if name in _COMPARISONS:
@@ -310,6 +303,14 @@ def _last_allowed(test: Expr, key: str, extents: Extents) -> Expr | None:
     moving = rewrite(gap, lambda node: None if key in node.variables or isinstance(node, Const) else Const(0))
     falls = is_index(moving) and linear(moving, extents).terms == {Var(key): -1}
     return substitute(gap, {key: Const(0)}) if falls else None
+
+
+def is_bool(program: Program, expr: Expr) -> bool:
+    if isinstance(expr, Load):
+        return program.buffers[expr.name].dtype == "bool"
+    if isinstance(expr, Op) and expr.name == "where":
+        return all(is_bool(program, arg) for arg in expr.args)
+    return expr in (TRUE, FALSE) or (isinstance(expr, Op) and expr.name in (*_COMPARISONS, "and", "or", "invert"))
 
 
 def is_integer(program: Program, expr: Expr) -> bool:

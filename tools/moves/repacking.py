@@ -11,6 +11,7 @@ from hotloop.tools.ir.index import simplify
 from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
 from hotloop.tools.ir.quantised import cuts_of, is_whole, level_loads, ranges_in
 from hotloop.tools.moves.base import Move, elementwise, require_untiled
+from hotloop.tools.moves.masks import is_bool
 
 _RUNS = (32, 16, 8)  # of neighbouring terms in one plane; 8 activations are a 16-byte load
 
@@ -68,6 +69,10 @@ class _Packer:
         new = _field(op("shr", words, k // run % planes * bits), low, bits)
         return rewrite(operand, lambda node: new if node == level else self._zero_point(node, level))
 
+    def _is_number(self, expr: Expr) -> bool:
+        """A whole one. The answer to a test has a range too, but a field of bits cannot stand for it."""
+        return is_whole(self.ranges, expr) and not is_bool(self.program, expr)
+
     def _span(self, integer: Expr) -> tuple[int, int]:
         """Its least value, and the bits that hold the rest."""
         low, high = map(int, self.ranges.of(integer))
@@ -76,7 +81,7 @@ class _Packer:
     def _level(self, operand: Expr) -> Expr:
         """Of the integers that all the packed bits pass through, the last with the fewest values."""
         packed = level_loads(self.program, operand, self.depth)
-        whole = [node for node in walk(operand) if {*packed} <= {*node.loads} and is_whole(self.ranges, node)]
+        whole = [node for node in walk(operand) if {*packed} <= {*node.loads} and self._is_number(node)]
         found = [node for node in whole if {*packed}.isdisjoint(rewrite(operand, {node: Const(0)}.get).loads)]
         level = min(reversed(found), key=lambda node: self._span(node)[1], default=None)
         if not (packed and level) or self._span(level)[1] > 8 or level.sizes:
@@ -88,7 +93,7 @@ class _Packer:
             return None
         if isinstance(node, Load):
             return node
-        if not (node.loads and is_whole(self.ranges, node)) or self._span(node)[1] > 8:
+        if not (node.loads and self._is_number(node)) or self._span(node)[1] > 8:
             return None
         (low, bits), k, terms = self._span(node), Var(self.depth), self.nest.extents[self.depth]
         for group in (terms, *reversed(cuts_of(node, k.name))):
