@@ -13,8 +13,9 @@ from hotloop.tools import compiler
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import parse
-from hotloop.tools.moves import Pack
+from hotloop.tools.moves import Inline, Pack
 from hotloop.tools.schedules.fusing import MAX_STATEMENTS
+from hotloop.tools.schedules.script import Script
 from hotloop.tools.target import H100, detect
 
 
@@ -88,3 +89,10 @@ def test_the_index_of_steps_agrees_with_a_plain_list():
         assert list(program.steps) == listed and list(map(program.position, listed)) == list(range(len(listed)))
         assert program.readers(asked, start, stop) == [each for each in listed[start:stop] if each.reads & asked]
         assert program.writers(asked, start) == [each for each in listed[start:] if each.writes & asked]
+
+
+def test_inlining_stops_before_an_expression_doubles_with_every_step():
+    lines = ["hotloop ir 1", "inputs h0", "outputs h20", *(f"h{n}: f32[4]" for n in range(21))]
+    lines += [f"\nnest i; warps 4\ni:4\n| h{n + 1}[i] = h{n}[i] * sin(h{n}[i])" for n in range(20)]
+    with pytest.raises(compiler.Illegal, match=r"h13 inlined.*operations"):
+        Script(parse("\n".join(lines))).then(*(Inline(f"h{n}") for n in range(1, 20)))

@@ -15,6 +15,7 @@ from hotloop.tools.moves.align import align
 from hotloop.tools.moves.base import Move, covers, require_untiled
 
 MAX_DEPTH = 100  # expressions are walked by recursion, here and in Python's and Triton's parsers
+MAX_SIZE = 20_000  # operations of one as a tree, which doubles with each step that uses the one before twice
 
 
 def producer_of(program: Program, consumer: Nest) -> Step | None:
@@ -118,6 +119,8 @@ class Inline(Move):
             stmts = tuple(other.map(inline) for other in reader.stmts)
             if max(value.depth for other in stmts for value in other.values) > MAX_DEPTH:
                 raise Illegal(f"with {self.at} inlined, an expression would be over {MAX_DEPTH} deep")
+            if max(value.size for other in stmts for value in other.values) > MAX_SIZE:
+                raise Illegal(f"with {self.at} inlined, an expression would have over {MAX_SIZE} operations")
             program = program.swap(reader, check(replace(reader, stmts=stmts)))
         return program.pruned(nest.writes.union(*(reader.reads for reader in readers)))
 
