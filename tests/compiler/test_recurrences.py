@@ -233,11 +233,18 @@ def test_steps_at_once_give_what_the_loop_does_for_huge_factors_zeros_and_infini
     assert_close(interpreter.run(built.source, [a, b])[0], linear(a, b))
 
 
+def moving_average(a, b):
+    h, found = b[:, 0], []
+    for t in range(a.shape[1]):
+        found.append(h := torch.lerp(h + a[:, t], b[:, t], 0.3))
+    return torch.stack(found)
+
+
 def with_a_weight(a, b):
     return linear(a[0, 0].expand_as(b), b)
 
 
-@pytest.mark.parametrize("loop", [with_a_weight, second_order])
+@pytest.mark.parametrize("loop", [with_a_weight, second_order, moving_average])
 def test_the_backward_of_a_loop_is_a_scan_too(loop, interpreter, tmp_path):
     trace = with_backward(Function(loop), [A, B])
     assert trace.ir.count("recur=") == 2

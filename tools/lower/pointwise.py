@@ -202,7 +202,7 @@ def _where(b: Builder, condition: Value, yes: Value, no: Value) -> Value:
     return b.result(lambda i: where(_element(condition, i, "bool"), _element(yes, i, dtype), _element(no, i, dtype)))
 
 
-@rule("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
+@rule("_to_copy", "clone", "alias", "detach", "lift_fresh_copy", "prims.copy_strided.default")
 def _copy(b: Builder, x: Operand, *_: Any) -> Value:
     """Under vmap, torch casts Python numbers too."""
     return held(x, b.dtype)
