@@ -148,6 +148,7 @@ def world(tmp_path, monkeypatch):
         structure="map", ir="y[i] = 2 * x[i]", lowered=lowered, with_library=lowered, exported=exported
     )
     trace.with_strides = lambda strides: trace
+    trace.copying = lambda: trace.lowered
     monkeypatch.setattr(compiler, "trace", lambda *given, **training: trace)
     monkeypatch.setattr(briefing, "show", lambda program: trace.ir)
     monkeypatch.setattr(compiler, "strategies", lambda *arguments: world.strategies)

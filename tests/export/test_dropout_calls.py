@@ -30,7 +30,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def fast(made, export):
     module = export(*made)
-    assert "masks differ from torch's" in " ".join(module.__doc__.split())
+    assert "numbers differ from torch's" in " ".join(module.__doc__.split())
     fast = module.ModelNew.from_module(Block())
     fast.strict = True
     return fast
