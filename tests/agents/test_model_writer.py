@@ -179,9 +179,9 @@ def test_a_refusal_keeps_the_results_and_the_run_goes_on_once_it_is_fixed(world,
 def test_a_spent_cap_is_not_spent_again_by_the_same_command(server, search):
     server.script = lambda request: server.says(PLANS, completion_tokens=request["max_tokens"])
     for _ in range(2):
-        result = search(max_usd=0.05)
+        result = search(max_usd=0.07)
         assert (result.speedup, result.stop_reason, len(server.requests)) == (2.0, "max_usd", 1)
-        assert 0.03 < result.usd <= 0.05
+        assert 0.042 < result.usd <= 0.07  # the rest was set aside for the prompt
 
 
 def test_an_overlong_prompt_is_asked_again_without_the_parent(server, writers, search):
