@@ -18,9 +18,9 @@ _MOST_WORK = 6  # of all products, over that of the logits. A head and its gradi
 _LARGE_LOGITS = 1 << 27  # elements
 # The pass that turns logits into their gradient also sums down its columns, so its tile matters.
 _IN_CHUNKS: tuple[Knobs, ...] = (
+    {},
     {"tile": 4096, "per_thread": 32},
     {"tile": 8192, "per_thread": 32, "rows": 64},
-    {"tile": 2048, "per_thread": 32, "bare": "ours"},
 )
 
 
