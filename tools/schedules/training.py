@@ -16,12 +16,6 @@ _WHOLE_ROW = 256  # columns that one tile of a product holds
 _MOST_CHUNKS = 16
 _MOST_WORK = 6  # of all products, over that of the logits. A head and its gradients are 3, and a teacher may be wider
 _LARGE_LOGITS = 1 << 27  # elements
-# The pass that turns logits into their gradient also sums down its columns, so its tile matters.
-_IN_CHUNKS: tuple[Knobs, ...] = (
-    {},
-    {"tile": 4096, "per_thread": 32},
-    {"tile": 8192, "per_thread": 32, "rows": 64},
-)
 
 
 def bare_products(program: Program) -> list[str]:
@@ -70,7 +64,7 @@ def with_seeds(program: Program, strategy: Strategy) -> Strategy:
     seeds += [{**seeds[1], "approximate": 0}] if first.get("approximate") else others[1:2]
     space = {**strategy.space, "bare": ("ours", "library")}
     if chunked := [*_in_chunks(program, seeds[0])]:
-        seeds, space = chunked, {**space, "chunks": tuple(range(2, _MOST_CHUNKS + 1))}
+        seeds, space = chunked, {**space, "chunks": (2, 4, 8, 16)}
     return replace(strategy, space=space, seeds=tuple(seeds))
 
 
@@ -81,8 +75,8 @@ def _in_chunks(program: Program, seed: Knobs) -> Iterator[Knobs]:
         return
     if sum(nest.points for nest in program.nests if product_of(nest)) <= _MOST_WORK * program.find(logits)[0].points:
         count = min(program.buffers[logits].shape[0] // losses.CHUNK_ROWS, _MOST_CHUNKS)
-        for chunks in dict.fromkeys((count, max(2, count * 3 // 4))) if count > 1 else ():
-            yield from ({**seed, "chunks": chunks, **changes} for changes in _IN_CHUNKS)
+        for changes in ({}, {"bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ():
+            yield {**seed, "chunks": count, **changes}
 
 
 def with_stored_values(script: Script, nest: Nest) -> Script:
