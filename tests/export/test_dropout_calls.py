@@ -31,6 +31,7 @@ def made(tmp_path_factory):
 def fast(made, export):
     module = export(*made)
     assert "numbers differ from torch's" in " ".join(module.__doc__.split())
+    torch.manual_seed(0)
     fast = module.ModelNew.from_module(Block())
     fast.strict = True
     return fast
