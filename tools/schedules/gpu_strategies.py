@@ -178,7 +178,6 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
     windowed = len(largest.depth) > 1
     made = {parts.stmt.name for parts in products}  # such a total is float32 until it is narrowed
     made |= {nest.stmts[0].name for nest in program.nests if training.sums_heads(program, nest)}
-    made |= {nest.stmts[0].name for nest in program.nests if training.sums_heads(program, nest)}
     given = (each for parts in products for each in parts.operands if made.isdisjoint(x.name for x in each.loads))
     narrow = all(dtype_of(program, operand) != "f32" for operand in given)
     rounded = narrow or tolerance > _ROUNDED["convolution" if windowed else "matmul"]
