@@ -41,6 +41,10 @@ class Problem(Record):
     frozen_weights: bool
     outline: Outline = Outline()
 
+    def same_program(self, other: "Problem") -> bool:
+        """On the same terms, and at any sizes."""
+        return (self.structure, self.hardware, self.precision) == (other.structure, other.hardware, other.precision)
+
 
 def kernel_id(kernel: str) -> str:
     return hashlib.sha256(kernel.encode()).hexdigest()[:12]

@@ -108,14 +108,16 @@ def _opinions(names: Sequence[str], state: State, run: TaskRun) -> list[Opinion]
     }
     waiting = [_sample(state.candidates[name], None, run) for name in names]
     opinions = run.panel.opinions(waiting, _measured(state, run), against_us, _record(state, run), readings)
-    return [replace(each, doubt=_duty(each.candidate, state) or each.doubt) for each in opinions]
+    return [replace(each, doubt=_duty(each.candidate, state, run) or each.doubt) for each in opinions]
 
 
-def _duty(name: str, state: State) -> str:
+def _duty(name: str, state: State, run: TaskRun) -> str:
     """Why a candidate is measured whatever the forecast."""
     candidate = state.candidates[name]
     if state.round <= 1:
         return "the opening round is measured in full"
+    if run.stake and not (state.tuning_rounds or state.model_rounds):
+        return "a seed that was worth compiling is worth measuring"
     if candidate.origin == "memory" or name in state.answers():
         return "what memory or a model gives is always measured"
     if any(plan.kind == "moves" for plan in state.plans):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from hotloop.agents.search import conclude, critic, planner, tuner, writer
+from hotloop.agents.policy.plans import PLAYED
+from hotloop.agents.search import conclude, critic, forecast, planner, tuner, writer
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.checkpoints import resumable, thread_name
 from hotloop.agents.search.control import Control
@@ -19,7 +20,7 @@ from hotloop.agents.search.loading import out_of_time
 from hotloop.agents.search.machine import CacheMended, require_room
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result, read_result
-from hotloop.agents.search.run import BROKEN, TaskRun, hardware_of
+from hotloop.agents.search.run import BROKEN, Stake, TaskRun, hardware_of
 from hotloop.agents.search.state import Draft, Plan, State, Update
 from hotloop.agents.search.workbench import Workbench, open_trial
 from hotloop.memory.events import BaselinesTimed, Listener, Notice, RunEnded
@@ -123,7 +124,12 @@ class TaskSpace(SearchSpace):
         if state.postponed_plans():
             return {"plans": []}
         effort, seed, build = run.effort, run.options.seed, partial(writer.candidate_id, run)
-        if state.tuning_rounds < effort.tuning_rounds:
+        if run.stake and not (state.tuning_rounds or state.model_rounds):
+            seeds = planner.seed_plans(run.strategies, effort)
+            if plans := forecast.later_seeds(state, run, seeds, partial(writer.uncompiled, run)):
+                run.say("critic", f"{len(plans)} more seeds are worth compiling")
+                return state.next_round(plans)
+        if state.tuning_rounds < effort.tuning_rounds and (not run.stake or forecast.worth_tuning(state, run)):
             drafts = effort.tuning_width * critic.drafts_per_measurement(state, run)
             if plans := tuner.tuning_plans(state, run.strategies, drafts, seed, build):
                 run.say("tuner", f"round {state.tuning_rounds + 1} of {effort.tuning_rounds}: {len(plans)} settings")
@@ -156,12 +162,14 @@ def search(
     whole_baselines: bool = False,
     space: Callable[[TaskRun], TaskSpace] = TaskSpace,
     rivals: Sequence[Rival] = (),
+    stake: Stake | None = None,
 ) -> Result:
     """Resumes the folder's unfinished run of this task with these options, or starts one.
 
     `started` is when the time budget began, by time.monotonic. `control` stops or steers the run from another thread.
     `own_kernel` is the text of the user's kernel file, to beat and to start from. With `whole_baselines`, the
-    baselines are timed even if that takes longer than the time budget.
+    baselines are timed even if that takes longer than the time budget. With a `stake`, the critic has only those
+    seeds compiled that could matter to the whole.
     """
     started, control = started or time.monotonic(), control or Control()
     thread = _thread_name(task, options, bench, own_kernel)
@@ -172,6 +180,7 @@ def search(
         options = options.model_copy(update={"model": None, "planner_model": None}) if unasked else options
         run = TaskRun(task, options, bench, folder, graph.log, started, control.stopped, own_kernel)
         run.rivals = rivals
+        run.stake = None if options.critic == "off" or options.search in PLAYED else stake
         if unasked:
             run.warn("the model is not asked: its kernels have no backward pass, so only the compiler's are searched")
         stack.callback(bench.compilers.forget)

@@ -12,7 +12,7 @@ from hotloop.agents.llm.answers import plans_in
 from hotloop.agents.llm.client import NoReply, logged_reply
 from hotloop.agents.llm.sources import FileExchange, LogReplay
 from hotloop.agents.policy.plans import PLAYED, game_plans
-from hotloop.agents.search import recall
+from hotloop.agents.search import forecast, recall
 from hotloop.agents.search.budget import Stopped
 from hotloop.agents.search.options import Effort
 from hotloop.agents.search.run import Run, TaskRun
@@ -63,8 +63,10 @@ def first_plans(run: TaskRun, strategies: Sequence[Strategy]) -> list[Plan]:
     remembered, suspects = recall.opening(run, strategies)
     if run.options.search in PLAYED:
         return remembered
-    settings = [(plan.strategy, plan.knobs) for plan in remembered]
     seeds = seed_plans(strategies, run.effort, suspects)
+    if run.stake:
+        return forecast.opening(remembered, seeds, bool(remembered) and run.has_sibling)
+    settings = [(plan.strategy, plan.knobs) for plan in remembered]
     return remembered + [plan for plan in seeds if (plan.strategy, plan.knobs) not in settings]
 
 

@@ -27,7 +27,7 @@ def opening(run: TaskRun, strategies: Sequence[Strategy]) -> tuple[list[Plan], s
     ours, theirs = memory.best(run.problem), memory.best(run.problem, claimed=True)
     plans = [Plan(kind="recall", round=1, strategy=name) for name, best in (("", ours), (CLAIMED, theirs)) if best]
     precedents = memory.similar(run.problem, PRECEDENTS)
-    suspects = next((_suspects(each) for each in precedents if _same_program(each, run)), set())
+    suspects = next((_suspects(each) for each in precedents if run.problem.same_program(each.problem)), set())
     if not (ours and ours[0].trusted):
         plans += transfers(run, strategies, precedents, suspects, max(2, run.effort.seeds // 4))
     return plans, suspects
@@ -78,11 +78,6 @@ def objection_to_code(candidate: Candidate, run: TaskRun) -> str | None:
     except SandboxError:
         return "imported code runs only in a sandbox, and none works here: see `hotloop doctor`"
     return None
-
-
-def _same_program(precedent: Precedent, run: TaskRun) -> bool:
-    facts = {"structure", "hardware", "precision"}
-    return precedent.problem.model_dump(include=facts) == run.problem.model_dump(include=facts)
 
 
 def _suspects(precedent: Precedent) -> set[str]:

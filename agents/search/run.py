@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +35,19 @@ from hotloop.tools.target import Target
 R = TypeVar("R", bound=Result)
 
 BROKEN = ("error", "crash")  # the outcomes that a full disk or a damaged cache can cause
+
+
+@dataclass(frozen=True)
+class Stake:
+    """What a task's time means to the model or program that it is a part of."""
+
+    calls: int
+    whole_us: float
+    floor_us: float = 0.0  # the roofline of one call
+
+    def share(self, saved_us: float) -> float:
+        """Of the whole's time, if each call is so much faster."""
+        return self.calls * saved_us / self.whole_us
 
 
 class Run:
@@ -133,6 +147,7 @@ class TaskRun(Run):
     untraceable = ""  # why there is no trace
     inputs = ""  # their dtypes and shapes, in words
     rivals: Sequence[Rival] = ()  # of a benchmark. They compile beside the baselines
+    stake: Stake | None = None  # with one, the critic decides which seeds are compiled
 
     def __init__(
         self,
@@ -161,6 +176,13 @@ class TaskRun(Run):
     @functools.cached_property
     def panel(self) -> Panel:
         return storage.open_panel(self.problem.hardware, self.bench.target.device, self.bench.memory, self.log.run)
+
+    @functools.cached_property
+    def has_sibling(self) -> bool:
+        """Whether an earlier run left a right kernel for this program, at these sizes or others."""
+        near = self.bench.memory.similar(self.problem, 1, self.log.run) if self.bench.memory else []
+        ours = (each for each in near if self.problem.same_program(each.problem))
+        return any(not lesson.candidate.imported for each in ours for lesson in each.winners)
 
     @functools.cached_property
     def sketch(self) -> tuple[nn.Module, list[Any]]:

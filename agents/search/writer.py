@@ -71,6 +71,11 @@ def candidate_id(run: TaskRun, plan: Plan) -> str | None:
     return candidate.id if candidate else None
 
 
+def uncompiled(run: TaskRun, plan: Plan) -> Candidate | None:
+    """For its features. The plan needs no model."""
+    return draft(plan, run, str, lambda _: _build(plan, run)).candidate
+
+
 def _paced(build: Callable[[], Candidate], plan: Plan, run: TaskRun) -> Candidate:
     if plan.kind != "model" and _key(plan) not in run.scheduled:
         run.budget.check()

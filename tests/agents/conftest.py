@@ -62,10 +62,10 @@ class World:
             Strategy(name, "", {}, tuple({"text": text} for text in seeds)) for name, seeds in texts.items()
         ]
 
-    def search(self, control=None, own_kernel=None, **options):
+    def search(self, control=None, own_kernel=None, stake=None, **options):
         options = Options(**{"effort": "quick", **options})
         task = TASK.model_copy(update={"gradients": (0,)}) if options.backward else TASK
-        return search(task, options, self, self.folder, control=control, own_kernel=own_kernel)
+        return search(task, options, self, self.folder, control=control, own_kernel=own_kernel, stake=stake)
 
     def events(self, kind):
         return [event for event in read_events(self.folder / "events.jsonl") if event.kind == kind]
