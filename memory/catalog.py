@@ -52,6 +52,12 @@ DELETE FROM overlaps WHERE rowid IN (SELECT rowid FROM (
     ) AS place FROM overlaps WHERE {_MATCHES.format(name="pattern")}
 ) WHERE {_CHOSEN})
 """
+_FORGET_REGIONS = f"""
+DELETE FROM regions WHERE rowid IN (SELECT rowid FROM (
+    SELECT rowid, 0 AS imported, at, json_extract(record, '$.winner') IS NULL AS failed, 1 AS place
+    FROM regions WHERE {_MATCHES.format(name="task")}
+) WHERE {_CHOSEN})
+"""
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,7 @@ def prune(memory: Memory, selection: KernelFilter, dry_run: bool = False) -> dic
             "measurements": db.execute("DELETE FROM measurements WHERE (problem, candidate) IN doomed").rowcount,
             "kernels": db.execute("DELETE FROM candidates WHERE (problem, id) IN doomed").rowcount,
             "overlaps": db.execute(_FORGET_OVERLAPS, values).rowcount,
+            "regions": db.execute(_FORGET_REGIONS, values).rowcount,
         }
         db.execute("DELETE FROM problems WHERE id NOT IN (SELECT problem FROM candidates)")
         if dry_run:

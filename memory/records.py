@@ -132,6 +132,21 @@ class Precedent(Record):
     failures: list[Lesson]
 
 
+class RegionVerdict(Record):
+    """How the search of a region ended, so that another model with that region need not search it."""
+
+    task: str
+    hardware: str
+    terms: str  # a hash of the options and the versions of the software
+    share: float  # of its model's time. The critic tries less where that is small
+    eager_us: float
+    levels: dict[str, float] = {}  # speedups over eager: Inductor's as "compiler", and our best kernel's as "source"
+    reason: str = ""  # why no kernel of ours won
+    inductor_won: bool = False
+    winner: Candidate | None = None  # one of our compiler's, certified
+    strides: list[tuple[int, ...]] = []  # of the region's results
+
+
 class Overlap(Record):
     """How one way to overlap compute with communication fared."""
 

@@ -70,7 +70,14 @@ CREATE TABLE overlaps (
 );
 """
 
-SCRIPTS = (_KERNELS, _TRANSFER)
+_REGIONS = """
+CREATE TABLE regions (
+    task TEXT NOT NULL, hardware TEXT NOT NULL, terms TEXT NOT NULL, record TEXT NOT NULL, at REAL NOT NULL,
+    PRIMARY KEY (task, hardware, terms)
+);
+"""
+
+SCRIPTS = (_KERNELS, _TRANSFER, _REGIONS)
 VERSION = len(SCRIPTS)
 
 

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from hotloop.memory import rows, schema
 from hotloop.memory.files import StorageError, sqlite_cause
-from hotloop.memory.records import Candidate, Lesson, Measurement, Overlap, Precedent, Problem
+from hotloop.memory.records import Candidate, Lesson, Measurement, Overlap, Precedent, Problem, RegionVerdict
 from hotloop.memory.similarity import distance, size_distance
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError
@@ -198,6 +198,17 @@ class Memory:
                 fields["frozen_weights"] = bool(fields["frozen_weights"])
                 described = candidate.model_dump(exclude={"id", "error", "text", "idea", "imported"})
                 yield {"version": ROW_VERSION, **fields, "candidate": candidate.id, **described}
+
+    def remember_region(self, verdict: RegionVerdict) -> None:
+        values = (verdict.task, verdict.hardware, verdict.terms, verdict.model_dump_json(), time.time())
+        with self.saving(), self.connect() as db:
+            db.execute("INSERT OR REPLACE INTO regions VALUES (?, ?, ?, ?, ?)", values)
+
+    def region(self, task: str, hardware: str, terms: str) -> RegionVerdict | None:
+        query = "SELECT record FROM regions WHERE task = ? AND hardware = ? AND terms = ?"
+        with self.connect() as db:
+            row = db.execute(query, (task, hardware, terms)).fetchone()
+            return RegionVerdict.model_validate_json(row["record"]) if row else None
 
     def remember_overlaps(self, overlaps: Iterable[Overlap]) -> None:
         """The latest result of a strategy with the same knobs and sizes replaces the one before."""

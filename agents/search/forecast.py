@@ -22,6 +22,7 @@ MOST_GAIN = 1.5  # and no seed was more than this much faster than its strategy'
 NEAR_FLOOR = 1.05
 AFTER_A_SIBLING = 3  # candidates, where memory has a winner for the same loops at other sizes
 FEWER_BYTES = 0.9
+INDUCTOR_COMPILATIONS = 15  # of ours that Inductor's counts as: it is slower, and seldom at its best
 
 
 def opening(remembered: Sequence[Plan], seeds: Sequence[Plan], sibling: bool) -> list[Plan]:
@@ -49,6 +50,17 @@ def worth_tuning(state: State, run: TaskRun) -> bool:
     """A tuner's setting gains about as much as a late seed."""
     standings = state.standings()
     return not standings or not _objection(SEED_GAINS[-1], standings[0].time_us or 0.0, run)
+
+
+def inductor_may_win(state: State, run: TaskRun) -> bool:
+    """Whether torch.compile at its best would save enough beside eager and our kernels."""
+    assert run.stake and run.stake.work
+    work = run.stake.work
+    eager_us, best_us = run.trial.baselines.eager_us, run.trial.baselines.fastest_us
+    best_us = min([best_us, *(each.time_us for each in state.standings() if each.time_us)])
+    inductor_us = work.inductor_us * min(1.0, eager_us / work.eager_us)  # the count knows nothing of caches
+    enough = INDUCTOR_COMPILATIONS * WORTH_COMPILING[run.options.effort]
+    return best_us > NEAR_FLOOR * inductor_us and run.stake.share(best_us - inductor_us) >= enough
 
 
 def _prospect(
@@ -85,7 +97,8 @@ def _other_kind(draft: Candidate, measured: Candidate) -> bool:
 def _objection(gain: float, best_us: float, run: TaskRun) -> str:
     stake = run.stake
     assert stake is not None
-    if run.bench.target.device == "cuda" and stake.floor_us <= best_us <= NEAR_FLOOR * stake.floor_us:
+    floor_us = stake.work.floor_us if stake.work and run.bench.target.device == "cuda" else 0.0
+    if floor_us <= best_us <= NEAR_FLOOR * floor_us:
         return f"the best kernel is within {NEAR_FLOOR - 1:.0%} of the roofline"
     saving = stake.share(gain * min(best_us, run.trial.baselines.fastest_us))
     return f"it would save about {saving:.3%} of the time" if saving < WORTH_COMPILING[run.options.effort] else ""

@@ -142,7 +142,15 @@ class TaskSpace(SearchSpace):
         return update
 
     def conclude(self, state: State, stop_reason: str) -> Result:
-        return conclude.conclude(state, self.run, stop_reason)
+        run = self.run
+        if run.inductor_waits and stop_reason != "interrupted" and not run.trial.baselines.degenerate:
+            if forecast.inductor_may_win(state, run):
+                run.inductor_waits = False
+                run.bench.compilers.forget()
+                _time_baselines(run, whole=True)
+            else:
+                run.say("critic", "torch.compile is not tried: at its best it would gain too little")
+        return conclude.conclude(state, run, stop_reason)
 
     def bounded(self, phase: str, step: Callable[[], Update]) -> Update:
         # An interrupt could end the worker of the user's kernel, which certifying must race.
@@ -169,7 +177,7 @@ def search(
     `started` is when the time budget began, by time.monotonic. `control` stops or steers the run from another thread.
     `own_kernel` is the text of the user's kernel file, to beat and to start from. With `whole_baselines`, the
     baselines are timed even if that takes longer than the time budget. With a `stake`, the critic has only those
-    seeds compiled that could matter to the whole.
+    seeds compiled that could matter to the whole, and torch.compile's kernels only if they could.
     """
     started, control = started or time.monotonic(), control or Control()
     thread = _thread_name(task, options, bench, own_kernel)
@@ -181,6 +189,7 @@ def search(
         run = TaskRun(task, options, bench, folder, graph.log, started, control.stopped, own_kernel)
         run.rivals = rivals
         run.stake = None if options.critic == "off" or options.search in PLAYED else stake
+        run.inductor_waits = bool(run.stake and run.stake.work and options.compile_baseline and not run.models)
         if unasked:
             run.warn("the model is not asked: its kernels have no backward pass, so only the compiler's are searched")
         stack.callback(bench.compilers.forget)
@@ -219,37 +228,44 @@ def prepare(run: TaskRun, whole_baselines: bool = False, traced: bool = True) ->
     """Traces the task and times the baselines, for a resumed run too. Raises Stopped if the time runs out."""
     if traced and run.task.assumes and run.task.assumes.refusal:
         raise TaskError(f"{run.task.name}: {run.task.assumes.refusal}")
-
-    def time_baselines() -> None:
-        meanwhile = cache(partial(_trace_and_start, run)) if traced else None
-        terms = (run.task, run.options, run.own_kernel, meanwhile, run.rivals)
-        try:
-            run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
-        except CacheMended:
-            run.log.append(Notice(text="a file in the compile caches was damaged, and is built again"))
-            run.bench.replace_judge()
-            run.trial = stack.enter_context(open_trial(run.bench.judge, *terms))
-
     with ExitStack() as stack:
         if run.bench.memory:
             stack.enter_context(run.bench.memory.warning_only(run.warn))
-        run.say("verifier", "timing the baselines: eager and torch.compile")
-        with run.phase("baselines"):
-            if whole_baselines:
-                time_baselines()
-            else:
-                run.budget.bounded(time_baselines)
+        stack.enter_context(run.opened)
+        _time_baselines(run, whole_baselines, cache(partial(_trace_and_start, run)) if traced else None)
         if run.trace and (trace := run.trace.with_strides(run.trial.strides)) is not run.trace:
             run.trace = trace
             run.scheduled.clear()
-        baselines = run.trial.baselines
-        flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)
-        if flaw and not baselines.degenerate:
-            raise TaskError(f"the kernel of --from cannot be a baseline: {flaw}")
-        run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
-        for warning in baselines.warnings:
-            run.log.append(Notice(text=warning))
         yield
+
+
+def _time_baselines(run: TaskRun, whole: bool, meanwhile: Callable[[], None] | None = None) -> None:
+    """Opens the run's trial, in place of any that it has."""
+    options = run.options.model_copy(update={"compile_baseline": False}) if run.inductor_waits else run.options
+
+    def open_one() -> None:
+        terms = (run.task, options, run.own_kernel, meanwhile, run.rivals)
+        try:
+            run.trial = run.opened.enter_context(open_trial(run.bench.judge, *terms))
+        except CacheMended:
+            run.log.append(Notice(text="a file in the compile caches was damaged, and is built again"))
+            run.bench.replace_judge()
+            run.trial = run.opened.enter_context(open_trial(run.bench.judge, *terms))
+
+    run.opened.close()
+    run.say("verifier", "timing the baselines: eager" + " and torch.compile" * (not run.inductor_waits))
+    with run.phase("baselines"):
+        if whole:
+            open_one()
+        else:
+            run.budget.bounded(open_one)
+    baselines = run.trial.baselines
+    flaw = next((entry.dropped for entry in baselines.entries if entry.name == "user"), None)
+    if flaw and not baselines.degenerate:
+        raise TaskError(f"the kernel of --from cannot be a baseline: {flaw}")
+    run.log.append(BaselinesTimed(fastest=baselines.fastest, times_us=run.baselines_us, seconds=baselines.seconds))
+    for warning in baselines.warnings:
+        run.log.append(Notice(text=warning))
 
 
 def _trace_and_start(run: TaskRun) -> None:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ from hotloop.tasks import Task
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy, Trace
 from hotloop.tools.judge import Rival, Trial, Verdict
+from hotloop.tools.partition.work import Work
 from hotloop.tools.target import Target
 
 R = TypeVar("R", bound=Result)
@@ -43,7 +44,7 @@ class Stake:
 
     calls: int
     whole_us: float
-    floor_us: float = 0.0  # the roofline of one call
+    work: Work | None = None
 
     def share(self, saved_us: float) -> float:
         """Of the whole's time, if each call is so much faster."""
@@ -148,6 +149,7 @@ class TaskRun(Run):
     inputs = ""  # their dtypes and shapes, in words
     rivals: Sequence[Rival] = ()  # of a benchmark. They compile beside the baselines
     stake: Stake | None = None  # with one, the critic decides which seeds are compiled
+    inductor_waits = False  # torch.compile is no baseline yet, and becomes one only if it could win
 
     def __init__(
         self,
@@ -162,6 +164,7 @@ class TaskRun(Run):
     ) -> None:
         super().__init__(options, folder, log, started, lambda: bench.judge.gpu_seconds, interrupt)
         self.task, self.bench, self.own_kernel = task, bench, own_kernel
+        self.opened = ExitStack()  # closes the trial
         if options.critic != "off" and options.critic_model and not options.critic_model.startswith(LOCAL):
             self.critic_model = connect(options.critic_model, options.api_base, self.budget, log, folder)
         self.scheduled: dict[str, Candidate] = {}  # by strategy and knobs, so that nothing is built twice

@@ -150,6 +150,7 @@ def prune(
     if json_:
         return terminal.print_json(counts | {"dry_run": dry_run})
     what = "{kernels} kernels, {measurements} measurements and {overlaps} overlap strategies".format(**counts)
+    what += f", and how {counts['regions']} regions' searches ended" * bool(counts["regions"])
     say(f"{'Would forget' if dry_run else 'Forgot'} {what}")
 
 

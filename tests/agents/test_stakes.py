@@ -7,6 +7,7 @@ import pytest
 from hotloop.agents.search.run import Stake
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Strategy
+from hotloop.tools.partition.work import Work
 from hotloop.tools.target import H100
 
 WHOLE = Stake(calls=1, whole_us=100.0)
@@ -46,7 +47,7 @@ def test_a_lone_op_or_no_critic_compiles_every_seed(gpu, terms):
 )
 def test_nothing_more_is_compiled_at_the_floor_or_far_behind(gpu, first, floor_us, why):
     gpu.offer(a=[first, "us=45"], b=["us=400", "us=399"])
-    gpu.search(stake=replace(WHOLE, floor_us=floor_us))
+    gpu.search(stake=replace(WHOLE, work=Work(floor_us, 200, 100, False)))
     assert compiled(gpu) == [first, "us=400", *["us=45"] * (why is None)]  # a floor that was beaten is no floor
     assert "slower than a" in reasons(gpu) and (why or "") in reasons(gpu)
 
@@ -81,3 +82,26 @@ def test_other_sizes_start_from_the_winner_and_compile_little(gpu, tmp_path):
     gpu.folder, gpu.compiled = tmp_path / "next", []
     result = gpu.search(stake=WHOLE)
     assert (compiled(gpu), result.origin) == (["us=30", "us=50", "us=70"], "memory")
+
+
+@pytest.mark.parametrize(
+    ("text", "whole_us", "critic", "asked"),
+    [
+        ("us=41", 100, "on", [False]),
+        ("us=60", 100, "on", [False, True]),
+        ("us=9 wrong", 100, "on", [False, True]),
+        ("us=60", 1e5, "on", [False]),
+        ("us=41", 100, "off", [True]),
+    ],
+)
+def test_inductor_is_compiled_only_if_it_could_gain_enough(gpu, monkeypatch, text, whole_us, critic, asked):
+    def open_trial(task, **terms):
+        seen.append(terms["compiled"])
+        assert not gpu.judged("certify")
+        return usual(task, **terms)
+
+    usual, seen = gpu.open, []
+    monkeypatch.setattr(gpu, "open", open_trial)
+    gpu.offer(a=[text])
+    gpu.search(stake=Stake(1, whole_us, Work(floor_us=30, eager_us=150, inductor_us=40, bare=False)), critic=critic)
+    assert seen == asked

@@ -75,7 +75,7 @@ class _Observer(TorchDispatchMode):
                 self.targets.update(x.data_ptr() for x in places if x is not None)
             if "softmax" in func.__name__ or func.__name__.startswith("_scaled_dot_product"):
                 self.masks |= any(is_float(x) and x.numel() > 0 and x.min().item() <= _MASKED for x in dense)
-        self.flops += _flops(func, args, kwargs, result)
+        self.flops += flops_of(func, args, kwargs, result)
         incidental = self._signature.autocast or (self._signature.gradients and in_backward())
         found = _traits(func, args, kwargs, result)
         self.traits.update(set(found) - {"typed", "casts"} if incidental and "casts" in found else found)
@@ -118,7 +118,7 @@ def _traits(func: Any, args: Any, kwargs: Any, result: Any) -> list[str]:
     return found + ["typed"] * (name == "nan_to_num" or (narrow and name in ("arange", "linspace")))
 
 
-def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+def flops_of(func: Any, args: Any, kwargs: Any, result: Any) -> int:
     """Only the roofline needs the count, so an op whose formula fails counts for nothing."""
     name = func.overloadpacket.__name__
     try:
