@@ -55,6 +55,8 @@ def worth_tuning(state: State, run: TaskRun) -> bool:
 def inductor_may_win(state: State, run: TaskRun) -> bool:
     """Whether torch.compile at its best would save enough beside eager and our kernels."""
     assert run.stake and run.stake.work
+    if run.task.seeded:  # its masks are not ours, so it could not stand in
+        return False
     work = run.stake.work
     eager_us, best_us = run.trial.baselines.eager_us, run.trial.baselines.fastest_us
     best_us = min([best_us, *(each.time_us for each in state.standings() if each.time_us)])

@@ -21,9 +21,10 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.agents.critic.record import record_path
+from hotloop.agents.search.lanes import POLL_S, START_S, compile_workers
 from hotloop.agents.search.result import Result
 from hotloop.evals.batch import snapshots
-from hotloop.evals.batch.dispatch import POLL_S, START_S, Dispatcher, Work, affordable_lanes, compile_workers
+from hotloop.evals.batch.dispatch import Dispatcher, Work, affordable_lanes
 from hotloop.evals.batch.jobs import Job
 from hotloop.evals.cluster.remote_lane import Delivery, RemoteLane, order_for, unpack
 from hotloop.memory.store import Memory, memory_path
