@@ -1,13 +1,9 @@
 """torch.compile(model, backend="hotloop"): kernels from memory or from a search, and Inductor for the rest."""
 
-import atexit
 import functools
 import logging
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +13,7 @@ from hotloop.agents.models.recall import PieceKernels
 from hotloop.agents.search.options import AS_IT_RUNS, Options
 from hotloop.settings import load_settings
 from hotloop.tasks import TaskError
+from hotloop.tools.models.applied import scratch
 from hotloop.tools.partition import graphs, pieces
 from hotloop.tools.partition.graphs import Piece
 from hotloop.tools.replay.hooks import import_text
@@ -40,7 +37,7 @@ def backend(
         found, sources = _kernels(graph, inputs, settings, device, bool(asked))
     kernels = {}
     for piece, effects in found:
-        model = import_text(sources[piece.key], _scratch()).ModelNew
+        model = import_text(sources[piece.key], scratch()).ModelNew
         kernels[piece.key] = model.from_module(effects.computing(graphs.forward_of(piece.source)))
     replaced, total = sum(len(piece.nodes) for piece, _ in found), len(graphs.operations(graph))
     log.info("%d kernels stand in for %d of the graph's %d nodes", len(found), replaced, total)
@@ -83,10 +80,3 @@ def _kernels(
                     )
                 del jobs[key]
     return found, {key: source for key, source in sources.items() if source}
-
-
-@functools.cache
-def _scratch() -> Path:
-    folder = tempfile.mkdtemp(prefix="hotloop-kernels-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

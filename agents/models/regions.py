@@ -47,9 +47,11 @@ def remix_region(
     """The fields of the spot's outcome. Raises Unfit."""
     started, run_folder = time.monotonic(), folder / "runs" / spot.key
     inputs = [_faithful_inputs(folder, spot, instance) for instance in spot.instances]
-    options = options.model_copy(update={"device": spot.device})
+    options = options.model_copy(
+        update={"device": spot.device, "backward": bool(spot.gradients), "autocast": spot.autocast}
+    )
     try:
-        task = region_task(spot.key, spot.source, inputs[0], run_folder)
+        task = region_task(spot.key, spot.source, inputs[0], run_folder, spot.gradients, spot.autocast)
         result = search(task, options, bench, run_folder, listener, started, whole_baselines=True)  # Inductor may win
         judged = [event for event in last_run(run_folder) if isinstance(event, CandidateJudged)]
         raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
@@ -85,7 +87,10 @@ def _faithful_inputs(folder: Path, spot: Spot, instance: Instance) -> list[Tenso
     views = [view for view in instance.arguments.values() if isinstance(view, View)]
     digests = list(dict.fromkeys([*instance.before, *instance.after]))
     loaded = dict(zip(digests, storages.load(folder, digests, spot.device), strict=True))
-    before, scratch = ([loaded[digest].clone() for digest in instance.before] for _ in range(2))
+    before = [loaded[digest].clone() for digest in instance.before]
+    if instance.results is None:
+        return [storages.over(view, before) for view in views]
+    scratch = [loaded[digest].clone() for digest in instance.before]
     after = [loaded[digest] for digest in instance.after]
     inputs = [storages.over(view, scratch) for view in views]
     with torch.no_grad():
@@ -114,11 +119,13 @@ def _winner(
 ) -> tuple[Winner | None, str]:
     """Our kernel if it beat every baseline. Otherwise Inductor's, if that beat what the program runs.
 
-    In a tie with Inductor ours is taken, since it spares the program Inductor's seconds of start-up.
+    In a tie with Inductor ours is taken, since it spares the program Inductor's seconds of start-up. A region with
+    dropout never gets Inductor's, whose masks nothing else can make.
     """
     times_us, bias = result.baselines_us, PROCESS_BIAS[task.device]
     reason, kernel, margin = result.reason, result.kernel, bias**2
-    tied = raced and (raced.speedup or 0.0) * bias >= 1 and _over_eager(result, raced) > margin
+    close = raced and (task.seeded or (raced.speedup or 0.0) * bias >= 1)
+    tied = close and _over_eager(result, raced) > margin
     if not kernel and raced and tied and result.moves is not None and not options.model:
         kernel = f"{result.folder}/candidates/{raced.candidate}.py"
     if kernel:
@@ -127,7 +134,8 @@ def _winner(
         if not reason:
             origin = "model" if result.moves is None else result.origin or "compiler"
             return Winner(origin=origin, kernel=source, settings={"strategy": result.strategy or ""}), ""
-    if times_us.get("compile", times_us["eager"]) * margin < times_us["eager"] and result.status != "degenerate":
+    gains = times_us.get("compile", times_us["eager"]) * margin < times_us["eager"]
+    if gains and result.status != "degenerate" and not task.seeded:
         if objection := _objection(task, None, True, others, options, bench):
             return None, objection
         return Winner(origin="inductor", kernel=INDUCTOR), reason

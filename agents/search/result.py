@@ -69,6 +69,23 @@ class Bucket(BaseModel):
     judged: list[JudgedSize] = []
 
 
+class RegionResult(BaseModel):
+    """A distinct region of a whole model. Without a key, a call that no region can hold."""
+
+    model_config = ConfigDict(frozen=True)
+
+    key: str | None = None  # its search is in regions/runs/KEY
+    name: str  # of the function that it is in
+    line: str
+    inputs: str = ""
+    calls: int = 0  # in one call of the model
+    share: float = 0.0  # of the time that all regions take in eager
+    eager_us: float | None = None  # of one call
+    replaced_by: str | None = None  # the winner's origin, such as compiler or inductor
+    speedup: float | None = None  # over eager
+    reason: str = ""  # why it is not replaced
+
+
 class Result(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -102,6 +119,10 @@ class Result(BaseModel):
     fallback_ops: list[str] = []
     library_ops: list[str] = []
     buckets: list[Bucket] = []  # with --dim; the speedups above are then geometric means over these
+    regions: list[RegionResult] = []  # of a whole model, whose times are wall times of one call or step
+    plan: str | None = None  # what `hotloop.apply` reads, for a whole model
+    baselines_peak_bytes: dict[str, int] = {}  # of a whole model on a GPU
+    unraced: str = ""  # why torch.compile is not among a whole model's baselines
     measurements: int = 0
     out_of_memory: bool = False  # the device ran out at some point, so a run with the device to itself may do better
     model_added: ModelAdded | None = None

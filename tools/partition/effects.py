@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotloop.tasks.arguments import STATISTICS, named_arguments, written_arguments
+from hotloop.tasks.gradients import forward_mode
 from hotloop.tools.partition import Function, Unfit
 
 
@@ -28,14 +29,18 @@ class Effects:
     results: tuple[Output, ...]
     written: tuple[int, ...]
     ops: int  # not counting views
+    random: bool = False
 
     @classmethod
-    def of(cls, forward: Function, examples: Sequence[Tensor]) -> Self:
-        """Runs on fake tensors, which have no values."""
-        with torch.inference_mode(False), torch.no_grad(), FakeTensorMode(), _Watch() as watch:
+    def of(
+        cls, forward: Function, examples: Sequence[Tensor], trains: bool = False, autocast: str | None = None
+    ) -> Self:
+        """Runs on fake tensors, which have no values. Only a region that trains may draw numbers, as dropout does."""
+        mode = forward_mode(False, autocast, examples[0].device.type)
+        with torch.inference_mode(False), mode, FakeTensorMode(), Watch() as watch:
             inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
             outputs = forward(*inputs)
-        if watch.random:
+        if watch.random and not trains:
             raise Unfit("it draws random numbers")
         if any((x.shape, x.stride()) != (old.shape, old.stride()) for x, old in zip(inputs, examples, strict=True)):
             raise Unfit("it changes the shape of an input")
@@ -53,7 +58,7 @@ class Effects:
         written = tuple(place for storage, place in owners.items() if storage in watch.written)
         if not watch.ops or not (new or written):
             raise Unfit("it computes nothing")
-        return cls(tuple(results), written, watch.ops)
+        return cls(tuple(results), written, watch.ops, watch.random)
 
     @property
     def pure(self) -> bool:
@@ -91,21 +96,28 @@ def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return bool(named_arguments(op, args, kwargs).get("dropout_p", True))
 
 
-class _Watch(TorchDispatchMode):
+class Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.random = False
+        self.random = self.needs_values = False
         self.ops = 0
         self.written: dict[int, object] = {}  # holds each storage, so that its id stays its own
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.random |= is_random(func, args, kwargs)
+        self.needs_values |= _needs_values(func, args)
         self.ops += func.namespace == "aten" and not func.is_view and "empty" not in func.__name__
         trains_norm = "batch_norm" in func.__name__ and named_arguments(func, args, kwargs).get("training")
         for tensor in written_arguments(func, args, kwargs, STATISTICS if trains_norm else ()):
             self.written[id(tensor.untyped_storage())] = tensor.untyped_storage()
         return func(*args, **kwargs)
+
+
+def _needs_values(op: Any, args: Sequence[Any]) -> bool:
+    if op is torch.ops.aten.index.Tensor:  # it has the tag for the sake of masks
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(getattr(op, "tags", ()))
 
 
 def _laid_out(tensor: Tensor, result: Output) -> Tensor:

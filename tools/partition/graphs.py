@@ -27,7 +27,9 @@ class Piece:
     inputs: tuple[fx.Node, ...]  # in order of first use
     outputs: tuple[fx.Node, ...]
     source: str  # defines forward(*inputs), which returns the tuple of outputs
-    key: str  # of the source and the inputs' layouts
+    key: str  # of the source and the inputs' layouts, and of the next two
+    gradients: tuple[int, ...] = ()  # the inputs that need one
+    autocast: str | None = None
 
     @property
     def examples(self) -> list[Tensor]:
@@ -46,28 +48,41 @@ def operations(graph: fx.GraphModule) -> list[fx.Node]:
     return [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")]
 
 
+def outside(*tensors: Tensor) -> None:
+    """The target of a node that stands for a call which no region can hold."""
+
+
 def piece_of(graph: fx.GraphModule, nodes: Sequence[fx.Node] | None = None) -> Piece:
     """Of consecutive nodes, by default all. Call it from a backend, where grad mode is that of the graph's start."""
     nodes = operations(graph) if nodes is None else nodes
     _check_modes(graph, nodes)
     work = [node for node in nodes if node.target not in _SWITCHES]
     inside = set(work)
+    return region_of(work, [node for node in work if not inside.issuperset(node.users)])
+
+
+def region_of(work: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
+    inside = set(work)
     inputs = list(dict.fromkeys(source for node in work for source in node.all_input_nodes if source not in inside))
-    outputs = [node for node in work if not inside.issuperset(node.users)]
     if not inputs:
         raise Unfit("it reads no tensor")
     for node in [*inputs, *outputs]:
         if not _plain(example(node)):
             raise Unfit("it takes or gives something other than dense tensors of fixed shapes")
     for node in work:
-        _check_node(node)
+        check_node(node)
     tensors = [leaf for node in [*inputs, *work] for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
     devices = {tensor.device for tensor in tensors}
     if len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"):
         raise Unfit("its tensors are not all on the CPU, or all on one GPU")
     source = _source(inputs, work, outputs)
     layouts = [(dtype_name(x.dtype), tuple(x.shape), x.stride(), x.device.type) for x in map(example, inputs)]
-    return Piece(tuple(work), tuple(inputs), tuple(outputs), source, digest_of(source, layouts))
+    context = work[0].meta.get("context")
+    needing = (place for place, node in enumerate(inputs) if example(node).requires_grad or "gradient" in node.meta)
+    gradients = tuple(needing) if context and context.gradients else ()
+    autocast = dtype_name(context.autocast) if context and context.autocast else None
+    key = digest_of(source, layouts, *((gradients, autocast) if gradients or autocast else ()))
+    return Piece(tuple(work), tuple(inputs), tuple(outputs), source, key, gradients, autocast)
 
 
 def is_whole(graph: fx.GraphModule, piece: Piece) -> bool:
@@ -129,7 +144,7 @@ def _changes_state(node: fx.Node) -> bool:
     return not any(isinstance(example(source), Tensor) for source in node.all_input_nodes)
 
 
-def _check_node(node: fx.Node) -> None:
+def check_node(node: fx.Node) -> None:
     name = getattr(node.target, "__name__", node.target)
     operators = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
     foreign = isinstance(node.target, operators) and not str(node.target).startswith("aten.")

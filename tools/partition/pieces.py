@@ -94,8 +94,17 @@ def task_name(key: str) -> str:
     return f"region_{key}"
 
 
-def region_task(key: str, source: str, inputs: Sequence[Tensor], folder: Path) -> Task:
+def region_task(
+    key: str,
+    source: str,
+    inputs: Sequence[Tensor],
+    folder: Path,
+    gradients: Sequence[int] = (),
+    autocast: str | None = None,
+) -> Task:
     """Its hash leaves the values out, so that memory knows the region in any program, with any weights."""
     forward = forward_of(source)
-    task = from_live(Effects.of(forward, inputs).computing(forward), list(inputs), folder)
+    computing = Effects.of(forward, inputs, bool(gradients), autocast).computing(forward)
+    examples = [x.detach().requires_grad_(place in gradients) for place, x in enumerate(inputs)]
+    task = from_live(computing, examples, folder, backward=bool(gradients), autocast=autocast)
     return task.model_copy(update={"name": task_name(key), "data_hash": key})

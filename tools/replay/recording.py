@@ -1,4 +1,4 @@
-"""What a recording's folder holds: recording.json, remix.json, replay.json, and storages in tensors/."""
+"""What a recording's folder holds: recording.json, remix.json, replay.json or plan.json, and storages in tensors/."""
 
 import importlib.util
 import json
@@ -43,7 +43,7 @@ class Instance(Data):
 
     call: int
     arguments: dict[str, View | Constant]
-    results: list[View]
+    results: list[View] | None  # None: the region's own text made this call, so there is nothing to compare
     before: list[Digest]
     after: list[Digest]  # the same storages, then the new ones that results lie in
 
@@ -80,6 +80,8 @@ class Spot(Data):
     seconds: float = 0.0
     instances: list[Instance] = []
     unfit: str = ""  # why it cannot be remixed
+    gradients: list[NonNegativeInt] = []  # the inputs of a region that need one
+    autocast: Literal["bfloat16", "float16"] | None = None
 
     @property
     def name(self) -> str:
@@ -174,7 +176,37 @@ class Replay(Data):
     difference: str | None = None  # the first line of output that the kept winners change
 
 
-Stored = TypeVar("Stored", Recording, Remix, Replay)
+class Layout(Data):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    stride: tuple[NonNegativeInt, ...]
+    weight: bool = False
+
+
+class Region(Data):
+    """All that it takes to find a region in a model's calls, and to run its winner there."""
+
+    key: Digest
+    name: str
+    source: str
+    inputs: list[Layout]
+    gradients: list[NonNegativeInt] = []
+    autocast: Literal["bfloat16", "float16"] | None = None
+    written: list[NonNegativeInt] = []  # the inputs that it changes
+    random: bool = False
+    winner: Winner | None = None
+
+
+class Plan(Data):
+    """The regions of a model that `hotloop.apply` replaces."""
+
+    format: Literal["hotloop-plan"] = "hotloop-plan"
+    version: Literal[1] = 1
+    device: Literal["cpu", "cuda"]
+    regions: list[Region] = []
+
+
+Stored = TypeVar("Stored", Recording, Remix, Replay, Plan)
 
 
 def path_of(folder: Path, kind: type[Stored]) -> Path:

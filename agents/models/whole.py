@@ -1,0 +1,219 @@
+"""Optimises a whole model: finds its regions, searches each distinct one, and judges and races what they add up to."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from hotloop.agents.models import program
+from hotloop.agents.search.folders import RUNS, folder_name, own_folder
+from hotloop.agents.search.machine import usable_cores
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import RegionResult, Result
+from hotloop.agents.search.run import hardware_of
+from hotloop.memory.files import write_whole
+from hotloop.tasks import TaskError
+from hotloop.tasks.errors import blame
+from hotloop.tools.judge.timing.race import compare
+from hotloop.tools.models.applied import matcher_of, release_memory
+from hotloop.tools.models.check import sound_regions
+from hotloop.tools.models.example import Example
+from hotloop.tools.models.survey import Survey, survey
+from hotloop.tools.models.wall_time import Timed, race_models
+from hotloop.tools.partition import Function, digest_of, dtype_name
+from hotloop.tools.replay import recording as files
+from hotloop.tools.replay.recording import Outcome, Plan
+from hotloop.tools.target import detect
+
+OURS = "ours"
+CORES_FOR_A_JOB, MOST_JOBS = 3, 5
+
+
+@dataclass
+class Progress:
+    """What a display overrides."""
+
+    watch: program.Watch = lambda spot, options: nullcontext()
+    say: Callable[[str], None] = lambda doing: None
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def phase(self, name: str, doing: str) -> Iterator[None]:
+        self.say(doing)
+        began = time.monotonic()
+        yield
+        self.seconds[name] = round(time.monotonic() - began, 3)
+
+
+def optimize_model(
+    call: Example,
+    options: Options,
+    folder: Path | None = None,
+    progress: Progress | None = None,
+    jobs: int | None = None,
+    rivals: Mapping[str, Function] | None = None,
+) -> Result:
+    """The same call resumes. `rivals` are further forwards to race, which count as baselines."""
+    started, progress = time.monotonic(), progress or Progress()
+    folder = (folder or _folder(call, options)).absolute()
+    jobs = jobs or (min(MOST_JOBS, max(1, usable_cores() // CORES_FOR_A_JOB)) if call.device == "cuda" else 1)
+    with own_folder(folder), _naming_memory(call):
+        with progress.phase("survey", "finding the regions"):
+            with blame(f"{call.name}: the example call"):
+                call.results()
+            found = survey(call, folder / "regions")
+            release_memory(call.device)
+        compiled = _Compiled(call) if options.compile_baseline else None
+        with progress.phase("search", "searching the regions"):
+            if compiled and jobs > 1:  # the searches are in other processes
+                compiled.start()
+            left = options.max_time and max(options.max_time - (time.monotonic() - started), 1e-3)
+            remix = program.remix(
+                folder / "regions", options.model_copy(update={"max_time": left}), progress.watch, jobs
+            )
+        stops = [each.stop_reason for each in remix.outcomes if each.stop_reason not in ("finished", "waiting")]
+        waiting = any(each.stop_reason == "waiting" for each in remix.outcomes)
+        stop_reason = (
+            "interrupted" if "interrupted" in stops else next(iter(stops), "max_time" if waiting else "finished")
+        )
+        with progress.phase("compile", "waiting for torch.compile of the whole model"):
+            baselines = {"eager": call.under(), **(rivals or {})}
+            unraced = compiled.finish(baselines, wait=stop_reason != "interrupted") if compiled else ""
+        with progress.phase("check", "checking the whole model"):
+            winners = [(found.regions[each.key], each.winner) for each in remix.outcomes if each.winner]
+            regions = [region.model_copy(update={"winner": winner}) for region, winner in winners]
+            kept, given_back = sound_regions(call, regions, options.precision)
+            plan = Plan(device=call.device, regions=kept)
+        with progress.phase("race", "racing the whole model"):
+            release_memory(call.device)
+            times = race_models(call, baselines | ({OURS: call.under(matcher_of(plan))} if kept else {}))
+        verdict = _verdict(times, call.device, options)
+        if kept and not verdict.pop("helps"):
+            given_back |= dict.fromkeys((each.key for each in kept), "the whole model was no faster with the kernels")
+            plan = Plan(device=call.device)
+        files.save(folder, plan)
+        result = Result.model_validate(
+            {
+                "task": call.name,
+                "stop_reason": stop_reason,
+                "backward": call.backward,
+                "regions": _rows(found, remix.outcomes, given_back),
+                "plan": str(files.path_of(folder, Plan)),
+                "unraced": unraced,
+                "prompts": [prompt for each in remix.outcomes for prompt in each.prompts],
+                **{name: sum(getattr(each, name) for each in remix.outcomes) for name in ("usd", "tokens", "gpu_s")},
+                "measurements": sum(each.trials for each in remix.outcomes),
+                "seconds": round(time.monotonic() - started, 3),
+                "phases": progress.seconds,
+                "hardware": hardware_of(detect(call.device), backward=call.backward),
+                "precision": options.precision,
+                "settings": options.stated(),
+                "folder": str(folder),
+                **verdict,
+            }
+        )
+        write_whole(folder / "result.json", result.model_dump_json(indent=2))
+    return result
+
+
+def _folder(call: Example, options: Options) -> Path:
+    tensors = [*call.model.parameters(), *torch.utils._pytree.tree_leaves((call.args, dict(call.kwargs)))]
+    layouts = [(dtype_name(x.dtype), *x.shape, x.requires_grad) for x in tensors if isinstance(x, torch.Tensor)]
+    terms = digest_of(layouts, sorted(call.kwargs), call.model.training, call.device, options.identity())
+    return RUNS / f"{folder_name(call.name)}-{terms[:6]}"
+
+
+@contextmanager
+def _naming_memory(call: Example) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        cause = str(error).partition(". GPU")[0]
+        raise TaskError(f"{call.name} is too large for the device at this size of input: {cause}") from None
+
+
+class _Compiled(threading.Thread):
+    """torch.compile of the whole model, up to the end of its first step."""
+
+    def __init__(self, call: Example) -> None:
+        super().__init__(daemon=True)
+        self._call, self._failure = call, ""
+        self._gpu = torch.cuda.current_device() if call.device == "cuda" else -1
+        self._forward = torch.compile(call.under(), dynamic=False)
+
+    def run(self) -> None:
+        try:
+            with torch.cuda.device(self._gpu), self._call.fresh() as (args, kwargs):
+                self._call.step(self._forward, args, kwargs)
+        except Exception as error:  # it is a baseline, and the result says that it is missing
+            self._failure = f"torch.compile fails on this model: {str(error).partition(chr(10))[0]}"
+        release_memory(self._call.device)
+
+    def finish(self, baselines: dict[str, Function], wait: bool) -> str:
+        """Adds it to the baselines, or says why not."""
+        if self.ident:
+            self.join()
+        elif wait:
+            self.run()
+        else:
+            return "torch.compile was not raced, as the search was interrupted"
+        if not self._failure:
+            baselines["compile"] = self._forward
+        return self._failure
+
+
+def _verdict(times: Mapping[str, Timed], device: str, options: Options) -> dict[str, Any]:
+    us = {name: median(each.us) for name, each in times.items() if name != OURS}
+    best = min(us, key=us.__getitem__)
+    fields: dict[str, Any] = {"status": "kept_baseline", "speedup": 1.0, "baseline": best, "baselines_us": us}
+    peaks = {name: each.peak_bytes for name, each in times.items() if each.peak_bytes}
+    fields |= {
+        "baseline_peak_bytes": peaks.get(best),
+        "peak_bytes": peaks.pop(OURS, None),
+        "baselines_peak_bytes": peaks,
+    }
+    if OURS not in times:
+        return fields | {"reason": "no region has a kernel that is faster than its own ops"}
+    raced = {name: compare(times[OURS].us, times[name].us, device, "wall time", name) for name in us}
+    gains = {name: bool(timing.interval and timing.interval[0] > 1) for name, timing in raced.items()}
+    fits = options.fits(fields["peak_bytes"], fields["baseline_peak_bytes"])
+    speedups = {name: timing.speedup for name, timing in raced.items()}
+    fields |= {
+        "time_us": median(times[OURS].us),
+        "speedup_interval": raced[best].interval,
+        "helps": gains["eager"] and fits,
+    }
+    fields |= {"speedup_eager": speedups["eager"], "speedup_compile": speedups.get("compile")}
+    if gains[best] and fits:
+        return fields | {"status": "improved", "speedup": speedups[best]}
+    reason = f"with its kernels the model ran at {speedups[best]:.2f}x {best}"
+    return fields | {"reason": reason + (", which is no clear gain" if fits else ", but does not fit --max-memory")}
+
+
+def _rows(found: Survey, outcomes: list[Outcome], given_back: Mapping[str, str]) -> list[RegionResult]:
+    spots, rows = {spot.key: spot for spot in found.recording.spots}, []
+    for outcome in outcomes:
+        spot, site = spots[outcome.key], spots[outcome.key].sites[0]
+        stays = outcome.winner and outcome.key not in given_back
+        rows.append(
+            RegionResult(
+                key=spot.key,
+                name=site.name,
+                line=f"{site.path}:{site.line}",
+                inputs=spot.inputs,
+                calls=spot.calls,
+                share=outcome.share,
+                eager_us=outcome.original_us or spot.seconds * 1e6 / (spot.calls or 1),
+                replaced_by=outcome.winner.origin if stays and outcome.winner else None,
+                speedup=outcome.speedup if stays else None,
+                reason="" if stays else given_back.get(outcome.key, outcome.reason),
+            )
+        )
+    left = ((each.site, each.why) for each in found.recording.rest)
+    return rows + [RegionResult(name=site.name, line=f"{site.path}:{site.line}", reason=why) for site, why in left]

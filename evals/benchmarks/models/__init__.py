@@ -1,0 +1,1 @@
+"""Whole models from transformers, with random weights, against eager, torch.compile and Liger."""

@@ -1,0 +1,67 @@
+"""python -m hotloop.evals.benchmarks.models llama-1b bert [--backward] --out DIR"""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+
+import hotloop
+from hotloop.agents.models.whole import optimize_model
+from hotloop.agents.search.machine import choose_device
+from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result, in_mib
+from hotloop.evals.benchmarks.models.liger import rivals_of
+from hotloop.evals.benchmarks.models.zoo import MODELS
+from hotloop.tools.models.applied import release_memory
+from hotloop.tools.models.example import Example
+
+
+def measure(name: str, options: Options, folder: Path, jobs: int | None) -> None:
+    device = choose_device(None)
+    model, kwargs = MODELS[name].build(device, options.backward)
+    call = Example(name, model, (), kwargs, options.backward)
+    rivals = rivals_of(model) if options.backward and device == "cuda" else {}
+    _show(optimize_model(call, options, folder, jobs=jobs, rivals=rivals))
+
+    def loss(forward: torch.nn.Module) -> float:
+        with call.fresh() as (args, named):
+            return next(iter(call.step(forward, args, named).values())).float().mean().item()
+
+    eager, began = loss(model), time.monotonic()
+    ours = loss(hotloop.apply(model, folder))
+    print(f"  first output: {ours:.5f}, eager {eager:.5f}. apply and the first call: {time.monotonic() - began:.1f} s")
+
+
+def _show(result: Result) -> None:
+    print(f"{result.task}: {result.status} {result.speedup:.2f}x {result.baseline} {result.reason} {result.unraced}")
+    peaks = result.baselines_peak_bytes | {"ours": result.peak_bytes}
+    for name, us in (result.baselines_us | {"ours": result.time_us}).items():
+        print(f"  {name}: {(us or 0) / 1e3:.2f} ms, {in_mib(peaks.get(name))}")
+    print(f"  {result.seconds:.0f} s: {result.phases}")
+    for each in result.regions:
+        outcome = f"{each.replaced_by} {each.speedup:.2f}x" if each.speedup else each.reason
+        print(f"  {each.key} {each.share:6.1%} {each.calls:3} x {each.eager_us or 0:7.0f} us {each.name}: {outcome}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--backward", action="store_true")
+    parser.add_argument("--critic", default="on")
+    parser.add_argument("--memory", default=None)
+    parser.add_argument("--max-time", default="4m", help="for the regions of one model")
+    parser.add_argument("--eager-only", action="store_true", help="do not race torch.compile")
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--out", type=Path, required=True)
+    given = parser.parse_args()
+    terms = {name: getattr(given, name) for name in ("backward", "critic", "memory", "max_time")}
+    options = Options(effort="quick", compile_baseline=not given.eager_only, **terms)
+    for name in given.models:
+        measure(name, options, given.out / f"{name}-{'step' if given.backward else 'forward'}", given.jobs)
+        torch._dynamo.reset()
+        release_memory(choose_device(None))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Gives a live model a `forward` with kernels in it. Its class, its layers and its state stay as they are."""
+
+import atexit
+import copy
+import functools
+import inspect
+import os
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotloop.sandbox.environment import cache_environment
+from hotloop.tools.models.matcher import Declined, Matcher
+from hotloop.tools.partition import Function, dtype_name
+from hotloop.tools.partition.graphs import forward_of
+from hotloop.tools.replay.hooks import import_text
+from hotloop.tools.replay.recording import Plan, Region
+
+
+class Forward:
+    """`around(own, *args, **kwargs)` makes the call. A pickled model comes back with its own forward."""
+
+    def __init__(self, model: nn.Module, around: Function) -> None:
+        self.own, self.around, self.__self__ = own_forward(model), around, model
+        self.__signature__ = inspect.signature(self.own)  # which generate and the Trainer read
+        self.__name__, self.__doc__ = "forward", self.own.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.own, *args, **kwargs)
+
+    @property
+    def __func__(self) -> Function:
+        """For those who wrap a method and bind it again, as accelerate does."""
+        own = (
+            self.own.__func__
+            if inspect.ismethod(self.own)
+            else lambda model, *args, **kwargs: self.own(*args, **kwargs)
+        )
+        return functools.wraps(own)(lambda model, *args, **kwargs: self.around(own, model, *args, **kwargs))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
+        new = object.__new__(Forward)
+        vars(new).update(vars(self), own=copy.deepcopy(self.own, memo), __self__=copy.deepcopy(self.__self__, memo))
+        return new
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.own.__reduce_ex__(protocol)
+
+
+def own_forward(model: nn.Module) -> Function:
+    return model.forward.own if isinstance(model.forward, Forward) else model.forward
+
+
+def install(model: nn.Module, around: Function) -> None:
+    model.forward = Forward(model, around)
+
+
+def matcher_of(plan: Plan) -> Matcher:
+    return Matcher(plan.regions, plan.device, kernel_of)
+
+
+def kernel_of(region: Region) -> Function:
+    assert region.winner
+    model = import_text(region.winner.kernel, scratch()).ModelNew
+    if region.winner.origin == "inductor":
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache_environment()["TORCHINDUCTOR_CACHE_DIR"])
+        return model.from_module(forward_of(region.source))
+    return declining(model()).forward
+
+
+def declining(drop_in: Any) -> Any:
+    """It raises where it would have run its original."""
+
+    def decline(reason: str, *call: Any) -> None:
+        raise Declined(reason)
+
+    vars(drop_in)["_run_original"] = decline
+    return drop_in
+
+
+def regions_with_weights(plan: Plan, model: nn.Module) -> list[Region]:
+    """Those that can match the model, as far as its parameters tell."""
+
+    def kind(tensor: Tensor) -> tuple[Any, ...]:
+        return dtype_name(tensor.dtype), tuple(tensor.shape)
+
+    present = Counter(kind(each) for each in model.parameters() if each.device.type == plan.device)
+    wanted = ([(each.dtype, each.shape) for each in region.inputs if each.weight] for region in plan.regions)
+    return [region for region, kinds in zip(plan.regions, wanted, strict=True) if Counter(kinds) <= present]
+
+
+@functools.cache
+def scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="hotloop-kernels-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def release_memory(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.empty_cache()

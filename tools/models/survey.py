@@ -1,0 +1,111 @@
+"""Makes a recording of one call of a model: its distinct regions, with the inputs and the time of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop.tools.judge.timing import clock
+from hotloop.tools.models.example import Example
+from hotloop.tools.models.matcher import Matcher
+from hotloop.tools.partition import Function, Unfit, cuts, dtype_name, tape
+from hotloop.tools.partition.calls import NOTHING_SAVED, SAVED_AS_IT_IS
+from hotloop.tools.partition.effects import Effects
+from hotloop.tools.partition.graphs import Piece, example, forward_of
+from hotloop.tools.replay import recording as files
+from hotloop.tools.replay.recording import FunctionSite, Instance, Layout, Recording, Region, Rest, Spot
+from hotloop.tools.replay.storages import Storages, in_words
+
+TIMINGS = 3
+
+
+@dataclass
+class Survey:
+    recording: Recording
+    regions: dict[str, Region]  # by key
+
+
+def survey(call: Example, folder: Path) -> Survey:
+    folder.mkdir(exist_ok=True)
+    with call.fresh() as (args, kwargs):
+        graph = tape.record(partial(call.forward, call.under(), args, kwargs), call.device)
+    partition, regions, spots = cuts.partition(graph), {}, {}
+    unfit = [(_site(node), why) for node, why in partition.unfit]
+    for piece in {piece.key: piece for piece in reversed(partition.pieces)}.values():
+        site = _site(next(filter(cuts.is_heavy, piece.nodes), piece.nodes[0]))
+        try:
+            regions[piece.key] = region = _region(piece, site.name)
+        except Unfit as why:
+            unfit += [(site, str(why))] * any(map(cuts.is_heavy, piece.nodes))
+            continue
+        inputs, terms = in_words(piece.examples), region.model_dump(include={"key", "source", "gradients", "autocast"})
+        spots[piece.key] = Spot(sites=[site], inputs=inputs, device=piece.device, **terms)
+
+    # The same mechanism that will run the kernels finds the regions now, so what it cannot find is not searched.
+    matcher = Matcher([*regions.values()], call.device, lambda region: _noting(region, spots[region.key], folder))
+    with call.fresh() as (args, kwargs), torch.autograd.graph.saved_tensors_hooks(*NOTHING_SAVED):
+        call.forward(call.under(matcher), args, kwargs)
+    for key, spot in spots.items():
+        spot.calls, spot.seconds = matcher.calls[key], spot.seconds * matcher.calls[key]
+        spot.unfit = "" if spot.calls else "a second call of the model did not repeat its ops"
+    rest = [Rest(site=site, why=why) for site, why in dict.fromkeys(unfit)]
+    recording = Recording(command=[], spots=[*reversed(spots.values())], rest=rest)
+    files.save(folder, recording)
+    return Survey(recording, regions)
+
+
+def _site(node: torch.fx.Node) -> FunctionSite:
+    name, path, line = node.meta["site"]
+    return FunctionSite(name=name, path=path, line=line)
+
+
+def _region(piece: Piece, name: str) -> Region:
+    try:
+        effects = Effects.of(forward_of(piece.source), piece.examples, bool(piece.gradients), piece.autocast)
+    except (RuntimeError, NotImplementedError) as error:
+        raise Unfit(f"it cannot be traced: {str(error).partition(chr(10))[0]}") from None
+    if not set(effects.written).isdisjoint(piece.gradients):
+        raise Unfit("it changes in place a tensor that needs a gradient")
+    layouts = [
+        Layout(dtype=dtype_name(x.dtype), shape=x.shape, stride=x.stride(), weight=node.meta.get("weight", False))
+        for node, x in zip(piece.inputs, map(example, piece.inputs), strict=True)
+    ]
+    terms = {"gradients": piece.gradients, "autocast": piece.autocast, "written": effects.written}
+    return Region.model_validate(
+        {"key": piece.key, "name": name, "source": piece.source, "inputs": layouts, "random": effects.random, **terms}
+    )
+
+
+def _noting(region: Region, spot: Spot, folder: Path) -> Function:
+    forward = forward_of(region.source)
+
+    def run(*inputs: Tensor) -> Any:
+        if not spot.instances:
+            storages = Storages()
+            views: dict[str, Any] = {f"x{place}": storages.view(each) for place, each in enumerate(inputs)}
+            digests = storages.save(folder)
+            spot.instances.append(Instance(call=1, arguments=views, results=None, before=digests, after=digests))
+            spot.seconds = _seconds(region, forward, inputs)
+        return forward(*inputs)
+
+    return run
+
+
+def _seconds(region: Region, forward: Function, inputs: Sequence[Tensor]) -> float:
+    """Of one call with its backward, alone."""
+    copies = [x.detach().clone() if place in region.written else x.detach() for place, x in enumerate(inputs)]
+    trained, device = [copies[place].requires_grad_() for place in region.gradients], inputs[0].device
+
+    def step() -> None:
+        if outputs := [each for each in forward(*copies) if each.requires_grad]:
+            torch.autograd.grad(outputs, trained, [each.detach() for each in outputs], allow_unused=True)
+
+    forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with forked, torch.autograd.graph.saved_tensors_hooks(*SAVED_AS_IT_IS):
+        step()
+        return median(clock.time_call(step, device.type, drain=False).us for _ in range(TIMINGS)) / 1e6

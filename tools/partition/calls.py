@@ -1,0 +1,108 @@
+"""What a function mode needs to follow a model: which calls only ask, and the state that gives a call its meaning."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+
+from hotloop.tools.partition import Function
+
+_ATTRIBUTES = ("shape", "ndim", "dtype", "layout", "itemsize", "is_nested", "is_sparse", "is_quantized")
+_METHODS = ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "element_size")
+
+# The calls that ask where a tensor is, each with its answer for a device.
+PLACES: dict[Any, Function] = {
+    Tensor.device.__get__: lambda device: device,
+    **{
+        getattr(Tensor, f"is_{kind}").__get__: lambda device, kind=kind: device.type == kind
+        for kind in ("cpu", "cuda", "meta")
+    },
+}
+QUERIES = frozenset(
+    [
+        *PLACES,
+        *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
+        *(getattr(Tensor, name) for name in (*_METHODS, "__len__")),
+        *(torch.device, torch.numel, torch.is_floating_point, torch.is_complex),
+    ]
+)
+
+
+class Context(NamedTuple):
+    gradients: bool
+    autocast: Any  # a dtype, or None
+    inference: bool
+    saving: Any  # the innermost hooks for saved tensors, or None
+    stream: Any
+
+    @contextmanager
+    def restored(self, device: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if (now := context_of(device)).stream != self.stream:
+                stream = torch.cuda.Stream(**dict(zip(_STREAM, self.stream, strict=True)))
+                stack.callback(torch.cuda.current_stream().wait_stream, stream)
+                stack.enter_context(torch.cuda.stream(stream))
+            if now.inference != self.inference:
+                stack.enter_context(torch.inference_mode(self.inference))
+            if now.autocast != self.autocast:
+                stack.enter_context(torch.autocast(device, self.autocast, enabled=self.autocast is not None))
+            if now.saving != self.saving:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.saving or SAVED_AS_IT_IS))
+            stack.enter_context(torch.set_grad_enabled(self.gradients))
+            yield
+
+
+_STREAM = ("stream_id", "device_index", "device_type")
+SAVED_AS_IT_IS: Any = (Tensor.detach, lambda tensor: tensor)
+NOTHING_SAVED: Any = (lambda tensor: None, lambda nothing: nothing)
+
+
+def context_of(device: str) -> Context:
+    return tuple.__new__(  # a third of the time that Context() takes, at every call of a model
+        Context,
+        (
+            torch.is_grad_enabled(),
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+            torch.is_inference_mode_enabled(),
+            torch._C._autograd._top_saved_tensors_default_hooks(True),
+            torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice()) if device == "cuda" else None,
+        ),
+    )
+
+
+class AutogradFunction(NamedTuple):
+    apply: Function
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(*args, **kwargs)
+
+
+class CallMode(TorchFunctionMode):
+    """Also sees the `apply` of an autograd.Function, as one call whose inside it does not see."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _show_autograd_functions()
+
+
+@cache
+def _show_autograd_functions() -> None:
+    """torch has no hook for them. Function.apply ends in `super().apply`, so this also reaches one bound earlier."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        own = super(_SingleLevelFunction, cls).apply
+        if torch._C._len_torch_function_stack():
+            if isinstance(mode := _get_current_function_mode(), CallMode):
+                with _pop_mode_temporarily():
+                    return mode.__torch_function__(AutogradFunction(own, cls.__name__), (), args, kwargs)
+            for each in args:
+                getattr(each, "requires_grad", None)  # which gives a held tensor its value
+        return own(*args, **kwargs)
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]

@@ -1,0 +1,172 @@
+"""Cuts a graph into regions, where a tensor has to be stored anyway: before a product, a convolution or attention.
+
+So a region is such an op with its epilogue and the next one's prologue, as a residual sum with the next norm.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx
+
+from hotloop.tools.partition import Unfit
+from hotloop.tools.partition.graphs import Piece, example, outside, region_of
+
+MOST_NODES = 96
+EXPANSION, BOTTLENECK = 2, 8  # between two products: the hidden layer of an MLP, and the rank of an adapter
+
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "__rmatmul__")
+_WHOLE = ("scaled_dot_product_attention", "multi_head_attention_forward", "flex_attention", "lstm", "gru")
+
+Nodes = Sequence[fx.Node]
+
+
+@dataclass
+class Partition:
+    pieces: list[Piece] = field(default_factory=list)  # in the graph's order. Equal ones have one key
+    unfit: list[tuple[fx.Node, str]] = field(default_factory=list)
+
+
+def partition(graph: fx.Graph) -> Partition:
+    """Of a graph whose nodes have the meta that tape.py describes."""
+    found, facts = Partition(), _Facts(graph)
+    alike: dict[str, list[Nodes]] = defaultdict(list)
+    for stretch in _stretches(graph, found):
+        for nodes in _with_their_writers(_cut(stretch, facts), facts):
+            try:
+                alike[region_of(nodes, ()).key].append(nodes)
+            except Unfit as unfit:
+                found.unfit += [(nodes[0], str(unfit))] * any(map(is_heavy, nodes))
+    for group in alike.values():  # one kernel serves them all, so it gives what any of them needs
+        places = sorted({nodes.index(node) for nodes in group for node in facts.needed(nodes)})
+        found.pieces += [region_of(nodes, facts.one_for_each_storage(nodes, places)) for nodes in group]
+    found.pieces.sort(key=lambda piece: facts.position[piece.nodes[0]])
+    return found
+
+
+def is_heavy(node: fx.Node) -> bool:
+    return _name(node) in (*_PRODUCTS, *_WHOLE) or _name(node).startswith("conv")
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _storage(node: fx.Node) -> int | None:
+    value = example(node)
+    return value.untyped_storage()._cdata if isinstance(value, Tensor) else None
+
+
+class _Facts:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.position = {node: place for place, node in enumerate(graph.nodes)}
+        self.weights: set[fx.Node] = set()  # and what is made of them alone
+        self.first: dict[int | None, fx.Node] = {}  # of each storage
+        for node in graph.nodes:
+            self.first.setdefault(_storage(node), node)
+            if node.meta.get("weight") or (node.all_input_nodes and self.weights.issuperset(node.all_input_nodes)):
+                self.weights.add(node)
+        self.returned = set(map(_storage, graph.output_node().all_input_nodes)) - {None}
+
+    def operands(self, node: fx.Node) -> list[fx.Node]:
+        found = (each for each in node.all_input_nodes if each not in self.weights)
+        return [each for each in found if isinstance(example(each), Tensor)]
+
+    def size(self, node: fx.Node) -> int:
+        return max((example(each).numel() for each in self.operands(node)), default=0)
+
+    def written(self, nodes: Nodes) -> set[fx.Node]:
+        return {self.first[each._cdata] for node in nodes for each in node.meta.get("writes", ())}
+
+    def needed(self, nodes: Nodes) -> list[fx.Node]:
+        """What later code uses. What it only holds can be computed again, unless the region has changed its inputs or
+        it shares memory with a result."""
+        inside, end = set(nodes), self.position[nodes[-1]] + 1
+        made = [node for node in nodes if _storage(node) and self.first[_storage(node)] in inside]
+        used = [node for node in made if not inside.issuperset(node.users)]
+        writes = not inside.issuperset(self.written(nodes))
+        held = [node for node in made if node.meta.get("freed", math.inf if "watcher" in node.meta else 0) >= end]
+        shared = set(map(_storage, used))
+        return [*used, *(node for node in held if writes or _storage(node) in shared)]
+
+    def one_for_each_storage(self, nodes: Nodes, places: Sequence[int]) -> list[fx.Node]:
+        """Of several views, the tensor that they are made from."""
+        views: dict[int | None, list[fx.Node]] = defaultdict(list)
+        for place in places:
+            views[_storage(nodes[place])].append(nodes[place])
+        return [group[0] if len(group) == 1 else self.first[storage] for storage, group in views.items()]
+
+
+def _stretches(graph: fx.Graph, found: Partition) -> Iterator[list[fx.Node]]:
+    """Of calls in one context, between those that no region can hold."""
+    stretch: list[fx.Node] = []
+    context: Any = None
+    for node in (node for node in graph.nodes if node.op != "placeholder"):
+        ends = node.op == "output" or node.target is outside
+        if stretch and (ends or node.meta.get("context", context) != context):
+            yield stretch
+            stretch = []
+        if node.meta.get("why"):
+            found.unfit.append((node, node.meta["why"]))
+        if not ends:
+            context = node.meta.get("context", context)
+            stretch.append(node)
+
+
+def _cut(stretch: Nodes, facts: _Facts) -> Iterator[Nodes]:
+    region: list[fx.Node] = []
+    for node in stretch:
+        heavy = [each for each in region if is_heavy(each)]
+        is_call = "context" in node.meta  # and not the choice of one of a call's results
+        # As logits: a kernel would be given a cotangent of zeros for them.
+        returned = heavy and region[-1] is heavy[-1] and _storage(region[-1]) in facts.returned
+        if region and is_call and (len(region) >= MOST_NODES or returned):
+            yield region
+            region = []
+        elif region and is_heavy(node) and not (heavy and _continues(region, heavy, node, facts)):
+            after = _after(heavy, region)
+            end = max(place + 1 for place, each in enumerate(region) if each in after) if heavy else len(region)
+            yield region[:end]
+            region = region[end:]  # what prepares this op and has nothing to do with the last, such as a mask
+        region.append(node)
+    yield region
+
+
+def _after(heavy: Nodes, region: Nodes) -> set[fx.Node]:
+    found = set(heavy)
+    for node in region:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+            found.update(node.all_input_nodes[: bool(node.meta.get("writes"))])
+    return found
+
+
+def _with_their_writers(regions: Iterator[Nodes], facts: _Facts) -> list[Nodes]:
+    """A region that adds in place to the one before it, as a shortcut does, joins that one."""
+    joined: list[Nodes] = []
+    for region in regions:
+        if joined and not facts.written(region).isdisjoint(joined[-1]) and len(joined[-1]) < MOST_NODES:
+            region = [*joined.pop(), *region]
+        joined.append(region)
+    return joined
+
+
+def _continues(region: Nodes, heavy: Nodes, node: fx.Node, facts: _Facts) -> bool:
+    """Whether the op gains from being in one program with the region's earlier ones."""
+    operands, last = facts.operands(node), heavy[-1]
+    if _name(node) in _WHOLE or _name(last) in _WHOLE:
+        return False
+    if _after(heavy, region).isdisjoint(operands):  # siblings, whose gradients add up
+        return not _after(facts.operands(heavy[0]), [*region, node]).isdisjoint([node])
+    if _name(node) not in _PRODUCTS:
+        return False
+    if _is_of_activations(node, facts) or _is_of_activations(last, facts):  # attention, written out
+        return _is_of_activations(node, facts) and _is_of_activations(last, facts)
+    first, size = facts.size(heavy[0]), facts.size(node)
+    return _name(heavy[0]) in _PRODUCTS and (size >= first * EXPANSION or size * BOTTLENECK <= first)
+
+
+def _is_of_activations(node: fx.Node, facts: _Facts) -> bool:
+    return _name(node) in _PRODUCTS and _name(node) != "linear" and len(facts.operands(node)) > 1
