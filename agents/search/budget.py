@@ -17,6 +17,7 @@ OUT_OF_TIME = "max_time"
 GRACE_S = 1.0  # what a step that is under way gets to end by itself
 CASES_PER_CERTIFICATE = 5  # certifying takes about as long as checking and timing one case so often
 MOST_KEPT_BACK = 0.25  # of the time, for certifying
+COMPILE_SHARE, LEAST_COMPILE_S = 0.7, 60.0  # of the time, torch.compile gets that share, and at least so long
 _PHASES_OF_A_CASE = ("draw", "truth", "run", "compare", "time")
 
 
@@ -88,6 +89,11 @@ class Budget:
             return within(cut_at(self._options, self._started, self._kept_back_s()), work)
         except OutOfTime:
             raise Stopped(OUT_OF_TIME) from None
+
+    @property
+    def compiled_by(self) -> float:
+        """When the search goes on without torch.compile as a baseline, by time.monotonic."""
+        return self._started + max(COMPILE_SHARE * (self._options.max_time or math.inf), LEAST_COMPILE_S)
 
     def hurried(self, round: int) -> bool:
         """Whether building a round's candidates has taken half of the time that was left for the round."""

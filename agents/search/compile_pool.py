@@ -1,9 +1,11 @@
 """Compiles kernels on CPU cores, each in a process that a crash or a hang of the compiler may take with it."""
 
 import dataclasses
+import itertools
 import json
 import os
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -35,11 +37,8 @@ class CompilePool:
         self._busy: set[Worker] = set()
 
     def submit(self, unit: CompileUnit) -> Future[Compiled]:
-        """Starts compiling, unless the same is already under way."""
-        fields = dataclasses.asdict(unit)
-        if (key := json.dumps(fields)) not in self._jobs:
-            self._jobs[key] = self._threads.submit(self._compile, fields)
-        return self._jobs[key]
+        """Each kernel is a job, so one candidate can use all workers, and candidates share what they have in common."""
+        return _joined([*map(self._start, unit.parts())])
 
     def cancel_waiting(self) -> None:
         self._jobs = {key: job for key, job in self._jobs.items() if not job.cancel()}
@@ -55,6 +54,12 @@ class CompilePool:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
 
+    def _start(self, unit: CompileUnit) -> Future[Compiled]:
+        fields = dataclasses.asdict(unit)
+        if (key := json.dumps(fields)) not in self._jobs:
+            self._jobs[key] = self._threads.submit(self._compile, fields)
+        return self._jobs[key]
+
     def _compile(self, unit: dict[str, Any]) -> Compiled:
         worker: Worker | None = getattr(self._mine, "worker", None)
         if worker is None or not worker.alive:
@@ -66,3 +71,23 @@ class CompilePool:
             return Compiled(stats={}, error=str(fault))
         finally:
             self._busy.discard(worker)
+
+
+def _joined(jobs: Sequence[Future[Compiled]]) -> Future[Compiled]:
+    """The first error, or else the most that any kernel takes of each resource."""
+    whole, ended = Future[Compiled](), itertools.count(1)
+
+    def end(_: Future[Compiled]) -> None:
+        if next(ended) != len(jobs):
+            return
+        try:
+            parts = [job.result() for job in jobs]
+        except BaseException as error:  # a cancellation too
+            whole.set_exception(error)
+            return
+        most = {name: max(part.stats.get(name, 0.0) for part in parts) for name in parts[0].stats}
+        whole.set_result(next((part for part in parts if part.error), Compiled(most)))
+
+    for job in jobs:
+        job.add_done_callback(end)
+    return whole

@@ -1,5 +1,6 @@
 """Optimises one PyTorch task: the space of its kernels, and the search of it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
@@ -244,7 +245,8 @@ def _time_baselines(run: TaskRun, whole: bool, meanwhile: Callable[[], None] | N
     options = run.options.model_copy(update={"compile_baseline": False}) if run.inductor_waits else run.options
 
     def open_one() -> None:
-        terms = (run.task, options, run.own_kernel, meanwhile, run.rivals)
+        compiled_by = run.budget.compiled_by if meanwhile and not whole else math.inf
+        terms = (run.task, options, run.own_kernel, meanwhile, run.rivals, compiled_by)
         try:
             run.trial = run.opened.enter_context(open_trial(run.bench.judge, *terms))
         except CacheMended:

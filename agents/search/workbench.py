@@ -1,5 +1,6 @@
 """What outlives a task: the judge, the compile workers and memory. A batch opens it once in each process."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -55,6 +56,7 @@ def open_trial(
     own_kernel: str | None = None,
     meanwhile: Callable[[], object] | None = None,
     rivals: Sequence[Rival] = (),
+    compiled_by: float = math.inf,
 ) -> Iterator[Trial]:
     """Times the baselines, on the terms that the options set.
 
@@ -72,6 +74,7 @@ def open_trial(
             own_kernel=own_kernel,
             meanwhile=meanwhile,
             rivals=rivals,
+            compiled_by=compiled_by,
         )
     except (TaskError, SandboxError) as error:
         if not isinstance(error, StorageError):

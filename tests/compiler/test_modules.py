@@ -1,12 +1,14 @@
 """Generated code is a value, in which equal nests share a kernel."""
 
 import ast
+from unittest.mock import Mock
 
 import pytest
 import torch
 from programs import SMALL_GPU, triton_mismatch
 from torch import nn
 
+from hotloop.agents.search import compile_pool
 from hotloop.evals.benchmarks.coverage import first_choice, mismatch
 from hotloop.tasks import from_live
 from hotloop.tools import compiler
@@ -58,6 +60,29 @@ def test_what_is_compiled_is_the_kernels_alone_at_their_lines_in_the_exported_fi
     assert kernels_of(unit.code) == kernels_of(file) != kernels_of(built.source)
     assert len(ast.parse(unit.code).body) == 2 + len(kernels_of(file))
     assert built.unit(file.replace("_kernel(", "_renamed(")) == built.unit()
+
+
+def test_each_kernel_is_compiled_apart_at_its_line_and_only_once(tmp_path, monkeypatch):
+    built, file = exported(Block(), tmp_path)
+    unit, asked = built.unit(file), []
+    parts = unit.parts()
+    assert sorted(part.kernels for part in parts) == [[each] for each in sorted(unit.kernels)]
+    for part in parts:
+        found = kernels_of(part.code)
+        assert found.items() <= kernels_of(file).items()
+        assert found.keys() & {name for name, *_ in unit.kernels} == {part.kernels[0][0]}
+
+    def compile_one(_, fields):
+        asked.append(name := fields["kernels"][0][0])
+        return compiler.Compiled({"registers": float(len(name))})
+
+    monkeypatch.setattr(compile_pool, "Pool", Mock())
+    monkeypatch.setattr(compile_pool.CompilePool, "_compile", compile_one)
+    pool = compile_pool.CompilePool(H100, 2)
+    first, whole = pool.submit(parts[0]), pool.submit(unit)
+    assert whole.result().stats == {"registers": max(len(name) for name, *_ in unit.kernels)}
+    assert first.done() and len(asked) == len(parts) > 1
+    pool.close()
 
 
 @pytest.mark.gpu

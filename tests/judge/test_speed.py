@@ -210,6 +210,13 @@ def test_a_race_counts_a_slow_host_however_long_the_call(us, launch_us, time_us)
     assert side.us == [time_us] * 6
 
 
+def test_a_compiler_that_outlasts_its_share_of_the_time_is_dropped_and_reported(court):
+    baselines = court.trial(Op("torch.rand(64, 4)", "return x.cos() * 3"), compiled=True, compiled_by=0.0).baselines
+
+    assert baselines.fastest == "eager" and baselines.compile_us is None
+    assert "--max-time" in baselines.entries[1].dropped and "--max-time" in baselines.warnings[0]
+
+
 def test_a_compiler_that_takes_too_long_over_a_loop_is_dropped_and_reported(court, monkeypatch):
     monkeypatch.setattr(bench, "_QUICK_UNROLLING_S", 0.1)
     loop = Op("torch.rand(128, 4)", "h = 0\nfor row in x:\n    h = h + row\nreturn h")

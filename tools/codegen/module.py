@@ -39,6 +39,7 @@ class Kernel:
     checks: bool = False  # for C: it returns whether an index from data was out of range
     functions: tuple[tuple[str, str], ...] = ()  # the name and text of others that it calls
     descriptors: tuple[Descriptor, ...] = ()
+    multiplies: bool = False  # on tensor cores
 
     @property
     def text(self) -> str:
@@ -93,6 +94,16 @@ class CompileUnit:
 
     code: str
     kernels: Sequence[tuple[str, Sequence[str | int], Mapping[str, int]]] = ()  # names, signatures and options
+    spans: Sequence[tuple[int, int]] = ()  # where each kernel's text starts and ends in the code
+
+    def parts(self) -> "list[CompileUnit]":
+        """One for each kernel, at the same line, with the functions before it that are no kernels."""
+        found, before, last = [], "", 0
+        for (start, end), kernel in sorted(zip(self.spans, self.kernels, strict=False)):
+            before += self.code[last:start]
+            found.append(CompileUnit(before + self.code[start:end], [kernel]))
+            before, last = before + "\n" * self.code.count("\n", start, end), end
+        return found or [self]
 
 
 @dataclass(frozen=True)

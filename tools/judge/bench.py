@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import threading
 import time
 import traceback
@@ -30,7 +31,7 @@ from hotloop.tools.judge.worker.variants import AUTOCAST, comparable, variant_na
 from hotloop.tools.lower import loops
 
 _REFERENCE_TIMEOUT_S = 1800.0  # max-autotune on a whole model
-# torch.compile unrolls a Python loop, which can take it hours. No other baseline is cut short, to flatter no kernel.
+# torch.compile unrolls a Python loop, which can take it hours. Otherwise only a budget cuts a baseline short.
 _LONG_LOOP, _UNROLLING_S, _QUICK_UNROLLING_S = 128, 600.0, 60.0
 _SHARE_OF_MEMORY = 1 / 16  # what a task keeps between turns, while other processes use the device
 _PLENTY_FREE = 0.75  # of the memory: enough for a task with tensors a tenth of its size
@@ -47,6 +48,7 @@ class Terms:
     frozen_weights: bool
     compiled: bool
     cuda_graphs: bool
+    compiled_by: float = math.inf  # by time.monotonic: when torch.compile is given up, to leave time for a search
 
 
 class Bench:
@@ -171,12 +173,19 @@ class Bench:
     def _await_compiler(self, compiling: Future[None]) -> None:
         limit_s = _QUICK_UNROLLING_S if self.terms.effort == "quick" else _UNROLLING_S
         deadline = time.monotonic() + limit_s
-        while wait([compiling], WAKE_S).not_done and time.monotonic() < deadline:
-            pass
-        if compiling.done() or not _has_long_loop(self.task):
+
+        def is_busy_at(moment: float) -> bool:
+            while wait([compiling], WAKE_S).not_done and time.monotonic() < moment:
+                pass
+            return not compiling.done()
+
+        if deadline < self.terms.compiled_by and is_busy_at(deadline) and _has_long_loop(self.task):
+            self._given_up = f"it had not compiled the unrolled loop after {limit_s:g} s"
+        elif is_busy_at(self.terms.compiled_by):
+            self._given_up = "it had not compiled when its share of --max-time was up"
+        else:
             compiling.result()
             return
-        self._given_up = f"it had not compiled the unrolled loop after {limit_s:g} s"
         self.reference.worker.close()
         wait([compiling])
         self.revive()

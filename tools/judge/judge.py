@@ -1,5 +1,6 @@
 """The judge of one device."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -62,17 +63,19 @@ class Judge(AbstractContextManager["Judge"]):
         own_kernel: str | None = None,
         meanwhile: Callable[[], object] | None = None,
         rivals: Sequence[Rival] = (),
+        compiled_by: float = math.inf,
     ) -> Trial:
         """Times the baselines. Close the trial before opening the next.
 
         Without `compiled`, only eager baselines run. `own_kernel` is the source of a kernel to beat as well.
         With `cuda_graphs`, kernels and baselines are timed as replays of CUDA graphs.
         `meanwhile` is called on this thread while a worker runs torch.compile. `rivals` compile then too.
+        torch.compile is dropped, with a warning, if it is still compiling at `compiled_by`, by time.monotonic.
         """
         check_graphs(self.device, cuda_graphs)
         if cuda_graphs and task.gradients:
             raise JudgeError("a backward pass is not timed as a CUDA graph: leave out --cuda-graphs")
-        terms = Terms(precision, effort, seed, frozen_weights, compiled, cuda_graphs)
+        terms = Terms(precision, effort, seed, frozen_weights, compiled, cuda_graphs, compiled_by)
         bench = Bench(task, terms, self.device, self._workers, self._lock)
         trial = Trial(bench, self.target, self._timeout_s)
 

@@ -105,7 +105,7 @@ class Trial(AbstractContextManager["Trial"]):
                 verdict = Verdict(outcome=rejected.outcome, reason=rejected.reason, cases=verdict.cases)
         if terms.cuda_graphs:
             unchecked.append("speed outside a CUDA graph, and weights that change between a capture and its replays")
-        if not terms.compiled:
+        if self.baselines.compile_us is None:
             unchecked.append("speed against torch.compile")
         return Certificate.issue(
             bench.task,

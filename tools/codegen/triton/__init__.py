@@ -9,6 +9,7 @@ from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.program import Program
 
 _DESCRIPTORS = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
+_MANY = 16
 
 
 class TritonModule(Module):
@@ -18,8 +19,10 @@ class TritonModule(Module):
         return "import torch\nimport triton\nimport triton.language as tl\n" + _DESCRIPTORS * tma
 
     def device_code(self) -> dict[str, str]:
-        found = prelude.helpers(self.helpers)
-        for kernel in self.kernels:
+        """Of many kernels, the products come last. Candidates that differ only there then have the others at the same
+        lines, and share their binaries."""
+        found, many = prelude.helpers(self.helpers), len(self.kernels) > _MANY
+        for kernel in sorted(self.kernels, key=lambda kernel: many and kernel.multiplies):
             found.update([*kernel.functions, (kernel.name, kernel.text)])
         return found
 
@@ -35,13 +38,14 @@ class TritonModule(Module):
 
     def unit(self, file: str = "") -> CompileUnit:
         """Each function is at the line that it has in the file, since that number is part of Triton's cache key."""
-        file, code, end = file or self.source, ["import triton; import triton.language as tl"], 0
-        for text in self.device_code().values():
+        file, code, end, spans = file or self.source, "import triton; import triton.language as tl", 0, {}
+        for name, text in self.device_code().items():
             if (start := file.find(text, end)) < 0:  # a name had to make way, so that file compiles when it runs
                 return self.unit()
-            code += ["\n" * file.count("\n", end, start), text]
-            end = start + len(text)
-        return CompileUnit("".join(code), [(each.name, each.signature, dict(each.options)) for each in self.kernels])
+            code += "\n" * file.count("\n", end, start) + text
+            end, spans[name] = start + len(text), (len(code) - len(text), len(code))
+        kernels = [(each.name, each.signature, dict(each.options)) for each in self.kernels]
+        return CompileUnit(code, kernels, [spans[each.name] for each in self.kernels])
 
 
 def generate(program: Program, merged: Sequence[host.Merged] = ()) -> Module:

@@ -79,7 +79,9 @@ class TritonWriter:
         descriptors = tuple(self._descriptors())
         blocks = (" ".join([dtypes[each.tensor], *map(str, each.block)]) for each in descriptors)
         signature: tuple[str | int, ...] = (*dtypes, *(size.bound for size in self.program.sizes), *blocks)
-        kernel = replace(kernel, signature=signature, options=options, descriptors=descriptors)
+        kernel = replace(
+            kernel, signature=signature, options=options, descriptors=descriptors, multiplies=bool(self.dots)
+        )
         return KernelLaunch(
             kernel, self.tensors, sizes, in_python(self.nest.programs or programs(self.nest, self.needed))
         )

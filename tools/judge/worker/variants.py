@@ -1,7 +1,8 @@
 """The free baselines, as a worker runs them: eager and torch.compile, with cudnn.benchmark and autocast."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ BENCHMARK = "+cudnn.benchmark"
 AUTOCAST = "+autocast"
 MASKS = "+masks"  # dropout and samplers take a kernel's numbers. That is slow, so only its values count
 _MODES = {"compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_MANY_WEIGHTS = 48  # a model with so many has enough kernels to repay the seconds that Inductor's pool takes to start
+_MOST_COMPILERS = 8
 
 # torch keeps cuDNN's choices for each thread, whichever way they were made. On one thread, the first of the two
 # settings to run would choose for both.
@@ -56,6 +59,22 @@ def under(variant: str, job: Callable[[], T]) -> T:
         torch.backends.cudnn.benchmark = False
 
 
+@contextlib.contextmanager
+def _on_many_cores(wanted: bool) -> Iterator[None]:
+    """The pool starts while Dynamo traces, and is gone before anything is timed."""
+    if not wanted:
+        yield
+        return
+    from torch._inductor import async_compile
+
+    with torch._inductor.config.patch(compile_threads=min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)):
+        try:
+            async_compile.AsyncCompile.wakeup()
+            yield
+        finally:
+            async_compile.shutdown_compile_workers()
+
+
 class Variants:
     def __init__(self, module: nn.Module, signature: Signature, device: str) -> None:
         torch.compiler.reset()
@@ -64,6 +83,7 @@ class Variants:
         self._device = device
         self._compiled: dict[str, Callable[..., Any]] = {}
         self._only_compiling = False
+        self._is_deep = device == "cuda" and len(signature.state) >= _MANY_WEIGHTS
 
     def function(self, variant: str, outputs: Sequence[Slot]) -> Callable[..., Any]:
         name = variant.replace(BENCHMARK, "").removesuffix(MASKS)
@@ -107,7 +127,7 @@ class Variants:
         function = torch.compile(self._module, backend=inductor, fullgraph=True, dynamic=False)
         self._only_compiling = True
         try:
-            with torch.no_grad(), self._autocast(variant):
+            with torch.no_grad(), self._autocast(variant), _on_many_cores(self._is_deep):
                 Step(function, self._signature, hollow, {}, self._device).forward()
         except _OnlyCompiling:
             self._compiled[variant] = function
