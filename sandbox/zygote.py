@@ -52,9 +52,11 @@ def _preload(order: wire.Message) -> None:
     for name in [*torch, *order["preload"], order["entry"].partition(":")[0]]:
         if name not in sys.modules:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may run a program and want its status
+            gc.disable()
             with suppress(Exception):  # the worker tries again, and reports the error
                 importlib.import_module(name)
             gc.freeze()  # a collection in a fork would copy every page that holds an object
+            gc.enable()
 
 
 def _fork_monitor(line: socket.socket, order: wire.Message, fds: list[int], temporary: str) -> None:

@@ -1,4 +1,12 @@
+import gc
+import os
+
 import pytest
+
+# Two processes share two cores. By default an OpenMP thread that waits would spin for milliseconds.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+# With torch loaded a full collection takes half a second, and the default's take an eighth of all time.
+gc.set_threshold(50_000, 20, 20)
 
 # What a machine's processor decides, which .ci/run cannot install.
 EXPECTED_SKIPS = ("the replies were written for AVX-512",)

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 from hotloop.evals.differential.compare import Function
 from hotloop.tools.codegen import c, triton
 from hotloop.tools.codegen.host import load, run_all
+from hotloop.tools.codegen.triton.kernel import TritonWriter
+from hotloop.tools.ir.canonical import tensors_of
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import parse, show
@@ -234,6 +236,7 @@ def outcome(name, run, program):
     return *run(program, inputs, cotangents), *inputs
 
 
+@cache
 def expected(name):
     return outcome(name, interpret, start(name)[0])
 
@@ -251,18 +254,26 @@ def test_random_moves_keep_values_in_the_interpreter_and_in_c(name, tmp_path):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_random_moves_keep_values_in_triton(name, interpreter):
     """Triton takes one normal form, so each walk is checked as far as it stays in that form."""
-    depths = []
-    for seed in SEEDS:
-        script = Script(start(name)[0])
-        source, depth = triton.generate(script.program).source, 0
-        for move in walk(name, seed).moves:
-            script = script.then(move)
+    depths, fits = [], {}
+
+    def in_form(program, nest):
+        """A move leaves most nests as they were."""
+        key = nest, *((program.buffers[each], each in program.stored) for each in tensors_of(nest))
+        if key not in fits:
             try:
-                source, depth = triton.generate(script.program).source, len(script.moves)
+                fits[key] = bool(TritonWriter(program, nest).launch("kernel"))
             except Illegal as refusal:
                 assert re.search(OUTSIDE_THE_FORM, str(refusal)), "any other refusal is a bug"
-        assert_close(outcome(name, interpreter.run, source), expected(name))
-        depths.append(depth)
+                fits[key] = False
+        return fits[key]
+
+    for seed in SEEDS:
+        script = last = Script(start(name)[0])
+        for move in walk(name, seed).moves:
+            script = script.then(move)
+            last = script if all(in_form(script.program, nest) for nest in script.program.nests) else last
+        assert_close(outcome(name, interpreter.run, triton.generate(last.program).source), expected(name))
+        depths.append(len(last.moves))
     assert sum(depths) > 4 * len(SEEDS)
 
 

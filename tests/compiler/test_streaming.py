@@ -1,6 +1,7 @@
 """Kernels that are bound by memory make few passes, and keep the layout that they are given."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -156,7 +157,7 @@ def test_threads_take_single_elements_where_a_window_slides_along_the_lanes():
 
 @pytest.mark.parametrize("norm", [nn.GroupNorm(12, 120), nn.BatchNorm2d(120, track_running_stats=False)])
 def test_the_statistics_of_channels_last_data_are_read_in_whole_lines(norm, interpreter):
-    built = checked(interpreter, norm, [channels_last(2, 120, 97, 91) + 30], H100)
+    built = checked(interpreter, norm, [channels_last(2, 120, 97, 91) + 30], replace(H100, cores=32))
     first, *_ = parse(built.ir).nests
     assert [loop.extent for loop in first.loops if loop.kind == "lane"] == [32, 32]
     assert first.stmts[0].name.endswith("_part") and first.warps == 1

@@ -3,9 +3,40 @@ import textwrap
 import uuid
 
 import pytest
+from programs import built_for
 
+from hotloop.tasks import load_task
 from hotloop.tools.compiler import Argument, Built, Recipe
 from hotloop.tools.export import kernel_source
+
+BLOCK = """
+import torch
+from torch import nn
+
+rows = 6
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(2, 2)
+        self.second.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, x, residual, scale):
+        hidden = self.second(self.norm(self.first(x)).tanh()) * scale
+        return hidden + residual, hidden.sigmoid().T, hidden.argmax(1), x[1:]
+
+def get_inputs():
+    return [torch.randn(rows, 8, requires_grad=True), torch.randn(rows, 8, requires_grad=True), torch.randn(8)]
+"""
+
+
+@pytest.fixture(scope="session")
+def block(tmp_path_factory):
+    """A task that trains, and its kernel."""
+    (path := tmp_path_factory.mktemp("block") / "task.py").write_text(BLOCK)
+    task = load_task(path, device="cpu", backward=True, mode="train")
+    return task, built_for(task)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, cast
 
 import sympy
@@ -24,6 +24,7 @@ from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
 from hotloop.tools.lower import dropout, flex, joint, loops
+from hotloop.tools.lower.decompose import decomposed
 from hotloop.tools.lower.experts import ExpertLoops, LongLoop
 from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
 from hotloop.tools.lower.lists import OneByOne
@@ -144,7 +145,7 @@ def export(
             program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, values)
         program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
         with unfused(flex.attention):
-            return both, _remove_effect_tokens(program.run_decompositions(_decompositions(keep)))
+            return both, _remove_effect_tokens(decomposed(program, keep))
 
     def as_written() -> tuple[joint.Joint | None, torch.export.ExportedProgram]:
         final, following = (tracing.NeedsValues, Untraceable, LongLoop), partial(record, values=real)
@@ -237,23 +238,3 @@ def _describe(
     aliases = Aliases(named, tensors, number)
     code = results.spell(result, lambda tensor: aliases.spell(traced(tensor)), number)
     return code, aliases.outputs, tuple(map(aliases.place, leaves))
-
-
-@cache
-def _decompositions(keep: frozenset[str]) -> dict[Any, Any]:
-    def kept(overload: Any) -> bool:
-        name = overload.__name__
-        return name in keep or name.partition(".")[0] in keep
-
-    def or_whole(how: Any) -> Any:
-        def decompose(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return how(*args, **kwargs)
-            except (RuntimeError, TypeError, AssertionError):  # some take fewer dtypes or arguments than their op
-                return NotImplemented
-
-        return decompose
-
-    return {
-        overload: or_whole(how) for overload, how in torch.export.default_decompositions().items() if not kept(overload)
-    }

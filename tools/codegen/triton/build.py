@@ -79,6 +79,9 @@ def stand_in(entry: str | int) -> Any:
 @_no_collection()
 def compile_kernels(unit: CompileUnit, target: Target) -> dict[str, Any]:
     """Triton's compiled form of each kernel."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()  # it hashes Triton's library, which each thread would else do for itself
     with tempfile.TemporaryDirectory() as folder, _offline(target), ThreadPoolExecutor(_COMPILER_THREADS) as pool:
         module = load(unit.code, Path(folder))
 

@@ -39,6 +39,7 @@ def switch_on() -> None:
     np.seterr(all="ignore")
     interpreted_numbers.mend()
     _mend_interpreter()
+    _patch_language_once()
     _interleave_programs()
 
 
@@ -56,6 +57,22 @@ def _mend_interpreter() -> None:
         return plain_reduce(self, tiles)
 
     ReduceOps.apply_impl = reduce
+
+
+def _patch_language_once() -> None:
+    """It would replace all of `tl` for every launch and every call of a function, in a third of the whole time."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    plain_patch, patched = interpreter._patch_lang, set[Any]()
+
+    def patch(function: Any) -> Any:
+        if languages := {each for each in function.__globals__.values() if each is tl or each is tl.core} - patched:
+            plain_patch(function)
+            patched.update(languages)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch
 
 
 def run_on_cpu(source: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
@@ -130,11 +147,10 @@ def _interleave_programs() -> None:
 
         builder.create_atomic_rmw = atomic
         builder.set_grid_dim(self.grid[0], 1, 1)
-        patches = interpreter._patch_lang(self.fn)
+        interpreter._patch_lang(self.fn)
         try:
             turns.run(partial(self.fn, *map(interpreter._implicit_cvt, tensors)))
         finally:
-            patches.restore()
             builder.create_atomic_rmw = plain_atomic
 
     def scalar(number: int, dtype: Any) -> Any:
