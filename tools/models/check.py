@@ -34,8 +34,8 @@ def sound_regions(
     if not regions:
         return [], {}
     kernels: dict[str, Function] = {}
-    truth = call.results(Matcher(regions, call.device, partial(_reference, exact=True)))
-    noise = _errors(call.results(Matcher(regions, call.device, _reference)), truth)
+    truth = call.results(Matcher(regions, call.device, partial(reference, exact=True)))
+    noise = _errors(call.results(Matcher(regions, call.device, reference)), truth)
     narrow = call.autocast or any(each.dtype in ("bfloat16", "float16") for one in regions for each in one.inputs)
     floor = FLOORS["half" if narrow else precision]
     allowed = {name: max(NOISE_FACTOR * noise[name], floor * size) for name, size in _sizes(truth).items()}
@@ -44,7 +44,7 @@ def sound_regions(
     def excess(keys: frozenset[str]) -> tuple[float, str]:
         def chosen(region: Region) -> Function:
             if region.key not in keys:
-                return _reference(region)
+                return reference(region)
             return kernels.get(region.key) or kernels.setdefault(region.key, load(region))
 
         try:
@@ -88,7 +88,7 @@ def _rms(actual: Tensor | None, truth: Tensor | None) -> float:
     return math.inf if found.mismatches and truth is not None else found.total_rms
 
 
-def _reference(region: Region, exact: bool = False) -> Function:
+def reference(region: Region, exact: bool = False) -> Function:
     forward = forward_of(region.source)
 
     def run(*inputs: Tensor) -> Any:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,8 +23,8 @@ class Held(Tensor):
     run: "Run"
     made: Made
 
-    shape = property(lambda self: self.made.blank.shape)
-    dtype = property(lambda self: self.made.blank.dtype)
+    shape = property(lambda self: self.made.shape)
+    dtype = property(lambda self: self.made.dtype)
     device = property(lambda self: self.made.device)
 
     @classmethod
@@ -49,6 +49,8 @@ def settle(tensors: Iterable[Any]) -> None:
 
 
 def _become(held: Any, value: Any) -> Tensor:
+    if held._use_count() > 1:
+        raise RuntimeError("Code in C++ has kept a tensor from inside a hotloop region, before it had a value.")
     if value._use_count() > 1:  # whatever else refers to it must keep the object that it knows
         value = value.view_as(value)
     del held.run, held.made
@@ -87,10 +89,10 @@ class Run(Slots):
         if step is None:
             return None
         self.step, self._whole = step, step if step.pattern else self._whole
-        results = [self._result(each) for each in step.results]
+        result = step.kind([*map(self._result, step.results)]) if step.kind else self._result(step.results[0])
         if not step.following:
             self.finish()
-        return (step.kind(results) if step.kind else results[0],)
+        return (result,)
 
     def _result(self, made: Made | int | None) -> Any:
         if made is None or isinstance(made, int):
@@ -106,7 +108,7 @@ class Run(Slots):
         if self.finished:
             return
         self.finished, steps, whole = True, self.step.path, self._whole
-        with nullcontext() if context_of(self._device) == self.context else self.context.restored(self._device):
+        with self._in_its_context():
             if self.step.written and self._left:
                 protect(self._left, [self.values[slot] for slot in self.step.written])
             if whole and whole.pattern and self._run_kernel(whole.pattern, steps[len(whole.path) :]):
@@ -115,6 +117,9 @@ class Run(Slots):
                 self._whole = None
             for step in steps:
                 self._run(step, self.values)
+
+    def _in_its_context(self) -> AbstractContextManager[None]:
+        return nullcontext() if context_of(self._device) == self.context else self.context.restored(self._device)
 
     def _run_kernel(self, pattern: Pattern, later: Sequence[Step]) -> bool:
         if any(self._held[slot]() is not None for slot in pattern.lost):
@@ -153,9 +158,10 @@ class Run(Slots):
         """Gives a value to a tensor that the kernel did not store. No checkpoint counts what this saves."""
         pattern = self._whole and self._whole.pattern
         assert self._whole and pattern
-        with self.context._replace(saving=SAVED_AS_IT_IS).restored(self._device):
-            if slot in pattern.views:
+        if slot in pattern.views:
+            with self._in_its_context():
                 return self._view(pattern, slot)
+        with self.context._replace(saving=SAVED_AS_IT_IS).restored(self._device):
             values = self.values.copy()
             with self._same_masks() if pattern.region.random else nullcontext():
                 for step in self._whole.path:

@@ -28,7 +28,7 @@ class Slots:
         self.gradients = gradients
 
     def key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Key:
-        return (*map(self.spelt, args),), (*kwargs,), (*map(self.spelt, kwargs.values()),)
+        return (*map(self.spelt, args),), (*kwargs,), (*map(self.spelt, kwargs.values()),) if kwargs else ()
 
     def spelt(self, value: Any) -> Any:
         kind = type(value)
@@ -70,6 +70,8 @@ class Made(NamedTuple):
 
     slot: int
     blank: Tensor  # of its layout, on the meta device
+    shape: torch.Size
+    dtype: torch.dtype
     device: torch.device
 
 
@@ -163,4 +165,5 @@ class _Learning(CallMode):
     def _noted(self, x: Tensor | None) -> Made | int | None:
         if x is None or id(x) in self.slots.numbers:
             return self.slots.numbers.get(id(x))
-        return Made(self.slots.add(x), torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), x.device)
+        blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        return Made(self.slots.add(x), blank, x.shape, x.dtype, x.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.utils.checkpoint import _CheckpointFrame
 
 from hotloop.tools.partition import Function
 
@@ -101,8 +102,16 @@ def _show_autograd_functions() -> None:
             if isinstance(mode := _get_current_function_mode(), CallMode):
                 with _pop_mode_temporarily():
                     return mode.__torch_function__(AutogradFunction(own, cls.__name__), (), args, kwargs)
-            for each in args:
-                getattr(each, "requires_grad", None)  # which gives a held tensor its value
+            _ask_for_values(args)
         return own(*args, **kwargs)
 
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    if save_inputs := getattr(_CheckpointFrame, "save_inputs", None):  # before torch 2.13, that was a Function
+        _CheckpointFrame.save_inputs = lambda self, *args: save_inputs(self, *_ask_for_values(args))  # type: ignore[method-assign]
+
+
+def _ask_for_values(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    for each in args:
+        if isinstance(each, Tensor):
+            _ = each.requires_grad  # which a held tensor does not know
+    return args
