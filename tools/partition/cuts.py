@@ -1,6 +1,7 @@
 """Cuts a graph into regions, where a tensor has to be stored anyway: before a product, a convolution or attention.
 
 So a region is such an op with its epilogue and the next one's prologue, as a residual sum with the next norm.
+Convolutions stay together for a whole stage, since only inside a region can their images be channels-last.
 """
 
 import math
@@ -16,6 +17,7 @@ from hotloop.tools.partition.graphs import Piece, example, outside, region_of
 
 MOST_NODES = 96
 EXPANSION, BOTTLENECK = 2, 8  # between two products: the hidden layer of an MLP, and the rank of an adapter
+FEWEST_CONVOLUTIONS = 4  # of a stage. Its first and last image are transposed, which fewer would not repay
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "__rmatmul__")
 _WHOLE = ("scaled_dot_product_attention", "multi_head_attention_forward", "flex_attention", "lstm", "gru")
@@ -47,7 +49,11 @@ def partition(graph: fx.Graph) -> Partition:
 
 
 def is_heavy(node: fx.Node) -> bool:
-    return _name(node) in (*_PRODUCTS, *_WHOLE) or _name(node).startswith("conv")
+    return _name(node) in (*_PRODUCTS, *_WHOLE) or _is_convolution(node)
+
+
+def _is_convolution(node: fx.Node) -> bool:
+    return _name(node).startswith("conv")
 
 
 def _name(node: fx.Node) -> str:
@@ -122,16 +128,42 @@ def _cut(stretch: Nodes, facts: _Facts) -> Iterator[Nodes]:
         is_call = "context" in node.meta  # and not the choice of one of a call's results
         # As logits: a kernel would be given a cotangent of zeros for them.
         returned = heavy and region[-1] is heavy[-1] and _storage(region[-1]) in facts.returned
-        if region and is_call and (len(region) >= MOST_NODES or returned):
-            yield region
-            region = []
-        elif region and is_heavy(node) and not (heavy and _continues(region, heavy, node, facts)):
-            after = _after(heavy, region)
-            end = max(place + 1 for place, each in enumerate(region) if each in after) if heavy else len(region)
+        end = 0
+        if is_call and returned:
+            end = len(region)
+        elif is_call and len(region) >= MOST_NODES:
+            end = _end_of_block(region, facts) or len(region)
+        elif heavy and _is_convolution(node) and _is_convolution(heavy[-1]):
+            if example(node).shape[2:] != example(heavy[-1]).shape[2:]:
+                end = _end_of_block([*region, node], facts)
+        elif is_heavy(node) and not (heavy and _continues(region, heavy, node, facts)):
+            end = _start_of_prologue(region, heavy, node) if heavy else len(region)
+        if end:
             yield region[:end]
-            region = region[end:]  # what prepares this op and has nothing to do with the last, such as a mask
-        region.append(node)
+        region = [*region[end:], node]
     yield region
+
+
+def _start_of_prologue(region: Nodes, heavy: Nodes, node: fx.Node) -> int:
+    """Of the last calls that prepare this op and have nothing to do with the earlier ones, as a mask's do."""
+    after, before = _after(heavy, region), set(node.all_input_nodes)
+    end = max(place + 1 for place, each in enumerate(region) if each in after)
+    for each in reversed(region[end:]):
+        if each in before:
+            before.update(each.all_input_nodes)
+    return next((place for place in range(end, len(region)) if region[place] in before), len(region))
+
+
+def _end_of_block(region: Nodes, facts: _Facts) -> int:
+    """The last place before a convolution that the fewest tensors cross, or 0 if a stage is too short for a cut."""
+
+    def crossing(place: int) -> int:
+        start = facts.position[region[place]]
+        made = (each for each in region[:place] if each not in facts.weights)
+        return sum(any(facts.position[user] >= start for user in each.users) for each in made)
+
+    places = [place for place, each in enumerate(region) if _is_convolution(each)]
+    return min(reversed(places[FEWEST_CONVOLUTIONS:]), key=crossing, default=0)
 
 
 def _after(heavy: Nodes, region: Nodes) -> set[fx.Node]:
