@@ -1,5 +1,6 @@
 """The real compiler, judge and processes. The race is against eager alone, on an op that eager does in many passes."""
 
+import copy
 import importlib.util
 import json
 import os
@@ -109,7 +110,15 @@ def test_the_python_api_returns_a_module_on_the_same_parameters():
     assert result.module is not model
     with torch.no_grad():
         model.bias.mul_(300)
-        torch.testing.assert_close(result.module(x), model(x))
+        torch.testing.assert_close(result.module(x), wanted := model(x))
+        for applied in (hotloop.apply(copy.deepcopy(model), result.folder), result.apply(model)):
+            applied(x)
+            with torch.profiler.profile() as profile:
+                torch.testing.assert_close(applied(x), wanted)
+            with torch.profiler.profile() as own:
+                torch.testing.assert_close(chain.Model.forward(applied, x), wanted)
+            assert type(applied) is chain.Model and len(profile.events()) < len(own.events())
+            torch.testing.assert_close(applied(x[:3]), wanted[:3])
 
 
 def test_a_batch_outlives_bad_tasks_and_kill_9():

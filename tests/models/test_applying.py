@@ -43,6 +43,11 @@ def test_a_copy_runs_on_its_own_weights(run):
         assert_close(each(IDS).logits, wanted)
 
 
+def test_a_replica_for_another_device_has_a_forward_of_its_own(run):
+    replica = hotloop.apply(llama(), run)._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica
+
+
 @pytest.mark.parametrize("terms", [{}, {"gradient_checkpointing": True}, {"bf16": True}])
 def test_the_trainer_trains_it_as_it_trains_the_original(terms, run, tmp_path):
     from transformers import Trainer, TrainingArguments

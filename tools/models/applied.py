@@ -58,6 +58,14 @@ def own_forward(model: nn.Module) -> Function:
 
 def install(model: nn.Module, around: Function) -> None:
     model.forward = Forward(model, around)
+    vars(model)["_replicate_for_data_parallel"] = functools.partial(_replica, model)
+
+
+def _replica(model: nn.Module) -> nn.Module:
+    """nn.DataParallel copies a module's attributes, and the forward among them would run on the first device."""
+    replica = type(model)._replicate_for_data_parallel(model)
+    vars(replica).pop("forward", None)
+    return replica
 
 
 def matcher_of(plan: Plan) -> Matcher:
