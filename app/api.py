@@ -22,6 +22,7 @@ from hotloop.settings import load_settings
 from hotloop.tasks import Task, TaskError, from_live
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tools.judge.certificate import read_text
+from hotloop.tools.models.applied import twin_of
 from hotloop.tools.models.example import Example
 
 
@@ -58,7 +59,8 @@ def optimize(
     `backward=True` also gives the op a backward pass. It is the default when an input requires a gradient.
 
     With `kwargs`, even empty ones, the module is a whole model that is called as `model(*inputs, **kwargs)`. Each of
-    its distinct regions is searched, `jobs` at a time, and `apply` puts the winners into it.
+    its distinct regions is searched, `jobs` at a time, and `apply` puts the winners into it. With
+    `decode=True` the arguments are those of a transformers model's `generate`, which is then what gets faster.
     """
     started = time.monotonic()
     settings = load_settings(lambda name: f"the argument {name}", **options)
@@ -66,11 +68,11 @@ def optimize(
         raise TaskError("give an example call: a list of inputs, or kwargs for a whole model")
     if not isinstance(kwargs, Mapping | None):
         raise TaskError(f"kwargs must be a dict of the model's keyword arguments, not a {type(kwargs).__name__}")
-    if options.get("backward") is None and not (settings.frozen_weights or settings.cuda_graphs):
+    if options.get("backward") is None and not (settings.frozen_weights or settings.cuda_graphs or settings.decode):
         trains = any(tensor.requires_grad for tensor in tensors_in((inputs, dict(kwargs or {}))))
         settings = settings.model_copy(update={"backward": settings.backward or trains})
     folder = Path(out) if out else None
-    if kwargs is not None or inputs is None:
+    if kwargs is not None or inputs is None or settings.decode:
         if start_from or dims:
             raise TaskError("a whole model takes neither start_from nor dims")
         args = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs or ())
@@ -107,7 +109,7 @@ def _whole(call: Example, settings: Options, folder: Path | None, jobs: int | No
         result = optimize_model(call, settings, folder, jobs=jobs)
     plan = applying.read_plan(Path(str(result.folder)))
     put = partial(applying.apply_plan, plan)
-    return Optimized(**dict(result), load=lambda: put(applying.twin_of(call.model)), put=put)
+    return Optimized(**dict(result), load=lambda: put(twin_of(call.model)), put=put)
 
 
 def _adopt(kernel: Path, source: bytes, task: Task, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """hotloop.apply: puts what a run found into a live model. It imports nothing of the search, to start quickly."""
 
-import copy
 import importlib.util
 import json
 import linecache
@@ -58,8 +57,16 @@ def apply_plan(plan: Plan, model: Model) -> Model:
     if len(matching) < len(plan.regions):
         warnings.warn(f"{message}. The others have weights that it lacks.", RuntimeWarning, stacklevel=3)
     log.info(message)
-    if matching or isinstance(model.forward, applied.Forward):
-        applied.install(model, applied.matcher_of(plan.model_copy(update={"regions": matching})).call)
+    target: Any = model
+    if plan.decode:  # a wrapper, such as PEFT's, calls the `generate` of the model inside it
+        target = next((each for each in model.modules() if type(each).__name__ == plan.decode.architecture), None)
+        if target is None:
+            message = (
+                f"the run decodes with a {plan.decode.architecture}, so this {type(model).__name__} stays as it is"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            return model
+    applied.install_plan(target, plan.model_copy(update={"regions": matching}))
     return model
 
 
@@ -74,7 +81,7 @@ def apply_kernel(path: Path, source: bytes, model: Model) -> Model:
         if (live := getattr(own, "__self__", None)) is None:
             return own(*args, **kwargs)
         if id(live) not in drop_ins:  # a deep copy of the model gets its own
-            drop_ins[id(live)] = (twin := twin_of(live)), applied.declining(kind.from_module(twin))
+            drop_ins[id(live)] = (twin := applied.twin_of(live)), applied.declining(kind.from_module(twin))
             vars(drop_ins[id(live)][1])["_live_module"] = own
         twin, drop_in = drop_ins[id(live)]
         vars(twin).update(vars(live))
@@ -87,14 +94,6 @@ def apply_kernel(path: Path, source: bytes, model: Model) -> Model:
 
     applied.install(model, call)
     return model
-
-
-def twin_of(model: Model) -> Model:
-    """Another object with the same layers and tensors."""
-    twin = copy.copy(model)
-    if isinstance(model.forward, applied.Forward):
-        del twin.forward
-    return twin
 
 
 def drop_in_class(path: Path, source: bytes) -> Any:

@@ -24,6 +24,7 @@ SETTINGS: dict[str, tuple[Any, str | None, str]] = {
     "frozen_weights": (bool, None, "Weights never change between calls."),
     "cuda_graphs": (bool, None, "Time kernels and baselines as CUDA graphs."),
     "backward": (bool, None, "For training: check and time forward plus backward."),
+    "decode": (bool, None, "For a language model: make generate() faster."),
     "autocast": (str, "bf16|fp16", "Run forward under torch.autocast."),
     "max_memory": (str, "2GiB|0.5x", "The highest peak allowed: a size, or times the baseline's."),
     "search": (str, "auto|schedules|policy|random", "Where keyless plans come from. Default: auto."),

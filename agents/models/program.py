@@ -40,7 +40,7 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
         raise TaskError(f"{folder} was recorded on a GPU, and none is visible here")
     # A recording has its own device, dtypes and modes, and its weights are inputs, which may change.
     fixed = {"device": None, "dtype": None, "mode": None, "frozen_weights": False, **AS_IT_RUNS}
-    options = options.model_copy(update=fixed)
+    options = options.model_copy(update=fixed | {"cuda_graphs": options.decode and devices == ["cuda"]})
     hardware, terms = ", ".join(detect(device).name for device in devices), files.digest_of(options.identity())
 
     with own_folder(folder), _benches(options) as bench:

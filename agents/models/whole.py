@@ -7,11 +7,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from hotloop.agents.models import program
+from hotloop.agents.models.entrants import OURS, entrants_of, with_the_best
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
 from hotloop.agents.search.machine import usable_cores
 from hotloop.agents.search.options import Options
@@ -21,7 +22,7 @@ from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError
 from hotloop.tasks.errors import blame
 from hotloop.tools.judge.timing.race import compare
-from hotloop.tools.models.applied import matcher_of, release_memory
+from hotloop.tools.models.applied import release_memory
 from hotloop.tools.models.check import sound_regions
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.survey import Survey, survey
@@ -31,7 +32,9 @@ from hotloop.tools.replay import recording as files
 from hotloop.tools.replay.recording import Outcome, Plan
 from hotloop.tools.target import detect
 
-OURS = "ours"
+if TYPE_CHECKING:
+    from hotloop.agents.models.decode import Generation
+
 CORES_FOR_A_JOB, MOST_JOBS = 3, 5
 
 
@@ -65,13 +68,16 @@ def optimize_model(
     jobs = jobs or (min(MOST_JOBS, max(1, usable_cores() // CORES_FOR_A_JOB)) if call.device == "cuda" else 1)
     with own_folder(folder), _naming_memory(call):
         with progress.phase("survey", "finding the regions"):
+            generation = _generation(call) if options.decode else None
+            call, raced = (generation.step, generation.raced) if generation else (call, call)
             with blame(f"{call.name}: the example call"):
                 call.results()
             found = survey(call, folder / "regions")
             release_memory(call.device)
-        compiled = _Compiled(call) if options.compile_baseline else None
+        compiled = _Compiled(raced, generation and generation.compiled()) if options.compile_baseline else None
         with progress.phase("search", "searching the regions"):
-            if compiled and jobs > 1:  # the searches are in other processes
+            # The searches are in other processes. The CUDA graphs of torch.compile belong to one thread.
+            if compiled and jobs > 1 and not generation:
                 compiled.start()
             left = options.max_time and max(options.max_time - (time.monotonic() - started), 1e-3)
             remix = program.remix(
@@ -83,18 +89,22 @@ def optimize_model(
             "interrupted" if "interrupted" in stops else next(iter(stops), "max_time" if waiting else "finished")
         )
         with progress.phase("compile", "waiting for torch.compile of the whole model"):
-            baselines = {"eager": call.under(), **(rivals or {})}
+            baselines = {"eager": generation.eager() if generation else call.under(), **(rivals or {})}
             unraced = compiled.finish(baselines, wait=stop_reason != "interrupted") if compiled else ""
         with progress.phase("check", "checking the whole model"):
             winners = [(found.regions[each.key], each.winner) for each in remix.outcomes if each.winner]
             regions = [region.model_copy(update={"winner": winner}) for region, winner in winners]
             kept, given_back = sound_regions(call, regions, options.precision)
-            plan = Plan(device=call.device, regions=kept)
+            plan = Plan(device=call.device, regions=kept, decode=generation and generation.decode)
         with progress.phase("race", "racing the whole model"):
             release_memory(call.device)
-            times = race_models(call, baselines | ({OURS: call.under(matcher_of(plan))} if kept else {}))
+            ours, uncaptured = entrants_of(raced, plan)
+            times = race_models(raced, baselines | {name: each.function for name, each in ours.items()})
+        best, times = with_the_best(times, call.device)
         verdict = _verdict(times, call.device, options)
-        if kept and not verdict.pop("helps"):
+        if verdict.pop("helps", False):
+            plan = ours[best].plan
+        else:
             given_back |= dict.fromkeys((each.key for each in kept), "the whole model was no faster with the kernels")
             plan = Plan(device=call.device)
         files.save(folder, plan)
@@ -106,6 +116,9 @@ def optimize_model(
                 "regions": _rows(found, remix.outcomes, given_back),
                 "plan": str(files.path_of(folder, Plan)),
                 "unraced": unraced,
+                "cuda_graph": plan.graph is not None or bool(plan.decode and call.device == "cuda" and not uncaptured),
+                "uncaptured": uncaptured,
+                "new_tokens": generation and generation.tokens * generation.decode.batch,
                 "prompts": [prompt for each in remix.outcomes for prompt in each.prompts],
                 **{name: sum(getattr(each, name) for each in remix.outcomes) for name in ("usd", "tokens", "gpu_s")},
                 "measurements": sum(each.trials for each in remix.outcomes),
@@ -120,6 +133,14 @@ def optimize_model(
         )
         write_whole(folder / "result.json", result.model_dump_json(indent=2))
     return result
+
+
+def _generation(call: Example) -> "Generation":
+    try:
+        from hotloop.agents.models.decode import Generation
+    except ImportError as error:
+        raise TaskError(f"decoding needs transformers 5: {error}") from None
+    return Generation(call)
 
 
 def _folder(call: Example, options: Options) -> Path:
@@ -141,11 +162,11 @@ def _naming_memory(call: Example) -> Iterator[None]:
 class _Compiled(threading.Thread):
     """torch.compile of the whole model, up to the end of its first step."""
 
-    def __init__(self, call: Example) -> None:
+    def __init__(self, call: Example, forward: Function | None = None) -> None:
         super().__init__(daemon=True)
         self._call, self._failure = call, ""
         self._gpu = torch.cuda.current_device() if call.device == "cuda" else -1
-        self._forward = torch.compile(call.under(), dynamic=False)
+        self._forward = forward or torch.compile(call.under(), dynamic=False)
 
     def run(self) -> None:
         try:

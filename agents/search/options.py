@@ -28,9 +28,10 @@ def _seconds(value: Any) -> Any:
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 
 BUDGETS = ("max_time", "max_gpu_time", "max_usd", "max_tokens")
-OPTIONAL = ("cuda_graphs", "backward", "autocast", "max_memory")  # unset, a run has the hash it had before they existed
+# Unset, a run has the hash it had before they existed.
+OPTIONAL = ("cuda_graphs", "backward", "decode", "autocast", "max_memory")
 # For searches over what a program or a graph really runs, which these settings cannot change.
-AS_IT_RUNS = {"cuda_graphs": False, "backward": False, "autocast": None, "max_memory": None}
+AS_IT_RUNS = {"cuda_graphs": False, "backward": False, "decode": False, "autocast": None, "max_memory": None}
 
 _UNIT_BYTES = {"": 1, "b": 1} | {
     f"{prefix}{unit}": base**power
@@ -104,6 +105,7 @@ class Options(BaseModel):
     frozen_weights: bool = False
     cuda_graphs: bool = False  # time kernels and baselines as replays of CUDA graphs
     backward: bool = False  # kernels have a backward pass, and times are of forward plus backward
+    decode: bool = False  # a whole model's example is a call of `generate`, whose one-token step is searched
     autocast: str | None = None  # bfloat16 or float16: forward runs under torch.autocast
     max_memory: str | None = None  # the most that a winner may allocate at once: 2GiB, or 0.5x the baseline's peak
     sandbox: Literal["auto", "docker", "bwrap", "none"] = "auto"
@@ -138,6 +140,13 @@ class Options(BaseModel):
             raise ValueError("a backward pass is not timed as a CUDA graph: leave out --cuda-graphs")
         return backward
 
+    @field_validator("decode")
+    @classmethod
+    def _does_not_train(cls, decode: bool, info: ValidationInfo) -> bool:
+        if decode and info.data.get("backward"):
+            raise ValueError("decoding has no backward pass: leave out --backward")
+        return decode
+
     @field_validator("autocast", mode="before")
     @classmethod
     def _is_16_bits(cls, dtype: Any) -> str | None:
@@ -165,6 +174,10 @@ class Options(BaseModel):
     def fits(self, peak_bytes: int | None, baseline_peak_bytes: int | None) -> bool:
         most = self.most_bytes(baseline_peak_bytes)
         return most is None or peak_bytes is None or peak_bytes <= most
+
+    def refuse_decode(self) -> None:
+        if self.decode:
+            raise TaskError("--decode is for a whole language model, such as hf:NAME")
 
     def of_task(self) -> dict[str, Any]:
         """The arguments that these give `load_task`."""

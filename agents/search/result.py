@@ -123,6 +123,9 @@ class Result(BaseModel):
     plan: str | None = None  # what `hotloop.apply` reads, for a whole model
     baselines_peak_bytes: dict[str, int] = {}  # of a whole model on a GPU
     unraced: str = ""  # why torch.compile is not among a whole model's baselines
+    cuda_graph: bool = False  # `apply` replays a whole model's call, or its step of decoding, as a CUDA graph
+    uncaptured: str = ""  # why a call without gradients cannot be one
+    new_tokens: int | None = None  # with `decode`, of all sequences in the call of `generate` that the times are of
     measurements: int = 0
     out_of_memory: bool = False  # the device ran out at some point, so a run with the device to itself may do better
     model_added: ModelAdded | None = None

@@ -25,6 +25,7 @@ class Workbench(ExitStack):
         super().__init__()
         device = choose_device(options.device)
         check_graphs(device, options.cuda_graphs)
+        options.refuse_decode()
         require_c_compiler()
         self.target = detect(device)
         path = memory_path(options.memory)

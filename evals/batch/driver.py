@@ -76,6 +76,7 @@ def run_batch(
         if device == "cpu" and (gpus or (lanes_per_gpu or 1) > 1):
             raise TaskError("--gpus and --jobs need --device cuda: on a CPU, one task would disturb another's timing")
         check_graphs(device, options.cuda_graphs)
+        options.refuse_decode()
         options = options.model_copy(update={"device": device})
         share = partial(_share, options, len(jobs), started)
         work = Work(

@@ -9,26 +9,29 @@ import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hotloop.sandbox.environment import cache_environment
+from hotloop.tools.models.graphed import GraphedForward
 from hotloop.tools.models.matcher import Declined, Matcher
 from hotloop.tools.partition import Function, dtype_name
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.replay.hooks import import_text
 from hotloop.tools.replay.recording import Plan, Region
 
+Model = TypeVar("Model", bound=nn.Module)
+
 
 class Forward:
-    """`around(own, *args, **kwargs)` makes the call. A pickled model comes back with its own forward."""
+    """`around(own, *args, **kwargs)` makes the call. A pickled model comes back with its own method."""
 
-    def __init__(self, model: nn.Module, around: Function) -> None:
-        self.own, self.around, self.__self__ = own_forward(model), around, model
+    def __init__(self, model: nn.Module, around: Function, name: str = "forward") -> None:
+        self.own, self.around, self.__self__ = own_forward(model, name), around, model
         self.__signature__ = inspect.signature(self.own)  # which generate and the Trainer read
-        self.__name__, self.__doc__ = "forward", self.own.__doc__
+        self.__name__, self.__doc__ = name, self.own.__doc__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.own, *args, **kwargs)
@@ -46,26 +49,56 @@ class Forward:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
         new = object.__new__(Forward)
         vars(new).update(vars(self), own=copy.deepcopy(self.own, memo), __self__=copy.deepcopy(self.__self__, memo))
+        new.around = copy.copy(self.around)  # without a CUDA graph of the old weights
         return new
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.own.__reduce_ex__(protocol)
 
 
-def own_forward(model: nn.Module) -> Function:
-    return model.forward.own if isinstance(model.forward, Forward) else model.forward
+def own_forward(model: nn.Module, name: str = "forward") -> Function:
+    method = getattr(model, name)
+    return method.own if isinstance(method, Forward) else method
 
 
-def install(model: nn.Module, around: Function) -> None:
-    model.forward = Forward(model, around)
+def install(model: nn.Module, around: Function, name: str = "forward") -> None:
+    setattr(model, name, Forward(model, around, name))
     vars(model)["_replicate_for_data_parallel"] = functools.partial(_replica, model)
 
 
 def _replica(model: nn.Module) -> nn.Module:
     """nn.DataParallel copies a module's attributes, and the forward among them would run on the first device."""
     replica = type(model)._replicate_for_data_parallel(model)
-    vars(replica).pop("forward", None)
+    uninstall(replica)
     return replica
+
+
+def install_plan(model: Model, plan: Plan) -> Model:
+    matcher = matcher_of(plan)
+    uninstall(model)
+    if plan.decode:
+        from hotloop.tools.models.decoding.generating import install_step
+
+        install_step(model, matcher, plan.decode)
+    elif plan.graph is not None:
+        install(model, GraphedForward(matcher, plan.graph))
+    elif plan.regions:
+        install(model, matcher.call)
+    return model
+
+
+def twin_of(model: Model) -> Model:
+    """Another object with the same layers and tensors, and none of our methods."""
+    uninstall(twin := copy.copy(model))
+    return twin
+
+
+def uninstall(model: nn.Module) -> None:
+    vars(model).pop("_replicate_for_data_parallel", None)
+    for name, method in [each for each in vars(model).items() if isinstance(each[1], Forward)]:
+        vars(model)[name] = method.own
+        if getattr(method.own, "__func__", None) is getattr(type(model), name):
+            del vars(model)[name]
 
 
 def matcher_of(plan: Plan) -> Matcher:

@@ -94,11 +94,12 @@ def reference(region: Region, exact: bool = False) -> Function:
     def run(*inputs: Tensor) -> Any:
         seed = int(masks.draw_seed(inputs[0].device)) if region.random else None
         masked = masks.with_masks(forward, seed, fused=inputs[0].is_cuda)
-        if not exact or region.written:
+        if not exact or (region.written and region.gradients):
             return masked(*inputs)
+        before = [x.clone() if place in region.written else x for place, x in enumerate(inputs)]
         with torch.no_grad():
             like = masked(*inputs)
-        return _InFloat64.apply(masks.with_masks(forward, seed), like, *inputs)
+        return _InFloat64.apply(masks.with_masks(forward, seed), like, *before)
 
     return run
 

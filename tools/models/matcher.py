@@ -36,7 +36,7 @@ class Matcher:
         self._trees: dict[Any, Step] = {}
 
     def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.regions or _is_watched(self.device):
+        if torch.compiler.is_compiling() or not self.regions or is_watched(self.device):
             return function(*args, **kwargs)
         mode = _Matching(self)
         try:
@@ -81,7 +81,7 @@ class Matcher:
         return outputs[: len(pattern.outputs)]  # a region that only writes gives a tensor for the judge's sake
 
 
-def _is_watched(device: str) -> bool:
+def is_watched(device: str) -> bool:
     """By a tracer, a transform or a counter, which should see the model's own ops. Or by the Matcher of a parent."""
     modes = _get_current_function_mode_stack()
     return bool(

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from hotloop.tasks import TaskError
 from hotloop.tools.partition import digest_of
@@ -197,6 +197,14 @@ class Region(Data):
     winner: Winner | None = None
 
 
+class Decode(Data):
+    """The step of `generate` that a plan's regions are of."""
+
+    architecture: str  # the class that it was checked on
+    batch: PositiveInt
+    length: Annotated[int, Field(gt=0, le=1 << 24)]  # of its cache, in tokens
+
+
 class Plan(Data):
     """The regions of a model that `hotloop.apply` replaces."""
 
@@ -204,6 +212,8 @@ class Plan(Data):
     version: Literal[1] = 1
     device: Literal["cpu", "cuda"]
     regions: list[Region] = []
+    graph: list[Layout] | None = None  # the tensors of the call that is replayed as a CUDA graph
+    decode: Decode | None = None
 
 
 Stored = TypeVar("Stored", Recording, Remix, Replay, Plan)

@@ -1,4 +1,4 @@
-"""python -m hotloop.evals.benchmarks.models llama-1b bert [--backward] --out DIR"""
+"""python -m hotloop.evals.benchmarks.models llama-1b bert [--backward | --decode] --out DIR"""
 
 import argparse
 import time
@@ -16,13 +16,22 @@ from hotloop.evals.benchmarks.models.zoo import MODELS
 from hotloop.tools.models.applied import release_memory
 from hotloop.tools.models.example import Example
 
+PROMPT_TOKENS = 128
+
 
 def measure(name: str, options: Options, folder: Path, jobs: int | None) -> None:
     device = choose_device(None)
     model, kwargs = MODELS[name].build(device, options.backward)
+    if options.decode:
+        kwargs = {"input_ids": kwargs["input_ids"][:1, :PROMPT_TOKENS], "do_sample": False, "pad_token_id": 0}
     call = Example(name, model, (), kwargs, options.backward)
     rivals = rivals_of(model) if options.backward and device == "cuda" else {}
     _show(optimize_model(call, options, folder, jobs=jobs, rivals=rivals))
+    if options.decode:
+        eager, began = model.generate(**kwargs, max_new_tokens=16), time.monotonic()
+        ours = hotloop.apply(model, folder).generate(**kwargs, max_new_tokens=16)
+        same, seconds = (ours == eager)[0, PROMPT_TOKENS:].cumprod(0).sum().item(), time.monotonic() - began
+        return print(f"  the first {same} of 16 tokens are eager's. apply and the first call: {seconds:.1f} s")
 
     def loss(forward: torch.nn.Module) -> float:
         with call.fresh() as (args, named):
@@ -37,7 +46,9 @@ def _show(result: Result) -> None:
     print(f"{result.task}: {result.status} {result.speedup:.2f}x {result.baseline} {result.reason} {result.unraced}")
     peaks = result.baselines_peak_bytes | {"ours": result.peak_bytes}
     for name, us in (result.baselines_us | {"ours": result.time_us}).items():
-        print(f"  {name}: {(us or 0) / 1e3:.2f} ms, {in_mib(peaks.get(name))}")
+        pace = f", {result.new_tokens / us * 1e6:.0f} tokens a second" if result.new_tokens and us else ""
+        print(f"  {name}: {(us or 0) / 1e3:.2f} ms, {in_mib(peaks.get(name))}{pace}")
+    print(f"  as a CUDA graph: {result.cuda_graph} {result.uncaptured}")
     print(f"  {result.seconds:.0f} s: {result.phases}")
     for each in result.regions:
         outcome = f"{each.replaced_by} {each.speedup:.2f}x" if each.speedup else each.reason
@@ -48,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--backward", action="store_true")
+    parser.add_argument("--decode", action="store_true", help=f"generate at batch 1, after {PROMPT_TOKENS} tokens")
     parser.add_argument("--critic", default="on")
     parser.add_argument("--memory", default=None)
     parser.add_argument("--max-time", default="4m", help="for the regions of one model")
@@ -55,10 +67,11 @@ def main() -> None:
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
-    terms = {name: getattr(given, name) for name in ("backward", "critic", "memory", "max_time")}
+    terms = {name: getattr(given, name) for name in ("backward", "decode", "critic", "memory", "max_time")}
     options = Options(effort="quick", compile_baseline=not given.eager_only, **terms)
     for name in given.models:
-        measure(name, options, given.out / f"{name}-{'step' if given.backward else 'forward'}", given.jobs)
+        kind = "step" if given.backward else "decode" if given.decode else "forward"
+        measure(name, options, given.out / f"{name}-{kind}", given.jobs)
         torch._dynamo.reset()
         release_memory(choose_device(None))
 

@@ -1,0 +1,84 @@
+"""With `decode`, the example is a call of `generate`. Its one-token step is searched, and the whole is raced."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from transformers import CompileConfig
+
+from hotloop.tasks import TaskError
+from hotloop.tasks.errors import blame
+from hotloop.tools.judge.accuracy.rule import errors
+from hotloop.tools.models.applied import twin_of
+from hotloop.tools.models.decoding.generating import generator_in
+from hotloop.tools.models.decoding.step import Step, cache_in, objection
+from hotloop.tools.models.example import Example
+from hotloop.tools.partition import Function
+from hotloop.tools.replay.recording import Decode
+
+LEAST_LENGTH = {"cuda": 2048, "cpu": 512}  # of the fixed cache
+RACED_TOKENS = {"cuda": 128, "cpu": 16}
+SAME_WITHIN = {2: 0.1, 4: 1e-3, 8: 1e-3}  # relative RMS of the logits under the two caches, by the bytes of a weight
+
+
+class Generation:
+    """Of an example whose arguments are those of `generate`."""
+
+    def __init__(self, call: Example) -> None:
+        if (model := generator_in(call.model)) is None or model.config.is_encoder_decoder:
+            raise TaskError(f"{call.name} is not a decoder with transformers' `generate`, so leave out `decode`")
+        if model.training:
+            raise TaskError(f"{call.name} is in training mode; call its eval() before decoding")
+        wanted = call.kwargs.get("max_new_tokens") or RACED_TOKENS[call.device]
+        self.tokens = max(min(wanted, RACED_TOKENS[call.device]), 8)
+        lengths = {"max_new_tokens": self.tokens, "min_new_tokens": self.tokens}  # or each entrant would end elsewhere
+        kwargs = {name: each for name, each in call.kwargs.items() if name not in ("max_length", "min_length")}
+        self.raced = replace(call, model=model, kwargs=kwargs | lengths)
+        first = self._first_step()
+        used = cache.get_seq_length() if (cache := cache_in(first)) is not None else 0
+        least = max(used + max(wanted, self.tokens), call.kwargs.get("max_length") or 0, LEAST_LENGTH[call.device])
+        length = min(1 << (least - 1).bit_length(), getattr(model.config, "max_position_embeddings", None) or 2 * least)
+        if why := objection(first, length):
+            raise TaskError(f"{call.name} cannot decode from a fixed cache: {why}")
+        step = Step(first, length)
+        step.take(cache)
+        step.load(first, used)
+        self.step = replace(self.raced, args=(), kwargs=step.arguments())
+        self.decode = Decode(architecture=type(model).__name__, batch=len(step.mask), length=length)
+        self._compare(replace(self.step, kwargs=first))
+
+    def _first_step(self) -> Mapping[str, Any]:
+        call, calls = self.raced, list[Mapping[str, Any]]()
+
+        class Found(BaseException):
+            pass
+
+        def note(model: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+            calls.append(kwargs)
+            if len(calls) == 2:
+                raise Found
+
+        with call.model.register_forward_pre_hook(note, with_kwargs=True), call.fresh() as (args, kwargs):
+            try:
+                with blame(f"{call.name}: the example call of generate"):
+                    call.forward(twin_of(call.model).generate, args, kwargs)
+            except Found:
+                return calls[-1]
+        raise TaskError(f"{call.name}: the example call of generate ends before its second token")
+
+    def _compare(self, growing: Example) -> None:
+        with blame(f"{growing.name}: its step with a fixed cache"):
+            ours, own = (next(iter(each.results().values())) for each in (self.step, growing))
+        allowed = SAME_WITHIN.get(2 if growing.autocast else growing.model.dtype.itemsize, SAME_WITHIN[2])
+        if not errors(ours, own).total_rms <= allowed * errors(own, None).total_rms:
+            raise TaskError(f"{growing.name} cannot decode from a fixed cache: it gives other logits with one")
+
+    def eager(self) -> Function:
+        return twin_of(self.raced.model).generate
+
+    def compiled(self) -> Function:
+        """A static cache under mode="reduce-overhead", which transformers sets up itself."""
+        settings = CompileConfig()
+        settings._compile_all_devices = True
+        return partial(twin_of(self.raced.model).generate, cache_implementation="static", compile_config=settings)

@@ -1,0 +1,1 @@
+"""Decoding with transformers' `generate`. Importing these modules imports transformers."""
