@@ -1,26 +1,20 @@
-"""Remixes a recording: each hot spot in turn, with the part of the budget that its share of the time earns it."""
+"""Remixes a recording: the spots with most to gain first, each with the part of the budget that its gain earns it."""
 
 import math
-import multiprocessing
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from hotloop.agents.models.launches import remix_launch
-from hotloop.agents.models.regions import remix_region
-from hotloop.agents.search.control import deferred_interrupt
+from hotloop.agents.models import gains, lanes
+from hotloop.agents.models.gains import Prospect
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.machine import choose_device
 from hotloop.agents.search.options import AS_IT_RUNS, Options
-from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.events import Listener
 from hotloop.tasks import TaskError
-from hotloop.tools.partition import Unfit
+from hotloop.tools.partition.work import Work
 from hotloop.tools.replay import recording as files
 from hotloop.tools.replay.recording import Outcome, Recording, Remix, Spot
 from hotloop.tools.target import detect
@@ -31,10 +25,20 @@ DEFAULT_SECONDS = 600.0
 Watch = Callable[[Spot, Options], AbstractContextManager[Listener | None]]  # is entered for each spot's search
 
 
-def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: nullcontext(), jobs: int = 1) -> Remix:
-    """Saves after each spot. The same options go on with the spots that a budget or Ctrl-C left unfinished."""
+def remix(
+    folder: Path,
+    options: Options,
+    watch: Watch = lambda spot, options: nullcontext(),
+    jobs: int = 1,
+    works: Mapping[str, Work] | None = None,
+) -> Remix:
+    """Saves after each spot. The same options go on with the spots that a budget or Ctrl-C left unfinished.
+
+    `works` are those that the caller has counted already, by the region's key.
+    """
     started, recording = time.monotonic(), files.load(folder)
-    hot = [spot for spot in recording.hottest() if not _objection(spot, recording)]
+    works = works or {}
+    hot = [spot for spot in recording.hottest() if not _objection(spot, recording, works)]
     devices = sorted({spot.device for spot in hot})
     if "cuda" in devices and choose_device(None) != "cuda":
         raise TaskError(f"{folder} was recorded on a GPU, and none is visible here")
@@ -43,7 +47,7 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
     options = options.model_copy(update=fixed | {"cuda_graphs": options.decode and devices == ["cuda"]})
     hardware, terms = ", ".join(detect(device).name for device in devices), files.digest_of(options.identity())
 
-    with own_folder(folder), _benches(options) as bench:
+    with own_folder(folder), lanes.searcher(folder, options) as search:
         blank = Remix(hardware=hardware, precision=options.precision, terms=terms)
         earlier = files.read(folder, Remix) or blank
         comparable = (earlier.hardware, earlier.precision) == (hardware, options.precision)
@@ -51,7 +55,7 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
         settled = (each for each in outcomes.values() if each.stop_reason == "finished" and each.status != "failed")
         done = {each.key for each in settled if earlier.terms == terms}
         for spot in recording.spots:
-            if why := _objection(spot, recording):
+            if why := _objection(spot, recording, works):
                 outcomes[spot.key] = _outcome(spot, recording, status="skipped", reason=why)
             elif spot.key not in done:
                 waiting = _outcome(spot, recording, status="skipped", reason="the search was stopped before its turn")
@@ -62,21 +66,27 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
             files.save(folder, result := blank.model_copy(update={"outcomes": ordered}))
             return result
 
-        queue = [spot for spot in hot if spot.key not in done]
+        queue, left = [], [spot for spot in hot if spot.key not in done]
+        for each in gains.prospects(folder, recording, left, options, works):
+            if each.objection:
+                outcomes[each.spot.key] = _outcome(each.spot, recording, status="skipped", reason=each.objection)
+            else:
+                queue.append(each)
         if min(jobs, len(queue)) > 1:
             others = [each for key, each in outcomes.items() if key in done]
-            for spot, fields in _side_by_side(folder, queue, options, jobs, started, others):
+            shares = partial(_beside_others, options, queue, jobs, started, others)
+            for spot, fields in lanes.side_by_side(folder.absolute(), queue, options, jobs, shares):
                 outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
                 save()
             return save()
-        for place, spot in enumerate(queue):
-            part = spot.seconds / sum(later.seconds for later in queue[place:])
+        for place, prospect in enumerate(queue):
+            spot = prospect.spot
             others = [each for key, each in outcomes.items() if key != spot.key]
-            allowed = allowance(options, part, time.monotonic() - started, others)
+            allowed = allowance(options, _part(prospect, queue[place:]), time.monotonic() - started, others)
             if allowed is None:
                 break
             with watch(spot, allowed) as listener:
-                fields = _search(folder, spot, allowed, bench, listener)
+                fields = search(prospect, allowed, listener)
             outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
             save()
             if outcomes[spot.key].stop_reason == "interrupted":
@@ -84,56 +94,20 @@ def remix(folder: Path, options: Options, watch: Watch = lambda spot, options: n
         return save()
 
 
-@contextmanager
-def _benches(options: Options) -> Iterator[Callable[[str], Workbench]]:
-    """One for each device, opened when a region first needs it."""
-    with ExitStack() as stack:
-        yield cache(lambda device: stack.enter_context(Workbench(options.model_copy(update={"device": device}))))
+def _part(prospect: Prospect, among: Sequence[Prospect]) -> float:
+    total_s = sum(each.gain_s for each in among)
+    return prospect.gain_s / total_s if prospect.gain_s else 1 / len(among)
 
 
-def _search(
-    folder: Path, spot: Spot, options: Options, bench: Callable[[str], Workbench], listener: Listener | None
-) -> dict[str, Any]:
-    try:
-        if spot.launch:
-            return remix_launch(folder, spot, options, listener)
-        return remix_region(folder, spot, options, bench(spot.device), listener)
-    except Unfit as unfit:
-        return {"status": "failed", "reason": str(unfit)}
-
-
-def _search_alone(folder: Path, spot: Spot, options: Options) -> dict[str, Any]:
-    with _benches(options) as bench:
-        return _search(folder, spot, options, bench, None)
-
-
-def _side_by_side(
-    folder: Path, queue: Sequence[Spot], options: Options, jobs: int, started: float, others: list[Outcome]
-) -> Iterator[tuple[Spot, dict[str, Any]]]:
-    """Each spot has a process, and they take turns on the device. A failure is raised once the others have ended."""
-    waiting, total_s, pressed = list(queue), sum(spot.seconds for spot in queue), threading.Event()
-    running: dict[Future[dict[str, Any]], Spot] = {}
-    failures: list[BaseException] = []
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(jobs, context) as pool, deferred_interrupt(pressed):
-        while True:
-            while waiting and len(running) < jobs and not failures and not pressed.is_set():
-                elapsed_s, turns = time.monotonic() - started, math.ceil(len(waiting) / jobs)
-                spot = waiting.pop(0)
-                if allowed := allowance(options, spot.seconds / total_s, elapsed_s, others):
-                    seconds = ((options.max_time or DEFAULT_SECONDS) - elapsed_s) / turns
-                    allowed = allowed.model_copy(update={"max_time": seconds})
-                    running[pool.submit(_search_alone, folder, spot, allowed)] = spot
-            if not running:
-                break
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                spot = running.pop(future)
-                if failure := future.exception():
-                    failures.append(failure)
-                else:
-                    yield spot, future.result()
-    if failures:
-        raise failures[0]
+def _beside_others(
+    options: Options, queue: Sequence[Prospect], jobs: int, started: float, others: list[Outcome], place: int
+) -> Options | None:
+    """A spot gets its part of all lanes' time, and at least an even turn: a search that is cut short gains little."""
+    elapsed_s, later = time.monotonic() - started, queue[place:]
+    allowed = allowance(options, _part(later[0], queue), elapsed_s, others)
+    part = min(1.0, max(jobs * _part(later[0], later), 1 / math.ceil(len(later) / jobs)))
+    seconds = part * ((options.max_time or DEFAULT_SECONDS) - elapsed_s)
+    return allowed and allowed.model_copy(update={"max_time": seconds})
 
 
 def allowance(options: Options, part: float, elapsed_s: float, others: list[Outcome]) -> Options | None:
@@ -148,10 +122,11 @@ def allowance(options: Options, part: float, elapsed_s: float, others: list[Outc
     return options.model_copy(update=shares)
 
 
-def _objection(spot: Spot, recording: Recording) -> str:
+def _objection(spot: Spot, recording: Recording, works: Mapping[str, Work]) -> str:
     if not spot.instances:
         return spot.unfit or "the program ended before a call of it was stored"
-    return f"it takes under {LEAST_SHARE:.0%} of the time" if recording.share(spot) < LEAST_SHARE else ""
+    cold = recording.share(spot) < LEAST_SHARE and spot.key not in works  # with its work, its gain decides
+    return f"it takes under {LEAST_SHARE:.0%} of the time" if cold else ""
 
 
 def _outcome(spot: Spot, recording: Recording, **fields: object) -> Outcome:

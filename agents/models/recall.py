@@ -1,4 +1,4 @@
-"""Kernels for the pieces of a graph that torch.compile hands over: from memory, or from a search."""
+"""What memory knows of a region: how its search ended, and the moves that rebuild its kernel."""
 
 import tempfile
 from collections.abc import Sequence
@@ -12,23 +12,75 @@ from torch import Tensor
 
 from hotloop.agents.search.folders import RUNS
 from hotloop.agents.search.options import Options
+from hotloop.agents.search.result import Result
 from hotloop.agents.search.run import hardware_of, problem_of
 from hotloop.agents.search.workbench import Workbench
-from hotloop.memory.records import Candidate, Measurement, kernel_id
+from hotloop.memory.records import Candidate, Measurement, RegionVerdict, kernel_id
 from hotloop.memory.store import Memory, memory_path
 from hotloop.tasks import Task, TaskError
 from hotloop.tools import compiler
 from hotloop.tools.compiler import Illegal, Recipe, Untraceable
 from hotloop.tools.export import kernel_source
 from hotloop.tools.judge.buffers.shared import writable
+from hotloop.tools.judge.certificate import versions
 from hotloop.tools.judge.timing.race import PROCESS_BIAS
+from hotloop.tools.partition import digest_of
 from hotloop.tools.partition.graphs import Piece
 from hotloop.tools.partition.pieces import region_task, task_name
+from hotloop.tools.replay.recording import Winner
 from hotloop.tools.target import Device, detect
 
 MOST_MEASUREMENTS = 20_000  # the newest: about a thousand searches. An indexed look-up would need each piece traced
+GROWN = 2.0  # a region whose share of its model is so many times what it was gets a new search
 
 Row = dict[str, Any]
+
+
+def earlier_verdict(key: str, options: Options, share: float) -> RegionVerdict | None:
+    """Of a finished search of this very region, on the same terms. `options` name the device."""
+    path = memory_path(options.memory)
+    found = Memory(path).region(*_place(key, options)) if path and path.exists() else None
+    return found if found and share <= GROWN * found.share else None
+
+
+def certified_kernel(task: Task, verdict: RegionVerdict) -> str | None:
+    """None if this compiler makes other code of the winner's moves."""
+    assert verdict.winner and verdict.winner.moves is not None
+    try:
+        trace = compiler.trace_task(task).with_strides(verdict.strides)
+    except Untraceable:
+        return None
+    return _rebuilt(task, trace, Recipe(tuple(verdict.winner.moves), verdict.winner.library), verdict.winner.id)
+
+
+def remember_verdict(
+    bench: Workbench, key: str, options: Options, result: Result, winner: Winner | None, **facts: Any
+) -> None:
+    """Unless the search was cut short, or its winner is someone's code."""
+    ours = winner if winner and winner.origin != "inductor" else None
+    if not bench.memory or result.stop_reason != "finished" or result.out_of_memory or (ours and result.moves is None):
+        return
+    if ours:
+        recipe = result.model_dump(include={"strategy", "moves", "library"})
+        facts["winner"] = Candidate(id=kernel_id(ours.kernel), origin="memory", **recipe)
+    facts |= dict(zip(("task", "hardware", "terms"), _place(key, options), strict=True))
+    facts |= {"eager_us": result.baselines_us["eager"], "inductor_won": bool(winner and not ours)}
+    with bench.memory.warning_only(lambda text: None):  # the search has warned of a store that cannot be written
+        bench.memory.remember_region(RegionVerdict(strides=result.strides, **facts))
+
+
+def _place(key: str, options: Options) -> tuple[str, str, str]:
+    assert options.device
+    hardware = hardware_of(detect(options.device), backward=options.backward)
+    return task_name(key), hardware, digest_of(options.identity(), versions(options.device))
+
+
+def _rebuilt(task: Task, trace: compiler.Trace, recipe: Recipe, candidate: str) -> str | None:
+    try:
+        source = kernel_source(task, compiler.rebuild(trace, detect(task.device), recipe))
+    except Illegal:
+        return None
+    return source if kernel_id(source) == candidate else None
 
 
 class PieceKernels(ExitStack):
@@ -54,11 +106,7 @@ class PieceKernels(ExitStack):
         if rows and (traced := self._trace(piece)):
             task, trace = traced
             for row in rows:
-                try:
-                    built = compiler.rebuild(trace, self._target, Recipe(tuple(row["moves"]), row["library"]))
-                except Illegal:
-                    continue
-                if kernel_id(source := kernel_source(task, built)) == row["candidate"]:
+                if source := _rebuilt(task, trace, Recipe(tuple(row["moves"]), row["library"]), row["candidate"]):
                     return source
         return None
 

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotloop.agents.models import recall
 from hotloop.agents.search.optimize import search
 from hotloop.agents.search.options import Options
 from hotloop.agents.search.result import Result
+from hotloop.agents.search.run import Stake
 from hotloop.agents.search.workbench import Workbench
 from hotloop.memory.events import CandidateJudged, Listener, last_run
 from hotloop.memory.files import StorageError
+from hotloop.memory.records import RegionVerdict
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.capture import recorded
 from hotloop.tools.judge.accuracy.rule import errors
@@ -42,20 +45,40 @@ class ModelNew:
 
 
 def remix_region(
-    folder: Path, spot: Spot, options: Options, bench: Workbench, listener: Listener | None
+    folder: Path,
+    spot: Spot,
+    options: Options,
+    benches: Callable[[str], Workbench],
+    listener: Listener | None,
+    stake: Stake | None = None,
 ) -> dict[str, Any]:
-    """The fields of the spot's outcome. Raises Unfit."""
+    """The fields of the spot's outcome, from memory or from a search. `benches` opens a device's. Raises Unfit."""
     started, run_folder = time.monotonic(), folder / "runs" / spot.key
-    inputs = [_faithful_inputs(folder, spot, instance) for instance in spot.instances]
     options = options.model_copy(
         update={"device": spot.device, "backward": bool(spot.gradients), "autocast": spot.autocast}
     )
+    share = stake.share(1e6 * spot.seconds / stake.calls) if stake else 1.0
+    earlier = recall.earlier_verdict(spot.key, options, share)
+    if earlier and not earlier.winner:
+        return _recalled(earlier, Winner(origin="inductor", kernel=INDUCTOR) if earlier.inductor_won else None)
+    if not earlier:
+        benches(spot.device)  # its workers start meanwhile
+    first, *others = (_faithful_inputs(folder, spot, instance) for instance in spot.instances)
     try:
-        task = region_task(spot.key, spot.source, inputs[0], run_folder, spot.gradients, spot.autocast)
-        result = search(task, options, bench, run_folder, listener, started, whole_baselines=True)  # Inductor may win
-        judged = [event for event in last_run(run_folder) if isinstance(event, CandidateJudged)]
-        raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
-        winner, reason = _winner(task, result, raced, inputs[1:], options, bench)
+        task = region_task(spot.key, spot.source, first, run_folder, spot.gradients, spot.autocast)
+        del first  # the task has its own copy, and the judge needs the room
+        if earlier and earlier.winner and (source := recall.certified_kernel(task, earlier)):
+            return _recalled(
+                earlier, Winner(origin="memory", kernel=source, settings={"strategy": earlier.winner.strategy})
+            )
+        bench = benches(spot.device)
+        for terms in dict.fromkeys([stake, None]):  # if the critic's few candidates prove wrong, all seeds are tried
+            result = search(task, options, bench, run_folder, listener, started, whole_baselines=True, stake=terms)
+            judged = [event for event in last_run(run_folder) if isinstance(event, CandidateJudged)]
+            raced = next((event for event in judged if event.stage == "certified" and event.speedup), None)
+            if raced or result.stop_reason != "finished" or all(event.stage != "certified" for event in judged):
+                break
+        winner, reason = _winner(task, result, raced, others, options, bench)
     except StorageError:
         raise
     except TaskError as error:
@@ -64,9 +87,25 @@ def remix_region(
     levels = {"compiler": eager_us / result.baselines_us["compile"]} if "compile" in result.baselines_us else {}
     if ours := result.speedup_eager or _over_eager(result, raced):
         levels["source"] = ours
+    recall.remember_verdict(bench, spot.key, options, result, winner, share=share, levels=levels, reason=reason)
     trials = [
         sum(event.seconds.values()) - event.seconds.get("wait", 0) for event in judged if event.stage == "measured"
     ]
+    return _ending(winner, reason, eager_us, levels) | {
+        "trials": len(trials),
+        "trial_s": median(trials) if trials else None,
+        "instances": len(spot.instances) if winner else 0,
+        "usd": result.usd or 0.0,
+        **result.model_dump(include={"stop_reason", "prompts", "tokens", "gpu_s"}),
+    }
+
+
+def _recalled(verdict: RegionVerdict, winner: Winner | None) -> dict[str, Any]:
+    reason = verdict.reason and f"in an earlier search, {verdict.reason}"
+    return _ending(winner, reason, verdict.eager_us, verdict.levels)
+
+
+def _ending(winner: Winner | None, reason: str, eager_us: float, levels: dict[str, float]) -> dict[str, Any]:
     return {
         "status": "improved" if winner else "kept_original",
         "reason": reason,
@@ -74,23 +113,17 @@ def remix_region(
         "speedup": winner and levels["compiler" if winner.origin == "inductor" else "source"],
         "original_us": eager_us,
         "levels": levels,
-        "trials": len(trials),
-        "trial_s": median(trials) if trials else None,
-        "instances": len(inputs) if winner else 0,
-        "usd": result.usd or 0.0,
-        **result.model_dump(include={"stop_reason", "prompts", "tokens", "gpu_s"}),
     }
 
 
 def _faithful_inputs(folder: Path, spot: Spot, instance: Instance) -> list[Tensor]:
     """The instance's inputs, once the region's text has given the recorded results on them."""
+    if instance.results is None:
+        return storages.inputs_of(folder, instance, spot.device)
     views = [view for view in instance.arguments.values() if isinstance(view, View)]
     digests = list(dict.fromkeys([*instance.before, *instance.after]))
     loaded = dict(zip(digests, storages.load(folder, digests, spot.device), strict=True))
-    before = [loaded[digest].clone() for digest in instance.before]
-    if instance.results is None:
-        return [storages.over(view, before) for view in views]
-    scratch = [loaded[digest].clone() for digest in instance.before]
+    before, scratch = ([loaded[digest].clone() for digest in instance.before] for _ in range(2))
     after = [loaded[digest] for digest in instance.after]
     inputs = [storages.over(view, scratch) for view in views]
     with torch.no_grad():

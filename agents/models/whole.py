@@ -81,7 +81,7 @@ def optimize_model(
                 compiled.start()
             left = options.max_time and max(options.max_time - (time.monotonic() - started), 1e-3)
             remix = program.remix(
-                folder / "regions", options.model_copy(update={"max_time": left}), progress.watch, jobs
+                folder / "regions", options.model_copy(update={"max_time": left}), progress.watch, jobs, found.works
             )
         stops = [each.stop_reason for each in remix.outcomes if each.stop_reason not in ("finished", "waiting")]
         waiting = any(each.stop_reason == "waiting" for each in remix.outcomes)

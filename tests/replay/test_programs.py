@@ -4,8 +4,6 @@ import json
 import os
 import sys
 import textwrap
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -111,7 +109,7 @@ def test_a_region_that_does_not_repeat_its_results_is_refused(recorded):
     spot = recorded.spots["relax"]
     changed = spot.model_copy(update={"source": spot.source.replace("0.25", "2.5")})
     with pytest.raises(Unfit, match="does not give what call 1 gave"):
-        regions.remix_region(recorded.folder, changed, Options(), None, None)
+        regions.remix_region(recorded.folder, changed, Options(), lambda device: None, None)
 
 
 @pytest.fixture(scope="module")
@@ -250,27 +248,6 @@ def test_a_leader_that_fails_its_certificate_gives_way(remix_launch):
     found = remix_launch(judge)
     assert [each.settings for each in certified] == judge.measured[:-3:-1] and found["winner"] == certified[1]
     assert max(found["levels"].values()) == found["speedup"]
-
-
-def test_spots_side_by_side_share_money_but_not_time(copy, monkeypatch):
-    whole, allowed, both = recording.load(copy), {}, threading.Barrier(2, timeout=30)
-    for spot in whole.spots:
-        spot.seconds = {"relax": 300.0, "accumulate": 100.0}.get(spot.name, 0.0)
-    recording.save(copy, whole)
-
-    def search(folder, spot, options):
-        allowed[spot.name] = (options.max_usd, round(options.max_time, -3))
-        both.wait()
-        if spot.launch:
-            raise TaskError("broken")
-        return {"status": "kept_original"}
-
-    monkeypatch.setattr(program, "ProcessPoolExecutor", lambda jobs, context: ThreadPoolExecutor(jobs))
-    monkeypatch.setattr(program, "_search_alone", search)
-    with pytest.raises(TaskError, match="broken"):
-        program.remix(copy, Options(max_time=9000, max_usd=4), jobs=2)
-    assert allowed == {"relax": (pytest.approx(3), 9000), "accumulate": (pytest.approx(1), 9000)}
-    assert [each.stop_reason for each in recording.read(copy, Remix).outcomes[:2]] == ["finished", "waiting"]
 
 
 def test_every_gpu_knob_compiles(recorded, tmp_path):

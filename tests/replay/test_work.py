@@ -17,8 +17,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(clock, "time_call", lambda call, device, drain: clock.Timed(call(), CALL_US, 0.0))
 
 
-def square(gradient=False):
-    return torch.randn(8, 8, requires_grad=gradient)
+def square():
+    return torch.randn(8, 8)
 
 
 def test_a_chain_of_passes_could_be_one():
@@ -42,7 +42,7 @@ def test_a_convolution_far_from_its_floor_is_not_bare():
 
 
 def test_a_backward_pass_counts():
-    assert work_of(functional.linear, [square(True), square(True)]).eager_us == 3 * CALL_US
+    assert work_of(functional.linear, [square(), square()], trained=(0, 1)).eager_us == 3 * CALL_US
 
 
 def test_tables_and_caches_count_by_the_rows_that_are_touched():

@@ -59,7 +59,7 @@ class Certificate(Report):
             task_hash=task.hash,
             kernel=str(Path(path).absolute()),
             kernel_hash=text_hash(source),
-            versions=_versions(terms["device"]),
+            versions=versions(terms["device"]),
             verdict=verdict,
             not_checked=(*_limits(task, verdict, terms.get("frozen_weights", False)), *not_checked),
             **terms,
@@ -111,7 +111,7 @@ def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _versions(device: str) -> dict[str, str]:
+def versions(device: str) -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("hotloop", "triton"):
         with suppress(metadata.PackageNotFoundError):

@@ -17,6 +17,7 @@ from hotloop.tools.partition import Function, Unfit, cuts, dtype_name, tape
 from hotloop.tools.partition.calls import NOTHING_SAVED, SAVED_AS_IT_IS
 from hotloop.tools.partition.effects import Effects
 from hotloop.tools.partition.graphs import Piece, example, forward_of
+from hotloop.tools.partition.work import Work, work_of
 from hotloop.tools.replay import recording as files
 from hotloop.tools.replay.recording import FunctionSite, Instance, Layout, Recording, Region, Rest, Spot
 from hotloop.tools.replay.storages import Storages, in_words
@@ -28,6 +29,7 @@ TIMINGS = 3
 class Survey:
     recording: Recording
     regions: dict[str, Region]  # by key
+    works: dict[str, Work]
 
 
 def survey(call: Example, folder: Path) -> Survey:
@@ -47,7 +49,8 @@ def survey(call: Example, folder: Path) -> Survey:
         spots[piece.key] = Spot(sites=[site], inputs=inputs, device=piece.device, **terms)
 
     # The same mechanism that will run the kernels finds the regions now, so what it cannot find is not searched.
-    matcher = Matcher([*regions.values()], call.device, lambda region: _noting(region, spots[region.key], folder))
+    works: dict[str, Work] = {}
+    matcher = Matcher([*regions.values()], call.device, lambda each: _noting(each, spots[each.key], folder, works))
     with call.fresh() as (args, kwargs), torch.autograd.graph.saved_tensors_hooks(*NOTHING_SAVED):
         call.forward(call.under(matcher), args, kwargs)
     for key, spot in spots.items():
@@ -56,7 +59,7 @@ def survey(call: Example, folder: Path) -> Survey:
     rest = [Rest(site=site, why=why) for site, why in dict.fromkeys(unfit)]
     recording = Recording(command=[], spots=[*reversed(spots.values())], rest=rest)
     files.save(folder, recording)
-    return Survey(recording, regions)
+    return Survey(recording, regions, works)
 
 
 def _site(node: torch.fx.Node) -> FunctionSite:
@@ -81,7 +84,7 @@ def _region(piece: Piece, name: str) -> Region:
     )
 
 
-def _noting(region: Region, spot: Spot, folder: Path) -> Function:
+def _noting(region: Region, spot: Spot, folder: Path, works: dict[str, Work]) -> Function:
     forward = forward_of(region.source)
 
     def run(*inputs: Tensor) -> Any:
@@ -90,14 +93,14 @@ def _noting(region: Region, spot: Spot, folder: Path) -> Function:
             views: dict[str, Any] = {f"x{place}": storages.view(each) for place, each in enumerate(inputs)}
             digests = storages.save(folder)
             spot.instances.append(Instance(call=1, arguments=views, results=None, before=digests, after=digests))
-            spot.seconds = _seconds(region, forward, inputs)
+            spot.seconds, works[spot.key] = _timed(region, forward, inputs)
         return forward(*inputs)
 
     return run
 
 
-def _seconds(region: Region, forward: Function, inputs: Sequence[Tensor]) -> float:
-    """Of one call with its backward, alone."""
+def _timed(region: Region, forward: Function, inputs: Sequence[Tensor]) -> tuple[float, Work]:
+    """The seconds of one call with its backward, alone, and what it could take."""
     copies = [x.detach().clone() if place in region.written else x.detach() for place, x in enumerate(inputs)]
     trained, device = [copies[place].requires_grad_() for place in region.gradients], inputs[0].device
 
@@ -107,5 +110,5 @@ def _seconds(region: Region, forward: Function, inputs: Sequence[Tensor]) -> flo
 
     forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with forked, torch.autograd.graph.saved_tensors_hooks(*SAVED_AS_IT_IS):
-        step()
-        return median(clock.time_call(step, device.type, drain=False).us for _ in range(TIMINGS)) / 1e6
+        work = work_of(forward, copies, region.gradients, region.autocast)  # which also warms up
+        return median(clock.time_call(step, device.type, drain=False).us for _ in range(TIMINGS)) / 1e6, work

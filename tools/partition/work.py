@@ -44,14 +44,17 @@ class Work:
         return 0.0 if self.bare else measured_us * (1 - self.floor_us / max(measured_us, self.eager_us))
 
 
-def work_of(forward: Function, inputs: Sequence[Tensor], autocast: str | None = None) -> Work:
-    """With a backward pass if an input requires a gradient. Inputs may be written. Hold the device's lock."""
+def work_of(
+    forward: Function, inputs: Sequence[Tensor], trained: Sequence[int] = (), autocast: str | None = None
+) -> Work:
+    """With a backward pass for the inputs at the places `trained`. The call may write its inputs."""
     device = "cuda" if any(x.is_cuda for x in inputs) else "cpu"
-    wanted, count = [x for x in inputs if x.requires_grad], _Count(device)
+    inputs = [x.detach().requires_grad_(place in trained) for place, x in enumerate(inputs)]
+    wanted, count = [inputs[place] for place in trained], _Count(device)
     with count, gradients.forward_mode(bool(wanted), autocast, device):
         results = tree_leaves(forward(*inputs))
     if outputs := gradients.differentiable(results):
-        cotangents = [torch.ones_like(output) for output in outputs]
+        cotangents = [output.detach().clone() for output in outputs]
         with count:
             results += torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
     return count.work(_tensors(results))

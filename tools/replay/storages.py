@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hotloop.tasks import TaskError
 from hotloop.tools.partition import dtype_name
-from hotloop.tools.replay.recording import View, storage_path
+from hotloop.tools.replay.recording import Instance, View, storage_path
 
 THREADS = 8  # that hash, read and write
 
@@ -55,6 +55,12 @@ def load(folder: Path, digests: Sequence[str], device: str) -> list[Tensor]:
     """Each storage as bytes."""
     with ThreadPoolExecutor(THREADS) as pool:
         return [data.to(device, copy=True) for data in pool.map(partial(_read, folder), digests)]
+
+
+def inputs_of(folder: Path, instance: Instance, device: str) -> list[Tensor]:
+    """A call's tensors as they were before it."""
+    before = load(folder, instance.before, device)
+    return [over(view, before) for view in instance.arguments.values() if isinstance(view, View)]
 
 
 def _write(folder: Path, data: Tensor) -> str:
