@@ -45,10 +45,13 @@ def chunked(function, *shapes, scale=1, **knobs):
     return compiler.build(trace, SMALL_GPU, {**seed, "chunks": 3, **knobs}), Function(function), inputs
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_in_chunks_has_no_whole_logits(name, interpreter):
-    built, *task = chunked(*LOSSES[name], scale=0.5)
+@pytest.mark.parametrize(
+    ("name", "sums"), [*((name, "ours") for name in LOSSES), ("of_each_row", "library"), ("batched", "library")]
+)
+def test_a_loss_in_chunks_has_no_whole_logits(name, sums, interpreter):
+    built, *task = chunked(*LOSSES[name], scale=0.5, chunk_sums=sums)
     program = parse(built.ir)
+    assert ("Tensor.addmm_(" in built.source) == (sums == "library")
     assert max(program.buffers[each].numel for each in program.stored) < ROWS * CLASSES
     assert any(move.startswith("Precompute") for move in built.recipe.moves) == (name != "of_each_row")
     check_gradients(built, *task, partial(interpreter.run, built.source))
@@ -58,6 +61,19 @@ def test_a_lone_last_row_joins_the_chunk_before_it(interpreter):
     built, *task = chunked(LOSSES["mean"][0], (7, 4), (CLASSES, 4), LABELS[1:8], scale=0.5)
     assert any(move.startswith("Chunk") for move in built.recipe.moves)
     check_gradients(built, *task, partial(interpreter.run, built.source))
+
+
+def test_a_means_share_is_not_rounded_into_every_row(interpreter):
+    """Bfloat16 errs on 1/15 by a third of a percent."""
+    x, w, labels = draw((16, WIDTH), (2048, WIDTH), torch.arange(16).masked_fill(torch.arange(16) == 3, -100))
+    built, module, inputs = chunked(LOSSES["mean"][0], x, w, labels, scale=0.1, chunks=2, chunk_sums="library")
+    exact = [each.float().requires_grad_() for each in inputs[:2]]
+    truth = torch.autograd.grad(module(*exact, labels), exact)
+    found = interpreter.run(built.source, inputs, [torch.ones(())])[2:]
+    for ours, true in zip(found, truth, strict=True):
+        assert abs((ours * true).sum() / true.square().sum() - 1) < 2e-3
+    ignored = interpreter.run(built.source, [*inputs[:2], torch.full((16,), -100)], [torch.ones(())])[2:]
+    assert not any(each.any() for each in ignored)
 
 
 def test_confident_rows_get_no_gradient_from_rounding_their_logits(interpreter):

@@ -1,10 +1,10 @@
 """A move that makes and uses up a large tensor a few rows at a time, so that it is never whole in memory."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from hotloop.tools.ir.call import SLICE, Call
+from hotloop.tools.ir.call import SLICE, Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.donation import is_kept
@@ -24,9 +24,11 @@ class Chunk(Move):
 
     It takes all nests that use `at`, or a tensor as large that goes with it, and those between them. A running sum is
     float32, but that of a product which is stored in 16 bits is float16, with a scale for each row.
+    With `library`, a library adds such a product to its sum as that is stored, which rounds it once for each chunk.
     """
 
     rows: int
+    library: bool = False
 
     for_training: ClassVar[bool] = True
 
@@ -39,7 +41,7 @@ class Chunk(Move):
         group = _Group(program, tensor)
         starts = range(0, length - 1, self.rows)  # a lone last row joins its neighbours: no loop has just one step
         spans = list(map(range, starts, [*starts[1:], length]))
-        writer = _Writer(program, group)
+        writer = _Writer(program, group, self.library)
         steps = writer.steps(spans)
         whole = (*program.steps[: group.start], *group.before, *steps, *group.after, *program.steps[group.stop :])
         return Program(writer.buffers, program.inputs, program.outputs, whole).pruned()
@@ -115,6 +117,16 @@ def _accesses(nest: Nest) -> Iterator[Load]:
         yield from (*stmt.loads, *(Load(target, stmt.index) for target in stmt.targets))
 
 
+def _is_matrix_product(buffers: Mapping[str, Buffer], nest: Nest, loop: str) -> bool:
+    """Whether it is only that, summed over the loop, and all in one 16-bit dtype."""
+    stmt, *others = nest.stmts
+    if others or stmt.when or not is_product(stmt) or nest.carried(stmt) != {loop} or len(nest.loops) != 3:
+        return False
+    loads = [each for each in stmt.values[0].children if isinstance(each, Load) and all(map(is_index, each.index))]
+    sides = {each.variables for each in loads} == {at.variables | {loop} for at in stmt.index}
+    return sides and {buffers[each.name].dtype for each in (*loads, stmt.store)} in ({"f16"}, {"bf16"})
+
+
 def _following(steps: Sequence[Step], first: set[int], start: int, way: int = 1) -> set[int]:
     """The places of the first, and of the steps that must stay behind one of them."""
     found, reads, writes = set[int](), set[str](), set[str]()
@@ -129,8 +141,10 @@ def _following(steps: Sequence[Step], first: set[int], start: int, way: int = 1)
 class _Writer:
     """What a chunk reads is a view, so that all chunks of one length share their kernels."""
 
-    def __init__(self, program: Program, group: _Group) -> None:
+    def __init__(self, program: Program, group: _Group, library: bool) -> None:
         self.group, self.buffers = group, dict(program.buffers)
+        products = (nest for nest, loop in group.nests if _is_matrix_product(self.buffers, nest, loop))
+        self.called = {nest.stmts[0].name for nest in products if library}  # the sums that a library adds up
         self.sliced: dict[tuple[str, int], str] = {}  # a name that stands for a tensor's slice along an axis
         self.made: list[Step] = []
         self.bounds: dict[str, Load] = {}  # for each scaled sum, what no element of its row can exceed
@@ -145,7 +159,11 @@ class _Writer:
             names = {alias: self._slice(name, axis, span) for (name, axis), alias in self.sliced.items()}
             names |= {name: self._declare(name, self.group.axes.get(name), len(span)) for name in written}
             for nest, loop in nests:
-                self.made.append(check(renamed(nest.with_loop(replace(nest.loop(loop), extent=len(span))), names)))
+                chunk = check(renamed(nest.with_loop(replace(nest.loop(loop), extent=len(span))), names))
+                if nest.stmts[0].name in self.called:
+                    self._call(nest.stmts[0].name, chunk)
+                    continue
+                self.made.append(chunk)
                 for stmt in (stmt for stmt in nest.stmts if stmt.name not in parts):
                     self._add(nest, stmt, names[stmt.name])
             for name, found in parts.items():
@@ -164,7 +182,8 @@ class _Writer:
         found = list(nests)
         for nest, loop in nests:
             stmt = nest.stmts[0]
-            if stmt.name in self.group.axes or self.buffers[stmt.name].itemsize != 2 or not is_product(stmt):
+            own_sum = stmt.name not in (*self.group.axes, *self.called)
+            if not (own_sum and self.buffers[stmt.name].itemsize == 2 and is_product(stmt)):
                 continue
             small, large = sorted(stmt.values[0].children, key=lambda each: nest.volume(each.variables))
             if not (loop in small.variables & large.variables and nest.carried(stmt) == {loop} and not nest.stmts[1:]):
@@ -193,6 +212,19 @@ class _Writer:
             value, dtype = value * (1.0 / unit), "f16"
         self.sums[total] = Load(self._declare(total, None, dtype=dtype), stmt.index)
         self._assign(nest, self.sums[total], value)
+
+    def _call(self, total: str, chunk: Nest) -> None:
+        result = chunk.stmts[0].store
+        (row, column), (depth,), operands = result.index, map(Var, chunk.carried(chunk.stmts[0])), list[Operand]()
+        for side, index in ((row, (row, depth)), (column, (depth, column))):
+            load = next(each for each in chunk.stmts[0].loads if side.variables <= each.variables)
+            lengths = tuple(chunk.volume(at.variables) for at in load.index)
+            if load.index not in (index, index[::-1]) or lengths != self.buffers[load.name].shape:
+                load = self._stored(chunk, load, self.buffers[load.name].dtype)
+            operands.append(load.name if load.index == index else Code("{}.t()", (load.name,)))
+        start = [self.sums[total].name] if total in self.sums else []
+        self.made.append(Call((result.name,), f"aten.{'addmm' if start else 'mm'}.default", (*start, *operands)))
+        self.sums[total] = result
 
     def _so_far(self, total: str) -> Expr:
         return self.sums[total] * self.units[total] if total in self.units else self.sums[total]

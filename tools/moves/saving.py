@@ -1,12 +1,12 @@
 """Moves that change what a forward pass saves for its backward."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
 from hotloop.tools.ir.canonical import renamed
-from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Op, op, rewrite
+from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Op, op, rewrite, walk, where
 from hotloop.tools.ir.passes import boundary, gradients, is_saved, start_of_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.moves.base import Move, elementwise
@@ -41,7 +41,13 @@ def read_in_backward(program: Program, old: str, new: str) -> Program:
 @dataclass(frozen=True)
 class Precompute(Move):
     """A loss's whole backward runs in the forward, for a cotangent of 1. The backward then only scales the gradients,
-    of which `at` is one. It needs a backward that is linear in its cotangent."""
+    of which `at` is one. It needs a backward that is linear in its cotangent.
+
+    `even` takes the cotangent from 1/2 to 1 that makes a mean's 1/N a power of two. Any other would be rounded alike
+    in the 16-bit gradient of every label's logit, and no sum averages that error out.
+    """
+
+    even: bool = False
 
     for_training: ClassVar[bool] = True
 
@@ -62,12 +68,27 @@ class Precompute(Move):
             raise Illegal(f"{other[0]} is not linear in {cotangent}")
 
         units = {name: fresh(f"{name}_unit", program.buffers) for name in gradients(program)}
-        factor = Load(cotangent, (ZERO,) * len(program.buffers[cotangent].shape))
-        ahead = (renamed(_replaced(nest, cotangent, lambda _: Const(1.0)), units) for nest in nests)
+        factor: Expr = Load(cotangent, (ZERO,) * len(program.buffers[cotangent].shape))
+        unit: Expr = Const(1.0)
+        if self.even and (odd := _odd_part(stmts, factor)):
+            unit, factor = 1.0 / odd, factor * odd
+        ahead = (renamed(_replaced(nest, cotangent, lambda _: unit), units) for nest in nests)
         scaled = (elementwise(name, program.buffers[name], partial(_times, units[name], factor)) for name in units)
         steps = (*program.steps[:place], *ahead, middle, *scaled)
-        buffers = {**program.buffers, **{unit: program.buffers[name] for name, unit in units.items()}}
+        buffers = {**program.buffers, **{units[name]: program.buffers[name] for name in units}}
         return Program(buffers, program.inputs, program.outputs, steps)
+
+
+def _odd_part(stmts: Sequence[Stmt], cotangent: Expr) -> Expr | None:
+    """The mantissa of the number that the cotangent is first multiplied by, or 1 if that has none."""
+    made = {name for stmt in stmts for name in stmt.targets}
+    numbers = (node for node in walk(*(stmt.values[0] for stmt in stmts)) if not node.variables and node != cotangent)
+    shares = [node for node in numbers if cotangent in node.loads and made.isdisjoint(x.name for x in node.loads)]
+    if not shares:
+        return None
+    share = op("abs", rewrite(max(shares, key=lambda node: node.size), {cotangent: Const(1.0)}.get))
+    mantissa = share / op("binade", share)
+    return where(op("le", mantissa, 2.0), mantissa, 1.0)
 
 
 def _replaced(nest: Nest, tensor: str, change: Callable[[Load], Expr]) -> Nest:

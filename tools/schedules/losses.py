@@ -30,11 +30,12 @@ def chunked(script: Script, knobs: Knobs) -> Script:
         return script
     rows = -(-script.program.buffers[logits].shape[0] // count)
     rows += -rows % _TILE_ROWS if rows > _TILE_ROWS else 0
-    if ahead := script.attempt(*map(Precompute, gradients(script.program)[:1]), Chunk(logits, rows)):
+    library = knobs.get("chunk_sums") == "library"
+    early = (Precompute(name, even=True) for name in gradients(script.program)[:1])
+    if ahead := script.attempt(*early, Chunk(logits, rows, library)):
         script = drop_copies(ahead)
         for name in saved(script.program):  # a running sum is saved as it is, and scaled once
             script = script.attempt(Inline(name)) or script
         return script
-    return (
-        script.attempt(Rematerialize(logits), Chunk(fresh(f"{logits}_again", script.program.buffers), rows)) or script
-    )
+    again = fresh(f"{logits}_again", script.program.buffers)
+    return script.attempt(Rematerialize(logits), Chunk(again, rows, library)) or script

@@ -14,6 +14,7 @@ from hotloop.tools.schedules.tensor_core import product_of
 
 _WHOLE_ROW = 256  # columns that one tile of a product holds
 _MOST_CHUNKS = 16
+_FEW_ROUNDINGS = 4  # of a sum in bfloat16, which then errs at most 1.5 times as much as eager
 _MOST_WORK = 6  # of all products, over that of the logits. A head and its gradients are 3, and a teacher may be wider
 _LARGE_LOGITS = 1 << 27  # elements
 
@@ -64,7 +65,7 @@ def with_seeds(program: Program, strategy: Strategy) -> Strategy:
     seeds += [{**seeds[1], "approximate": 0}] if first.get("approximate") else others[1:2]
     space = {**strategy.space, "bare": ("ours", "library")}
     if chunked := [*_in_chunks(program, seeds[0])]:
-        seeds, space = chunked, {**space, "chunks": (2, 4, 8, 16)}
+        seeds, space = chunked, {**space, "chunks": (2, 4, 8, 16), "chunk_sums": ("ours", "library")}
     return replace(strategy, space=space, seeds=tuple(seeds))
 
 
@@ -75,8 +76,11 @@ def _in_chunks(program: Program, seed: Knobs) -> Iterator[Knobs]:
         return
     if sum(nest.points for nest in program.nests if product_of(nest)) <= _MOST_WORK * program.find(logits)[0].points:
         count = min(program.buffers[logits].shape[0] // losses.CHUNK_ROWS, _MOST_CHUNKS)
-        for changes in ({}, {"bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ():
-            yield {**seed, "chunks": count, **changes}
+        first = {**seed, "chunks": count, "chunk_sums": "library" if count <= _FEW_ROUNDINGS else "ours"}
+        for changes in (
+            ({}, {"chunk_sums": "ours", "bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ()
+        ):
+            yield {**first, **changes}
 
 
 def with_stored_values(script: Script, nest: Nest) -> Script:
