@@ -65,7 +65,7 @@ def test_a_lone_last_row_joins_the_chunk_before_it(interpreter):
 
 def test_a_means_share_is_not_rounded_into_every_row(interpreter):
     """Bfloat16 errs on 1/15 by a third of a percent."""
-    x, w, labels = draw((16, WIDTH), (2048, WIDTH), torch.arange(16).masked_fill(torch.arange(16) == 3, -100))
+    x, w, labels = draw((16, 12), (2048, 12), torch.arange(16).masked_fill(torch.arange(16) == 3, -100))
     built, module, inputs = chunked(LOSSES["mean"][0], x, w, labels, scale=0.1, chunks=2, chunk_sums="library")
     exact = [each.float().requires_grad_() for each in inputs[:2]]
     truth = torch.autograd.grad(module(*exact, labels), exact)
