@@ -65,8 +65,9 @@ def remix_region(
         benches(spot.device)  # its workers start meanwhile
     first, *others = (_faithful_inputs(folder, spot, instance) for instance in spot.instances)
     try:
-        task = region_task(spot.key, spot.source, first, run_folder, spot.gradients, spot.autocast)
-        del first  # the task has its own copy, and the judge needs the room
+        homes = storages.homes_of(folder, spot.instances[0])
+        task = region_task(spot.key, spot.source, first, run_folder, spot.gradients, spot.autocast, homes=homes)
+        del first  # the judge needs the room
         if earlier and earlier.winner and (source := recall.certified_kernel(task, earlier)):
             return _recalled(
                 earlier, Winner(origin="memory", kernel=source, settings={"strategy": earlier.winner.strategy})

@@ -40,8 +40,12 @@ def from_live(
     axes: Axes = (),
     backward: bool = False,
     autocast: str | None = None,
+    homes: Sequence[Path] = (),
 ) -> Task:
-    """Changes neither the module, unless its layers are lazy, nor the inputs. The tensors file goes into `folder`."""
+    """Changes neither the module, unless its layers are lazy, nor the inputs. The tensors file goes into `folder`.
+
+    `homes` are files that hold the inputs' storages already.
+    """
     target = module_or_function
     if not callable(target) or isinstance(target, type):
         raise TaskError(f"expected a module or a function, not {target!r}")
@@ -89,7 +93,7 @@ def from_live(
     printer = ProgramPrinter(exported, state, _parameter_names(target, len(inputs)), bool(keys), bool(cast))
     source = printer.program(name, result, ops)
     updated = _updated(exported, state)
-    path, digest = recorded.store(Path(folder), state, inputs)
+    path, digest = recorded.store(Path(folder), state, inputs, homes)
 
     task = Task(name=name, source=source, get_init_inputs=None, get_inputs=None, tensors=str(path), data_hash=digest)
     task = task.model_copy(update=options | {"dtype": None, "mode": "train" if module.training else "eval"})

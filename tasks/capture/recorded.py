@@ -19,12 +19,14 @@ from hotloop.tasks.results import MAX_DEPTH, class_key
 FORMAT = "hotloop-tensors-1"
 
 
-def store(folder: Path, state: Mapping[str, torch.Tensor], inputs: Sequence[Any]) -> tuple[Path, str]:
+def store(
+    folder: Path, state: Mapping[str, torch.Tensor], inputs: Sequence[Any], homes: Sequence[Path] = ()
+) -> tuple[Path, str]:
     """Saves the file under a name that follows from its content. Gives its path and its hash."""
     scratch = folder.absolute() / f"tensors-{os.getpid()}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        save(scratch, state, inputs)
+        save(scratch, state, inputs, homes)
         with scratch.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         return scratch.replace(scratch.with_name(f"tensors-{digest[:12]}.safetensors")), digest
@@ -34,9 +36,16 @@ def store(folder: Path, state: Mapping[str, torch.Tensor], inputs: Sequence[Any]
         raise TaskError(f"cannot write the module's tensors to {folder}: {error}") from error
 
 
-def save(path: Path, state: Mapping[str, torch.Tensor], inputs: Sequence[Any]) -> None:
+def save(path: Path, state: Mapping[str, torch.Tensor], inputs: Sequence[Any], homes: Sequence[Path] = ()) -> None:
+    """`homes` has for each input, if all are tensors, a file with its storage as "bytes". None is then copied."""
     keys: dict[int, tuple[str, torch.Tensor]] = {}
-    layout = json.dumps({"format": FORMAT, "inputs": [_describe(value, keys, 0) for value in inputs]})
+    entries = [_describe(value, keys, 0) for value in inputs]
+    for entry, tensor, home in zip(entries, inputs, homes, strict=False):
+        start = tensor.storage_offset() * tensor.itemsize
+        where = [os.path.relpath(home.resolve(), path.resolve().parent), start, start + _span(tensor).nbytes]
+        entry["home"] = [*where, str(tensor.dtype).removeprefix("torch.")]
+        keys.pop(id(tensor), None)
+    layout = json.dumps({"format": FORMAT, "inputs": entries})
     tensors = {f"state.{name}": tensor for name, tensor in state.items()}
     tensors |= {key: _span(tensor) for key, tensor in keys.values()}
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
@@ -91,6 +100,12 @@ def load_state(path: str, module: nn.Module) -> None:
                 getattr(module.get_submodule(owner), name).copy_(file.get_tensor(key))
 
 
+def _from_home(path: str, home: str, start: int, end: int, dtype: str) -> torch.Tensor:
+    with safe_open(Path(path).parent / home, "pt") as file:
+        data: torch.Tensor = file.get_tensor("bytes")  # mapped, and read only where it is used
+    return data[start:end].view(getattr(torch, dtype)) if end > start else torch.empty(0, dtype=getattr(torch, dtype))
+
+
 def load_inputs(path: str, device: str, vary: bool) -> list[Any]:
     """The example inputs. `vary` shrinks each float by a random factor, which keeps signs, zeros and upper bounds."""
     with safe_open(path, "pt") as file:
@@ -103,7 +118,8 @@ def load_inputs(path: str, device: str, vary: bool) -> list[Any]:
             match entry:
                 case {"tensor": key, "shape": shape, "stride": stride}:
                     if key not in tensors:
-                        span = file.get_tensor(key).to(device, copy=True)
+                        span = _from_home(path, *entry["home"]) if "home" in entry else file.get_tensor(key)
+                        span = span.to(device, copy=True)
                         if vary and span.is_floating_point() and span.itemsize > 1:
                             span *= torch.empty_like(span).uniform_(0.5, 1.0)
                         tensors[key] = span.as_strided(shape, stride)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,11 +18,13 @@ from hotloop.agents.search.run import Stake
 from hotloop.memory import catalog
 from hotloop.memory.store import Memory
 from hotloop.tasks import TaskError
+from hotloop.tasks.capture import recorded
 from hotloop.tools import compiler
 from hotloop.tools.export import kernel_source
 from hotloop.tools.partition import digest_of
+from hotloop.tools.partition.pieces import region_task
 from hotloop.tools.partition.work import Work
-from hotloop.tools.replay import recording
+from hotloop.tools.replay import recording, storages
 from hotloop.tools.replay.recording import FunctionSite, Instance, Recording, Spot
 from hotloop.tools.replay.storages import Storages
 from hotloop.tools.target import detect
@@ -45,10 +48,10 @@ for order in map(json.loads, sys.stdin):
 
 
 def spot_of(folder, name, seconds=1.0, **fields):
-    storages = Storages()
-    views = {"x0": storages.view(torch.rand(4, 8))}
+    numbering = Storages()
+    views = {"x0": numbering.view(torch.rand(4, 8))}
     folder.mkdir(exist_ok=True)
-    digests = storages.save(folder)
+    digests = numbering.save(folder)
     return Spot(
         key=digest_of(name),
         sites=[FunctionSite(name=name, path="", line=1)],
@@ -168,3 +171,18 @@ def test_other_terms_a_greater_share_or_a_cut_search_get_a_new_one(region):
     assert all(region(**terms).searched for terms in others)
     assert catalog.prune(region.memory, catalog.KernelFilter(failures=True))["regions"] == 4
     assert region().searched
+
+
+def test_a_regions_task_reads_the_recordings_tensors_wherever_the_folder_goes(tmp_path):
+    wide, numbering, folder = torch.rand(64, 80, dtype=torch.bfloat16), Storages(), tmp_path / "rec"
+    given = [wide[1:, 3:67], wide[:-1, 16:], torch.arange(64).expand(63, 64)]
+    views = {f"x{place}": numbering.view(each) for place, each in enumerate(given)}
+    folder.mkdir()
+    instance = Instance(call=1, arguments=views, results=None, before=numbering.save(folder), after=[])
+    source = "def forward(x0, x1, x2):\n    return (x0 * x1 + x2,)\n"
+    inputs, homes = storages.inputs_of(folder, instance, "cpu"), storages.homes_of(folder, instance)
+    path = Path(region_task("ab" * 8, source, inputs, folder / "runs/a", homes=homes).tensors)
+    assert path.stat().st_size < 1000
+    moved = folder.rename(tmp_path / "moved") / path.relative_to(folder)
+    for found, tensor in zip(recorded.load_inputs(str(moved), "cpu", vary=False), given, strict=True):
+        assert torch.equal(found, tensor) and found.stride() == tensor.stride()

@@ -101,10 +101,11 @@ def region_task(
     folder: Path,
     gradients: Sequence[int] = (),
     autocast: str | None = None,
+    homes: Sequence[Path] = (),
 ) -> Task:
     """Its hash leaves the values out, so that memory knows the region in any program, with any weights."""
     forward = forward_of(source)
     computing = Effects.of(forward, inputs, bool(gradients), autocast).computing(forward)
     examples = [x.detach().requires_grad_(place in gradients) for place, x in enumerate(inputs)]
-    task = from_live(computing, examples, folder, backward=bool(gradients), autocast=autocast)
+    task = from_live(computing, examples, folder, backward=bool(gradients), autocast=autocast, homes=homes)
     return task.model_copy(update={"name": task_name(key), "data_hash": key})

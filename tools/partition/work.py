@@ -24,6 +24,7 @@ AT_FLOOR, CUDNN_ATTENTION_AT_FLOOR = 0.8, 1 / 3
 INDUCTOR_AT_BEST = 0.8  # of the bandwidth
 LAUNCH_US = 2.0
 TIMINGS = 2
+SLOWEST_ON_A_CPU, CPU_CALL_US = 10, 100.0  # times the roofline, and more for each call. Beyond that the CPU was busy
 
 _NO_TRAFFIC = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "lift_fresh")
 _GATHERS = ("index", "index_select", "gather", "take", "embedding", "nll_loss_forward")
@@ -128,6 +129,8 @@ class _Count(TorchDispatchMode):
 
     def _time(self, call: Function, name: str, flops: float, moved: int) -> None:
         us = min(clock.time_call(call, self._device, drain=False).us for _ in range(TIMINGS))
+        if self._device == "cpu":
+            us = min(us, SLOWEST_ON_A_CPU * self._roof.floor_us(moved, flops) + CPU_CALL_US)
         enough = CUDNN_ATTENTION_AT_FLOOR if "cudnn_attention" in name else AT_FLOOR
         no_rival = self._device == "cpu" and "conv" not in name  # our kernels for a CPU call the same library
         arithmetic_us = self._roof.floor_us(0, flops)

@@ -63,6 +63,12 @@ def inputs_of(folder: Path, instance: Instance, device: str) -> list[Tensor]:
     return [over(view, before) for view in instance.arguments.values() if isinstance(view, View)]
 
 
+def homes_of(folder: Path, instance: Instance) -> list[Path]:
+    """The file of each of those."""
+    views = (view for view in instance.arguments.values() if isinstance(view, View))
+    return [storage_path(folder, instance.before[view.storage]) for view in views]
+
+
 def _write(folder: Path, data: Tensor) -> str:
     digest = _digest(data)
     path = storage_path(folder, digest)
