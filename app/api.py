@@ -100,6 +100,7 @@ def optimize(
 
 def _whole(call: Example, settings: Options, folder: Path | None, jobs: int | None) -> Optimized:
     from hotloop.agents.models.whole import optimize_model
+    from hotloop.display.model_page import write_page
 
     if settings.device not in (None, call.device):
         raise TaskError(f"{call.name} is on the {call.device}; move it and its inputs, and leave out `device`")
@@ -107,6 +108,7 @@ def _whole(call: Example, settings: Options, folder: Path | None, jobs: int | No
         raise TaskError(f"a whole model is optimised as it runs, so leave out `{given[0]}`")
     with storage_errors(folder or RUNS):
         result = optimize_model(call, settings, folder, jobs=jobs)
+    write_page(result)
     plan = applying.read_plan(Path(str(result.folder)))
     put = partial(applying.apply_plan, plan)
     return Optimized(**dict(result), load=lambda: put(twin_of(call.model)), put=put)

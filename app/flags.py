@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from hotloop.agents.search.options import Options
 
 Inputs = Annotated[
-    list[str] | None, Option("--input", metavar="SPEC", help="An argument of file.py:name, like 'x=bf16[8,4096]'.")
+    list[str] | None,
+    Option("--input", metavar="SPEC", help="An argument, like 'x=bf16[8,4096]'. For hf:NAME, also batch=8 or seq=512."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and nothing else.")]
 

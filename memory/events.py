@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -158,6 +159,20 @@ def read_events(path: Path) -> Iterator[Event]:
             except ValidationError as error:
                 if error.errors()[0]["type"] != "json_invalid":
                     raise
+
+
+def events_after(path: Path, offset: int) -> tuple[list[Event], int]:
+    """For following another process's log: the whole lines past that byte, and the byte after them."""
+    if not path.exists() or path.stat().st_size <= offset:
+        return [], offset
+    with path.open("rb") as file:
+        file.seek(offset)
+        *lines, _ = file.read().split(b"\n")
+    found = []
+    for line in lines:
+        with suppress(ValidationError):
+            found.append(_EVENT.validate_json(line))
+    return found, offset + sum(len(line) + 1 for line in lines)
 
 
 def last_run(folder: Path) -> list[Event]:

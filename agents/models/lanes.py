@@ -32,7 +32,11 @@ Fields = dict[str, Any]  # of a spot's outcome
 Search = Callable[[Prospect, Options, Listener | None], Fields]
 
 _PROSPECT, _FIELDS = TypeAdapter(Prospect), TypeAdapter(Fields)
-_INTERRUPTED = {"status": "skipped", "reason": "the search was stopped before its turn", "stop_reason": "interrupted"}
+INTERRUPTED: Fields = {
+    "status": "skipped",
+    "reason": "the search was stopped before its turn",
+    "stop_reason": "interrupted",
+}
 
 
 @contextmanager
@@ -87,7 +91,7 @@ def side_by_side(
         while waiting or busy:
             if pressed.is_set():
                 if waiting:
-                    yield waiting[0][1].spot, _INTERRUPTED
+                    yield waiting[0][1].spot, INTERRUPTED
                 waiting.clear()
                 for lane in (lanes[number] for number in busy if not lanes[number].interrupted):
                     lane.interrupt()
@@ -109,7 +113,7 @@ def _heard(lane: LaneProcess, readable: bool) -> Message | None:
         if not lane.ready:
             raise TaskError(f"a process for the search {lost.ending} before it took a spot. See {lane.log}") from None
         failed = {"status": "failed", "reason": f"its search's process {lost.ending}. See {lane.log}"}
-        return {"healthy": False, "fields": _INTERRUPTED if lane.interrupted else failed}
+        return {"healthy": False, "fields": INTERRUPTED if lane.interrupted else failed}
 
 
 @contextmanager

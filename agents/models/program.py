@@ -1,6 +1,7 @@
 """Remixes a recording: the spots with most to gain first, each with the part of the budget that its gain earns it."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from hotloop.agents.models import gains, lanes
 from hotloop.agents.models.gains import Prospect
+from hotloop.agents.search.control import ended_by_interrupt
 from hotloop.agents.search.folders import own_folder
 from hotloop.agents.search.machine import choose_device
 from hotloop.agents.search.options import AS_IT_RUNS, Options
@@ -85,7 +87,8 @@ def remix(
             allowed = allowance(options, _part(prospect, queue[place:]), time.monotonic() - started, others)
             if allowed is None:
                 break
-            with watch(spot, allowed) as listener:
+            fields = lanes.INTERRUPTED
+            with ended_by_interrupt(threading.Event()), watch(spot, allowed) as listener:
                 fields = search(prospect, allowed, listener)
             outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
             save()

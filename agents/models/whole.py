@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -13,6 +13,7 @@ import torch
 
 from hotloop.agents.models import program
 from hotloop.agents.models.entrants import OURS, entrants_of, with_the_best
+from hotloop.agents.search.control import deferred_interrupt, ended_by_interrupt
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
 from hotloop.agents.search.machine import usable_cores
 from hotloop.agents.search.options import Options
@@ -29,7 +30,7 @@ from hotloop.tools.models.survey import Survey, survey
 from hotloop.tools.models.wall_time import Timed, race_models
 from hotloop.tools.partition import Function, digest_of, dtype_name
 from hotloop.tools.replay import recording as files
-from hotloop.tools.replay.recording import Outcome, Plan
+from hotloop.tools.replay.recording import Outcome, Plan, Recording
 from hotloop.tools.target import detect
 
 if TYPE_CHECKING:
@@ -42,13 +43,15 @@ CORES_FOR_A_JOB, MOST_JOBS = 3, 5
 class Progress:
     """What a display overrides."""
 
-    watch: program.Watch = lambda spot, options: nullcontext()
     say: Callable[[str], None] = lambda doing: None
+    follow: Callable[[Path, Recording], None] = lambda folder, recording: None  # the searches will log in that folder
+    started: float = field(default_factory=time.monotonic)  # `max_time` counts from here
     seconds: dict[str, float] = field(default_factory=dict)
 
     @contextmanager
     def phase(self, name: str, doing: str) -> Iterator[None]:
-        self.say(doing)
+        if doing:
+            self.say(doing)
         began = time.monotonic()
         yield
         self.seconds[name] = round(time.monotonic() - began, 3)
@@ -63,10 +66,11 @@ def optimize_model(
     rivals: Mapping[str, Function] | None = None,
 ) -> Result:
     """The same call resumes. `rivals` are further forwards to race, which count as baselines."""
-    started, progress = time.monotonic(), progress or Progress()
+    progress = progress or Progress()
+    started = progress.started
     folder = (folder or _folder(call, options)).absolute()
     jobs = jobs or (min(MOST_JOBS, max(1, usable_cores() // CORES_FOR_A_JOB)) if call.device == "cuda" else 1)
-    with own_folder(folder), _naming_memory(call):
+    with own_folder(folder), _naming_memory(call), ExitStack() as ending:
         with progress.phase("survey", "finding the regions"):
             generation = _generation(call) if options.decode else None
             call, raced = (generation.step, generation.raced) if generation else (call, call)
@@ -74,6 +78,7 @@ def optimize_model(
                 call.results()
             found = survey(call, folder / "regions")
             release_memory(call.device)
+        progress.follow(folder / "regions", found.recording)
         compiled = _Compiled(raced, generation and generation.compiled()) if options.compile_baseline else None
         with progress.phase("search", "searching the regions"):
             # The searches are in other processes. The CUDA graphs of torch.compile belong to one thread.
@@ -81,18 +86,23 @@ def optimize_model(
                 compiled.start()
             left = options.max_time and max(options.max_time - (time.monotonic() - started), 1e-3)
             remix = program.remix(
-                folder / "regions", options.model_copy(update={"max_time": left}), progress.watch, jobs, found.works
+                folder / "regions", options.model_copy(update={"max_time": left}), jobs=jobs, works=found.works
             )
         stops = [each.stop_reason for each in remix.outcomes if each.stop_reason not in ("finished", "waiting")]
         waiting = any(each.stop_reason == "waiting" for each in remix.outcomes)
         stop_reason = (
             "interrupted" if "interrupted" in stops else next(iter(stops), "max_time" if waiting else "finished")
         )
-        with progress.phase("compile", "waiting for torch.compile of the whole model"):
+        winners = [(found.regions[each.key], each.winner) for each in remix.outcomes if each.winner]
+        nothing_to_race = not (winners or generation) and (call.backward or call.device == "cpu")
+        wait = stop_reason == "finished" or not (stop_reason == "interrupted" or nothing_to_race)
+        pressed = threading.Event()
+        if stop_reason != "interrupted":  # what is left is short, and makes what was found usable
+            ending.enter_context(deferred_interrupt(pressed))
+        with progress.phase("compile", "waiting for torch.compile of the whole model" * bool(compiled and wait)):
             baselines = {"eager": generation.eager() if generation else call.under(), **(rivals or {})}
-            unraced = compiled.finish(baselines, wait=stop_reason != "interrupted") if compiled else ""
+            unraced = compiled.finish(baselines, wait, pressed) if compiled else ""
         with progress.phase("check", "checking the whole model"):
-            winners = [(found.regions[each.key], each.winner) for each in remix.outcomes if each.winner]
             regions = [region.model_copy(update={"winner": winner}) for region, winner in winners]
             kept, given_back = sound_regions(call, regions, options.precision)
             plan = Plan(device=call.device, regions=kept, decode=generation and generation.decode)
@@ -111,7 +121,7 @@ def optimize_model(
         result = Result.model_validate(
             {
                 "task": call.name,
-                "stop_reason": stop_reason,
+                "stop_reason": "interrupted" if pressed.is_set() else stop_reason,
                 "backward": call.backward,
                 "regions": _rows(found, remix.outcomes, given_back),
                 "plan": str(files.path_of(folder, Plan)),
@@ -119,6 +129,11 @@ def optimize_model(
                 "cuda_graph": plan.graph is not None or bool(plan.decode and call.device == "cuda" and not uncaptured),
                 "uncaptured": uncaptured,
                 "new_tokens": generation and generation.tokens * generation.decode.batch,
+                "example": raced.in_words(),
+                "notes": call.notes,
+                "usage": f"model = hotloop.apply({call.source}, {str(folder)!r})"
+                if plan != Plan(device=call.device)
+                else "",
                 "prompts": [prompt for each in remix.outcomes for prompt in each.prompts],
                 **{name: sum(getattr(each, name) for each in remix.outcomes) for name in ("usd", "tokens", "gpu_s")},
                 "measurements": sum(each.trials for each in remix.outcomes),
@@ -176,14 +191,16 @@ class _Compiled(threading.Thread):
             self._failure = f"torch.compile fails on this model: {str(error).partition(chr(10))[0]}"
         release_memory(self._call.device)
 
-    def finish(self, baselines: dict[str, Function], wait: bool) -> str:
+    def finish(self, baselines: dict[str, Function], wait: bool, pressed: threading.Event) -> str:
         """Adds it to the baselines, or says why not."""
         if self.ident:
             self.join()
-        elif wait:
-            self.run()
         else:
-            return "torch.compile was not raced, as the search was interrupted"
+            if wait:
+                with ended_by_interrupt(pressed):
+                    self.run()
+            if pressed.is_set() or not wait:
+                return "torch.compile was not raced, as the run was stopped early"
         if not self._failure:
             baselines["compile"] = self._forward
         return self._failure
@@ -200,7 +217,7 @@ def _verdict(times: Mapping[str, Timed], device: str, options: Options) -> dict[
         "baselines_peak_bytes": peaks,
     }
     if OURS not in times:
-        return fields | {"reason": "no region has a kernel that is faster than its own ops"}
+        return fields | {"reason": "no faster kernel was found for any region"}
     raced = {name: compare(times[OURS].us, times[name].us, device, "wall time", name) for name in us}
     gains = {name: bool(timing.interval and timing.interval[0] > 1) for name, timing in raced.items()}
     fits = options.fits(fields["peak_bytes"], fields["baseline_peak_bytes"])

@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from hotloop.memory.events import EventLog, Steered
@@ -37,8 +37,19 @@ class Control:
                 log.append(self._early.pop(0))
 
 
+class _FirstInterrupt(KeyboardInterrupt):
+    pass
+
+
 @contextmanager
-def deferred_interrupt(pressed: threading.Event) -> Iterator[None]:
+def ended_by_interrupt(pressed: threading.Event) -> Iterator[None]:
+    """The first Ctrl-C sets the event and ends the block, unless something inside defers it."""
+    with deferred_interrupt(pressed, at_once=True), suppress(_FirstInterrupt):
+        yield
+
+
+@contextmanager
+def deferred_interrupt(pressed: threading.Event, at_once: bool = False) -> Iterator[None]:
     """The first Ctrl-C only sets the event. The second raises KeyboardInterrupt as usual."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -51,6 +62,8 @@ def deferred_interrupt(pressed: threading.Event) -> Iterator[None]:
         if times[-1] - times[0] > ECHO_S:
             raise KeyboardInterrupt
         pressed.set()
+        if at_once and len(times) == 1:
+            raise _FirstInterrupt
 
     previous = signal.signal(signal.SIGINT, on_signal)
     try:

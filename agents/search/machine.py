@@ -43,6 +43,17 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def free_bytes(device: Device) -> int:
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.mem_get_info()[0]
+    available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's
+    most = limit.read_text().strip() if limit.exists() else "max"
+    return int(available) * 1024 if most == "max" else min(int(available) * 1024, int(most))
+
+
 class CacheMended(StorageError):
     """A damaged file has been removed. Workers that have seen it must not be used again."""
 

@@ -22,6 +22,10 @@ def in_mib(size_bytes: int | None) -> str:
     return "unknown" if size_bytes is None else f"{size_bytes / 2**20:.{1 if size_bytes >= 2**20 else 3}f} MiB"
 
 
+def in_gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB"
+
+
 def peaks(peak_bytes: int | None, baseline_peak_bytes: int | None, baseline: str | None) -> str:
     """Both sides' peak memory in words, as far as it is known."""
     if peak_bytes is None:
@@ -75,7 +79,7 @@ class RegionResult(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     key: str | None = None  # its search is in regions/runs/KEY
-    name: str  # of the function that it is in
+    name: str  # its module's path and its main ops
     line: str
     inputs: str = ""
     calls: int = 0  # in one call of the model
@@ -121,7 +125,10 @@ class Result(BaseModel):
     buckets: list[Bucket] = []  # with --dim; the speedups above are then geometric means over these
     regions: list[RegionResult] = []  # of a whole model, whose times are wall times of one call or step
     plan: str | None = None  # what `hotloop.apply` reads, for a whole model
-    baselines_peak_bytes: dict[str, int] = {}  # of a whole model on a GPU
+    baselines_peak_bytes: dict[str, int] = {}  # of a whole model, with its weights
+    example: str = ""  # a whole model's inputs, in words
+    notes: list[str] = []  # what hotloop chose or made up for that example
+    usage: str = ""  # the line of Python that puts the plan's kernels into the model, if it has any
     unraced: str = ""  # why torch.compile is not among a whole model's baselines
     cuda_graph: bool = False  # `apply` replays a whole model's call, or its step of decoding, as a CUDA graph
     uncaptured: str = ""  # why a call without gradients cannot be one

@@ -209,7 +209,7 @@ def _remarks(result: Result) -> Iterator[str]:
         speed = f"; its best ran at {added.speedup:.2f}x the best kernel without it" if added.speedup else ""
         yield f"{added.right} of the model's {added.kernels} answers were right{speed}."
     if result.prompts:
-        yield from reply_request([_short(prompt) for prompt in result.prompts])
+        yield from reply_request([short_path(prompt) for prompt in result.prompts])
     elif result.stop_reason != "finished":
         yield f"Stopped early ({result.stop_reason}). The same command goes on from here, within its budgets."
 
@@ -222,11 +222,11 @@ def _next_step(result: Result) -> Iterator[str]:
         advice = advice if result.baseline else "Keep what you have"
         yield f"{advice}: {result.reason}." if result.status == "kept_baseline" else result.reason
         return
-    kernel = _short(result.kernel)
+    kernel = short_path(result.kernel)
     yield f"kernel       {kernel}"
-    yield f"certificate  {_short(result.certificate)}"
+    yield f"certificate  {short_path(result.certificate)}"
     if result.diff:
-        yield f"diff         {_short(result.diff)}"
+        yield f"diff         {short_path(result.diff)}"
     yield "Copy kernel.py into your project, then paste:"
     if "def from_module(" in Path(result.kernel).read_text(encoding="utf-8"):
         yield "  from kernel import ModelNew; model = ModelNew.from_module(model)"
@@ -234,5 +234,5 @@ def _next_step(result: Result) -> Iterator[str]:
         yield "  from kernel import ModelNew; fast = ModelNew(*init_args); fast.load_state_dict(model.state_dict())"
 
 
-def _short(path: str) -> str:
+def short_path(path: str) -> str:
     return min(os.path.relpath(path), path, key=len)

@@ -15,7 +15,7 @@ from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.gradients import GO_WITHOUT, forward_mode
 from hotloop.tools.models.applied import own_forward
 from hotloop.tools.models.matcher import Matcher
-from hotloop.tools.partition import Function
+from hotloop.tools.partition import Function, dtype_name
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Example:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     backward: bool = False
     autocast: str | None = None
+    source: str = "model"  # Python that gives the model
+    notes: Sequence[str] = ()  # for the report
 
     @cached_property
     def device(self) -> Any:
@@ -33,6 +35,14 @@ class Example:
         if other := {each.device.type for each in tensors} - {"cpu", "cuda"}:
             raise TaskError(f"{self.name} has tensors on the device {other.pop()}, and hotloop runs on cpu or cuda")
         return "cuda" if any(each.is_cuda for each in tensors) else "cpu"
+
+    def in_words(self) -> str:
+        def word(value: Any) -> str:
+            if isinstance(value, Tensor):
+                return f"{dtype_name(value.dtype)}{list(value.shape)}"
+            return repr(value) if isinstance(value, bool | int | float | None) else type(value).__name__
+
+        return ", ".join([*map(word, self.args), *(f"{name}={word(value)}" for name, value in self.kwargs.items())])
 
     def under(self, matcher: Matcher | None = None) -> Function:
         return partial(matcher.call, own_forward(self.model)) if matcher else own_forward(self.model)

@@ -13,6 +13,7 @@ from torch import Tensor
 from hotloop.tools.judge.timing import clock
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.matcher import Matcher
+from hotloop.tools.models.naming import call_name, region_name
 from hotloop.tools.partition import Function, Unfit, cuts, dtype_name, tape
 from hotloop.tools.partition.calls import NOTHING_SAVED, SAVED_AS_IT_IS
 from hotloop.tools.partition.effects import Effects
@@ -37,9 +38,11 @@ def survey(call: Example, folder: Path) -> Survey:
     with call.fresh() as (args, kwargs):
         graph = tape.record(partial(call.forward, call.under(), args, kwargs), call.device)
     partition, regions, spots = cuts.partition(graph), {}, {}
-    unfit = [(_site(node), why) for node, why in partition.unfit]
+    paths = {id(module): path for path, module in call.model.named_modules()}
+    unfit = [(_site(node, call_name(node, paths)), why) for node, why in partition.unfit]
     for piece in {piece.key: piece for piece in reversed(partition.pieces)}.values():
-        site = _site(next(filter(cuts.is_heavy, piece.nodes), piece.nodes[0]))
+        name = region_name([each.nodes for each in partition.pieces if each.key == piece.key], paths)
+        site = _site(next(filter(cuts.is_heavy, piece.nodes), piece.nodes[0]), name)
         try:
             regions[piece.key] = region = _region(piece, site.name)
         except Unfit as why:
@@ -62,8 +65,8 @@ def survey(call: Example, folder: Path) -> Survey:
     return Survey(recording, regions, works)
 
 
-def _site(node: torch.fx.Node) -> FunctionSite:
-    name, path, line = node.meta["site"]
+def _site(node: torch.fx.Node, name: str) -> FunctionSite:
+    _, path, line = node.meta["site"]
     return FunctionSite(name=name, path=path, line=line)
 
 

@@ -1,7 +1,7 @@
 """Races ways to run a whole model, by the wall time of a call that starts and ends with an idle device."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 
 from hotloop.tools.judge.timing.lock import lock_for
 from hotloop.tools.judge.timing.race import Side, race
+from hotloop.tools.judge.worker.watch import HostMemory
 from hotloop.tools.models.example import Example
 from hotloop.tools.partition import Function
 
@@ -18,7 +19,7 @@ WARM_UPS, ROUNDS = 2, 14
 @dataclass(frozen=True)
 class Timed:
     us: list[float]  # one for each round
-    peak_bytes: int | None  # on a GPU, with the weights and their gradients
+    peak_bytes: int | None  # with the weights and their gradients
 
 
 def race_models(call: Example, entrants: Mapping[str, Function]) -> dict[str, Timed]:
@@ -48,4 +49,19 @@ def race_models(call: Example, entrants: Mapping[str, Function]) -> dict[str, Ti
             race([*sides.values()], call.device, ROUNDS)
     finally:
         lock.close()
+    if not on_gpu:  # in calls of their own, as counting slows them
+        weights = sum(each.nbytes for each in (*call.model.parameters(), *call.model.buffers()))
+        peaks = {name: weights + peak_bytes(side.time, "cpu") for name, side in sides.items()}
     return {name: Timed(side.us, peaks.get(name)) for name, side in sides.items()}
+
+
+def peak_bytes(work: Callable[[], object], device: str) -> int:
+    """The most that torch holds at once, beyond what it held before."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with (memory := HostMemory()):
+        work()
+    return memory.peak_bytes

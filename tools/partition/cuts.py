@@ -49,14 +49,14 @@ def partition(graph: fx.Graph) -> Partition:
 
 
 def is_heavy(node: fx.Node) -> bool:
-    return _name(node) in (*_PRODUCTS, *_WHOLE) or _is_convolution(node)
+    return name_of(node) in (*_PRODUCTS, *_WHOLE) or _is_convolution(node)
 
 
 def _is_convolution(node: fx.Node) -> bool:
-    return _name(node).startswith("conv")
+    return name_of(node).startswith("conv")
 
 
-def _name(node: fx.Node) -> str:
+def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
@@ -188,17 +188,17 @@ def _with_their_writers(regions: Iterator[Nodes], facts: _Facts) -> list[Nodes]:
 def _continues(region: Nodes, heavy: Nodes, node: fx.Node, facts: _Facts) -> bool:
     """Whether the op gains from being in one program with the region's earlier ones."""
     operands, last = facts.operands(node), heavy[-1]
-    if _name(node) in _WHOLE or _name(last) in _WHOLE:
+    if name_of(node) in _WHOLE or name_of(last) in _WHOLE:
         return False
     if _after(heavy, region).isdisjoint(operands):  # siblings, whose gradients add up
         return not _after(facts.operands(heavy[0]), [*region, node]).isdisjoint([node])
-    if _name(node) not in _PRODUCTS:
+    if name_of(node) not in _PRODUCTS:
         return False
     if _is_of_activations(node, facts) or _is_of_activations(last, facts):  # attention, written out
         return _is_of_activations(node, facts) and _is_of_activations(last, facts)
     first, size = facts.size(heavy[0]), facts.size(node)
-    return _name(heavy[0]) in _PRODUCTS and (size >= first * EXPANSION or size * BOTTLENECK <= first)
+    return name_of(heavy[0]) in _PRODUCTS and (size >= first * EXPANSION or size * BOTTLENECK <= first)
 
 
 def _is_of_activations(node: fx.Node, facts: _Facts) -> bool:
-    return _name(node) in _PRODUCTS and _name(node) != "linear" and len(facts.operands(node)) > 1
+    return name_of(node) in _PRODUCTS and name_of(node) != "linear" and len(facts.operands(node)) > 1

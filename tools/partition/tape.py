@@ -1,11 +1,12 @@
 """One eager call of a model as a graph like Dynamo's, so that its masks, caches and branches are those of eager.
 
 A call that no region can hold is a node of `outside`, with the reason in its meta. Each node's meta also has its
-`context`, its `site`, and `freed`: how many nodes there were when Python let go of its tensor.
+`context`, its `site`, its `modules`, and `freed`: how many nodes there were when Python let go of its tensor.
 """
 
 import operator
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -64,7 +65,7 @@ class _Tape(CallMode):
             node.meta["why"] = str(unfit) if watch.ops else ""
             for tensor in read:  # it may have changed their shapes
                 self.nodes.pop(tensor, None)
-        node.meta |= {"context": context, "site": _site(), "writes": self._written(watch)}
+        node.meta |= {"context": context, "site": _site(), "modules": _modules(), "writes": self._written(watch)}
         return result
 
     def _add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, watch: Watch) -> fx.Node:
@@ -159,3 +160,9 @@ def _site() -> tuple[str, str, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_MODELS):
         frame = frame.f_back
     return frame.f_code.co_qualname, frame.f_code.co_filename, frame.f_lineno
+
+
+def _modules() -> list[int]:
+    """The ids of the running ones, innermost first. Reading a forward's own locals would keep its tensors alive."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [id(frame.f_locals["self"]) for frame in frames if frame.f_code is nn.Module._call_impl.__code__]

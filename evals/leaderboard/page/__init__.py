@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import hashlib
 import json
 import math
 import re
@@ -11,9 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
-
+from hotloop.evals import pages
 from hotloop.evals.leaderboard.columns import COLUMNS, interval_of
 from hotloop.evals.leaderboard.divisions import Division
 from hotloop.evals.leaderboard.runs import Attempt, is_cheat
@@ -21,7 +18,6 @@ from hotloop.evals.leaderboard.standings import Curves, Leaderboard, Table
 from hotloop.tasks import TaskError
 from hotloop.tasks.formats.files import read_bytes
 
-_FOLDER = Path(__file__).parent
 SHADES = 5
 
 COST_LABELS = {
@@ -39,15 +35,8 @@ _FOLDERS = re.compile(r"(?<![\w.:/)\]])(?:/[^\s/\"'`,;:()]+)+/(?=[\w.])")
 
 
 def render(board: Leaderboard, divisions: Sequence[Division]) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(_FOLDER),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    style, script = ((_FOLDER / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
-    return environment.get_template("page.html.jinja").render(
+    return pages.render(
+        Path(__file__).parent,
         board=board,
         sections=list(zip(board.tables, divisions, strict=True)),
         columns=COLUMNS,
@@ -57,19 +46,12 @@ def render(board: Leaderboard, divisions: Sequence[Division]) -> str:
         ruler_of=_ruler,
         cost_labels=COST_LABELS,
         details=_details,
-        style=Markup(style),
-        script=Markup(script),
-        policy=f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'; img-src data:",
     )
 
 
 def _shade(speedup: float) -> int:
     """A darker cell for each factor of 1.5."""
     return min(SHADES, math.ceil(math.log(speedup, 1.5) - 1e-9)) if speedup > 1 else 0
-
-
-def _digest(text: str) -> str:
-    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
 
 
 @dataclass(frozen=True)
