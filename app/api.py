@@ -21,9 +21,11 @@ from hotloop.memory.files import storage_errors
 from hotloop.settings import load_settings
 from hotloop.tasks import Task, TaskError, from_live
 from hotloop.tasks.arguments import tensors_in
+from hotloop.tasks.dims import Ranges
 from hotloop.tools.judge.certificate import read_text
 from hotloop.tools.models.applied import twin_of
 from hotloop.tools.models.example import Example
+from hotloop.tools.models.ranges import NamedAxes
 
 
 class Optimized(Result):
@@ -47,7 +49,7 @@ def optimize(
     kwargs: Mapping[str, Any] | None = None,
     jobs: int | None = None,
     dims: Mapping[str, tuple[int, int]] | None = None,
-    axes: Sequence[Mapping[int, str] | None] = (),
+    axes: NamedAxes = (),
     start_from: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -61,6 +63,7 @@ def optimize(
     With `kwargs`, even empty ones, the module is a whole model that is called as `model(*inputs, **kwargs)`. Each of
     its distinct regions is searched, `jobs` at a time, and `apply` puts the winners into it. With
     `decode=True` the arguments are those of a transformers model's `generate`, which is then what gets faster.
+    Its `axes` may go by keyword, and by default `batch` is axis 0 and `seq` is axis 1.
     """
     started = time.monotonic()
     settings = load_settings(lambda name: f"the argument {name}", **options)
@@ -73,12 +76,12 @@ def optimize(
         settings = settings.model_copy(update={"backward": settings.backward or trains})
     folder = Path(out) if out else None
     if kwargs is not None or inputs is None or settings.decode:
-        if start_from or dims:
-            raise TaskError("a whole model takes neither start_from nor dims")
+        if start_from:
+            raise TaskError("a whole model takes no start_from")
         args = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs or ())
         model, name = applying.checked(module_or_fn), name_of(module_or_fn)
         call = Example(name, model, args, dict(kwargs or {}), settings.backward, settings.autocast)
-        return _whole(call, settings, folder, jobs)
+        return _whole(call, settings, folder, jobs, dims or {}, axes)
     own_kernel = read_text(Path(start_from)) if start_from else None
     # The certificate refers to the tensors, so they stay with the results.
     placed: dict[str, Any] = {key: options.get(key) for key in ("device", "dtype", "mode")}
@@ -98,8 +101,10 @@ def optimize(
     return Optimized(**dict(result), load=load, put=partial(applying.apply_kernel, kernel, source))
 
 
-def _whole(call: Example, settings: Options, folder: Path | None, jobs: int | None) -> Optimized:
-    from hotloop.agents.models.whole import optimize_model
+def _whole(
+    call: Example, settings: Options, folder: Path | None, jobs: int | None, dims: Ranges, axes: NamedAxes
+) -> Optimized:
+    from hotloop.agents.models.buckets import optimize_sizes
     from hotloop.display.model_page import write_page
 
     if settings.device not in (None, call.device):
@@ -107,7 +112,7 @@ def _whole(call: Example, settings: Options, folder: Path | None, jobs: int | No
     if given := [name for name in ("dtype", "mode", "frozen_weights", "cuda_graphs") if getattr(settings, name)]:
         raise TaskError(f"a whole model is optimised as it runs, so leave out `{given[0]}`")
     with storage_errors(folder or RUNS):
-        result = optimize_model(call, settings, folder, jobs=jobs)
+        result = optimize_sizes(call, dims, axes, settings, folder, jobs=jobs)
     write_page(result)
     plan = applying.read_plan(Path(str(result.folder)))
     put = partial(applying.apply_plan, plan)

@@ -49,16 +49,22 @@ def parse_dims(specs: Sequence[str]) -> Dims:
 
 
 def dims_from(ranges: Ranges) -> Dims:
+    dims = checked_dims(ranges)
+    if (count := math.prod(len(_cut(dim)) for dim in dims)) > MOST_BUCKETS:
+        raise TaskError(f"these ranges make {count} buckets, and the most is {MOST_BUCKETS}; narrow one of them")
+    return dims
+
+
+def checked_dims(ranges: Ranges) -> Dims:
+    if not isinstance(ranges, Mapping):
+        raise TaskError(f'dims must be a dict like {{"seq": (1, 4096)}}, not a {type(ranges).__name__}')
     for name, ends in ranges.items():
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) or _is_taken(name):
             raise TaskError(f"{name!r} cannot name a size; use a plain name such as seq")
         whole = isinstance(ends, list | tuple) and [type(end) for end in ends] == [int, int]
         if not (whole and 1 <= ends[0] <= ends[1] <= LARGEST):
             raise TaskError(f"the range of {name} needs two whole numbers in order, from 1 to {LARGEST}, not {ends}")
-    dims = tuple(Dim(name=name, low=low, high=high, size=high) for name, (low, high) in ranges.items())
-    if (count := math.prod(len(_cut(dim)) for dim in dims)) > MOST_BUCKETS:
-        raise TaskError(f"these ranges make {count} buckets, and the most is {MOST_BUCKETS}; narrow one of them")
-    return dims
+    return tuple(Dim(name=name, low=low, high=high, size=high) for name, (low, high) in ranges.items())
 
 
 def _is_taken(name: str) -> bool:

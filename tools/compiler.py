@@ -14,7 +14,7 @@ from torch import nn
 
 from hotloop.sandbox import cache_environment
 from hotloop.sandbox.caches import drop_damaged
-from hotloop.tasks import Task
+from hotloop.tasks import Task, axes
 from hotloop.tasks.dims import Dim
 from hotloop.tools import megakernel
 from hotloop.tools.codegen import c
@@ -184,12 +184,13 @@ def trace_task(
 ) -> Trace:
     """From shapes alone if it can be, and otherwise from the task's real tensors on its device."""
     autocast = (task.device, getattr(torch, task.autocast)) if task.autocast else None
+    largest = task.sized(tuple(dim.at(dim.high) for dim in task.dims))  # which loops and strides are laid out for
     terms = task.dims, task.gradients, autocast, task.device == "cpu", frozen_weights, task.seeded
     try:
         module, inputs = sketch or task.sketch()
-        return trace(module, inputs, *terms)
+        return trace(module, inputs if largest == task else axes.resized(inputs, largest.dims), *terms)
     except NeedsTensors:
-        return trace(task.build(task.device), task.draw(task.device), *terms)
+        return trace(task.build(task.device), largest.draw(task.device), *terms)
 
 
 @_few_collections()

@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -21,13 +21,16 @@ from hotloop.memory.files import StorageError
 from hotloop.memory.records import RegionVerdict
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.capture import recorded
+from hotloop.tasks.dims import Dim
 from hotloop.tools.judge.accuracy.rule import errors
+from hotloop.tools.judge.results import Verdict
 from hotloop.tools.judge.timing.race import PROCESS_BIAS
+from hotloop.tools.models.ranges import sizes_name
 from hotloop.tools.partition import Unfit
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.partition.pieces import region_task
 from hotloop.tools.replay import storages
-from hotloop.tools.replay.recording import Instance, Spot, View, Winner
+from hotloop.tools.replay.recording import Instance, Probe, Spot, View, Winner
 
 REPEATS_WITHIN = 0.02  # relative RMS: wide enough for TF32 and another count of threads. The judge does the fine work
 
@@ -57,6 +60,8 @@ def remix_region(
     options = options.model_copy(
         update={"device": spot.device, "backward": bool(spot.gradients), "autocast": spot.autocast}
     )
+    if spot.dims:  # Inductor would compile again at each size
+        options = options.model_copy(update={"compile_baseline": False, "model": None})
     share = stake.share(1e6 * spot.seconds / stake.calls) if stake else 1.0
     earlier = recall.earlier_verdict(spot.key, options, share)
     if earlier and not earlier.winner:
@@ -66,7 +71,7 @@ def remix_region(
     first, *others = (_faithful_inputs(folder, spot, instance) for instance in spot.instances)
     try:
         homes = storages.homes_of(folder, spot.instances[0])
-        task = region_task(spot.key, spot.source, first, run_folder, spot.gradients, spot.autocast, homes=homes)
+        task = region_task(spot.key, spot.source, first, run_folder, spot.gradients, spot.autocast, homes, spot.dims)
         del first  # the judge needs the room
         if earlier and earlier.winner and (source := recall.certified_kernel(task, earlier)):
             return _recalled(
@@ -80,6 +85,8 @@ def remix_region(
             if raced or result.stop_reason != "finished" or all(event.stage != "certified" for event in judged):
                 break
         winner, reason = _winner(task, result, raced, others, options, bench)
+        if winner and spot.probes:
+            winner, reason = _over_its_range(task, winner, result.speedup_eager or 1.0, spot.probes, options, bench)
     except StorageError:
         raise
     except TaskError as error:
@@ -88,7 +95,8 @@ def remix_region(
     levels = {"compiler": eager_us / result.baselines_us["compile"]} if "compile" in result.baselines_us else {}
     if ours := result.speedup_eager or _over_eager(result, raced):
         levels["source"] = ours
-    recall.remember_verdict(bench, spot.key, options, result, winner, share=share, levels=levels, reason=reason)
+    if not (winner and winner.up_to):  # a device with more room may serve all of its sizes
+        recall.remember_verdict(bench, spot.key, options, result, winner, share=share, levels=levels, reason=reason)
     trials = [
         sum(event.seconds.values()) - event.seconds.get("wait", 0) for event in judged if event.stage == "measured"
     ]
@@ -174,6 +182,34 @@ def _winner(
             return None, objection
         return Winner(origin="inductor", kernel=INDUCTOR), reason
     return None, reason
+
+
+def _over_its_range(
+    task: Task, winner: Winner, speedup: float, probes: Sequence[Probe], options: Options, bench: Workbench
+) -> tuple[Winner | None, str]:
+    """It must be right at each probe, and beat eager on average. Where the device has no room, its range ends."""
+    speedups, up_to = [speedup], 0
+    for probe in probes:
+        sized = task.sized(tuple(map(Dim.at, task.dims, probe.sizes)))
+        if sized != task:
+            try:
+                with bench.judge.open(sized, options.precision, seed=0, compiled=False) as trial:
+                    verdict, eager_us = trial.measure(winner.kernel, trusted=True), trial.baselines.fastest_us
+            except StorageError:
+                raise
+            except TaskError as error:
+                verdict, eager_us = Verdict(outcome="error", reason=str(error)), 0.0
+            searched = next(each for each in probes if each.sizes == [dim.size for dim in task.dims])
+            if not verdict.accepted and verdict.outcome != "wrong" and probe.product > searched.product:
+                break
+            if not (verdict.accepted and verdict.median_us):
+                where = sizes_name({dim.name: dim.size for dim in sized.dims})
+                return None, f"the fastest kernel fails at {where}: {verdict.reason}"
+            speedups.append(eager_us / verdict.median_us)
+        up_to = probe.product
+    if (mean := geometric_mean(speedups)) <= 1:
+        return None, f"over its range of sizes, the fastest kernel ran at {mean:.2f}x eager"
+    return winner.model_copy(update={"up_to": up_to if up_to < probes[-1].product else None}), ""
 
 
 def _objection(

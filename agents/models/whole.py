@@ -68,7 +68,7 @@ def optimize_model(
     """The same call resumes. `rivals` are further forwards to race, which count as baselines."""
     progress = progress or Progress()
     started = progress.started
-    folder = (folder or _folder(call, options)).absolute()
+    folder = (folder or folder_of(call, options)).absolute()
     jobs = jobs or (min(MOST_JOBS, max(1, usable_cores() // CORES_FOR_A_JOB)) if call.device == "cuda" else 1)
     with own_folder(folder), _naming_memory(call), ExitStack() as ending:
         with progress.phase("survey", "finding the regions"):
@@ -158,10 +158,11 @@ def _generation(call: Example) -> "Generation":
     return Generation(call)
 
 
-def _folder(call: Example, options: Options) -> Path:
+def folder_of(call: Example, options: Options) -> Path:
     tensors = [*call.model.parameters(), *torch.utils._pytree.tree_leaves((call.args, dict(call.kwargs)))]
     layouts = [(dtype_name(x.dtype), *x.shape, x.requires_grad) for x in tensors if isinstance(x, torch.Tensor)]
     terms = digest_of(layouts, sorted(call.kwargs), call.model.training, call.device, options.identity())
+    terms = digest_of(terms, call.bucket) if call.bucket else terms
     return RUNS / f"{folder_name(call.name)}-{terms[:6]}"
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hotloop import flags
 from hotloop.tasks import TaskError
-from hotloop.tasks.dims import parse_dims
+from hotloop.tasks.dims import parse_dims, ranges_of
 from hotloop.tasks.formats.inputs import float_dtype, parse_inputs
 from hotloop.tools.models.pretrained import checkpoint
 
@@ -31,8 +31,8 @@ def optimize_pretrained(
             raise TaskError(f"{flags.flag(name)} does not apply to a whole model, since {why}")
     if options.decode and options.mode == "train":
         raise TaskError("--decode runs the model in eval mode: leave out --mode")
-    if dims:
-        raise TaskError("a whole model does not take --dim")
+    if dims and options.decode:
+        raise TaskError("--decode has one batch size and one length of cache: leave out --dim")
     if options.dtype:
         float_dtype(options.dtype)
     parse_inputs(specs, [dim.name for dim in dims])
@@ -41,12 +41,15 @@ def optimize_pretrained(
     from hotloop.display.model_progress import following
 
     with following(str(found)) as board:
+        from hotloop.agents.models.buckets import optimize_sizes
         from hotloop.agents.models.pretrained import example_of
-        from hotloop.agents.models.whole import Progress, optimize_model
+        from hotloop.agents.models.whole import Progress
         from hotloop.display.model_page import write_page
 
         call = example_of(found, options, specs, dims, board.say)
         board.note(f"inputs: {call.in_words()}", *call.notes)
-        result = optimize_model(call, options, out, Progress(board.say, board.follow, started), jobs)
+        result = optimize_sizes(
+            call, ranges_of(dims), (), options, out, Progress(board.say, board.follow, started), jobs
+        )
     write_page(result)
     return result

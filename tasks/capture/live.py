@@ -19,7 +19,7 @@ from hotloop.tasks.capture import custom_ops, recorded
 from hotloop.tasks.capture.backward import Gradients, check_program, of_module
 from hotloop.tasks.capture.program import RESERVED, ProgramPrinter
 from hotloop.tasks.capture.tracing import calls, capture, written
-from hotloop.tasks.dims import Ranges, dims_from
+from hotloop.tasks.dims import Dim, Dims, Ranges, dims_from
 from hotloop.tasks.errors import TaskError, blame
 from hotloop.tasks.execute import first_call, lazy_layers, loose_tensors, named_state, place, place_module
 from hotloop.tasks.load import checked_options
@@ -36,7 +36,7 @@ def from_live(
     device: str | None = None,
     dtype: str | None = None,
     mode: str | None = None,
-    dims: Ranges | None = None,
+    dims: Ranges | Dims | None = None,
     axes: Axes = (),
     backward: bool = False,
     autocast: str | None = None,
@@ -56,7 +56,8 @@ def from_live(
     tensors = tensors_in(inputs)
     if not tensors:
         raise TaskError("the inputs hold no tensor")
-    varying = declared(dims_from(dims or {}), axes, inputs)
+    is_declared = isinstance(dims, tuple) and all(isinstance(dim, Dim) for dim in dims)
+    varying: Any = dims if is_declared else declared(dims_from(dims or {}), axes, inputs)  # type: ignore[arg-type]
     options = checked_options(
         device or ("cuda" if any(each.is_cuda for each in tensors) else "cpu"), dtype, mode, autocast
     )

@@ -109,7 +109,7 @@ def test_training_is_unchanged_around_a_frozen_layers_kernel(monkeypatch):
     torch.testing.assert_close(losses[3:], losses[:3])
     torch.testing.assert_close(twin.head.weight.grad, plain.head.weight.grad)
     assert len(searched) == 1  # the two layers are one piece
-    assert len(backend.import_text(COUNTING, backend._scratch()).calls) == 6
+    assert len(backend.import_text(COUNTING, backend.scratch()).calls) == 6
 
 
 def test_a_bad_option_is_named():

@@ -26,7 +26,7 @@ from hotloop.tasks.flex import unfused
 from hotloop.tools.lower import dropout, flex, joint, loops
 from hotloop.tools.lower.decompose import decomposed
 from hotloop.tools.lower.experts import ExpertLoops, LongLoop
-from hotloop.tools.lower.layouts import Aliases, is_other_layout, layout_of
+from hotloop.tools.lower.layouts import Aliases, in_same_order, is_other_layout, layout_of
 from hotloop.tools.lower.lists import OneByOne
 
 
@@ -84,6 +84,8 @@ class Exported:
         specs = zip(self.program.graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True)
         examples = [node.meta["val"] for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
         found = {at: real for at, real in zip(self.leaves, eager, strict=False) if at is not None}
+        if any(dim.size < dim.high for dim in self.dims):
+            found = {at: in_same_order(examples[at], real) for at, real in found.items()}
         other = {at: real for at, real in found.items() if is_other_layout(examples[at], real)}
         return replace(self, strides=other) if other else self
 

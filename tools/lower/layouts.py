@@ -54,6 +54,15 @@ def is_other_layout(example: Tensor, strides: tuple[int, ...]) -> bool:
     return differs and (is_dense(like) or (is_fixed(example) and not overlaps(like)))
 
 
+def in_same_order(example: Tensor, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Dense strides for the example, from those that such a tensor has at other sizes."""
+    shape = [*map(hint, example.shape)]
+    if is_fixed(example) or len(shape) != len(strides) or None in shape or 0 in strides:
+        return strides
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return torch.empty_permuted(shape, order, device="meta").stride()
+
+
 def layout_of(tensor: Tensor) -> list[Any]:
     return [*map(hint, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))]
 

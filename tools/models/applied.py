@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from hotloop.sandbox.environment import cache_environment
 from hotloop.tools.models.graphed import GraphedForward
 from hotloop.tools.models.matcher import Declined, Matcher
+from hotloop.tools.models.sizes import SizedMatcher, with_products_split
 from hotloop.tools.partition import Function, dtype_name
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.replay.hooks import import_text
@@ -101,8 +102,8 @@ def uninstall(model: nn.Module) -> None:
             del vars(model)[name]
 
 
-def matcher_of(plan: Plan) -> Matcher:
-    return Matcher(plan.regions, plan.device, kernel_of)
+def matcher_of(plan: Plan) -> Matcher | SizedMatcher:
+    return SizedMatcher(plan, kernel_of) if plan.dims else Matcher(plan.regions, plan.device, kernel_of)
 
 
 def kernel_of(region: Region) -> Function:
@@ -111,7 +112,7 @@ def kernel_of(region: Region) -> Function:
     if region.winner.origin == "inductor":
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache_environment()["TORCHINDUCTOR_CACHE_DIR"])
         return model.from_module(forward_of(region.source))
-    return declining(model()).forward
+    return with_products_split(region, declining(model()).forward)
 
 
 def declining(drop_in: Any) -> Any:

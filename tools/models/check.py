@@ -19,6 +19,8 @@ from hotloop.tools.judge.results import Precision
 from hotloop.tools.models.applied import kernel_of
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.matcher import Matcher
+from hotloop.tools.models.ranges import sizes_name
+from hotloop.tools.models.sizes import regions_at
 from hotloop.tools.partition import Function
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.replay.recording import Region
@@ -30,7 +32,19 @@ Results = Mapping[str, Tensor]
 def sound_regions(
     call: Example, regions: Sequence[Region], precision: Precision, load: Load = kernel_of
 ) -> tuple[list[Region], dict[str, str]]:
-    """Those that may stay, and by key why each of the others is given back. The worst alone goes first."""
+    """Those that may stay, and by key why each of the others is given back. With a range, at a second size too."""
+    kept, given_back = _sound_at_one_size(call, regions, precision, load)
+    if call.bucket:
+        sizes = call.bucket.second()
+        _, more = _sound_at_one_size(call.at(sizes), regions_at(kept, sizes), precision, load)
+        given_back |= {key: f"at {sizes_name(sizes)}, {reason}" for key, reason in more.items()}
+    return [region for region in kept if region.key not in given_back], given_back
+
+
+def _sound_at_one_size(
+    call: Example, regions: Sequence[Region], precision: Precision, load: Load
+) -> tuple[list[Region], dict[str, str]]:
+    """The worst alone goes first."""
     if not regions:
         return [], {}
     kernels: dict[str, Function] = {}

@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.gradients import GO_WITHOUT, forward_mode
 from hotloop.tools.models.applied import own_forward
 from hotloop.tools.models.matcher import Matcher
+from hotloop.tools.models.ranges import SizeBucket, arguments_at
+from hotloop.tools.models.sizes import SizedMatcher, Sizes
 from hotloop.tools.partition import Function, dtype_name
 
 
@@ -28,6 +30,13 @@ class Example:
     autocast: str | None = None
     source: str = "model"  # Python that gives the model
     notes: Sequence[str] = ()  # for the report
+    bucket: SizeBucket | None = field(default=None, kw_only=True)  # the sizes that its kernels are to serve
+
+    def at(self, sizes: Sizes) -> Self:
+        """With its arguments stretched or shrunk."""
+        assert self.bucket
+        args, kwargs = arguments_at(self.bucket.dims, sizes, self.args, self.kwargs)
+        return replace(self, args=args, kwargs=kwargs, bucket=self.bucket.at(sizes))
 
     @cached_property
     def device(self) -> Any:
@@ -44,7 +53,7 @@ class Example:
 
         return ", ".join([*map(word, self.args), *(f"{name}={word(value)}" for name, value in self.kwargs.items())])
 
-    def under(self, matcher: Matcher | None = None) -> Function:
+    def under(self, matcher: Matcher | SizedMatcher | None = None) -> Function:
         return partial(matcher.call, own_forward(self.model)) if matcher else own_forward(self.model)
 
     @contextmanager
@@ -96,6 +105,6 @@ class Example:
         gradients = {f"the gradient of {name}": each for name, each in pairs if each is not None}
         return {name: each.detach() for name, each in outputs.items()} | gradients
 
-    def results(self, matcher: Matcher | None = None) -> dict[str, Tensor]:
+    def results(self, matcher: Matcher | SizedMatcher | None = None) -> dict[str, Tensor]:
         with self.fresh() as (args, kwargs):
             return self.step(self.under(matcher), args, kwargs)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.reads.check import is_plain
 from hotloop.tools.models.matcher import Matcher, is_watched
+from hotloop.tools.models.sizes import SizedMatcher
 from hotloop.tools.models.snapshot import Snapshot, has_hooks
 from hotloop.tools.partition import Function, dtype_name
 from hotloop.tools.partition.effects import Watch
@@ -153,7 +154,7 @@ def blank_like(tensor: Tensor) -> Tensor:
 class GraphedForward:
     """For `Forward`. The graph is of the first call whose tensors have these layouts, and serves the calls like it."""
 
-    def __init__(self, matcher: Matcher, layouts: Sequence[Layout]) -> None:
+    def __init__(self, matcher: Matcher | SizedMatcher, layouts: Sequence[Layout]) -> None:
         self._matcher, self._layouts, self._lock = matcher, layouts, threading.Lock()
         self._wanted = [(getattr(torch, x.dtype), x.shape, x.stride, matcher.device) for x in layouts]
         self._terms: object = None

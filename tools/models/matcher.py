@@ -16,6 +16,7 @@ from hotloop.tools.models.holding import Held, Run, answer, protect, settle
 from hotloop.tools.models.patterns import Pattern, Step, learn
 from hotloop.tools.partition import Function
 from hotloop.tools.partition.calls import QUERIES, AutogradFunction, CallMode, Context, context_of
+from hotloop.tools.partition.effects import laid_out
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.replay.recording import Region
 
@@ -78,7 +79,8 @@ class Matcher:
             log.debug("the region in %s runs its own code: %s", pattern.region.name, declined)
             return None
         self.calls[key] += 1
-        return outputs[: len(pattern.outputs)]  # a region that only writes gives a tensor for the judge's sake
+        # A region that only writes gives a tensor more, for the judge's sake.
+        return [laid_out(y, made.shape, made.blank.stride()) for y, made in zip(outputs, pattern.outputs, strict=False)]
 
 
 def is_watched(device: str) -> bool:

@@ -47,7 +47,10 @@ class Slots:
             return slot
         if (type(x) is not Tensor and type(x) is not nn.Parameter) or x.layout is not torch.strided or x.is_nested:
             return None
-        return Tensor, self.add(x), x.shape, x.stride(), x.dtype, x.device, self.gradients and x.requires_grad
+        shape, strides = x.shape, x.stride()
+        if 1 in shape:  # the stride of such an axis means nothing
+            strides = tuple([step for size, step in zip(shape, strides, strict=True) if size != 1])
+        return Tensor, self.add(x), shape, strides, x.dtype, x.device, self.gradients and x.requires_grad
 
     def add(self, tensor: Tensor) -> int:
         slot = self.numbers[id(tensor)] = len(self.values)
@@ -120,6 +123,10 @@ def learn(root: Step, region: Region, forward: Function, device: torch.device) -
         with _Learning(root, inputs) as learning:
             outputs = forward(*inputs)
     slots, last = learning.slots, learning.step
+    given_storages = set(map(storage_of, inputs))
+    outputs = [each for each in outputs if storage_of(each) not in given_storages]  # a kernel makes only new tensors
+    if region.varying and len(set(map(storage_of, outputs))) != region.varying.results:
+        return  # at a size of 1, a copy has become a view
     made = {each.slot: each for step in last.path for each in step.made}
     given, taken = ([slots.numbers[id(each)] for each in tensors] for tensors in (inputs, outputs))
     views: dict[int, Step] = {}
@@ -128,7 +135,7 @@ def learn(root: Step, region: Region, forward: Function, device: torch.device) -
             views |= {each.slot: step for each in step.made if each.slot not in taken}
     kept = set(map(storage_of, (*inputs, *outputs)))
     others = (slot for slot in made if slot not in taken and slot not in views)
-    lost = [slot for slot in others if region.written or storage_of(slots.values[slot]) in kept]
+    lost = [slot for slot in others if region.written or last.written or storage_of(slots.values[slot]) in kept]
     last.pattern = last.pattern or Pattern(region, tuple(given), tuple(made[at] for at in taken), views, tuple(lost))
 
 

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotloop.tasks.errors import blame
 from hotloop.tools.judge.timing import clock
+from hotloop.tools.models import formulas
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.matcher import Matcher
 from hotloop.tools.models.naming import call_name, region_name
-from hotloop.tools.partition import Function, Unfit, cuts, dtype_name, tape
+from hotloop.tools.models.ranges import sizes_name
+from hotloop.tools.models.sizes import Sizes, regions_at
+from hotloop.tools.partition import Function, Unfit, cuts, digest_of, dtype_name, tape
 from hotloop.tools.partition.calls import NOTHING_SAVED, SAVED_AS_IT_IS
 from hotloop.tools.partition.effects import Effects
 from hotloop.tools.partition.graphs import Piece, example, forward_of
@@ -35,27 +39,27 @@ class Survey:
 
 def survey(call: Example, folder: Path) -> Survey:
     folder.mkdir(exist_ok=True)
-    with call.fresh() as (args, kwargs):
-        graph = tape.record(partial(call.forward, call.under(), args, kwargs), call.device)
-    partition, regions, spots = cuts.partition(graph), {}, {}
+    partition, regions, spots = _partition(call), {}, {}
     paths = {id(module): path for path, module in call.model.named_modules()}
     unfit = [(_site(node, call_name(node, paths)), why) for node, why in partition.unfit]
-    for piece in {piece.key: piece for piece in reversed(partition.pieces)}.values():
-        name = region_name([each.nodes for each in partition.pieces if each.key == piece.key], paths)
-        site = _site(next(filter(cuts.is_heavy, piece.nodes), piece.nodes[0]), name)
+    if call.bucket:
+        for region, spot in _varying_regions(call, partition, paths, unfit):
+            regions[region.key], spots[region.key] = region, spot
+    is_example = not call.bucket or call.bucket.has_example  # what cannot vary still serves that
+    for piece in {piece.key: piece for piece in reversed(partition.pieces) if is_example}.values():
+        site = _site_of(piece, partition.pieces, paths)
         try:
-            regions[piece.key] = region = _region(piece, site.name)
+            regions[piece.key], spots[piece.key] = region_and_spot(piece, site)
         except Unfit as why:
             unfit += [(site, str(why))] * any(map(cuts.is_heavy, piece.nodes))
-            continue
-        inputs, terms = in_words(piece.examples), region.model_dump(include={"key", "source", "gradients", "autocast"})
-        spots[piece.key] = Spot(sites=[site], inputs=inputs, device=piece.device, **terms)
 
     # The same mechanism that will run the kernels finds the regions now, so what it cannot find is not searched.
     works: dict[str, Work] = {}
     matcher = Matcher([*regions.values()], call.device, lambda each: _noting(each, spots[each.key], folder, works))
     with call.fresh() as (args, kwargs), torch.autograd.graph.saved_tensors_hooks(*NOTHING_SAVED):
         call.forward(call.under(matcher), args, kwargs)
+    if call.bucket:  # a region that varies comes first, and takes the calls of its twin that does not
+        spots = {key: spot for key, spot in spots.items() if matcher.calls[key]}
     for key, spot in spots.items():
         spot.calls, spot.seconds = matcher.calls[key], spot.seconds * matcher.calls[key]
         spot.unfit = "" if spot.calls else "a second call of the model did not repeat its ops"
@@ -63,6 +67,55 @@ def survey(call: Example, folder: Path) -> Survey:
     recording = Recording(command=[], spots=[*reversed(spots.values())], rest=rest)
     files.save(folder, recording)
     return Survey(recording, regions, works)
+
+
+def _partition(call: Example) -> cuts.Partition:
+    with call.fresh() as (args, kwargs):
+        graph = tape.record(partial(call.forward, call.under(), args, kwargs), call.device)
+    if call.bucket:
+        cuts.leave_out_caches(graph)
+    return cuts.partition(graph)
+
+
+def _varying_regions(
+    call: Example, own: cuts.Partition, paths: dict[int, str], unfit: list[tuple[FunctionSite, str]]
+) -> list[tuple[Region, Spot]]:
+    """Each is as it is at the call's own sizes, and its spot is a task for the whole bucket. The last comes first."""
+    assert call.bucket
+    bucket, found = call.bucket, []
+
+    def pieces_at(sizes: Sizes) -> list[Piece]:
+        with blame(f"{call.name}: the example call at {sizes_name(sizes)}"):
+            return (own if sizes == bucket.sizes else _partition(call.at(sizes))).pieces
+
+    points = formulas.nearby_sizes(bucket)
+    pieces = [*map(pieces_at, points)]
+    for piece, varying in formulas.generalised(bucket, points, pieces):
+        try:
+            region, spot = region_and_spot(piece, _site_of(piece, pieces[0], paths))
+        except Unfit:
+            continue
+        if isinstance(varying, Unfit):
+            unfit.append((spot.sites[0], f"at other sizes than the example's it runs its own ops, since {varying}"))
+            continue
+        dims, key = formulas.task_dims(varying, bucket), digest_of(piece.key, varying, bucket.ranges)
+        terms = {"source": formulas.task_source(varying, dims), "probes": formulas.task_probes(varying, bucket)}
+        for each in regions_at([region.model_copy(update={"key": key, "varying": varying})], bucket.sizes):
+            found.append(
+                (each, spot.model_copy(update={"key": key, "dims": dims, "inputs": formulas.in_words(each), **terms}))
+            )
+    return found[::-1]
+
+
+def region_and_spot(piece: Piece, site: FunctionSite) -> tuple[Region, Spot]:
+    region = _region(piece, site.name)
+    terms = region.model_dump(include={"key", "source", "gradients", "autocast"})
+    return region, Spot(sites=[site], inputs=in_words(piece.examples), device=piece.device, **terms)
+
+
+def _site_of(piece: Piece, pieces: Sequence[Piece], paths: dict[int, str]) -> FunctionSite:
+    name = region_name([each.nodes for each in pieces if each.key == piece.key], paths)
+    return _site(next(filter(cuts.is_heavy, piece.nodes), piece.nodes[0]), name)
 
 
 def _site(node: torch.fx.Node, name: str) -> FunctionSite:
@@ -93,7 +146,8 @@ def _noting(region: Region, spot: Spot, folder: Path, works: dict[str, Work]) ->
     def run(*inputs: Tensor) -> Any:
         if not spot.instances:
             storages = Storages()
-            views: dict[str, Any] = {f"x{place}": storages.view(each) for place, each in enumerate(inputs)}
+            given = formulas.task_inputs(region.varying, spot.dims, inputs) if region.varying else inputs
+            views: dict[str, Any] = {f"x{place}": storages.view(each) for place, each in enumerate(given)}
             digests = storages.save(folder)
             spot.instances.append(Instance(call=1, arguments=views, results=None, before=digests, after=digests))
             spot.seconds, works[spot.key] = _timed(region, forward, inputs)

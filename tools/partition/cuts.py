@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from hotloop.tools.partition import Unfit
-from hotloop.tools.partition.graphs import Piece, example, outside, region_of
+from hotloop.tools.partition.graphs import Piece, example, region_of
 
 MOST_NODES = 96
 EXPANSION, BOTTLENECK = 2, 8  # between two products: the hidden layer of an MLP, and the rank of an adapter
@@ -46,6 +46,18 @@ def partition(graph: fx.Graph) -> Partition:
         found.pieces += [region_of(nodes, facts.one_for_each_storage(nodes, places)) for nodes in group]
     found.pieces.sort(key=lambda piece: facts.position[piece.nodes[0]])
     return found
+
+
+def leave_out_caches(graph: fx.Graph) -> None:
+    """A cache starts empty and grows by `cat`. Without those calls, the regions around it match at every step."""
+    returned = set(graph.output_node().all_input_nodes)
+    for node in (node for node in graph.nodes if node.op.startswith("call") and isinstance(example(node), Tensor)):
+        if not example(node).numel() or (_name(node) == "cat" and node in returned and _extends(node)):
+            node.meta.setdefault("why", "")
+
+
+def _extends(cat: fx.Node) -> bool:
+    return any(each.op == "placeholder" or not example(each).numel() for each in cat.all_input_nodes)
 
 
 def is_heavy(node: fx.Node) -> bool:
@@ -110,7 +122,7 @@ def _stretches(graph: fx.Graph, found: Partition) -> Iterator[list[fx.Node]]:
     stretch: list[fx.Node] = []
     context: Any = None
     for node in (node for node in graph.nodes if node.op != "placeholder"):
-        ends = node.op == "output" or node.target is outside
+        ends = node.op == "output" or "why" in node.meta
         if stretch and (ends or node.meta.get("context", context) != context):
             yield stretch
             stretch = []

@@ -83,7 +83,8 @@ class Effects:
             if self.written:  # or autograd would not know that a tensor which it has saved is overwritten
                 torch.autograd.graph.increment_version([inputs[place] for place in self.written])
             return [
-                _laid_out(next(new), each) if each.view_of is None else _view(inputs, each) for each in self.results
+                laid_out(next(new), each.shape, each.stride) if each.view_of is None else _view(inputs, each)
+                for each in self.results
             ]
 
         return region
@@ -120,15 +121,16 @@ def _needs_values(op: Any, args: Sequence[Any]) -> bool:
     return not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(getattr(op, "tags", ()))
 
 
-def _laid_out(tensor: Tensor, result: Output) -> Tensor:
+def laid_out(tensor: Tensor, shape: Sequence[int], stride: tuple[int, ...]) -> Tensor:
     """Code after the region may count on the strides, as `view` does."""
-    steps = zip(result.shape, tensor.stride(), result.stride, strict=True)
-    if tensor.stride() == result.stride or all(size == 1 or step == wanted for size, step, wanted in steps):
+    if (own := tensor.stride()) == stride:
         return tensor
-    laid_out = tensor.new_empty_strided(result.shape, result.stride)
-    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in result.stride)
-    laid_out[once] = tensor[once]
-    return laid_out
+    if all(size == 1 or step == wanted for size, step, wanted in zip(shape, own, stride, strict=True)):
+        return tensor
+    new = tensor.new_empty_strided(shape, stride)
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in stride)
+    new[once] = tensor[once]
+    return new
 
 
 def _view(inputs: Sequence[Tensor], result: Output) -> Tensor:

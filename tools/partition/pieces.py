@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from hotloop.tasks import Task, from_live
+from hotloop.tasks.dims import Dims
 from hotloop.tools.partition import Function, Unfit
 from hotloop.tools.partition.effects import Effects
 from hotloop.tools.partition.graphs import Piece, example, forward_of, is_whole, operations, piece_of
@@ -102,10 +103,11 @@ def region_task(
     gradients: Sequence[int] = (),
     autocast: str | None = None,
     homes: Sequence[Path] = (),
+    dims: Dims = (),
 ) -> Task:
     """Its hash leaves the values out, so that memory knows the region in any program, with any weights."""
     forward = forward_of(source)
     computing = Effects.of(forward, inputs, bool(gradients), autocast).computing(forward)
     examples = [x.detach().requires_grad_(place in gradients) for place, x in enumerate(inputs)]
-    task = from_live(computing, examples, folder, backward=bool(gradients), autocast=autocast, homes=homes)
+    task = from_live(computing, examples, folder, dims=dims, backward=bool(gradients), autocast=autocast, homes=homes)
     return task.model_copy(update={"name": task_name(key), "data_hash": key})

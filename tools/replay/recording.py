@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from hotloop.tasks import TaskError
+from hotloop.tasks.dims import Dim
 from hotloop.tools.partition import digest_of
 
 VERSION = 1
@@ -67,6 +68,13 @@ class RecordedLaunch(Data):
     interpreted: bool
 
 
+class Probe(Data):
+    """Sizes at which the winner for a range of them is judged."""
+
+    product: int  # of the model's sizes
+    sizes: list[int]  # one for each of the spot's dims
+
+
 class Spot(Data):
     """A region of torch ops or a Triton kernel, for arguments of one layout."""
 
@@ -82,6 +90,8 @@ class Spot(Data):
     unfit: str = ""  # why it cannot be remixed
     gradients: list[NonNegativeInt] = []  # the inputs of a region that need one
     autocast: Literal["bfloat16", "float16"] | None = None
+    dims: tuple[Dim, ...] = ()  # of a model's region that serves a range of sizes
+    probes: list[Probe] = []  # smallest first
 
     @property
     def name(self) -> str:
@@ -128,6 +138,7 @@ class Winner(Data):
     settings: Knobs = {}  # what the search chose, for people
     grid: Grid = ()
     overrides: dict[str, bool | int | str | None] = {}  # arguments and options of the launch
+    up_to: int | None = None  # the greatest product of a model's sizes that it could be judged at
 
 
 class Outcome(Data):
@@ -183,6 +194,25 @@ class Layout(Data):
     weight: bool = False
 
 
+class Axes(Data):
+    """Of a dense input whose shape varies."""
+
+    factors: list[list[str | int]]  # of each axis's length: numbers, and the names of sizes
+    order: list[NonNegativeInt]  # in memory, the outermost first
+
+
+class Varying(Data):
+    """How a region follows a model's sizes."""
+
+    source: str  # has a variable for each size
+    inputs: dict[NonNegativeInt, Axes]
+    offsets: dict[str, int]  # what is added to a size in its inputs' axes
+    results: NonNegativeInt  # how many tensors its kernel makes
+    least: int  # product of the sizes that it serves
+    most: int
+    sizes: dict[str, int]  # that the region's own source and inputs are for
+
+
 class Region(Data):
     """All that it takes to find a region in a model's calls, and to run its winner there."""
 
@@ -194,6 +224,7 @@ class Region(Data):
     autocast: Literal["bfloat16", "float16"] | None = None
     written: list[NonNegativeInt] = []  # the inputs that it changes
     random: bool = False
+    varying: Varying | None = None
     winner: Winner | None = None
 
 
@@ -205,6 +236,16 @@ class Decode(Data):
     length: Annotated[int, Field(gt=0, le=1 << 24)]  # of its cache, in tokens
 
 
+class ModelDim(Data):
+    """A size of a model's arguments that may vary."""
+
+    name: str
+    low: int
+    high: int
+    size: int  # in the example
+    arguments: Annotated[list[tuple[str, int | None, int]], Field(min_length=1)]  # a name, its position, and an axis
+
+
 class Plan(Data):
     """The regions of a model that `hotloop.apply` replaces."""
 
@@ -214,6 +255,7 @@ class Plan(Data):
     regions: list[Region] = []
     graph: list[Layout] | None = None  # the tensors of the call that is replayed as a CUDA graph
     decode: Decode | None = None
+    dims: list[ModelDim] = []
 
 
 Stored = TypeVar("Stored", Recording, Remix, Replay, Plan)
