@@ -52,7 +52,7 @@ def leave_out_caches(graph: fx.Graph) -> None:
     """A cache starts empty and grows by `cat`. Without those calls, the regions around it match at every step."""
     returned = set(graph.output_node().all_input_nodes)
     for node in (node for node in graph.nodes if node.op.startswith("call") and isinstance(example(node), Tensor)):
-        if not example(node).numel() or (_name(node) == "cat" and node in returned and _extends(node)):
+        if not example(node).numel() or (name_of(node) == "cat" and node in returned and _extends(node)):
             node.meta.setdefault("why", "")
 
 
