@@ -10,7 +10,7 @@ from typing import Any
 from hotloop.tasks.formats.syntax import tuple_of
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch, Line
 from hotloop.tools.ir import frozen, passes
-from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call
+from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call, Code
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
 from hotloop.tools.ir.donation import donates, inherited
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
@@ -196,7 +196,7 @@ def _call(program: Program, call: Call, inputs: set[str]) -> list[str]:
 
 def _laid_out(call: Call, code: str, buffer: Buffer) -> str:
     """A kernel takes a bare pointer, and a trace is not sure of a call's strides, nor for every op of its dtype."""
-    if buffer.dtype == ANY:
+    if buffer.dtype == ANY or (call.op == SPLIT_AXES and isinstance(call.arguments[0], Code)):  # it has its strides
         return code
     sure = call.allocates or call.op in (*_FUNCTIONS, SPLIT_AXES)
     if sure and not buffer.contiguous:  # this copies only if the library chose another layout

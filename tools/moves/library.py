@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import pairwise
 from string import ascii_letters
 
 from hotloop.tools.ir.call import SPLIT_AXES, Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import Contraction, contraction
-from hotloop.tools.ir.donation import AS_MATRIX, donates
+from hotloop.tools.ir.donation import AS_MATRIX, donates, is_kept
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
 from hotloop.tools.ir.program import FLOAT8S, FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
@@ -123,13 +125,16 @@ class SplitBias(Move):
 class Accumulate(Move):
     """t = mm(a, b); y[i, j] = x[i, j] + t[i, j]  ->  y = addmm(x, a, b), which adds into x where x is not needed again
 
-    Any other x is copied just before its first reader, which can then fuse with the copy.
+    Any other x is copied just before its first reader, which can then fuse with the copy. In a longer sum, or one of
+    other shapes, one product adds into an earlier term that is not needed again, and the nest adds what is left.
     """
 
     def apply(self, program: Program) -> Program:
         nest, stmt = program.find(self.at)
         require_untiled(nest, "accumulate")
-        call, start = self._terms(program, nest, stmt)
+        if not (found := _two_terms(program, nest, stmt)):
+            return _with_one_term_less(program, nest, stmt)
+        call, start = found
         if program.writers(call.reads, program.position(call), program.position(nest)):
             raise Illegal(f"an operand of {call.targets[0]} is overwritten before {self.at}")
         direct, adding = _adding(program, nest, call, start)
@@ -147,22 +152,66 @@ class Accumulate(Move):
             program = program.swap(reader, renamed(reader, {start: copy}))
         return program
 
-    def _terms(self, program: Program, nest: Nest, stmt: Stmt) -> tuple[Call, str]:
-        """The product, and the tensor that it is added to."""
-        total, value = program.buffers[stmt.name], stmt.values[0]
 
-        def alike(term: Expr) -> bool:
-            return isinstance(term, Load) and term.index == stmt.index and program.buffers[term.name] == total
+def _two_terms(program: Program, nest: Nest, stmt: Stmt) -> tuple[Call, str] | None:
+    """The product, and the tensor that it is added to."""
+    total, value = program.buffers[stmt.name], stmt.values[0]
 
-        plain = is_whole(program, nest) and program.written_once(stmt.name) and total.contiguous
-        if plain and isinstance(value, Op) and value.name == "add" and all(map(alike, value.args)):
-            names = [term.loads[0].name for term in value.args]
-            for call in reversed([step for step in program.writers(names) if isinstance(step, Call)]):
-                made = call.targets[0]
-                alone = made not in program.outputs and len(program.readers([made])) == 1
-                if names.count(made) == 1 and alone and len(total.shape) > 1 and _matrices(program, call):
-                    return call, names[1 - names.index(made)]
-        raise Illegal(f"{self.at} is not the sum of a tensor and a library's matrix product that nothing else reads")
+    def alike(term: Expr) -> bool:
+        return isinstance(term, Load) and term.index == stmt.index and program.buffers[term.name] == total
+
+    plain = is_whole(program, nest) and program.written_once(stmt.name) and total.contiguous
+    if plain and isinstance(value, Op) and value.name == "add" and all(map(alike, value.args)):
+        names = [term.loads[0].name for term in value.args]
+        for call in reversed([step for step in program.writers(names) if isinstance(step, Call)]):
+            made = call.targets[0]
+            alone = made not in program.outputs and len(program.readers([made])) == 1
+            if names.count(made) == 1 and alone and len(total.shape) > 1 and _matrices(program, call):
+                return call, names[1 - names.index(made)]
+    return None
+
+
+def terms_of(value: Expr) -> list[Expr]:
+    is_sum = isinstance(value, Op) and value.name == "add"
+    return [term for each in value.children for term in terms_of(each)] if is_sum else [value]
+
+
+def _with_one_term_less(program: Program, nest: Nest, stmt: Stmt) -> Program:
+    terms = terms_of(stmt.values[0]) if is_whole(program, nest) and program.written_once(stmt.name) else []
+    loads = [load for term in terms for load in term.loads]
+    once = (term for term in terms if isinstance(term, Load) and [x.name for x in loads].count(term.name) == 1)
+    spent = [(name, term) for term in once if (name := _spent(program, nest, term))]
+    spent.sort(key=lambda pair: program.position(program.writers([pair[0]])[0]))
+    for (start, dropped), (made, _) in pairwise(spent):
+        (call,), buffer = program.writers([made]), program.buffers[made]
+        alone = len(program.readers([made])) == 1 and len(buffer.shape) == 2
+        if not (alone and isinstance(call, Call) and (operands := _matrices(program, call))):
+            continue
+        adding = Call((made,), "aten.addmm.default", (Code(AS_MATRIX, (start,)), *operands))
+        rest = replace(stmt, values=(reduce(Expr.__add__, (term for term in terms if term is not dropped)),))
+        moved = program.swap(call, adding).swap(nest, nest.swap(stmt, rest)).pruned([dropped.name])
+        if program.buffers[start].shape[-1:] == buffer.shape[-1:] and donates(moved, adding):
+            return moved
+    raise Illegal(f"{stmt.name} is not the sum of a tensor and a library's matrix product that nothing else reads")
+
+
+def _spent(program: Program, nest: Nest, term: Load) -> str | None:
+    """The tensor that a term is, or is a view of, if that is a temporary which lies in memory as the sum does."""
+    name, store = term.name, nest.stmts[0].store
+    buffer, total = program.buffers[name], program.buffers[store.name]
+    alike = buffer.contiguous and (buffer.dtype, buffer.numel) == (total.dtype, total.numel) and not program.sizes
+    if not alike or inside(term.index, buffer.shape, nest.extents):
+        return None
+    if nest.address(term, buffer) != nest.address(store, total):
+        return None
+    while len(program.writers([name])) == 1 and not is_kept(program, name):
+        (writer,) = program.writers([name])
+        if not (isinstance(writer, Call) and writer.op == SPLIT_AXES and isinstance(writer.arguments[0], str)):
+            return name if program.buffers[name].contiguous else None
+        if len(program.readers([name])) > 1:
+            break
+        name = writer.arguments[0]
+    return None
 
 
 def _matrices(program: Program, call: Call) -> tuple[Operand, Operand] | None:
@@ -170,6 +219,8 @@ def _matrices(program: Program, call: Call) -> tuple[Operand, Operand] | None:
     left, right, bias, *_ = (*call.arguments, None, None, None)
     if call.op == "aten.mm.default":
         return left, right
+    if call.op == EINSUM and left == Code(repr("ac,bc->ab")) and isinstance(right, tuple):
+        return right[0], Code("{}.t()", right[1:])
     weight = program.buffers[right] if isinstance(right, str) else None
     if call.op == "aten.linear.default" and bias is None and weight and len(weight.shape) == 2:
         return left, Code("{}.t()", (right,))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hotloop.tools.ir.call import SPLIT_AXES, Call
+from hotloop.tools.ir.call import SPLIT_AXES, Call, as_strided
 from hotloop.tools.ir.donation import is_kept, is_new_memory
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.index import inside, offset
@@ -14,7 +14,10 @@ from hotloop.tools.moves.base import Move, is_whole
 
 @dataclass(frozen=True)
 class Alias(Move):
-    """t = mm(a, b); y[i, j, n] = t[i * 8 + j, n]  ->  y = t.view(-1, 8, N), where nothing else reads t"""
+    """t = mm(a, b); y[i, j, n] = t[i * 8 + j, n]  ->  y = t.view(-1, 8, N), where nothing else reads t
+
+    y may also be a transposed view, as the heads of attention are.
+    """
 
     for_training: ClassVar[bool] = True
 
@@ -27,9 +30,11 @@ class Alias(Move):
         called = [isinstance(each, Call) for each in sources] == [True] and is_new_memory(program, load.name)
         if not called or len(program.readers([load.name])) > 1 or is_kept(program, load.name):
             raise Illegal(f"{load.name} must be a library's result in the same pass, which only {self.at} reads")
-        alike = old.contiguous and new.contiguous and (old.dtype, old.numel) == (new.dtype, new.numel)
+        viewable = old.contiguous and (new.contiguous or not program.sizes)
+        alike = viewable and (old.dtype, old.numel) == (new.dtype, new.numel)
         places = {offset(load, old.actual_strides, nest.extents), offset(stmt.store, new.actual_strides, nest.extents)}
         if not alike or len(places) > 1 or inside(load.index, old.shape, nest.extents):
             raise Illegal(f"{self.at} does not lie in memory as {load.name} does")
         shape = tuple(map(size_operand, new.actual_shape))
-        return program.swap(nest, Call((stmt.name,), SPLIT_AXES, (load.name, shape)))
+        source = load.name if new.contiguous else as_strided(load.name, new.shape, new.strides, 0)
+        return program.swap(nest, Call((stmt.name,), SPLIT_AXES, (source, shape)))

@@ -35,6 +35,7 @@ from hotloop.tools.schedules import (
     experts,
     gradient_tiling,
     hardware,
+    library_products,
     losses,
     one_pass,
     ordering,
@@ -130,8 +131,7 @@ class _Scheduler:
         script = losses.chunked(saving.choose_saved(script, self.knobs), self.knobs)
         script = backward.prepare(script, advance=True)
         if self.knobs.get("bare") == "library":
-            for at in training.bare_products(self.fused(script).program):
-                script = script.attempt(Library(at)) or script
+            script = library_products.called(script, self.fused(script).program)
         return self.all_tiled(self.fused(script))
 
     def fused(self, script: Script) -> Script:
@@ -227,8 +227,12 @@ class _Scheduler:
     def accumulate(self, script: Script) -> Script:
         """A library adds a residual to its product where that saves a kernel."""
         for at in script.labels:
-            followed = any(isinstance(step, Nest) for step in script.program.readers([at]))
-            if followed or not (moved := script.attempt(Accumulate(at))):
+            if any(isinstance(step, Nest) for step in script.program.readers([at])):
+                continue
+            if not (moved := script.attempt(Accumulate(at))):
+                continue
+            if isinstance(moved.program.writers([at])[0], Nest):  # a longer sum, which has to go whole
+                script = library_products.summed(moved, at) or script
                 continue
             copies = [fresh(f"{name}_copy", script.program.buffers) for name in script.nest(at).reads]
             if all(self.with_follower(moved, copy) for copy in moved.program.writers(copies)):
@@ -325,6 +329,9 @@ class _Scheduler:
             return False
         producer = producer_of(before.program, consumer)
         if reduces and isinstance(producer, Nest) and training.sums_later(before.program, producer, consumer):
+            return False
+        pipelined = self.knobs.get("resident") and self.knobs.get("narrow") and isinstance(producer, Nest)
+        if reduces and pipelined and tensor_core.is_for_a_norm(before.program, producer, consumer):
             return False
         return self.runs_well(after, at)
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dotted, dtype_of, is_pair, is_product
 from hotloop.tools.ir.expr import Expr, Load
+from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import Pack
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
 from hotloop.tools.target import Target
 
 _WIDEST = 256  # columns of one tile
+_HELD_ROW = 1 << 14  # elements that a norm's kernel keeps in registers
 _LOOPED = 256  # points of an epilogue's window that one program walks
 _TOTALS = 1 << 15  # running sums that fit the registers of one program
 _SHORT = 64  # terms of a product that an epilogue takes in one dot, as it does a low-rank adapter's
@@ -82,6 +84,25 @@ def twins(program: Program, parts: Contraction) -> list[Contraction]:
 def is_short(program: Program, parts: Contraction) -> bool:
     narrow = {dtype_of(program, each) for each in parts.operands} in ({"f16"}, {"bf16"})
     return narrow and len(parts.summed) == 1 and not parts.taps and parts.nest.volume(parts.summed) <= _SHORT
+
+
+def is_for_a_norm(program: Program, product: Nest, sums: Nest) -> bool:
+    """Whether a later kernel of the same pass reads whole rows of the product anyway, and can hold them to sum them.
+
+    Beside such sums an epilogue cannot go in parts, which costs a resident program half of its stages.
+    """
+    parts, stmt = product_of(product), next(stmt for stmt in sums.stmts if stmt.reducer)
+    length, made = sums.volume(sums.carried(stmt)), sums.reads & product.writes
+    along_rows = accesses(program, sums)[0].densest in sums.carried(stmt)
+    if not (parts and along_rows and length <= min(product.volume(parts.columns), _HELD_ROW)):
+        return False
+    for later in program.readers(made, program.position(sums) + 1):
+        if isinstance(later, Nest) and in_backward(program, later) == in_backward(program, product):
+            places = {load.index for each in later.stmts for load in each.loads if load.name in made}
+            apart = length > _WIDEST or len(places) > 1  # or it can join the epilogue too
+            if apart and later.points >= sums.points and not any(each.reducer for each in later.stmts):
+                return True
+    return False
 
 
 def packing(program: Program, parts: Contraction, knobs: Gemm) -> Pack | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hotloop.tools.ir.contraction import is_plain_sum
-from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Nest, Program, Stmt
 from hotloop.tools.moves import Alias, Round
@@ -17,16 +16,6 @@ _MOST_CHUNKS = 16
 _FEW_ROUNDINGS = 4  # of a sum in bfloat16, which then errs at most 1.5 times as much as eager
 _MOST_WORK = 6  # of all products, over that of the logits. A head and its gradients are 3, and a teacher may be wider
 _LARGE_LOGITS = 1 << 27  # elements
-
-
-def bare_products(program: Program) -> list[str]:
-    """Those that nothing but a copy has joined. A library is at least as fast on them, and splits long sums better."""
-    nests = (nest for nest in program.nests if product_of(nest))
-    return [nest.stmts[0].name for nest in nests if all(_copies(nest, place) for place in range(1, len(nest.stmts)))]
-
-
-def _copies(nest: Nest, place: int) -> bool:
-    return isinstance(nest.stmts[place].values[0], Load) and not nest.stmts[place].reducer
 
 
 def sums_heads(program: Program, nest: Nest) -> bool:
