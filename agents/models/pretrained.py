@@ -48,7 +48,7 @@ def example_of(
         inputs = examples.asked(name, skeleton, device, specs, {dim.name: dim.size for dim in dims}, options.decode)
         _require_room(name, skeleton, options, device)
         say(f"loading {kind.__name__}")
-        if trained := checkpoint.fetch_weights():
+        if trained := bool(checkpoint.weights):
             model, lacking = checkpoint.load(kind, config, dtype, device)
             notes = [f"The checkpoint lacks {lacking} of the model's tensors, so those are random."] * bool(lacking)
         else:
@@ -64,12 +64,15 @@ def example_of(
     sizes = inputs.named_sizes
     if unused := sorted(inputs.pinned - {*sizes, "batch"}):
         raise TaskError(f"the inputs of {name} have no size {unused[0]}; they have {', '.join(sizes) or 'none'}")
-    why = "any prompt's length is served, and only this batch" if options.decode else "kernels serve only those"
-    if chosen := [f"--input {key}={size}" for key, size in sizes.items() if key not in inputs.pinned]:
-        notes.append(f"hotloop chose {' '.join(chosen)}. Pass the sizes that you will run, as {why}.")
+    served = ["seq"] * options.decode  # a step is the same after any prompt
+    if chosen := [f"--input {key}={size}" for key, size in sizes.items() if key not in (*inputs.pinned, *served)]:
+        notes.append(
+            f"hotloop chose {' '.join(chosen)}. Pass the sizes that you will run, as kernels serve only those."
+        )
     kwargs = inputs.kwargs(options.seed)
     if options.decode:
-        kwargs = {"attention_mask": torch.ones_like(kwargs["input_ids"]), "do_sample": False} | kwargs | lengths
+        kwargs |= {"do_sample": False, **lengths}
+        kwargs.setdefault("attention_mask", torch.ones_like(kwargs["input_ids"]))
     if options.backward and not {"labels", "start_positions"} & {*kwargs}:
         notes.append("The model gave no loss for any labels, so the backward pass starts from all its outputs.")
     source = _source(checkpoint, model, trained, dtype) + ".cuda()" * (device == "cuda")

@@ -28,7 +28,7 @@ def call_name(node: fx.Node, paths: Mapping[int, str]) -> str:
 def _module(nodes: Nodes, paths: Mapping[int, str]) -> list[str]:
     """The innermost one that holds half of the heavy ops, and more than one of several. Without any, the last op's."""
     called = [node for node in nodes if "modules" in node.meta]
-    chosen = [*filter(is_heavy, called)] or called[-1:]
+    chosen = [*filter(is_heavy, called)] or [node for node in called if not _is_view(node)][-1:] or called[-1:]
     held = Counter(paths[each] for node in chosen for each in dict.fromkeys(node.meta["modules"]) if each in paths)
     enough = [path.split(".") for path, count in held.items() if count >= max(min(2, len(chosen)), len(chosen) / 2)]
     return max(enough, key=len, default=[""])

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,6 +32,7 @@ class Checkpoint:
     folder: Path
     on_hub: bool
     fields: dict[str, Any]
+    weights: str | None  # the file that has or lists them. None for a folder without any
 
     def __str__(self) -> str:
         return PREFIX + self.name
@@ -64,6 +65,10 @@ class Checkpoint:
 
     def load(self, kind: Any, config: Any, dtype: Any, device: str) -> tuple[Any, int]:
         """The model, and how many of its tensors the files lack."""
+        from transformers.utils import logging
+
+        self._fetch()
+        logging.disable_progress_bar()  # it would draw over the display
         with _blaming(f"{self}: loading its weights"):
             terms = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
             model, info = kind.from_pretrained(
@@ -71,45 +76,22 @@ class Checkpoint:
             )
             return model.to(device), len(info["missing_keys"])
 
-    def fetch_weights(self) -> bool:
-        """False for a folder that has none at all."""
-        if self._has(WEIGHTS):
-            shards = []
-        elif self._has(INDEX):
-            with blame(f"{self}: reading its {INDEX}"):
-                shards = sorted(set(map(str, _read_json(self.folder / INDEX)["weight_map"].values())))
-        else:
-            others = (path.name for pattern in OTHER_WEIGHTS for path in self.folder.glob(pattern))
-            if other := next(filter(self._has, PICKLES), None) or next(others, None):
-                raise TaskError(
-                    f"{self} has {other} and no {WEIGHTS}. hotloop loads only that, and no pickle. {BY_HAND}"
-                )
-            if self.on_hub:
-                raise TaskError(f"{self} has no {WEIGHTS}. For random weights, name a folder with only its {CONFIG}")
-            return False
+    def _fetch(self) -> None:
+        self._download(str(self.weights))
+        with suppress(TaskError):
+            self._download("generation_config.json")
+        if self.weights != INDEX:
+            return
+        with blame(f"{self}: reading its {INDEX}"):
+            shards = sorted(set(map(str, _read_json(self.folder / INDEX)["weight_map"].values())))
+        if others := [each for each in shards if not each.endswith(".safetensors") or Path(each).name != each]:
+            raise TaskError(f"{self}: its {INDEX} names {others[0]}, which is not a safetensors file beside it")
         for shard in shards:
-            if not shard.endswith(".safetensors") or Path(shard).name != shard:
-                raise TaskError(f"{self}: its {INDEX} names {shard}, which is not a safetensors file beside it")
-            if not self._has(shard):
-                raise TaskError(f"{self} lacks {shard}, which its {INDEX} names")
-        self._has("generation_config.json")
-        return True
+            self._download(shard)
 
-    def _has(self, file: str) -> bool:
-        """Downloads it, unless it is a pickle."""
-        if not self.on_hub:
-            return (self.folder / file).is_file()
-        from huggingface_hub import errors, file_exists, hf_hub_download
-
-        with _hub_errors(self.name):
-            try:
-                if file in PICKLES:
-                    return bool(file_exists(self.name, file))
-                return bool(hf_hub_download(self.name, file, revision=self.folder.name))
-            except (errors.EntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-                if file == WEIGHTS and isinstance(error, errors.LocalEntryNotFoundError) and not self._has(INDEX):
-                    raise
-                return False
+    def _download(self, file: str) -> None:
+        if self.on_hub and not (self.folder / file).is_file():
+            _downloaded(self.name, file, revision=self.folder.name)
 
 
 def find(task: str) -> Checkpoint:
@@ -127,10 +109,7 @@ def find(task: str) -> Checkpoint:
     if on_hub and (name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1):
         raise TaskError(f"there is no folder {name}")
     if on_hub:
-        from huggingface_hub import hf_hub_download
-
-        with _hub_errors(name):
-            path = Path(hf_hub_download(name, CONFIG)).parent
+        path = _downloaded(name, CONFIG).parent
     if (path / "adapter_config.json").exists():
         raise TaskError(f"{task} is a PEFT adapter. {BY_HAND}")
     if not (path / CONFIG).is_file():
@@ -143,7 +122,43 @@ def find(task: str) -> Checkpoint:
         raise TaskError(f'{task}: "architectures" in its {CONFIG} must be a list of names, not {classes!r}')
     if fields.get("quantization_config"):
         raise TaskError(f"{task} is quantized, and loading it would run a quantizer's own kernels. {BY_HAND}")
-    return Checkpoint(name, path, on_hub, fields)
+    return Checkpoint(name, path, on_hub, fields, _weights_of(name, path, on_hub))
+
+
+def _weights_of(name: str, folder: Path, on_hub: bool) -> str | None:
+    def present(files: Sequence[str]) -> str | None:
+        here = next((file for file in files if (folder / file).is_file()), None)
+        return here or next((file for file in files if on_hub and _is_on_hub(name, file, folder.name)), None)
+
+    if found := present([WEIGHTS, INDEX]):
+        return found
+    others = (path.name for pattern in OTHER_WEIGHTS for path in folder.glob(pattern))
+    if other := present(PICKLES) or next(others, None):
+        raise TaskError(f"{name} has {other} and no {WEIGHTS}. hotloop loads only that, and no pickle. {BY_HAND}")
+    if on_hub:
+        raise TaskError(f"{name} has no {WEIGHTS}. For random weights, name a folder that has only its {CONFIG}")
+    return None
+
+
+def _is_on_hub(name: str, file: str, revision: str | None) -> bool:
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    with _hub_errors(name), suppress(errors.EntryNotFoundError):
+        return bool(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)))
+    return False
+
+
+def _downloaded(name: str, file: str, revision: str | None = None) -> Path:
+    """Asks first, since without a network a download is tried again for half a minute."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with _hub_errors(name):
+        cached = isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+        if not cached and not _is_on_hub(name, file, revision):
+            raise TaskError(
+                f"{name} has no {file} on the hub" + ", so it is not a transformers model" * (file == CONFIG)
+            )
+        return Path(hf_hub_download(name, file, revision=revision))
 
 
 def _read_json(path: Path) -> Any:
@@ -179,8 +194,9 @@ def _hub_errors(name: str) -> Iterator[None]:
         raise TaskError(f"{name} is gated. Ask for access on its page, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
         raise TaskError(f"there is no folder {name}, and the hub shows you no model of that name") from None
+    except TaskError:
+        raise
     except Exception as error:  # each version of the client raises those of another HTTP library
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-            raise TaskError(f"{name} has no {CONFIG} on the hub, so it is not a transformers model") from None
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"it answers with status {status}" if status else str(error).strip().partition("\n")[0]
         raise TaskError(f"there is no folder {name}, and it cannot be fetched from the hub: {cause}") from None
