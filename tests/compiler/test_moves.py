@@ -83,12 +83,18 @@ def gated_experts(x, w, chosen):
     return gate.sin() * value
 
 
+def grown(x):
+    first, second = x.sum(0), x.amax(0)
+    return torch.cat([first, second, torch.cat([first, second], 1).sum(1, keepdim=True)], 1)
+
+
 EYE = torch.eye(8)
 PROGRAMS = {
     "rotary": (rotary, (5, 6), (5, 6)),
     "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=2).amax(1), (1, 2, 5, 3), (2, 1, 3, 2)),
     "biased_conv": (lambda x, w, b: F.conv2d(x.exp(), w, b).relu(), (2, 2, 3, 4), (3, 2, 2, 2), (3,)),
     "paired": (lambda x: torch.view_as_real(torch.view_as_complex(x.view(3, 5, 2)).exp()).flatten(1), (3, 10)),
+    "grown": (grown, (2, 3, 4)),
     "softmax": (lambda x: (x * x + x.sin() + 1).softmax(1), (3, 9)),
     "layer_norm": (lambda x: F.layer_norm(x, (6,)).amax(0), (3, 5, 6)),
     "matmul": (lambda x, w: (x @ w).relu(), (4, 9), (9, 3)),
@@ -196,6 +202,8 @@ def walk(name, seed):
         first = ["Inline", "Inline", "Update", "Update", *first]
     if name == "frozen":
         first = ["Prepare", *first]
+    if name == "grown":
+        first = ["Embed", *first]
     if name == "paired":
         first = ["Unzip", *first]
     if name == "scattered" and seed % 2:
@@ -323,6 +331,7 @@ REFUSALS = [
     ("softmax", "FuseSibling('softmax_sum', 'softmax_in')", "use Fuse"),
     ("matmul", "Join('mm_dot', 'y')", "an earlier nest"),
     ("trained", "Join('grad_x', 'mm_dot')", "forward pass|share loops|differ in shape"),
+    ("grown", "Embed('cat2', 'cat')", "fits into"),
     ("matmul", "Redirect('y')", "not a plain copy"),
     ("matmul", "Cut('y', 'j', (2, 1))", "rising steps"),
     ("softmax", "Reuse('softmax_sum', 'softmax_in')", "does not compute"),

@@ -113,7 +113,7 @@ def test_a_channels_last_network_keeps_its_layout(knobs, calls, interpreter):
     program = parse(built.ir)
     images = [program.buffers[name] for name in program.stored if program.buffers[name].shape[-2:] == (6, 5)]
     assert images and all(each.strides[-1] >= 8 for each in images)
-    assert built.source.count("convolution.default(") == calls
+    assert built.source.count("torch.convolution(") == calls
     assert built.source.count(".contiguous()") == built.source.count(".contiguous().permute(")
     assert "copy_(" not in built.source
 

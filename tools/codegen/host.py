@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.tasks.formats.syntax import tuple_of
+from hotloop.tools.codegen import scratch
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch, Line
 from hotloop.tools.ir import frozen, passes
 from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call, Code
@@ -20,7 +21,7 @@ from hotloop.tools.ir.text import show, show_expr
 # These take the host a few microseconds less than the same ops through torch.ops.
 _FUNCTIONS = {
     "aten.linear.default": "torch.nn.functional.linear",
-    **{f"aten.{name}.default": f"torch.{name}" for name in ("mm", "bmm", "addmm")},
+    **{f"aten.{name}.default": f"torch.{name}" for name in ("mm", "bmm", "addmm", "convolution")},
     "aten.addmm_.default": "torch.Tensor.addmm_",
 }
 
@@ -73,21 +74,27 @@ def functions(
     def body(part: Sequence[Step | Merged], given: Sequence[str], results: Sequence[str]) -> list[str | KernelLaunch]:
         last_use = {name: step for step in part for name in step.reads | step.writes}
         ready, kept = set(given), inputs.union(results, prepared)
+        taken = scratch.handed_on(program, part, kept.union(given)) if device == "cuda" else {}
+        waiting, renames = set(taken.values()), device == "cuda" and len(part) >= scratch.LONG
         lines: list[str | KernelLaunch] = []
         for step in part:
-            if isinstance(step, Call):
+            spent = [taken[name] for name in step.writes - ready if name in taken]
+            if isinstance(step, Call) and renames and _only_renames(program, step, kept):
+                lines.append(f"{step.targets[0]} = {step.tensors[0]}")
+            elif isinstance(step, Call):
                 donated = donates(program, step) and step.tensors[0] not in prepared
                 lines += _call(program, replace(step, op="aten.addmm_.default") if donated else step, inputs)
             else:
                 written = sorted(step.writes) if isinstance(step, Merged) else parameters(program, step)
                 in_place = device == "cuda" and program.cotangents
-                olds = inherited(program, step) if in_place and isinstance(step, Nest) else {}
+                olds = inherited(program, step) if in_place and isinstance(step, Nest) else taken
                 new = (name for name in written if name not in ready)
                 lines += [f"{name} = {olds.get(name) or _allocation(program.buffers[name])}" for name in new]
                 lines += step.lines if isinstance(step, Merged) else [kernels.launch(step)]
             ready |= step.writes
             last = (name for name in step.reads | step.writes if last_use[name] is step and name not in kept)
-            if (done := sorted(name for name in last if name in program.stored)) and step is not part[-1]:
+            done = sorted([*spent, *(name for name in last if name in program.stored and name not in waiting)])
+            if done and step is not part[-1]:
                 lines.append(f"del {', '.join(done)}")
         return lines
 
@@ -108,6 +115,14 @@ def functions(
     lines = [*start, *body(steps, (*program.inputs, *prepared), outputs), f"return {tuple_of(outputs)}"]
     run = _function("run", program, device, lines)
     return (run,) if program.assumes else (results_like(program, device), run, *training)
+
+
+def _only_renames(program: Program, call: Call, kept: set[str]) -> bool:
+    """Whether it is a view that only kernels read, and they find each element where its source has it."""
+    if call.op != SPLIT_AXES or call.targets[0] in kept or program.sizes:
+        return False
+    source, view = program.buffers[call.tensors[0]], program.buffers[call.targets[0]]
+    return source.contiguous and view.contiguous and scratch.only_kernels_use(program, call.targets[0])
 
 
 def _preparation(program: Program, steps: Sequence[Step], body: Sequence[Line], results: Sequence[str]) -> list[Line]:
@@ -201,6 +216,8 @@ def _laid_out(call: Call, code: str, buffer: Buffer) -> str:
     sure = call.allocates or call.op in (*_FUNCTIONS, SPLIT_AXES)
     if sure and not buffer.contiguous:  # this copies only if the library chose another layout
         order = sorted(range(len(buffer.shape)), key=lambda dim: -buffer.strides[dim])
+        if order == [0, 2, 3, 1] and 1 not in buffer.shape:
+            return f"{code}.contiguous(memory_format=torch.channels_last)"
         return f"{code}.permute({order}).contiguous().permute({[*map(order.index, range(len(order)))]})"
     if not buffer.contiguous:
         return f"{_allocation(buffer)}.copy_({code})"

@@ -10,7 +10,7 @@ from functools import cached_property
 from hotloop.tools.ir.expr import Var
 
 ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
-CONVOLUTION_BACKWARD = "aten.convolution_backward.default"
+CONVOLUTION, CONVOLUTION_BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
 COTANGENTS = "hotloop.cotangents.default"  # stands between a forward pass and its backward: see passes.py
 INT_MM, SCALED_MM = "aten._int_mm.default", "aten._scaled_mm.default"
 GROUPED_MM = "aten._grouped_mm.default"

@@ -139,7 +139,10 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self._hash == other._hash and self._key == other._key
+        if not (isinstance(other, Expr) and self._hash == other._hash and self._key == other._key):
+            return False
+        vars(self)["_key"] = other._key  # or a part that is used twice is compared twice, which doubles at each level
+        return True
 
 
 @dataclass(frozen=True, eq=False)

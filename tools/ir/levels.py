@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hotloop.tools.ir.expr import Index
 from hotloop.tools.ir.index import bounds
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.program import Nest, Stmt
 
 Box = tuple[tuple[float, float], ...]  # the least and the greatest position in each dimension
 
@@ -16,10 +16,10 @@ def levels(nests: Sequence[Nest]) -> list[list[Nest]]:
     written: dict[str, dict[Box, int]] = defaultdict(dict)  # and that may touch each part
     found: list[list[Nest]] = []
     for nest in nests:
-        parts = {name: tuple(bounds(at, nest.extents) for at in stmt.index) for name, stmt in nest.writers.items()}
+        parts = {name: box(nest, stmt) for name, stmt in nest.writers.items()}
         after = [level for name in nest.reads for level in written[name].values()]
         for name, part in parts.items():
-            after += [read.get(name, 0), *(level for other, level in written[name].items() if _meet(part, other))]
+            after += [read.get(name, 0), *(level for other, level in written[name].items() if meet(part, other))]
         level = max(after, default=0)
         found += [[]] * (level == len(found))
         found[level].append(nest)
@@ -29,7 +29,12 @@ def levels(nests: Sequence[Nest]) -> list[list[Nest]]:
     return found
 
 
-def _meet(one: Box, other: Box) -> bool:
+def box(nest: Nest, stmt: Stmt) -> Box:
+    """Around what a statement writes."""
+    return tuple(bounds(at, nest.extents) for at in stmt.index)
+
+
+def meet(one: Box, other: Box) -> bool:
     return all(low <= top and bottom <= high for (low, high), (bottom, top) in zip(one, other, strict=True))
 
 

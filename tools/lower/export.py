@@ -23,7 +23,7 @@ from hotloop.tasks.capture.program import attribute
 from hotloop.tasks.dims import Dim, dynamic_shapes
 from hotloop.tasks.execute import loose_tensors, named_state
 from hotloop.tasks.flex import unfused
-from hotloop.tools.lower import dropout, flex, joint, loops
+from hotloop.tools.lower import dropout, flex, joint, loops, recurrent_layers
 from hotloop.tools.lower.decompose import decomposed
 from hotloop.tools.lower.experts import ExpertLoops, LongLoop
 from hotloop.tools.lower.layouts import Aliases, in_same_order, is_other_layout, layout_of
@@ -119,6 +119,7 @@ def export(
         layouts = {argument: layout_of(tensor) for argument, tensor in given.items()}
         with (
             OneByOne(),
+            nullcontext() if gradients else recurrent_layers.AsOneStep(),
             _NoGpuAutocast() if real is None else nullcontext(),
             torch.autocast(*autocast) if autocast else nullcontext(),
             dropout.Traced(given.pop(SEED), wide_scores) if has_seed else nullcontext(),
@@ -147,7 +148,9 @@ def export(
             program = both.exported(fakes, shapes) if both else tracing.export(Functional(), fakes, shapes, values)
         program.example_inputs = None  # or torch writes guards, in time that grows as the square of their number
         with unfused(flex.attention):
-            return both, _remove_effect_tokens(decomposed(program, keep))
+            program = _remove_effect_tokens(decomposed(program, keep))
+        recurrent_layers.put_back(program.graph)
+        return both, program
 
     def as_written() -> tuple[joint.Joint | None, torch.export.ExportedProgram]:
         final, following = (tracing.NeedsValues, Untraceable, LongLoop), partial(record, values=real)

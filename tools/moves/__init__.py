@@ -9,6 +9,7 @@ from hotloop.tools.moves.chunks import Chunk
 from hotloop.tools.moves.contraction import Narrow, Pack, Tensorize
 from hotloop.tools.moves.decoding import Guard, Regroup, ShareMaximum
 from hotloop.tools.moves.eight_bit_library import EightBitLibrary
+from hotloop.tools.moves.embedding import Embed
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
 from hotloop.tools.moves.grouping import Group, Separate
 from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
@@ -54,6 +55,7 @@ __all__ = [
     "Delay",
     "Distribute",
     "EightBitLibrary",
+    "Embed",
     "Factor",
     "Fission",
     "Fuse",

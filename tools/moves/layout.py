@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from hotloop.tools.ir.call import CONVOLUTION_BACKWARD, SPLIT_AXES, Call
+from hotloop.tools.ir.call import CONVOLUTION, CONVOLUTION_BACKWARD, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.program import HELD, INTERLEAVED, Buffer, Illegal, Nest, Program, fresh
 from hotloop.tools.moves.base import Move, elementwise
-from hotloop.tools.moves.library import CONVOLUTION
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from functools import reduce
 from itertools import pairwise
 from string import ascii_letters
 
-from hotloop.tools.ir.call import SPLIT_AXES, Call, Code, Operand
+from hotloop.tools.ir.call import CONVOLUTION, SPLIT_AXES, Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.donation import AS_MATRIX, donates, is_kept
-from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, product
+from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, conjuncts, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
 from hotloop.tools.ir.program import FLOAT8S, FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
 
-EINSUM, CONVOLUTION = "aten.einsum.default", "aten.convolution.default"
+EINSUM = "aten.einsum.default"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Library(Move):
         require_untiled(nest, "call a library")
         require_fixed_sizes(program, "give one nest to a library")
         parts, buffer = contraction(nest, stmt), program.buffers[stmt.name]
-        left, right = parts.operands
+        left, right = _unpadded(program, parts)
         alone = len(nest.stmts) == 1 and not stmt.when and program.written_once(stmt.name)
         whole = alone and buffer.contiguous and covers(program, nest, stmt.store)
         if not (whole and isinstance(left, Load) and isinstance(right, Load) and parts.depth == parts.summed):
@@ -47,6 +47,16 @@ class Library(Move):
         view = Call((stmt.name,), SPLIT_AXES, (flat, buffer.shape))
         buffers = {flat: Buffer.dense(dtype, shape), stmt.name: Buffer.dense(dtype, buffer.shape)}
         return program.swap(nest, call, view, buffers=buffers)
+
+
+def _unpadded(program: Program, parts: Contraction) -> Iterator[Expr]:
+    """The operands, less conditions that only repeat that a load outside its tensor gives zero."""
+    for operand in parts.operands:
+        match operand:
+            case Op("where", (test, Load(name, index) as load, Const(0.0))):
+                bounds = inside(index, program.buffers[name].shape, parts.nest.extents)
+                operand = load if {*conjuncts(test)} <= {*bounds} else operand
+        yield operand
 
 
 def _einsum(program: Program, parts: Contraction, target: str) -> tuple[Call, list[int]]:
@@ -66,6 +76,10 @@ def _einsum(program: Program, parts: Contraction, target: str) -> tuple[Call, li
         raise Illegal(f"{parts.stmt.name} repeats its values along an axis")
     equation = f"{','.join(subscripts)}->{''.join(map(letters.__getitem__, kept))}"
     return Call((target,), EINSUM, (Code(repr(equation)), tuple(views))), [nest.extents[axis] for axis in kept]
+
+
+def is_convolution(program: Program, parts: Contraction) -> bool:
+    return all(isinstance(each, Load) for each in _unpadded(program, parts)) and bool(_convolution(program, parts, ""))
 
 
 def _convolution(program: Program, parts: Contraction, target: str) -> tuple[Call, list[int]] | None:

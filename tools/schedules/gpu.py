@@ -37,6 +37,7 @@ from hotloop.tools.schedules import (
     hardware,
     library_products,
     losses,
+    networks,
     one_pass,
     ordering,
     packing,
@@ -62,7 +63,7 @@ from hotloop.tools.schedules.fusing import (
     make_online,
     splice_shuffles,
 )
-from hotloop.tools.schedules.layouts import keep_channels_last, split_biases
+from hotloop.tools.schedules.layouts import keep_channels_last, split_biases, start_channels_last
 from hotloop.tools.schedules.script import Knobs, Script
 from hotloop.tools.schedules.streaming import Streaming
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, Gemm, product_of, shape_of
@@ -99,6 +100,10 @@ class _Scheduler:
             chained = set(map(shape_of, chain_gradients.members(program, chains.pairs(program))))
             self.called |= set(map(shape_of, products.values())) - chained
         self.tiles = {shape: _tile_knobs(choice) for shape, choice in own.items() if shape not in self.called}
+        for parts in products.values() if knobs.get("fit") else ():
+            if (fitted := networks.fitted(program, parts, target, knobs)) is None:
+                self.called.add(shape_of(parts))
+            self.tiles[shape_of(parts)] = fitted or {}
         self.streaming: Streaming = settings(Streaming, knobs)
         self.chaining: Chaining = settings(Chaining, knobs)
         self.scanning: recurrences.Scanning = settings(recurrences.Scanning, knobs)
@@ -114,7 +119,7 @@ class _Scheduler:
 
     def run(self, script: Script) -> Script:
         script = backward.without_repeats(scatters.in_runs(script) if self.knobs.get("runs") else script)
-        script = ordering.prepared(script, self.sorting)
+        script = ordering.prepared(script if script.program.cotangents else networks.embedded(script), self.sorting)
         if self.knobs.get("attention") == "library":
             script = narrowed(script) if script.program.cotangents and self.knobs.get("narrow") else script
             for _, second in chains.pairs(script.program):
@@ -135,7 +140,8 @@ class _Scheduler:
         return self.all_tiled(self.fused(script))
 
     def fused(self, script: Script) -> Script:
-        script = keep_channels_last(split_biases(training.without_copies(drop_copies(script))))
+        script = split_biases(training.without_copies(drop_copies(script)))
+        script = keep_channels_last(start_channels_last(script) if self.knobs.get("channels_last") else script)
         script = recurrences.prepared(tap_sums.laid_out_as_images(script))
         script = make_online(splice_shuffles(_picked(self.accumulate(script)), self.reads_once))
         if self.knobs.get("one_pass"):
@@ -152,7 +158,7 @@ class _Scheduler:
                 script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
-        script = backward.share_passes(inline_cheap(script, self.reads_once), self.accept_sibling)
+        script = backward.share_passes(inline_cheap(script, self.reads_seldom), self.accept_sibling)
         script = jam_windows(fuse_siblings(script, self.accept_sibling), self.target, self.streaming.jam)
         if not script.program.cotangents:
             return self.tile_each(script, lambda program, nest: all(loop.kind == "serial" for loop in nest.loops))
@@ -214,6 +220,12 @@ class _Scheduler:
     def reads_once(self, nest: Nest) -> bool:
         multiplies = product_of(nest) or self.unpacks(nest) or nest.writes & self.by_row
         return not (multiplies or has_window(nest) or runs.has_runs(nest))
+
+    def reads_seldom(self, nest: Nest) -> bool:
+        """Also a narrow product that converts its operands in registers anyway."""
+        if not (parts := product_of(nest)) or (gemm := self.gemm(parts)).packs:
+            return self.reads_once(nest)
+        return not parts.taps and nest.volume(parts.columns) <= 2 * gemm.block_n
 
     def gemm(self, parts: Contraction) -> Gemm:
         return settings(Gemm, {**self.knobs, **self.tiles.get(shape_of(parts), {})})
@@ -326,6 +338,8 @@ class _Scheduler:
             return False
         reduces = any(stmt.reducer for stmt in consumer.stmts)
         if reduces and not self.knobs.get("fuse_reductions", 1) and product_of(nest):
+            return False
+        if consumer.stmts[0].reducer == "moments" and (parts := product_of(nest)) and not self.gemm(parts).moments:
             return False
         producer = producer_of(before.program, consumer)
         if reduces and isinstance(producer, Nest) and training.sums_later(before.program, producer, consumer):

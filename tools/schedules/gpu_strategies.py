@@ -16,6 +16,7 @@ from hotloop.tools.schedules import (
     experts,
     gpu,
     gradient_tiling,
+    networks,
     one_pass,
     ordering,
     packing,
@@ -143,7 +144,8 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
         return persistent.schedule(program, target, knobs)
     if knobs.get("update"):
         return updates.in_few_launches(gpu.schedule(updates.in_place(Script(program)), target, knobs))
-    return scatters.in_few_launches(gpu.schedule(experts.grouped_on_gpu(Script(program), knobs), target, knobs))
+    script = gpu.schedule(experts.grouped_on_gpu(Script(program), knobs), target, knobs)
+    return networks.with_counters_together(scatters.in_few_launches(script))
 
 
 def strategies(program: Program, target: Target, tolerance: float) -> list[Strategy]:
@@ -153,7 +155,8 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
         return experts.strategies(program, target, lambda start: _usual(start, target, tolerance))
     apart = program.cotangents or any(map(recurs, program.nests))
     megakernels = [] if apart else persistent.strategies(program, target)
-    return [*updates.strategies(program), *_usual(program, target, tolerance), *megakernels]
+    found = [*updates.strategies(program), *_usual(program, target, tolerance), *megakernels]
+    return networks.with_strategy(program, found)
 
 
 def _usual(program: Program, target: Target, tolerance: float) -> list[Strategy]:

@@ -1,12 +1,14 @@
-"""Keeps the temporaries of a program that is given channels-last data in that layout, so that nothing is transposed."""
+"""Keeps temporaries channels-last once data is in that layout, so that nothing is transposed."""
 
-from hotloop.tools.ir.call import SPLIT_AXES, Call
+from hotloop.tools.ir.call import CONVOLUTION, SPLIT_AXES, Call
 from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
 from hotloop.tools.moves import Inline, Layout, SplitBias
-from hotloop.tools.moves.library import CONVOLUTION
+from hotloop.tools.moves.library import is_convolution
 from hotloop.tools.schedules.script import Script
+from hotloop.tools.schedules.tensor_core import product_of
 
 Order = tuple[int, ...]
+_FEW_CHANNELS = 8
 
 
 def split_biases(script: Script) -> Script:
@@ -14,6 +16,22 @@ def split_biases(script: Script) -> Script:
     for step in list(script.program.steps):
         if isinstance(step, Call) and step.op == CONVOLUTION:
             script = script.attempt(SplitBias(step.targets[0]), Inline(step.targets[0])) or script
+    return script
+
+
+def start_channels_last(script: Script) -> Script:
+    """For the images that cuDNN reads, which it would transpose itself, and those that our own convolutions write."""
+    program = script.program
+    for step in program.steps:
+        if isinstance(step, Call) and step.op == CONVOLUTION and isinstance(image := step.arguments[0], str):
+            name, channels = image, [1]
+        elif isinstance(step, Nest) and (parts := product_of(step)) and is_convolution(program, parts):
+            name, channels = parts.stmt.name, [1, 2]
+        else:
+            continue
+        shape = program.buffers[name].shape
+        if len(pixels := range(channels[-1] + 1, len(shape))) > 1 and shape[channels[-1]] >= _FEW_CHANNELS:
+            script = script.attempt(Layout(name, (0, *pixels, *channels))) or script
     return script
 
 

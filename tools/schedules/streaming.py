@@ -12,7 +12,7 @@ from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, 
 from hotloop.tools.schedules.windows import is_jammed, slides
 from hotloop.tools.target import Target
 
-_ON_CHIP = 1 << 15  # elements that one program can keep in registers between passes
+ON_CHIP = 1 << 15  # elements that one program can keep in registers between passes
 _WINDOW = 128  # at most this many points are a loop within each thread
 _UNROLLED = 32
 _NARROWEST = 8  # lanes that fill a sector of memory
@@ -151,10 +151,10 @@ def _share(
     lanes |= {group: full[group] for group in contiguous if full[group] == 64}  # whole rows of a packed copy
     lanes |= {group: 16 for group in reduced if group not in contiguous and _wants_tree(nest, group)}
     held = lanes | {group: full[group] for group in reduced if revisited(nest, group)}
-    if math.prod(held.values()) <= _ON_CHIP:
+    if math.prod(held.values()) <= ON_CHIP:
         lanes = held
     else:
-        budget = _ON_CHIP // 2  # few, large programs, so that the rows in flight fit the L2 cache
+        budget = ON_CHIP // 2  # few, large programs, so that the rows in flight fit the L2 cache
     rows = [group for group in contiguous if group in reduced]
     turns = [
         (contiguous, 128),

@@ -35,6 +35,8 @@ class Gemm:
     resident: int = 0  # these two are as in `hardware.Choices`
     parts: int = 1
     pair: int = 1  # with 2, two products in one nest each take half of block_n
+    packs: int = 1  # with 0, both operands are converted in registers
+    moments: int = 1  # whether the epilogue may take a norm's statistics
 
 
 TILE_KNOBS = ("block_m", "block_n", "block_k", "stages", "warps", "transposed", "steps")
@@ -106,6 +108,8 @@ def is_for_a_norm(program: Program, product: Nest, sums: Nest) -> bool:
 
 
 def packing(program: Program, parts: Contraction, knobs: Gemm) -> Pack | None:
+    if not knobs.packs:
+        return None
     nest, at = parts.nest, program.label(parts.nest)
     narrow = all(dtype_of(program, operand) != "f32" for operand in parts.operands)
     format = "same" if narrow else {"f16x3": "f16x2", "f16": "f16"}[knobs.arithmetic]

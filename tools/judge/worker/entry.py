@@ -38,6 +38,7 @@ _SLOW_US, _STALL_US = 20_000, 500_000  # more than a busy machine adds to each o
 _OUT_OF_MEMORY = ("can't allocate memory", "nvmlInit", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 _RESERVE_SLACK_BYTES = 64 << 20
 _UNDISTURBED = 1.1
+_CONVOLUTION = r"(torch|aten)\.conv"
 _MATMUL = r"torch\.[\w.]*\b((add|b)?mm_?|linear)\b"
 _REPEATS = {"cuda": (3, 15, 0.015), "cpu": (5, 40, 0.1)}  # at least, at most, and the seconds to stop after
 
@@ -104,7 +105,7 @@ class Session:
         triton = bool(re.search(r"^\s*(import|from)\s.*\btriton\b", source, re.MULTILINE))
         if triton and self.device == "cpu":
             interpreter.switch_on()
-        _load_libraries(self.device, triton, "aten.conv" in source, bool(re.search(_MATMUL, source)))
+        _load_libraries(self.device, triton, bool(re.search(_CONVOLUTION, source)), bool(re.search(_MATMUL, source)))
         self._constructor = load_kernel(setup.path)
 
     def close(self) -> None:

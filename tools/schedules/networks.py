@@ -1,0 +1,118 @@
+"""Schedules for a network of many float32 layers, where no one setting suits all and launches cost as much as work."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
+from hotloop.tools.ir.program import Nest, Program, Step
+from hotloop.tools.moves import Embed, Together
+from hotloop.tools.moves.library import is_convolution
+from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
+from hotloop.tools.schedules.streaming import ON_CHIP
+from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, shape_of, splits_depth
+from hotloop.tools.target import Target
+
+_MANY_PRODUCTS, _MANY_CONVOLUTIONS = 12, 2
+_DEEP, _VERY_DEEP = 100, 600  # nests. A candidate takes about 7 ms to build for each, and 0.2 s to compile
+_SHORT = 1 << 12  # points
+_FEW_CHANNELS = 8  # with fewer, cuDNN keeps to float32
+_SPACE: Space = {
+    "fit": (1,),
+    "small": (0, 29, 31, 33),  # a product of under 2 ** small terms is not worth launches that pack its operands
+    "small_windows": ("library", "ours"),
+    "convolutions": ("f16", "f16x3"),
+    "channels_last": (0, 1),
+}
+_SEEDS: tuple[Knobs, ...] = (
+    {"small": 31, "small_windows": "library", "channels_last": 0},
+    {"small": 0, "small_windows": "ours", "channels_last": 1},
+    {"small": 31, "small_windows": "ours", "channels_last": 0},
+)
+_WHY = "give each product its own tile and precision, and spend no launches on packing the small ones"
+
+
+def with_strategy(program: Program, found: list[Strategy]) -> list[Strategy]:
+    """A deep network keeps only the likeliest seeds of the other strategies."""
+    products = [parts for nest in program.nests if (parts := product_of(nest))]
+    sums = (contraction(nest, nest.stmts[0]) for nest in program.nests if is_product(nest.stmts[0]))
+    convolutions = [parts for parts in sums if is_convolution(program, parts)]
+    convolves = len(convolutions) >= _MANY_CONVOLUTIONS and 2 * len(convolutions) >= len(products)
+    wide = all(dtype_of(program, operand) == "f32" for parts in products for operand in parts.operands)
+    names = ("tensor-f16x3", "tensor-f16") if convolves else ("chain", "tensor-f16", "tensor-f16x3")
+    usual = next((each for each in found if each.name in names), None)
+    if program.cotangents or program.sizes or not (usual and wide and (convolves or len(products) >= _MANY_PRODUCTS)):
+        return found
+    fixed: Knobs = {**usual.seeds[0], "fit": 1, "convolutions": "f16", "recompute": 0}
+    fixed = {**fixed, "arithmetic": "f16x3"} if convolves else fixed
+    streaming = {knob: usual.space[knob] for knob in ("tile", "per_thread") if len(usual.space[knob]) > 1}
+    space = {**{knob: (value,) for knob, value in fixed.items()}, **streaming, **_SPACE}
+    seeds = _SEEDS if convolves else ({**_SEEDS[0]}, {**_SEEDS[0], "small": 0})
+    ours = Strategy("network", _WHY, space, tuple({**fixed, **seed} for seed in seeds))
+    library = [_in_both_layouts(each) if convolves else each for each in found if each.name == "library"]
+    others = [each for each in found if each.name != "library"]
+    depth = sum(1 for _ in program.nests)
+    if depth < _DEEP:
+        return [ours, *library, *others]
+    if depth >= _VERY_DEEP:
+        return _first_seeds([ours, *library], 1)
+    if convolves:
+        return [ours, *library]
+    varied = len(set(map(shape_of, products))) >= _MANY_PRODUCTS  # a megakernel of so many takes minutes to compile
+    return [ours, *library, *_first_seeds([each for each in others if not (varied and each.name == "persist")], 1)]
+
+
+def _first_seeds(strategies: Sequence[Strategy], count: int) -> list[Strategy]:
+    return [replace(each, seeds=each.seeds[:count]) for each in strategies]
+
+
+def _in_both_layouts(library: Strategy) -> Strategy:
+    seeds = tuple({**library.seeds[0], "channels_last": layout} for layout in (0, 1))
+    return replace(library, space={**library.space, "channels_last": (0, 1)}, seeds=seeds)
+
+
+def fitted(program: Program, parts: Contraction, target: Target, knobs: Knobs) -> Knobs | None:
+    """The knobs of one product, or None if a library should have it."""
+    nest, convolves = parts.nest, is_convolution(program, parts)
+    rows, columns, batch = map(nest.volume, (parts.rows, parts.columns, parts.batch))
+    few = (convolves and nest.extents[parts.depth[-1]] < _FEW_CHANNELS) or set(parts.depth) <= parts.taps
+    small = nest.points < 1 << int(knobs["small"])
+    if small and parts.taps and knobs["small_windows"] == "library":
+        return None
+    # As accurate as eager, whose convolutions round to TF32 and whose matrix products do not.
+    arithmetic = "f16x3" if small or few else knobs["convolutions" if convolves else "arithmetic"]
+    pieces = batch * splits_depth(parts, target)
+    shapes = [(64, 64), (64, 32)] if small else [(128, 128), (128, 64), (64, 64)]
+    shapes = [(64, 128)] if rows <= 64 <= columns // target.cores else shapes
+    filling = (each for each in shapes if pieces * -(-rows // each[0]) * -(-columns // each[1]) >= 0.7 * target.cores)
+    height, width = next(filling, shapes[-1])
+    crowded = height * min(width, columns) > 1 << 13 and (
+        arithmetic == "f16x3" or bool(program.writers(program.inputs))
+    )
+    tile = (height, width, 32 if few else 64, 1 if few and parts.taps else 3, 8 if crowded else 4, 0, 1)
+    chosen: Knobs = {"arithmetic": arithmetic, "packs": int(not small), "moments": int(not small or rows > ON_CHIP)}
+    return {**dict(zip(TILE_KNOBS, tile, strict=True)), **chosen}
+
+
+def embedded(script: Script) -> Script:
+    """Each concatenation that a later one extends is kept inside that one."""
+    program, hosts = script.program, list[str]()
+    joined = (name for nest in reversed([*program.nests]) for name in nest.writers if not program.written_once(name))
+    for name in dict.fromkeys(name for name in joined if name not in program.inputs):
+        moved = next(filter(None, (script.attempt(Embed(name, host)) for host in hosts[-2:])), None)
+        script, hosts = moved or script, hosts if moved else [*hosts, name]
+    return script
+
+
+def with_counters_together(script: Script) -> Script:
+    """Each batch norm counts its calls, which would take a launch apiece. Its other updates may lie between those."""
+    program, given = script.program, set(script.program.inputs)
+
+    def updates(step: Step) -> bool:
+        return isinstance(step, Nest) and step.writes <= given and not step.persist and step.points <= _SHORT
+
+    for wanted, steps in itertools.groupby(program.steps, updates):
+        run = [step for step in steps if wanted and isinstance(step, Nest)]
+        if sum(not nest.loops for nest in run) > 1:
+            script = script.attempt(Together(program.label(run[0]), program.label(run[-1]))) or script
+    return script
