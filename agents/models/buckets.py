@@ -77,6 +77,7 @@ def optimize_sizes(
             "buckets": [row for _, row in order],
             "stop_reason": stop_reason,
             "seconds": round(time.monotonic() - started, 3),
+            "usage": call.usage(folder) if regions else results[0].usage,
             "settings": options.stated(),
             **fields,
         }

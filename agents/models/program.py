@@ -81,6 +81,7 @@ def remix(
                 outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
                 save()
             return save()
+        pressed = threading.Event()
         for place, prospect in enumerate(queue):
             spot = prospect.spot
             others = [each for key, each in outcomes.items() if key != spot.key]
@@ -88,8 +89,10 @@ def remix(
             if allowed is None:
                 break
             fields = lanes.INTERRUPTED
-            with ended_by_interrupt(threading.Event()), watch(spot, allowed) as listener:
-                fields = search(prospect, allowed, listener)
+            with ended_by_interrupt(pressed):
+                if not pressed.is_set():  # as it is after a Ctrl-C that came too late to stop the last search
+                    with watch(spot, allowed) as listener:
+                        fields = search(prospect, allowed, listener)
             outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
             save()
             if outcomes[spot.key].stop_reason == "interrupted":

@@ -78,6 +78,8 @@ def optimize_model(
                 call.results()
             found = survey(call, folder / "regions")
             release_memory(call.device)
+        # From here Ctrl-C ends the searches and torch.compile. The check and the race make what was found usable.
+        ending.enter_context(deferred_interrupt(pressed := threading.Event()))
         progress.follow(folder / "regions", found.recording)
         compiled = _Compiled(raced, generation and generation.compiled()) if options.compile_baseline else None
         with progress.phase("search", "searching the regions"):
@@ -95,10 +97,7 @@ def optimize_model(
         )
         winners = [(found.regions[each.key], each.winner) for each in remix.outcomes if each.winner]
         nothing_to_race = not (winners or generation) and (call.backward or call.device == "cpu")
-        wait = stop_reason == "finished" or not (stop_reason == "interrupted" or nothing_to_race)
-        pressed = threading.Event()
-        if stop_reason != "interrupted":  # what is left is short, and makes what was found usable
-            ending.enter_context(deferred_interrupt(pressed))
+        wait = not pressed.is_set() and (stop_reason == "finished" or not nothing_to_race)
         with progress.phase("compile", "waiting for torch.compile of the whole model" * bool(compiled and wait)):
             baselines = {"eager": generation.eager() if generation else call.under(), **(rivals or {})}
             unraced = compiled.finish(baselines, wait, pressed) if compiled else ""
@@ -131,9 +130,7 @@ def optimize_model(
                 "new_tokens": generation and generation.tokens * generation.decode.batch,
                 "example": raced.in_words(),
                 "notes": call.notes,
-                "usage": f"model = hotloop.apply({call.source}, {str(folder)!r})"
-                if plan != Plan(device=call.device)
-                else "",
+                "usage": call.usage(folder) if plan != Plan(device=call.device) else "",
                 "prompts": [prompt for each in remix.outcomes for prompt in each.prompts],
                 **{name: sum(getattr(each, name) for each in remix.outcomes) for name in ("usd", "tokens", "gpu_s")},
                 "measurements": sum(each.trials for each in remix.outcomes),

@@ -41,11 +41,24 @@ class _FirstInterrupt(KeyboardInterrupt):
     pass
 
 
-@contextmanager
-def ended_by_interrupt(pressed: threading.Event) -> Iterator[None]:
-    """The first Ctrl-C sets the event and ends the block, unless something inside defers it."""
-    with deferred_interrupt(pressed, at_once=True), suppress(_FirstInterrupt):
-        yield
+class _Handler:
+    """Of SIGINT. Nested ones count the presses together, and the first sets all their events."""
+
+    def __init__(self, pressed: threading.Event, at_once: bool, outer: object) -> None:
+        self._at_once = at_once
+        self._times: list[float] = outer._times if isinstance(outer, _Handler) else []
+        self._events: list[threading.Event] = [pressed, *(outer._events if isinstance(outer, _Handler) else ())]
+        if self._times:
+            pressed.set()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._times.append(time.monotonic())
+        if self._times[-1] - self._times[0] > ECHO_S:
+            raise KeyboardInterrupt
+        for event in self._events:
+            event.set()
+        if self._at_once and len(self._times) == 1:
+            raise _FirstInterrupt
 
 
 @contextmanager
@@ -54,19 +67,15 @@ def deferred_interrupt(pressed: threading.Event, at_once: bool = False) -> Itera
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-
-    times: list[float] = []
-
-    def on_signal(number: int, frame: FrameType | None) -> None:
-        times.append(time.monotonic())
-        if times[-1] - times[0] > ECHO_S:
-            raise KeyboardInterrupt
-        pressed.set()
-        if at_once and len(times) == 1:
-            raise _FirstInterrupt
-
-    previous = signal.signal(signal.SIGINT, on_signal)
+    previous = signal.signal(signal.SIGINT, _Handler(pressed, at_once, signal.getsignal(signal.SIGINT)))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@contextmanager
+def ended_by_interrupt(pressed: threading.Event) -> Iterator[None]:
+    """The first Ctrl-C sets the event and ends the block, unless something inside defers it."""
+    with deferred_interrupt(pressed, at_once=True), suppress(_FirstInterrupt):
+        yield

@@ -10,6 +10,7 @@ from rich.text import Text
 from hotloop.agents.search.result import RegionResult, Result, in_mib
 from hotloop.display.run import STATUS_STYLES, duration, gist, short_path
 from hotloop.display.terminal import console, plain, reply_request, say
+from hotloop.tasks.dims import ranges_name
 
 PAGE = "report.html"
 MOST_ROWS = 12  # of each table in a terminal. The page has them all
@@ -88,6 +89,13 @@ def remarks(result: Result) -> Iterator[str]:
         yield f"Stopped early ({result.stop_reason}). The same command goes on from here, within its budgets."
 
 
+def buckets(result: Result) -> Iterator[tuple[str, str]]:
+    """With --dim, each range of sizes and what serves it."""
+    for each in result.buckets:
+        served = f"kernels for {each.strategy}" + (f", {each.speedup_eager:.2f}x eager" if each.speedup_eager else "")
+        yield ranges_name(each.ranges), served if each.strategy else f"left as it is: {gist(each.reason)}"
+
+
 def replaced(result: Result) -> list[RegionResult]:
     return [each for each in result.regions if each.replaced_by]
 
@@ -116,7 +124,10 @@ def show_report(result: Result) -> None:
         cells = plain(way.name), duration(way.time_us), in_mib(way.peak_bytes), way.remark
         table.add_row(*cells, style="bold" * way.ours)
     screen.print("", table)
-    say(verdict(result), "", *remarks(result), *reply_request([*map(short_path, result.prompts)]))
+    say(verdict(result))
+    if result.buckets:
+        say("", *(f"{name}: {outcome}" for name, outcome in buckets(result)))
+    say("", *remarks(result), *reply_request([*map(short_path, result.prompts)]))
     say("", f"report  {short_path(f'{result.folder}/{PAGE}')}")
     if result.usage:
         say(

@@ -1,13 +1,17 @@
 import io
 import json
 import signal
+import threading
+from contextlib import nullcontext
 
+import pytest
 import torch
 from rich.console import Console
 from typer.testing import CliRunner
 from whole_models import OWN_OPS, Stack, llama, regions_of
 
-from hotloop.agents.models import lanes
+from hotloop.agents.models import gains, lanes
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.result import RegionResult, Result
 from hotloop.cli import app
 from hotloop.display.model_page import page_of
@@ -59,24 +63,30 @@ def test_a_users_text_stays_text(capsys):
     assert "\x1b" not in shown and "[red]?[2J:7" in shown
 
 
-def test_ctrl_c_keeps_what_was_found_and_the_same_command_goes_on(tmp_path, monkeypatch):
+@pytest.mark.parametrize("while_certifying", [False, True])
+def test_ctrl_c_keeps_what_was_found_and_the_same_command_goes_on(while_certifying, tmp_path, monkeypatch):
     searched = []
 
     def search(folder, spot, *rest):
         searched.append(spot.key)
         if len(searched) == 2:
-            signal.raise_signal(signal.SIGINT)
+            with deferred_interrupt(threading.Event()) if while_certifying else nullcontext():
+                signal.raise_signal(signal.SIGINT)
         return {"status": "improved", "speedup": 2.0, "winner": WINNER}
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lanes, "remix_region", search)
     monkeypatch.setenv("HOTLOOP_COMPILE_BASELINE", "false")
+    monkeypatch.setattr("hotloop.tools.models.wall_time.ROUNDS", 6)
+    monkeypatch.setattr(
+        gains, "prospects", lambda folder, recording, spots, *rest: [gains.Prospect(x, 1) for x in spots]
+    )
     llama(layers=1).config.save_pretrained("model")
-    command = ["optimize", "hf:model", "--device", "cpu", "--input", "seq=8", "--critic", "off", "--out", "run"]
+    command = ["optimize", "hf:model", "--device", "cpu", "--input", "seq=8", "--out", "run"]
     stopped = CliRunner().invoke(app, [*command, "--json"])
-    assert stopped.exit_code == 130, stopped.stderr
+    assert stopped.exit_code == 130 and len(searched) == 2, stopped.stderr
     assert json.loads(stopped.stdout) == json.loads((tmp_path / "run" / "result.json").read_text())
     assert json.loads(stopped.stdout)["peak_bytes"] and "interrupted" in (tmp_path / "run" / "report.html").read_text()
     resumed = CliRunner().invoke(app, command)
     assert resumed.exit_code == 0 and "modeling_llama.py:" in resumed.stdout
-    assert searched.count(searched[0]) == 1 and searched.count(searched[1]) == 2
+    assert searched.count(searched[0]) == 1 and searched.count(searched[1]) == 2 - while_certifying

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -52,6 +53,9 @@ class Example:
             return repr(value) if isinstance(value, bool | int | float | None) else type(value).__name__
 
         return ", ".join([*map(word, self.args), *(f"{name}={word(value)}" for name, value in self.kwargs.items())])
+
+    def usage(self, folder: Path) -> str:
+        return f"model = hotloop.apply({self.source}, {str(folder)!r})"
 
     def under(self, matcher: Matcher | SizedMatcher | None = None) -> Function:
         return partial(matcher.call, own_forward(self.model)) if matcher else own_forward(self.model)

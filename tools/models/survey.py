@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -168,4 +167,4 @@ def _timed(region: Region, forward: Function, inputs: Sequence[Tensor]) -> tuple
     forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with forked, torch.autograd.graph.saved_tensors_hooks(*SAVED_AS_IT_IS):
         work = work_of(forward, copies, region.gradients, region.autocast)  # which also warms up
-        return median(clock.time_call(step, device.type, drain=False).us for _ in range(TIMINGS)) / 1e6, work
+        return min(clock.time_call(step, device.type, drain=False).us for _ in range(TIMINGS)) / 1e6, work
