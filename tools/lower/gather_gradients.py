@@ -1,6 +1,7 @@
 """The gradient of an embedding, or of any gather of rows, with no atomics: the same inputs give the same bits.
 
 A library sorts the positions by their row. Each row of the gradient then sums its own run of them, which may be empty.
+A small table needs no sort: each of its rows looks at every position.
 """
 
 import math
@@ -10,12 +11,13 @@ from hotloop.tools.ir.call import Call, Operand
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, op, product, where
 from hotloop.tools.ir.index import digits, flatten, largest
 from hotloop.tools.ir.program import FLOATS, Buffer
-from hotloop.tools.lower.builder import Builder, ForLibrary, Shape, Unsupported, Value, rule
+from hotloop.tools.lower.builder import Builder, ForLibrary, Shape, Unsupported, Value, rule, varies
 from hotloop.tools.lower.writes import Write
 
 _NARROWEST = 16  # elements of a row; a program sums one row, so narrower ones must be few
 _FEW_ROWS = 4096
 _SHORTEST_CHUNK = 16
+_FEW_COMPARISONS = 1 << 24  # take less time than the launches of a sort
 Term = Callable[[Expr, Index], Expr]  # of a position, and of an index into its row
 
 
@@ -47,14 +49,26 @@ def summed_rows(b: Builder, x: Value, write: Write, used: Sequence[int], axes: r
         place = write.place((*[ZERO] * axes.start, *point, *[ZERO] * (len(others) - axes.start)))
         return flatten([place[dim] for dim in used], sizes)
 
-    keys = Value("i32", points, key)
-    total, _ = _summed_by_key(b, keys, math.prod(sizes), tuple(x.shape[dim] for dim in others), term)
+    keys, count, row = Value("i32", points, key), math.prod(sizes), tuple(x.shape[dim] for dim in others)
+    small = not varies((*points, *row)) and count * math.prod(points) * math.prod(row) <= _FEW_COMPARISONS
+    if small and b.dtype in FLOATS and not b.library:
+        total = _summed_by_comparing(b, keys, count, row, term)
+    else:
+        total, _ = _summed_by_key(b, keys, count, row, term)
 
     def element(index: Index) -> Expr:
         added = total.at((flatten([index[dim] for dim in used], sizes), *(index[dim] for dim in others)))
         return added if x.at(index) == Const(0.0) else x.at(index) + added
 
     return b.result(element)
+
+
+def _summed_by_comparing(b: Builder, keys: Value, count: int, row: Shape, term: Term) -> Value:
+    def summand(index: Index, position: Index) -> Expr:
+        chosen = op("eq", keys.at(digits(position[0], keys.shape)), index[0])
+        return where(chosen, term(position[0], index[1:]), 0.0)
+
+    return b.reduce("sum", (count, *row), [math.prod(keys.shape)], summand, letters=("vijlmn", "k"))
 
 
 def _summed_by_key(b: Builder, keys: Value, count: int, row: Shape, term: Term) -> tuple[Value, Value]:

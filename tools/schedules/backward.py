@@ -5,6 +5,7 @@ Autograd emits a norm's gradients in its own order, and rebuilds a split tensor'
 
 from collections.abc import Callable, Hashable, Iterator
 
+from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import Nest, Program
 from hotloop.tools.moves import Advance, Cut, Inline, Join, Redirect, Reuse
@@ -34,7 +35,7 @@ def without_repeats(script: Script) -> Script:
 
 
 def prepare(script: Script, advance: bool) -> Script:
-    script = without_repeats(script)
+    script = _with_shared_operands(without_repeats(script))
     for at in _backward_labels(script):
         for move in Reuse.proposals(script.program, script.nest(at)):
             if _is_cheaper(script.program, move.tensor):
@@ -47,6 +48,22 @@ def prepare(script: Script, advance: bool) -> Script:
         if at in script.program.buffers and _is_better_made_again(script.program, script.nest(at)):
             script = script.attempt(Inline(at)) or script
     return _in_parts(script)
+
+
+def _with_shared_operands(script: Script) -> Script:
+    """A layer's three gradients each compute its cotangent, one of them transposed. The first stores it for all."""
+    for name in _backward_labels(script):
+        program = script.program
+        readers = program.readers([name])
+        if not any(isinstance(step, Nest) and product_of(step) for step in readers):
+            continue
+        nest = script.nest(name)
+        later = (step for step in program.readers(nest.reads, program.position(nest) + 1) if isinstance(step, Nest))
+        for at in [program.label(step) for step in later if step.points == nest.points and step.reads == nest.reads]:
+            reused = script.attempt(Reuse(at, name))
+            if reused and isinstance(reused.nest(at).stmts[0].values[0], Load):
+                script = reused.attempt(Inline(at)) or reused
+    return script
 
 
 def _backward_labels(script: Script) -> list[str]:

@@ -410,7 +410,7 @@ def _second_passes(program: Program, nest: Nest) -> list[str]:
     sources = [other for other in nests if len(other.writes & nest.reads) > 1]
     sources = [other for other in sources if not (program.cotangents and chain_tiling.shape(other))]
     found = [stmt for other in sources if product_of(other) for stmt in other.stmts if stmt.name in nest.reads]
-    return [stmt.name for stmt in found if not stmt.reducer]
+    return [stmt.name for stmt in found if not (stmt.reducer or stmt.name in program.outputs)]
 
 
 def _push_sums(script: Script) -> Script:
