@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import combinations
 
-from hotloop.tools.ir.contraction import Contraction
+from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.elements import spread, written_out
 from hotloop.tools.ir.expr import Const, Load, variables, walk
 from hotloop.tools.ir.passes import in_backward, is_saved, start_of_backward
@@ -37,7 +37,7 @@ from hotloop.tools.moves import (
     Unscale,
 )
 from hotloop.tools.moves.masks import has_fill
-from hotloop.tools.schedules import chains
+from hotloop.tools.schedules import chains, short_chains
 from hotloop.tools.schedules.chain_tiling import Chaining, shape
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import product_of
@@ -53,7 +53,11 @@ def chained(script: Script, found: Iterable[chains.Pair], knobs: Chaining, targe
         sources = gradients_of_weights(script.program, scores, second)
         if not (sources or any(is_saved(script.program, name) for name in spread(script.program, scores))):
             return chains.chain(script, scores, second, knobs)
-        script, again = _apart(script, scores, second, sources, knobs)
+        if knobs.one_tile and is_short(script.program, scores, second):
+            with suppress(Illegal):
+                return _in_one_kernel(script, scores, second, sources, knobs)
+        script = _from_the_result(_with_the_same_operands(script, [*scores, *sources]), second, sources)
+        script, again = _apart(script, scores, knobs)
         script = chains.chain(script, scores, second, knobs)
         sources = [name for name in (*again, *sources) if name in script.program.buffers]
         script = _summed_at_once(script, sources)
@@ -106,11 +110,29 @@ def gradients_of_weights(program: Program, scores: Sequence[str], second: str) -
     return [*meeting] or found
 
 
-def _apart(
-    script: Script, scores: list[str], second: str, sources: list[str], knobs: Chaining
-) -> tuple[Script, list[str]]:
+def is_short(program: Program, scores: Sequence[str], second: str) -> bool:
+    first, last = (contraction(*program.find(name)) for name in (scores[0], second))
+    return len(scores) == 1 and short_chains.fits(program, first, last)
+
+
+def _in_one_kernel(script: Script, scores: list[str], second: str, sources: list[str], knobs: Chaining) -> Script:
+    script, again = _apart(_with_the_same_operands(script, [*scores, *sources]), scores, knobs)
+    script = chains.chain(script, scores, second, knobs)
+    sources = [name for name in (*again, *sources) if name in script.program.buffers]
+    script = _with_plain_readers(script, sources, knobs)[0]
+    names = [script.program.label(nest) for nest in _readers(script.program, sources)]
+    for at in sorted(names, key=lambda name: not script.nest(name).reads.issuperset(sources)):
+        for name in reversed(sources):
+            if name in script.nest(at).reads - script.nest(at).writes:
+                script = script.then(Chain(at, name))
+    if not (names and (found := short_chains.backward_of(script.nest(names[0])))):
+        raise Illegal(f"the backward of {second} does not sum over both sides of its scores")
+    short_chains.require_tiles(script.nest(names[0]), found)
+    return _written_through(short_chains.with_periods_apart(script, names[0], found.batch, found.scores), names[:1])
+
+
+def _apart(script: Script, scores: list[str], knobs: Chaining) -> tuple[Script, list[str]]:
     """With a backward that reads nothing between the forward's products, and the names of its own scores."""
-    script = _from_the_result(_with_the_same_operands(script, [*scores, *sources]), second, sources)
     script = _with_plain_maxima(script, scores)
     again = []
     for name in reversed(spread(script.program, scores)):
@@ -216,13 +238,19 @@ def _summed_over_groups(script: Script, sources: list[str], target: Target) -> S
     return script
 
 
-def _backward(script: Script, sources: list[str], knobs: Chaining) -> Script:
+def _with_plain_readers(script: Script, sources: list[str], knobs: Chaining) -> tuple[Script, list[str]]:
+    """Only sums read the scores."""
     script, sources = _in_their_formats(script, sources, knobs)
     for name in spread(script.program, sources):
         if name not in sources and name in script.program.buffers:
             script = _inlined(script, name) or script
     for nest in _readers(script.program, sources):
         script = _regrouped(script, nest, sources)
+    return script, sources
+
+
+def _backward(script: Script, sources: list[str], knobs: Chaining) -> Script:
+    script, sources = _with_plain_readers(script, sources, knobs)
     script = _with_siblings(script, sources)
     names = [script.program.label(nest) for nest in _readers(script.program, sources)]
     for at in names:

@@ -14,6 +14,7 @@ from hotloop.tools.moves import (
     Reverse,
 )
 from hotloop.tools.moves.tile_lists import TILE
+from hotloop.tools.schedules import short_chains
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, tile
 from hotloop.tools.schedules.script import Script
 from hotloop.tools.schedules.tensor_core import format_of
@@ -39,6 +40,7 @@ class Chaining:
     dkv_n: int = 32
     dkv_stages: int = 3
     dkv_warps: int = 4
+    one_tile: int = 0  # the backward of a short chain is one kernel, with dq_stages
 
 
 WIDEST = 256  # of a head: the first product's depth, and the second's columns
@@ -129,7 +131,7 @@ def plan(program: Program, nest: Nest, found: Shape, target: Target, knobs: Chai
         *(Band(axes, "serial", nest.volume(axes)) for axes in dict.fromkeys(columns)),
     ]
     if nest.volume(found.keys) <= width:  # what its tiles share, such as a bias or the keys, is then loaded once
-        longest = max((band for band in bands if band.outer == "grid"), key=lambda band: band.count(nest))
+        longest = short_chains.walked(program, nest, bands, (found.rows[-1], *found.keys))
         steps = max(min(knobs.chain_steps, Tiling(tuple(bands), 4).programs(nest) // (8 * target.cores)), 1)
         bands[bands.index(longest)] = replace(longest, steps=steps)
     depth, across = (

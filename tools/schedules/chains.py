@@ -24,6 +24,7 @@ from hotloop.tools.moves import (
     Splice,
 )
 from hotloop.tools.moves.masks import has_fill
+from hotloop.tools.schedules import short_chains
 from hotloop.tools.schedules.bands import accesses, revisited
 from hotloop.tools.schedules.chain_tiling import WIDEST, Chaining, Shape, shape
 from hotloop.tools.schedules.script import Script
@@ -109,6 +110,9 @@ def joined(script: Script, scores: list[str]) -> Script:
 def finished(script: Script, at: str, knobs: Chaining) -> Script:
     """With a chain's cheap operands computed in it, and its masks made conditions."""
     script = _with_aligned_biases(_with_operands(script, at), at)
+    found = shape(nest := script.nest(at))
+    if found and found.rows and nest.volume(found.keys) <= short_chains.TILE:
+        script = short_chains.with_periods_apart(script, at, found.batch, (found.rows[-1], *found.keys))
     script = script.attempt(Predicate(at)) or script
     filled = any(has_fill(stmt.values[0]) for stmt in script.nest(at).stmts)
     if knobs.skip == "biases" or (filled and knobs.skip == "list"):

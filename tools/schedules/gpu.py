@@ -47,6 +47,7 @@ from hotloop.tools.schedules import (
     runs,
     saving,
     scatters,
+    short_chains,
     streaming,
     tap_sums,
     tensor_core,
@@ -154,7 +155,8 @@ class _Scheduler:
 
     def all_tiled(self, script: Script) -> Script:
         for at in script.labels:
-            if not (chain_tiling.shape(script.nest(at)) or self.unpacks(script.nest(at))):
+            nest = script.nest(at)
+            if not (chain_tiling.shape(nest) or short_chains.backward_of(nest) or self.unpacks(nest)):
                 script = self.pack(self.pair(script, at), at)
         if self.knobs.get("recompute"):
             script = self.recompute(script)
@@ -201,7 +203,8 @@ class _Scheduler:
             script = tap_sums.tiled(script, at, taps, self.target, self.streaming, int(self.knobs.get("tap_stages", 1)))
         else:
             script = tile(script, at, self.plan(script.program, nest))
-        own: Knobs = {"tma": chaining.chain_tma, "resident": 0, "parts": 1} if chained else {}
+        is_chain = chained or short_chains.backward_of(nest)
+        own: Knobs = {"tma": chaining.chain_tma, "resident": 0, "parts": 1} if is_chain else {}
         if self.unpacked.pop(nest.stmts[0].name, None):  # the name passes to the nest that adds a split sum's parts
             own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1}
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position
@@ -300,6 +303,8 @@ class _Scheduler:
             return decoding.merge_plan(nest, self.merges)
         if self.unpacks(nest):
             return quantised_tiling.plan(program, nest, self.unpacked, self.target, self.unpacking)
+        if whole := short_chains.backward_of(nest):
+            return short_chains.plan(program, nest, whole, self.target, self.chaining.dq_stages)
         if found := chain_tiling.shape(nest):
             if nest.writes & self.decoded or not found.rows:
                 return decoding.plan(program, nest, found, self.target, self.decoding)

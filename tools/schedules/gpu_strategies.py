@@ -24,6 +24,7 @@ from hotloop.tools.schedules import (
     quantised_strategy,
     recurrences,
     scatters,
+    short_chains,
     streaming,
     tap_sums,
     training,
@@ -294,6 +295,8 @@ def _chain(program: Program, products: Sequence[Contraction], usual: Strategy, t
     backward: Space = {}
     if any(in_backward(joined.program, nest) and shape(nest) for nest in joined.program.nests):
         seeds, backward = gradient_tiling.seeds(seeds, width, "narrow" in fixed), gradient_tiling.SPACE
+        if "narrow" in fixed and short_chains.fits(program, first, second):
+            seeds, backward = short_chains.seeds(seeds), {**backward, "one_tile": (0, 1)}
     else:
         seeds.insert(2, {**seeds[0], "skip": "biases"})
     chained = {parts.stmt.name: parts.nest.points for parts in chain_gradients.members(program, pairs)}

@@ -120,10 +120,16 @@ class Dot:
             if rounded or operand in (*eight_bit, *quick) or self.format == "bf16":
                 value = tiles.spread(tiles.value(where(rest, rewrite(operand, quick.get), 0.0), frame), frame)
                 return [tiles.assign(stem, replace(value, code=f"{value.atom}.to(tl.{_DTYPES[native]})"))], ""
+        # What an earlier product made is transposed last, when it has half the bytes and other products have shared it.
+        made = any(load.name in tiles.nest.writers for load in operand.loads)
+        own = tuple(dim for dim in tiles.frame if dim in frame)
+        if made and self.format == "bf16" and own == frame[::-1]:
+            value = tiles.spread(tiles.value(where(rest, operand, 0.0), own), own)
+            value = replace(value, code=f"{value.atom}.to(tl.bfloat16)")
+            return [tiles.assign(stem, tiles.arranged(value, frame))], ""
         value = tiles.spread(tiles.value(where(rest, operand, 0.0), frame), frame)
         narrow = all(tiles.program.buffers[load.name].dtype == "f16" for load in operand.loads)
         # A function of an earlier product that the code does not round may be far larger than that product.
-        made = any(load.name in tiles.nest.writers for load in operand.loads)
         narrow &= not (made and isinstance(operand, Op) and operand.name != "half")
         if native == "f16" and not (narrow and self.format == "f16"):
             high, low, unit = (tiles.name(f"{stem}_{part}") for part in ("hi", "lo", "unit"))
