@@ -201,12 +201,33 @@ def with_heads_in_rows(q, k, v, _):
 
 
 @pytest.mark.parametrize("function", [gated, with_heads_in_rows])
-def test_a_row_that_one_score_dominates_gets_no_gradient_from_rounding(function, interpreter):
+@pytest.mark.parametrize("one_tile", [0, 1])
+def test_a_row_that_one_score_dominates_gets_no_gradient_from_rounding(function, one_tile, interpreter):
     inputs = [each.bfloat16() for each in draw(*[(2, 2, 24, 16)] * 4)]
     inputs[0][0, 0, 0, 0] = -7e4
     trace = with_backward(Function(function), inputs)
-    built = compiler.build(trace, SMALL_GPU, compiler.strategies(trace, SMALL_GPU, 3e-3)[0].seeds[0])
+    seed = compiler.strategies(trace, SMALL_GPU, 3e-3)[0].seeds[0]
+    built = compiler.build(trace, SMALL_GPU, {**seed, "one_tile": one_tile})
     cotangent = draw(function(*inputs).shape)[0].bfloat16()
     found = interpreter.run(built.source, [inputs[each.key] for each in built.arguments], [cotangent])
     keys = found[1 + built.backward.gradients[compiler.Argument("input", 1)]]
-    assert any(move.startswith("Reassociate") for move in built.recipe.moves) and keys.abs().max() < 8
+    assert any(move.startswith("Reassociate") for move in built.recipe.moves) != one_tile
+    assert keys.abs().max() < 8
+
+
+def in_windows(q, k, v, table, places, mask):
+    bias = table[places].permute(2, 0, 1) + mask.repeat(9, 1, 1)[:, None].detach()
+    return nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+
+
+def test_the_backward_of_windows_is_one_kernel_that_stays_with_a_tile_of_the_mask(interpreter):
+    shapes = [*[(18, 1, 17, 16)] * 3, (5, 1), torch.arange(17 * 17).view(17, 17) % 5, (2, 17, 17)]
+    module, inputs = Function(in_windows), [x.bfloat16() if x.is_floating_point() else x for x in draw(*shapes)]
+    trace, target = with_backward(module, inputs), replace(H100, cores=2)
+    built = compiler.build(trace, target, compiler.strategies(trace, target, 3e-3)[0].seeds[0])
+    chained = [nest for nest in parse(built.ir).nests if any(loop.kind == "dot" for loop in nest.loops)]
+    assert len(chained) == 2 and not built.library_ops
+    walked = {loop.name for loop in chained[1].loops if loop.kind == "pipeline"}
+    masks = [load for stmt in chained[1].stmts for load in stmt.loads if load.name == "x5"]
+    assert walked and masks and walked.isdisjoint(chained[1].loops_of(*masks))
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))

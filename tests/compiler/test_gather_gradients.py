@@ -12,6 +12,7 @@ from hotloop.tasks.dims import Dim
 from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse
+from hotloop.tools.lower import gather_gradients
 from hotloop.tools.target import H100, detect
 
 # Row 2 is so common that it fills whole chunks, with loose positions on both sides. Row 5 is never read.
@@ -27,12 +28,22 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_gathered_rows_are_summed_by_a_kernel_after_a_sort(name, interpreter):
+def test_gathered_rows_are_summed_by_a_kernel_after_a_sort(name, interpreter, monkeypatch):
+    monkeypatch.setattr(gather_gradients, "_FEW_COMPARISONS", 0)
     function, *shapes = PROGRAMS[name]
     module, inputs = Function(function), draw(*shapes)
     built = first_choice(with_backward(module, inputs), SMALL_GPU)
     assert built.fallback_ops == () and "aten.sort.stable" in built.library_ops
     check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+
+
+@pytest.mark.parametrize("name", ["index_select", "two_indices"])
+def test_a_small_table_needs_no_sort(name):
+    function, *shapes = PROGRAMS[name]
+    module, inputs = Function(function), draw(*shapes)
+    built = first_choice(with_backward(module, inputs), SMALL_GPU)
+    assert built.fallback_ops == built.library_ops == ()
+    check_gradients(built, module, inputs, partial(interpret, parse(built.ir)))
 
 
 def test_a_large_gradient_is_written_once_by_loops_that_data_bounds():
