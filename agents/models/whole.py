@@ -29,6 +29,7 @@ from hotloop.tools.models.example import Example
 from hotloop.tools.models.survey import Survey, survey
 from hotloop.tools.models.wall_time import Timed, race_models
 from hotloop.tools.partition import Function, digest_of, dtype_name
+from hotloop.tools.partition.blocks import blocks
 from hotloop.tools.replay import recording as files
 from hotloop.tools.replay.recording import Outcome, Plan, Recording
 from hotloop.tools.target import detect
@@ -76,7 +77,7 @@ def optimize_model(
             call, raced = (generation.step, generation.raced) if generation else (call, call)
             with blame(f"{call.name}: the example call"):
                 call.results()
-            found = survey(call, folder / "regions")
+            found = survey(call, folder / "regions", blocks if generation else None)
             release_memory(call.device)
         # From here Ctrl-C ends the searches and torch.compile. The check and the race make what was found usable.
         ending.enter_context(deferred_interrupt(pressed := threading.Event()))

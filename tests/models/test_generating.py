@@ -13,6 +13,7 @@ from hotloop.agents.models.entrants import entrants_of
 from hotloop.applying import apply_plan
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.survey import survey
+from hotloop.tools.partition.blocks import blocks
 
 IDS = torch.arange(3, 13).view(2, 5)
 LENGTH = 16
@@ -32,7 +33,7 @@ def planned(model, folder):
         patch.setattr(decode, "LEAST_LENGTH", {"cpu": LENGTH, "cuda": LENGTH})
         kwargs = {"input_ids": IDS.to(model.device), "max_new_tokens": 8}
         generation = decode.Generation(Example("model", model, (), kwargs))
-    plan = plan_of(survey(generation.step, folder).regions.values())
+    plan = plan_of(survey(generation.step, folder, blocks).regions.values())
     return generation, plan.model_copy(update={"decode": generation.decode, "device": model.device.type})
 
 

@@ -36,9 +36,9 @@ class Survey:
     works: dict[str, Work]
 
 
-def survey(call: Example, folder: Path) -> Survey:
+def survey(call: Example, folder: Path, cut: cuts.Cut | None = None) -> Survey:
     folder.mkdir(exist_ok=True)
-    partition, regions, spots = _partition(call), {}, {}
+    partition, regions, spots = _partition(call, cut), {}, {}
     paths = {id(module): path for path, module in call.model.named_modules()}
     unfit = [(_site(node, call_name(node, paths)), why) for node, why in partition.unfit]
     if call.bucket:
@@ -68,12 +68,12 @@ def survey(call: Example, folder: Path) -> Survey:
     return Survey(recording, regions, works)
 
 
-def _partition(call: Example) -> cuts.Partition:
+def _partition(call: Example, cut: cuts.Cut | None = None) -> cuts.Partition:
     with call.fresh() as (args, kwargs):
         graph = tape.record(partial(call.forward, call.under(), args, kwargs), call.device)
     if call.bucket:
         cuts.leave_out_caches(graph)
-    return cuts.partition(graph)
+    return cuts.partition(graph, cut)
 
 
 def _varying_regions(

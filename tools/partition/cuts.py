@@ -6,7 +6,7 @@ Convolutions stay together for a whole stage, since only inside a region can the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "ten
 _WHOLE = ("scaled_dot_product_attention", "multi_head_attention_forward", "flex_attention", "lstm", "gru")
 
 Nodes = Sequence[fx.Node]
+Cut = Callable[[Nodes], Iterator[Nodes]]
 
 
 @dataclass
@@ -31,12 +32,12 @@ class Partition:
     unfit: list[tuple[fx.Node, str]] = field(default_factory=list)
 
 
-def partition(graph: fx.Graph) -> Partition:
+def partition(graph: fx.Graph, cut: Cut | None = None) -> Partition:
     """Of a graph whose nodes have the meta that tape.py describes."""
     found, facts = Partition(), _Facts(graph)
     alike: dict[str, list[Nodes]] = defaultdict(list)
     for stretch in _stretches(graph, found):
-        for nodes in _with_their_writers(_cut(stretch, facts), facts):
+        for nodes in _with_their_writers(cut(stretch) if cut else _cut(stretch, facts), facts):
             try:
                 alike[region_of(nodes, ()).key].append(nodes)
             except Unfit as unfit:

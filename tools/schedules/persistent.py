@@ -7,6 +7,7 @@ Tiles are sized in bytes, so that all tasks take about as long and a tile's weig
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.call import Call
@@ -14,9 +15,9 @@ from hotloop.tools.ir.index import bounds
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.program import MOST_TENSORS, Nest, Program, Step
 from hotloop.tools.megakernel.plan import MOST_TASKS
-from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice
+from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice, Together
 from hotloop.tools.moves.fusion import producer_of
-from hotloop.tools.schedules import gpu, ordering, streaming
+from hotloop.tools.schedules import chain_tiling, decoding, gpu, ordering, streaming
 from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
 from hotloop.tools.schedules.fusing import drop_copies, join
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
@@ -56,6 +57,7 @@ class Settings:
     weights: str = "early"
     span: int = 0  # if not 0, the most nests in one kernel
     alone: int = 0  # if not 0, a nest with over this many tiles for each program keeps a kernel of its own
+    absorb: int = 0  # whether a norm with several steps is inlined, so that its products can absorb it
 
 
 def strategies(program: Program, target: Target) -> list[Strategy]:
@@ -87,7 +89,12 @@ def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     if _wants_tensor_cores(program):
         script = gpu.schedule(script, target, {**_SMALL_DOT, **knobs})
     else:
-        script = _tiled(_shortened(ordering.shortened(script, ordering.Sorting())), target, settings)
+        keys: decoding.Decoding = gpu.settings(decoding.Decoding, knobs)
+        script = ordering.shortened(script, ordering.Sorting())
+        script = decoding.chained(script, decoding.pairs(script.program))[0] if keys.decode else script
+        script = _tiled(_shortened(script, settings), target, settings, keys)
+    if settings.span == 1:
+        return _side_by_side(script)
     choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
     ends = [map(script.program.label, (run[0], run[-1])) for run in _runs(script.program, target, settings) if run[1:]]
     return script.then(*(Persist(first, last, *choices) for first, last in ends))
@@ -114,10 +121,10 @@ def _without_copies(script: Script) -> Script:
     return script
 
 
-def _shortened(script: Script) -> Script:
+def _shortened(script: Script, settings: Settings) -> Script:
     """With as few nests as possible, one after the other."""
     for at in script.labels:
-        script = _fused(script, at, _is_epilogue)
+        script = _fused(script, at, _follows_a_sum if settings.absorb else _is_epilogue)
     for nest in reversed(list(script.program.nests)):
         if len(nest.stmts) == 1 and not nest.stmts[0].reducer and _is_cheap(script.program, nest):
             script = script.attempt(Inline(nest.stmts[0].name)) or script
@@ -125,6 +132,14 @@ def _shortened(script: Script) -> Script:
         script = _absorbed(script, nest)
     for at in script.labels:
         script = _fused(script, at, _is_another_pass)
+    return script
+
+
+def _side_by_side(script: Script) -> Script:
+    """Of separate kernels, those that need nothing of each other share a launch."""
+    runs = [[*run] for is_nest, run in groupby(script.program.steps, lambda step: isinstance(step, Nest)) if is_nest]
+    for first, last in [map(script.program.label, (run[0], run[-1])) for run in runs if run[1:]]:
+        script = script.attempt(Together(first, last)) or script
     return script
 
 
@@ -156,6 +171,10 @@ def _is_epilogue(producer: Nest, fused: Nest) -> bool:
     return _is_another_pass(producer, fused) and _is_even(fused) and not chained
 
 
+def _follows_a_sum(producer: Nest, fused: Nest) -> bool:
+    return _is_epilogue(producer, fused) and any(stmt.reducer for stmt in producer.stmts)
+
+
 def _is_cheap(program: Program, nest: Nest) -> bool:
     stmt = nest.stmts[0]
     readers = [each for each in program.readers([stmt.name]) if isinstance(each, Nest)]
@@ -184,17 +203,33 @@ def _absorbed(script: Script, nest: Nest) -> Script:
     return script
 
 
-def _tiled(script: Script, target: Target, settings: Settings) -> Script:
+def _tiled(script: Script, target: Target, settings: Settings, keys: decoding.Decoding) -> Script:
+    merges: set[str] = set()
     position = 0
     while position < len(script.program.steps):  # a split reduction adds a nest
         program, nest = script.program, script.program.steps[position]
         if isinstance(nest, Nest) and orderings(nest):
             script = ordering.tiled(script, program.label(nest), target, ordering.Sorting())
+        elif isinstance(nest, Nest) and keys.decode and (chain := chain_tiling.shape(nest)):
+            at, plan = program.label(nest), decoding.plan(program, nest, chain, target, keys)
+            script = chain_tiling.tiled(script, at, chain, plan, chain_tiling.Chaining())
+            position = script.program.position(script.nest(at))
+            if script.nest(at).writes != nest.writes:
+                script, merged = decoding.with_one_maximum(script, at)
+                script = decoding.merged(script, merged, _merges_in_rows)
+                merges |= merged
+        elif isinstance(nest, Nest) and nest.writes & merges:
+            script = tile(script, program.label(nest), decoding.merge_plan(nest, merges))
         elif isinstance(nest, Nest):
             tiling = _tiling(program, nest, settings) or streaming.plan(program, nest, target, streaming.Streaming())
             script = tile(script, program.label(nest), Tiling(tiling.bands, settings.warps))
         position += 1
     return script
+
+
+def _merges_in_rows(before: Script, after: Script, at: str) -> bool:
+    """A product that merged the parts of attention would do so in each of its tiles."""
+    return not any(stmt.reducer for stmt in before.nest(at).stmts)
 
 
 def _tiling(program: Program, nest: Nest, settings: Settings) -> Tiling | None:
