@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
-from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
+from hotloop.tools.ir.contraction import Contraction, dtype_of
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.passes import in_backward, start_of_backward
 from hotloop.tools.ir.program import FLOAT8S, Nest, Program
@@ -29,6 +29,7 @@ from hotloop.tools.schedules import (
     tap_sums,
     training,
     updates,
+    vectors,
 )
 from hotloop.tools.schedules.chain_tiling import Chaining, shape
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
@@ -156,8 +157,9 @@ def strategies(program: Program, target: Target, tolerance: float) -> list[Strat
         return experts.strategies(program, target, lambda start: _usual(start, target, tolerance))
     apart = program.cotangents or any(map(recurs, program.nests))
     megakernels = [] if apart else persistent.strategies(program, target)
-    found = [*updates.strategies(program), *_usual(program, target, tolerance), *megakernels]
-    return networks.with_strategy(program, found)
+    usual = _usual(program, target, tolerance)
+    usual = usual if apart else vectors.with_strategy(program, target, usual)
+    return networks.with_strategy(program, [*updates.strategies(program), *usual, *megakernels])
 
 
 def _usual(program: Program, target: Target, tolerance: float) -> list[Strategy]:
@@ -173,7 +175,7 @@ def _for_each_kernel(program: Program, target: Target, tolerance: float) -> list
         forward = [step for step in program.steps[: start_of_backward(program)] if isinstance(step, Nest)]
         plain = _walking(program, _approximating(program, _streaming(program, forward)))
         found = [packing.with_knob(program, tap_sums.with_knob(program, plain))]
-        found += [_LIBRARY] * any(map(_is_matrix_vector, forward))
+        found += [_LIBRARY] * any(map(vectors.is_matrix_vector, forward))
         if not one_pass.applies(program):
             return found
         return [_ONE_PASS, *(replace(each, seeds=each.seeds[: 1 if program.cotangents else None]) for each in found)]
@@ -313,14 +315,6 @@ def _chain(program: Program, products: Sequence[Contraction], usual: Strategy, t
     }
     why = "chain two products in one kernel, so that the scores between them are never stored"
     return Strategy("chain", why, space, tuple(seeds))
-
-
-def _is_matrix_vector(nest: Nest) -> bool:
-    if not is_product(nest.stmts[0]):
-        return False
-    parts = contraction(nest, nest.stmts[0])
-    few, many = sorted(map(nest.volume, (parts.rows, parts.columns)))
-    return few < 4 and many >= 8 and bool(parts.depth) and not parts.taps
 
 
 def _is_thin(parts: Contraction) -> bool:

@@ -15,7 +15,7 @@ from hotloop.tools.ir.index import bounds
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.program import MOST_TENSORS, Nest, Program, Step
 from hotloop.tools.megakernel.plan import MOST_TASKS
-from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice, Together
+from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice, StartEarly, Together
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import chain_tiling, decoding, gpu, ordering, streaming
 from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
@@ -43,6 +43,7 @@ _SPACE: Space = {
     "weights": ("early", "late"),
     "span": (0, 8, 32),
     "alone": (0, 2, 16),
+    "absorb": (0, 1),
 }
 
 
@@ -86,15 +87,15 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings: Settings = gpu.settings(Settings, knobs)
     script = _without_copies(Script(program))
-    if _wants_tensor_cores(program):
+    if _wants_tensor_cores(program) and "early" not in knobs:
         script = gpu.schedule(script, target, {**_SMALL_DOT, **knobs})
     else:
         keys: decoding.Decoding = gpu.settings(decoding.Decoding, knobs)
         script = ordering.shortened(script, ordering.Sorting())
         script = decoding.chained(script, decoding.pairs(script.program))[0] if keys.decode else script
         script = _tiled(_shortened(script, settings), target, settings, keys)
-    if settings.span == 1:
-        return _side_by_side(script)
+    if "early" in knobs:
+        return _apart(script, bool(knobs["early"]))
     choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
     ends = [map(script.program.label, (run[0], run[-1])) for run in _runs(script.program, target, settings) if run[1:]]
     return script.then(*(Persist(first, last, *choices) for first, last in ends))
@@ -129,17 +130,19 @@ def _shortened(script: Script, settings: Settings) -> Script:
         if len(nest.stmts) == 1 and not nest.stmts[0].reducer and _is_cheap(script.program, nest):
             script = script.attempt(Inline(nest.stmts[0].name)) or script
     for nest in reversed(list(script.program.nests)):
-        script = _absorbed(script, nest)
+        script = script if chain_tiling.shape(nest) else _absorbed(script, nest)
     for at in script.labels:
         script = _fused(script, at, _is_another_pass)
     return script
 
 
-def _side_by_side(script: Script) -> Script:
-    """Of separate kernels, those that need nothing of each other share a launch."""
+def _apart(script: Script, early: bool) -> Script:
+    """As separate kernels. Those that need nothing of each other share a launch."""
     runs = [[*run] for is_nest, run in groupby(script.program.steps, lambda step: isinstance(step, Nest)) if is_nest]
     for first, last in [map(script.program.label, (run[0], run[-1])) for run in runs if run[1:]]:
         script = script.attempt(Together(first, last)) or script
+    for at in script.labels if early else ():
+        script = script.attempt(StartEarly(at)) or script
     return script
 
 
@@ -154,7 +157,7 @@ def _fused(script: Script, at: str, good: Callable[[Nest, Nest], bool]) -> Scrip
     """A nest joins its producer if their nest is good. That may do the same, as a gated layer's two products do."""
     while isinstance(producer := producer_of(script.program, script.nest(at)), Nest):
         fused = join(script, at)
-        if not (fused and good(producer, fused.nest(at))):
+        if not (fused and good(producer, fused.nest(at))) or chain_tiling.shape(script.nest(at)):
             break
         script = fused
     return script
