@@ -78,6 +78,8 @@ def optimize(
     if kwargs is not None or inputs is None or settings.decode:
         if start_from:
             raise TaskError("a whole model takes no start_from")
+        if dims and settings.decode:
+            raise TaskError("decoding has one batch size, and serves a prompt of any length: leave out `dims`")
         args = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs or ())
         model, name = applying.checked(module_or_fn), name_of(module_or_fn)
         call = Example(name, model, args, dict(kwargs or {}), settings.backward, settings.autocast)

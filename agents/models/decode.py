@@ -78,7 +78,15 @@ class Generation:
         return twin_of(self.raced.model).generate
 
     def compiled(self) -> Function:
-        """A static cache under mode="reduce-overhead", which transformers sets up itself."""
-        settings = CompileConfig()
+        """A static cache under mode="reduce-overhead", which transformers sets up itself. It would make a new cache
+        for each call, and so record its graph again."""
+        twin, settings, caches = twin_of(self.raced.model), CompileConfig(), list[Any]()
         settings._compile_all_devices = True
-        return partial(twin_of(self.raced.model).generate, cache_implementation="static", compile_config=settings)
+
+        def one_cache(*args: Any, **kwargs: Any) -> Any:
+            caches.append(caches.pop() if caches else type(twin)._prepare_static_cache(twin, *args, **kwargs))
+            caches[0].reset()
+            return caches[0]
+
+        twin._prepare_static_cache = one_cache
+        return partial(twin.generate, cache_implementation="static", compile_config=settings)

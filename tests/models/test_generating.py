@@ -59,6 +59,11 @@ def same_text(models, ids=IDS, **kwargs):
     return models[0].generate.around.steps - before
 
 
+def test_a_step_is_cut_at_its_residual_stream(plan):
+    heavy = [(x.source.count("nn.linear("), x.source.count("dot_product"), len(x.written)) for x in plan.regions]
+    assert sorted(each for each in heavy if any(each)) == [(1, 0, 0), (3, 0, 0), (4, 1, 2)]
+
+
 def test_one_graph_serves_any_prompt_padding_and_sampling(models):
     assert same_text(models) == 7
     generate = models[0].generate.around
@@ -67,8 +72,9 @@ def test_one_graph_serves_any_prompt_padding_and_sampling(models):
     assert same_text(models, IDS[:, :3], attention_mask=torch.tensor([[0, 0, 1], [1, 1, 1]])) == 7
     assert same_text(models, IDS[:, :1], do_sample=True, top_k=9, repetition_penalty=1.3) == 7
     assert same_text(models, guidance_scale=2.0) == 7
+    ends = models[1].generate(IDS.to(models[1].device), max_new_tokens=4)[:, -1].tolist()
     with torch.inference_mode():
-        assert same_text(models, eos_token_id=models[1].generate(IDS.to(models[1].device))[:, 8].tolist()) <= 3
+        assert same_text(models, eos_token_id=ends) <= 3
     assert same_text(models) == 7 and generate.kept[1].replay is replay
 
 
@@ -86,7 +92,7 @@ def test_a_streamer_gets_the_same_tokens_and_an_error_frees_the_step(models):
     streamers = Streamer(), Streamer()
     for model, streamer in zip(models, streamers, strict=True):
         with pytest.raises(KeyError):
-            model.generate(IDS.to(model.device), streamer=streamer)
+            model.generate(IDS.to(model.device), streamer=streamer, max_new_tokens=8)
     assert streamers[0] == streamers[1] and same_text(models) == 7
 
 

@@ -73,6 +73,7 @@ def test_a_change_is_seen_at_the_next_call(change, device, monkeypatch):
         (lambda block, x: block(x) if x.sum() > 0 else x, "values"),
         (lambda block, x: x + torch.rand_like(x), "random"),
         (lambda block, x: x.mul_(2), "writes"),
+        (lambda block, x: x[1:], "returns"),
         (lambda block, x: x + block.norm.bias.add_(0), "writes"),
         (lambda block, x: setattr(block, "last", x + 1) or x + 1, "state"),
         (lambda block, x: SEEN.append(1) or x + 1, "state"),

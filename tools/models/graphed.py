@@ -105,13 +105,14 @@ class Graph:
                 self._refuse("it changes Python's state")
             return result
         self._snapshot = snapshot
+        given = {id(each.untyped_storage()) for each in (*inputs, *snapshot.tensors)}
+        returned = {id(each.untyped_storage()) for each in tensors_in(result) if each.layout is torch.strided}
         flaws = {
             "it takes a tensor's values to Python": watch.needs_values,
             "it uses tensors on another device": watch.elsewhere,
             "it draws random numbers": watch.random,
-            "it writes to its inputs or buffers": any(
-                id(each.untyped_storage()) in watch.written for each in (*inputs, *snapshot.tensors)
-            ),
+            "it writes to its inputs or buffers": not given.isdisjoint(watch.written),
+            "it returns one of its inputs or weights": not given.isdisjoint(returned),
         }
         if any(flaws.values()):
             self._refuse(next(filter(flaws.get, flaws)))

@@ -15,7 +15,7 @@ from hotloop.tools.target import Target
 _SEEDS: tuple[Knobs, ...] = (
     {"tile_kb": 32, "warps": 8, "absorb": 1},
     {"tile_kb": 64, "warps": 8, "absorb": 1},
-    {"tile_kb": 32, "warps": 4, "absorb": 0},
+    {"tile_kb": 32, "warps": 4, "absorb": 0, "early": 0},
 )
 _SPACE: Space = {"tile_kb": (4, 8, 16, 32, 64, 128), "warps": (2, 4, 8, 16), "absorb": (0, 1)}
 
@@ -46,4 +46,4 @@ def with_strategy(program: Program, target: Target, others: list[Strategy]) -> l
     fixed: Knobs = {"persist": 1, "early": int(target.gpu.tma), **keys}
     why = "bound by reading matrices: tiles of whole rows, with norms absorbed, in kernels that start early"
     seeds = tuple({**fixed, **seed} for seed in _SEEDS)
-    return [Strategy("vectors", why, {**_SPACE, **space}, seeds), *others]
+    return [Strategy("vectors", why, {**_SPACE, **space, "early": (0, 1)[: 1 + target.gpu.tma]}, seeds), *others]
