@@ -18,6 +18,7 @@ from hotloop.tools.partition import Function
 from hotloop.tools.replay.recording import Decode
 
 LEAST_LENGTH = {"cuda": 2048, "cpu": 512}  # of the fixed cache
+MOST_LENGTH = 1 << 24
 RACED_TOKENS = {"cuda": 128, "cpu": 16}
 SAME_WITHIN = {2: 0.1, 4: 1e-3, 8: 1e-3}  # relative RMS of the logits under the two caches, by the bytes of a weight
 
@@ -36,11 +37,12 @@ class Generation:
         kwargs = {name: each for name, each in call.kwargs.items() if name not in ("max_length", "min_length")}
         self.raced = replace(call, model=model, kwargs=kwargs | lengths)
         first = self._first_step()
-        used = cache.get_seq_length() if (cache := cache_in(first)) is not None else 0
-        least = max(used + max(wanted, self.tokens), call.kwargs.get("max_length") or 0, LEAST_LENGTH[call.device])
-        length = min(1 << (least - 1).bit_length(), getattr(model.config, "max_position_embeddings", None) or 2 * least)
-        if why := objection(first, length):
+        most = getattr(model.config, "max_position_embeddings", None) or MOST_LENGTH
+        if why := objection(first, most):
             raise TaskError(f"{call.name} cannot decode from a fixed cache: {why}")
+        used = (cache := cache_in(first)).get_seq_length()
+        least = max(used + max(wanted, self.tokens), call.kwargs.get("max_length") or 0, LEAST_LENGTH[call.device])
+        length = min(1 << (least - 1).bit_length(), most, MOST_LENGTH)
         step = Step(first, length)
         step.take(cache)
         step.load(first, used)
