@@ -313,7 +313,6 @@ def test_the_strategy_is_offered_only_where_launches_dominate():
     assert names(layers(8, 1024, "bf16")) == ["persist"]
     assert names(layers(8, 16384)) == names(layers(2, 1024)) == names(layers(8, 1024), MI300X) == []
     assert [each.name for each in compiler.strategies(decode_step()[0], H100, 0.0)] == [
-        "vectors",
         "streaming",
         "library",
         "persist",

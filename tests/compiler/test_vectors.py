@@ -1,6 +1,7 @@
 """A block of a decoder at one token."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -45,6 +46,7 @@ def case(function):
 
 
 def built_for(trace, target=H100):
+    target = replace(target, cores=8)
     strategy = compiler.strategies(trace, target, 3e-3)[0]
     assert strategy.name == "vectors"
     return compiler.build(trace, target, {**strategy.seeds[0], "tile_kb": 8, "decode_n": 16})

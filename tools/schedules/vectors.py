@@ -12,6 +12,7 @@ from hotloop.tools.schedules.script import Knobs, Space, Strategy
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import Target
 
+_LEAST_BYTES = 1 << 13  # of matrices, for each multiprocessor
 _SEEDS: tuple[Knobs, ...] = (
     {"tile_kb": 32, "warps": 8, "absorb": 1},
     {"tile_kb": 64, "warps": 8, "absorb": 1},
@@ -39,7 +40,8 @@ def with_strategy(program: Program, target: Target, others: list[Strategy]) -> l
     nests = [nest for nest in program.nests if nest.reads and attention.isdisjoint(nest.writes)]
     read = {nest: max(accesses(program, nest), key=lambda use: use.nbytes) for nest in nests}
     matrices = sum(read[nest].nbytes for nest in products if nest in read and read[nest].load.name in floats)
-    if 4 * matrices <= 3 * sum(use.nbytes for use in read.values()) or any(map(product_of, nests)):
+    least = max(sum(use.nbytes for use in read.values()) * 3 // 4, _LEAST_BYTES * target.cores)
+    if matrices < least or any(map(product_of, nests)):
         return others
     keys = {knob: value for knob, value in others[0].seeds[0].items() if knob.startswith("decode")}
     space: Space = {knob: values for knob, values in others[0].space.items() if knob in keys}
