@@ -89,9 +89,9 @@ class PieceKernels(ExitStack):
     def __init__(self, options: Options, device: Device) -> None:
         super().__init__()
         self._options, self._target = options.model_copy(update={"device": device}), detect(device)
-        self._hardware = hardware_of(self._target)
         path = memory_path(options.memory)
         self._memory = Memory(path) if path and path.exists() else None
+        self._traces: dict[str, tuple[Task, compiler.Trace] | None] = {}
 
     @property
     def has_winners(self) -> bool:
@@ -111,10 +111,11 @@ class PieceKernels(ExitStack):
         return None
 
     def relative(self, piece: Piece) -> Row | None:
-        """A winner for the same loops and sizes that needs judging again: `optimize`'s, or an older compiler's."""
-        own = task_name(piece.key)
-        rows = [row for row in self._winners if row["task"] == own or not row["task"].startswith(task_name(""))]
-        rows = [row for row in rows if row["task"] == own or not self.has_judged(piece)]
+        """A winner for the same loops and sizes that needs judging again: a task's, an older compiler's, or that of a
+        region from a tape, which spells its calls in another way."""
+        own, judged = task_name(piece.key), self.has_judged(piece)
+        hardware = hardware_of(self._target, backward=bool(piece.gradients))
+        rows = [row for row in self._winners if row["hardware"] == hardware and (row["task"] == own or not judged)]
         if rows and (traced := self._trace(piece)):
             for row in (row for row in rows if row["structure"] == traced[1].structure):
                 try:
@@ -128,8 +129,8 @@ class PieceKernels(ExitStack):
     def adopt(self, piece: Piece, row: Row, inputs: Sequence[Tensor]) -> str | None:
         """Certifies a relative's settings for this piece, and remembers the verdict."""
         assert self._memory
-        options, folder = self._options, self._folder(piece)
-        task = region_task(piece.key, piece.source, inputs, folder)
+        options, folder = self._options_for(piece), self._folder(piece)
+        task = _task_of(piece, inputs, folder)
         with self._bench.judge.open(task, options.precision, compiled=options.compile_baseline) as trial:
             trace = compiler.trace_task(task).with_strides(trial.strides)
             built = compiler.build(trace, self._target, row["knobs"])
@@ -147,7 +148,7 @@ class PieceKernels(ExitStack):
         from hotloop.agents.search.optimize import search  # takes seconds, and most calls only read memory
 
         folder = RUNS / task_name(piece.key)
-        result = search(region_task(piece.key, piece.source, inputs, folder), self._options, self._bench, folder)
+        result = search(_task_of(piece, inputs, folder), self._options_for(piece), self._bench, folder)
         return Path(result.kernel).read_text(encoding="utf-8") if result.kernel else None
 
     @cached_property
@@ -157,7 +158,10 @@ class PieceKernels(ExitStack):
     @cached_property
     def _latest(self) -> list[Row]:
         """Each candidate's last verdict above a first timing, on this hardware and at this precision."""
-        rows = self._memory.measurements(self._hardware, MOST_MEASUREMENTS, exact=True) if self._memory else ()
+        if not (memory := self._memory):
+            return []
+        names = (hardware_of(self._target, backward=backward) for backward in (False, True))
+        rows = (row for name in names for row in memory.measurements(name, MOST_MEASUREMENTS, exact=True))
         fitting = (row for row in rows if row["precision"] == self._options.precision and not row["frozen_weights"])
         proofs = (row for row in fitting if row["stage"] == "certified" or row["outcome"] == "wrong")
         return list({(row["task_hash"], row["candidate"]): row for row in proofs}.values())
@@ -171,15 +175,27 @@ class PieceKernels(ExitStack):
     def _gains(self, speedup: float | None) -> bool:
         return (speedup or 0.0) > PROCESS_BIAS[self._target.device]
 
+    def _options_for(self, piece: Piece) -> Options:
+        return self._options.model_copy(update={"backward": bool(piece.gradients), "autocast": piece.autocast})
+
     def _folder(self, piece: Piece) -> Path:
         return Path(self.enter_context(tempfile.TemporaryDirectory(prefix=f"hotloop-{piece.key}-")))
 
     def _trace(self, piece: Piece) -> tuple[Task, compiler.Trace] | None:
+        if piece.key not in self._traces:
+            self._traces[piece.key] = self._new_trace(piece)
+        return self._traces[piece.key]
+
+    def _new_trace(self, piece: Piece) -> tuple[Task, compiler.Trace] | None:
         blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in piece.examples]
         for blank in blanks:
             writable(blank).zero_()  # a region that cannot be rehearsed on shapes alone may use them as indices
         try:
-            task = region_task(piece.key, piece.source, blanks, self._folder(piece))
-            return task, compiler.trace(*task.sketch())
+            task = _task_of(piece, blanks, self._folder(piece))
+            return task, compiler.trace_task(task)
         except (Untraceable, TaskError):
             return None
+
+
+def _task_of(piece: Piece, inputs: Sequence[Tensor], folder: Path) -> Task:
+    return region_task(piece.key, piece.source, inputs, folder, piece.gradients, piece.autocast)

@@ -80,7 +80,7 @@ def _what(part: Spot | Rest) -> str:
     if isinstance(part, Rest):
         return f"other ops in {_where(part.site)}: {part.why}"
     inputs = part.inputs if len(part.inputs) < 60 else f"{part.inputs[:56]} ..."
-    return f"{part.kind} {_where(part.sites[0])} on {inputs}" + f": {part.unfit}" * bool(part.unfit)
+    return f"{part.kind} {part.label or _where(part.sites[0])} on {inputs}" + f": {part.unfit}" * bool(part.unfit)
 
 
 def _where(site: FunctionSite) -> str:

@@ -32,15 +32,18 @@ def relax(u, left, right, *, rate=0.25):
 
 
 def wary(x):
-    return x.abs() if traced() or x.sum() < 0 else x
-
-
-def traced():
-    return torch.compiler.is_compiling()
-
-
-def openly_wary(x):
     return x.abs() if torch.compiler.is_compiling() or x.sum() < 0 else x
+
+
+def long(x):
+    for _ in range(100):
+        x = (x * 0.5).cos() + 1
+    return x
+
+
+def learn(layer, x):
+    with torch.autocast("cpu"):
+        return torch.nn.functional.dropout(layer(x), 0.5).float().square().sum()
 
 
 def main():
@@ -50,10 +53,10 @@ def main():
     frozen.requires_grad_(False)
     pair = torch.rand(2, 101)
     total, x = pair
-    for _ in range(6):
+    for _ in range(7):
         assert relax(u, wide[:, :512], wide[:, 8:]) is u
         accumulate[(triton.cdiv(101, 16),)](total, x, 101, 1.0, BLOCK=16)
-        learning(frozen(wary(openly_wary(torch.ones(4, 8))))).sum().backward()
+        learn(learning, frozen(long(wary(torch.ones(4, 8))))).backward()
     print(f"{u.double().sum():.2f} {total.sum():.2f} {learning.weight.grad.sum():.4f}")
     if "crash" in sys.argv:
         raise RuntimeError("out of luck")

@@ -1,16 +1,20 @@
 """Which graphs a kernel may stand in for, and the backend around such kernels."""
 
-import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from hotloop import backend
+from hotloop.agents.models import recall
 from hotloop.tasks import TaskError
-from hotloop.tools.partition import Unfit
-from hotloop.tools.partition.effects import Effects
-from hotloop.tools.partition.graphs import forward_of, in_place_of, piece_of
+from hotloop.tools import compiler
+from hotloop.tools.export import kernel_source
+from hotloop.tools.partition import Unfit, dynamo
+from hotloop.tools.partition.effects import effects_of
+from hotloop.tools.partition.graphs import forward_of
+from hotloop.tools.target import detect
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +26,10 @@ def through_a_kernel(function, *inputs):
     """The result, by way of a stand-in that gives fresh, dense tensors as a kernel does. Or else why it is unfit."""
     reasons = []
 
-    def compiler(graph, examples):
+    def stand_in(graph, examples):
         try:
-            piece = piece_of(graph)
-            effects = Effects.of(forward_of(piece.source), piece.examples)
+            dynamo.annotate(graph, examples, "cpu")
+            effects = effects_of(piece := dynamo.piece_of(dynamo.operations(graph)))
         except Unfit as unfit:
             reasons.append(str(unfit))
             return graph.forward
@@ -33,9 +37,9 @@ def through_a_kernel(function, *inputs):
         kernel = effects.around(
             lambda *tensors: [y.clone(memory_format=torch.contiguous_format) for y in part(*tensors)]
         )
-        return in_place_of(graph, piece, kernel)
+        return dynamo.in_place_of(graph, piece, kernel)
 
-    result = torch.compile(function, backend=compiler, dynamic=False, fullgraph=True)(*inputs)
+    result = torch.compile(function, backend=stand_in, dynamic=False, fullgraph=True)(*inputs)
     return reasons[0] if reasons else result
 
 
@@ -53,13 +57,14 @@ def test_views_writes_and_strides_survive():
 
 def under_autocast(x):
     with torch.autocast("cpu"):
-        return x @ x
+        y = x @ x
+    return y @ y
 
 
 @pytest.mark.parametrize(
     "function, needs_grad, reason",
     [
-        (lambda x: x * 2, True, "needs gradients"),
+        (lambda x: (x * 2).t_(), True, "changes a shape"),
         (lambda x: nn.functional.dropout(x), False, "random"),
         (lambda x: ((y := x + 1), y[0]), False, "share memory"),
         (lambda x: x.T, False, "computes nothing"),
@@ -70,46 +75,71 @@ def test_unfit_graphs_say_why(function, needs_grad, reason):
     assert reason in through_a_kernel(function, torch.rand(3, 3, requires_grad=needs_grad))
 
 
-COUNTING = """
-calls = []
-class ModelNew:
-    @staticmethod
-    def from_module(function):
-        return lambda *inputs: calls.append(inputs) or function(*inputs)
-"""
-
-
-def test_training_is_unchanged_around_a_frozen_layers_kernel(monkeypatch):
-    """Autograd's own tracing stands in for Inductor, which takes long to compile."""
+@pytest.fixture
+def searched(monkeypatch):
+    """Each search gives the compiler's first kernel. Autograd's own tracing stands in for Inductor, which is slow."""
     from torch._dynamo.backends.debugging import aot_eager
 
-    searched = []
-    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *settings: aot_eager)
-    monkeypatch.setattr(backend.PieceKernels, "search", lambda _, piece, values: searched.append(values) or COUNTING)
+    found = SimpleNamespace(pieces=[], graphs=[])
 
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.body = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.GELU()) for _ in range(2)).requires_grad_(False)
-            self.head = nn.Linear(6, 1)
+    def search(kernels, piece, values):
+        found.pieces.append(piece)
+        task = recall._task_of(piece, values, kernels._folder(piece))
+        trace, target = compiler.trace_task(task), detect("cpu")
+        return kernel_source(task, compiler.build(trace, target, compiler.strategies(trace, target, 0.0)[0].seeds[0]))
 
-        def forward(self, x):
-            return self.head(nn.functional.dropout(self.body[1](self.body[0](x + 1)))).square().mean()
+    def rest(graph, inputs):
+        found.graphs.append([str(node.target) for node in dynamo.operations(graph)])
+        return aot_eager(graph, inputs)
 
-    plain, x = Net(), torch.randn(5, 6)
-    twin, losses = copy.deepcopy(plain), []
-    for model in (plain, torch.compile(twin, backend="hotloop", options={"search": True, "memory": "off"})):
-        torch.manual_seed(0)
-        optimiser = torch.optim.SGD(model.parameters(), 0.1)
-        for _ in range(3):
-            optimiser.zero_grad()
-            losses.append(model(x))
-            losses[-1].backward()
-            optimiser.step()
-    torch.testing.assert_close(losses[3:], losses[:3])
-    torch.testing.assert_close(twin.head.weight.grad, plain.head.weight.grad)
-    assert len(searched) == 1  # the two layers are one piece
-    assert len(backend.import_text(COUNTING, backend.scratch()).calls) == 6
+    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *settings: rest)
+    monkeypatch.setattr(backend.PieceKernels, "search", search)
+    return found
+
+
+def compiled(function):
+    return torch.compile(function, backend="hotloop", options={"search": True, "memory": "off"})
+
+
+def test_equal_regions_share_a_kernel_that_trains_under_autocast(searched):
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(2))
+    x = torch.randn(5, 6, dtype=torch.bfloat16, requires_grad=True)
+
+    def net(x):
+        with torch.autocast("cpu"):
+            for layer in layers:
+                x = layer(x).relu_() * 2
+        return x
+
+    results = [[y := f(x), *torch.autograd.grad(y.sum(), [x, *layers.parameters()])] for f in (net, compiled(net))]
+    torch.testing.assert_close(*results, atol=2e-2, rtol=2e-2)
+    assert [(piece.gradients, piece.autocast) for piece in searched.pieces] == [((0, 1, 2), "bfloat16")]
+    assert sum("_forward" in name for name in searched.graphs[0]) == 2 and "relu_" not in searched.graphs[0]
+
+
+def test_a_spliced_kernel_writes_its_input_and_keeps_the_views(searched):
+    def step(total, x):
+        total += x
+        y = x * 2
+        y += total
+        first, second = y.chunk(2)
+        return first, second, x[0], apart(total)
+
+    with torch.no_grad():
+        totals, x = torch.ones(2, 4, 3), torch.randn(4, 3)
+        wanted, found = step(totals[0], x), compiled(step)(totals[1], x)
+    torch.testing.assert_close((found, totals[1]), (wanted, totals[0]))
+    assert found[0]._base is found[1]._base and found[2].data_ptr() == x.data_ptr()
+    assert len(searched.pieces) == 1 and not any("add" in name for name in searched.graphs[0])
+
+
+@torch.library.custom_op("graph_tests::apart", mutates_args=())
+def apart(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+apart.register_fake(torch.empty_like)
 
 
 def test_a_bad_option_is_named():

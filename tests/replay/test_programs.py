@@ -38,11 +38,17 @@ def test_a_crash_passes_through_and_keeps_the_recording(recorded):
 
 def test_functions_modules_and_launches_are_counted(recorded):
     calls = {name: (spot.calls, [each.call for each in spot.instances]) for name, spot in recorded.spots.items()}
-    assert calls["accumulate"] == (6, [1, 4])
-    assert calls["relax"] == calls["Sequential.forward"] == (4, [1, 4])  # two calls show what a function does
-    assert recorded.spots["wary"].unfit == "it takes another path when it is traced"
-    assert "openly_wary" not in calls and "Tanh.forward" not in calls
-    assert any("needs gradients" in part.why for part in recording.load(recorded.folder).rest)
+    assert calls["accumulate"] == (7, [1, 4])
+    assert calls["relax"] == calls["Sequential.forward"] == (4, [1, 4])  # two calls are watched, and one is taped
+    assert "is_compiling" not in recorded.spots["wary"].source and "abs" not in recorded.spots["wary"].source
+    assert "Tanh.forward" not in calls
+
+
+def test_training_under_autocast_and_a_long_function_have_regions(recorded):
+    assert (recorded.spots["learn"].gradients, recorded.spots["learn"].autocast) == ([1, 2], "bfloat16")
+    assert recorded.spots["learn"].random and recorded.spots["learn"].instances
+    parts = [spot.calls for spot in recording.load(recorded.folder).spots if spot.sites[0].name == "long"]
+    assert sorted(parts) == [4, 12]  # three runs of whole turns, and what is left
 
 
 def test_strides_aliases_and_results_are_kept(recorded):
@@ -365,7 +371,7 @@ def test_the_backend_takes_that_kernel_from_memory(recorded, remixed, caplog):
     saved = (torch.ones(1, requires_grad=True) * u).sum()
     with caplog.at_level("INFO", backend.log.name):
         assert torch.compile(namespace["relax"], backend="hotloop")(u, wide[:, :512], wide[:, 8:]) is u
-    assert "1 kernels stand in" in caplog.text
+    assert "1 kernels stand in" in caplog.text  # though the tape spells its calls in another way
     torch.testing.assert_close(u, expected)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.backward()

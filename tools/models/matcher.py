@@ -39,6 +39,9 @@ class Matcher:
     def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.regions or is_watched(self.device):
             return function(*args, **kwargs)
+        return self.follow(function, *args, **kwargs)
+
+    def follow(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         mode = _Matching(self)
         try:
             with mode:
@@ -83,12 +86,12 @@ class Matcher:
         return [laid_out(y, made.shape, made.blank.stride()) for y, made in zip(outputs, pattern.outputs, strict=False)]
 
 
-def is_watched(device: str) -> bool:
+def is_watched(device: str, dispatch_modes: int = 0) -> bool:
     """By a tracer, a transform or a counter, which should see the model's own ops. Or by the Matcher of a parent."""
     modes = _get_current_function_mode_stack()
     return bool(
         any(type(mode).__name__ != "DeviceContext" or mode.device.type != device for mode in modes)
-        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_dispatch_stack() > dispatch_modes
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -103,7 +106,7 @@ class _Matching(CallMode):
         self._matcher, self._device = matcher, matcher.device
         self._run: Run | None = None
         self._context: Context | None = None
-        self._root = Step()
+        self._root, self._dispatch_modes = Step(), torch._C._len_torch_dispatch_stack()
         self._saving = {context_of(self._device).saving}  # hooks under which a backward sees what this call saved
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,7 +145,7 @@ class _Matching(CallMode):
             pack = context.saving and context.saving[0]
             is_torchs = inspect.isfunction(pack) and pack.__module__ == "torch.utils.checkpoint"
             frame: Any = is_torchs and inspect.getclosurevars(pack).nonlocals.get("frame")
-            if not hasattr(frame, "recompute_fn") or torch._C._len_torch_dispatch_stack():
+            if not hasattr(frame, "recompute_fn") or torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
                 return Step()
             frame.recompute_fn = partial(self._matcher.call, frame.recompute_fn)
             self._saving.add(context.saving)

@@ -19,7 +19,7 @@ from hotloop.tools.models.ranges import sizes_name
 from hotloop.tools.models.sizes import Sizes, regions_at
 from hotloop.tools.partition import Function, Unfit, cuts, digest_of, dtype_name, tape
 from hotloop.tools.partition.calls import NOTHING_SAVED, SAVED_AS_IT_IS
-from hotloop.tools.partition.effects import Effects
+from hotloop.tools.partition.effects import effects_of
 from hotloop.tools.partition.graphs import Piece, example, forward_of
 from hotloop.tools.partition.work import Work, work_of
 from hotloop.tools.replay import recording as files
@@ -108,7 +108,7 @@ def _varying_regions(
 
 def region_and_spot(piece: Piece, site: FunctionSite) -> tuple[Region, Spot]:
     region = _region(piece, site.name)
-    terms = region.model_dump(include={"key", "source", "gradients", "autocast"})
+    terms = region.model_dump(include={"key", "source", "gradients", "autocast", "written", "random"})
     return region, Spot(sites=[site], inputs=in_words(piece.examples), device=piece.device, **terms)
 
 
@@ -123,12 +123,7 @@ def _site(node: torch.fx.Node, name: str) -> FunctionSite:
 
 
 def _region(piece: Piece, name: str) -> Region:
-    try:
-        effects = Effects.of(forward_of(piece.source), piece.examples, bool(piece.gradients), piece.autocast)
-    except (RuntimeError, NotImplementedError) as error:
-        raise Unfit(f"it cannot be traced: {str(error).partition(chr(10))[0]}") from None
-    if not set(effects.written).isdisjoint(piece.gradients):
-        raise Unfit("it changes in place a tensor that needs a gradient")
+    effects = effects_of(piece)
     layouts = [
         Layout(dtype=dtype_name(x.dtype), shape=x.shape, stride=x.stride(), weight=node.meta.get("weight", False))
         for node, x in zip(piece.inputs, map(example, piece.inputs), strict=True)

@@ -1,4 +1,4 @@
-"""Cuts the graphs of torch.compile into regions, each of which is a task. Importing this does not import torch."""
+"""Cuts an eager call, or a graph of torch.compile's, into regions. Importing this does not import torch."""
 
 import hashlib
 from collections.abc import Callable

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from hotloop.tools.partition import Unfit
-from hotloop.tools.partition.graphs import Piece, example, region_of
+from hotloop.tools.partition.graphs import Piece, example, is_plain, region_of
 
 MOST_NODES = 96
 EXPANSION, BOTTLENECK = 2, 8  # between two products: the hidden layer of an MLP, and the rank of an adapter
@@ -73,9 +73,9 @@ def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def _storage(node: fx.Node) -> int | None:
+def storage_of(node: fx.Node) -> int | None:
     value = example(node)
-    return value.untyped_storage()._cdata if isinstance(value, Tensor) else None
+    return value.untyped_storage()._cdata if is_plain(value) else None
 
 
 class _Facts:
@@ -84,10 +84,10 @@ class _Facts:
         self.weights: set[fx.Node] = set()  # and what is made of them alone
         self.first: dict[int | None, fx.Node] = {}  # of each storage
         for node in graph.nodes:
-            self.first.setdefault(_storage(node), node)
+            self.first.setdefault(storage_of(node), node)
             if node.meta.get("weight") or (node.all_input_nodes and self.weights.issuperset(node.all_input_nodes)):
                 self.weights.add(node)
-        self.returned = set(map(_storage, graph.output_node().all_input_nodes)) - {None}
+        self.returned = set(map(storage_of, graph.output_node().all_input_nodes)) - {None}
 
     def operands(self, node: fx.Node) -> list[fx.Node]:
         found = (each for each in node.all_input_nodes if each not in self.weights)
@@ -103,18 +103,18 @@ class _Facts:
         """What later code uses. What it only holds can be computed again, unless the region has changed its inputs or
         it shares memory with a result."""
         inside, end = set(nodes), self.position[nodes[-1]] + 1
-        made = [node for node in nodes if _storage(node) and self.first[_storage(node)] in inside]
+        made = [node for node in nodes if storage_of(node) and self.first[storage_of(node)] in inside]
         used = [node for node in made if not inside.issuperset(node.users)]
         writes = not inside.issuperset(self.written(nodes))
         held = [node for node in made if node.meta.get("freed", math.inf if "watcher" in node.meta else 0) >= end]
-        shared = set(map(_storage, used))
-        return [*used, *(node for node in held if writes or _storage(node) in shared)]
+        shared = set(map(storage_of, used))
+        return [*used, *(node for node in held if writes or storage_of(node) in shared)]
 
     def one_for_each_storage(self, nodes: Nodes, places: Sequence[int]) -> list[fx.Node]:
         """Of several views, the tensor that they are made from."""
         views: dict[int | None, list[fx.Node]] = defaultdict(list)
         for place in places:
-            views[_storage(nodes[place])].append(nodes[place])
+            views[storage_of(nodes[place])].append(nodes[place])
         return [group[0] if len(group) == 1 else self.first[storage] for storage, group in views.items()]
 
 
@@ -140,12 +140,12 @@ def _cut(stretch: Nodes, facts: _Facts) -> Iterator[Nodes]:
         heavy = [each for each in region if is_heavy(each)]
         is_call = "context" in node.meta  # and not the choice of one of a call's results
         # As logits: a kernel would be given a cotangent of zeros for them.
-        returned = heavy and region[-1] is heavy[-1] and _storage(region[-1]) in facts.returned
+        returned = heavy and region[-1] is heavy[-1] and storage_of(region[-1]) in facts.returned
         end = 0
         if is_call and returned:
             end = len(region)
         elif is_call and len(region) >= MOST_NODES:
-            end = _end_of_block(region, facts) or len(region)
+            end = _end_of_block(region, facts) or _end_of_turn(region)
         elif heavy and _is_convolution(node) and _is_convolution(heavy[-1]):
             if example(node).shape[2:] != example(heavy[-1]).shape[2:]:
                 end = _end_of_block([*region, node], facts)
@@ -177,6 +177,16 @@ def _end_of_block(region: Nodes, facts: _Facts) -> int:
 
     places = [place for place, each in enumerate(region) if _is_convolution(each)]
     return min(reversed(places[FEWEST_CONVOLUTIONS:]), key=crossing, default=0)
+
+
+def _end_of_turn(region: Nodes) -> int:
+    """Where the last turn of a Python loop begins, so that the regions of a long one are alike. Or else the end."""
+    places: dict[Any, list[int]] = defaultdict(list)
+    for place, node in enumerate(region):
+        if "context" in node.meta:
+            constants = [each for each in node.args if isinstance(each, int | float)]
+            places[node.meta.get("site", node.meta.get("stack_trace")), node.target, *constants].append(place)
+    return next((each[-1] for each in places.values() if each[0] < len(region) // 2 <= each[-1]), len(region))
 
 
 def _after(heavy: Nodes, region: Nodes) -> set[fx.Node]:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hotloop.tasks.arguments import STATISTICS, named_arguments, written_arguments
 from hotloop.tasks.gradients import forward_mode
 from hotloop.tools.partition import Function, Unfit
+from hotloop.tools.partition.graphs import Piece, forward_of
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,6 @@ class Effects:
             raise Unfit("it computes nothing")
         return cls(tuple(results), written, watch.ops, watch.random)
 
-    @property
-    def pure(self) -> bool:
-        return not self.written and all(result.view_of is None for result in self.results)
-
     def computing(self, forward: Function) -> Function:
         """The part that a kernel replaces, which gives only the new tensors."""
 
@@ -90,6 +87,16 @@ class Effects:
         return region
 
 
+def effects_of(piece: Piece) -> Effects:
+    try:
+        effects = Effects.of(forward_of(piece.source), piece.examples, bool(piece.gradients), piece.autocast)
+    except (RuntimeError, NotImplementedError) as error:
+        raise Unfit(f"it cannot be traced: {str(error).partition(chr(10))[0]}") from None
+    if not set(effects.written).isdisjoint(piece.gradients):
+        raise Unfit("it changes in place a tensor that needs a gradient")
+    return effects
+
+
 def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Attention carries the tag whether or not it drops anything."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
@@ -111,7 +118,8 @@ class Watch(TorchDispatchMode):
         self.ops += func.namespace == "aten" and not func.is_view and "empty" not in func.__name__
         trains_norm = "batch_norm" in func.__name__ and named_arguments(func, args, kwargs).get("training")
         for tensor in written_arguments(func, args, kwargs, STATISTICS if trains_norm else ()):
-            self.written[id(tensor.untyped_storage())] = tensor.untyped_storage()
+            if torch._C._has_storage(tensor):
+                self.written[id(tensor.untyped_storage())] = tensor.untyped_storage()
         return func(*args, **kwargs)
 
 

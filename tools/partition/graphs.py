@@ -1,4 +1,4 @@
-"""A run of Dynamo's nodes as a function of tensors, whose text is the same wherever and whenever it was traced."""
+"""A run of a graph's nodes as a function of tensors, whose text is the same wherever and whenever it was traced."""
 
 import operator
 import re
@@ -15,9 +15,6 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tools.partition import Function, Unfit, digest_of, dtype_name
 
-_SET_GRAD = torch._C._set_grad_enabled
-_ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
-_SWITCHES = (_SET_GRAD, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast, torch._C._log_api_usage_once)
 _FX_GLOBALS = {"inf": "from math import inf", "nan": "from math import nan", "device": "from torch import device"}
 
 
@@ -44,30 +41,17 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def operations(graph: fx.GraphModule) -> list[fx.Node]:
-    return [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")]
-
-
 def outside(*tensors: Tensor) -> None:
     """The target of a node that stands for a call which no region can hold."""
 
 
-def piece_of(graph: fx.GraphModule, nodes: Sequence[fx.Node] | None = None) -> Piece:
-    """Of consecutive nodes, by default all. Call it from a backend, where grad mode is that of the graph's start."""
-    nodes = operations(graph) if nodes is None else nodes
-    _check_modes(graph, nodes)
-    work = [node for node in nodes if node.target not in _SWITCHES]
-    inside = set(work)
-    return region_of(work, [node for node in work if not inside.issuperset(node.users)])
-
-
-def region_of(work: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
+def region_of(work: Sequence[fx.Node], outputs: Sequence[fx.Node], context: Any = None) -> Piece:
     inside = set(work)
     inputs = list(dict.fromkeys(source for node in work for source in node.all_input_nodes if source not in inside))
     if not inputs:
         raise Unfit("it reads no tensor")
     for node in [*inputs, *outputs]:
-        if not _plain(example(node)):
+        if not is_plain(example(node)):
             raise Unfit("it takes or gives something other than dense tensors of fixed shapes")
     for node in work:
         check_node(node)
@@ -77,31 +61,12 @@ def region_of(work: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
         raise Unfit("its tensors are not all on the CPU, or all on one GPU")
     source = _source(inputs, work, outputs)
     layouts = [(dtype_name(x.dtype), tuple(x.shape), x.stride(), x.device.type) for x in map(example, inputs)]
-    context = work[0].meta.get("context")
+    context = context or work[0].meta.get("context")
     needing = (place for place, node in enumerate(inputs) if example(node).requires_grad or "gradient" in node.meta)
     gradients = tuple(needing) if context and context.gradients else ()
     autocast = dtype_name(context.autocast) if context and context.autocast else None
     key = digest_of(source, layouts, *((gradients, autocast) if gradients or autocast else ()))
     return Piece(tuple(work), tuple(inputs), tuple(outputs), source, key, gradients, autocast)
-
-
-def is_whole(graph: fx.GraphModule, piece: Piece) -> bool:
-    return len(piece.nodes) == sum(node.target not in _SWITCHES for node in operations(graph))
-
-
-def in_place_of(graph: fx.GraphModule, piece: Piece, run: Function) -> Function:
-    """What a backend returns for a graph that is one piece."""
-    given = [*graph.graph.find_nodes(op="placeholder")]
-    taken = [given.index(node) for node in piece.inputs]
-    results: Any = graph.graph.output_node().args[0]
-    returned = [[*given, *piece.outputs].index(node) for node in results]
-
-    def call(*arguments: Any) -> tuple[Any, ...]:
-        with torch.no_grad():
-            values = (*arguments, *run(*[arguments[place] for place in taken]))
-        return tuple(values[place] for place in returned)
-
-    return call
 
 
 def forward_of(source: str) -> Function:
@@ -110,38 +75,10 @@ def forward_of(source: str) -> Function:
     return namespace["forward"]
 
 
-def _plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if type(value) is not FakeTensor or value.layout != torch.strided or value.is_conj() or value.is_neg():
         return False
     return all(isinstance(number, int) for number in (*value.shape, *value.stride()))
-
-
-def _check_modes(graph: fx.GraphModule, nodes: Sequence[fx.Node]) -> None:
-    """Follows the graph's global state, since a kernel runs with none: no gradients, no autocast."""
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise Unfit("it runs under autocast")
-    at_start = grad = torch.is_grad_enabled()
-    inside = set(nodes)
-    for node in operations(graph):
-        if node.target is _SET_GRAD:
-            grad = bool(node.args[0])
-        elif node.target is _ENTER_AUTOCAST and (len(node.args) < 3 or node.args[2]):
-            raise Unfit("it runs under autocast")
-        elif node.target in _SWITCHES:
-            continue
-        elif node.op == "call_function" and example(node) is None and _changes_state(node):
-            raise Unfit(f"it calls {getattr(node.target, '__name__', node.target)}")
-        elif grad and node in inside and node.target != "detach":
-            sources = tree_leaves([example(source) for source in node.all_input_nodes])
-            if any(getattr(source, "requires_grad", False) for source in sources):
-                raise Unfit("it needs gradients")
-    if grad != at_start:
-        raise Unfit("it switches gradients on or off for good")
-
-
-def _changes_state(node: fx.Node) -> bool:
-    """Of a call with no result, unless it works on tensors, as an assignment to a slice does."""
-    return not any(isinstance(example(source), Tensor) for source in node.all_input_nodes)
 
 
 def check_node(node: fx.Node) -> None:
@@ -153,7 +90,7 @@ def check_node(node: fx.Node) -> None:
     if example(node) is None and node.target is not operator.setitem and not str(name).endswith("_"):
         raise Unfit(f"it calls {name}")
     results = tree_leaves(example(node))
-    if not all(_plain(result) for result in results if result is not None):
+    if not all(is_plain(result) for result in results if result is not None):
         raise Unfit(f"{name} gives something other than dense tensors of fixed shapes")
     default = torch.get_default_dtype()
     if default != torch.float32 and not _names_a_dtype(node):

@@ -33,10 +33,12 @@ _VIEWS = {getattr(Tensor, name).__get__: name for name in ("T", "mT")}
 _NOT_THE_MODELS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
-def record(call: Callable[[], Any], device: str) -> fx.Graph:
-    """Nothing is saved for a backward, which would keep tensors alive that the model has let go of."""
-    with torch.autograd.graph.saved_tensors_hooks(*NOTHING_SAVED), _Tape(device) as tape:
+def record(call: Callable[[], Any], device: str, saving: Any = NOTHING_SAVED) -> fx.Graph:
+    """`saving` are hooks for saved tensors. Autograd itself would keep tensors alive that the model has let go of."""
+    with torch.autograd.graph.saved_tensors_hooks(*saving), _Tape(device) as tape:
         result = call()
+    if len(tape.graph.nodes) > MOST_CALLS:
+        raise TaskError(f"the model makes more than {MOST_CALLS} calls of torch")
     tape.graph.output(tuple(tape.nodes.values()))  # what the result, a cache or the model still holds
     del result
     return tape.graph
@@ -50,10 +52,8 @@ class _Tape(CallMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in QUERIES:
+        if func in QUERIES or len(self.graph.nodes) > MOST_CALLS:
             return func(*args, **kwargs)
-        if len(self.graph.nodes) > MOST_CALLS:
-            raise TaskError(f"the model makes more than {MOST_CALLS} calls of torch")
         read, context = tensors_in((args, kwargs)), context_of(self._device)
         sources = tuple(map(self._node, read))
         with Watch() as watch:
@@ -143,6 +143,7 @@ class _Tape(CallMode):
 
 def _is_dense(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    plain = plain and torch._C._has_storage(tensor)  # inside a transform of torch.func, it has none
     return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
 

@@ -1,15 +1,12 @@
-"""Gets between a program and its functions without changing a file, and runs such a function through Dynamo."""
+"""Gets between a program and its functions without changing a file."""
 
 import ast
 import builtins
-import functools
 import gc
 import importlib.util
 import inspect
-import logging
 import os
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -23,16 +20,6 @@ Decorator = Callable[[Function], Function]
 
 _after_import: dict[str, Callable[[], None]] = {}
 _decorators: dict[str, dict[tuple[int, str], str]] = {}  # by file, then by line and name: a name among the builtins
-
-MOST_GRAPHS = 32  # of one function. Further shapes run its own code
-
-_SETTINGS = {
-    "recompile_limit": 2 * MOST_GRAPHS,
-    "suppress_errors": True,  # a bug of Dynamo's must not end the program
-    "trace_numpy": False,  # or NumPy's random numbers would come from torch
-}
-
-Backend = Callable[[Any], Function]
 
 
 def site_of(code: CodeType) -> FunctionSite:
@@ -152,57 +139,3 @@ def import_text(text: str, folder: Path) -> Any:
             del sys.modules[path.stem]
             raise
     return sys.modules[path.stem]
-
-
-def captured(function: Function, backend: Backend) -> Function:
-    """Dynamo's guards decide which graph serves a call.
-
-    Nothing is imported before the first call: a function may be defined before torch is, or inside torch.
-    """
-    runner: Function | None = None
-    target, graphs = _traceable(function), 0
-
-    def counting(graph: Any, inputs: list[Any]) -> Function:
-        import torch
-
-        nonlocal runner, graphs
-        graphs += 1
-        if graphs >= MOST_GRAPHS:
-            runner = torch._dynamo.run(target)
-        return backend(graph)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        import torch
-
-        nonlocal runner
-        if torch.compiler.is_compiling():  # as part of a larger region, or of the program's own torch.compile
-            return function(*args, **kwargs)
-        if runner is None:
-            _hush_dynamo()
-            runner = torch.compile(target, backend=counting, dynamic=False)
-        with torch._dynamo.config.patch(_SETTINGS):
-            return runner(*args, **kwargs)
-
-    return call
-
-
-def _traceable(function: Function) -> Function:
-    """Dynamo starts no trace in torch's own files, though it follows a call into them."""
-    if not function.__globals__.get("__name__", "").startswith("torch."):
-        return function
-
-    def enter(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    enter.__code__ = enter.__code__.replace()  # Dynamo keeps its graphs, and their count, by code object
-    return enter
-
-
-@functools.cache
-def _hush_dynamo() -> None:
-    """What Dynamo has to say about a function that the program never asked it to compile is not the program's."""
-    import torch._dynamo  # noqa: F401 (sets its loggers' levels)
-
-    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"torch\._dynamo")

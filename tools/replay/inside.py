@@ -33,9 +33,20 @@ def replay(folder: str, keys: list[str], scratch: str) -> None:
 
         return Player(spots, winners, Path(scratch))
 
-    def decorator(function: Callable[..., Any]) -> Callable[..., Any]:
-        return hooks.captured(function, lambda graph: player().region(graph))
+    def decorator(device: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            import torch  # no earlier: a function may be defined before torch is imported, or inside torch
 
-    hooks.decorate_at_import({site: decorator for spot in spots if not spot.launch for site in spot.sites})
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            return player().matchers[device].call(function, *args, **kwargs)
+
+        return call
+
+    regions = (spot for spot in spots if not spot.launch)
+    hooks.decorate_at_import(
+        {site: functools.partial(decorator, spot.device) for spot in regions for site in spot.sites}
+    )
     if any(spot.launch for spot in spots):
         hooks.after_import("torch", lambda: hooks.after_import("triton", lambda: player().watch_launches()))

@@ -1,20 +1,20 @@
-"""Inside the program's process: runs a winner wherever a graph or a launch is the very one that it was judged for."""
+"""Inside the program's process: runs a winner wherever a region or a launch is the very one that it was judged for."""
 
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
-from hotloop.sandbox.environment import cache_environment
+from hotloop.tools.models.applied import kernel_of
+from hotloop.tools.models.matcher import Matcher
+from hotloop.tools.models.patterns import storage_of
 from hotloop.tools.partition import Function, Unfit
 from hotloop.tools.replay import launches
 from hotloop.tools.replay.bundle import bundle
 from hotloop.tools.replay.hooks import import_text
 from hotloop.tools.replay.launches import TritonCall
-from hotloop.tools.replay.recording import Spot, Winner
+from hotloop.tools.replay.recording import Layout, Region, Spot, View, Winner
 
 
 class Player:
@@ -23,35 +23,25 @@ class Player:
     def __init__(self, spots: Sequence[Spot], winners: Mapping[str, Winner], scratch: Path) -> None:
         self._winners, self._scratch = winners, scratch
         self._entries = {spot.launch.entry for spot in spots if spot.launch}
-        self._regions: dict[str, Function] = {}
+        self.matchers: dict[str, Matcher] = {}
+        for device in {spot.device for spot in spots}:
+            regions = [_region(spot, winners[spot.key]) for spot in spots if spot.device == device and not spot.launch]
+            self.matchers[device] = Matcher(regions, device, self._load_region)
         self._launches: dict[Any, tuple[Any, Winner] | None] = {}
         self._replacements: set[Any] = set()
-
-    def region(self, graph: fx.GraphModule) -> Function:
-        from hotloop.tools.partition.graphs import in_place_of, piece_of
-
-        with suppress(Unfit):
-            piece = piece_of(graph)
-            if piece.key in self._winners:
-                if piece.key not in self._regions:
-                    self._regions[piece.key] = self._load_region(piece.key, piece.source, piece.examples)
-                return in_place_of(graph, piece, self._regions[piece.key])
-        return graph.forward
 
     def watch_launches(self) -> None:
         launches.intercept(self._launch)
 
-    def _load_region(self, key: str, source: str, examples: Sequence[Tensor]) -> Function:
-        from hotloop.tools.partition.effects import Effects
-        from hotloop.tools.partition.graphs import forward_of
+    def _load_region(self, region: Region) -> Function:
+        kernel = kernel_of(region)
+        (self._scratch / region.key).touch()
 
-        forward, winner = forward_of(source), self._winners[key]
-        effects = Effects.of(forward, examples)
-        if winner.origin == "inductor":  # remix has compiled it already
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_environment()["TORCHINDUCTOR_CACHE_DIR"]
-        model = import_text(winner.kernel, self._scratch).ModelNew.from_module(effects.computing(forward))
-        (self._scratch / key).touch()
-        return effects.around(model)
+        def new_tensors(*inputs: Tensor) -> list[Tensor]:  # an older recording's region also returns views of inputs
+            given = set(map(storage_of, inputs))
+            return [each for each in kernel(*inputs) if storage_of(each) not in given]
+
+        return new_tensors if region.winner and region.winner.origin == "inductor" else kernel
 
     def _launch(self, launch: Function, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Any:
         if kernel.fn.__name__ not in self._entries or kernel.fn in self._replacements:
@@ -76,3 +66,10 @@ class Player:
         self._replacements.add(replacement.fn)
         (self._scratch / key).touch()
         return replacement, winner
+
+
+def _region(spot: Spot, winner: Winner) -> Region:
+    views = (view for view in spot.instances[0].arguments.values() if isinstance(view, View))
+    layouts = [Layout(dtype=view.dtype, shape=view.shape, stride=view.stride) for view in views]
+    terms = spot.model_dump(include={"key", "source", "gradients", "autocast", "written", "random"})
+    return Region(name=spot.name, inputs=layouts, winner=winner, **terms)

@@ -1,4 +1,4 @@
-"""Inside the program's process: turns each region's graph and each Triton launch into a spot, and times its calls."""
+"""Inside the program's process: turns each region and each Triton launch into a spot, and times its calls."""
 
 import atexit
 import os
@@ -17,17 +17,16 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, fx
+from torch import Tensor
 
 from hotloop.tools.partition import Function, Unfit
-from hotloop.tools.partition.effects import Effects
-from hotloop.tools.partition.graphs import forward_of, in_place_of, operations, piece_of
 from hotloop.tools.replay import hooks, launches
 from hotloop.tools.replay import recording as files
 from hotloop.tools.replay.bundle import bundle
 from hotloop.tools.replay.launches import TritonCall
 from hotloop.tools.replay.recording import Constant, FunctionSite, Instance, Recording, Rest, Spot, View
-from hotloop.tools.replay.region_finder import DIFFERS_WHEN_TRACED, RegionFinder
+from hotloop.tools.replay.region_counter import RegionCounter
+from hotloop.tools.replay.region_finder import RegionFinder
 from hotloop.tools.replay.stopwatch import Stopwatch, in_cuda_graph
 from hotloop.tools.replay.storages import Storages, in_words
 
@@ -46,10 +45,9 @@ class Recorder:
         self._stopwatch = Stopwatch()
         self._finder = RegionFinder(self._stopwatch, self._capture)
         self._writer = RecordingWriter(folder, recording, instances, max_bytes, self._finder.rest)
-        self._regions: dict[str, Spot] = {}
+        self._counter = RegionCounter(self._finder, self._run_region, self._writer.leave)
         self._launches: dict[Any, Spot | Rest] = {}
         self._layouts: Counter[FunctionSite] = Counter()
-        self._differ_when_traced: set[FunctionSite] = set()
         self._lock = threading.RLock()  # any thread may launch a kernel
 
     def start(self) -> None:
@@ -67,62 +65,10 @@ class Recorder:
             if torch._C._len_torch_dispatch_stack() == 1:
                 self._finder.__exit__(None, None, None)
 
-    def _capture(self, code: CodeType) -> None:
-        hooks.decorate_live(code, partial(self._watched, hooks.site_of(code)))
+    def _capture(self, code: CodeType, device: str) -> None:
+        hooks.decorate_live(code, partial(self._counter.watched, hooks.site_of(code), device))
 
-    def _watched(self, site: FunctionSite, function: Function) -> Function:
-        traced, finder = hooks.captured(function, partial(self._backend, site)), self._finder
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return function(*args, **kwargs)
-            alone = torch._C._len_torch_dispatch_stack() == 1  # the finder is on this thread, and is the only mode
-            if finder.paused or not alone or site in self._differ_when_traced or in_cuda_graph():
-                return function(*args, **kwargs)
-            finder.note(0)
-            reads = finder.reads
-            finder.depth += 1
-            try:
-                result = traced(*args, **kwargs)
-            finally:
-                finder.depth -= 1
-            if finder.always_reads.get(function.__code__) and finder.reads == reads:
-                self._give_up(site)
-            return result
-
-        return call
-
-    def _give_up(self, site: FunctionSite) -> None:
-        """Code that asks whether it is being traced, and then spares itself a look at values, may give other results.
-
-        transformers builds a mask where it would have found that none is needed, and its attention then changes too.
-        """
-        self._differ_when_traced.add(site)
-        for spot in self._regions.values():
-            if spot.sites == [site]:
-                spot.instances, spot.unfit = [], DIFFERS_WHEN_TRACED
-
-    def _backend(self, site: FunctionSite, graph: fx.GraphModule) -> Function:
-        with self._finder.aside():
-            try:
-                piece = piece_of(graph)
-                forward = forward_of(piece.source)
-                effects = Effects.of(forward, piece.examples)
-            except Unfit as unfit:
-                return partial(self._run_unfit, self._rest(site, str(unfit)), graph)
-        if piece.key not in self._regions:
-            spot = Spot(
-                key=piece.key, sites=[], inputs=in_words(piece.examples), device=piece.device, source=piece.source
-            )
-            self._regions[piece.key] = spot
-            self._writer.add(spot, [])
-        spot = self._regions[piece.key]
-        if site not in spot.sites:
-            spot.sites.append(site)
-            self._writer.depends_on([site.path])
-        return in_place_of(graph, piece, partial(self._run_region, spot, forward, effects))
-
-    def _run_region(self, spot: Spot, forward: Function, effects: Effects, *inputs: Tensor) -> Any:
+    def _run_region(self, spot: Spot, site: FunctionSite, forward: Function, inputs: Sequence[Tensor]) -> Any:
         def encode(storages: Storages) -> dict[str, Any]:
             return {f"x{place}": storages.view(tensor) for place, tensor in enumerate(inputs)}
 
@@ -130,15 +76,12 @@ class Recorder:
             with self._stopwatch.timing(spot, inputs[0].device):
                 return forward(*inputs)
 
-        self._finder.note(effects.ops)
+        self._finder.note_region(spot)
         with self._lock, self._finder.aside():
-            return self._writer.call(spot, encode, run, writes=bool(effects.written))
-
-    def _run_unfit(self, rest: Rest, graph: fx.GraphModule, *inputs: Any) -> Any:
-        self._finder.note(len(operations(graph)))
-        device = next((each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda), None)
-        with self._finder.aside(), self._stopwatch.timing(rest, device, id(graph)):
-            return graph.forward(*inputs)
+            if site not in spot.sites:
+                spot.sites.append(site)
+                self._writer.add(spot, [site.path])
+            return self._writer.call(spot, encode, run, writes=bool(spot.written))
 
     def _rest(self, site: FunctionSite, why: str) -> Rest:
         return self._finder.rest.setdefault((site, why), Rest(site=site, why=why))
@@ -214,8 +157,17 @@ class RecordingWriter:
         self._saved_at = time.monotonic()
 
     def add(self, spot: Spot, paths: Iterable[str]) -> None:
-        self._recording.spots.append(spot)
+        if all(each is not spot for each in self._recording.spots):
+            self._recording.spots.append(spot)
         self.depends_on([*paths, *_own_files()])
+
+    def leave(self, site: FunctionSite) -> None:
+        """Forgets the regions that only this function has."""
+        for spot in (spot for spot in self._recording.spots if site in spot.sites):
+            spot.sites.remove(site)
+            if not spot.sites:
+                spot.calls, spot.seconds, spot.instances = 0, 0.0, []
+        self._recording.spots = [spot for spot in self._recording.spots if spot.sites]
 
     def depends_on(self, paths: Iterable[str]) -> None:
         for path in map(os.path.realpath, paths):
@@ -234,8 +186,12 @@ class RecordingWriter:
         arguments = encode(storages)
         before = self._store(spot, storages)
         result = run()
-        results = [storages.view(tensor) for tensor in result] if spot.launch is None else []
-        if before is not None and (after := self._store(spot, storages, [] if writes else before)) is not None:
+        repeats = not (spot.autocast or spot.random)  # when its text is run alone
+        results = [] if spot.launch else [storages.view(tensor) for tensor in result] if repeats else None
+        if (
+            before is not None
+            and (after := self._store(spot, storages, [] if writes and repeats else before)) is not None
+        ):
             spot.instances.append(
                 Instance(call=spot.calls, arguments=arguments, results=results, before=before, after=after)
             )

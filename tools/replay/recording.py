@@ -90,12 +90,15 @@ class Spot(Data):
     unfit: str = ""  # why it cannot be remixed
     gradients: list[NonNegativeInt] = []  # the inputs of a region that need one
     autocast: Literal["bfloat16", "float16"] | None = None
+    written: list[NonNegativeInt] = []
+    random: bool = False
+    label: str = ""  # where a region is, if its function has several
     dims: tuple[Dim, ...] = ()  # of a model's region that serves a range of sizes
     probes: list[Probe] = []  # smallest first
 
     @property
     def name(self) -> str:
-        return self.sites[0].name
+        return self.label or self.sites[0].name
 
     @property
     def kind(self) -> str:
