@@ -370,7 +370,8 @@ def test_the_backend_takes_that_kernel_from_memory(recorded, remixed, caplog):
     expected = namespace["relax"](u.clone(), wide[:, :512], wide[:, 8:])
     saved = (torch.ones(1, requires_grad=True) * u).sum()
     with caplog.at_level("INFO", backend.log.name):
-        assert torch.compile(namespace["relax"], backend="hotloop")(u, wide[:, :512], wide[:, 8:]) is u
+        relax = torch.compile(namespace["relax"], backend="hotloop", options={"compile_baseline": False})
+        assert relax(u, wide[:, :512], wide[:, 8:]) is u
     assert "1 kernels stand in" in caplog.text  # though the tape spells its calls in another way
     torch.testing.assert_close(u, expected)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -90,7 +90,7 @@ class Run(Slots):
             return None
         self.step, self._whole = step, step if step.pattern else self._whole
         result = step.kind([*map(self._result, step.results)]) if step.kind else self._result(step.results[0])
-        if not step.following:
+        if not step.following and not (step.pattern and self._holds_lost(step.pattern)):  # as its own argument may be
             self.finish()
         return (result,)
 
@@ -121,8 +121,11 @@ class Run(Slots):
     def _in_its_context(self) -> AbstractContextManager[None]:
         return nullcontext() if context_of(self._device) == self.context else self.context.restored(self._device)
 
+    def _holds_lost(self, pattern: Pattern) -> bool:
+        return any(self._held[slot]() is not None for slot in pattern.lost)
+
     def _run_kernel(self, pattern: Pattern, later: Sequence[Step]) -> bool:
-        if any(self._held[slot]() is not None for slot in pattern.lost):
+        if self._holds_lost(pattern):
             return False
         if later:
             made = {each.slot for step in later for each in step.made}

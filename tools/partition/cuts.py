@@ -106,9 +106,10 @@ class _Facts:
         made = [node for node in nodes if storage_of(node) and self.first[storage_of(node)] in inside]
         used = [node for node in made if not inside.issuperset(node.users)]
         writes = not inside.issuperset(self.written(nodes))
-        held = [node for node in made if node.meta.get("freed", math.inf if "watcher" in node.meta else 0) >= end]
+        freed = {node: node.meta.get("freed", math.inf if "watcher" in node.meta else 0) for node in made}
         shared = set(map(storage_of, used))
-        return [*used, *(node for node in held if writes or storage_of(node) in shared)]
+        held = (node for node in made if freed[node] >= end)
+        return [*used, *(node for node in held if (writes and freed[node] > end) or storage_of(node) in shared)]
 
     def one_for_each_storage(self, nodes: Nodes, places: Sequence[int]) -> list[fx.Node]:
         """Of several views, the tensor that they are made from."""
