@@ -31,6 +31,7 @@ class Generation:
             raise TaskError(f"{call.name} is not a decoder with transformers' `generate`, so leave out `decode`")
         if model.training:
             raise TaskError(f"{call.name} is in training mode; call its eval() before decoding")
+        self._model: Any = model
         wanted = call.kwargs.get("max_new_tokens") or RACED_TOKENS[call.device]
         self.tokens = max(min(wanted, RACED_TOKENS[call.device]), 8)
         lengths = {"max_new_tokens": self.tokens, "min_new_tokens": self.tokens}  # or each entrant would end elsewhere
@@ -64,7 +65,7 @@ class Generation:
         with call.model.register_forward_pre_hook(note, with_kwargs=True), call.fresh() as (args, kwargs):
             try:
                 with blame(f"{call.name}: the example call of generate"):
-                    call.forward(twin_of(call.model).generate, args, kwargs)
+                    call.forward(self.eager(), args, kwargs)
             except Found:
                 return calls[-1]
         raise TaskError(f"{call.name}: the example call of generate ends before its second token")
@@ -72,17 +73,17 @@ class Generation:
     def _compare(self, growing: Example) -> None:
         with blame(f"{growing.name}: its step with a fixed cache"):
             ours, own = (next(iter(each.results().values())) for each in (self.step, growing))
-        allowed = SAME_WITHIN.get(2 if growing.autocast else growing.model.dtype.itemsize, SAME_WITHIN[2])
+        allowed = SAME_WITHIN.get(2 if growing.autocast else self._model.dtype.itemsize, SAME_WITHIN[2])
         if not errors(ours, own).total_rms <= allowed * errors(own, None).total_rms:
             raise TaskError(f"{growing.name} cannot decode from a fixed cache: it gives other logits with one")
 
     def eager(self) -> Function:
-        return twin_of(self.raced.model).generate
+        return twin_of(self._model).generate
 
     def compiled(self) -> Function:
         """A static cache under mode="reduce-overhead", which transformers sets up itself. It would make a new cache
         for each call, and so record its graph again."""
-        twin, settings, caches = twin_of(self.raced.model), CompileConfig(), list[Any]()
+        twin, settings, caches = twin_of(self._model), CompileConfig(), list[Any]()
         settings._compile_all_devices = True
 
         def one_cache(*args: Any, **kwargs: Any) -> Any:

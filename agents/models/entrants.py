@@ -1,7 +1,7 @@
 """The ways to run a model with its sound regions, each of which enters the last race with its plan."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hotloop.agents.models.regions import REPEATS_WITHIN
 from hotloop.tasks.arguments import tensors_in
@@ -26,7 +26,7 @@ def entrants_of(call: Example, plan: Plan) -> tuple[dict[str, Entrant], str]:
     """Also says why a call without gradients on a GPU is no CUDA graph."""
     may_capture = call.device in graphed.DEVICES and not call.backward
     if plan.decode:
-        twin = install_plan(twin_of(call.model), plan)
+        twin: Any = install_plan(twin_of(call.model), plan)
         with call.fresh() as (args, kwargs):
             call.step(twin.generate, args, kwargs)
         refusal = kept[1].refusal if (kept := twin.generate.around.kept) else "generate did not reach the fixed step"

@@ -82,7 +82,7 @@ def optimize_model(
         # From here Ctrl-C ends the searches and torch.compile. The check and the race make what was found usable.
         ending.enter_context(deferred_interrupt(pressed := threading.Event()))
         progress.follow(folder / "regions", found.recording)
-        compiled = _Compiled(raced, generation and generation.compiled()) if options.compile_baseline else None
+        compiled = _Compiled(raced, generation.compiled() if generation else None) if options.compile_baseline else None
         with progress.phase("search", "searching the regions"):
             # The searches are in other processes. The CUDA graphs of torch.compile belong to one thread.
             if compiled and jobs > 1 and not generation:
@@ -105,7 +105,7 @@ def optimize_model(
         with progress.phase("check", "checking the whole model"):
             regions = [region.model_copy(update={"winner": winner}) for region, winner in winners]
             kept, given_back = sound_regions(call, regions, options.precision)
-            plan = Plan(device=call.device, regions=kept, decode=generation and generation.decode)
+            plan = Plan(device=call.device, regions=kept, decode=generation.decode if generation else None)
         with progress.phase("race", "racing the whole model"):
             release_memory(call.device)
             ours, uncaptured = entrants_of(raced, plan)

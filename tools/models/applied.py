@@ -75,16 +75,15 @@ def _replica(model: nn.Module) -> nn.Module:
 
 
 def install_plan(model: Model, plan: Plan) -> Model:
-    matcher = matcher_of(plan)
     uninstall(model)
     if plan.decode:
         from hotloop.tools.models.decoding.generating import install_step
 
-        install_step(model, matcher, plan.decode)
+        install_step(model, Matcher(plan.regions, plan.device, kernel_of), plan.decode)
     elif plan.graph is not None:
-        install(model, GraphedForward(matcher, plan.graph))
+        install(model, GraphedForward(matcher_of(plan), plan.graph))
     elif plan.regions:
-        install(model, matcher.call)
+        install(model, matcher_of(plan).call)
     return model
 
 

@@ -138,7 +138,7 @@ def _shortened(script: Script, settings: Settings) -> Script:
 
 def _apart(script: Script, early: bool) -> Script:
     """As separate kernels. Those that need nothing of each other share a launch."""
-    runs = [[*run] for is_nest, run in groupby(script.program.steps, lambda step: isinstance(step, Nest)) if is_nest]
+    runs = [[step for step in run if isinstance(step, Nest)] for _, run in groupby(script.program.steps, type)]
     for first, last in [map(script.program.label, (run[0], run[-1])) for run in runs if run[1:]]:
         script = script.attempt(Together(first, last)) or script
     for at in script.labels if early else ():

@@ -3,6 +3,7 @@
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,8 +29,9 @@ def measure(name: str, options: Options, folder: Path, jobs: int | None) -> None
     rivals = rivals_of(model) if options.backward and device == "cuda" else {}
     _show(optimize_model(call, options, folder, jobs=jobs, rivals=rivals))
     if options.decode:
-        eager, began = model.generate(**kwargs, max_new_tokens=16), time.monotonic()
-        ours = hotloop.apply(model, folder).generate(**kwargs, max_new_tokens=16)
+        decoder: Any = model
+        eager, began = decoder.generate(**kwargs, max_new_tokens=16), time.monotonic()
+        ours = hotloop.apply(decoder, folder).generate(**kwargs, max_new_tokens=16)
         same, seconds = (ours == eager)[0, PROMPT_TOKENS:].cumprod(0).sum().item(), time.monotonic() - began
         return print(f"  the first {same} of 16 tokens are eager's. apply and the first call: {seconds:.1f} s")
 
