@@ -16,7 +16,6 @@ from hotloop.tasks.arguments import tensors_in
 from hotloop.tasks.reads.check import is_plain
 from hotloop.tools.models.matcher import Matcher, is_watched
 from hotloop.tools.models.sizes import SizedMatcher
-from hotloop.tools.models.sizes import SizedMatcher
 from hotloop.tools.models.snapshot import Snapshot, has_hooks
 from hotloop.tools.partition import Function, dtype_name
 from hotloop.tools.partition.effects import Watch
