@@ -11,6 +11,7 @@ from hotloop.tools.codegen import scratch
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Var
 from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import Embed
 from hotloop.tools.target import H100
 
@@ -94,3 +95,29 @@ def test_a_recurrent_layer_is_traced_without_running_its_steps():
 def test_expressions_that_share_their_parts_compare_quickly():
     one, other = (reduce(lambda x, _: x // 3 + x % 5, range(80), Var("i")) for _ in range(2))
     assert (one == other) is True
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(layer(3, 32, 3), nn.MaxPool2d(2))
+        self.block = nn.Sequential(layer(32, 32, 1), layer(32, 32, 3), nn.Conv2d(32, 32, 1))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return (x + self.block(x)).relu()
+
+
+def test_16_bit_images_stay_channels_last_and_only_the_first_is_copied(interpreter):
+    torch.manual_seed(0)
+    module, inputs = Residual().bfloat16().eval(), [draw((2, 3, 6, 8))[0].bfloat16()]
+    trace = compiler.trace(module, inputs)
+    built = compiler.build(trace, H100, compiler.strategies(trace, H100, 3e-3)[0].seeds[0])
+    program = parse(built.ir)
+
+    made = [program.buffers[name] for name in program.stored if not name.endswith("packed")]
+    images = [each for each in made if each.shape == (2, 32, 3, 4)]
+    assert [each.strides[1] for each in images].count(1) == len(images) - 1 == 3
+    assert {each.dtype for each in made} == {"bf16"}
+    assert sum(move.startswith("Pack") and "'same', 'same'" in move for move in built.recipe.moves) == 1
+    assert triton_mismatch(interpreter, built, module, inputs) is None

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotloop.tasks.capture.program import MAX_CONSTANT_ELEMENTS, tensor_literal
 from hotloop.tasks.capture.tracing import OTHER_PATH
-from hotloop.tools.ir.call import CONVOLUTION_BACKWARD, COTANGENTS, Call, Code
+from hotloop.tools.ir.call import CONVOLUTION, CONVOLUTION_BACKWARD, COTANGENTS, Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
 from hotloop.tools.ir.passes import saved
@@ -271,6 +271,7 @@ class _Lowering:
             size = self.b.element(value).size
             shared = len(node.users) > 1 and (size > 2 or self._joins(value))
             cast = self._casts_operand(node) and not is_selected(self.b, value)
+            cast |= not size and self._is_wider_than_its_image(node, value)
             if size > MAX_EXPRESSION or shared or cast or quantised.makes_levels(node):
                 return self.b.store(value, stem_of(node))
             if size and any(str(user.target) == CONVOLUTION_BACKWARD for user in node.users):  # once for both passes
@@ -329,6 +330,11 @@ class _Lowering:
             users += user.users if getattr(user.target, "is_view", False) else ()
         multiplied = any(getattr(user.target, "__name__", "").partition(".")[0] in LIBRARY for user in users)
         return multiplied and node.meta["val"].itemsize < node.all_input_nodes[0].meta["val"].itemsize
+
+    def _is_wider_than_its_image(self, node: Node, value: Value) -> bool:
+        """Whether a 16-bit convolution would read a float32 tensor, such as a pool's, and so compute in float32."""
+        wide = value.dtype != "f32" and any(self.b.buffers[x.name].dtype == "f32" for x in self.b.element(value).loads)
+        return wide and not self.b.library and any(str(user.target) == CONVOLUTION for user in node.users)
 
     def _joins(self, value: Value) -> bool:
         """Whether it combines whole tensors, as a residual sum does, so that each user would read them all again."""

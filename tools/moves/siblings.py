@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import permutations
 
-from hotloop.tools.ir.expr import Load, Var, walk
-from hotloop.tools.ir.index import is_digit, is_index
+from hotloop.tools.ir.expr import Expr, Load, Var, substitute, walk
+from hotloop.tools.ir.index import is_digit, is_index, simplify
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt
 from hotloop.tools.ir.steps import ASSERTION
@@ -115,13 +116,30 @@ def _lined_up(first: Nest, second: Nest, tensor: str) -> Nest:
     if not all(map(is_index, load.index)):
         raise Illegal(f"{stmt.name} reads {tensor} at positions from data, so the nests cannot share loops")
     source = Stmt((tensor,), load.index, (load,), stmt.loops)
-    both = align(replace(first, stmts=(source, *first.stmts)), second)
-    both = replace(both, stmts=both.stmts[1:])
+    try:
+        both = align(replace(first, stmts=(source, *first.stmts)), second)
+        both = replace(both, stmts=both.stmts[1:])
+    except Illegal:
+        if not (axes := _renaming(first, load, second)):
+            raise
+        both = paired(first, second, axes, pair=True)
     for old, new in zip((*first.stmts, *second.stmts), both.stmts, strict=True):
         own = first if old in first.stmts else second
         if both.volume(new.loops) != own.volume(old.loops) or not _same_points(old, new):
             raise Illegal(f"{second.stmts[0].name} and {stmt.name} read different parts of {tensor}")
     return check(both)
+
+
+def _renaming(first: Nest, load: Load, second: Nest) -> dict[str, Expr] | None:
+    """The second nest's axes for the first's, if it reads the same elements by the same index, however tangled."""
+    own = first.ordered(load.variables)
+    for _, other in _loads(second, load.name):
+        for names in permutations(sorted(other.variables)) if len(other.variables) == len(own) <= 4 else ():
+            axes: dict[str, Expr] = dict(zip(own, map(Var, names), strict=True))
+            alike = [first.extents[axis] for axis in own] == [second.extents[axis] for axis in names]
+            if alike and simplify(substitute(load, axes), second.extents) == other:
+                return axes
+    return None
 
 
 def _side_by_side(first: Nest, second: Nest) -> Nest:

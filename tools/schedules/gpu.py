@@ -205,6 +205,8 @@ class _Scheduler:
             script = tile(script, at, self.plan(script.program, nest))
         is_chain = chained or short_chains.backward_of(nest)
         own: Knobs = {"tma": chaining.chain_tma, "resident": 0, "parts": 1} if is_chain else {}
+        if not is_chain and (parts := product_of(nest)):
+            own = self.tiles.get(shape_of(parts), {})
         if self.unpacked.pop(nest.stmts[0].name, None):  # the name passes to the nest that adds a split sum's parts
             own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1}
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position

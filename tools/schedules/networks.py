@@ -8,6 +8,7 @@ from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_
 from hotloop.tools.ir.program import Nest, Program, Step
 from hotloop.tools.moves import Embed, Together
 from hotloop.tools.moves.library import is_convolution
+from hotloop.tools.schedules import images
 from hotloop.tools.schedules.script import Knobs, Script, Space, Strategy
 from hotloop.tools.schedules.streaming import ON_CHIP
 from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, shape_of, splits_depth
@@ -41,15 +42,17 @@ def with_strategy(program: Program, found: list[Strategy]) -> list[Strategy]:
     wide = all(dtype_of(program, operand) == "f32" for parts in products for operand in parts.operands)
     names = ("tensor-f16x3", "tensor-f16") if convolves else ("chain", "tensor-f16", "tensor-f16x3")
     usual = next((each for each in found if each.name in names), None)
-    if program.cotangents or program.sizes or not (usual and wide and (convolves or len(products) >= _MANY_PRODUCTS)):
+    if program.cotangents or program.sizes or not (usual and (convolves or len(products) >= _MANY_PRODUCTS)):
         return found
+    library = [_in_both_layouts(each) if convolves else each for each in found if each.name == "library"]
+    if not wide:
+        return [images.strategy(usual), *library] if convolves and images.applies(program, convolutions) else found
     fixed: Knobs = {**usual.seeds[0], "fit": 1, "convolutions": "f16", "recompute": 0}
     fixed = {**fixed, "arithmetic": "f16x3"} if convolves else fixed
     streaming = {knob: usual.space[knob] for knob in ("tile", "per_thread") if len(usual.space[knob]) > 1}
     space = {**{knob: (value,) for knob, value in fixed.items()}, **streaming, **_SPACE}
     seeds = _SEEDS if convolves else ({**_SEEDS[0]}, {**_SEEDS[0], "small": 0})
     ours = Strategy("network", _WHY, space, tuple({**fixed, **seed} for seed in seeds))
-    library = [_in_both_layouts(each) if convolves else each for each in found if each.name == "library"]
     others = [each for each in found if each.name != "library"]
     depth = sum(1 for _ in program.nests)
     if depth < _DEEP:
@@ -73,6 +76,8 @@ def _in_both_layouts(library: Strategy) -> Strategy:
 
 def fitted(program: Program, parts: Contraction, target: Target, knobs: Knobs) -> Knobs | None:
     """The knobs of one product, or None if a library should have it."""
+    if "windows" in knobs:
+        return images.fitted(parts, knobs)
     nest, convolves = parts.nest, is_convolution(program, parts)
     rows, columns, batch = map(nest.volume, (parts.rows, parts.columns, parts.batch))
     few = (convolves and nest.extents[parts.depth[-1]] < _FEW_CHANNELS) or set(parts.depth) <= parts.taps

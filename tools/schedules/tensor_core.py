@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dotted, dtype_of, is_pair, is_product
 from hotloop.tools.ir.expr import Expr, Load
+from hotloop.tools.ir.index import is_index
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
 from hotloop.tools.moves import Pack
@@ -19,6 +20,7 @@ _TOTALS = 1 << 15  # running sums that fit the registers of one program
 _SHORT = 64  # terms of a product that an epilogue takes in one dot, as it does a low-rank adapter's
 _TILE_COST = 48  # a tile takes as long as if it had this many more columns, on an H100
 _SWIZZLE = 8
+_RUN = 32  # 16-bit channels
 _REUSE = 256  # an operand whose elements are used no more often than this is not worth a pass to pack it
 
 
@@ -114,14 +116,33 @@ def packing(program: Program, parts: Contraction, knobs: Gemm) -> Pack | None:
     narrow = all(dtype_of(program, operand) != "f32" for operand in parts.operands)
     format = "same" if narrow else {"f16x3": "f16x2", "f16": "f16"}[knobs.arithmetic]
     wanted = [nest.volume(others) > _REUSE and not narrow for others in (parts.columns, parts.rows)]
+    wanted[0] |= narrow and len(parts.rows) > 1 and nest.volume(parts.columns) > _REUSE and _is_strided(program, parts)
     if parts.taps or len(parts.depth) > 1:
-        wanted = [True, True]
+        wanted = [not (narrow and _has_whole_pixels(program, parts)), True]
     if not any(wanted):
         return None
     channels = nest.extents[parts.depth[-1]]
     align = 1 if not all(wanted) or parts.depth[-1] in parts.taps else 4 if channels <= 4 else 8
     left, right = (format if packed else "none" for packed in wanted)
     return Pack(at, left, right, align)
+
+
+def _is_strided(program: Program, parts: Contraction) -> bool:
+    """Whether the left operand lies in no aligned runs, as an image does whose pixels are skipped or odd in number.
+    Its loads would then not be pipelined."""
+    nest, image = parts.nest, parts.operands[0]
+    if not (isinstance(image, Load) and all(map(is_index, image.index))):
+        return False
+    *rows, depth = (nest.stride(image, program.buffers[image.name], axis) for axis in (*parts.rows, parts.depth[-1]))
+    return depth != 1 and (1 not in rows or depth % 8 > 0)
+
+
+def _has_whole_pixels(program: Program, parts: Contraction) -> bool:
+    """Whether the left operand's innermost summed axis lies in memory in runs that fill a step of the sum."""
+    image, channels = parts.operands[0], parts.depth[-1]
+    if not isinstance(image, Load) or channels in parts.taps or parts.nest.extents[channels] % _RUN:
+        return False
+    return parts.nest.stride(image, program.buffers[image.name], channels) == 1
 
 
 def splits_depth(parts: Contraction, target: Target) -> int:
