@@ -63,3 +63,18 @@ def test_a_call_that_no_region_can_hold_is_named_with_its_line(peek, cause, tmp_
     (rest,) = survey(Example("model", Peeking(peek), (torch.randn(4, 8),)), tmp_path).recording.rest
     assert cause in rest.why
     assert (rest.site.path, rest.site.line) == (__file__, peek.__code__.co_firstlineno)
+
+
+def test_convolutions_are_cut_where_a_stage_ends_and_one_tensor_crosses():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[2, 2])
+    model, x = transformers.ResNetModel(config).eval(), torch.randn(1, 3, 16, 16)
+    first, second = pieces_of(lambda: model(x))
+    assert [names(each).count("conv2d") for each in (first, second)] == [8, 7] and len(first.outputs) == 1
+
+
+def test_a_constant_goes_with_the_next_product_only_if_that_needs_it():
+    first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(2, 4)
+    later = pieces_of(lambda: (lambda y, mask: second(y) + mask)(first(x), torch.ones(4)))
+    now = pieces_of(lambda: torch.addmm(*(first(x), torch.ones(4))[::-1], second.weight))
+    assert [names(later[0]), names(now[0])] == [["linear", "ones"], ["linear"]]

@@ -28,10 +28,11 @@ def strategy(usual: Strategy) -> Strategy:
     return Strategy("images", _WHY, {**{knob: (value,) for knob, value in fixed.items()}, **_SPACE}, seeds)
 
 
-def fitted(parts: Contraction, knobs: Knobs) -> Knobs | None:
+def fitted(program: Program, parts: Contraction, knobs: Knobs) -> Knobs | None:
     """The knobs of one product, or None if a library should have it."""
     columns, depth = map(parts.nest.volume, (parts.columns, parts.depth))
     tma, resident = (0, 0) if parts.taps else _PIXELS[str(knobs["pixels"])]
+    resident = resident and _is_a_matrix(program, parts)
     if parts.taps and parts.nest.extents[parts.depth[-1]] <= _FEW_CHANNELS:
         tile: tuple[int, ...] = (128, 64, 32, 1, 4, 0, 1) if knobs["windows"] != "wide" else (256, 64, 32, 1, 4, 1, 1)
     elif parts.taps:
@@ -43,4 +44,13 @@ def fitted(parts: Contraction, knobs: Knobs) -> Knobs | None:
         tile = (128, 256 if depth >= 512 and columns <= depth else 128, 64, 4, 8, 0, 1)
     else:
         tile = (128, 128, 64, min(depth // 64 + 1, 3), 8 if columns > depth else 4, 0, 1)
-    return {**dict(zip(TILE_KNOBS, tile, strict=True)), "tma": tma, "resident": resident, "parts": 1 + resident}
+    return {**dict(zip(TILE_KNOBS, tile, strict=True)), "tma": tma, "resident": int(resident), "parts": 1 + resident}
+
+
+def _is_a_matrix(program: Program, parts: Contraction) -> bool:
+    """Whether TMA can copy its image, or a packed copy of that. A resident program would load any other singly."""
+    nest, (image, *_) = parts.nest, parts.operands[0].loads
+    steps = [nest.stride(image, program.buffers[image.name], axis) for axis in (parts.rows[-1], parts.depth[-1])]
+    if steps[0] > 1 and steps[1] > 1:  # it skips pixels
+        return False
+    return image.name not in program.inputs or steps[1] == 1
