@@ -10,17 +10,18 @@ from transformers import CompileConfig
 from hotloop.tasks import TaskError
 from hotloop.tasks.errors import blame
 from hotloop.tools.judge.accuracy.rule import errors
-from hotloop.tools.models.applied import twin_of
+from hotloop.tools.models.applied import install_plan, twin_of
 from hotloop.tools.models.decoding.generating import generator_in
 from hotloop.tools.models.decoding.step import Step, cache_in, objection
 from hotloop.tools.models.example import Example
 from hotloop.tools.partition import Function
-from hotloop.tools.replay.recording import Decode
+from hotloop.tools.replay.recording import Decode, Plan
 
 LEAST_LENGTH = {"cuda": 2048, "cpu": 512}  # of the fixed cache
 MOST_LENGTH = 1 << 24
-RACED_TOKENS = {"cuda": 128, "cpu": 16}
+RACED_TOKENS = {"cuda": 128, "cpu": 24}
 SAME_WITHIN = {2: 0.1, 4: 1e-3, 8: 1e-3}  # relative RMS of the logits under the two caches, by the bytes of a weight
+_NOT_RACED = ("max_length", "min_length", "return_dict_in_generate", "streamer")
 
 
 class Generation:
@@ -35,7 +36,7 @@ class Generation:
         wanted = call.kwargs.get("max_new_tokens") or RACED_TOKENS[call.device]
         self.tokens = max(min(wanted, RACED_TOKENS[call.device]), 8)
         lengths = {"max_new_tokens": self.tokens, "min_new_tokens": self.tokens}  # or each entrant would end elsewhere
-        kwargs = {name: each for name, each in call.kwargs.items() if name not in ("max_length", "min_length")}
+        kwargs = {name: each for name, each in call.kwargs.items() if name not in _NOT_RACED}
         self.raced = replace(call, model=model, kwargs=kwargs | lengths)
         first = self._first_step()
         most = getattr(model.config, "max_position_embeddings", None) or MOST_LENGTH
@@ -76,6 +77,14 @@ class Generation:
         allowed = SAME_WITHIN.get(2 if growing.autocast else self._model.dtype.itemsize, SAME_WITHIN[2])
         if not errors(ours, own).total_rms <= allowed * errors(own, None).total_rms:
             raise TaskError(f"{growing.name} cannot decode from a fixed cache: it gives other logits with one")
+
+    def changes_text(self, plan: Plan) -> bool:
+        """Only asked on a CPU, which has too little to gain to be worth a near tie that goes the other way."""
+        texts = []
+        for generate in (self.eager(), install_plan(twin_of(self._model), plan).generate):
+            with self.raced.fresh() as (args, kwargs):
+                texts.append(self.raced.forward(generate, args, kwargs))
+        return not texts[0].equal(texts[1])
 
     def eager(self) -> Function:
         return twin_of(self._model).generate

@@ -106,6 +106,9 @@ def optimize_model(
             regions = [region.model_copy(update={"winner": winner}) for region, winner in winners]
             kept, given_back = sound_regions(call, regions, options.precision)
             plan = Plan(device=call.device, regions=kept, decode=generation.decode if generation else None)
+            if generation and kept and call.device == "cpu" and generation.changes_text(plan):
+                given_back |= dict.fromkeys((each.key for each in kept), "the kernels change the example's text")
+                kept, plan = [], plan.model_copy(update={"regions": []})
         with progress.phase("race", "racing the whole model"):
             release_memory(call.device)
             ours, uncaptured = entrants_of(raced, plan)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
-from whole_models import Stack, llama, plan_of
+from whole_models import OWN_OPS, Stack, llama, plan_of
 
 import hotloop
 from hotloop.agents.models import decode
@@ -14,6 +14,7 @@ from hotloop.applying import apply_plan
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.survey import survey
 from hotloop.tools.partition.blocks import blocks
+from hotloop.tools.replay.recording import Winner
 
 IDS = torch.arange(3, 13).view(2, 5)
 LENGTH = 16
@@ -141,6 +142,14 @@ def test_a_sliding_window_enters_the_race_as_a_graph(device, tmp_path):
     entrants, uncaptured = entrants_of(generation.raced, plan)
     assert not uncaptured
     assert same_text((entrants["ours"].function.__self__, model), max_new_tokens=LENGTH) == LENGTH - IDS.shape[1]
+
+
+def test_a_kernel_that_changes_the_text_is_noticed(plan):
+    generation = decode.Generation(Example("model", lively(llama()), (), {"input_ids": IDS, "max_new_tokens": 8}))
+    negated = OWN_OPS.replace(": function)", ": lambda *x: [-y for y in function(*x)])")
+    winner = Winner(origin="inductor", kernel=negated)
+    head = next(x.model_copy(update={"winner": winner}) for x in plan.regions if x.source.count("linear(") == 1)
+    assert not generation.changes_text(plan) and generation.changes_text(plan.model_copy(update={"regions": [head]}))
 
 
 def test_what_cannot_decode_is_told_why(plan, tmp_path):
