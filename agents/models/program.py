@@ -80,7 +80,8 @@ def remix(
             for spot, fields in lanes.side_by_side(folder.absolute(), queue, options, jobs, shares):
                 outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
                 save()
-            return save()
+            interrupted = any(outcomes[each.spot.key].stop_reason == "interrupted" for each in queue)
+            queue = [each for each in queue if _was_crowded(outcomes[each.spot.key]) and not interrupted]
         pressed = threading.Event()
         for place, prospect in enumerate(queue):
             spot = prospect.spot
@@ -98,6 +99,11 @@ def remix(
             if outcomes[spot.key].stop_reason == "interrupted":
                 break
         return save()
+
+
+def _was_crowded(outcome: Outcome) -> bool:
+    """The float64 truth of a language model's loss takes most of a device, and may fit only alone."""
+    return outcome.out_of_memory and not (outcome.winner and outcome.winner.origin != "inductor")
 
 
 def _part(prospect: Prospect, among: Sequence[Prospect]) -> float:

@@ -22,6 +22,7 @@ from hotloop.memory.records import RegionVerdict
 from hotloop.tasks import Task, TaskError
 from hotloop.tasks.capture import recorded
 from hotloop.tasks.dims import Dim
+from hotloop.tools.judge import NotEnoughMemory
 from hotloop.tools.judge.accuracy.rule import errors
 from hotloop.tools.judge.results import Verdict
 from hotloop.tools.judge.timing.race import PROCESS_BIAS
@@ -89,6 +90,8 @@ def remix_region(
             winner, reason = _over_its_range(task, winner, result.speedup_eager or 1.0, spot.probes, options, bench)
     except StorageError:
         raise
+    except (NotEnoughMemory, torch.OutOfMemoryError) as error:
+        return {"status": "failed", "reason": str(error), "out_of_memory": True}
     except TaskError as error:
         raise Unfit(str(error)) from None
     eager_us = result.baselines_us["eager"]
@@ -105,7 +108,7 @@ def remix_region(
         "trial_s": median(trials) if trials else None,
         "instances": len(spot.instances) if winner else 0,
         "usd": result.usd or 0.0,
-        **result.model_dump(include={"stop_reason", "prompts", "tokens", "gpu_s"}),
+        **result.model_dump(include={"stop_reason", "prompts", "tokens", "gpu_s", "out_of_memory"}),
     }
 
 

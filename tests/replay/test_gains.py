@@ -42,7 +42,7 @@ for order in map(json.loads, sys.stdin):
         os.kill(os.getppid(), signal.SIGINT)
         time.sleep(60)
     reason = json.dumps([os.getpid(), options["max_usd"], round(options["max_time"], -3)])
-    reply = {"fields": {"status": "kept_original", "reason": reason}}
+    reply = {"fields": {"status": "kept_original", "reason": reason, "out_of_memory": name == "large"}}
     print(json.dumps({"error": "the disk is full"} if name == "full" else reply), flush=True)
 """
 
@@ -112,6 +112,11 @@ def test_lanes_last_from_spot_to_spot_and_a_death_costs_one_spot(tmp_path, scrip
     assert said["a"][1:] == [6, 9000] and said["b"][1] == 1
     assert len(pids := {pid for pid, _, _ in said.values()}) <= 3
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+
+
+def test_a_spot_that_ran_out_of_memory_beside_others_is_searched_again_alone(tmp_path, scripted_lanes, searched):
+    found = remixed(tmp_path, {"large": (2, 0), "a": (1, 0)}, jobs=2)
+    assert list(searched) == ["large"] and not found["large"].out_of_memory
 
 
 def test_an_error_or_ctrl_c_ends_all_lanes(tmp_path, scripted_lanes):

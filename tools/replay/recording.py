@@ -158,6 +158,7 @@ class Outcome(Data):
     speedup: float | None = None  # over what the program runs
     levels: dict[str, float] = {}  # the best speedup once each level has joined the search
     provisional: bool = False  # timed in Triton's interpreter, which says nothing of a GPU
+    out_of_memory: bool = False  # so a search with the device to itself may do better
     trials: int = 0
     trial_s: float | None = None  # the median time to judge one variant
     instances: int = 0  # that the winner held on
