@@ -71,3 +71,11 @@ def test_a_norms_sums_do_not_cost_the_product_its_stages(function, columns):
     product, norm = program.nests
     assert product_of(product) and any(stmt.reducer for stmt in norm.stmts)
     assert min(loop.option for loop in product.loops if loop.kind == "pipeline") >= 3
+
+
+def test_a_gates_epilogues_leave_their_products_three_stages():
+    shapes = (8192, 1024), (3072, 1024), (3072, 1024), (1024, 3072)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    gated = Function(lambda x, gate, up, down: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down))
+    loops = [loop for nest in parse(first_seed(with_backward(gated, inputs), H100).ir).nests for loop in nest.loops]
+    assert [loop.option for loop in loops if loop.kind == "pipeline"] == [3, 3]

@@ -53,6 +53,7 @@ class Tiling:
     stages: int = 1
     first_lanes: Axes = ()  # lanes of these axes come before the others
     efficient: bool = True  # false if the nest would run better in parts
+    parts: int = 0  # of a product's epilogue, for which its stages leave room
 
     def programs(self, nest: Nest) -> int:
         return math.prod(band.count(nest) for band in self.bands if band.outer == "grid")

@@ -195,6 +195,7 @@ class _Scheduler:
         if orderings(nest):
             return ordering.tiled(script, at, self.target, self.sorting), position
         chaining = Chaining() if nest.writes & self.decoded else self.chaining
+        fitted: Knobs = {}
         if chained := chain_tiling.shape(nest):
             script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), chaining)
             position = script.program.position(script.nest(at))
@@ -202,11 +203,12 @@ class _Scheduler:
         elif taps := tap_sum(script.program, nest):
             script = tap_sums.tiled(script, at, taps, self.target, self.streaming, int(self.knobs.get("tap_stages", 1)))
         else:
-            script = tile(script, at, self.plan(script.program, nest))
+            tiling = self.plan(script.program, nest)
+            script, fitted = tile(script, at, tiling), {"parts": tiling.parts} if tiling.parts else {}
         is_chain = chained or short_chains.backward_of(nest)
         own: Knobs = {"tma": chaining.chain_tma, "resident": 0, "parts": 1} if is_chain else {}
         if not is_chain and (parts := product_of(nest)):
-            own = self.tiles.get(shape_of(parts), {})
+            own = {**self.tiles.get(shape_of(parts), {}), **fitted}
         if self.unpacked.pop(nest.stmts[0].name, None):  # the name passes to the nest that adds a split sum's parts
             own = {"tma": self.unpacking.unpack_tma, "resident": 0, "parts": 1}
         return hardware.use(script, position, self.target, settings(hardware.Choices, {**self.knobs, **own})), position

@@ -198,9 +198,14 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     room = (target.shared_bytes - 2048) // max(knobs.resident, 1)
     if knobs.resident:  # the epilogue's tiles lie beside the stages, which are already filling for the next tile
         whole = [use for use in accesses(program, nest) if all(nest.loops_of(use.load) & set(side) for side in sides)]
-        pieces = 1 if any(nest.carried(stmt).intersection(parts.columns) for stmt in epilogue) else knobs.parts
-        room -= sum(height * width // pieces * use.buffer.itemsize for use in whole)
         room -= sum((height + width) * 2 * power_of_two(nest.volume(each.summed)) for each in adapters)
+        beside = sum(height * width * use.buffer.itemsize for use in whole)
+        if any(nest.carried(stmt).intersection(parts.columns) for stmt in epilogue):
+            room -= beside
+        else:
+            starved = knobs.parts == 2 and room - beside // 2 < min(knobs.stages, 3) * stage_bytes
+            knobs = replace(knobs, parts=4) if starved else knobs
+            room -= beside // knobs.parts
     stages = max(min(knobs.stages, room // stage_bytes), 1)
 
     down, across = (math.prod(band.count(nest) for band in side if band.lanes > 1) for side in (rows, columns))
@@ -218,7 +223,8 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     )
     tiling = Tiling((*batch, *rows, *columns, depth, *shorts), warps, stages, parts.columns if transposed else ())
     fits = len(products) == 1 or (totals <= _TOTALS and stages >= min(knobs.stages, 3))
-    return replace(tiling, efficient=fits and _worthwhile(parts, tiling, spread, height * width, target))
+    efficient = fits and _worthwhile(parts, tiling, spread, height * width, target)
+    return replace(tiling, efficient=efficient, parts=knobs.parts)
 
 
 def _in_even_waves(parts: Contraction, target: Target, knobs: Gemm) -> Gemm:
