@@ -21,7 +21,16 @@ from hotloop.tools.codegen import c
 from hotloop.tools.codegen.module import CompileUnit, Module
 from hotloop.tools.codegen.triton import build as triton_build
 from hotloop.tools.ir import measures
-from hotloop.tools.ir.call import ATTENTION, ATTENTION_BACKWARD, CONVOLUTION, GROUPED_MM, INT_MM, SCALED_MM, Call
+from hotloop.tools.ir.call import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    CONVOLUTION,
+    EINSUM,
+    GROUPED_MM,
+    INT_MM,
+    SCALED_MM,
+    Call,
+)
 from hotloop.tools.ir.program import Illegal
 from hotloop.tools.ir.text import show
 from hotloop.tools.lower import recurrences
@@ -29,7 +38,6 @@ from hotloop.tools.lower.export import SEED, Argument, Backward, Exported, Needs
 from hotloop.tools.lower.graph import LOWERED_OPS, Lowered, lower
 from hotloop.tools.moves import parse_move
 from hotloop.tools.moves.attention import SDPA
-from hotloop.tools.moves.library import EINSUM
 from hotloop.tools.schedules import cpu, gpu_strategies, preparing, saving
 from hotloop.tools.schedules.script import Knobs, Script, Strategy
 from hotloop.tools.target import Target

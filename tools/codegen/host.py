@@ -197,6 +197,9 @@ def _allocation(buffer: Buffer) -> str:
 
 
 def _call(program: Program, call: Call, inputs: set[str]) -> list[str]:
+    call = call.as_mm()
+    if _changes_nothing(program, call):
+        return [f"{call.targets[0]} = {call.arguments[0]}"]
     arguments = call.show_arguments(size="{}")
     if call.op == ASSUMPTION:
         return [f"if not {arguments}:", f"{INDENT}return None"]
@@ -207,6 +210,15 @@ def _call(program: Program, call: Call, inputs: set[str]) -> list[str]:
         return [f"{call.targets[0]} = {_laid_out(call, invocation, program.buffers[call.targets[0]])}"]
     kept = {name: _laid_out(call, name, program.buffers[name]) for name in call.targets if name != "_"}
     return [f"{', '.join(call.targets)} = {invocation}", *(f"{k} = {code}" for k, code in kept.items() if code != k)]
+
+
+def _changes_nothing(program: Program, call: Call) -> bool:
+    """Whether it views a plain product, or such a view of one, as just what that is."""
+    source = call.arguments[0] if call.op == SPLIT_AXES else None
+    if not isinstance(source, str) or program.buffers[source] != program.buffers[call.targets[0]]:
+        return False
+    plain = (SPLIT_AXES, "aten.mm.default", "aten.addmm.default")
+    return [isinstance(each, Call) and each.as_mm().op in plain for each in program.writers([source])] == [True]
 
 
 def _laid_out(call: Call, code: str, buffer: Buffer) -> str:

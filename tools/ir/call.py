@@ -12,6 +12,7 @@ from hotloop.tools.ir.expr import Var
 ASSUMPTION = "aten._assert_async.default"  # stops the program if data takes another path than the trace did
 CONVOLUTION, CONVOLUTION_BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
 COTANGENTS = "hotloop.cotangents.default"  # stands between a forward pass and its backward: see passes.py
+EINSUM = "aten.einsum.default"
 INT_MM, SCALED_MM = "aten._int_mm.default", "aten._scaled_mm.default"
 GROUPED_MM = "aten._grouped_mm.default"
 SLICE = "aten.slice.Tensor"  # moves use it with a tensor, an axis, a start and a stop
@@ -90,6 +91,13 @@ class Call:
     @cached_property
     def writes(self) -> frozenset[str]:
         return frozenset(self.targets) - {"_"}
+
+    def as_mm(self) -> Call:
+        """Itself, unless it is an einsum of two matrices. That makes a dozen views on its way to the product."""
+        match self.arguments:
+            case (Code("'ac,bc->ab'"), (left, right)) if self.op == EINSUM:
+                return Call(self.targets, "aten.mm.default", (left, Code("{}.t()", (right,))))
+        return self
 
     def renamed(self, names: Mapping[str, str]) -> Call:
         """With other names for some of the tensors that it reads or writes."""

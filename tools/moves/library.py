@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import pairwise
 from string import ascii_letters
 
-from hotloop.tools.ir.call import CONVOLUTION, SPLIT_AXES, Call, Code, Operand
+from hotloop.tools.ir.call import CONVOLUTION, EINSUM, SPLIT_AXES, Call, Code, Operand
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.donation import AS_MATRIX, donates, is_kept
@@ -16,8 +16,6 @@ from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
 from hotloop.tools.ir.program import FLOAT8S, FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
-
-EINSUM = "aten.einsum.default"
 
 
 @dataclass(frozen=True)
@@ -230,11 +228,10 @@ def _spent(program: Program, nest: Nest, term: Load) -> str | None:
 
 def _matrices(program: Program, call: Call) -> tuple[Operand, Operand] | None:
     """The two operands, if the call is a plain product."""
+    call = call.as_mm()
     left, right, bias, *_ = (*call.arguments, None, None, None)
     if call.op == "aten.mm.default":
         return left, right
-    if call.op == EINSUM and left == Code(repr("ac,bc->ab")) and isinstance(right, tuple):
-        return right[0], Code("{}.t()", right[1:])
     weight = program.buffers[right] if isinstance(right, str) else None
     if call.op == "aten.linear.default" and bias is None and weight and len(weight.shape) == 2:
         return left, Code("{}.t()", (right,))
