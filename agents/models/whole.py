@@ -248,7 +248,7 @@ def _rows(found: Survey, outcomes: list[Outcome], given_back: Mapping[str, str])
                 line=f"{site.path}:{site.line}",
                 inputs=spot.inputs,
                 calls=spot.calls,
-                share=outcome.share,
+                share=found.recording.share(spot),
                 eager_us=outcome.original_us or spot.seconds * 1e6 / (spot.calls or 1),
                 replaced_by=outcome.winner.origin if stays and outcome.winner else None,
                 speedup=outcome.speedup if stays else None,

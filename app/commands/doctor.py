@@ -130,5 +130,6 @@ CHECKS: tuple[tuple[str, bool, Callable[[], str]], ...] = (
     ("sandbox", False, _sandbox),
     ("litellm", False, lambda: _package("litellm", "--model needs it")),
     ("Ray", False, lambda: _package("ray", "--ray needs it")),
+    ("transformers", False, lambda: _package("transformers", "hf:NAME needs it")),
     ("peft", False, lambda: _package("peft", "training a language model needs it")),
 )

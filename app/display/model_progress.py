@@ -91,6 +91,7 @@ class RegionBoard:
 
     def look(self) -> None:
         with self._lock, suppress(OSError, TaskError, ValueError):  # the search reports damage, in better words
+            self._read_outcomes()
             for row in self._rows.values():
                 was_searched = row.doing
                 found, row.read = events.events_after(row.log, row.read)
@@ -98,7 +99,6 @@ class RegionBoard:
                     row.hear(event)
                 if row.doing and not was_searched:
                     self._line(f"searching {row.name} ({row.share:.0%} of the time)")
-            self._read_outcomes()
 
     def _read_outcomes(self, quietly: bool = False) -> None:
         path = self._folder and files.path_of(self._folder, Remix)

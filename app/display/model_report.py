@@ -64,7 +64,7 @@ def verdict(result: Result) -> str:
 
 
 def what_was_timed(result: Result) -> str:
-    call = "forward and backward" if result.backward else "one call"
+    call = "one step" if result.backward else "one call"
     call = f"generating {result.new_tokens} tokens" if result.new_tokens else call
     return call + f" on {result.example}" * bool(result.example)
 
