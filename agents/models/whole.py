@@ -118,7 +118,9 @@ def optimize_model(
         if verdict.pop("helps", False):
             plan = ours[best].plan
         else:
-            given_back |= dict.fromkeys((each.key for each in kept), "the whole model was no faster with the kernels")
+            why = "with the kernels, the whole model was not clearly faster than eager"
+            why += ", or did not fit --max-memory" * bool(options.max_memory)
+            given_back |= dict.fromkeys((each.key for each in kept), why)
             plan = Plan(device=call.device)
         files.save(folder, plan)
         result = Result.model_validate(

@@ -3,6 +3,7 @@
 It reads the run's folder, so it does not matter which process searches a region.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -134,6 +135,7 @@ class RegionBoard:
 @contextmanager
 def following(title: str) -> Iterator[RegionBoard]:
     screen, ended = console(stderr=True), threading.Event()
+    screen.file = sys.stderr  # as it is now, since tracing swallows what is written there meanwhile
     board = RegionBoard(title, screen)
 
     def keep_looking() -> None:

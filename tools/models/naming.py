@@ -10,7 +10,7 @@ from hotloop.tools.partition.graphs import example
 
 MOST_OPS = 4
 _SHORTER = {"scaled_dot_product_attention": "attention", "multi_head_attention_forward": "attention"}
-_MOVES = ("to", "float", "type", "type_as", "contiguous", "clone", "reshape", "getitem", "detach")
+_MOVES = ("to", "float", "type", "type_as", "contiguous", "clone", "reshape", "getitem", "tensor", "detach")
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "truediv", "neg", "pow", "mean", "sum", "cat")
 
 

@@ -35,29 +35,27 @@ def write_page(result: Result) -> None:
 
 def page_of(result: Result) -> str:
     regions = sorted((each for each in result.regions if each.key), key=lambda each: -each.share)
+    bars = {"Eager": _bar(regions, after=False)}
+    if report.replaced(result):
+        bars["With the kernels"] = _bar(regions, after=True)
     return render(
         Path(__file__).parent,
         result=result,
         report=report,
         regions=regions,
         calls=[each for each in result.regions if not each.key],
-        bars={"Eager": _bar(regions, after=False), "With the kernels": _bar(regions, after=True)},
+        bars=bars,
         colours=COLOURS,
         phases={PHASES.get(name, name): seconds for name, seconds in result.phases.items()},
-        share_after=_share_after,
         duration=duration,
         in_mib=in_mib,
     )
 
 
-def _share_after(region: RegionResult) -> float:
-    return region.share / (region.speedup or 1.0)
-
-
 def _bar(regions: list[RegionResult], after: bool) -> list[_Segment]:
     segments, start = [], 0.0
     for place, region in enumerate(regions):
-        width = 100 * (_share_after(region) if after else region.share)
+        width = 100 * region.share / ((after and region.speedup) or 1.0)
         segments.append(_Segment(start, width, min(place, COLOURS), region.name))
         start += width
     return segments
