@@ -20,6 +20,7 @@ from hotloop.tools.models.pretrained import inputs as examples
 from hotloop.tools.models.pretrained.checkpoint import Checkpoint
 from hotloop.tools.models.pretrained.inputs import Inputs
 from hotloop.tools.models.wall_time import peak_bytes
+from hotloop.tools.target import Device
 
 HEADROOM = 3  # times a call's own memory, since the check holds results in float64 and the searches have their copies
 SHORTEST = 64  # a default length is halved to fit, down to this
@@ -97,7 +98,7 @@ def _weight_bytes(model: torch.nn.Module) -> int:
     return sum(each.nbytes for each in model.parameters())
 
 
-def _require_room(name: str, skeleton: torch.nn.Module, options: Options, device: str) -> None:
+def _require_room(name: str, skeleton: torch.nn.Module, options: Options, device: Device) -> None:
     weights, free = _weight_bytes(skeleton), free_bytes(device)
     if (needed := weights * (3 if options.backward else 1)) > free:
         gradients = f", or {in_gib(needed)} with the two sets of gradients that the check compares" * options.backward
@@ -106,7 +107,7 @@ def _require_room(name: str, skeleton: torch.nn.Module, options: Options, device
         raise TaskError(f"{name} is too large for the {'GPU' if device == 'cuda' else 'CPU'}: {cause}{advice}")
 
 
-def _fitted(name: str, inputs: Inputs, options: Options, device: str) -> Inputs:
+def _fitted(name: str, inputs: Inputs, options: Options, device: Device) -> Inputs:
     """Halves the sizes that the user did not choose until they fit, by the memory that one row takes."""
     gradients = _weight_bytes(inputs.model) * options.backward
     while True:

@@ -14,6 +14,7 @@ from hotloop.tasks.dims import ranges_name
 
 PAGE = "report.html"
 MOST_ROWS = 12  # of each table in a terminal. The page has them all
+UNFOLDED = 400  # columns, for a pipe
 ORIGINS = {
     "compiler": "hotloop's kernel",
     "tuner": "hotloop's kernel",
@@ -144,7 +145,9 @@ def _show_replaced(regions: list[RegionResult]) -> None:
     for each in regions[:MOST_ROWS]:
         cells = f"{each.share:.0%}", str(each.calls), duration(each.eager_us or 0), f"{each.speedup or 1:.2f}x"
         table.add_row(*cells, plain(replacement(each)), plain(each.name))
-    console().print("", table)
+    screen = console()
+    screen.width = screen.width if screen.is_terminal else UNFOLDED
+    screen.print("", table)
     _show_rest(regions[MOST_ROWS:])
 
 

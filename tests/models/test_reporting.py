@@ -10,6 +10,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 from whole_models import OWN_OPS, Stack, llama, regions_of
 
+import hotloop
 from hotloop.agents.models import gains, lanes
 from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.result import RegionResult, Result
@@ -47,6 +48,12 @@ def test_the_display_follows_a_search_in_another_process(tmp_path):
     files.save(tmp_path, Remix(hardware="", precision="match", terms="", outcomes=[won]))
     board.look()
     assert text.getvalue().endswith(f"{spot.name}: 2.00x eager, Inductor's kernel\n")
+
+
+def test_the_python_call_writes_the_page_too(tmp_path):
+    result = hotloop.optimize(Stack(), kwargs={"x": torch.randn(4, 8)}, max_time=1e-3, out=tmp_path)
+    assert result.stop_reason == "max_time" and "stopped early" in result.unraced and not result.usage
+    assert "x=float32[4, 8]" in (tmp_path / "report.html").read_text()
 
 
 def test_a_users_text_stays_text(capsys):

@@ -48,16 +48,8 @@ class Inputs:
         return replace(self, sizes={**self.sizes, **sizes})
 
     @property
-    def axes(self) -> dict[str, dict[int, str]]:
-        """Of each argument, the axes that have a named size."""
-        shapes = {name: each.shape for name, each in self.drawn.items()}
-        return {
-            name: {at: size for at, size in enumerate(shape) if isinstance(size, str)} for name, shape in shapes.items()
-        }
-
-    @property
     def named_sizes(self) -> dict[str, int]:
-        used = {size for axes in self.axes.values() for size in axes.values()}
+        used = {size for each in self.drawn.values() for size in each.shape}
         return {name: size for name, size in self.sizes.items() if name in used}
 
     def kwargs(self, seed: int = 0, rows: int | None = None) -> dict[str, Any]:
@@ -183,14 +175,18 @@ def _choices(name: str, inputs: Inputs) -> Iterator[dict[str, Drawn]]:
     model, shapes = inputs.model, _shapes(inputs.model)
     parameters, main = parameters_of(model), model.main_input_name
     known = [each for each in parameters if each in shapes and each != "inputs_embeds"]
-    needed = [each for each in ([main] if isinstance(main, str) else main) if each in parameters] or known[:1]
+    needed = (
+        [each for each in ([main] if isinstance(main, str) else main) if each in parameters]
+        or known[:1]
+        or [*parameters][:1]
+    )
     needed = [] if "inputs_embeds" in inputs.given else needed
     needed += [key for key, each in parameters.items() if each.default is each.empty]
     needed += ["decoder_input_ids"] * ("decoder_input_ids" in parameters)
-    needed += inputs.given
-    if missing := [each for each in needed if each not in shapes and each not in inputs.given] or not needed:
-        what = missing[0] if isinstance(missing, list) else "x"
-        raise TaskError(f"hotloop cannot guess the inputs of {name}. Describe them, as in --input '{what}=f32[8,64]'")
+    needed += [*inputs.given]
+    if missing := [each for each in needed if each not in shapes and each not in inputs.given]:
+        advice = f"Describe them, as in --input '{missing[0]}=f32[8,64]'"
+        raise TaskError(f"hotloop cannot guess the inputs of {name}. {advice}")
     least = tuple(each for each in dict.fromkeys(needed) if each in shapes)
     for names in dict.fromkeys([least, tuple(dict.fromkeys([*least, *known]))]):
         for choice in itertools.product(*(shapes[each][: 1 if each in inputs.given else None] for each in names)):
