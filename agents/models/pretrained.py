@@ -78,8 +78,17 @@ def example_of(
         notes.append("The model gave no loss for any labels, so the backward pass starts from all its outputs.")
     source = _source(checkpoint, model, trained, dtype) + ".cuda()" * (device == "cuda")
     source += ".train()" if training else "" if trained else ".eval()"
+    axes = inputs.axes([dim.name for dim in dims])
     return Example(
-        name, model.train(training), (), kwargs, options.backward, options.autocast, source=source, notes=notes
+        name,
+        model.train(training),
+        (),
+        kwargs,
+        options.backward,
+        options.autocast,
+        source=source,
+        notes=notes,
+        axes=axes,
     )
 
 

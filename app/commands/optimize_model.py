@@ -49,7 +49,7 @@ def optimize_pretrained(
         call = example_of(found, options, specs, dims, board.say)
         board.note(f"inputs: {call.in_words()}", *call.notes)
         result = optimize_sizes(
-            call, ranges_of(dims), (), options, out, Progress(board.say, board.follow, started), jobs
+            call, ranges_of(dims), call.axes, options, out, Progress(board.say, board.follow, started), jobs
         )
     write_page(result)
     return result

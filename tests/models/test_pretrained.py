@@ -10,6 +10,7 @@ from whole_models import llama
 from hotloop.agents.models import pretrained
 from hotloop.agents.search.options import Options
 from hotloop.cli import app
+from hotloop.tasks.dims import parse_dims
 from hotloop.tools.models.pretrained import checkpoint
 
 LAYERS = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -54,6 +55,12 @@ def test_a_config_alone_gives_a_training_step_with_a_loss(config, wanted, here):
 def test_the_labels_follow_an_input_that_is_given(here):
     call = example(here, LLAMA, ["input_ids=i64[3,7]:0..9"], backward=True)
     assert shapes(call) == {"input_ids": (3, 7), "labels": (3, 7)} and call.kwargs["input_ids"].max() < 9
+
+
+def test_a_range_names_its_axis_in_each_input(here):
+    (here / "config.json").write_text(json.dumps(BERT | {"architectures": ["BertForMultipleChoice"]}))
+    call = pretrained.example_of(checkpoint.find("hf:model"), Options(device="cpu"), (), parse_dims(["seq=2:9"]))
+    assert shapes(call) == {"input_ids": (1, 2, 9)} and call.axes == {"input_ids": {2: "seq"}}
 
 
 def test_the_printed_line_loads_the_model_that_was_optimised(here):

@@ -31,6 +31,7 @@ class Example:
     autocast: str | None = None
     source: str = "model"  # Python that gives the model
     notes: Sequence[str] = ()  # for the report
+    axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # that vary, in an example that hotloop made
     bucket: SizeBucket | None = field(default=None, kw_only=True)  # the sizes that its kernels are to serve
 
     def at(self, sizes: Sizes) -> Self:

@@ -4,7 +4,7 @@ that leaves a choice, the model is asked: the first inputs that it runs on are t
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -51,6 +51,13 @@ class Inputs:
     def named_sizes(self) -> dict[str, int]:
         used = {size for each in self.drawn.values() for size in each.shape}
         return {name: size for name, size in self.sizes.items() if name in used}
+
+    def axes(self, sizes: Collection[str]) -> dict[str, dict[int, str]]:
+        """Where each argument has one of those sizes. Nothing if the user gave a tensor, whose axes have no names."""
+        if any(isinstance(each, Tensor) for each in self.given.values()):
+            return {}
+        places = {name: enumerate(each.shape) for name, each in self.drawn.items()}
+        return {name: {at: str(size) for at, size in shape if size in sizes} for name, shape in places.items()}
 
     def kwargs(self, seed: int = 0, rows: int | None = None) -> dict[str, Any]:
         """With `rows`, only that many of the batch."""
