@@ -65,6 +65,11 @@ def test_a_step_is_cut_at_its_residual_stream(plan):
     assert sorted(each for each in heavy if any(each)) == [(1, 0, 0), (3, 0, 0), (4, 1, 2)]
 
 
+def test_each_block_of_a_step_is_found_again(tmp_path):
+    generation, _ = planned(lively(llama()), tmp_path)
+    assert all(spot.calls for spot in survey(generation.step, tmp_path, blocks).recording.spots)
+
+
 def test_one_graph_serves_any_prompt_padding_and_sampling(models):
     assert same_text(models) == 7
     generate = models[0].generate.around

@@ -23,15 +23,20 @@ def blocks(stretch: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
             if node.op != "placeholder" and node.users:
                 ends[node] = max(position[user] for user in node.users)
     region: list[fx.Node] = []
+    opening: list[fx.Node] = []  # what was live at the region's start. After a cast that does nothing, it still is
     for node in stretch:
         here = position[node]
         live = [each for each, end in ends.items() if position[each] < here <= end]
-        if region and "context" in node.meta and (len(region) >= MOST_NODES or _starts(node, live)):
+        if (
+            region
+            and "context" in node.meta
+            and (len(region) >= MOST_NODES or (_starts(node, live) and live != opening))
+        ):
             following = next((place for place in products if place >= here), None)
             has_product = any(position[each] in products for each in region)
             if len(region) >= MOST_NODES or (following and (has_product or ends[live[0]] > following)):
                 yield region
-                region = []
+                region, opening = [], live
         region.append(node)
     yield region
 
