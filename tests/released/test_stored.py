@@ -19,6 +19,7 @@ from hotloop.tasks import Task, load_task
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
 from hotloop.tools.ir.text import parse, show
+from hotloop.tools.partition import dynamo
 from hotloop.tools.target import H100, detect
 
 QUICK = "optimize chain.py --effort quick"
@@ -167,3 +168,17 @@ def test_overlap_finds_its_strategies_in_memory(released):
     (command,) = (each for each in released.json("printed.json") if each.startswith("overlap"))
 
     assert released.hotloop(command)["origin"] == "memory"
+
+
+def test_the_backend_asks_memory_for_a_graph_by_the_name_that_remix_gave_it(released):
+    (spot,) = (each for each in released.json("rec/recording.json")["spots"] if not each["launch"])
+    asked, namespace = [], {"torch": torch}
+    exec("def relax" + Path("program.py").read_text().partition("def relax")[2].partition("x, row")[0], namespace)
+
+    def backend(graph, inputs):
+        dynamo.annotate(graph, inputs, "cpu")
+        assert not [*dynamo.module_calls(graph, lambda piece: asked.append(piece.key))]
+        return graph.forward
+
+    torch.compile(namespace["relax"], backend=backend)(torch.ones(1024, 256))
+    assert asked == [spot["key"]]

@@ -58,6 +58,7 @@ def main():
         accumulate[(triton.cdiv(101, 16),)](total, x, 101, 1.0, BLOCK=16)
         learn(learning, frozen(long(wary(torch.ones(4, 8))))).backward()
     print(f"{u.double().sum():.2f} {total.sum():.2f} {learning.weight.grad.sum():.4f}")
+    assert "lean" not in sys.argv or not {"torch._dynamo", "hotloop.agents"} & {*sys.modules}
     if "crash" in sys.argv:
         raise RuntimeError("out of luck")
 

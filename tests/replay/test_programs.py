@@ -356,7 +356,7 @@ def test_remix_and_replay(recorded, remixed, hotloop):
     certificate.check_hashes()
     assert certificate.verdict.speedup == launch.speedup == launch.levels["source"]
 
-    done = hotloop("replay", recorded.folder, "--runs", 0, "--json", "--", sys.executable, recorded.program)
+    done = hotloop("replay", recorded.folder, "--runs", 0, "--json", "--", sys.executable, recorded.program, "lean")
     assert done.returncode == 0, done.stderr
     assert set(json.loads(done.stdout)["used"]) == {remixed["relax"].key, remixed["accumulate"].key}
     numbers = [[float(word) for word in text.split()] for text in (done.stderr, recorded.done.stdout)]

@@ -58,12 +58,12 @@ class Slots:
         return slot
 
 
-def _read(part: Any, values: Values) -> Any:
+def read_back(part: Any, values: Values) -> Any:
     if type(part) is int:
         return values[part]
     kind = part[0]
     if kind is tuple or kind is list or kind is slice:
-        items = [_read(each, values) for each in part[1:]]
+        items = [read_back(each, values) for each in part[1:]]
         return slice(*items) if kind is slice else kind(items)
     return values[part[1]] if kind is Tensor else part[1]
 
@@ -100,8 +100,8 @@ class Step:
     def run(self, values: Values) -> list[tuple[int, Tensor]]:
         """Gives the new tensors, by slot."""
         args, names, named = self.key
-        kwargs = {name: _read(part, values) for name, part in zip(names, named, strict=True)}
-        result = self.func(*[_read(part, values) for part in args], **kwargs)
+        kwargs = {name: read_back(part, values) for name, part in zip(names, named, strict=True)}
+        result = self.func(*[read_back(part, values) for part in args], **kwargs)
         pairs = zip(self.results, result if self.kind else [result], strict=True)
         return [(made.slot, tensor) for made, tensor in pairs if isinstance(made, Made)]
 

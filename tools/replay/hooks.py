@@ -12,12 +12,14 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from hotloop.tools.partition import Function, digest_of
 from hotloop.tools.replay.recording import FunctionSite
 
 Decorator = Callable[[Function], Function]
 
+originals: WeakKeyDictionary[Function, Function] = WeakKeyDictionary()  # by the wrapper that replay puts around each
 _after_import: dict[str, Callable[[], None]] = {}
 _decorators: dict[str, dict[tuple[int, str], str]] = {}  # by file, then by line and name: a name among the builtins
 

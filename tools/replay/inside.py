@@ -34,14 +34,17 @@ def replay(folder: str, keys: list[str], scratch: str) -> None:
         return Player(spots, winners, Path(scratch))
 
     def decorator(device: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        shortcut = functools.cache(lambda: player().shortcut(function, device))
+
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             import torch  # no earlier: a function may be defined before torch is imported, or inside torch
 
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
-            return player().matchers[device].call(function, *args, **kwargs)
+            return shortcut()(*args, **kwargs)
 
+        hooks.originals[call] = function
         return call
 
     regions = (spot for spot in spots if not spot.launch)

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from hotloop.tools.models.applied import kernel_of
-from hotloop.tools.models.matcher import Matcher
 from hotloop.tools.models.patterns import storage_of
 from hotloop.tools.partition import Function, Unfit
 from hotloop.tools.replay import launches
@@ -15,6 +14,7 @@ from hotloop.tools.replay.bundle import bundle
 from hotloop.tools.replay.hooks import import_text
 from hotloop.tools.replay.launches import TritonCall
 from hotloop.tools.replay.recording import Layout, Region, Spot, View, Winner
+from hotloop.tools.replay.shortcuts import NotedMatcher, Shortcut
 
 
 class Player:
@@ -23,12 +23,15 @@ class Player:
     def __init__(self, spots: Sequence[Spot], winners: Mapping[str, Winner], scratch: Path) -> None:
         self._winners, self._scratch = winners, scratch
         self._entries = {spot.launch.entry for spot in spots if spot.launch}
-        self.matchers: dict[str, Matcher] = {}
+        self._matchers: dict[str, NotedMatcher] = {}
         for device in {spot.device for spot in spots}:
             regions = [_region(spot, winners[spot.key]) for spot in spots if spot.device == device and not spot.launch]
-            self.matchers[device] = Matcher(regions, device, self._load_region)
+            self._matchers[device] = NotedMatcher(regions, device, self._load_region)
         self._launches: dict[Any, tuple[Any, Winner] | None] = {}
         self._replacements: set[Any] = set()
+
+    def shortcut(self, function: Function, device: str) -> Function:
+        return Shortcut(function, self._matchers[device])
 
     def watch_launches(self) -> None:
         launches.intercept(self._launch)

@@ -189,7 +189,8 @@ def _program_frames() -> tuple[list[FrameType], str]:
     frames: list[FrameType] = []
     tracer = ""
     while frame:
-        if frame.f_code.co_filename == _COMPILED:
+        # An optimiser and a checkpoint switch Dynamo off through the same file.
+        if frame.f_code.co_filename == _COMPILED and not frame.f_code.co_qualname.startswith("DisableContext"):
             frames, tracer = [], "uses torch.compile"
         elif frame.f_code.co_filename.startswith(_TRANSFORMS):
             frames, tracer = [], "uses torch.func"
