@@ -88,7 +88,8 @@ def optimize(
     # The certificate refers to the tensors, so they stay with the results.
     placed: dict[str, Any] = {key: options.get(key) for key in ("device", "dtype", "mode")}
     placed |= {"backward": settings.backward, "autocast": settings.autocast}
-    capture = partial(from_live, module_or_fn, inputs, folder or RUNS, dims=dims, axes=axes, **placed)
+    placed |= {"dims": dims, "axes": axes}
+    capture = partial(from_live, module_or_fn, inputs, folder or RUNS, **placed)
     with storage_errors(folder or RUNS):
         task = in_time(partial(capture_guarded, capture, module_or_fn), name_of(module_or_fn), settings, started)
         if isinstance(task, Result):

@@ -60,7 +60,7 @@ def generalised(
 
 
 def _by_form(pieces: Sequence[Piece]) -> dict[object, list[Piece]]:
-    found = defaultdict(list)
+    found: dict[object, list[Piece]] = defaultdict(list)
     for piece in pieces:
         kinds = tuple((x.dtype, x.dim()) for x in piece.examples)
         found[_INTEGER.sub("", piece.source), kinds, piece.gradients, piece.autocast].append(piece)

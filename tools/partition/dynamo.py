@@ -35,7 +35,8 @@ def annotate(graph: fx.GraphModule, inputs: Sequence[Any], device: str) -> None:
     for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         node.meta["weight"] = isinstance(value, nn.Parameter)
     start = context = context_of(device)
-    outer, obstacle = [], ""
+    outer: list[Any] = []  # the dtypes of the autocasts around this one
+    obstacle = ""
     for node in (node for node in graph.graph.nodes if node.op not in ("placeholder", "output")):
         if node.target in _SWITCHES:
             node.meta["why"] = ""
@@ -66,7 +67,8 @@ def _switched(context: Context, node: fx.Node, device: str) -> Context:
         return context._replace(gradients=bool(node.args[0]))
     if node.target is not _ENTER_AUTOCAST or node.args[0] != device:
         return context
-    _, dtype, enabled, *_ = *node.args, *(None, None, True)[len(node.args) :]
+    given: list[Any] = [*node.args, *(None, None, True)[len(node.args) :]]
+    dtype, enabled = given[1:3]
     return context._replace(autocast=(dtype or torch.get_autocast_dtype(device)) if enabled else None)
 
 
@@ -199,7 +201,7 @@ def in_place_of(graph: fx.GraphModule, piece: Piece, run: Function) -> Function:
     taken = [given.index(node) for node in piece.inputs]
     results: Any = graph.graph.output_node().args[0]
     returned = [[*given, *piece.outputs].index(node) for node in results]
-    trains, device, dtype = bool(piece.gradients), piece.device, piece.autocast and getattr(torch, piece.autocast)
+    trains, device, dtype = bool(piece.gradients), piece.device, getattr(torch, piece.autocast or "", None)
 
     def call(*arguments: Any) -> tuple[Any, ...]:
         is_cast = torch.is_autocast_enabled(device) or dtype is not None

@@ -30,7 +30,7 @@ MOST_CALLS = 200_000
 _LITERALS = (NoneType, EllipsisType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
 _METHODS = {id(member): name for name in dir(Tensor) if callable(member := getattr(Tensor, name, None))}
 _VIEWS = {getattr(Tensor, name).__get__: name for name in ("T", "mT")}
-_NOT_THE_MODELS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_NOT_THE_MODELS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 def record(call: Callable[[], Any], device: str, saving: Any = NOTHING_SAVED) -> fx.Graph:

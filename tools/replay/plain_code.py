@@ -22,7 +22,11 @@ _OF_OPS = (
     torch._C._VariableFunctions,
     *(getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_special")),
 )
-_ATTRIBUTES = {name for name in (*dir(Tensor), *dir(list)) if name[0] != "_"} - {"as_subclass", "untyped_storage", "grad"}
+_ATTRIBUTES = {name for name in (*dir(Tensor), *dir(list)) if name[0] != "_"} - {
+    "as_subclass",
+    "untyped_storage",
+    "grad",
+}
 _EFFECTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME", "LOAD_NAME", "PUSH_EXC_INFO"}
 _EFFECTS |= {"LOAD_BUILD_CLASS", "LOAD_SUPER_ATTR"}
 _SIZES = {"shape", "size", "len", "numel", "nelement", "nbytes", "stride", "is_contiguous"}

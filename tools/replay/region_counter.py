@@ -41,6 +41,7 @@ class _Function:
     regions: dict[str, Region] = field(default_factory=dict)
     matcher: Matcher | None = None
     expected: dict[Hashable, int] = field(default_factory=dict)  # how many regions a kind of call runs
+    fewest: dict[Hashable, int] = field(default_factory=dict)  # that one ran, if that was fewer
     tapes: int = 0
     inner: set[FunctionSite] = field(default_factory=set)  # watched functions that it calls
     taken_in: bool = False
@@ -88,6 +89,7 @@ class RegionCounter:
         ran = own.matcher.calls.total() - before
         if ran < own.expected.get(kind, 0):  # it took another path, which the next call may show
             del own.expected[kind]
+            own.fewest[kind] = ran
         for inner in (self._functions[site] for site in own.inner if ran):
             if not (inner is own or inner.taken_in or inner.stands_alone):
                 inner.taken_in = True
@@ -111,9 +113,8 @@ class RegionCounter:
                     own.regions[piece.key], spot = region_and_spot(piece, own.site)
                     spot.label, spot.sites = _label(piece) * (len(pieces) > 1), []
                     self._spots.setdefault(piece.key, spot)
-        is_new = len(own.regions) > known
-        own.expected[kind] = is_new * sum(piece.key in own.regions for piece in pieces)
-        if is_new:
+        own.expected[kind] = own.fewest.get(kind, sum(piece.key in own.regions for piece in pieces))
+        if len(own.regions) > known:
             own.matcher = _Counting([*own.regions.values()], own.device, partial(self._load, own.site), self._finder)
         return results.pop()
 
@@ -136,7 +137,7 @@ def _label(piece: Piece) -> str:
 def _kind_of_call(device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """Calls of one kind probably run the same ops. Numbers are left out, as a step's count would make each a kind."""
 
-    def kind(value: Any) -> Hashable:
+    def kind(value: Any) -> Any:
         if isinstance(value, nn.Module):
             return type(value), value.training, *map(kind, value.parameters())
         if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
