@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter
 
 from hotloop.agents.models.gains import Prospect
@@ -54,6 +55,9 @@ def searcher(folder: Path, options: Options, workers: int | None = None) -> Iter
             return remix_region(folder, prospect.spot, allowed, bench, listener, prospect.stake)
         except Unfit as unfit:
             return {"status": "failed", "reason": str(unfit)}
+        except torch.OutOfMemoryError as error:
+            cause = str(error).partition(". GPU")[0]
+            return {"status": "failed", "reason": f"not enough memory: {cause}", "out_of_memory": True}
 
     with ExitStack() as stack:
         yield search

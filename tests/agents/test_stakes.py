@@ -20,7 +20,7 @@ def gpu(world):
 
 
 def compiled(world):
-    return list(dict.fromkeys(world.compiled))
+    return set(world.compiled)  # writers run in parallel
 
 
 def reasons(world):
@@ -31,7 +31,7 @@ def reasons(world):
 def test_the_more_a_part_matters_the_more_seeds_are_compiled(gpu, whole_us, count):
     gpu.offer(a=(seeds := ["us=50", "us=49", "us=48", "us=47", "us=46"]))
     result = gpu.search(stake=Stake(1, whole_us))
-    assert (compiled(gpu), result.time_us) == (seeds[:count], 51 - count)
+    assert (compiled(gpu), result.time_us) == (set(seeds[:count]), 51 - count)
     assert reasons(gpu).count("not compiled: it would save about") == 5 - count
 
 
@@ -48,7 +48,7 @@ def test_a_lone_op_or_no_critic_compiles_every_seed(gpu, terms):
 def test_nothing_more_is_compiled_at_the_floor_or_far_behind(gpu, first, floor_us, why):
     gpu.offer(a=[first, "us=45"], b=["us=400", "us=399"])
     gpu.search(stake=replace(WHOLE, work=Work(floor_us, 200, 100, False)))
-    assert compiled(gpu) == [first, "us=400", *["us=45"] * (why is None)]  # a floor that was beaten is no floor
+    assert compiled(gpu) == {first, "us=400", *["us=45"] * (why is None)}  # a floor that was beaten is no floor
     assert "slower than a" in reasons(gpu) and (why or "") in reasons(gpu)
 
 
@@ -81,7 +81,7 @@ def test_other_sizes_start_from_the_winner_and_compile_little(gpu, tmp_path):
         db.execute("UPDATE problems SET task_hash = 'other sizes'")
     gpu.folder, gpu.compiled = tmp_path / "next", []
     result = gpu.search(stake=WHOLE)
-    assert (compiled(gpu), result.origin) == (["us=30", "us=50", "us=70"], "memory")
+    assert (compiled(gpu), result.origin) == ({"us=30", "us=50", "us=70"}, "memory")
 
 
 @pytest.mark.parametrize(

@@ -191,3 +191,15 @@ def test_a_regions_task_reads_the_recordings_tensors_wherever_the_folder_goes(tm
     moved = folder.rename(tmp_path / "moved") / path.relative_to(folder)
     for found, tensor in zip(recorded.load_inputs(str(moved), "cpu", vary=False), given, strict=True):
         assert torch.equal(found, tensor) and found.stride() == tensor.stride()
+
+
+def test_a_region_too_large_for_the_device_costs_only_itself(tmp_path, monkeypatch):
+    def remix_region(folder, spot, *rest):
+        if spot.name == "large":
+            raise torch.OutOfMemoryError("CUDA out of memory. GPU 0 has")
+        return {"status": "kept_original"}
+
+    monkeypatch.setattr(lanes, "remix_region", remix_region)
+    found = remixed(tmp_path, {"large": (2, 0), "small": (1, 0)})
+    assert found["large"].out_of_memory
+    assert (found["large"].reason, found["small"].status) == ("not enough memory: CUDA out of memory", "kept_original")

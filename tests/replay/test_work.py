@@ -38,7 +38,8 @@ def test_a_bare_product_has_nothing_to_gain_and_an_epilogue_has_its_pass():
 
 
 def test_a_convolution_far_from_its_floor_is_not_bare():
-    assert not work_of(functional.conv1d, [torch.randn(1, 2, 8), torch.randn(2, 2, 3)]).bare
+    work = work_of(functional.conv1d, [torch.randn(1, 2, 8), torch.randn(2, 2, 3)])
+    assert not work.bare and work.floor_us < work.inductor_us < work.eager_us
 
 
 def test_a_backward_pass_counts():

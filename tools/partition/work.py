@@ -22,6 +22,7 @@ from hotloop.tools.partition import Function
 # bits on an H100. Attention also has its exponentials, and there ours did not beat cuDNN's.
 AT_FLOOR, CUDNN_ATTENTION_AT_FLOOR = 0.8, 1 / 3
 INDUCTOR_AT_BEST = 0.8  # of the bandwidth
+IN_ITS_OWN_LAYOUT = 0.75  # of an eager convolution's time, which may include changes of layout that Inductor avoids
 LAUNCH_US = 2.0
 TIMINGS = 2
 SLOWEST_ON_A_CPU, CPU_CALL_US = 10, 100.0  # times the roofline, and more for each call. Beyond that the CPU was busy
@@ -77,7 +78,7 @@ class _Count(TorchDispatchMode):
         self._device, self._roof = device, roofline.measure(device)
         self._by_storage = WeakIdKeyDictionary()
         self._buffers: list[_Buffer] = []
-        self._calls_us = self._call_floors_us = self._loops_us = 0.0
+        self._calls_us = self._inductors_calls_us = self._call_floors_us = self._loops_us = 0.0
         self._bare = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,10 +121,11 @@ class _Count(TorchDispatchMode):
             each.written * (each.result or each.for_library) if each.made_by == "loop" else each.read_in_loops
             for each in self._buffers
         )
+        fused_us = bool(fused) * LAUNCH_US + self._roof.floor_us(fused, 0) / INDUCTOR_AT_BEST
         return Work(
             floor_us=max(self._call_floors_us, self._roof.floor_us(least, 0)),
             eager_us=self._calls_us + self._loops_us,
-            inductor_us=self._calls_us + bool(fused) * LAUNCH_US + self._roof.floor_us(fused, 0) / INDUCTOR_AT_BEST,
+            inductor_us=self._inductors_calls_us + fused_us,
             bare=self._bare,
         )
 
@@ -135,6 +137,7 @@ class _Count(TorchDispatchMode):
         no_rival = self._device == "cpu" and "conv" not in name  # our kernels for a CPU call the same library
         arithmetic_us = self._roof.floor_us(0, flops)
         self._calls_us += us
+        self._inductors_calls_us += us * (IN_ITS_OWN_LAYOUT if "conv" in name else 1)
         self._call_floors_us += us if no_rival or arithmetic_us >= enough * us else arithmetic_us
         self._bare &= no_rival or self._roof.floor_us(moved, flops) >= enough * us
 
