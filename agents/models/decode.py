@@ -21,7 +21,8 @@ LEAST_LENGTH = {"cuda": 2048, "cpu": 512}  # of the fixed cache
 MOST_LENGTH = 1 << 24
 RACED_TOKENS = {"cuda": 128, "cpu": 24}
 SAME_WITHIN = {2: 0.1, 4: 1e-3, 8: 1e-3}  # relative RMS of the logits under the two caches, by the bytes of a weight
-_NOT_RACED = ("max_length", "min_length", "return_dict_in_generate", "streamer")
+_NO_TOKEN = 1 << 30
+_NOT_RACED = ("max_length", "min_length", "min_new_tokens", "stopping_criteria", "return_dict_in_generate", "streamer")
 
 
 class Generation:
@@ -35,7 +36,8 @@ class Generation:
         self._model: Any = model
         wanted = call.kwargs.get("max_new_tokens") or RACED_TOKENS[call.device]
         self.tokens = max(min(wanted, RACED_TOKENS[call.device]), 8)
-        lengths = {"max_new_tokens": self.tokens, "min_new_tokens": self.tokens}  # or each entrant would end elsewhere
+        # Each entrant would end elsewhere. `min_new_tokens` would add work at each token that a usual call has not.
+        lengths = {"max_new_tokens": self.tokens, "eos_token_id": _NO_TOKEN}
         kwargs = {name: each for name, each in call.kwargs.items() if name not in _NOT_RACED}
         self.raced = replace(call, model=model, kwargs=kwargs | lengths)
         first = self._first_step()

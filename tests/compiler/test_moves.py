@@ -229,7 +229,6 @@ def walk(name, seed):
         "WriteOut",
         "Interleave",
         "Together" if seed % 3 == 1 else "Persist",
-        *["StartEarly"] * (seed % 2),
     ]:
         program = script.program
         moves = [move for nest in program.nests for move in Move.kinds[kind].proposals(program, nest)]
@@ -346,7 +345,6 @@ REFUSALS = [
     ("stepped", "Update('x', ('x2',))", "of one shape"),
     ("stepped", "Update('y')", "not an argument"),
     ("matmul", "Together('y', 'mm_dot')", "a later nest"),
-    ("matmul", "Persist('mm_dot', 'y'); StartEarly('y')", "part of a megakernel"),
     ("matmul", "Map('mm_dot', 'k', 'lane'); WriteOut('mm_dot', ('k',))", "serial or unrolled"),
     ("matmul", "ShareLoads('y')", "does not choose"),
     ("residual", "SplitBias('linear')", "library's convolution"),

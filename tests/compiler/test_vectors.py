@@ -1,6 +1,5 @@
 """A block of a decoder at one token."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -9,9 +8,7 @@ import torch.nn.functional as F
 from programs import Function, draw, gpu_mismatch, triton_mismatch
 
 from hotloop.tools import compiler
-from hotloop.tools.codegen.triton.build import compile_kernels
-from hotloop.tools.ir.text import parse, show
-from hotloop.tools.target import H100, MI300X, detect
+from hotloop.tools.target import H100, detect
 
 WIDTH, HEAD, KEYS = 128, 16, 64
 
@@ -45,31 +42,20 @@ def case(function):
     return Function(function), inputs, compiler.trace(Function(function), inputs)
 
 
-def built_for(trace, target=H100):
+def built_for(trace, target=H100, **knobs):
     target = replace(target, cores=8)
     strategy = compiler.strategies(trace, target, 3e-3)[0]
     assert strategy.name == "vectors"
-    return compiler.build(trace, target, {**strategy.seeds[0], "tile_kb": 8, "decode_n": 16})
+    return compiler.build(trace, target, {**strategy.seeds[0], "tile_kb": 8, "decode_n": 16, **knobs})
 
 
-@pytest.mark.parametrize(("function", "launches"), [(mlp, 2), (attention, 5)])
+@pytest.mark.parametrize(("function", "launches"), [(mlp, 2), (attention, 5), (attention, 1)])
 def test_norms_and_sums_share_the_products_launches(function, launches, interpreter):
     module, inputs, trace = case(function)
-    built = built_for(trace)
-    assert built.source.count("launch_pdl=True") == len(built.module.launches) == launches
+    built = built_for(trace, apart=int(launches > 1), per_sm=1)
+    assert len(built.module.launches) == launches
     assert triton_mismatch(interpreter, built, module, inputs) is None
-    assert show(parse(built.ir)) == built.ir
     assert compiler.rebuild(trace, H100, built.recipe).source == built.source
-
-
-def test_a_kernel_that_starts_early_only_fetches_before_its_wait_and_within_its_tensor():
-    trace = case(mlp)[2]
-    built = built_for(trace)
-    assert f"* {16 * WIDTH}, {(203 - 16) * WIDTH})" in built.source
-    for kernel in compile_kernels(built.unit(), H100).values():
-        before, after = kernel.asm["ptx"].split("griddepcontrol.wait")
-        assert "prefetch.L2" in before and "ld.global" in after and not re.search(r"(ld|st)\.global", before)
-    assert "launch_pdl" not in built_for(trace, MI300X).source
 
 
 @pytest.mark.gpu

@@ -128,6 +128,19 @@ def test_a_changed_model_is_not_replayed(models):
     assert same_text(models) == 7 and len(calls) == 16
 
 
+def test_an_adapter_that_comes_afterwards_is_in_the_graph(models):
+    from peft import LoraConfig, get_peft_model
+
+    same_text(models)
+    texts = []
+    for model in models:
+        torch.manual_seed(0)
+        settings = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+        texts.append(get_peft_model(model, settings).eval().generate(input_ids=IDS.to(model.device), max_new_tokens=8))
+    assert_close(*texts)
+    assert models[0].generate.around.steps == 14 and models[0].generate.around.kept[1].replay
+
+
 def test_copies_and_saved_settings_are_the_models_own(models, tmp_path):
     same_text(models)
     twin, pickled = copy.deepcopy(models[0]), pickle.loads(pickle.dumps(models[0]))

@@ -237,7 +237,6 @@ class Nest:
     tma: tuple[str, ...] = ()  # the tensors whose tiles a GPU copies by TMA
     programs: int = 0  # that walk the grid, if there is not one for each tile
     approximate: bool = False  # whether a GPU may use cheap forms of exp and the like
-    early: bool = False  # whether its kernel starts while the one before it runs, and waits for that itself
 
     @cached_property
     def extents(self) -> dict[str, int]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from hotloop.tools.codegen.host import Merged, parameters
 from hotloop.tools.codegen.module import Kernel, KernelLaunch
-from hotloop.tools.codegen.triton import early
 from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
 from hotloop.tools.ir.expr import ZERO
 from hotloop.tools.ir.index import inside, value_at
@@ -41,7 +40,6 @@ def shared_launch(program: Program, places: range, function_of: Callable[[TaskSt
     texts |= {title: function.text for title, function in functions.items()}
     checks = any(stmt.checks for nest in nests for stmt in nest.stmts)
     options = (("num_warps", max(nest.warps for nest in nests)), ("enable_fp_fusion", True), *ASSERTING * checks)
-    options += early.LAUNCH * all(nest.early for nest in nests)
     dtypes = tuple(program.buffers[tensor].dtype for tensor in tensors)
     kernel = Kernel(name, JIT, tail, helpers, dtypes, options, functions=tuple(texts.items()))
     launch = KernelLaunch(kernel, tensors, programs=str(sum(nest.tiles for nest in nests)))

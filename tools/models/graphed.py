@@ -35,7 +35,10 @@ def capture(call: Call) -> Call:
     graph, cached = torch.cuda.CUDAGraph(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # its copies of the weights would be freed under the graph
     try:
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails would leave its own
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
             result = call()
     finally:
         torch.set_autocast_cache_enabled(cached)
@@ -109,7 +112,7 @@ class Graph:
         returned = {id(each.untyped_storage()) for each in tensors_in(result) if each.layout is torch.strided}
         flaws = {
             "it takes a tensor's values to Python": watch.needs_values,
-            "it uses tensors on another device": watch.elsewhere,
+            "it uses tensors that are not on the current GPU": watch.elsewhere,
             "it draws random numbers": watch.random,
             "it writes to its inputs or buffers": not given.isdisjoint(watch.written),
             "it returns one of its inputs or weights": not given.isdisjoint(returned),
@@ -126,13 +129,14 @@ class Graph:
 class _Watch(Watch):
     def __init__(self, device: str) -> None:
         super().__init__()
-        self._device, self.elsewhere = device, False
+        self._device = torch.device(device, torch.cuda.current_device()) if device == "cuda" else torch.device(device)
+        self.elsewhere = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         # Attention also gives the seed of its dropout, on the host.
         tensors = tensors_in((args, kwargs, result[0] if isinstance(result, tuple) else result))
-        self.elsewhere |= any(each.device.type != self._device and each.numel() for each in tensors)
+        self.elsewhere |= any(each.device != self._device and each.numel() for each in tensors)
         return result
 
 

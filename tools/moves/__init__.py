@@ -21,7 +21,7 @@ from hotloop.tools.moves.loops import Interchange, Launch, Map, Merge, Reverse, 
 from hotloop.tools.moves.masks import Predicate, PredicateFills
 from hotloop.tools.moves.ordering import CompareAsDoubles, SplitOrder
 from hotloop.tools.moves.parts import Cut, JoinParts, ReadCopy, Redirect
-from hotloop.tools.moves.persist import Persist, StartEarly, Together
+from hotloop.tools.moves.persist import Persist, Together
 from hotloop.tools.moves.preparing import Prepare
 from hotloop.tools.moves.quantised import Planes, ScaleSums, Settle
 from hotloop.tools.moves.recurrences import Delay
@@ -114,7 +114,6 @@ __all__ = [
     "SplitEpilogue",
     "SplitOrder",
     "SplitReduction",
-    "StartEarly",
     "SumRuns",
     "Tensorize",
     "Tma",

@@ -73,28 +73,6 @@ class Together(Move):
         return (cls(move.at, move.until) for move in Persist.proposals(program, nest))
 
 
-@dataclass(frozen=True)
-class StartEarly(Move):
-    """The nest's launch starts while the kernel before it runs, fetches its weights into the L2 cache, and then waits.
-
-    This takes Hopper or a later GPU. It pays where kernels last microseconds.
-    """
-
-    def apply(self, program: Program) -> Program:
-        nest, _ = program.find(self.at)
-        if nest.persist and nest.persist.schedule != APART:
-            raise Illegal(f"{self.at} is part of a megakernel, whose tiles wait for each other")
-        if nest.early:
-            raise Illegal(f"{self.at} starts early already")
-        for each in [each for each in program.nests if each.persist == nest.persist] if nest.persist else [nest]:
-            program = program.swap(each, replace(each, early=True))
-        return program
-
-    @classmethod
-    def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
-        yield cls(program.label(nest))
-
-
 def _launches(program: Program, nests: Sequence[Nest]) -> Iterator[list[Nest]]:
     launch, tensors = list[Nest](), set[str]()
     for nest in nests:
@@ -120,7 +98,5 @@ def _plain_run(program: Program, at: str, until: str) -> list[Nest]:
             raise Illegal(f"{step.stmts[0].name} is already in a persistent kernel")
         if step.tma or step.programs or step.approximate:
             raise Illegal(f"{step.stmts[0].name} has TMA, a grid-stride loop or cheap forms; a megakernel has none")
-        if step.early:
-            raise Illegal(f"{step.stmts[0].name} starts early; join the nests first")
         nests.append(step)
     return nests

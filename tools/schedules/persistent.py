@@ -15,7 +15,7 @@ from hotloop.tools.ir.index import bounds
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.program import MOST_TENSORS, Nest, Program, Step
 from hotloop.tools.megakernel.plan import MOST_TASKS
-from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice, StartEarly, Together
+from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice, Together
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import chain_tiling, decoding, gpu, ordering, streaming
 from hotloop.tools.schedules.bands import Access, Band, Tiling, accesses, tile
@@ -87,15 +87,15 @@ def strategies(program: Program, target: Target) -> list[Strategy]:
 def schedule(program: Program, target: Target, knobs: Knobs) -> Script:
     settings: Settings = gpu.settings(Settings, knobs)
     script = _without_copies(Script(program))
-    if _wants_tensor_cores(program) and "early" not in knobs:
+    if _wants_tensor_cores(program) and "apart" not in knobs:
         script = gpu.schedule(script, target, {**_SMALL_DOT, **knobs})
     else:
         keys: decoding.Decoding = gpu.settings(decoding.Decoding, knobs)
         script = ordering.shortened(script, ordering.Sorting())
         script = decoding.chained(script, decoding.pairs(script.program))[0] if keys.decode else script
         script = _tiled(_shortened(script, settings), target, settings, keys)
-    if "early" in knobs:
-        return _apart(script, bool(knobs["early"]))
+    if knobs.get("apart"):
+        return _apart(script)
     choices = (target.cores, settings.per_sm, settings.schedule, settings.sync, settings.weights)
     ends = [map(script.program.label, (run[0], run[-1])) for run in _runs(script.program, target, settings) if run[1:]]
     return script.then(*(Persist(first, last, *choices) for first, last in ends))
@@ -136,13 +136,11 @@ def _shortened(script: Script, settings: Settings) -> Script:
     return script
 
 
-def _apart(script: Script, early: bool) -> Script:
+def _apart(script: Script) -> Script:
     """As separate kernels. Those that need nothing of each other share a launch."""
     runs = [[step for step in run if isinstance(step, Nest)] for _, run in groupby(script.program.steps, type)]
     for first, last in [map(script.program.label, (run[0], run[-1])) for run in runs if run[1:]]:
         script = script.attempt(Together(first, last)) or script
-    for at in script.labels if early else ():
-        script = script.attempt(StartEarly(at)) or script
     return script
 
 

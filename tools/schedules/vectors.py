@@ -1,6 +1,6 @@
 """The strategy for a block of a decoder at one token, whose time is that of reading its matrices.
 
-It takes the megakernel's tiles, which hold a few whole rows, but as separate kernels that start early.
+It takes the megakernel's tiles, which hold a few whole rows, in separate kernels or in one.
 """
 
 from hotloop.tools.ir.contraction import contraction, is_product
@@ -14,9 +14,10 @@ from hotloop.tools.target import Target
 
 _LEAST_BYTES = 1 << 13  # of matrices, for each multiprocessor
 _SEEDS: tuple[Knobs, ...] = (
-    {"tile_kb": 32, "warps": 8, "absorb": 1},
-    {"tile_kb": 64, "warps": 8, "absorb": 1},
-    {"tile_kb": 32, "warps": 4, "absorb": 0, "early": 0},
+    {"tile_kb": 32, "warps": 8, "absorb": 1, "apart": 1},
+    {"tile_kb": 16, "warps": 4, "absorb": 1, "apart": 1},
+    {"tile_kb": 64, "warps": 8, "absorb": 1, "apart": 0},
+    {"tile_kb": 32, "warps": 4, "absorb": 0, "apart": 1},
 )
 _SPACE: Space = {"tile_kb": (4, 8, 16, 32, 64, 128), "warps": (2, 4, 8, 16), "absorb": (0, 1)}
 
@@ -45,7 +46,7 @@ def with_strategy(program: Program, target: Target, others: list[Strategy]) -> l
         return others
     keys = {knob: value for knob, value in others[0].seeds[0].items() if knob.startswith("decode")}
     space: Space = {knob: values for knob, values in others[0].space.items() if knob in keys}
-    fixed: Knobs = {"persist": 1, "early": int(target.gpu.tma), **keys}
-    why = "bound by reading matrices: tiles of whole rows, with norms absorbed, in kernels that start early"
-    seeds = tuple({**fixed, **seed} for seed in _SEEDS)
-    return [Strategy("vectors", why, {**_SPACE, **space, "early": (0, 1)[: 1 + target.gpu.tma]}, seeds), *others]
+    ways = (1, 0) if target.gpu.megakernels else (1,)
+    why = "bound by reading matrices: tiles of whole rows, which compute their own norm"
+    seeds = tuple({"persist": 1, **keys, **seed} for seed in _SEEDS if seed["apart"] in ways)
+    return [Strategy("vectors", why, {**_SPACE, **space, "apart": ways}, seeds), *others]

@@ -10,7 +10,6 @@ from functools import partial
 
 from hotloop.tools.codegen.host import in_python, parameters
 from hotloop.tools.codegen.module import INDENT, Descriptor, Kernel, KernelLaunch
-from hotloop.tools.codegen.triton import early
 from hotloop.tools.codegen.triton.approximate import approximated
 from hotloop.tools.codegen.triton.dot import dots_of
 from hotloop.tools.codegen.triton.grid import counted_programs, programs
@@ -46,8 +45,6 @@ def power_of_two(size: int) -> int:
 
 
 class TritonWriter:
-    tile = "tl.program_id(0)"
-
     def __init__(self, program: Program, nest: Nest) -> None:
         nest = in_lanes(program, approximated(nest) if nest.approximate else nest)
         self.program, self.nest = program, nest
@@ -77,7 +74,6 @@ class TritonWriter:
     def launch(self, name: str) -> KernelLaunch:
         checks, sizes = any(stmt.checks for stmt in self.nest.stmts), tuple(size.name for size in self.program.sizes)
         options = (("num_warps", self.nest.warps), ("enable_fp_fusion", self.tiles.words.may_fuse), *ASSERTING * checks)
-        options += early.LAUNCH * self.nest.early
         kernel = self._function(name, [*self.pointers, *sizes])
         dtypes = [self.program.buffers[tensor].dtype for tensor in self.tensors]
         descriptors = tuple(self._descriptors())
@@ -106,8 +102,6 @@ class TritonWriter:
     def statements(self) -> list[str]:
         self.tiles.expect(*(expr for stmt in self.nest.stmts for expr in stmt.exprs))
         self.scatters = {stmt: Scatter(self.tiles, stmt, self.serial) for stmt in self.nest.stmts if stmt.scatter}
-        if self.nest.early:
-            early.start_early(self.tiles, self.tile)
         if self.nest.programs:
             self._stride()
         else:

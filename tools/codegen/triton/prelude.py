@@ -76,22 +76,6 @@ def quick_tanh(x):
 def quick_reciprocal(x):
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
-def let_next_start():
-    if tl.target_info.cuda_capability_geq(9):
-        tl.extra.cuda.gdc_launch_dependents()
-
-def prefetch(start, size: tl.constexpr):
-    """One thread asks the L2 cache for this many bytes."""
-    if tl.target_info.cuda_capability_geq(9):
-        first: tl.constexpr = "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
-        ask: tl.constexpr = first + "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-        operands = [start.to(tl.int64) & -16, tl.full([], size, tl.int32)]
-        tl.inline_asm_elementwise(ask, "=&r,l,r", operands, tl.int32, is_pure=False, pack=1)
-
-def wait_for_last():
-    if tl.target_info.cuda_capability_geq(9):
-        tl.extra.cuda.gdc_wait()
-
 def mish(x):
     # tanh(log(1 + e)) is n / (n + 2) for n = e * (e + 2), and rounds to 1 past x = 20.
     e = tl.exp(tl.minimum(x, 20.0))
