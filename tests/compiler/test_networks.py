@@ -101,11 +101,12 @@ class Residual(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(layer(3, 32, 3), nn.MaxPool2d(2))
-        self.block = nn.Sequential(layer(32, 32, 1), layer(32, 32, 3), nn.Conv2d(32, 32, 1))
+        self.block = nn.Sequential(layer(32, 32, 1), layer(32, 32, 3), nn.Conv2d(32, 64, 1))
+        self.shortcut = nn.Conv2d(32, 64, 1)
 
     def forward(self, x):
         x = self.stem(x)
-        return (x + self.block(x)).relu()
+        return (self.shortcut(x) + self.block(x)).relu()
 
 
 def test_16_bit_images_stay_channels_last_and_only_the_first_is_copied(interpreter):
@@ -116,8 +117,8 @@ def test_16_bit_images_stay_channels_last_and_only_the_first_is_copied(interpret
     program = parse(built.ir)
 
     made = [program.buffers[name] for name in program.stored if not name.endswith("packed")]
-    images = [each for each in made if each.shape == (2, 32, 3, 4)]
-    assert [each.strides[1] for each in images].count(1) == len(images) - 1 == 3
+    images = [each for each in made if each.shape[-2:] == (3, 4) and each.shape[1] != 64]
+    assert [each.strides[1] for each in images].count(1) == len(images) == 3
     assert {each.dtype for each in made} == {"bf16"}
     assert sum(move.startswith("Pack") and "'same', 'same'" in move for move in built.recipe.moves) == 1
     assert triton_mismatch(interpreter, built, module, inputs) is None

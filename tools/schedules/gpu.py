@@ -196,7 +196,7 @@ class _Scheduler:
             return ordering.tiled(script, at, self.target, self.sorting), position
         chaining = Chaining() if nest.writes & self.decoded else self.chaining
         fitted: Knobs = {}
-        if chained := chain_tiling.shape(nest):
+        if chained := _chain_of(script.program, nest):
             script = chain_tiling.tiled(script, at, chained, self.plan(script.program, nest), chaining)
             position = script.program.position(script.nest(at))
             script = self.merged(script, at) if script.nest(at).writes != nest.writes else script
@@ -268,14 +268,15 @@ class _Scheduler:
         return fused if fused and paired and self.runs_well(fused, at) else script
 
     def adapted(self, script: Script) -> Script:
-        """A short product that meets a long one runs in its epilogue."""
+        """A short product that meets a long one runs in its epilogue. Among images, the other may be short too."""
+        long = 0 if "widening" in self.knobs else 256
         for at in script.labels:
             program, nest = script.program, script.nest(at)
             made = (product_of(step) for step in program.writers(nest.reads - nest.writes) if isinstance(step, Nest))
             both = sorted(filter(None, made), key=lambda parts: parts.nest.volume(parts.depth))
             if len(both) == 2 and not nest.stmts[0].reducer and tensor_core.is_short(program, both[0]):
                 fused = script.attempt(*(Chain(at, parts.stmt.name) for parts in both))
-                plain = not both[1].taps and len(both[1].depth) == 1 and both[1].nest.volume(both[1].depth) > 256
+                plain = not both[1].taps and len(both[1].depth) == 1 and both[1].nest.volume(both[1].depth) > long
                 script = fused if fused and plain and self.runs_well(fused, at) else script
         return script
 
@@ -309,7 +310,7 @@ class _Scheduler:
             return quantised_tiling.plan(program, nest, self.unpacked, self.target, self.unpacking)
         if whole := short_chains.backward_of(nest):
             return short_chains.plan(program, nest, whole, self.target, self.chaining.dq_stages)
-        if found := chain_tiling.shape(nest):
+        if found := _chain_of(program, nest):
             if nest.writes & self.decoded or not found.rows:
                 return decoding.plan(program, nest, found, self.target, self.decoding)
             planner = gradient_tiling if in_backward(program, nest) else chain_tiling
@@ -383,6 +384,12 @@ class _Scheduler:
         except Illegal:
             return False
         return tiling.efficient
+
+
+def _chain_of(program: Program, nest: Nest) -> chain_tiling.Shape | None:
+    """Only a backward has chains with no second product. Elsewhere those are products that share an epilogue."""
+    found = chain_tiling.shape(nest)
+    return found if found and (found.seconds or in_backward(program, nest)) else None
 
 
 def narrowed(script: Script) -> Script:

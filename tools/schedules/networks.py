@@ -77,7 +77,7 @@ def _in_both_layouts(library: Strategy) -> Strategy:
 def fitted(program: Program, parts: Contraction, target: Target, knobs: Knobs) -> Knobs | None:
     """The knobs of one product, or None if a library should have it."""
     if "windows" in knobs:
-        return images.fitted(program, parts, knobs)
+        return images.fitted(parts, knobs)
     nest, convolves = parts.nest, is_convolution(program, parts)
     rows, columns, batch = map(nest.volume, (parts.rows, parts.columns, parts.batch))
     few = (convolves and nest.extents[parts.depth[-1]] < _FEW_CHANNELS) or set(parts.depth) <= parts.taps

@@ -188,7 +188,7 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     if length <= knobs.block_k and knobs.block_k > 64:
         block_k = power_of_two(length)
         windows = any(band.outer == "serial" and band.lanes == 1 for band in rows)
-        rows = [_resident(band, 1 if windows else knobs.steps) for band in rows]
+        rows = [_resident(nest, band, 1 if windows else knobs.steps) for band in rows]
     depth = Band(parts.depth, "pipeline", block_k, dot=max(formats, key=len))
     if (pieces := splits_depth(parts, target)) > 1 and not epilogue:
         depth = replace(depth, outer="grid", steps=-(-depth.count(nest) // pieces))
@@ -223,6 +223,8 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     )
     tiling = Tiling((*batch, *rows, *columns, depth, *shorts), warps, stages, parts.columns if transposed else ())
     fits = len(products) == 1 or (totals <= _TOTALS and stages >= min(knobs.stages, 3))
+    if knobs.resident and not inner.isdisjoint(parts.columns):  # a norm's whole rows may leave no room for stages
+        fits &= stages >= min(knobs.stages, 3, depth.count(nest))
     efficient = fits and _worthwhile(parts, tiling, spread, height * width, target)
     return replace(tiling, efficient=efficient, parts=knobs.parts)
 
@@ -239,10 +241,12 @@ def _in_even_waves(parts: Contraction, target: Target, knobs: Gemm) -> Gemm:
     return replace(knobs, block_n=min([knobs.block_n, *narrower], key=time))
 
 
-def _resident(band: Band, steps: int) -> Band:
+def _resident(nest: Nest, band: Band, steps: int) -> Band:
     """With no loop over the sum, the loops over rows take its place, and the weights are loaded once before them."""
     if band.outer == "serial":
         return replace(band, outer="pipeline")
+    count = band.count(nest)
+    steps -= steps > 4 and count < 8 * steps and count % steps > 0 and count % (steps - 1) == 0  # no ragged end
     return replace(band, steps=steps) if band.lanes > 1 else band
 
 
