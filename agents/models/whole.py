@@ -105,6 +105,9 @@ def optimize_model(
         with progress.phase("check", "checking the whole model"):
             regions = [region.model_copy(update={"winner": winner}) for region, winner in winners]
             kept, given_back = sound_regions(call, regions, options.precision)
+            for variant in found.variants:
+                kept, reasons = sound_regions(variant, kept, options.precision)
+                given_back |= reasons
             plan = Plan(device=call.device, regions=kept, decode=generation.decode if generation else None)
             if generation and kept and call.device == "cpu" and generation.changes_text(plan):
                 given_back |= dict.fromkeys((each.key for each in kept), "the kernels change the example's text")

@@ -15,7 +15,7 @@ IDS = torch.arange(16).view(2, 8)
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    _, regions = regions_of(llama(), folder, backward=True, input_ids=IDS, labels=IDS, use_cache=False)
+    _, regions = regions_of(llama(), folder, backward=True, input_ids=IDS, labels=IDS)
     recording.save(folder, plan_of(regions))
     return folder
 
@@ -58,6 +58,8 @@ def test_the_trainer_trains_it_as_it_trains_the_original(terms, run, tmp_path):
         rows = [{"input_ids": row, "labels": row, "unused": "text"} for row in IDS]
         Trainer(each, settings, train_dataset=rows).train()
     assert_close(model.state_dict(), plain.state_dict())
+    matcher = model.forward.around.__self__ if not terms else None
+    assert terms or any("cross_entropy" in each.source for each in matcher.regions if matcher.calls[each.key])
     assert "bf16" in terms or kernel_calls(model)
 
 
@@ -74,8 +76,11 @@ def test_an_adapter_that_comes_afterwards_is_not_skipped(run):
 
 
 def test_another_model_gets_the_regions_that_match_and_is_told_how_many(run):
-    with pytest.warns(RuntimeWarning, match=r"7 of the run's 9 regions match"):
+    with pytest.warns(RuntimeWarning, match="regions match") as caught:
         model = hotloop.apply(llama(hidden=64), run)
+    regions = recording.read(run, recording.Plan).regions
+    without_the_mlp = [each for each in regions if "silu" not in each.source]
+    assert f"{len(without_the_mlp)} of the run's {len(regions)} regions" in str(caught[0].message)
     call = {"input_ids": IDS, "labels": IDS, "use_cache": False}
     assert_close(model(**call).loss, llama(hidden=64)(**call).loss)
     assert kernel_calls(model)

@@ -40,6 +40,16 @@ class Example:
         args, kwargs = arguments_at(self.bucket.dims, sizes, self.args, self.kwargs)
         return replace(self, args=args, kwargs=kwargs, bucket=self.bucket.at(sizes))
 
+    def variants(self) -> list[Self]:
+        """A step of a transformers model makes other calls in a loop of one's own than under the Trainer, which keeps
+        no cache and divides the loss by a count that it passes. These are the forms that this call is not in."""
+        if not (self.backward and "labels" in self.kwargs and hasattr(self.model, "save_pretrained")):
+            return []
+        plain = {name: value for name, value in self.kwargs.items() if name not in ("use_cache", "num_items_in_batch")}
+        trained = plain | {"num_items_in_batch": torch.tensor(2, device=self.device)}
+        trained |= {"use_cache": False} if getattr(getattr(self.model, "config", None), "use_cache", False) else {}
+        return [replace(self, kwargs=each) for each in (plain, trained) if each.keys() != self.kwargs.keys()]
+
     @cached_property
     def device(self) -> Any:
         tensors = [*self.model.parameters(), *tensors_in((self.args, dict(self.kwargs)))]

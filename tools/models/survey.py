@@ -1,6 +1,7 @@
 """Makes a recording of one call of a model: its distinct regions, with the inputs and the time of each."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,10 +35,25 @@ class Survey:
     recording: Recording
     regions: dict[str, Region]  # by key
     works: dict[str, Work]
+    variants: list[Example]  # of the call, which have regions of their own
 
 
 def survey(call: Example, folder: Path, cut: cuts.Cut | None = None) -> Survey:
     folder.mkdir(exist_ok=True)
+    found = _survey(call, folder, cut, {})
+    for variant in call.variants():
+        with suppress(TypeError):  # the model takes no such keyword
+            other = _survey(variant, folder, cut, found.regions)
+            if new := [spot for spot in other.recording.spots if spot.key not in found.regions and spot.calls]:
+                found.recording.spots += new
+                found.regions |= {spot.key: other.regions[spot.key] for spot in new}
+                found.works |= other.works
+                found.variants.append(variant)
+    files.save(folder, found.recording)
+    return found
+
+
+def _survey(call: Example, folder: Path, cut: cuts.Cut | None, known: Container[str]) -> Survey:
     partition, regions, spots = _partition(call, cut), {}, {}
     paths = {id(module): path for path, module in call.model.named_modules()}
     unfit = [(_site(node, call_name(node, paths)), why) for node, why in partition.unfit]
@@ -54,18 +70,20 @@ def survey(call: Example, folder: Path, cut: cuts.Cut | None = None) -> Survey:
 
     # The same mechanism that will run the kernels finds the regions now, so what it cannot find is not searched.
     works: dict[str, Work] = {}
-    matcher = Matcher([*regions.values()], call.device, lambda each: _noting(each, spots[each.key], folder, works))
+
+    def load(region: Region) -> Function:
+        return forward_of(region.source) if region.key in known else _noting(region, spots[region.key], folder, works)
+
+    matcher = Matcher([*regions.values()], call.device, load)
     with call.fresh() as (args, kwargs), torch.autograd.graph.saved_tensors_hooks(*NOTHING_SAVED):
         call.forward(call.under(matcher), args, kwargs)
     if call.bucket:  # a region that varies comes first, and takes the calls of its twin that does not
         spots = {key: spot for key, spot in spots.items() if matcher.calls[key]}
     for key, spot in spots.items():
         spot.calls, spot.seconds = matcher.calls[key], spot.seconds * matcher.calls[key]
-        spot.unfit = "" if spot.calls else "a second call of the model did not repeat its ops"
+        spot.unfit = "" if spot.calls else "a longer region takes its calls, or a second call of the model made others"
     rest = [Rest(site=site, why=why) for site, why in dict.fromkeys(unfit)]
-    recording = Recording(command=[], spots=[*reversed(spots.values())], rest=rest)
-    files.save(folder, recording)
-    return Survey(recording, regions, works)
+    return Survey(Recording(command=[], spots=[*reversed(spots.values())], rest=rest), regions, works, [])
 
 
 def _partition(call: Example, cut: cuts.Cut | None = None) -> cuts.Partition:

@@ -143,7 +143,7 @@ def _cut(stretch: Nodes, facts: _Facts) -> Iterator[Nodes]:
         # As logits: a kernel would be given a cotangent of zeros for them.
         returned = heavy and region[-1] is heavy[-1] and storage_of(region[-1]) in facts.returned
         end = 0
-        if is_call and returned:
+        if is_call and (returned or (region and _is_loss(region[-1], facts))):
             end = len(region)
         elif is_call and len(region) >= MOST_NODES:
             end = _end_of_block(region, facts) or _end_of_turn(region)
@@ -156,6 +156,12 @@ def _cut(stretch: Nodes, facts: _Facts) -> Iterator[Nodes]:
             yield region[:end]
         region = [*region[end:], node]
     yield region
+
+
+def _is_loss(node: fx.Node, facts: _Facts) -> bool:
+    """What is done to that one number costs nothing, and differs from caller to caller."""
+    value = example(node)
+    return isinstance(value, Tensor) and value.requires_grad and not value.dim() and facts.size(node) > 1
 
 
 def _start_of_prologue(region: Nodes, heavy: Nodes, node: fx.Node) -> int:
