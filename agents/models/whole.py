@@ -186,7 +186,7 @@ class _Compiled(threading.Thread):
 
     def __init__(self, call: Example, forward: Function | None = None) -> None:
         super().__init__(daemon=True)
-        self._call, self._failure = call, ""
+        self._call, self._failure, self._crowded = call, "", False
         self._gpu = torch.cuda.current_device() if call.device == "cuda" else -1
         self._forward = forward or torch.compile(call.under(), dynamic=False)
 
@@ -195,6 +195,7 @@ class _Compiled(threading.Thread):
             with torch.cuda.device(self._gpu), self._call.fresh() as (args, kwargs):
                 self._call.step(self._forward, args, kwargs)
         except Exception as error:  # it is a baseline, and the result says that it is missing
+            self._crowded = "out of memory" in str(error)
             self._failure = f"torch.compile fails on this model: {str(error).partition(chr(10))[0]}"
         release_memory(self._call.device)
 
@@ -202,7 +203,8 @@ class _Compiled(threading.Thread):
         """Adds it to the baselines, or says why not."""
         if self.ident:
             self.join()
-        else:
+        if self._crowded or not self.ident:  # the searches took the memory, and have ended by now
+            self._failure = ""
             if wait:
                 with ended_by_interrupt(pressed):
                     self.run()
