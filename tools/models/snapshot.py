@@ -130,7 +130,8 @@ def _is_theirs(home: object) -> bool:
 
 def _settings() -> tuple[object, ...]:
     """Those of torch's that choose its kernels."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
+    cudnn: Any = torch.backends.cudnn
     return (
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.get_default_dtype(),
