@@ -115,7 +115,8 @@ def optimize_model(
         with progress.phase("race", "racing the whole model"):
             release_memory(call.device)
             ours, uncaptured = entrants_of(raced, plan)
-            times = race_models(raced, baselines | {name: each.function for name, each in ours.items()})
+            held = {name: each.held_bytes for name, each in ours.items()}
+            times = race_models(raced, baselines | {name: each.function for name, each in ours.items()}, held)
         best, times = with_the_best(times, call.device)
         verdict = _verdict(times, call.device, options)
         if verdict.pop("helps", False):

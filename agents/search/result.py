@@ -131,7 +131,7 @@ class Result(BaseModel):
     usage: str = ""  # the line of Python that puts the plan's kernels into the model, if it has any
     unraced: str = ""  # why torch.compile is not among a whole model's baselines
     cuda_graph: bool = False  # `apply` replays a whole model's call, or its step of decoding, as a CUDA graph
-    uncaptured: str = ""  # why a call without gradients cannot be one
+    uncaptured: str = ""  # why a call on a GPU cannot be one
     new_tokens: int | None = None  # with `decode`, of all sequences in the call of `generate` that the times are of
     measurements: int = 0
     out_of_memory: bool = False  # the device ran out at some point, so a run with the device to itself may do better

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 from hotloop.tools.models import graphed
 
 
-def capture_on_a_cpu(call):
+def capture_on_a_cpu(call, pool=None):
     """Like a CUDA graph, a replay runs none of the Python, and reads and writes the very memory of the capture."""
     ops = []
 
@@ -28,9 +28,8 @@ def capture_on_a_cpu(call):
             for old, new in zip(tree_leaves(kept), tree_leaves(func(*args, **kwargs)), strict=True):
                 if old is not None and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
-        return result
 
-    return replay
+    return graphed.Captured(torch.no_grad()(replay), result)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -48,6 +48,15 @@ def test_results_outlive_the_next_call_and_other_calls_run_as_they_are(device):
     assert_close((twin(x), model(x)), (wanted, own_forward(model)(x)))
 
 
+def test_a_call_that_takes_another_branch_runs_as_it_is(device):
+    model, x = Stack(depth=1).to(device).eval(), torch.ones(4, 8, device=device)
+    model.around = lambda block, x: block(x) if (x[:, -1] > 0).all() else -x
+    install_plan(model, Plan(device=device, graph=layouts_of([x])))
+    for each in (x, x, x, x * 2, -x, x * 3):
+        assert_close(model(each), own_forward(model)(each))
+    assert model.forward.around.graph.replay
+
+
 CHANGES = {
     "weight": lambda model, _: setattr(model.blocks[0].up.weight, "data", model.blocks[1].up.weight + 1),
     "layer": lambda model, _: setattr(model.blocks[1], "act", nn.Tanh()),
@@ -70,7 +79,9 @@ def test_a_change_is_seen_at_the_next_call(change, device, monkeypatch):
     ("around", "why"),
     [
         (lambda block, x: block(x), ""),
-        (lambda block, x: block(x) if x.sum() > 0 else x, "values"),
+        (lambda block, x: block(x) if x.sum() > 0 else x, ""),
+        (lambda block, x: x + 1 if block(x).sum() > 0 else x - 1, "values"),
+        (lambda block, x: x * x.sum().item(), "values"),
         (lambda block, x: x + torch.rand_like(x), "random"),
         (lambda block, x: x.mul_(2), "writes"),
         (lambda block, x: x[1:], "returns"),
@@ -91,7 +102,7 @@ def test_a_graph_is_kept_only_if_it_wins():
     slow, fast = Timed([2.0, 2.1] * 7, 5), Timed([1.0, 1.1] * 7, 1)
     assert with_the_best({"eager": slow, "graph": fast}, "cuda") == (
         "graph",
-        {"eager": slow, "ours": Timed(fast.us, 5)},
+        {"eager": slow, "ours": fast},
     )
     assert with_the_best({"eager": slow, "ours": fast, "graph": fast}, "cuda") == (
         "ours",

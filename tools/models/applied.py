@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from hotloop.sandbox.environment import cache_environment
 from hotloop.tools.models.graphed import GraphedForward
+from hotloop.tools.models.graphed_step import GraphedStep
 from hotloop.tools.models.matcher import Declined, Matcher
 from hotloop.tools.models.sizes import SizedMatcher, with_products_split
 from hotloop.tools.partition import Function, dtype_name
@@ -45,7 +47,7 @@ class Forward:
             if inspect.ismethod(self.own)
             else lambda model, *args, **kwargs: self.own(*args, **kwargs)
         )
-        return functools.wraps(own)(lambda model, *args, **kwargs: self.around(own, model, *args, **kwargs))
+        return functools.wraps(own)(lambda model, *args, **kwargs: self.around(MethodType(own, model), *args, **kwargs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
         new = object.__new__(Forward)
@@ -81,7 +83,7 @@ def install_plan(model: Model, plan: Plan) -> Model:
 
         install_step(model, Matcher(plan.regions, plan.device, kernel_of), plan.decode)
     elif plan.graph is not None:
-        install(model, GraphedForward(matcher_of(plan), plan.graph))
+        install(model, (GraphedStep if plan.trains else GraphedForward)(matcher_of(plan), plan.graph))
     elif plan.regions:
         install(model, matcher_of(plan).call)
     return model

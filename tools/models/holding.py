@@ -132,8 +132,8 @@ class Run(Slots):
             known = {*pattern.inputs, *pattern.views, *(each.slot for each in pattern.outputs), *made}
             if any(slot in self._held and slot not in known for step in later for slot in step.reads):
                 return False
-        if pattern.region.random and not (self._device == "cuda" and torch.cuda.is_current_stream_capturing()):
-            self._generator = _generator(self._device).get_state()
+        if pattern.region.random and not (self._device == "cuda" and torch._C._cuda_isCurrentStreamCapturing()):
+            self._generator = generator_of(self._device).get_state()
         if (outputs := self._kernels(pattern, [self.values[slot] for slot in pattern.inputs])) is None:
             return False
         for each, output in zip(pattern.outputs, outputs, strict=True):
@@ -195,5 +195,5 @@ def protect(left: list[Any], written: Sequence[Tensor]) -> None:
     settle(held for held in alive if type(held) is Held and held.run.depends_on(held.made.slot, storages))
 
 
-def _generator(device: str) -> torch.Generator:
+def generator_of(device: str) -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device()] if device == "cuda" else torch.default_generator

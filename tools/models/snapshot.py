@@ -20,8 +20,8 @@ from torch.nn.modules import module as modules
 from hotloop.tasks.reads.check import ABSENT, in_library
 
 _OURS = ("hotloop.tools.models.", "hotloop.tools.partition.")
-_NOT_IN_A_FORWARD = ("_backward_", "_state_dict_", "_load_state_dict_", "_non_persistent_", "_forward_hooks_")
-_GLOBAL_HOOKS = (modules._global_forward_hooks, modules._global_forward_pre_hooks)
+_NOT_IN_A_FORWARD = ("_state_dict_", "_load_state_dict_", "_non_persistent_", "_forward_hooks_")
+_GLOBAL_HOOKS = (modules._global_forward_hooks, modules._global_forward_pre_hooks, modules._global_backward_hooks)
 
 
 class Snapshot:
@@ -116,10 +116,12 @@ class Snapshot:
         return []
 
 
-def has_hooks(model: nn.Module) -> bool:
+def has_hooks(model: nn.Module, backward: bool = False) -> bool:
     """Below its root. transformers leaves some for good, which do nothing unless a call asks for hidden states."""
     layers = [*model.modules()][1:]
     hooks = (hook for each in layers for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values()))
+    if backward and any(each._backward_hooks or each._backward_pre_hooks for each in layers):
+        return True
     homes = {getattr(hook, "__module__", "") for hook in hooks}
     return any(_GLOBAL_HOOKS) or bool(homes - {"transformers.utils.output_capturing"})
 

@@ -27,7 +27,7 @@ from hotloop.tools.replay import recording as files
 from hotloop.tools.replay.recording import FunctionSite, Instance, Layout, Recording, Region, Rest, Spot
 from hotloop.tools.replay.storages import Storages, in_words
 
-TIMINGS = 3
+TIMINGS, HEAD_STARTS = 3, 4  # eager takes the host some milliseconds for a region and its backward
 
 
 @dataclass
@@ -180,4 +180,4 @@ def _timed(region: Region, forward: Function, inputs: Sequence[Tensor]) -> tuple
     forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with forked, torch.autograd.graph.saved_tensors_hooks(*SAVED_AS_IT_IS):
         work = work_of(forward, copies, region.gradients, region.autocast)  # which also warms up
-        return min(clock.time_call(step, device.type, drain=False).us for _ in range(TIMINGS)) / 1e6, work
+        return min(clock.time_call(step, device.type, False, HEAD_STARTS).us for _ in range(TIMINGS)) / 1e6, work

@@ -22,7 +22,8 @@ class Timed:
     peak_bytes: int | None  # with the weights and their gradients
 
 
-def race_models(call: Example, entrants: Mapping[str, Function]) -> dict[str, Timed]:
+def race_models(call: Example, entrants: Mapping[str, Function], held: Mapping[str, int]) -> dict[str, Timed]:
+    """`held` are the bytes that an entrant keeps from call to call."""
     peaks: dict[str, int] = {}
     on_gpu = call.device == "cuda"
 
@@ -31,13 +32,14 @@ def race_models(call: Example, entrants: Mapping[str, Function]) -> dict[str, Ti
             if on_gpu:
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
             began = time.perf_counter()
             call.step(entrants[name], args, kwargs)
             if on_gpu:
                 torch.cuda.synchronize()
             us = (time.perf_counter() - began) * 1e6
         if on_gpu:
-            peaks[name] = torch.cuda.max_memory_allocated()
+            peaks[name] = torch.cuda.max_memory_allocated() - before
         return us
 
     sides = {name: Side(partial(timed, name)) for name in entrants}
@@ -50,9 +52,9 @@ def race_models(call: Example, entrants: Mapping[str, Function]) -> dict[str, Ti
     finally:
         lock.close()
     if not on_gpu:  # in calls of their own, as counting slows them
-        weights = sum(each.nbytes for each in (*call.model.parameters(), *call.model.buffers()))
-        peaks = {name: weights + peak_bytes(side.time, "cpu") for name, side in sides.items()}
-    return {name: Timed(side.us, peaks.get(name)) for name, side in sides.items()}
+        peaks = {name: peak_bytes(side.time, "cpu") for name, side in sides.items()}
+    weights = sum(each.nbytes for each in (*call.model.parameters(), *call.model.buffers()))
+    return {name: Timed(side.us, weights + held.get(name, 0) + peaks[name]) for name, side in sides.items()}
 
 
 def peak_bytes(work: Callable[[], object], device: str) -> int:

@@ -258,6 +258,7 @@ class Plan(Data):
     device: Literal["cpu", "cuda"]
     regions: list[Region] = []
     graph: list[Layout] | None = None  # the tensors of the call that is replayed as a CUDA graph
+    trains: bool = False  # that call has a backward
     decode: Decode | None = None
     dims: list[ModelDim] = []
 
