@@ -1,10 +1,10 @@
 """A move that makes and uses up a large tensor a few rows at a time, so that it is never whole in memory."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from hotloop.tools.ir.call import SLICE, Call, Code, Operand
+from hotloop.tools.ir.call import SLICE, Call
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.donation import is_kept
@@ -23,12 +23,13 @@ class Chunk(Move):
     """t[m, n] = f(x[m]); y[m] = g(t[m, n]); s[n] += t[m, n]  ->  the same for each slice of m; y is joined, s added up
 
     It takes all nests that use `at`, or a tensor as large that goes with it, and those between them. A running sum is
-    float32, but that of a product which is stored in 16 bits is float16, with a scale for each row.
-    With `library`, a library adds such a product to its sum as that is stored, which rounds it once for each chunk.
+    float32, but that of a product which is stored in 16 bits is float16, with a scale for each row,
+    or `one_scale` for all. With `last_apart`, the last chunk's product is added only to the result.
     """
 
     rows: int
-    library: bool = False
+    one_scale: bool = False
+    last_apart: bool = False
 
     for_training: ClassVar[bool] = True
 
@@ -41,7 +42,7 @@ class Chunk(Move):
         group = _Group(program, tensor)
         starts = range(0, length - 1, self.rows)  # a lone last row joins its neighbours: no loop has just one step
         spans = list(map(range, starts, [*starts[1:], length]))
-        writer = _Writer(program, group, self.library)
+        writer = _Writer(program, group, self)
         steps = writer.steps(spans)
         whole = (*program.steps[: group.start], *group.before, *steps, *group.after, *program.steps[group.stop :])
         return Program(writer.buffers, program.inputs, program.outputs, whole).pruned()
@@ -117,16 +118,6 @@ def _accesses(nest: Nest) -> Iterator[Load]:
         yield from (*stmt.loads, *(Load(target, stmt.index) for target in stmt.targets))
 
 
-def _is_matrix_product(buffers: Mapping[str, Buffer], nest: Nest, loop: str) -> bool:
-    """Whether it is only that, summed over the loop, and all in one 16-bit dtype."""
-    stmt, *others = nest.stmts
-    if others or stmt.when or not is_product(stmt) or nest.carried(stmt) != {loop} or len(nest.loops) != 3:
-        return False
-    loads = [each for each in stmt.values[0].children if isinstance(each, Load) and all(map(is_index, each.index))]
-    sides = {each.variables for each in loads} == {at.variables | {loop} for at in stmt.index}
-    return sides and {buffers[each.name].dtype for each in (*loads, stmt.store)} in ({"f16"}, {"bf16"})
-
-
 def _following(steps: Sequence[Step], first: set[int], start: int, way: int = 1) -> set[int]:
     """The places of the first, and of the steps that must stay behind one of them."""
     found, reads, writes = set[int](), set[str](), set[str]()
@@ -141,10 +132,8 @@ def _following(steps: Sequence[Step], first: set[int], start: int, way: int = 1)
 class _Writer:
     """What a chunk reads is a view, so that all chunks of one length share their kernels."""
 
-    def __init__(self, program: Program, group: _Group, library: bool) -> None:
-        self.group, self.buffers = group, dict(program.buffers)
-        products = (nest for nest, loop in group.nests if _is_matrix_product(self.buffers, nest, loop))
-        self.called = {nest.stmts[0].name for nest in products if library}  # the sums that a library adds up
+    def __init__(self, program: Program, group: _Group, move: Chunk) -> None:
+        self.group, self.buffers, self.move = group, dict(program.buffers), move
         self.sliced: dict[tuple[str, int], str] = {}  # a name that stands for a tensor's slice along an axis
         self.made: list[Step] = []
         self.bounds: dict[str, Load] = {}  # for each scaled sum, what no element of its row can exceed
@@ -159,13 +148,9 @@ class _Writer:
             names = {alias: self._slice(name, axis, span) for (name, axis), alias in self.sliced.items()}
             names |= {name: self._declare(name, self.group.axes.get(name), len(span)) for name in written}
             for nest, loop in nests:
-                chunk = check(renamed(nest.with_loop(replace(nest.loop(loop), extent=len(span))), names))
-                if nest.stmts[0].name in self.called:
-                    self._call(nest.stmts[0].name, chunk)
-                    continue
-                self.made.append(chunk)
+                self.made.append(check(renamed(nest.with_loop(replace(nest.loop(loop), extent=len(span))), names)))
                 for stmt in (stmt for stmt in nest.stmts if stmt.name not in parts):
-                    self._add(nest, stmt, names[stmt.name])
+                    self._add(nest, stmt, names[stmt.name], self.move.last_apart and span is spans[-1])
             for name, found in parts.items():
                 found.append(names[name])
         for name, axis in self.group.axes.items():
@@ -178,21 +163,22 @@ class _Writer:
     def _with_bounds(self, nests: Sequence[tuple[Nest, str]]) -> list[tuple[Nest, str]]:
         """Rounding a running sum to bfloat16 for every chunk would soon make it less accurate than eager, and float32
         would take the memory that chunks save. A row of the sum of a[k, m] * b[k, n] is at most that of |a| * max |b|.
+        One bound for all rows, the sum of max |a| * max |b|, spares the pass that makes `a` a sum down its columns.
         """
         found = list(nests)
         for nest, loop in nests:
             stmt = nest.stmts[0]
-            own_sum = stmt.name not in (*self.group.axes, *self.called)
-            if not (own_sum and self.buffers[stmt.name].itemsize == 2 and is_product(stmt)):
+            if stmt.name in self.group.axes or self.buffers[stmt.name].itemsize != 2 or not is_product(stmt):
                 continue
             small, large = sorted(stmt.values[0].children, key=lambda each: nest.volume(each.variables))
             if not (loop in small.variables & large.variables and nest.carried(stmt) == {loop} and not nest.stmts[1:]):
                 continue
-            peak, bound = (
-                self._new(nest, stem, names) for stem, names in (("peak", {loop}), ("bound", large.variables - {loop}))
-            )
-            self.group.axes[peak.name], self.bounds[stmt.name] = 0, bound
-            for result, reducer, term in ((peak, "max", op("abs", small)), (bound, "sum", op("abs", large) * peak)):
+            terms, most = list[tuple[Load, str, Expr]](), [op("abs", small), op("abs", large)]
+            for side in range(2 if self.move.one_scale else 1):
+                terms.append((peak := self._new(nest, "peak", {loop}), "max", most[side]))
+                self.group.axes[peak.name], most[side] = 0, peak
+            self.bounds[stmt.name] = bound = self._new(nest, "bound", most[1].variables - {loop})
+            for result, reducer, term in (*terms, (bound, "sum", most[1] * most[0])):
                 sources = {load.name for load in term.loads}
                 place = max((at + 1 for at, (each, _) in enumerate(found) if each.writes & sources), default=0)
                 total = Stmt((result.name,), result.index, (term,), term.variables, reducer)
@@ -200,11 +186,13 @@ class _Writer:
                 found.insert(place, (Nest(tuple(loops), (total,)), loop))
         return found
 
-    def _add(self, nest: Nest, stmt: Stmt, part: str) -> None:
+    def _add(self, nest: Nest, stmt: Stmt, part: str, apart: bool) -> None:
         """Follows the nest that has just summed one chunk as `part`."""
         total, dtype = stmt.name, "f32" if self.buffers[part].floating else self.buffers[part].dtype
         value = Load(part, stmt.index) + self._so_far(total) if total in self.sums else Load(part, stmt.index)
-        if total in self.bounds:
+        if apart:
+            self.units.pop(total, None)
+        elif total in self.bounds:
             product, bound = self.made.pop(), self.sums[self.bounds[total].name]
             self.units[total] = unit = self._new(nest, f"{total}_unit", bound.variables)
             self._assign(nest, unit, unit_for(bound))
@@ -212,19 +200,6 @@ class _Writer:
             value, dtype = value * (1.0 / unit), "f16"
         self.sums[total] = Load(self._declare(total, None, dtype=dtype), stmt.index)
         self._assign(nest, self.sums[total], value)
-
-    def _call(self, total: str, chunk: Nest) -> None:
-        result = chunk.stmts[0].store
-        (row, column), (depth,), operands = result.index, map(Var, chunk.carried(chunk.stmts[0])), list[Operand]()
-        for side, index in ((row, (row, depth)), (column, (depth, column))):
-            load = next(each for each in chunk.stmts[0].loads if side.variables <= each.variables)
-            lengths = tuple(chunk.volume(at.variables) for at in load.index)
-            if load.index not in (index, index[::-1]) or lengths != self.buffers[load.name].shape:
-                load = self._stored(chunk, load, self.buffers[load.name].dtype)
-            operands.append(load.name if load.index == index else Code("{}.t()", (load.name,)))
-        start = [self.sums[total].name] if total in self.sums else []
-        self.made.append(Call((result.name,), f"aten.{'addmm' if start else 'mm'}.default", (*start, *operands)))
-        self.sums[total] = result
 
     def _so_far(self, total: str) -> Expr:
         return self.sums[total] * self.units[total] if total in self.units else self.sums[total]

@@ -352,6 +352,8 @@ class _Scheduler:
         if consumer.stmts[0].reducer == "moments" and (parts := product_of(nest)) and not self.gemm(parts).moments:
             return False
         producer = producer_of(before.program, consumer)
+        if isinstance(producer, Nest) and losses.stays_apart(producer, consumer, self.knobs):
+            return False
         if reduces and isinstance(producer, Nest) and training.sums_later(before.program, producer, consumer):
             return False
         pipelined = self.knobs.get("resident") and self.knobs.get("narrow") and isinstance(producer, Nest)
@@ -364,8 +366,8 @@ class _Scheduler:
 
     def accept_launch(self, before: Script, after: Script, at: str) -> bool:
         """Small nests wait for one load after another, so a tile that suits only one of them costs the other."""
-        if not self.accept_sibling(before, after, at):
-            return False
+        if losses.in_chunks(self.knobs) or not self.accept_sibling(before, after, at):
+            return False  # to wait for another would keep a chunk alive
         nest = after.nest(at)
         parts = (each for each in before.program.writers(nest.writes) if isinstance(each, Nest))
         apart = sum(self.plan(before.program, x).steps(x) + _LAUNCH for x in parts if backward.is_untiled(x))

@@ -38,6 +38,7 @@ class Gemm:
     parts: int = 1
     pair: int = 1  # with 2, two products in one nest each take half of block_n
     packs: int = 1  # with 0, both operands are converted in registers
+    swizzle: int = _SWIZZLE  # tiles of rows that share their pass over the columns
     moments: int = 1  # whether the epilogue may take a norm's statistics
 
 
@@ -211,7 +212,7 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     down, across = (math.prod(band.count(nest) for band in side if band.lanes > 1) for side in (rows, columns))
     if down > 1 and across > 4:
         # A resident program cannot leave an empty tile early, so its groups should divide the rows.
-        groups = (_SWIZZLE, 7, 9, 6, 10, 5, 11, 12) if knobs.resident else (_SWIZZLE,)
+        groups = (knobs.swizzle, 7, 9, 6, 10, 5, 11, 12) if knobs.resident else (knobs.swizzle,)
         group = min(groups, key=lambda size: -down % size if size < down else 0)
         rows = [replace(band, swizzle=group * (band.outer == "grid" and band.lanes > 1)) for band in rows]
     transposed = not packed[1] if packed[0] != packed[1] else knobs.transposed

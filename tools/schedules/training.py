@@ -13,9 +13,9 @@ from hotloop.tools.schedules.tensor_core import product_of
 
 _WHOLE_ROW = 256  # columns that one tile of a product holds
 _MOST_CHUNKS = 16
-_FEW_ROUNDINGS = 4  # of a sum in bfloat16, which then errs at most 1.5 times as much as eager
 _MOST_WORK = 6  # of all products, over that of the logits. A head and its gradients are 3, and a teacher may be wider
 _LARGE_LOGITS = 1 << 27  # elements
+_CHUNKING = {"chunks": (2, 4, 8, 16), "one_scale": (0, 1), "defer": (0, 1), "swizzle": (8, 32)}
 
 
 def sums_heads(program: Program, nest: Nest) -> bool:
@@ -54,7 +54,7 @@ def with_seeds(program: Program, strategy: Strategy) -> Strategy:
     seeds += [{**seeds[1], "approximate": 0}] if first.get("approximate") else others[1:2]
     space = {**strategy.space, "bare": ("ours", "library")}
     if chunked := [*_in_chunks(program, seeds[0])]:
-        seeds, space = chunked, {**space, "chunks": (2, 4, 8, 16), "chunk_sums": ("ours", "library")}
+        seeds, space = chunked, {**space, **_CHUNKING}
     return replace(strategy, space=space, seeds=tuple(seeds))
 
 
@@ -65,10 +65,9 @@ def _in_chunks(program: Program, seed: Knobs) -> Iterator[Knobs]:
         return
     if sum(nest.points for nest in program.nests if product_of(nest)) <= _MOST_WORK * program.find(logits)[0].points:
         count = min(program.buffers[logits].shape[0] // losses.CHUNK_ROWS, _MOST_CHUNKS)
-        first = {**seed, "chunks": count, "chunk_sums": "library" if count <= _FEW_ROUNDINGS else "ours"}
-        for changes in (
-            ({}, {"chunk_sums": "ours", "bare": "ours"}, {"parts": 4, "fuse_reductions": 0}) if count > 1 else ()
-        ):
+        # A chunk's rows fit the L2 cache, so all of its tiles share one pass over the weight.
+        first = {**seed, "chunks": count, "one_scale": 1, "defer": 1, "swizzle": 32}
+        for changes in ({}, {"defer": 0}, {"one_scale": 0, "swizzle": 8}) if count > 1 else ():
             yield {**first, **changes}
 
 
