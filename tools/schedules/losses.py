@@ -34,7 +34,7 @@ def stays_apart(producer: Nest, consumer: Nest, knobs: Knobs) -> bool:
     """A pass over a chunk takes in no work by rows. That would leave it few programs, and put it ahead of the loss,
     which must read the logits before the pass overwrites them."""
     fewer, more = sorted((producer.points, consumer.points))
-    return in_chunks(knobs) and more > max(_FAR_MORE * fewer, _LARGE_PASS)
+    return in_chunks(knobs) and more > max(_FAR_MORE * fewer, _LARGE_PASS) and not product_of(producer)
 
 
 def chunked(script: Script, knobs: Knobs) -> Script:
