@@ -45,10 +45,11 @@ def dense():
     return module, inputs, trace, {each.name: each.seeds for each in compiler.strategies(trace, H100, 3e-4)}
 
 
-@pytest.mark.parametrize(("name", "number"), [("network", 0), ("network", 1), ("library", 1)])
+@pytest.mark.parametrize(("name", "number"), [("network", 0), ("network", 1), ("library", 0)])
 def test_a_network_is_right_with_its_memory_reused(dense, name, number, interpreter, monkeypatch):
     module, inputs, trace, seeds = dense
-    knobs = {**seeds[name][number], "convolutions": "f16x3"}
+    knobs = {**seeds[name][number], "convolutions": "f16x3", "direct": 28 * (not number)}
+    knobs = {**knobs, "channels_last": 1} if name == "library" else knobs
     monkeypatch.setattr(scratch, "LONG", 1)
     built = compiler.build(trace, H100, knobs)
 
@@ -61,16 +62,16 @@ def test_a_network_is_right_with_its_memory_reused(dense, name, number, interpre
 
 def test_only_what_cudnn_rounds_is_rounded(dense):
     *_, trace, seeds = dense
-    built = compiler.build(trace, H100, {**seeds["network"][0], "small": 0})
+    built = compiler.build(trace, H100, {**seeds["network"][0], "direct": 0, "packed": 0})
     formats = [move.split("'")[-2] for move in built.recipe.moves if move.startswith("Tensorize")]
     assert formats == ["f16x3", *["f16"] * 4, "f16x3"]
 
 
 def test_a_deep_network_starts_from_few_seeds():
     with torch.device("meta"):
-        module, inputs = nn.Sequential(*(layer(8, 8, 1) for _ in range(11))), [torch.empty(2, 8, 4, 4)]
+        module, inputs = nn.Sequential(*(layer(8, 8, 1) for _ in range(8))), [torch.empty(2, 8, 4, 4)]
     found = compiler.strategies(compiler.trace(module, inputs), H100, 3e-4)
-    assert [each.name for each in found] == ["network", "library"] and sum(len(each.seeds) for each in found) <= 5
+    assert [each.name for each in found] == ["network", "library"] and sum(len(each.seeds) for each in found) == 3
 
 
 def test_a_tensor_whose_end_is_padded_is_not_embedded():

@@ -48,6 +48,7 @@ from hotloop.tools.schedules import (
     saving,
     scatters,
     short_chains,
+    statistics,
     streaming,
     tap_sums,
     tensor_core,
@@ -318,6 +319,8 @@ class _Scheduler:
         if parts := product_of(nest):
             return tensor_core.plan(program, parts, self.target, self.gemm(parts))
         if tiling := scatters.plan(program, nest, self.target, self.summing):
+            return tiling
+        if self.knobs.get("fit") and (tiling := statistics.merging(nest, self.target)):
             return tiling
         if runs.sums_runs(program, nest):
             return runs.plan(program, nest, self.target, self.summing)

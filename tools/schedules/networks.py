@@ -15,21 +15,21 @@ from hotloop.tools.schedules.tensor_core import TILE_KNOBS, product_of, shape_of
 from hotloop.tools.target import Target
 
 _MANY_PRODUCTS, _MANY_CONVOLUTIONS = 12, 2
+_MANY_LAYERS = 8  # convolutions. Each has five kernels when it is packed
 _DEEP, _VERY_DEEP = 100, 600  # nests. A candidate takes about 7 ms to build for each, and 0.2 s to compile
 _SHORT = 1 << 12  # points
 _FEW_CHANNELS = 8  # with fewer, cuDNN keeps to float32
+_FEW_TERMS = 32  # of a window that is gathered as fast as it is packed
+_THIN = 64  # rows, with which a product reads its weights once at the speed of memory
+# Each bound is the logarithm of a product's terms. The seeds' are from one H100.
 _SPACE: Space = {
-    "fit": (1,),
-    "small": (0, 29, 31, 33),  # a product of under 2 ** small terms is not worth launches that pack its operands
-    "small_windows": ("library", "ours"),
+    "direct": (0, 26, 28, 30),  # below this, a product converts its operands in registers and takes one launch
+    "packed": (0, 30, 31, 33),  # from this, a convolution repays the launches that pack it. Between is cuDNN
     "convolutions": ("f16", "f16x3"),
     "channels_last": (0, 1),
 }
-_SEEDS: tuple[Knobs, ...] = (
-    {"small": 31, "small_windows": "library", "channels_last": 0},
-    {"small": 0, "small_windows": "ours", "channels_last": 1},
-    {"small": 31, "small_windows": "ours", "channels_last": 0},
-)
+_CONVOLUTION_SEEDS = [(28, 31, "f16", 0), (28, 0, "f16", 1)]
+_MATRIX_SEEDS = [(30, 0, "f16", 0), (26, 0, "f16", 0)]
 _WHY = "give each product its own tile and precision, and spend no launches on packing the small ones"
 
 
@@ -47,26 +47,25 @@ def with_strategy(program: Program, found: list[Strategy]) -> list[Strategy]:
     library = [_in_both_layouts(each) if convolves else each for each in found if each.name == "library"]
     if not wide:
         return [images.strategy(usual), *library] if convolves and images.applies(program, convolutions) else found
-    fixed: Knobs = {**usual.seeds[0], "fit": 1, "convolutions": "f16", "recompute": 0}
-    fixed = {**fixed, "arithmetic": "f16x3"} if convolves else fixed
-    streaming = {knob: usual.space[knob] for knob in ("tile", "per_thread") if len(usual.space[knob]) > 1}
+    fixed: Knobs = {**usual.seeds[0], "fit": 1, "recompute": 0, **({"arithmetic": "f16x3"} if convolves else {})}
+    streaming = {knob: usual.space[knob] for knob in ("tile", "per_thread")}
     space = {**{knob: (value,) for knob, value in fixed.items()}, **streaming, **_SPACE}
-    seeds = _SEEDS if convolves else ({**_SEEDS[0]}, {**_SEEDS[0], "small": 0})
+    seeds = (dict(zip(_SPACE, seed, strict=True)) for seed in (_CONVOLUTION_SEEDS if convolves else _MATRIX_SEEDS))
     ours = Strategy("network", _WHY, space, tuple({**fixed, **seed} for seed in seeds))
     others = [each for each in found if each.name != "library"]
-    depth = sum(1 for _ in program.nests)
-    if depth < _DEEP:
-        return [ours, *library, *others]
+    depth, library = sum(1 for _ in program.nests), _first_seeds(library)  # channels-last only ties torch.compile
     if depth >= _VERY_DEEP:
-        return _first_seeds([ours, *library], 1)
-    if convolves:
+        return _first_seeds([ours, *library])
+    if convolves and (depth >= _DEEP or len(convolutions) >= _MANY_LAYERS):
         return [ours, *library]
+    if depth < _DEEP:
+        return [ours, *others[:1], *library, *others[1:]]
     varied = len(set(map(shape_of, products))) >= _MANY_PRODUCTS  # a megakernel of so many takes minutes to compile
-    return [ours, *library, *_first_seeds([each for each in others if not (varied and each.name == "persist")], 1)]
+    return [ours, *library, *_first_seeds([each for each in others if not (varied and each.name == "persist")])]
 
 
-def _first_seeds(strategies: Sequence[Strategy], count: int) -> list[Strategy]:
-    return [replace(each, seeds=each.seeds[:count]) for each in strategies]
+def _first_seeds(strategies: Sequence[Strategy]) -> list[Strategy]:
+    return [replace(each, seeds=each.seeds[:1]) for each in strategies]
 
 
 def _in_both_layouts(library: Strategy) -> Strategy:
@@ -80,23 +79,40 @@ def fitted(program: Program, parts: Contraction, target: Target, knobs: Knobs) -
         return images.fitted(parts, knobs)
     nest, convolves = parts.nest, is_convolution(program, parts)
     rows, columns, batch = map(nest.volume, (parts.rows, parts.columns, parts.batch))
-    few = (convolves and nest.extents[parts.depth[-1]] < _FEW_CHANNELS) or set(parts.depth) <= parts.taps
-    small = nest.points < 1 << int(knobs["small"])
-    if small and parts.taps and knobs["small_windows"] == "library":
+    direct = _is_direct(parts, convolves, int(knobs["direct"]))
+    suits_cudnn = convolves and batch == 1 and (parts.taps or rows <= ON_CHIP)
+    if suits_cudnn and not direct and nest.points < 1 << int(knobs["packed"]):
         return None
-    # As accurate as eager, whose convolutions round to TF32 and whose matrix products do not.
-    arithmetic = "f16x3" if small or few else knobs["convolutions" if convolves else "arithmetic"]
+    # As accurate as eager, whose matrix products do not round to TF32. Nor may a convolution of few channels, and a
+    # norm's running statistics would show that.
+    few = convolves and (nest.extents[parts.depth[-1]] < _FEW_CHANNELS or set(parts.depth) <= parts.taps)
+    keeps_statistics = bool(program.writers(program.inputs))
+    exact = direct or (few and keeps_statistics)
+    arithmetic = "f16x3" if exact else knobs["convolutions" if convolves else "arithmetic"]
+    shapes = [(64, 64), (64, 32)] if direct else [(128, 128), (128, 64), (64, 64)]
+    shapes = [(64, 128)] if rows <= _THIN <= columns // target.cores else shapes
     pieces = batch * splits_depth(parts, target)
-    shapes = [(64, 64), (64, 32)] if small else [(128, 128), (128, 64), (64, 64)]
-    shapes = [(64, 128)] if rows <= 64 <= columns // target.cores else shapes
     filling = (each for each in shapes if pieces * -(-rows // each[0]) * -(-columns // each[1]) >= 0.7 * target.cores)
     height, width = next(filling, shapes[-1])
-    crowded = height * min(width, columns) > 1 << 13 and (
-        arithmetic == "f16x3" or bool(program.writers(program.inputs))
-    )
-    tile = (height, width, 32 if few else 64, 1 if few and parts.taps else 3, 8 if crowded else 4, 0, 1)
-    chosen: Knobs = {"arithmetic": arithmetic, "packs": int(not small), "moments": int(not small or rows > ON_CHIP)}
+    crowded = height * min(width, columns) > 1 << 13 and (arithmetic == "f16x3" or keeps_statistics)
+    gathers = few and bool(parts.taps)  # one stage uses the L1 cache
+    tile = (height, width, 32 if gathers else 64, 1 if gathers else 3, 8 if crowded else 4, 0, 1)
+    chosen: Knobs = {"arithmetic": arithmetic, "packs": int(not direct), "moments": int(not direct or rows > ON_CHIP)}
     return {**dict(zip(TILE_KNOBS, tile, strict=True)), **chosen}
+
+
+def _is_direct(parts: Contraction, convolves: bool, bound: int) -> bool:
+    """On an H100, 2 ** 29 terms then take about 30 us, against 18 us in cuDNN. Over images of an odd size they take
+    100 us, and with a window 130 us."""
+    nest = parts.nest
+    rows, depth = nest.volume(parts.rows), nest.volume(parts.depth)
+    if parts.taps or len(parts.depth) > 1:
+        return depth <= _FEW_TERMS and nest.points < 8 << bound
+    if not convolves:
+        return rows <= _THIN or nest.points < 1 << bound
+    if rows > ON_CHIP or parts.batch:  # it then saves a norm's passes, or cuDNN's launch for each group
+        return nest.points < 4 << bound
+    return nest.points * (4 if nest.volume(parts.rows[-2:]) % 4 else 1) < 1 << bound
 
 
 def embedded(script: Script) -> Script:

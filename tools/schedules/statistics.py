@@ -9,6 +9,7 @@ from hotloop.tools.target import Target
 
 _LINE = 128  # bytes
 _PIXELS = 32  # of a tile
+_MOST_PARTS = 4096
 _LARGE = 1 << 21  # points; a smaller nest is bound by its launches
 
 
@@ -39,3 +40,16 @@ def plan(nest: Nest, image: Access, channels: Axes, target: Target) -> Tiling:
     steps = power_of_two(max(tiles // (16 * target.cores), 1))
     bands = (Band(images), Band(pixels, lanes=_PIXELS, steps=steps), Band(channels, lanes=width))
     return Tiling(tuple(band for band in bands if band.axes), warps=1)
+
+
+def merging(nest: Nest, target: Target) -> Tiling | None:
+    """For the moments that another kernel's tiles have left. A program takes all those of a channel in one step."""
+    stmt, parts = nest.stmts[0], nest.carried(nest.stmts[0])
+    if stmt.reducer != "moments" or not stmt.values[0].loads or not nest.parallel or nest.volume(parts) > _MOST_PARTS:
+        return None
+    if any(each.loops != {*nest.parallel} for each in nest.stmts[1:]):
+        return None
+    count = power_of_two(nest.volume(parts))
+    channels = min(power_of_two(-(-nest.volume(nest.parallel) // (2 * target.cores))), _MOST_PARTS // count)
+    bands = (Band(nest.parallel, lanes=channels), Band(nest.ordered(parts), "serial", count))
+    return Tiling(bands, warps=min(max(count * channels // 256, 1), 8))
