@@ -69,7 +69,7 @@ def test_a_random_graph_is_right_on_both_back_ends(seed, interpreter, tmp_path):
     trace = compiler.trace(module, inputs)
     seeds = [knobs for each in compiler.strategies(trace, SMALL_GPU, 0.0) for knobs in each.seeds]
     knobs = random.Random(seed).choice([knobs for knobs in seeds if knobs.get("arithmetic") != "f16"])
-    built = compiler.build(trace, SMALL_GPU, knobs)
+    built = compiler.build(trace, SMALL_GPU, {**knobs, "convolutions": "f16x3"})
     assert not built.fallback_ops
     assert triton_mismatch(interpreter, built, module, inputs) is None
     if seed % 2:

@@ -28,8 +28,9 @@ _SPACE: Space = {
     "convolutions": ("f16", "f16x3"),
     "channels_last": (0, 1),
 }
-_CONVOLUTION_SEEDS = [(28, 31, "f16", 0), (28, 0, "f16", 1)]
-_MATRIX_SEEDS = [(30, 0, "f16", 0), (26, 0, "f16", 0)]
+_Seeds = Sequence[tuple[int | str, ...]]
+_CONVOLUTION_SEEDS: _Seeds = [(28, 31, "f16", 0), (28, 0, "f16", 1)]
+_MATRIX_SEEDS: _Seeds = [(30, 0, "f16", 0), (26, 0, "f16", 0)]
 _WHY = "give each product its own tile and precision, and spend no launches on packing the small ones"
 
 
