@@ -156,3 +156,22 @@ def test_a_row_too_wide_for_the_registers_takes_two_passes(width, kernels):
     with torch.device("meta"):
         built = on_an_h100(nn.LayerNorm(width), [torch.empty(8192, width)])
     assert len(backward_nests(built)) == kernels
+
+
+def out_of_windows(x, weight, bias, residual, gain, shift):
+    def regrouped(y):
+        return y.view(2, 2, 2, 3, 3, 16).transpose(2, 3).reshape(2, 6, 6, 16)
+
+    kept = (torch.rand(2, 1, 1, 1, device=x.device) + 0.9).floor()
+    total = residual + regrouped(F.linear(x, weight, bias)).roll((1, 1), (1, 2)) / 0.9 * kept
+    return total, F.layer_norm(total, (16,), gain, shift).roll((-1, -1), (1, 2)).reshape(2, 2, 3, 2, 3, 16)
+
+
+def test_a_cotangent_that_is_rolled_is_read_once_for_all_its_gradients(interpreter):
+    module, inputs = Function(out_of_windows), draw((8, 9, 16), (16, 16), (16,), (2, 6, 6, 16), (16,), (16,))
+    built = compiler.build(with_backward(module, inputs), TWO_SMS, SMALL_TILES)
+    program = parse(built.ir)
+    later = [nest for nest in program.nests if in_backward(program, nest)]
+    assert sum(program.cotangents[1] in nest.reads for nest in later) == 1
+    assert sum(any("uniform" in str(stmt) or "floor" in stmt.reads for stmt in nest.stmts) for nest in later) == 1
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
