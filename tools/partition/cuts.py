@@ -171,6 +171,8 @@ def _start_of_prologue(region: Nodes, heavy: Nodes, node: fx.Node) -> int:
     for each in reversed(region[end:]):
         if each in before:
             before.update(each.all_input_nodes)
+    if region[end - 1] in before and name_of(region[end - 1]) == "__getitem__" and end > 1:
+        return end - 1  # a head chooses its tokens, so that the last layer is like the others
     return next((place for place in range(end, len(region)) if region[place] in before), len(region))
 
 
@@ -227,7 +229,8 @@ def _continues(region: Nodes, heavy: Nodes, node: fx.Node, facts: _Facts) -> boo
     if _is_of_activations(node, facts) or _is_of_activations(last, facts):  # attention, written out
         return _is_of_activations(node, facts) and _is_of_activations(last, facts)
     first, size = facts.size(heavy[0]), facts.size(node)
-    return name_of(heavy[0]) in _PRODUCTS and (size >= first * EXPANSION or size * BOTTLENECK <= first)
+    whole = size >= example(last).numel()  # and not a few of its rows, as a classifier takes
+    return name_of(heavy[0]) in _PRODUCTS and (size >= first * EXPANSION or (whole and size * BOTTLENECK <= first))
 
 
 def _is_of_activations(node: fx.Node, facts: _Facts) -> bool:
