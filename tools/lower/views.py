@@ -67,7 +67,14 @@ def _groups(one: Shape, other: Shape) -> list[tuple[list[int], list[int]]]:
     return list(zip(new, old, strict=True))
 
 
-@rule("view.default", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
+@rule("unsqueeze")
+def _unsqueeze(b: Builder, x: Value, dim: int) -> Value:
+    """The other positions pass as they are. Flattened, one that may lie outside would carry into its neighbours."""
+    dim, viewed = dim % (x.rank + 1), reshape(x, b.shape)
+    return Value(x.dtype, b.shape, lambda i: x.at((*i[:dim], *i[dim + 1 :])) if i[dim] == ZERO else viewed.at(i))
+
+
+@rule("view.default", "_unsafe_view", "reshape", "squeeze")
 def _view(b: Builder, x: Value, *_: Any) -> Value:
     return reshape(x, b.shape)
 
