@@ -7,6 +7,7 @@ from programs import SMALL_GPU, Function, draw, gpu_mismatch, triton_mismatch
 
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
+from hotloop.tools.codegen.host import load
 from hotloop.tools.ir.text import parse
 from hotloop.tools.target import H100
 
@@ -55,6 +56,25 @@ def test_tma_on_a_gpu(function, shapes, by_tma, tmp_path):
     built, inputs = built_for(function, shapes, approximate=1)
     assert copied(built) == set(by_tma.split())
     assert gpu_mismatch(built, Function(function), inputs, tmp_path) is None
+
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def test_a_gates_two_products_are_one_dot_whichever_weight_lies_first(interpreter):
+    built, (x, *weights) = built_for(gated, [X, W, W], pair=3)
+    assert built.source.count("tl.dot(") == 1
+    for gate, up in (both := torch.stack(weights).unbind(), both[::-1]):
+        assert triton_mismatch(interpreter, built, Function(gated), [x, gate, up]) is None
+
+
+@pytest.mark.gpu
+def test_stacked_weights_on_a_gpu(tmp_path):
+    built, inputs = built_for(gated, [X, W, W], pair=3)
+    run, (x, one, other) = load(built.source, tmp_path).run, (each.cuda() for each in inputs)
+    for weights in ((one, other), (other, one), (one, one)):
+        torch.testing.assert_close(run(x, *weights)[0], gated(x, *weights), rtol=0.03, atol=0.01)
 
 
 def test_a_result_that_a_call_may_have_left_unaligned_is_read_by_pointers():

@@ -121,6 +121,10 @@ PROGRAMS = {
         *(torch.arange(272).to(torch.int8).view(17, 16)[cut:] for cut in (0, 1)),
     ),
     "rounded": (lambda x, w: (x @ w).float().softmax(1), EYE[:5].bfloat16(), EYE.bfloat16()),
+    "gated": (
+        lambda x, w, v: F.linear(x, w).float() * F.linear(x, v),
+        *(each.bfloat16() for each in (EYE[:5].repeat(1, 4), EYE.repeat(2, 4) / 2, EYE.flip(0).repeat(2, 4))),
+    ),
     "halves": (lambda x, w: (x @ w).float().exp(), *(each.bfloat16() for each in (EYE[:5], EYE.repeat(1, 8) / 2))),
 }
 TRAINED = {"trained": (lambda x, w: ((x @ w).sin() * x.exp()).softmax(1), (4, 5), (5, 5))}  # with a backward pass
@@ -152,6 +156,9 @@ OPENINGS = {
     "recurrence": "Delay('state', 1); Fuse('sum_sum')",
     "experts": "Separate('bmm_dot'); Group('bmm_dot_part', 2, ('bmm_dot_part2',))",
     "picked": "Pick('y', 'mm_dot')",
+    "gated": "Fuse('y'); Fuse('linear_dot2'); Split('y', 'k', 16); Interchange('y', ('k.o', 'm', 'n')); "
+    "Map('y', 'k.o', 'pipeline', 2); Map('y', 'm', 'lane'); Map('y', 'n', 'lane'); Tensorize('y', 'k.i', 'bf16'); "
+    "Tma('y', ('x', 'x1', 'x2')); Stack('y')",
     "halves": "Narrow('mm_dot'); Fuse('y'); Split('y', 'n', 32); Interchange('y', ('n.o', 'm')); "
     "Map('y', 'n.o', 'grid'); "
     "Map('y', 'm', 'lane'); Map('y', 'n.i', 'lane'); Tensorize('y', 'k', 'bf16'); Tma('y', ('x', 'x1', 'y')); "
@@ -419,6 +426,7 @@ REFUSALS = [
     ("loss", "Chunk('mm_dot', 9)", "2 to 64 chunks"),
     ("layer_norm", "Chunk('y', 2)", "must be whole"),
     ("softmax", "Rematerialize('y')", "its backward must read it"),
+    ("matmul", "Stack('mm_dot')", "two products of one operand"),
     ("softmax", "Approximate('y')", "no 16-bit tensor"),
 ]
 

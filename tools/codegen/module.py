@@ -23,6 +23,7 @@ class Descriptor:
     shape: tuple[str, ...]  # these two are Python
     strides: tuple[str, ...]
     block: tuple[int, ...]
+    above: int | None = None  # a second tensor, which makes a first dimension of two with it
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from hotloop.tools.ir.contraction import contraction, is_product
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Var, op, product
 from hotloop.tools.ir.index import Linear, bounds, inside, is_digit, is_index, linear
-from hotloop.tools.ir.program import Buffer, Nest
+from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program
 
 _ALIGNMENT = 16  # bytes, of every stride but the last
 _MOST_DIMENSIONS = 5
@@ -58,6 +59,40 @@ def box(nest: Nest, access: Load, buffer: Buffer) -> Box | None:
     forward = all(isinstance(side.stride, Expr) or side.stride > 0 for side in sides)
     fits = aligned and apart and dense and ends and forward and len(sides) <= _MOST_DIMENSIONS
     return Box(tuple(sides), frozenset(clipped)) if fits else None
+
+
+def stackable(program: Program, nest: Nest) -> tuple[Load, Load] | None:
+    """The weights of the first two statements, if those are products of one operand with equal [columns, depth]."""
+    if len(nest.stmts) < 2 or not all(is_product(stmt) and not stmt.when for stmt in nest.stmts[:2]):
+        return None
+    one, other = (contraction(nest, stmt) for stmt in nest.stmts[:2])
+    (rows, first), (same, second) = one.operands, other.operands
+    if not (
+        rows == same and one.stmt.loops == other.stmt.loops and isinstance(first, Load) and isinstance(second, Load)
+    ):
+        return None
+    buffer = program.buffers[first.name]
+    axes = [(nest.ordered(nest.loops_of(at)), nest.extents[at.name]) for at in first.index if isinstance(at, Var)]
+    whole = len(buffer.shape) == 2 and axes == [*zip((one.columns, one.depth), buffer.shape, strict=True)]
+    plain = buffer.contiguous and not buffer.varying and buffer.dtype in ("f16", "bf16")
+    alike = buffer == program.buffers[second.name] and first.index == second.index
+    return (first, second) if whole and plain and alike else None
+
+
+def stacked(program: Program, nest: Nest) -> tuple[Load, Load]:
+    """Those of a tiled nest, if one box can hold a tile of both. Raises Illegal."""
+    weights = stackable(program, nest)
+    if not weights or not all(
+        each.name in nest.tma and box(nest, each, program.buffers[each.name]) for each in weights
+    ):
+        raise Illegal("a stack needs two products of one operand with 16-bit weights of one shape, which TMA copies")
+    own, product = nest.loops_of(weights[0]), nest.stmts[0]
+    lanes = [loop for loop in nest.loops if loop.kind in ("lane", "dot") and loop.name in product.loops]
+    tiled = [(loop.kind, loop.name in own) for loop in lanes] == [("lane", False), ("lane", True), ("dot", True)]
+    piped = any(loop.kind == "pipeline" and loop.name in nest.carried(product) for loop in nest.loops)
+    if not (tiled and piped and all(loop.extent in (16, 32, 64, 128) for loop in lanes[1:])):
+        raise Illegal("a stack needs a pipelined sum, rows, and then columns and a depth of 16, 32, 64 or 128")
+    return weights
 
 
 def _dimensions(nest: Nest, access: Load, buffer: Buffer) -> list[tuple[Expr, int | Expr, int | Expr]]:

@@ -237,6 +237,7 @@ class Nest:
     tma: tuple[str, ...] = ()  # the tensors whose tiles a GPU copies by TMA
     programs: int = 0  # that walk the grid, if there is not one for each tile
     approximate: bool = False  # whether a GPU may use cheap forms of exp and the like
+    stacked: bool = False  # whether its first two products are one dot, twice as wide
 
     @cached_property
     def extents(self) -> dict[str, int]:

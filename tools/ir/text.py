@@ -43,7 +43,10 @@ _SYMBOLS = {name: reducer.symbol for name, reducer in REDUCERS.items()} | {TOP: 
 _BY_SYMBOL = {symbol: name for name, symbol in _SYMBOLS.items()}
 _BUFFER = re.compile(r"(\w+): (\w+)(\[.*?\])(?: strides (\[.*\]))?")
 _LOOP = re.compile(r"([\w.]+):(\d+)(?:@(\w+)(?:\((\w+)\))?)?")
-_NEST = re.compile(r"nest (.*); warps (\d+)(?:; tma ([\w ]+))?(?:; programs (\d+))?(; approximate)?(?:; persist (.*))?")
+_NEST = re.compile(
+    r"nest (.*); warps (\d+)(?:; tma ([\w ]+))?(?:; programs (\d+))?(; approximate)?(; stacked)?"
+    r"(?:; persist (.*))?"
+)
 _STMT = re.compile(r"(scatter )?([\w, ]+)(\[.*?\]) (\w*[+*]?=) (.*?)(?: along ([\w.]+))?(?: when (.*))?")
 
 
@@ -112,6 +115,8 @@ def _settings(nest: Nest) -> Iterator[str]:
         yield f"programs {nest.programs}"
     if nest.approximate:
         yield "approximate"
+    if nest.stacked:
+        yield "stacked"
     if nest.persist:
         yield "persist {} {}x{} {} {} {}".format(*astuple(nest.persist))
 
@@ -230,7 +235,7 @@ def _parse_persistence(text: str) -> Persistence:
 
 
 def _parse_nest(lines: Sequence[str]) -> Nest:
-    order, warps, tma, programs, approximate, persist = _match(_NEST, lines[0])
+    order, warps, tma, programs, approximate, stacked, persist = _match(_NEST, lines[0])
     loops: dict[str, Loop] = {}
     derived, stmts = [], []
     enclosing: list[list[Loop]] = []
@@ -253,7 +258,7 @@ def _parse_nest(lines: Sequence[str]) -> Nest:
         stmts.append(replace(stmt, along=along or None, when=_parse_exprs(when)))
     nest = Nest(tuple(loops[name] for name in order.split()), tuple(stmts), tuple(derived), int(warps))
     nest = replace(nest, tma=tuple(tma.split()), programs=int(programs or 0), approximate=bool(approximate))
-    return check(replace(nest, persist=_parse_persistence(persist) if persist else None))
+    return check(replace(nest, stacked=bool(stacked), persist=_parse_persistence(persist) if persist else None))
 
 
 def _parse_exprs(text: str) -> tuple[Expr, ...]:

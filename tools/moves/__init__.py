@@ -12,7 +12,7 @@ from hotloop.tools.moves.eight_bit_library import EightBitLibrary
 from hotloop.tools.moves.embedding import Embed
 from hotloop.tools.moves.fusion import Chain, Fission, Fuse, Inline, Pick, Recompute
 from hotloop.tools.moves.grouping import Group, Separate
-from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Tma
+from hotloop.tools.moves.hardware import Approximate, GridStride, SplitEpilogue, Stack, Tma
 from hotloop.tools.moves.hoisting import Hoist, Peel
 from hotloop.tools.moves.jam import Jam, WriteOut
 from hotloop.tools.moves.layout import Copy, Hold, Interleave, Layout
@@ -114,6 +114,7 @@ __all__ = [
     "SplitEpilogue",
     "SplitOrder",
     "SplitReduction",
+    "Stack",
     "SumRuns",
     "Tensorize",
     "Tma",

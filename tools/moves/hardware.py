@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from hotloop.tools.ir.boxes import box
+from hotloop.tools.ir.boxes import box, stacked
 from hotloop.tools.ir.call import COTANGENTS, SLICE, SPLIT_AXES, Call
 from hotloop.tools.ir.contraction import split_epilogue
 from hotloop.tools.ir.expr import Op, walk
@@ -97,6 +97,17 @@ class SplitEpilogue(Move):
     @classmethod
     def proposals(cls, program: Program, nest: Nest) -> Iterator[Move]:
         return (cls(program.label(nest), loop.name) for loop in nest.loops if loop.kind == "lane")
+
+
+@dataclass(frozen=True)
+class Stack(Move):
+    """Two products of one operand, as a gated layer has, run as one dot that is twice as wide. TMA copies a tile of
+    both weights as one box, wherever they lie."""
+
+    def apply(self, program: Program) -> Program:
+        nest = _alone(program, self.at)
+        stacked(program, nest)
+        return program.swap(nest, replace(nest, stacked=True))
 
 
 @dataclass(frozen=True)

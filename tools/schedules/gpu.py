@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from hotloop.tools.codegen.triton.kernel import TritonWriter
+from hotloop.tools.ir.boxes import stackable
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
@@ -138,7 +139,10 @@ class _Scheduler:
         script = losses.chunked(saving.choose_saved(script, self.knobs), self.knobs)
         script = backward.prepare(script, advance=True)
         if self.knobs.get("bare") == "library":
-            script = library_products.called(script, self.fused(script).program)
+            fused = self.fused(script)
+            for at in fused.labels if self.knobs.get("pair") == 3 else ():
+                fused = self.pair(fused, at)
+            script = library_products.called(script, fused.program)
         return self.all_tiled(self.fused(script))
 
     def fused(self, script: Script) -> Script:
@@ -266,6 +270,8 @@ class _Scheduler:
         fused = script.attempt(Fuse(at)) if wanted else None
         parts = fused and product_of(fused.nest(at))
         paired = fused and parts and len(tensor_core.twins(fused.program, parts)) == 2
+        if fused and paired and self.knobs.get("pair") == 3:
+            paired = self.target.gpu.tma and bool(stackable(fused.program, fused.nest(at)))
         return fused if fused and paired and self.runs_well(fused, at) else script
 
     def adapted(self, script: Script) -> Script:

@@ -100,12 +100,12 @@ _SEED_TILES = {
 # For 16-bit products on a GPU with TMA. The first is within 3% of cuBLAS on an H100.
 _WIDE: Knobs = dict(zip(TILE_KNOBS, (128, 256, 64, 4, 8, 0, 1), strict=True))
 _TMA_SEEDS: tuple[Knobs, ...] = (
-    {**_WIDE, "tma": 3, "resident": 1, "parts": 2, "pair": 0},
+    {**_WIDE, "tma": 3, "resident": 1, "parts": 2, "pair": 3},
     {**_WIDE, "tma": 2, "resident": 0, "parts": 2, "pair": 0},
     {**_WIDE, "tma": 2, "resident": 1, "parts": 4, "pair": 0},
 )
 _PLAIN: Knobs = {"tma": 0, "resident": 0, "parts": 1, "pair": 1}
-_HARDWARE = {"tma": (0, 1, 2, 3), "resident": (0, 1, 2), "parts": (1, 2, 4), "pair": (0, 1)}
+_HARDWARE = {"tma": (0, 1, 2, 3), "resident": (0, 1, 2), "parts": (1, 2, 4), "pair": (0, 1, 3)}
 _CHAIN = {
     "chain_m": (64, 128),
     "chain_n": (32, 64, 128),

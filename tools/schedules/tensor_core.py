@@ -36,7 +36,7 @@ class Gemm:
     steps: int = 1  # tiles of rows for each program, when one dot takes the whole sum and the other operand can stay
     resident: int = 0  # these two are as in `hardware.Choices`
     parts: int = 1
-    pair: int = 1  # with 2, two products in one nest each take half of block_n
+    pair: int = 1  # with 2, two products in one nest each take half of block_n. With 3 they are one dot too
     packs: int = 1  # with 0, both operands are converted in registers
     swizzle: int = _SWIZZLE  # tiles of rows that share their pass over the columns
     moments: int = 1  # whether the epilogue may take a norm's statistics
@@ -170,7 +170,7 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
     if any(not kept - inner <= stmt.loops for stmt in epilogue):
         raise Illegal("an epilogue's reductions must nest")
 
-    if knobs.pair == 2 and len(products) > 1:
+    if knobs.pair >= 2 and len(products) > 1:
         knobs = replace(knobs, block_n=knobs.block_n // 2)
     if knobs.resident:
         knobs = _in_even_waves(parts, target, knobs)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from hotloop.tools.codegen import host
-from hotloop.tools.codegen.module import CompileUnit, KernelLaunch, Module
-from hotloop.tools.codegen.triton import prelude
+from hotloop.tools.codegen.module import CompileUnit, Descriptor, KernelLaunch, Module
+from hotloop.tools.codegen.triton import prelude, stacking
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.program import Program
 
@@ -15,8 +15,9 @@ _MANY = 16
 class TritonModule(Module):
     @property
     def launcher(self) -> str:
-        tma = any(kernel.descriptors for kernel in self.kernels)
-        return "import torch\nimport triton\nimport triton.language as tl\n" + _DESCRIPTORS * tma
+        views = [each for kernel in self.kernels for each in kernel.descriptors]
+        tma = _DESCRIPTORS * bool(views) + stacking.ON_THE_HOST * any(each.above is not None for each in views)
+        return "import torch\nimport triton\nimport triton.language as tl\n" + tma
 
     def device_code(self) -> dict[str, str]:
         """Of many kernels, the products come last. Candidates that differ only there then have the others at the same
@@ -28,11 +29,7 @@ class TritonModule(Module):
 
     def show(self, launch: KernelLaunch) -> str:
         options = (f"{name}={value}" for name, value in launch.kernel.options)
-        descriptors = (
-            f"TensorDescriptor({launch.tensors[each.tensor]}, [{', '.join(each.shape)}], [{', '.join(each.strides)}], "
-            f"{list(each.block)})"
-            for each in launch.kernel.descriptors
-        )
+        descriptors = (_descriptor(launch, each) for each in launch.kernel.descriptors)
         arguments = [*launch.tensors, *launch.sizes, *descriptors, *options]
         return f"{launch.kernel.name}[({launch.programs},)]({', '.join(arguments)})"
 
@@ -46,6 +43,12 @@ class TritonModule(Module):
             end, spans[name] = start + len(text), (len(code) - len(text), len(code))
         kernels = [(each.name, each.signature, dict(each.options)) for each in self.kernels]
         return CompileUnit(code, kernels, [spans[each.name] for each in self.kernels])
+
+
+def _descriptor(launch: KernelLaunch, view: Descriptor) -> str:
+    tensors = [launch.tensors[place] for place in (view.tensor, view.above) if place is not None]
+    layout = f"[{', '.join(view.shape)}], [{', '.join(view.strides)}], {list(view.block)}"
+    return f"{'_stacked' if tensors[1:] else 'TensorDescriptor'}({', '.join(tensors)}, {layout})"
 
 
 def generate(program: Program, merged: Sequence[host.Merged] = ()) -> Module:

@@ -18,6 +18,7 @@ from hotloop.tools.codegen.triton.ordering import Network, in_lanes
 from hotloop.tools.codegen.triton.recurrence import Recurrence
 from hotloop.tools.codegen.triton.scatter import Scatter
 from hotloop.tools.codegen.triton.softmax import RunningMaximum
+from hotloop.tools.codegen.triton.stacking import stacked_dots
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.codegen.triton.unpacking import UnpackingDot, UnpackingTiles
 from hotloop.tools.ir import checks, skipping
@@ -64,6 +65,8 @@ class TritonWriter:
         self.pointers = [f"{name}_ptr" for name in self.tensors]
         unpacks = any(isinstance(dot, UnpackingDot) for dot in self.dots.values())
         self.tiles = (UnpackingTiles if unpacks else Tiles)(program, nest, widths, self.pointers)
+        if nest.stacked:
+            self.dots |= stacked_dots(self.tiles)
         self.serial = [loop for loop in nest.loops if loop.name not in widths and loop.kind != "grid"]
         self.totals: dict[str, list[TileValue]] = {}  # the running state of each reduction whose loop is open
         self.split = split_epilogue(nest)
@@ -87,9 +90,11 @@ class TritonWriter:
         )
 
     def _descriptors(self) -> Iterator[Descriptor]:
-        for tensor, sides, block in self.tiles.descriptors:
+        for tensor, sides, block, above in self.tiles.descriptors:
             shape, strides = zip(*((in_python(side.size), in_python(side.stride)) for side in sides), strict=True)
-            yield Descriptor(self.tensors.index(tensor), shape, strides, block)
+            yield Descriptor(
+                self.tensors.index(tensor), shape, strides, block, self.tensors.index(above) if above else None
+            )
 
     def _function(self, name: str, arguments: Sequence[str]) -> Kernel:
         buffers = [(tensor, self.program.buffers[tensor]) for tensor in self.tensors]

@@ -95,7 +95,7 @@ class Tiles:
         self.guards = _guards(nest)
         self.offsets: dict[str, int] = {}  # where a lane starts, while it is taken in parts
         self.helpers: set[str] = set()
-        self.descriptors: dict[tuple[str, tuple[Side, ...], tuple[int, ...]], str] = {}  # by tensor, view and block
+        self.descriptors: dict[tuple[str, tuple[Side, ...], tuple[int, ...], str], str] = {}  # as `box` keys them
         self._taken = {*taken, *HELPERS, "tl", "range", "float", *(size.name for size in program.sizes)}
         self._uses: Counter[Expr] = Counter()
 
@@ -307,7 +307,7 @@ class Tiles:
 
     def load(self, load: Load, frame: Frame) -> TileValue:
         """In the dtype that the tensor stores."""
-        if copy := self._box(load, frame, ()):
+        if copy := self.box(load, frame, ()):
             name, start, block = copy
             shaped = f".reshape({list(block[-2:])})" * (len(block) > 2)
             return self.arranged(replace(start, code=f"{name}.load({start.code}){shaped}"), frame)
@@ -348,7 +348,7 @@ class Tiles:
     def store(self, access: Load, value: TileValue, conditions: Sequence[Expr]) -> None:
         if self.program.buffers[access.name].dtype == "f8_e5m2":
             value = replace(value, code=f"{self.helper('to_e5m2')}({value.code})", level=ATOM)
-        if copy := self._box(access, self.frame, conditions):
+        if copy := self.box(access, self.frame, conditions):
             name, start, block = copy
             whole = self.spread(self.arranged(value, start.dims), start.dims)
             shaped = f".reshape({list(block)})" * (len(block) > 2)
@@ -376,10 +376,11 @@ class Tiles:
                 return lanes, flat, (*others, (lanes.lane,)), lanes.conditions(self.nest, doubtful)
         return None
 
-    def _box(
-        self, access: Load, frame: Frame, conditions: Sequence[Expr]
+    def box(
+        self, access: Load, frame: Frame, conditions: Sequence[Expr], above: str = ""
     ) -> tuple[str, TileValue, tuple[int, ...]] | None:
-        """If TMA can make the access: the descriptor, the box's first element, and its shape."""
+        """If TMA can make the access: the descriptor, the box's first element, and its shape. With a tensor `above`
+        it, the box has a first dimension more, for the two."""
         buffer = self.program.buffers[access.name]
         found = access.name in self.nest.tma and box(self.nest, access, buffer)
         if not found or not {*self.safety(access), *conditions} <= found.clipped | self.assumed:
@@ -393,7 +394,9 @@ class Tiles:
         )
         simple = (simplify(place, self.nest.extents) for place in places)
         starts = [self.value32(place) if place.loads else self.value(place) for place in simple]
-        key = access.name, tuple(replace(side, start=TRUE, lane="") for side in found.sides), block
+        if above:
+            starts, block = [TileValue("0"), *starts], (2, *block)
+        key = access.name, tuple(replace(side, start=TRUE, lane="") for side in found.sides), block, above
         if key not in self.descriptors:
             self.descriptors[key] = f"{self.name(f'{access.name}_box')}_tma"
         code = ", ".join(f"tl.cast({each.code}, tl.int32)" if each.wide else each.code for each in starts)
