@@ -165,7 +165,9 @@ OPENINGS = {
     "GridStride('y', 1); SplitEpilogue('y', 'n.i'); Approximate('y')",
 }
 SEEDS = range(8)
-OUTSIDE_THE_FORM = "accumulates over .* outside|needed after the loop|innermost part of the scan|a dot needs|whole lane"
+OUTSIDE_THE_FORM = (
+    "accumulates over .* outside|needed after the loop|innermost part of the scan|a (dot|stack) needs|whole lane"
+)
 
 
 @cache

@@ -33,7 +33,7 @@ def test_an_mlp_stays_whole_and_takes_the_residual_and_the_next_norm():
 def test_logits_that_are_returned_end_their_region():
     ids = torch.arange(12).view(2, 6)
     head, loss = map(names, pieces_of(partial(llama(), input_ids=ids, labels=ids))[-2:])
-    assert head == ["linear"] and loss[-1] == "cross_entropy"
+    assert head[-1] == "linear" and loss[-1] == "cross_entropy"
 
 
 class Peeking(nn.Module):
@@ -78,3 +78,14 @@ def test_a_constant_goes_with_the_next_product_only_if_that_needs_it():
     later = pieces_of(lambda: (lambda y, mask: second(y) + mask)(first(x), torch.ones(4)))
     now = pieces_of(lambda: torch.addmm(*(first(x), torch.ones(4))[::-1], second.weight))
     assert [names(later[0]), names(now[0])] == [["linear", "ones"], ["linear"]]
+
+
+def test_a_head_chooses_its_tokens_so_the_last_layer_is_like_the_others():
+    pieces = pieces_of(partial(llama(3), torch.arange(12).view(2, 6)))
+    assert [*Counter(each.key for each in pieces if "silu" in names(each)).values()] == [3]
+
+
+def test_a_classifier_of_the_first_token_is_not_taken_for_an_adapter():
+    layer, classifier, x = nn.Linear(8, 8), nn.Linear(8, 2), torch.randn(2, 16, 8)
+    pieces = pieces_of(lambda: classifier(layer(x).tanh()[:, 0]))
+    assert [*map(names, pieces)] == [["linear", "tanh"], ["__getitem__", "linear"]]
