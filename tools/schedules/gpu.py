@@ -365,8 +365,8 @@ class _Scheduler:
             return False
         if reduces and isinstance(producer, Nest) and training.sums_later(before.program, producer, consumer):
             return False
-        pipelined = self.knobs.get("resident") and self.knobs.get("narrow") and isinstance(producer, Nest)
-        if reduces and pipelined and tensor_core.is_for_a_norm(before.program, producer, consumer):
+        resident = reduces and self.knobs.get("resident") and self.knobs.get("narrow")
+        if resident and isinstance(producer, Nest) and tensor_core.is_for_a_norm(before.program, producer, consumer):
             return False
         return self.runs_well(after, at)
 
