@@ -1,23 +1,32 @@
 """A whole model at sizes that vary. Each region's task, as the search gets it, stands in for its kernel."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
-from whole_models import Stack, llama
+from whole_models import OWN_OPS, Stack, llama
 
 import hotloop
-from hotloop.tasks import TaskError
+from hotloop.agents.models import whole
+from hotloop.agents.models.regions import _over_its_range
+from hotloop.agents.search.options import Options
+from hotloop.tasks import Task, TaskError
+from hotloop.tasks.dims import Dim
+from hotloop.tools.judge.results import Verdict
 from hotloop.tools.models.applied import install
 from hotloop.tools.models.check import reference, sound_regions
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.ranges import buckets_of, model_dims
 from hotloop.tools.models.sizes import SizedMatcher, with_products_split
 from hotloop.tools.models.survey import survey
+from hotloop.tools.models.wall_time import Timed
 from hotloop.tools.partition.graphs import forward_of
-from hotloop.tools.replay.recording import Plan
+from hotloop.tools.replay import recording
+from hotloop.tools.replay.recording import Outcome, Plan, Probe, Remix, Winner
 
 RANGES = {"batch": (1, 2), "seq": (1, 8)}
 
@@ -112,3 +121,63 @@ def test_buckets_are_few_and_cover_the_range(ranges):
 def test_bad_sizes_are_named(terms, cause, tmp_path):
     with pytest.raises(TaskError, match=cause):
         hotloop.optimize(Stack(depth=1), kwargs={"x": torch.randn(2, 5, 8)}, out=tmp_path, **terms)
+
+
+def test_the_buckets_make_one_plan_and_one_may_fail(tmp_path, monkeypatch):
+    def remix(folder, options, **terms):
+        spots = recording.load(folder).spots
+        if spots[0].dims[0].low > 64:
+            raise torch.OutOfMemoryError("no room")
+        won = {
+            "kind": "region",
+            "share": 0.5,
+            "status": "improved",
+            "winner": Winner(origin="inductor", kernel=OWN_OPS),
+        }
+        outcomes = [Outcome(key=spot.key, name=spot.name, **won) for spot in spots]
+        return Remix(hardware="", precision="match", terms="", outcomes=outcomes)
+
+    def race(call, entrants):
+        return {name: Timed([2.0 if name == "eager" else 1.0] * 14, None) for name in entrants}
+
+    monkeypatch.setattr(whole.program, "remix", remix)
+    monkeypatch.setattr(whole, "race_models", race)
+    model, terms = torch.nn.Sequential(torch.nn.GELU()), {"compile_baseline": False, "critic": "off", "out": tmp_path}
+    result = hotloop.optimize(model, [torch.randn(20, 4)], kwargs={}, dims={"batch": (1, 512)}, **terms)
+    assert [(*row.ranges["batch"], row.strategy) for row in result.buckets] == [
+        (1, 8, "1 region"),
+        (9, 64, "1 region"),
+        (65, 512, None),
+    ]
+    assert "too large for the device" in result.buckets[2].reason
+    calls = hotloop.apply(model, tmp_path).forward.around.__self__.calls
+    for rows in (1, 8, 9, 64, 65):
+        assert_close(model(x := torch.randn(rows, 4)), torch.nn.functional.gelu(x))
+    assert [*calls.values()] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "up_to", "cause"),
+    [
+        ({}, None, ""),
+        ({16: "error"}, 8, ""),
+        ({16: "wrong"}, None, "fails at seq 16"),
+        ({1: "error"}, None, "fails at seq 1"),
+        ({1: 90.0}, None, "0.61x eager"),
+    ],
+)
+def test_a_winner_is_judged_over_its_range(verdicts, up_to, cause):
+    def open_trial(task, *terms, **more):
+        found = verdicts.get(task.dims[0].size, 5.0)
+        timed = isinstance(found, float)
+        verdict = Verdict(outcome="accepted" if timed else found, reason="", median_us=found if timed else None)
+        baselines = SimpleNamespace(fastest_us=10.0)
+        return nullcontext(SimpleNamespace(measure=lambda source, trusted: verdict, baselines=baselines))
+
+    task = Task(name="", source="", dims=[Dim(name="seq", low=1, high=16, size=8)])
+    probes, bench = (
+        [Probe(product=n, sizes=[n]) for n in (1, 8, 16)],
+        SimpleNamespace(judge=SimpleNamespace(open=open_trial)),
+    )
+    winner, reason = _over_its_range(task, Winner(origin="compiler", kernel=""), 1.0, probes, Options(), bench)
+    assert cause in reason and (winner is None) == bool(cause) and (winner and winner.up_to) == up_to

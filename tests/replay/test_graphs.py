@@ -98,7 +98,7 @@ def searched(monkeypatch):
 
 
 def compiled(function):
-    return torch.compile(function, backend="hotloop", options={"search": True, "memory": "off"})
+    return torch.compile(function, backend=backend.backend, options={"search": True, "memory": "off"})
 
 
 def test_equal_regions_share_a_kernel_that_trains_under_autocast(searched):
