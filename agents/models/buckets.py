@@ -31,8 +31,6 @@ def optimize_sizes(
     jobs: int | None = None,
 ) -> Result:
     """The result is that of the example's bucket, which gets twice the budget of another, with a row for each."""
-    if ranges and options.decode:
-        raise TaskError("decoding has one batch size and one length of cache, so leave out the ranges of sizes")
     if not (dims := model_dims(ranges, axes, own_forward(call.model), call.args, call.kwargs)):
         return optimize_model(call, options, folder, progress, jobs)
     progress, (first, *others) = progress or Progress(), buckets_of(dims)

@@ -115,7 +115,7 @@ def test_buckets_are_few_and_cover_the_range(ranges):
         ({"dims": {"seq": (1, 9)}, "axes": {"y": {1: "seq"}}}, "the example's tensors are x"),
         ({"dims": {"seq": (1, 9)}, "axes": {"x": {3: "seq"}}}, "x has no axis 3"),
         ({"dims": {"seq": (1, 9)}, "axes": {"x": {2: "seq"}}}, "the example call at seq"),
-        ({"dims": {"seq": (1, 9)}, "decode": True}, "leave out the ranges"),
+        ({"dims": {"seq": (1, 9)}, "decode": True}, "leave out `dims`"),
     ],
 )
 def test_bad_sizes_are_named(terms, cause, tmp_path):
@@ -137,7 +137,7 @@ def test_the_buckets_make_one_plan_and_one_may_fail(tmp_path, monkeypatch):
         outcomes = [Outcome(key=spot.key, name=spot.name, **won) for spot in spots]
         return Remix(hardware="", precision="match", terms="", outcomes=outcomes)
 
-    def race(call, entrants):
+    def race(call, entrants, *more):
         return {name: Timed([2.0 if name == "eager" else 1.0] * 14, None) for name in entrants}
 
     monkeypatch.setattr(whole.program, "remix", remix)
