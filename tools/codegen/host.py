@@ -1,7 +1,9 @@
 """The `run` function of a generated module: it allocates tensors, calls PyTorch, and launches kernels in order."""
 
+import ast
 import hashlib
 import importlib.util
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +13,9 @@ from hotloop.tasks.formats.syntax import tuple_of
 from hotloop.tools.codegen import scratch
 from hotloop.tools.codegen.module import INDENT, HostFunction, KernelLaunch, Line
 from hotloop.tools.ir import frozen, passes
-from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call, Code
+from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call, Code, Operand, as_strided
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
-from hotloop.tools.ir.donation import donates, inherited
+from hotloop.tools.ir.donation import AS_MATRIX, donates, inherited
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
 from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
 from hotloop.tools.ir.text import show, show_expr
@@ -24,6 +26,8 @@ _FUNCTIONS = {
     **{f"aten.{name}.default": f"torch.{name}" for name in ("mm", "bmm", "addmm", "convolution")},
     "aten.addmm_.default": "torch.Tensor.addmm_",
 }
+_CONTIGUOUS = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.addmm_.default")  # are their results
+_STRIDED = re.compile(r"\w+\.as_strided(\([][\d, ]+\))")
 
 
 @dataclass(frozen=True)
@@ -75,11 +79,11 @@ def functions(
         last_use = {name: step for step in part for name in step.reads | step.writes}
         ready, kept = set(given), inputs.union(results, prepared)
         taken = scratch.handed_on(program, part, kept.union(given)) if device == "cuda" else {}
-        waiting, renames = set(taken.values()), device == "cuda" and len(part) >= scratch.LONG
+        waiting = set(taken.values())
         lines: list[str | KernelLaunch] = []
         for step in part:
             spent = [taken[name] for name in step.writes - ready if name in taken]
-            if isinstance(step, Call) and renames and _only_renames(program, step, kept):
+            if isinstance(step, Call) and device == "cuda" and _only_renames(program, step, kept):
                 lines.append(f"{step.targets[0]} = {step.tensors[0]}")
             elif isinstance(step, Call):
                 donated = donates(program, step) and step.tensors[0] not in prepared
@@ -200,12 +204,16 @@ def _call(program: Program, call: Call, inputs: set[str]) -> list[str]:
     call = call.as_mm()
     if _changes_nothing(program, call):
         return [f"{call.targets[0]} = {call.arguments[0]}"]
+    if call.op in _CONTIGUOUS:
+        call = replace(call, arguments=tuple(_with_fewer_views(program, each) for each in call.arguments))
     arguments = call.show_arguments(size="{}")
     if call.op == ASSUMPTION:
         return [f"if not {arguments}:", f"{INDENT}return None"]
     invocation = f"{_FUNCTIONS.get(call.op, call.function)}({arguments})"
     if call.writes <= inputs:
         return [invocation]
+    if _is_contiguous(program, call):
+        return [f"{call.targets[0]} = {invocation}"]
     if len(call.targets) == 1:
         return [f"{call.targets[0]} = {_laid_out(call, invocation, program.buffers[call.targets[0]])}"]
     kept = {name: _laid_out(call, name, program.buffers[name]) for name in call.targets if name != "_"}
@@ -219,6 +227,32 @@ def _changes_nothing(program: Program, call: Call) -> bool:
         return False
     plain = (SPLIT_AXES, "aten.mm.default", "aten.addmm.default")
     return [isinstance(each, Call) and each.as_mm().op in plain for each in program.writers([source])] == [True]
+
+
+def _with_fewer_views(program: Program, operand: Operand) -> Operand:
+    """For a product, which only reads it."""
+    match operand:
+        case Code("{}.t()", (Code(_, (str(name), *_)) as inner,)) if (view := _view_of(inner)) and len(view[0]) == 2:
+            return _with_fewer_views(program, as_strided(name, view[0][::-1], view[1][::-1], 0))
+        case Code(template, (str(name), *_)) if (own := program.buffers[name]).dtype != ANY and not own.varying:
+            is_own = _view_of(operand) == (own.shape, own.strides) and 1 not in own.shape
+            return name if is_own or (template == AS_MATRIX and len(own.shape) == 2) else operand
+    return operand
+
+
+def _view_of(code: Code) -> tuple[tuple[int, ...], ...]:
+    """The shape and the strides, if it is no more than `as_strided` with those."""
+    found = _STRIDED.fullmatch(Call((), "", (code,)).show_arguments())
+    return tuple(map(tuple, ast.literal_eval(found[1]))) if found else ()
+
+
+def _is_contiguous(program: Program, call: Call) -> bool:
+    """Whether its result is, as it should be."""
+    if len(call.targets) != 1 or not program.buffers[call.targets[0]].contiguous:
+        return False
+    source = call.arguments[0] if call.op == SPLIT_AXES else None
+    viewed = program.buffers[source] if isinstance(source, str) else None
+    return call.op in _CONTIGUOUS or bool(viewed and viewed.contiguous and viewed.dtype != ANY)
 
 
 def _laid_out(call: Call, code: str, buffer: Buffer) -> str:

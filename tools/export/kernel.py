@@ -55,10 +55,10 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
 
     Raises TaskError if no kernel can stand in for the task.
     """
-    call, original, generated = verified_call(task), original_of(task), _generated(built)
     modules = [check, guard, saving, drop_in, *([training] if built.backward else [])]
     runtime = [copy_of(module.__name__) for module in modules]
     launched = [kernel.name for kernel in built.module.kernels] if built.module and task.device == "cuda" else []
+    call, original, generated = verified_call(task), original_of(task), _generated(built, bool(launched))
     wanted = (*ENTRIES, *(TRAINING_ENTRIES if built.backward else ()), *launched)
     entries: dict[str, str] = {name: name for name in wanted if name in generated.defined}
     draft = Section.of(SourceFile(_wrapper(task, built, gaps, entries, task.constructor, facts=())))
@@ -79,12 +79,14 @@ def kernel_source(task: Task, built: Built, gaps: Sequence[Dims] = ()) -> str:
     return file_text(_notes(task, built), sections)
 
 
-def _generated(built: Built) -> Section:
+def _generated(built: Built, remembers: bool) -> Section:
     """Only code that someone else wrote has to be parsed."""
     if not built.module:
         return Section.of(SourceFile(built.source))
     fixed, own = _preamble(built.module.preamble), built.module.definitions
     text = "\n\n".join(filter(None, [fixed.text, *own.values()]))
+    if remembers:  # see launches.py.jinja
+        text = text.replace(" TensorDescriptor(", " descriptor_of(")
     return Section(fixed.imports, text, fixed.defined | dict.fromkeys(own), fixed.mentioned.union(own, BUILTINS))
 
 
@@ -166,6 +168,7 @@ def _wrapper(
         ours=built.module is not None,
         prepares=built.module and built.module.prepares,
         tma="TensorDescriptor" in built.source,
+        fixed=bool(built.module) and not (task.dims or built.fallback_ops),
         op=_op(task, built) if likes <= entries.keys() else None,
         training=_training(task, built),
         asked=[f"values[{key}]" if isinstance(key, int) else state[key] for key in asked],

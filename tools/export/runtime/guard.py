@@ -67,7 +67,7 @@ def tensors_difference(tensors: typing.Sequence[typing.Any], layouts: Layouts, k
 
 def current_gpu() -> int:
     """A kernel is launched there, wherever its tensors are."""
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch._C._cuda_getDevice() if torch.cuda._initialized else 0
 
 
 def end_of(tensor: torch.Tensor) -> int:

@@ -1,13 +1,18 @@
 """Gives autograd a kernel's backward: eagerly as a Function, and as two ops for whatever traces or records a call."""
 
 import itertools
+import math
+import operator
 import typing
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
+from hotloop.tools.export.runtime.guard import guard_like
+
 Tensors = typing.Sequence[torch.Tensor]
 Gradients = typing.Sequence[torch.Tensor | None]
+ShapesAndStrides = tuple[list[tuple[torch.Size, torch.dtype]], list[tuple[int, ...]]]
 
 
 def in_selective_checkpoint() -> bool:
@@ -46,6 +51,22 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return copy_with_strides(tensor, strides) if tensor.numel() else tensor
 
 
+def with_kinds(
+    tensors: Gradients, kinds: typing.Sequence[tuple[torch.Size, torch.dtype]], like: torch.Tensor
+) -> list[torch.Tensor]:
+    """Dense and of their dtypes, with zeros for each None."""
+    found = []
+    for tensor, (shape, dtype) in zip(tensors, kinds, strict=True):
+        if tensor is None:
+            tensor = like.new_zeros(shape, dtype=dtype, layout=torch.strided)
+        elif tensor.shape != shape:
+            raise RuntimeError(f"A tensor was saved with shape {tuple(shape)}, and now has {tuple(tensor.shape)}.")
+        elif tensor.dtype is not dtype or tensor.layout is not torch.strided:
+            tensor = tensor.to_dense().to(dtype)
+        found.append(tensor)
+    return found
+
+
 def unshared(results: Tensors, given: Tensors) -> list[torch.Tensor]:
     """An op's results share memory with nothing."""
     seen, apart = {tensor.untyped_storage().data_ptr() for tensor in given}, []
@@ -68,12 +89,14 @@ class KernelFunction(torch.autograd.Function):
         # Autograd would forbid writing in place to an output that is a view.
         outputs = tuple([each.detach() if each._is_view() else each for each in outputs])
         ctx.training = training
-        training.remember(ctx, tensors, outputs, saved)
+        training.remember(ctx, tensors, outputs, saved, training.layouts)
+        if training.fixed:
+            training.layouts = ctx.layouts
         return outputs
 
     @staticmethod
     def backward(ctx: typing.Any, *cotangents: torch.Tensor | None) -> typing.Any:
-        return None, None, *ctx.training.backward(ctx, cotangents, ctx.training.run_backward_on)
+        return None, None, *ctx.training.backward(ctx, cotangents)
 
 
 # Function.apply spends microseconds on torch.func, under which no kernel runs.
@@ -92,24 +115,35 @@ class Training:
         unverified: tuple[int, ...],  # places that may not need a gradient
         written: tuple[int, ...],  # places that are changed in place
         tma: bool,
+        fixed: bool,  # every call saves tensors of the same layouts
     ) -> None:
-        self.run_forward, self.run_backward, self.tma = run_forward, run_backward, tma
+        self.run_forward, self.run_backward, self.tma, self.fixed = run_forward, run_backward, tma, fixed
         self.outputs, self.gradients, self.unverified, self.written = outputs, gradients, unverified, written
+        self.layouts: ShapesAndStrides | None = None  # of what the backward reads, if they are fixed
+        self.guards: list[typing.Any] = []  # for tensors like those that it last took as they were
 
     def call(self, *tensors: torch.Tensor) -> Tensors:
         return apply_kernel_function(self, tensors, *[tensors[place] for place in self.gradients])
 
-    def remember(self, ctx: typing.Any, tensors: Tensors, results: Tensors, saved: Tensors) -> None:
+    def remember(
+        self, ctx: typing.Any, tensors: Tensors, results: Tensors, saved: Tensors, known: ShapesAndStrides | None = None
+    ) -> None:
         """The results begin with the outputs."""
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if len(results) > 1:
-            live = [at for at, places in self.outputs.items() if any(tensors[place].requires_grad for place in places)]
-            ctx.mark_non_differentiable(*[each for at, each in enumerate(results) if at not in live])
-        read = (*saved, *[results[place] for place in self.outputs])
-        ctx.kinds, ctx.strides = [(each.shape, each.dtype) for each in read], [each.stride() for each in read]
+            needing = {place for place in self.gradients if tensors[place].requires_grad}
+            live = [at for at, places in self.outputs.items() if not needing.isdisjoint(places)]
+            if len(live) < len(results):
+                ctx.mark_non_differentiable(*[each for at, each in enumerate(results) if at not in live])
+        if not known:
+            read = (*saved, *[results[place] for place in self.outputs])
+            known = [(each.shape, each.dtype) for each in read], [each.stride() for each in read]
+        ctx.layouts = known
 
-    def backward(self, ctx: typing.Any, cotangents: Gradients, run: typing.Callable[..., Tensors]) -> Gradients:
+    def backward(
+        self, ctx: typing.Any, cotangents: Gradients, op: typing.Callable[..., Tensors] | None = None
+    ) -> Gradients:
         """One for each of `gradients`. A saved tensor may have been through a hook, and a cotangent may be anything."""
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -120,26 +154,32 @@ class Training:
             return [None] * len(self.gradients)
         tensors = [*ctx.saved_tensors, *given]
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each is freed after its last use
-        for place, (shape, dtype) in enumerate(ctx.kinds):
-            if (tensor := tensors[place]) is None:
-                tensors[place] = defined[0].new_zeros(shape, dtype=dtype, layout=torch.strided)
-            elif tensor.shape != shape:
-                raise RuntimeError(f"A tensor was saved with shape {tuple(shape)}, and now has {tuple(tensor.shape)}.")
-            elif tensor.dtype is not dtype or tensor.layout is not torch.strided:
-                tensors[place] = tensor.to_dense().to(dtype)
-        found = (*given, *run(tensors, ctx.strides))
+        kinds, strides = ctx.layouts
+        if op:
+            tensors = with_kinds(tensors, kinds, defined[0])
+        elif not self.are_usual(tensors):
+            fitted = [*map(with_strides, with_kinds(tensors, kinds, defined[0]), strides)]
+            if self.fixed and all(map(operator.is_, fitted, tensors)):
+                self.guards = [*map(guard_like, tensors)]
+            tensors[:] = fitted
+            del fitted
+        found = (*given, *(op(tensors, strides) if op else self.run_backward_on(tensors)))
         if len(defined) == len(given):
             return [found[position] for position in self.gradients.values()]
         used = {place for at, places in self.outputs.items() if cotangents[at] is not None for place in places}
         return [found[position] if place in used else None for place, position in self.gradients.items()]
 
-    def run_backward_on(self, tensors: list[torch.Tensor], strides: typing.Sequence[tuple[int, ...]]) -> Tensors:
+    def are_usual(self, tensors: Tensors) -> bool:
+        alike = self.guards and all(map(operator.call, self.guards, tensors))
+        return bool(alike) and math.gcd(16, *map(torch.Tensor.data_ptr, tensors)) == 16
+
+    def run_backward_on(self, tensors: list[torch.Tensor]) -> Tensors:
         """Given what was saved and then the cotangents. It empties that list, and keeps no saved tensor alive."""
-        tensors[:], count = map(with_strides, tensors, strides), len(self.outputs)
+        count = len(self.outputs)
         saved, cotangents = [tuple(tensors[:-count])], tuple(tensors[-count:])
         tensors.clear()
         if self.tma and cotangents[0].is_cuda:  # a descriptor needs a context, which autograd's thread may not have yet
-            torch.cuda.set_device(cotangents[0].device)
+            torch._C._cuda_setDevice(cotangents[0].get_device())
         with torch._C._DisableAutocast():
             return self.run_backward(saved.pop(), cotangents)
 
@@ -217,7 +257,7 @@ class TrainingOps:
         remaining = iter(steps)
         strides = [tuple(itertools.islice(remaining, each.dim())) for each in tensors]
         with torch.cuda.device_of(tensors[-1]):
-            return unshared(self.training.run_backward_on(list(tensors), strides), tensors)
+            return unshared(self.training.run_backward_on([*map(with_strides, tensors, strides)]), tensors)
 
     def fake_backward(self, tensors: Tensors, _: typing.Sequence[int]) -> list[torch.Tensor]:
         count = len(self.training.outputs)
