@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 
 import pytest
 import torch
@@ -94,6 +95,64 @@ def test_tritons_launch_hooks_still_run(exported, monkeypatch):
     for _ in range(2):
         kernel.run(torch.zeros(8), 16, grid=(2,), warmup=False)
     assert kernel.ways == ["chosen", "with hooks"]
+
+
+@pytest.fixture
+def with_descriptor(tmp_path, import_file, monkeypatch):
+    """A kernel with Triton's own launcher, all that reaches C, and the address of each descriptor that is encoded."""
+    from triton.backends.nvidia import driver
+
+    task = from_live(torch.mm, [torch.randn(64, 64).bfloat16() for _ in range(2)], tmp_path)
+    built = compiler.build(compiler.trace(*task.sketch()), H100, {"tma": 3})
+    (tmp_path / "kernel.py").write_text(kernel_source(task.model_copy(update={"device": "cuda"}), built))
+    exported, launches, encoded = import_file(tmp_path / "kernel.py"), [], []
+
+    def encode(descriptor, *_):
+        encoded.append(descriptor.base.data_ptr())
+        return [f"map of {encoded[-1]}", *descriptor.shape]
+
+    monkeypatch.setattr(driver, "make_tensordesc_arg", encode)
+    monkeypatch.setattr(driver.triton.runtime.driver, "_active", object())
+    launcher = object.__new__(driver.CudaLauncher)
+    unused = ("launch_cooperative_grid", "launch_pdl", "arg_annotations", "kernel_signature", "gsan_enabled")
+    scratch = (f"{kind}_scratch_{part}" for kind in ("global", "profile") for part in ("size", "align"))
+    vars(launcher).update(dict.fromkeys((*unused, *scratch), 0))
+    signature = {"x_ptr": "*bf16", "x_tma": "tensordesc<bf16[8, 8]>"}
+    launcher.launch = driver.wrap_handle_tensordesc(functools.partial(note_in, launches), signature, [{}])
+    monkeypatch.setattr(Binary, "run", launcher)
+    monkeypatch.setattr(Jitted, "arg_names", tuple(signature))
+    exported.remember_launches(kernel := Jitted())
+
+    def launch(x, rows=8, stream=0):
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream, raising=False)
+        kernel.run(x, exported.descriptor_of(x, [rows, 8], [8, 1], [8, 8]), grid=(1,), warmup=False)
+        return launches[-1] if launches else None
+
+    return launch, launcher, encoded
+
+
+def note_in(calls, *args):
+    calls.append(torch.utils._pytree.tree_leaves(args))
+
+
+def test_a_launch_is_repeated_only_for_its_own_addresses_shapes_and_stream(with_descriptor):
+    launch, _, encoded = with_descriptor
+    x, y = torch.zeros(2, 8, 8).bfloat16()
+    launch(x)
+    for tensor, rows, stream in [(x, 8, 0), (y, 8, 0), (x, 7, 0), (x, 8, 5)] * 4:
+        last = launch(tensor, rows, stream)
+        assert last[3] == stream and last[-4:] == [tensor.data_ptr(), f"map of {tensor.data_ptr()}", rows, 8]
+    assert len(encoded) == 4 * 2
+
+
+def test_a_launch_with_scratch_memory_is_not_repeated(with_descriptor, monkeypatch):
+    from triton.runtime import _allocation
+
+    launch, launcher, encoded = with_descriptor
+    launcher.global_scratch_size = launcher.num_ctas = 1
+    monkeypatch.setattr(_allocation, "_allocator", types.SimpleNamespace(get=lambda: lambda *_: "scratch"))
+    x = torch.zeros(8, 8).bfloat16()
+    assert ["scratch" in (launch(x) or ()) for _ in range(5)] == [False] + [True] * 4 and len(encoded) == 4
 
 
 class Accumulating(nn.Module):

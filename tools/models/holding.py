@@ -10,11 +10,14 @@ from torch import Tensor
 
 from hotloop.tasks import masks
 from hotloop.tasks.arguments import tensors_in
-from hotloop.tools.models.patterns import Made, Pattern, Slots, Step, Values, storage_of
+from hotloop.tools.models.patterns import PLAIN, TENSORS, Made, Pattern, Slots, Step, Values, storage_of
 from hotloop.tools.partition import Function
-from hotloop.tools.partition.calls import PLACES, QUERIES, SAVED_AS_IT_IS, Context, context_of
+from hotloop.tools.partition.calls import PLACES, QUERIES, SAVED_AS_IT_IS, Context, settings_of
 
 Kernels = Function  # (pattern, inputs) -> the outputs, or None if this call is not one that its kernel was verified for
+NOT_NEXT = object()
+
+_make_subclass = Tensor._make_subclass
 
 
 class Held(Tensor):
@@ -76,28 +79,39 @@ class Run(Slots):
             if x.run is self:
                 return x.made.slot
             settle([x])
-        return super().tensor(x)
+        return Slots.tensor(self, x)
 
-    def take(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any] | None:
-        """The call's result, if it is the next one of some pattern."""
+    def take(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The call's result, if it is the next one of some pattern, or NOT_NEXT. It is made in the run's context."""
         if (steps := self.step.following.get(func)) is None:
-            return None
+            return NOT_NEXT
         try:
-            step = steps.get(self.key(args, kwargs))
+            parts = []  # as `key` has them. This runs at every call of a model, and a call in Python costs more
+            for each in (*args, *kwargs.values()) if kwargs else args:
+                if (kind := type(each)) is Held and each.run is self:
+                    parts.append(each.made.slot)
+                elif kind in PLAIN:
+                    parts.append((kind, each))
+                else:
+                    parts.append(Slots.tensor(self, each) if kind in TENSORS else self.spelt(each))
+            spelt = tuple(parts)
+            step = steps.get((spelt[: len(args)], (*kwargs,), spelt[len(args) :]) if kwargs else (spelt, (), ()))
         except TypeError:  # an argument has no hash
-            return None
+            return NOT_NEXT
         if step is None:
-            return None
-        self.step, self._whole = step, step if step.pattern else self._whole
+            return NOT_NEXT
+        self.step = step
+        if step.pattern:
+            self._whole = step
         result = step.kind([*map(self._result, step.results)]) if step.kind else self._result(step.results[0])
         if not step.following and not (step.pattern and self._holds_lost(step.pattern)):  # as its own argument may be
-            self.finish()
-        return (result,)
+            self._finish()
+        return result
 
-    def _result(self, made: Made | int | None) -> Any:
-        if made is None or isinstance(made, int):
+    def _result(self, made: Any) -> Any:
+        if made is None or type(made) is int:
             return None if made is None else self._held[made]() if made in self._held else self.values[made]
-        held = Tensor._make_subclass(Held, made.blank)
+        held = _make_subclass(Held, made.blank)
         held.run, held.made = self, made
         self._held[made.slot] = weakref.ref(held)
         self.values.append(None)
@@ -105,24 +119,26 @@ class Run(Slots):
 
     def finish(self) -> None:
         """Runs the kernel of the longest pattern that was spelt out, and the other calls as they are."""
-        if self.finished:
-            return
+        if not self.finished:
+            with self._in_its_context():
+                self._finish()
+
+    def _finish(self) -> None:
         self.finished, steps, whole = True, self.step.path, self._whole
-        with self._in_its_context():
-            if self.step.written and self._left:
-                protect(self._left, [self.values[slot] for slot in self.step.written])
-            if whole and whole.pattern and self._run_kernel(whole.pattern, steps[len(whole.path) :]):
-                steps = steps[len(whole.path) :]
-            else:
-                self._whole = None
-            for step in steps:
-                self._run(step, self.values)
+        if self.step.written and self._left:
+            protect(self._left, [self.values[slot] for slot in self.step.written])
+        if whole and whole.pattern and self._run_kernel(whole.pattern, later := steps[len(whole.path) :]):
+            steps = later
+        else:
+            self._whole = None
+        for step in steps:
+            self._run(step, self.values)
 
     def _in_its_context(self) -> AbstractContextManager[None]:
-        return nullcontext() if context_of(self._device) == self.context else self.context.restored(self._device)
+        return nullcontext() if settings_of(self._device) == self.context else self.context.restored(self._device)
 
     def _holds_lost(self, pattern: Pattern) -> bool:
-        return any(self._held[slot]() is not None for slot in pattern.lost)
+        return bool(pattern.lost) and any(self._held[slot]() is not None for slot in pattern.lost)
 
     def _run_kernel(self, pattern: Pattern, later: Sequence[Step]) -> bool:
         if self._holds_lost(pattern):
@@ -138,8 +154,9 @@ class Run(Slots):
             return False
         for each, output in zip(pattern.outputs, outputs, strict=True):
             self._set(each.slot, output, self.values)
-        for slot in (slot for step in later for slot in step.reads if slot in pattern.views):
-            self._view(pattern, slot)
+        for step in later:
+            for slot in step.reads & pattern.views.keys():
+                self._view(pattern, slot)
         self._left += [each for each in self._held.values() if type(each()) is Held]
         return True
 
@@ -196,4 +213,4 @@ def protect(left: list[Any], written: Sequence[Tensor]) -> None:
 
 
 def generator_of(device: str) -> torch.Generator:
-    return torch.cuda.default_generators[torch.cuda.current_device()] if device == "cuda" else torch.default_generator
+    return torch.cuda.default_generators[torch._C._cuda_getDevice()] if device == "cuda" else torch.default_generator

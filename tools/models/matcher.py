@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 
 from hotloop.tasks.arguments import tensors_in
-from hotloop.tools.models.holding import Held, Run, answer, protect, settle
+from hotloop.tools.models.holding import NOT_NEXT, Held, Run, answer, protect, settle
 from hotloop.tools.models.patterns import Pattern, Step, learn
 from hotloop.tools.partition import Function
-from hotloop.tools.partition.calls import QUERIES, AutogradFunction, CallMode, Context, context_of
+from hotloop.tools.partition.calls import QUERIES, AutogradFunction, CallMode, Context, context_of, settings_of
 from hotloop.tools.partition.effects import laid_out
 from hotloop.tools.partition.graphs import forward_of
 from hotloop.tools.replay.recording import Region
@@ -83,7 +84,7 @@ class Matcher:
             return None
         self.calls[key] += 1
         # A region that only writes gives a tensor more, for the judge's sake.
-        return [laid_out(y, made.shape, made.blank.stride()) for y, made in zip(outputs, pattern.outputs, strict=False)]
+        return [laid_out(y, made.shape, made.stride) for y, made in zip(outputs, pattern.outputs, strict=False)]
 
 
 def is_watched(device: str, dispatch_modes: int = 0) -> bool:
@@ -105,31 +106,35 @@ class _Matching(CallMode):
         self.left: list[Any] = []
         self._matcher, self._device = matcher, matcher.device
         self._run: Run | None = None
-        self._context: Context | None = None
+        self._context: Any = None
         self._root, self._dispatch_modes = Step(), torch._C._len_torch_dispatch_stack()
         self._saving = {context_of(self._device).saving}  # hooks under which a backward sees what this call saved
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return func(*args, **kwargs)
         if func in QUERIES:
             return answer(func, args, kwargs) if args and type(args[0]) is Held else func(*args, **kwargs)
-        if (context := context_of(self._device)) != self._context:
+        if settings_of(self._device) != self._context:
+            context = context_of(self._device)
             self.finish()
             self._context, self._root = context, self._tree(context)
         if run := self._run:
-            if not run.finished and (taken := run.take(func, args, kwargs)):
-                self._run = None if run.finished else run
-                return taken[0]
+            if not run.finished and (result := run.take(func, args, kwargs)) is not NOT_NEXT:
+                if run.finished:
+                    self._run = None
+                return result
             self.finish()
         if func in self._root.following:
-            run = Run(self._root, context, self._device, self._matcher.run_kernel, self.left)
-            if taken := run.take(func, args, kwargs):
+            run = Run(self._root, self._context, self._device, self._matcher.run_kernel, self.left)
+            if (result := run.take(func, args, kwargs)) is not NOT_NEXT:
                 self._run = None if run.finished else run
-                return taken[0]
+                return result
         if type(func) is AutogradFunction:
             settle(tensors_in(args))
+        elif Held in types:  # which spares a second round through torch's dispatch
+            settle(args)
         if self.left and (written := _written(func, args, kwargs)):
             protect(self.left, written)
         return func(*args, **kwargs)

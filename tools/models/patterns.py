@@ -18,6 +18,9 @@ from hotloop.tools.replay.recording import Layout, Region
 Key = tuple[Any, ...]  # of a call's arguments. It can be read back, by `arguments`
 Values = list[Any]  # by slot
 
+PLAIN = frozenset([int, bool, str, type(None), type(...), torch.dtype])  # such a value is spelt (its type, itself)
+TENSORS = frozenset([Tensor, nn.Parameter])
+
 
 class Slots:
     """Numbers the tensors of a run of calls, and writes arguments as keys."""
@@ -32,20 +35,22 @@ class Slots:
 
     def spelt(self, value: Any) -> Any:
         kind = type(value)
-        if kind is int:
-            return int, value
-        if isinstance(value, Tensor):
-            return self.tensor(value)
         if kind is tuple or kind is list or kind is torch.Size:
-            return (list if kind is list else tuple, *map(self.spelt, value))
-        if kind is slice:
-            return slice, self.spelt(value.start), self.spelt(value.stop), self.spelt(value.step)
-        return (float, value, math.copysign(1, value)) if kind is float else (kind, value)
+            parts: list[Any] = [list if kind is list else tuple]
+        elif kind is slice:
+            parts, value = [slice], (value.start, value.stop, value.step)
+        elif kind is float:
+            return float, value, math.copysign(1, value)
+        else:
+            return self.tensor(value) if isinstance(value, Tensor) else (kind, value)
+        for each in value:
+            parts.append((type(each), each) if type(each) in PLAIN else self.spelt(each))
+        return tuple(parts)
 
     def tensor(self, x: Tensor) -> Any:
-        if (slot := self.numbers.get(id(x))) is not None:
-            return slot
-        if (type(x) is not Tensor and type(x) is not nn.Parameter) or x.layout is not torch.strided or x.is_nested:
+        if (address := id(x)) in self.numbers:
+            return self.numbers[address]
+        if type(x) not in TENSORS or x.layout is not torch.strided or x.is_nested:
             return None
         shape, strides = x.shape, x.stride()
         if 1 in shape:  # the stride of such an axis means nothing
@@ -74,6 +79,7 @@ class Made(NamedTuple):
     slot: int
     blank: Tensor  # of its layout, on the meta device
     shape: torch.Size
+    stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
@@ -100,7 +106,7 @@ class Step:
     def run(self, values: Values) -> list[tuple[int, Tensor]]:
         """Gives the new tensors, by slot."""
         args, names, named = self.key
-        kwargs = {name: read_back(part, values) for name, part in zip(names, named, strict=True)}
+        kwargs = {name: read_back(part, values) for name, part in zip(names, named, strict=True)} if names else {}
         result = self.func(*[read_back(part, values) for part in args], **kwargs)
         pairs = zip(self.results, result if self.kind else [result], strict=True)
         return [(made.slot, tensor) for made, tensor in pairs if isinstance(made, Made)]
@@ -173,4 +179,4 @@ class _Learning(CallMode):
         if x is None or id(x) in self.slots.numbers:
             return self.slots.numbers.get(id(x))
         blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-        return Made(self.slots.add(x), blank, x.shape, x.dtype, x.device)
+        return Made(self.slots.add(x), blank, x.shape, x.stride(), x.dtype, x.device)

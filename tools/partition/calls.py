@@ -6,7 +6,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch._C import _is_any_autocast_enabled
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils.checkpoint import _CheckpointFrame
@@ -64,15 +66,17 @@ NOTHING_SAVED: Any = (lambda tensor: None, lambda nothing: nothing)
 
 
 def context_of(device: str) -> Context:
-    return tuple.__new__(  # a third of the time that Context() takes, at every call of a model
-        Context,
-        (
-            torch.is_grad_enabled(),
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            torch.is_inference_mode_enabled(),
-            torch._C._autograd._top_saved_tensors_default_hooks(True),
-            torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice()) if device == "cuda" else None,
-        ),
+    return tuple.__new__(Context, settings_of(device))
+
+
+def settings_of(device: str) -> tuple[Any, ...]:
+    """Equal to the Context, and quicker to make, which counts at every call of a model."""
+    return (
+        is_grad_enabled(),
+        torch.get_autocast_dtype(device) if _is_any_autocast_enabled() and torch.is_autocast_enabled(device) else None,
+        is_inference_mode_enabled(),
+        _top_saved_tensors_default_hooks(True),
+        torch._C._cuda_getCurrentStream(-1) if device == "cuda" else None,  # of the current GPU
     )
 
 
