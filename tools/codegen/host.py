@@ -126,7 +126,10 @@ def _only_renames(program: Program, call: Call, kept: set[str]) -> bool:
     if call.op != SPLIT_AXES or call.targets[0] in kept or program.sizes:
         return False
     source, view = program.buffers[call.tensors[0]], program.buffers[call.targets[0]]
-    return source.contiguous and view.contiguous and scratch.only_kernels_use(program, call.targets[0])
+    if not (source.contiguous and view.contiguous and scratch.only_kernels_use(program, call.targets[0])):
+        return False
+    last = program.readers(call.targets)[-1:] if program.cotangents else []  # a result that takes it needs its shape
+    return not any(isinstance(each, Nest) and call.targets[0] in inherited(program, each).values() for each in last)
 
 
 def _preparation(program: Program, steps: Sequence[Step], body: Sequence[Line], results: Sequence[str]) -> list[Line]:
