@@ -175,7 +175,7 @@ class _Again:
             pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[1] is not None]
         roots, given = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         trained = [twins[id(each)] for each in leaves]
-        return torch.autograd.grad(roots, trained, given, create_graph=higher, allow_unused=True)  # type: ignore[arg-type]
+        return torch.autograd.grad(roots, trained, given, create_graph=higher, allow_unused=True)
 
     @contextmanager
     def _same_numbers(self) -> Iterator[None]:

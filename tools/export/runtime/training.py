@@ -152,7 +152,7 @@ class Training:
         given = [cotangents[place] for place in self.outputs]
         if not (defined := [each for each in given if each is not None]):
             return [None] * len(self.gradients)
-        tensors = [*ctx.saved_tensors, *given]
+        tensors: list[typing.Any] = [*ctx.saved_tensors, *given]
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each is freed after its last use
         kinds, strides = ctx.layouts
         if op:
