@@ -1,9 +1,11 @@
 """Each product of a program gets its own choice: a tile, or a call to a library."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import SMALL_GPU, Function, draw
+from programs import SMALL_GPU, Function, check_gradients, draw, with_backward
 from torch.testing import assert_close
 
 from hotloop.evals.differential.compare import run_here
@@ -109,3 +111,15 @@ def test_on_a_gpu_libraries_and_our_kernels_take_turns(choices):
     built = compiler.build(compiler.trace(Function(network), inputs), H100, knobs)
     assert len(built.library_ops) == choices.count("library")
     assert_close(run_here(built.source, inputs)[0], network(*inputs), atol=0.03, rtol=0.03)
+
+
+def test_a_training_step_calls_plain_products_with_no_needless_view(interpreter):
+    module = Function(lambda x, a, b, c: x + F.linear(F.linear(x, a).sin() * F.linear(x, b), c))
+    inputs = draw((2, 5, 16), (32, 16), (32, 16), (16, 32))
+    trace = with_backward(module, inputs)
+    (library,) = (each for each in compiler.strategies(trace, H100, 0.0) if each.name == "library")
+    built = compiler.build(trace, H100, library.seeds[0])
+
+    check_gradients(built, module, inputs, partial(interpreter.run, built.source))
+    assert "torch.mm(" in built.source
+    assert not any(word in built.source for word in (".contiguous(", ".flatten(", ".t()", "einsum"))

@@ -134,6 +134,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_outputs_gradients_and_statistics_are_the_originals(pair, use):
+    assert_trains_alike(pair)  # after which the backward only compares its tensors with these
     assert_trains_alike(pair, USES[use])
 
 
