@@ -178,3 +178,12 @@ def test_a_divergence_reads_its_logits_once(offset, interpreter):
     built = compiler.build(trace, SMALL_GPU, {**strategy.seeds[0], "tile": 8192})
     assert built.source.count("tl.load(x_ptr") == built.source.count("tl.load(x1_ptr") == 1
     assert triton_mismatch(interpreter, built, Function(divergence), inputs) is None
+
+
+def test_a_resident_program_with_192_columns_fits_shared_memory():
+    with torch.device("meta"):
+        module, inputs = torch.nn.Linear(192, 192).bfloat16(), [torch.empty(1 << 16, 192, dtype=torch.bfloat16)]
+    trace = compiler.trace(module, inputs)
+    built = compiler.build(trace, H100, compiler.strategies(trace, H100, 3e-3)[0].seeds[0])
+    assert "programs 132" in built.ir
+    assert compiler.precompile(built.unit(), H100).stats["shared_bytes"] <= H100.shared_bytes

@@ -12,14 +12,11 @@ _FEWEST = 3  # convolutions in two dimensions or more
 _FEW_CHANNELS = 16
 _SQUARE = (128, 128, 64, 3, 4, 0, 1)
 # For a convolution that widens its image. It waits for its epilogue's loads, so several programs must be resident.
-_WIDENING = {
-    "narrow": (128, 64, 64, 3, 4, 0, 1),
-    "transposed": (128, 64, 64, 3, 4, 1, 1),
-    "walking": (64, 128, 256, 2, 4, 0, 8),
-}
+# Transposed, a thread has 2 channels of a norm's weights where it would have 16.
+_WIDENING = {"transposed": (128, 64, 64, 3, 4, 1, 1), "narrow": (128, 64, 64, 3, 4, 0, 1)}
 _STEM = (128, 64, 32, 1, 4, 0, 1)  # one stage, whose loads use the L1 cache
 _SPACE: Space = {"windows": ("ours", "library"), "widening": tuple(_WIDENING)}
-_SEEDS = [("ours", "narrow"), ("library", "transposed"), ("ours", "walking")]
+_SEEDS = [("ours", "transposed"), ("library", "transposed"), ("ours", "narrow")]
 _WHY = "keep images channels-last, and give each convolution its own tile and its norm as an epilogue"
 
 
@@ -42,10 +39,7 @@ def fitted(parts: Contraction, knobs: Knobs) -> Knobs | None:
         few = parts.nest.extents[parts.depth[-1]] <= _FEW_CHANNELS
         return {**_knobs(_STEM if few else _SQUARE), "tma": 0} if few or knobs["windows"] == "ours" else None
     tile = _knobs(_WIDENING[str(knobs["widening"])] if columns > depth else _SQUARE)
-    if tile["steps"] > 1 and depth > tile["block_k"]:  # the weights cannot stay
-        tile = _knobs(_WIDENING["narrow"])
-    stages = tile["stages"] if tile["steps"] > 1 else min(tile["stages"], depth // tile["block_k"] + 1)
-    return {**tile, "stages": stages, "tma": 3}
+    return {**tile, "stages": min(tile["stages"], depth // tile["block_k"] + 1), "tma": 3}
 
 
 def _knobs(tile: Sequence[int]) -> dict[str, int]:

@@ -201,7 +201,8 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
         whole = [use for use in accesses(program, nest) if all(nest.loops_of(use.load) & set(side) for side in sides)]
         room -= sum((height + width) * 2 * power_of_two(nest.volume(each.summed)) for each in adapters)
         beside = sum(height * width * use.buffer.itemsize for use in whole)
-        if any(nest.carried(stmt).intersection(parts.columns) for stmt in epilogue):
+        ragged = math.prod(band.lanes for band in columns) > nest.volume(parts.columns)  # so it cannot go in parts
+        if ragged or any(nest.carried(stmt).intersection(parts.columns) for stmt in epilogue):
             room -= beside
         else:
             starved = knobs.parts == 2 and room - beside // 2 < min(knobs.stages, 3) * stage_bytes
@@ -239,7 +240,8 @@ def _in_even_waves(parts: Contraction, target: Target, knobs: Gemm) -> Gemm:
         return -(-tiles // (target.cores * knobs.resident)) * (width + _TILE_COST)
 
     narrower = (width for width in (128, 64) if width < knobs.block_n)
-    return replace(knobs, block_n=min([knobs.block_n, *narrower], key=time))
+    padded = 128 < columns < knobs.block_n  # its epilogue could not go in parts, and would leave no room for stages
+    return replace(knobs, block_n=min([*[knobs.block_n] * (not padded), *narrower], key=time))
 
 
 def _resident(nest: Nest, band: Band, steps: int) -> Band:
