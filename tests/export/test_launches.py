@@ -117,22 +117,24 @@ def with_descriptor(tmp_path, import_file, monkeypatch):
     unused = ("launch_cooperative_grid", "launch_pdl", "arg_annotations", "kernel_signature", "gsan_enabled")
     scratch = (f"{kind}_scratch_{part}" for kind in ("global", "profile") for part in ("size", "align"))
     vars(launcher).update(dict.fromkeys((*unused, *scratch), 0))
-    signature = {"x_ptr": "*bf16", "x_tma": "tensordesc<bf16[8, 8]>"}
+    signature = {"y_ptr": "*bf16", "size": "i32", "x_tma": "tensordesc<bf16[8, 8]>"}
     launcher.launch = driver.wrap_handle_tensordesc(functools.partial(note_in, launches), signature, [{}])
     monkeypatch.setattr(Binary, "run", launcher)
     monkeypatch.setattr(Jitted, "arg_names", tuple(signature))
     exported.remember_launches(kernel := Jitted())
 
-    def launch(x, rows=8, stream=0):
+    def launch(x, rows=8, stream=0, y=None):
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream, raising=False)
-        kernel.run(x, exported.descriptor_of(x, [rows, 8], [8, 1], [8, 8]), grid=(1,), warmup=False)
-        return launches[-1] if launches else None
+        kernel.run(
+            x if y is None else y, 3, exported.descriptor_of(x, [rows, 8], [8, 1], [8, 8]), grid=(1,), warmup=False
+        )
+        return launches.pop() if launches else ()
 
     return launch, launcher, encoded
 
 
 def note_in(calls, *args):
-    calls.append(torch.utils._pytree.tree_leaves(args))
+    calls.append(args)
 
 
 def test_a_launch_is_repeated_only_for_its_own_addresses_shapes_and_stream(with_descriptor):
@@ -140,9 +142,22 @@ def test_a_launch_is_repeated_only_for_its_own_addresses_shapes_and_stream(with_
     x, y = torch.zeros(2, 8, 8).bfloat16()
     launch(x)
     for tensor, rows, stream in [(x, 8, 0), (y, 8, 0), (x, 7, 0), (x, 8, 5)] * 4:
-        last = launch(tensor, rows, stream)
-        assert last[3] == stream and last[-4:] == [tensor.data_ptr(), f"map of {tensor.data_ptr()}", rows, 8]
+        last = torch.utils._pytree.tree_leaves(launch(tensor, rows, stream, y=(other := torch.zeros(8))))
+        assert last[3] == stream and last[-5:] == [other.data_ptr(), 3, f"map of {tensor.data_ptr()}", rows, 8]
     assert len(encoded) == 4 * 2
+    assert [launch(x, 6) for _ in range(2)] == [launch(x, 6)] * 2  # as through Triton's launcher
+
+
+def test_a_launch_without_descriptors_is_repeated_as_triton_makes_it(with_descriptor, exported, monkeypatch):
+    _, launcher, _ = with_descriptor
+    launcher.launch, x = functools.partial(note_in, launches := []), torch.zeros(8)
+    monkeypatch.setattr(Jitted, "arg_names", ("x_ptr", "size"))
+    exported.remember_launches(kernel := Jitted())
+    for turn in range(4):
+        if turn == 3:
+            monkeypatch.setattr(type(launcher), "__call__", None)
+        kernel.run(x, 16, grid=(2,), warmup=False)
+    assert launches == launches[:1] * 3
 
 
 def test_a_launch_with_scratch_memory_is_not_repeated(with_descriptor, monkeypatch):
@@ -152,7 +167,7 @@ def test_a_launch_with_scratch_memory_is_not_repeated(with_descriptor, monkeypat
     launcher.global_scratch_size = launcher.num_ctas = 1
     monkeypatch.setattr(_allocation, "_allocator", types.SimpleNamespace(get=lambda: lambda *_: "scratch"))
     x = torch.zeros(8, 8).bfloat16()
-    assert ["scratch" in (launch(x) or ()) for _ in range(5)] == [False] + [True] * 4 and len(encoded) == 4
+    assert ["scratch" in launch(x) for _ in range(5)] == [False] + [True] * 4 and len(encoded) == 4
 
 
 class Accumulating(nn.Module):
