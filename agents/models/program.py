@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from hotloop.agents.models import gains, lanes
 from hotloop.agents.models.gains import Prospect
 from hotloop.agents.search.control import ended_by_interrupt
@@ -18,11 +20,12 @@ from hotloop.memory.events import Listener
 from hotloop.tasks import TaskError
 from hotloop.tools.partition.work import Work
 from hotloop.tools.replay import recording as files
-from hotloop.tools.replay.recording import Outcome, Recording, Remix, Spot
+from hotloop.tools.replay.recording import Outcome, Recording, Remix, Spot, View
 from hotloop.tools.target import detect
 
 LEAST_SHARE = 0.01
 DEFAULT_SECONDS = 600.0
+TRUTH_BYTES = 48  # that the judge needs for each element of a region's largest input
 
 Watch = Callable[[Spot, Options], AbstractContextManager[Listener | None]]  # is entered for each spot's search
 
@@ -76,12 +79,21 @@ def remix(
                 queue.append(each)
         if min(jobs, len(queue)) > 1:
             others = [each for key, each in outcomes.items() if key in done]
-            shares = partial(_beside_others, options, queue, jobs, started, others)
-            for spot, fields in lanes.side_by_side(folder.absolute(), queue, options, jobs, shares):
-                outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
-                save()
-            interrupted = any(outcomes[each.spot.key].stop_reason == "interrupted" for each in queue)
-            queue = [each for each in queue if _was_crowded(outcomes[each.spot.key]) and not interrupted]
+
+            def in_lanes(some: Sequence[Prospect], count: int, among: Sequence[Prospect]) -> None:
+                if all(outcomes[each.spot.key].stop_reason != "interrupted" for each in queue):
+                    shares = partial(_beside_others, options, among, jobs, started, others)
+                    for spot, fields in lanes.side_by_side(folder.absolute(), some, options, count, shares):
+                        outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
+                        save()
+
+            huge = [each for each in queue if _needs_the_device(each.spot)]
+            rest = [each for each in queue if each not in huge]
+            in_lanes(huge, 1, [*huge, *rest])
+            in_lanes(rest, jobs, rest)
+            crowded = [each for each in queue if _was_crowded(outcomes[each.spot.key])]
+            in_lanes(crowded, 1, crowded)
+            return save()
         pressed = threading.Event()
         for place, prospect in enumerate(queue):
             spot = prospect.spot
@@ -101,8 +113,14 @@ def remix(
         return save()
 
 
+def _needs_the_device(spot: Spot) -> bool:
+    """As a language model's loss does, whose truth holds several copies of the logits in float64."""
+    views = [each for each in spot.instances[0].arguments.values() if isinstance(each, View)]
+    largest = max((math.prod(view.shape) for view in views), default=0)
+    return spot.device == "cuda" and largest * TRUTH_BYTES > torch.cuda.get_device_properties().total_memory / 2
+
+
 def _was_crowded(outcome: Outcome) -> bool:
-    """The float64 truth of a language model's loss takes most of a device, and may fit only alone."""
     return outcome.out_of_memory and not (outcome.winner and outcome.winner.origin != "inductor")
 
 

@@ -1,5 +1,6 @@
 """Optimises a whole model: finds its regions, searches each distinct one, and judges and races what they add up to."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +24,7 @@ from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError
 from hotloop.tasks.errors import blame
 from hotloop.tools.judge.timing.race import compare
-from hotloop.tools.models.applied import release_memory
+from hotloop.tools.models.applied import TRITON_CACHE, release_memory
 from hotloop.tools.models.check import sound_regions
 from hotloop.tools.models.example import Example
 from hotloop.tools.models.survey import Survey, survey
@@ -86,6 +87,7 @@ def optimize_model(
         with progress.phase("search", "searching the regions"):
             # The searches are in other processes. The CUDA graphs of torch.compile belong to one thread.
             if compiled and jobs > 1 and not generation:
+                os.environ.setdefault("TRITON_CACHE_DIR", TRITON_CACHE)  # or the lanes would inherit Inductor's
                 compiled.start()
             left = options.max_time and max(options.max_time - (time.monotonic() - started), 1e-3)
             remix = program.remix(

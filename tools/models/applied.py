@@ -27,6 +27,8 @@ from hotloop.tools.replay.recording import Plan, Region
 
 Model = TypeVar("Model", bound=nn.Module)
 
+TRITON_CACHE = cache_environment()["TRITON_CACHE_DIR"]  # now, since Inductor sets that variable when it compiles
+
 
 class Forward:
     """`around(own, *args, **kwargs)` makes the call. A pickled model comes back with its own method."""
@@ -109,11 +111,24 @@ def matcher_of(plan: Plan) -> Matcher | SizedMatcher:
 
 def kernel_of(region: Region) -> Function:
     assert region.winner
-    model = import_text(region.winner.kernel, scratch()).ModelNew
+    module = import_text(region.winner.kernel, scratch())
+    model = module.ModelNew
     if region.winner.origin == "inductor":
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache_environment()["TORCHINDUCTOR_CACHE_DIR"])
         return model.from_module(forward_of(region.source))
+    for kernel in (each for each in vars(module).values() if type(each).__name__ == "JITFunction"):
+        kernel.run = functools.partial(_first_launch, kernel, kernel.run)
     return with_products_split(region, declining(model()).forward)
+
+
+def _first_launch(kernel: Any, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The search has compiled it, into hotloop's cache. A model may have a hundred kernels, of a second each."""
+    from triton import knobs
+
+    kernel.run = run
+    with knobs.cache.scope():
+        knobs.cache.dir = TRITON_CACHE
+        return run(*args, **kwargs)
 
 
 def declining(drop_in: Any) -> Any:
