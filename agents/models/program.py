@@ -81,7 +81,7 @@ def remix(
             others = [each for key, each in outcomes.items() if key in done]
 
             def in_lanes(some: Sequence[Prospect], count: int, among: Sequence[Prospect]) -> None:
-                if all(outcomes[each.spot.key].stop_reason != "interrupted" for each in queue):
+                if some and all(outcomes[each.spot.key].stop_reason != "interrupted" for each in queue):
                     shares = partial(_beside_others, options, among, jobs, started, others)
                     for spot, fields in lanes.side_by_side(folder.absolute(), some, options, count, shares):
                         outcomes[spot.key] = _better(outcomes[spot.key], _outcome(spot, recording, **fields))
