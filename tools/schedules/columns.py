@@ -166,6 +166,10 @@ def _walk(nest: Nest, table: Table, tiles: Sequence[Access], target: Target, kno
     height = min(size // (held * across), power_of_two(nest.volume(table.rows)))
 
     before, walked, tall = _rows(nest, table, loads, height)
+    if (
+        tall and warps <= _WARPS // 4 and tall[0].count(nest) == 2
+    ):  # on an H100, half a token's heads took twice as long
+        return _walk(nest, table, tiles, target, replace(knobs, walk_warps=2 * warps))
     after = (*tall, Band(table.across, lanes=across), Band(table.held, "serial", held))
     others = Tiling((before, *after), warps).programs(nest)
     count, resident = walked.count(nest), -(-knobs.walk_resident // warps)

@@ -205,7 +205,9 @@ def plan(program: Program, parts: Contraction, target: Target, knobs: Gemm) -> T
         if ragged or any(nest.carried(stmt).intersection(parts.columns) for stmt in epilogue):
             room -= beside
         else:
-            starved = knobs.parts == 2 and room - beside // 2 < min(knobs.stages, 3) * stage_bytes
+            # On an H100 a fourth stage saved 2 to 6% of BERT's products, but four parts cost a sum of rows 10%.
+            maps = len(products) == 1 and len(whole) > 1 and not (adapters or any(stmt.reducer for stmt in epilogue))
+            starved = knobs.parts == 2 and room - beside // 2 < min(knobs.stages, 3 + maps) * stage_bytes
             knobs = replace(knobs, parts=4) if starved else knobs
             room -= beside // knobs.parts
     stages = max(min(knobs.stages, room // stage_bytes), 1)
