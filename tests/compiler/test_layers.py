@@ -39,11 +39,11 @@ def first_seed(trace, target, strategy="tensor-f16"):
     return compiler.build(trace, target, knobs)
 
 
-@pytest.mark.parametrize(("strategy", "kernels"), [("tensor-f16", 2), ("library", 3)])
-def test_projections_of_one_input_only_copy_the_heads_that_must_be_contiguous(strategy, kernels):
+@pytest.mark.parametrize("strategy", ["tensor-f16", "library"])
+def test_projections_of_one_input_only_copy_the_heads_that_must_be_contiguous(strategy):
     inputs, module = [x.bfloat16() for x in draw((2, 24, 512), *[(512, 512)] * 3)], Function(projections)
     built = first_seed(with_backward(module, inputs), SMALL_GPU, strategy)
-    assert (built.features["kernels"], built.source.count("addmm_(")) == (kernels, 2)
+    assert (built.features["kernels"], built.source.count("addmm_(")) == (2, 2)
     check_gradients(built, module, inputs, partial(interpret, parse(built.ir)))
 
 
