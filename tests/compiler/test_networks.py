@@ -123,3 +123,10 @@ def test_16_bit_images_stay_channels_last_and_only_the_first_is_copied(interpret
     assert {each.dtype for each in made} == {"bf16"}
     assert sum(move.startswith("Pack") and "'same', 'same'" in move for move in built.recipe.moves) == 1
     assert triton_mismatch(interpreter, built, module, inputs) is None
+
+
+def test_a_head_of_two_rows_is_not_left_to_one_program():
+    with torch.device("meta"):
+        module, inputs = nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 10)), [torch.empty(2, 512)]
+    first, *_ = compiler.build(compiler.trace(module, inputs), H100, {}).module.launches
+    assert int(first.programs) >= H100.cores

@@ -54,6 +54,7 @@ from hotloop.tools.schedules import (
     tap_sums,
     tensor_core,
     training,
+    vectors,
 )
 from hotloop.tools.schedules.bands import Tiling, tile
 from hotloop.tools.schedules.chain_tiling import Chaining
@@ -361,6 +362,9 @@ class _Scheduler:
         if consumer.stmts[0].reducer == "moments" and (parts := product_of(nest)) and not self.gemm(parts).moments:
             return False
         producer = producer_of(before.program, consumer)
+        thin = isinstance(producer, Nest) and vectors.is_matrix_vector(producer) and vectors.is_matrix_vector(consumer)
+        if thin and nest.volume(nest.parallel) < 4 and chain_tiling.shape(nest):
+            return False  # one program would read both matrices
         if isinstance(producer, Nest) and losses.stays_apart(producer, consumer, self.knobs):
             return False
         if reduces and isinstance(producer, Nest) and training.sums_later(before.program, producer, consumer):
