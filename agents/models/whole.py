@@ -7,32 +7,32 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from hotloop.agents.models import program
-from hotloop.agents.models.entrants import OURS, entrants_of, with_the_best
-from hotloop.agents.search.control import deferred_interrupt, ended_by_interrupt
+from hotloop.agents.models.compiled import CompiledBaseline
+from hotloop.agents.models.entrants import entrants_of, with_the_best
+from hotloop.agents.models.verdict import region_rows, verdict_of
+from hotloop.agents.search.control import deferred_interrupt
 from hotloop.agents.search.folders import RUNS, folder_name, own_folder
 from hotloop.agents.search.machine import usable_cores
 from hotloop.agents.search.options import Options
-from hotloop.agents.search.result import RegionResult, Result
+from hotloop.agents.search.result import Result
 from hotloop.agents.search.run import hardware_of
 from hotloop.memory.files import write_whole
 from hotloop.tasks import TaskError
 from hotloop.tasks.errors import blame
-from hotloop.tools.judge.timing.race import compare
 from hotloop.tools.models.applied import TRITON_CACHE, release_memory
 from hotloop.tools.models.check import sound_regions
 from hotloop.tools.models.example import Example
-from hotloop.tools.models.survey import Survey, survey
-from hotloop.tools.models.wall_time import Timed, race_models
+from hotloop.tools.models.survey import survey
+from hotloop.tools.models.wall_time import race_models
 from hotloop.tools.partition import Function, digest_of, dtype_name
 from hotloop.tools.partition.blocks import blocks
 from hotloop.tools.replay import recording as files
-from hotloop.tools.replay.recording import Outcome, Plan, Recording
+from hotloop.tools.replay.recording import Plan, Recording
 from hotloop.tools.target import detect
 
 if TYPE_CHECKING:
@@ -83,7 +83,9 @@ def optimize_model(
         # From here Ctrl-C ends the searches and torch.compile. The check and the race make what was found usable.
         ending.enter_context(deferred_interrupt(pressed := threading.Event()))
         progress.follow(folder / "regions", found.recording)
-        compiled = _Compiled(raced, generation.compiled() if generation else None) if options.compile_baseline else None
+        compiled = None
+        if options.compile_baseline:
+            compiled = CompiledBaseline(raced, generation.compiled() if generation else None)
         with progress.phase("search", "searching the regions"):
             # The searches are in other processes. The CUDA graphs of torch.compile belong to one thread.
             if compiled and jobs > 1 and not generation:
@@ -120,7 +122,7 @@ def optimize_model(
             held = {name: each.held_bytes for name, each in ours.items()}
             times = race_models(raced, baselines | {name: each.function for name, each in ours.items()}, held)
         best, times = with_the_best(times, call.device)
-        verdict = _verdict(times, call.device, options)
+        verdict = verdict_of(times, call.device, options)
         if verdict.pop("helps", False):
             plan = ours[best].plan
         else:
@@ -134,7 +136,7 @@ def optimize_model(
                 "task": call.name,
                 "stop_reason": "interrupted" if pressed.is_set() else stop_reason,
                 "backward": call.backward,
-                "regions": _rows(found, remix.outcomes, given_back),
+                "regions": region_rows(found, remix.outcomes, given_back),
                 "plan": str(files.path_of(folder, Plan)),
                 "unraced": unraced,
                 "cuda_graph": plan.graph is not None or bool(plan.decode and call.device == "cuda" and not uncaptured),
@@ -182,88 +184,3 @@ def _naming_memory(call: Example) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         cause = str(error).partition(". GPU")[0]
         raise TaskError(f"{call.name} is too large for the device at this size of input: {cause}") from None
-
-
-class _Compiled(threading.Thread):
-    """torch.compile of the whole model, up to the end of its first step."""
-
-    def __init__(self, call: Example, forward: Function | None = None) -> None:
-        super().__init__(daemon=True)
-        self._call, self._failure, self._crowded = call, "", False
-        self._gpu = torch.cuda.current_device() if call.device == "cuda" else -1
-        self._forward = forward or torch.compile(call.under(), dynamic=False)
-
-    def run(self) -> None:
-        try:
-            with torch.cuda.device(self._gpu), self._call.fresh() as (args, kwargs):
-                self._call.step(self._forward, args, kwargs)
-        except Exception as error:  # it is a baseline, and the result says that it is missing
-            self._crowded = "out of memory" in str(error)
-            self._failure = f"torch.compile fails on this model: {str(error).partition(chr(10))[0]}"
-        release_memory(self._call.device)
-
-    def finish(self, baselines: dict[str, Function], wait: bool, pressed: threading.Event) -> str:
-        """Adds it to the baselines, or says why not."""
-        if self.ident:
-            self.join()
-        if self._crowded or not self.ident:  # the searches took the memory, and have ended by now
-            self._failure = ""
-            if wait:
-                with ended_by_interrupt(pressed):
-                    self.run()
-            if pressed.is_set() or not wait:
-                return "torch.compile was not raced, as the run was stopped early"
-        if not self._failure:
-            baselines["compile"] = self._forward
-        return self._failure
-
-
-def _verdict(times: Mapping[str, Timed], device: str, options: Options) -> dict[str, Any]:
-    us = {name: median(each.us) for name, each in times.items() if name != OURS}
-    best = min(us, key=us.__getitem__)
-    fields: dict[str, Any] = {"status": "kept_baseline", "speedup": 1.0, "baseline": best, "baselines_us": us}
-    peaks = {name: each.peak_bytes for name, each in times.items() if each.peak_bytes}
-    fields |= {
-        "baseline_peak_bytes": peaks.get(best),
-        "peak_bytes": peaks.pop(OURS, None),
-        "baselines_peak_bytes": peaks,
-    }
-    if OURS not in times:
-        return fields | {"reason": "no faster kernel was found for any region"}
-    raced = {name: compare(times[OURS].us, times[name].us, device, "wall time", name) for name in us}
-    gains = {name: bool(timing.interval and timing.interval[0] > 1) for name, timing in raced.items()}
-    fits = options.fits(fields["peak_bytes"], fields["baseline_peak_bytes"])
-    speedups = {name: timing.speedup for name, timing in raced.items()}
-    fields |= {
-        "time_us": median(times[OURS].us),
-        "speedup_interval": raced[best].interval,
-        "helps": gains["eager"] and fits,
-    }
-    fields |= {"speedup_eager": speedups["eager"], "speedup_compile": speedups.get("compile")}
-    if gains[best] and fits:
-        return fields | {"status": "improved", "speedup": speedups[best]}
-    reason = f"with its kernels the model ran at {speedups[best]:.2f}x {best}"
-    return fields | {"reason": reason + (", which is no clear gain" if fits else ", but does not fit --max-memory")}
-
-
-def _rows(found: Survey, outcomes: list[Outcome], given_back: Mapping[str, str]) -> list[RegionResult]:
-    spots, rows = {spot.key: spot for spot in found.recording.spots}, []
-    for outcome in outcomes:
-        spot, site = spots[outcome.key], spots[outcome.key].sites[0]
-        stays = outcome.winner and outcome.key not in given_back
-        rows.append(
-            RegionResult(
-                key=spot.key,
-                name=site.name,
-                line=f"{site.path}:{site.line}",
-                inputs=spot.inputs,
-                calls=spot.calls,
-                share=found.recording.share(spot),
-                eager_us=outcome.original_us or spot.seconds * 1e6 / (spot.calls or 1),
-                replaced_by=outcome.winner.origin if stays and outcome.winner else None,
-                speedup=outcome.speedup if stays else None,
-                reason="" if stays else given_back.get(outcome.key, outcome.reason),
-            )
-        )
-    left = ((each.site, each.why) for each in found.recording.rest)
-    return rows + [RegionResult(name=site.name, line=f"{site.path}:{site.line}", reason=why) for site, why in left]

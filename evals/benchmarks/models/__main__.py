@@ -16,32 +16,40 @@ from hotloop.evals.benchmarks.models.liger import rivals_of
 from hotloop.evals.benchmarks.models.zoo import MODELS
 from hotloop.tools.models.applied import release_memory
 from hotloop.tools.models.example import Example
+from hotloop.tools.models.graphed import WATCHED_CALLS
 
 PROMPT_TOKENS = 128
 
 
-def measure(name: str, options: Options, folder: Path, jobs: int | None) -> None:
-    device = choose_device(None)
-    model, kwargs = MODELS[name].build(device, options.backward)
+def _example(name: str, options: Options) -> Example:
+    model, kwargs = MODELS[name].build(choose_device(None), options.backward)
     if options.decode:
         kwargs = {"input_ids": kwargs["input_ids"][:1, :PROMPT_TOKENS], "do_sample": False, "pad_token_id": 0}
-    call = Example(name, model, (), kwargs, options.backward)
-    rivals = rivals_of(model) if options.backward and device == "cuda" else {}
+    return Example(name, model, (), kwargs, options.backward)
+
+
+def measure(name: str, options: Options, folder: Path, jobs: int | None) -> None:
+    call = _example(name, options)
+    rivals = rivals_of(call.model) if options.backward and call.device == "cuda" else {}
     _show(optimize_model(call, options, folder, jobs=jobs, rivals=rivals))
-    if options.decode:
-        decoder: Any = model
-        eager, began = decoder.generate(**kwargs, max_new_tokens=16), time.monotonic()
-        ours = hotloop.apply(decoder, folder).generate(**kwargs, max_new_tokens=16)
-        same, seconds = (ours == eager)[0, PROMPT_TOKENS:].cumprod(0).sum().item(), time.monotonic() - began
-        return print(f"  the first {same} of 16 tokens are eager's. apply and the first call: {seconds:.1f} s")
 
-    def loss(forward: torch.nn.Module) -> float:
-        with call.fresh() as (args, named):
-            return next(iter(call.step(forward, args, named).values())).float().mean().item()
 
-    eager, began = loss(model), time.monotonic()
-    ours = loss(hotloop.apply(model, folder))
-    print(f"  first output: {ours:.5f}, eager {eager:.5f}. apply and the first call: {time.monotonic() - began:.1f} s")
+def measure_applying(name: str, options: Options, folder: Path) -> None:
+    """In a process that has loaded no kernel. It times enough calls for a graph to be captured and replayed."""
+    call = _example(name, options)
+    model: Any = call.model
+
+    def result() -> Any:
+        if options.decode:
+            return model.generate(**call.kwargs, max_new_tokens=16)[0, PROMPT_TOKENS:].tolist()
+        with call.fresh() as (args, kwargs):
+            return next(iter(call.step(model, args, kwargs).values())).float().mean().item()
+
+    eager, began = result(), time.monotonic()
+    hotloop.apply(model, folder)
+    ours = [result() for _ in range(WATCHED_CALLS + 1)]
+    seconds = time.monotonic() - began
+    print(f"{name}: apply and {len(ours)} calls take {seconds:.1f} s, and give {ours[-1]}. Eager gives {eager}")
 
 
 def _show(result: Result) -> None:
@@ -62,6 +70,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--backward", action="store_true")
     parser.add_argument("--decode", action="store_true", help=f"generate at batch 1, after {PROMPT_TOKENS} tokens")
+    parser.add_argument("--apply", action="store_true", help="time hotloop.apply of an earlier run's result")
     parser.add_argument("--critic", default="on")
     parser.add_argument("--memory", default=None)
     parser.add_argument("--max-time", default="4m", help="for the regions of one model")
@@ -73,7 +82,8 @@ def main() -> None:
     options = Options(effort="quick", compile_baseline=not given.eager_only, **terms)
     for name in given.models:
         kind = "step" if given.backward else "decode" if given.decode else "forward"
-        measure(name, options, given.out / f"{name}-{kind}", given.jobs)
+        folder = given.out / f"{name}-{kind}"
+        measure_applying(name, options, folder) if given.apply else measure(name, options, folder, given.jobs)
         torch._dynamo.reset()
         release_memory(choose_device(None))
 

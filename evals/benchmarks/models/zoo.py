@@ -51,4 +51,7 @@ MODELS = {
     "bert": Entry("BertForSequenceClassification", (64, 512)),
     "swin-t": Entry("SwinForImageClassification", _IMAGES, {"num_labels": 1000}),
     "resnet-50": Entry("ResNetForImageClassification", _IMAGES, {"num_labels": 1000}),
+    # Nothing was tuned on these two.
+    "vit-b": Entry("ViTForImageClassification", _IMAGES, {"num_labels": 1000}),
+    "convnext-t": Entry("ConvNextForImageClassification", _IMAGES, {"num_labels": 1000}),
 }
