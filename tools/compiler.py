@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -88,10 +88,18 @@ class Trace:
         """With no write in place: each changed argument is made anew, and then copied. Memory knows a task by this
         form, and older recipes start from it."""
         start = self.start(library)
-        return self._lowered(library, in_place=False) if start.in_place else start
+        return self._lowered(library, in_place=False, older=True) if start.in_place or start.revised else start
 
-    def _lowered(self, library: bool, in_place: bool = True) -> Lowered:
-        lowered = lower(self.exported, library, in_place)
+    def older_starts(self, library: bool) -> Iterator[Lowered]:
+        """The other programs that a stored recipe may have been made for, the newest first."""
+        start = self.start(library)
+        if start.revised:
+            yield self._lowered(library, older=True)
+        if start.in_place:
+            yield self.copying(library)
+
+    def _lowered(self, library: bool, in_place: bool = True, older: bool = False) -> Lowered:
+        lowered = lower(self.exported, library, in_place, older)
         if not self.frozen_weights:
             return lowered
         program, changing = lowered.program, set(lowered.written)
@@ -229,15 +237,18 @@ def build(trace: Trace, target: Target, knobs: Knobs) -> Built:
 @_few_collections()
 def rebuild(trace: Trace, target: Target, recipe: Recipe) -> Built:
     """Replays moves that were stored, or that a model gave. Raises Illegal."""
-    start, moves = trace.start(recipe.library), [*map(parse_move, recipe.moves)]
+    moves = [*map(parse_move, recipe.moves)]
+
+    def built(start: Lowered) -> Built:
+        return _generate(trace, target, recipe.library, Script(start.program).then(*moves), start)
+
     try:
-        script = Script(start.program).then(*moves)
+        return built(trace.start(recipe.library))
     except Illegal:
-        start = trace.copying(recipe.library)
-        if not (older := Script(start.program).attempt(*moves)):
-            raise
-        script = older
-    return _generate(trace, target, recipe.library, script, start)
+        for start in trace.older_starts(recipe.library):
+            with suppress(Illegal):
+                return built(start)
+        raise
 
 
 def _generate(trace: Trace, target: Target, library: bool, script: Script, start: Lowered | None = None) -> Built:

@@ -168,8 +168,9 @@ def put(index: Sequence[Any], dim: int, position: Any) -> tuple[Any, ...]:
 class Builder:
     """Collects buffers and steps. `name`, `dtype` and `shape` describe the result of the op being lowered."""
 
-    def __init__(self, reserved: Sequence[str] = (), library: bool = False) -> None:
+    def __init__(self, reserved: Sequence[str] = (), library: bool = False, older: bool = False) -> None:
         self.library = library  # whether what a library does well is left to it
+        self.older, self.revised = older, False
         self.library_ops: list[str] = []
         self._taken = {*RESERVED, *reserved}
         self._uses: Counter[str] = Counter()
@@ -181,6 +182,11 @@ class Builder:
         self.in_argument = False  # whether that is a view of one of the program's arguments, to be changed in place
         self.backward = False  # whether the op belongs to a backward pass
         self.exact = False  # whether the result's last bit can decide something discrete
+
+    def revises(self) -> bool:
+        """Whether to make other tensors here than a released version did. Its stored recipes name those."""
+        self.revised = not self.older
+        return self.revised
 
     def declare(self, stem: str, buffer: Buffer) -> str:
         name = fresh(stem, self._taken, self._uses[stem])

@@ -51,7 +51,7 @@ def summed_rows(b: Builder, x: Value, write: Write, used: Sequence[int], axes: r
 
     keys, count, row = Value("i32", points, key), math.prod(sizes), tuple(x.shape[dim] for dim in others)
     small = not varies((*points, *row)) and count * math.prod(points) * math.prod(row) <= _FEW_COMPARISONS
-    if small and b.dtype in FLOATS and not b.library:
+    if small and b.dtype in FLOATS and not b.library and b.revises():
         total = _summed_by_comparing(b, keys, count, row, term)
     else:
         total, _ = _summed_by_key(b, keys, count, row, term)

@@ -63,6 +63,7 @@ class Lowered:
     fallback_ops: tuple[str, ...]
     library_ops: tuple[str, ...]
     in_place: bool = False  # whether it writes a part of an argument where that lies
+    revised: bool = False  # whether `older` would give another program
 
     @property
     def written(self) -> tuple[Argument, ...]:
@@ -71,12 +72,13 @@ class Lowered:
         return tuple(each for each, name in zip(self.arguments, self.program.inputs, strict=True) if name in names)
 
 
-def lower(exported: Exported, library: bool = False, in_place: bool = True) -> Lowered:
-    """With `library`, contractions stay PyTorch calls by choice. `in_place` is for writes to parts of arguments."""
+def lower(exported: Exported, library: bool = False, in_place: bool = True, older: bool = False) -> Lowered:
+    """With `library`, contractions stay PyTorch calls by choice. `in_place` is for writes to parts of arguments.
+    `older` makes the tensors that earlier versions made."""
     try:
-        return _Lowering(exported, library).run(in_place and not exported.backward)
+        return _Lowering(exported, library, older).run(in_place and not exported.backward)
     except Overwritten:
-        return _Lowering(exported, library).run(in_place=False)
+        return _Lowering(exported, library, older).run(in_place=False)
 
 
 def _strided(buffer: Buffer, strides: tuple[Any, ...]) -> Buffer:
@@ -98,9 +100,9 @@ def _stem(argument: Argument) -> str:
 
 
 class _Lowering:
-    def __init__(self, exported: Exported, library: bool) -> None:
+    def __init__(self, exported: Exported, library: bool, older: bool) -> None:
         self.exported = exported
-        self.b = Builder([dim.name for dim in exported.dims], library)
+        self.b = Builder([dim.name for dim in exported.dims], library, older)
         self.symbols: dict[Any, Size] = {}
         self.values: dict[Node, Any] = {}
         self.calls = Calls(self.b, self.values, self._buffer)
@@ -153,7 +155,7 @@ class _Lowering:
         kept = set(map(id, program.steps))
         fallback_ops = (name for name, call in self.fallback_ops if id(call) in kept)
         calls = tuple(dict.fromkeys(fallback_ops)), tuple(dict.fromkeys(self.b.library_ops))
-        return Lowered(program, used, *calls, in_place=any(self.writes.versions.values()))
+        return Lowered(program, used, *calls, in_place=any(self.writes.versions.values()), revised=self.b.revised)
 
     def _passes(self, returned: list[Node], changed: list[tuple[str, Node]]) -> list[str]:
         """Lowers every op, and gives the program's outputs."""
@@ -271,7 +273,7 @@ class _Lowering:
             size = self.b.element(value).size
             shared = len(node.users) > 1 and (size > 2 or self._joins(value))
             cast = self._casts_operand(node) and not is_selected(self.b, value)
-            cast |= not size and self._is_wider_than_its_image(node, value)
+            cast |= not size and self._is_wider_than_its_image(node, value) and self.b.revises()
             if size > MAX_EXPRESSION or shared or cast or quantised.makes_levels(node):
                 return self.b.store(value, stem_of(node))
             if size and any(str(user.target) == CONVOLUTION_BACKWARD for user in node.users):  # once for both passes
