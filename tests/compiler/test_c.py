@@ -2,6 +2,7 @@ import ast
 import math
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -245,7 +246,7 @@ def test_an_epilogue_overwrites_the_librarys_result_only_when_it_may():
     }
     for function, overwrites in cases.items():
         source = build(function, x, w).source
-        assert ("_unsafe_view" in source) == overwrites
+        assert bool(re.search(r"^ +\w+ = mm$", source, re.MULTILINE)) == overwrites
         assert_close(runner(source)(x, w), function(x, w))
 
 
