@@ -5,9 +5,10 @@ docs/contracts.md defines them for other people's kernels. A kernel that is out 
 
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -92,6 +93,10 @@ class Draws(TorchFunctionMode):
     gets no number."""
 
     count = samplers = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._around = _checkpoint_frames()  # a checkpoint around the whole forward draws the same seed again
 
     def numbers(self, like: Tensor, site: int) -> Tensor:
         """Uniform ones in float32, of that shape."""
@@ -180,14 +185,17 @@ class Draws(TorchFunctionMode):
             return self.attend(operands, site, rate, **options)
 
     def _next_site(self) -> int:
-        frame: FrameType | None = sys._getframe()
-        while frame := frame and frame.f_back:
-            if frame.f_globals.get("__name__") == "torch.utils.checkpoint":  # its backward would draw another mask
-                raise TaskError(
-                    "forward samples or applies dropout inside a checkpoint; put that around the drop-in instead"
-                )
+        if _checkpoint_frames() > self._around:  # its backward would draw another mask
+            raise TaskError(
+                "forward samples or applies dropout inside a checkpoint; put that around the drop-in instead"
+            )
         self.count += 1
         return self.count - 1
+
+
+def _checkpoint_frames() -> int:
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
 
 
 def _can_fill(x: Tensor) -> bool:

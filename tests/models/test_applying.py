@@ -43,6 +43,19 @@ def test_a_copy_runs_on_its_own_weights(run):
         assert_close(each(IDS).logits, wanted)
 
 
+def test_a_pickled_model_needs_no_hotloop(run):
+    pickled = pickle.dumps(hotloop.apply(llama(), run))
+    assert b"hotloop" not in pickled
+    assert_close(pickle.loads(pickled)(IDS).logits, llama()(IDS).logits)
+
+
+def test_an_export_has_the_models_own_ops(tmp_path):
+    x = torch.randn(4, 8)
+    recording.save(tmp_path, plan_of(regions_of(Stack(depth=1), tmp_path, x)[1]))
+    exported = torch.export.export(hotloop.apply(Stack(depth=1), tmp_path), (x,))
+    assert_close(exported.module()(x), Stack(depth=1)(x))
+
+
 def test_a_replica_for_another_device_has_a_forward_of_its_own(run):
     replica = hotloop.apply(llama(), run)._replicate_for_data_parallel()
     assert replica.forward.__self__ is replica

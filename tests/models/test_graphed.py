@@ -1,6 +1,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -89,6 +90,7 @@ def test_a_change_is_seen_at_the_next_call(change, device, monkeypatch):
         (lambda block, x: setattr(block, "last", x + 1) or x + 1, "state"),
         (lambda block, x: SEEN.append(1) or x + 1, "state"),
         (lambda block, x: x * random.random(), "state"),
+        (lambda block, x: x * np.random.rand(), "state"),
     ],
 )
 def test_only_a_call_that_just_launches_kernels_enters_the_race(around, why, device):

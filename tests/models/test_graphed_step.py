@@ -98,6 +98,17 @@ def test_training_is_as_without_the_graph(loop, device):
     assert loop not in STILL_REPLAYED or model.forward.around.graph.replay
 
 
+def test_a_tensor_that_is_no_parameter_gets_its_gradient(device):
+    model, x = WithLoss(depth=1).to(device), torch.randn(4, 8, device=device)
+    prompt = torch.ones(8, device=device, requires_grad=True)
+    model.around = lambda block, x: block(x + prompt)
+    (wanted,) = torch.autograd.grad(model(x)[0], prompt)
+    install_plan(model, Plan(device=device, graph=layouts_of([x]), trains=True))
+    for _ in range(4):
+        model(x)[0].backward()
+    assert_close(prompt.grad, 4 * wanted)
+
+
 def test_a_weight_that_changes_before_the_backward_raises(device):
     model, x = WithLoss().to(device), torch.randn(4, 8, device=device)
     install_plan(model, Plan(device=device, graph=layouts_of([x]), trains=True))

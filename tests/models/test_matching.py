@@ -6,9 +6,12 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from whole_models import Stack, matched
+from whole_models import Stack, matched, regions_of
 
+from hotloop.tools.models.check import reference, sound_regions
+from hotloop.tools.models.example import Example
 from hotloop.tools.models.matcher import Declined, Matcher
+from hotloop.tools.partition.graphs import forward_of
 
 
 def inputs(rows=4):
@@ -136,6 +139,26 @@ def test_a_checkpoint_that_was_not_in_the_example_gives_right_gradients(tmp_path
     call, matcher = matched(model := Stack(), tmp_path, inputs(), backward=True)
     model.around = lambda block, x: checkpoint(block, x, use_reentrant=False)
     assert agrees(call, matcher) >= 3
+
+
+@pytest.mark.parametrize("in_the_example", [False, True])
+@pytest.mark.parametrize("early_stop", [False, True])
+def test_a_checkpoint_draws_the_same_masks_again(in_the_example, early_stop, tmp_path):
+    def checkpointed(block, x):
+        return checkpoint(block, x, use_reentrant=False, early_stop=early_stop)
+
+    model, x = Stack(rate=0.5), inputs().requires_grad_()
+    model.around = checkpointed if in_the_example else model.around
+    regions = regions_of(model, tmp_path, x, backward=True)[1]
+    matcher, found = Matcher(regions, "cpu", lambda region: forward_of(region.source)), []
+    model.around = checkpointed
+    for forward in (model, lambda x: matcher.call(model, x)):
+        torch.manual_seed(0)
+        y = forward(x)
+        found.append((y, torch.autograd.grad(y.square().sum(), [*model.parameters()]), torch.get_rng_state()))
+    assert_close(*found)
+    assert matcher.calls.total()
+    assert sound_regions(Example("model", model, [x], {}, True), regions, "match", reference) == (regions, {})
 
 
 def test_a_kernel_that_declines_leaves_the_work_to_the_ops(tmp_path):

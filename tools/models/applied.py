@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -51,6 +51,11 @@ class Forward:
         )
         return functools.wraps(own)(lambda model, *args, **kwargs: self.around(MethodType(own, model), *args, **kwargs))
 
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export asks for it."""
+        return self.own.__code__
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
         new = object.__new__(Forward)
         vars(new).update(vars(self), own=copy.deepcopy(self.own, memo), __self__=copy.deepcopy(self.__self__, memo))
@@ -68,14 +73,25 @@ def own_forward(model: nn.Module, name: str = "forward") -> Function:
 
 def install(model: nn.Module, around: Function, name: str = "forward") -> None:
     setattr(model, name, Forward(model, around, name))
-    vars(model)["_replicate_for_data_parallel"] = functools.partial(_replica, model)
+    vars(model)["_replicate_for_data_parallel"] = _Replicate(model)
 
 
-def _replica(model: nn.Module) -> nn.Module:
+class _Replicate:
     """nn.DataParallel copies a module's attributes, and the forward among them would run on the first device."""
-    replica = type(model)._replicate_for_data_parallel(model)
-    uninstall(replica)
-    return replica
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def __call__(self) -> nn.Module:
+        replica = type(self._model)._replicate_for_data_parallel(self._model)
+        uninstall(replica)
+        return replica
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Replicate":
+        return _Replicate(copy.deepcopy(self._model, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return getattr, (self._model, "_replicate_for_data_parallel")
 
 
 def install_plan(model: Model, plan: Plan) -> Model:

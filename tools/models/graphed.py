@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -131,7 +132,7 @@ class Graph:
         return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(self._pool))
 
     def _watching(self, call: Call, inputs: Sequence[Tensor]) -> Any:
-        snapshot, numbers = Snapshot(self._model), random.getstate()
+        snapshot, numbers = Snapshot(self._model), _random_states()
         if has_hooks(self._model, self._trains):
             self._snapshot = snapshot
             self.refuse("it has hooks")
@@ -139,7 +140,7 @@ class Graph:
         with snapshot.following(), _Watch(self.device, inputs) as watch, watch.asking():
             result = call()
         self._watched += 1
-        if not snapshot.holds() or random.getstate() != numbers:
+        if not snapshot.holds() or _random_states() != numbers:
             if self._watched == WATCHED_CALLS:
                 self.refuse("it changes Python's state")
             return result
@@ -162,6 +163,11 @@ class Graph:
     def refuse(self, reason: str) -> None:
         self.refusal, self.replay = reason, None
         log.info("%s runs without a CUDA graph: %s", type(self._model).__name__, reason)
+
+
+def _random_states() -> tuple[object, ...]:
+    _, words, *place = np.random.get_state()
+    return random.getstate(), bytes(words), place  # type: ignore[arg-type]
 
 
 class _Watch(BranchWatch):

@@ -77,6 +77,8 @@ class _Step:
         self._cotangents = [torch.ones_like(outputs[place]) for place in self.roots]
         leaves = [*(each for each in self._inputs if each.requires_grad), *twins.values()]
         roots = [outputs[place] for place in self.roots]
+        if not _leaves_of(roots) <= set(map(id, leaves)):
+            raise RuntimeError("a tensor needs a gradient, and is neither an argument nor reached as a parameter")
         self._backward = graph.capture(partial(torch.autograd.grad, roots, leaves, self._cotangents, allow_unused=True))
         self._outputs, self._gradients = _taken_apart(self._result)[0], self._backward.result
         self._forward.result = None
@@ -186,6 +188,17 @@ class _Again:
             yield
         finally:
             generator.set_state(now)
+
+
+def _leaves_of(roots: Sequence[Tensor]) -> set[int]:
+    """The ids of the tensors that a backward from these gives a gradient."""
+    seen: set[Any] = set()
+    waiting = [each.grad_fn for each in roots]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if isinstance(node, torch._C._functions.AccumulateGrad)}  # type: ignore[attr-defined]
 
 
 def _taken_apart(result: Any) -> tuple[list[Tensor], Any]:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from types import CellType
 from typing import Any
 
 import torch
@@ -150,11 +151,18 @@ class _Matching(CallMode):
             pack = context.saving and context.saving[0]
             is_torchs = inspect.isfunction(pack) and pack.__module__ == "torch.utils.checkpoint"
             frame: Any = is_torchs and inspect.getclosurevars(pack).nonlocals.get("frame")
-            if not hasattr(frame, "recompute_fn") or torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
+            cell = _cell_of(getattr(frame, "recompute_fn", None), "fn")
+            if cell is None or torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
                 return Step()
-            frame.recompute_fn = partial(self._matcher.call, frame.recompute_fn)
+            # Not around `recompute_fn`: the last held calls must run before that puts the generators back.
+            cell.cell_contents = partial(self._matcher.call, cell.cell_contents)
             self._saving.add(context.saving)
         return self._matcher.tree(context)
+
+
+def _cell_of(function: Any, name: str) -> CellType | None:
+    names = function.__code__.co_freevars if inspect.isfunction(function) else ()
+    return function.__closure__[names.index(name)] if name in names else None
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

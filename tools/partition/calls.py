@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +94,10 @@ class CallMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         _show_autograd_functions()
+        _show_generator_calls()
+
+    def finish(self) -> None:
+        """Makes the calls that it has held back."""
 
 
 @cache
@@ -112,6 +116,24 @@ def _show_autograd_functions() -> None:
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
     if save_inputs := getattr(_CheckpointFrame, "save_inputs", None):  # before torch 2.13, that was a Function
         _CheckpointFrame.save_inputs = lambda self, *args: save_inputs(self, *_ask_for_values(args))  # type: ignore[method-assign]
+
+
+@cache
+def _show_generator_calls() -> None:
+    """A dropout that is held back must draw before the generator is set, or is read as a checkpoint does."""
+
+    def after_held_calls(own: Function) -> Function:
+        @wraps(own)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch._C._len_torch_function_stack() and isinstance(mode := _get_current_function_mode(), CallMode):
+                with _pop_mode_temporarily():
+                    mode.finish()
+            return own(*args, **kwargs)
+
+        return call
+
+    for name in ("get_rng_state", "set_rng_state"):
+        setattr(torch, name, after_held_calls(getattr(torch, name)))
 
 
 def _ask_for_values(args: tuple[Any, ...]) -> tuple[Any, ...]:
