@@ -24,6 +24,19 @@ def scratch_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """`gc.collect()`, which the judge and the Trainer call, would walk all that earlier modules have left."""
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

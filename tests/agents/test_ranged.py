@@ -91,7 +91,7 @@ def test_every_edge_and_an_odd_size_is_certified_for_the_exported_file(optimize,
     result = optimize(bench, precision="tf32", seed=7, frozen_weights=True, compile_baseline=False)
 
     terms = {"precision": "tf32", "effort": "quick", "seed": 7, "frozen_weights": True, "compiled": False}
-    assert bench.rules == terms | {"own_kernel": None, "cuda_graphs": False, "rivals": ()}
+    assert bench.rules == terms | {"own_kernel": None, "cuda_graphs": False, "rivals": (), "compiled_by": float("inf")}
     assert [[size.sizes["rows"] for size in bucket.judged] for bucket in result.buckets] == [[3, 7, 16], [17, 47, 128]]
     assert [bucket.speedup for bucket in result.buckets] == pytest.approx([2.0, 4.0])
     assert (result.status, result.speedup) == ("improved", pytest.approx(8**0.5))

@@ -32,7 +32,7 @@ from hotloop.tools.target import detect
 LANE = """
 import json, os, signal, sys, time
 signal.signal(signal.SIGINT, signal.SIG_DFL)
-sys.stdin.readline()
+folder = json.loads(sys.stdin.readline())["folder"]
 print('{"ready": true}', flush=True)
 for order in map(json.loads, sys.stdin):
     name, options = order["prospect"]["spot"]["sites"][0]["name"], order["options"]
@@ -42,7 +42,11 @@ for order in map(json.loads, sys.stdin):
         os.kill(os.getppid(), signal.SIGINT)
         time.sleep(60)
     reason = json.dumps([os.getpid(), options["max_usd"], round(options["max_time"], -3)])
-    reply = {"fields": {"status": "kept_original", "reason": reason, "out_of_memory": name == "large"}}
+    tried = os.path.join(folder, name)
+    crowded = name == "large" and not os.path.exists(tried)
+    with open(tried, "a") as file:
+        print(os.getpid(), file=file)
+    reply = {"fields": {"status": "kept_original", "reason": reason, "out_of_memory": crowded}}
     print(json.dumps({"error": "the disk is full"} if name == "full" else reply), flush=True)
 """
 
@@ -114,9 +118,18 @@ def test_lanes_last_from_spot_to_spot_and_a_death_costs_one_spot(tmp_path, scrip
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
 
 
-def test_a_spot_that_ran_out_of_memory_beside_others_is_searched_again_alone(tmp_path, scripted_lanes, searched):
+def test_a_spot_that_ran_out_of_memory_beside_others_is_searched_again_alone(tmp_path, scripted_lanes):
     found = remixed(tmp_path, {"large": (2, 0), "a": (1, 0)}, jobs=2)
-    assert list(searched) == ["large"] and not found["large"].out_of_memory
+    (first, second), (other,) = ((tmp_path / name).read_text().split() for name in ("large", "a"))
+    assert second not in (first, other) and not found["large"].out_of_memory
+
+
+def test_a_spot_that_needs_the_whole_device_goes_first_and_alone(tmp_path, scripted_lanes, monkeypatch):
+    monkeypatch.setattr(program, "_needs_the_device", lambda spot: spot.name == "loss")
+    remixed(tmp_path, {"a": (3, 0), "b": (2, 0), "loss": (1, 0)}, jobs=2)
+    loss, *others = (tmp_path / name for name in ("loss", "a", "b"))
+    for other in others:
+        assert loss.read_text() != other.read_text() and loss.stat().st_mtime_ns < other.stat().st_mtime_ns
 
 
 def test_an_error_or_ctrl_c_ends_all_lanes(tmp_path, scripted_lanes):
