@@ -8,7 +8,8 @@ from hotloop.memory.records import Outline, Problem
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Op, walk
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 # Distances are in doublings of a size.
 OTHER_STRUCTURE = 4.0

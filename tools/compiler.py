@@ -31,7 +31,7 @@ from hotloop.tools.ir.call import (
     SCALED_MM,
     Call,
 )
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import show
 from hotloop.tools.lower import recurrences
 from hotloop.tools.lower.export import SEED, Argument, Backward, Exported, NeedsTensors, Untraceable, export

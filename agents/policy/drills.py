@@ -14,7 +14,8 @@ from hotloop.agents.search.machine import require_c_compiler
 from hotloop.sandbox import home
 from hotloop.tasks import TaskError, load_task
 from hotloop.tools import compiler
-from hotloop.tools.ir.program import Illegal, Program
+from hotloop.tools.ir.nest import Illegal
+from hotloop.tools.ir.program import Program
 
 # No variance, average pool, cosine, masked mean, running product or divergence: the policy is tested on those.
 DRILLS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {

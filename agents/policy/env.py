@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from hotloop.agents.policy.features import Words
 from hotloop.agents.policy.rules import Position
-from hotloop.tools.ir.program import Illegal, Program
+from hotloop.tools.ir.nest import Illegal
+from hotloop.tools.ir.program import Program
 
 Info = dict[str, Any]
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Fuse, Interchange, Launch, Map, Merge, Move, Split, SplitReduction
 from hotloop.tools.moves.fusion import producer_of
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from hotloop.agents.policy.features import Words, describe
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import show
 from hotloop.tools.moves import Map, Move
 from hotloop.tools.schedules.script import Script

@@ -27,7 +27,8 @@ from hotloop.tools.codegen import c
 from hotloop.tools.codegen.c import prelude, runtime
 from hotloop.tools.codegen.module import Kernel, Module
 from hotloop.tools.ir.call import Call
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Illegal, Program
+from hotloop.tools.ir.nest import TORCH_DTYPES, Buffer, Illegal
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import show
 from hotloop.tools.target import detect
 

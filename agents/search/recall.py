@@ -8,7 +8,8 @@ from hotloop.agents.search.state import Plan
 from hotloop.memory.records import Candidate, Precedent
 from hotloop.sandbox import SandboxError, choose_runner
 from hotloop.tools.compiler import Knobs, Strategy
-from hotloop.tools.ir.program import Illegal, Program
+from hotloop.tools.ir.nest import Illegal
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Interchange, Map, Merge, Move, Split, SplitReduction, parse_move
 from hotloop.tools.schedules.script import Script
 

@@ -14,8 +14,9 @@ from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.donation import inherited
 from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.interpret import interpret
+from hotloop.tools.ir.nest import Buffer, Loop, Nest, Stmt
 from hotloop.tools.ir.passes import saved
-from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import parse
 from hotloop.tools.schedules.tensor_core import product_of
 from hotloop.tools.target import detect

@@ -23,7 +23,8 @@ from hotloop.tools import compiler
 from hotloop.tools.codegen import c
 from hotloop.tools.ir.expr import Load, Var, op
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer, Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.nest import TORCH_DTYPES, Buffer, Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import show
 from hotloop.tools.moves import Map, Move
 from hotloop.tools.schedules import cpu

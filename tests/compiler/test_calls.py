@@ -9,7 +9,7 @@ from hotloop.tools import compiler
 from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.canonical import canonical
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse, show
 
 PROGRAM = "hotloop ir 1\ninputs x t\noutputs y\nx: f32[4]\nt: f32[4]\ny: f32[4]\n\ncall y = aten.op.default({})\n"

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from hotloop.evals.differential.compare import run_here
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.moves import Library, parse_move
 from hotloop.tools.schedules.script import Script

@@ -17,7 +17,7 @@ from hotloop.tools.codegen.triton.build import compile_kernels, resources
 from hotloop.tools.ir.expr import Load, Size
 from hotloop.tools.ir.index import value_at
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Buffer, Illegal
+from hotloop.tools.ir.nest import Buffer, Illegal
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.megakernel import timeline
 from hotloop.tools.megakernel.device import MOST_POLLS

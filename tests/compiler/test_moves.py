@@ -16,7 +16,7 @@ from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.canonical import tensors_of
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.moves import ListTiles, Move, parse_move
 from hotloop.tools.schedules.script import Script

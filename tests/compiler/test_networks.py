@@ -10,7 +10,7 @@ from hotloop.tools import compiler
 from hotloop.tools.codegen import scratch
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Var
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import Embed
 from hotloop.tools.target import H100

@@ -18,7 +18,7 @@ from hotloop.tasks.flex import unfused
 from hotloop.tools import compiler
 from hotloop.tools.codegen.host import load, run_all
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse
 from hotloop.tools.judge.accuracy.float64 import Float64
 from hotloop.tools.target import H100, detect

@@ -11,7 +11,7 @@ from hotloop.tasks import load_task
 from hotloop.tasks.dims import Dim
 from hotloop.tools import compiler
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse, show
 from hotloop.tools.target import H100, detect
 

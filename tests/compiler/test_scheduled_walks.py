@@ -10,7 +10,7 @@ from programs import SMALL_GPU, Function, draw
 from hotloop.agents.policy.rules import Position
 from hotloop.tools import compiler
 from hotloop.tools.codegen import triton
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.moves import parse_move
 from hotloop.tools.schedules.script import Script
 

@@ -12,7 +12,7 @@ from torch import nn
 from hotloop.evals.benchmarks.coverage import first_choice
 from hotloop.tools import compiler
 from hotloop.tools.codegen.triton.build import compile_kernels
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import FuseSibling
 from hotloop.tools.target import H100

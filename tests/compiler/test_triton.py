@@ -18,7 +18,7 @@ from hotloop.tools.codegen.host import load
 from hotloop.tools.codegen.triton.build import compile_kernels
 from hotloop.tools.ir.expr import Const, substitute
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Illegal
+from hotloop.tools.ir.nest import Illegal
 from hotloop.tools.ir.spans import Spans
 from hotloop.tools.ir.text import parse
 from hotloop.tools.moves import parse_move

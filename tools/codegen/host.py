@@ -17,7 +17,8 @@ from hotloop.tools.ir.call import ASSUMPTION, SPLIT_AXES, Call, Code, Operand, a
 from hotloop.tools.ir.canonical import Canonical, canonical, tensors_of
 from hotloop.tools.ir.donation import AS_MATRIX, donates, inherited
 from hotloop.tools.ir.expr import Expr, Size, Var, lift, rewrite
-from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Step, fresh
+from hotloop.tools.ir.nest import ANY, TORCH_DTYPES, Buffer, Nest, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.text import show, show_expr
 
 # These take the host a few microseconds less than the same ops through torch.ops.

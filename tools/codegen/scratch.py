@@ -4,7 +4,8 @@ from collections.abc import Container, Sequence
 from typing import Protocol
 
 from hotloop.tools.ir.call import CONVOLUTION, Call
-from hotloop.tools.ir.program import Buffer, Program
+from hotloop.tools.ir.nest import Buffer
+from hotloop.tools.ir.program import Program
 
 LONG = 32  # steps; a shorter program gains too little
 _SMALL = 1 << 20  # bytes that may wait for their next use for any time

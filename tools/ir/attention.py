@@ -7,7 +7,8 @@ from itertools import permutations
 from hotloop.tools.ir.contraction import contraction
 from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Load, Op, Var, op, rewrite, substitute, where
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 _DTYPES = ("f32", "f16", "bf16")  # that the libraries take
 ROW, KEY, FEATURE, COLUMN = (Var(f"#{name}") for name in ("row", "key", "feature", "column"))

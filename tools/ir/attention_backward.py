@@ -11,8 +11,9 @@ from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.elements import Factors, maker, reduced, spread, unrounded
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, op, substitute, walk
 from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.nest import Illegal, Nest
 from hotloop.tools.ir.passes import start_of_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.program import Program
 
 # For the gradient of each operand: the axis that its product sums, and the two that it keeps.
 _AXES = {"query": (KEY, ROW, FEATURE), "key": (ROW, KEY, FEATURE), "value": (ROW, KEY, COLUMN)}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from hotloop.tools.ir.contraction import contraction, is_product
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Var, op, product
 from hotloop.tools.ir.index import Linear, bounds, inside, is_digit, is_index, linear
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest
+from hotloop.tools.ir.program import Program
 
 _ALIGNMENT = 16  # bytes, of every stride but the last
 _MOST_DIMENSIONS = 5

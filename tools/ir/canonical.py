@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from hotloop.tools.ir.expr import Expr, Load, Var, rewrite
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from hotloop.tools.ir.expr import Expr, Op, all_of, op
 from hotloop.tools.ir.index import inside
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.recurrence import reads_state
 
 MESSAGE = "index out of range"

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Const, Expr, Index, Load, Op, Var, op, rewrite
 from hotloop.tools.ir.index import bounds, is_index, simplify
-from hotloop.tools.ir.program import HINTS, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import HINTS, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 
 QUANTISED = ("f16q", "bf16q", "i8", "f8")  # operands are unpacked to 16 bits in registers, or stay in 8
 FORMATS = ("f32", "tf32", "f16", "bf16", "f16x3", "bf16x3", *QUANTISED)

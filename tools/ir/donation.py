@@ -5,8 +5,9 @@ from collections.abc import Container
 
 from hotloop.tools.ir.call import SPLIT_AXES, Call, Code
 from hotloop.tools.ir.index import inside, offset
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt
 from hotloop.tools.ir.passes import is_saved
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 
 AS_MATRIX = "{}.flatten(0, -2)"
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, op, rewrite, substitute
 from hotloop.tools.ir.index import Extents, inside, simplify
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 
 def maker(program: Program, tensor: str) -> tuple[Nest, Stmt] | None:

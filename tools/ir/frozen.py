@@ -1,7 +1,8 @@
 """The steps that depend on frozen weights alone. They run at the first call, and later calls use their results."""
 
 from hotloop.tools.ir.call import Call
-from hotloop.tools.ir.program import ANY, Program, Step
+from hotloop.tools.ir.nest import ANY
+from hotloop.tools.ir.program import Program, Step
 
 
 def prepared(program: Program) -> frozenset[str]:

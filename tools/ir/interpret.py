@@ -12,8 +12,9 @@ from hotloop.tools.ir import checks, recurrence
 from hotloop.tools.ir.call import COTANGENTS, Call
 from hotloop.tools.ir.expr import BITS, FROM_BITS, TRUE, Const, Expr, Load, Op, Size, Var, all_of, lift, op, where
 from hotloop.tools.ir.index import inside, value_at
+from hotloop.tools.ir.nest import ANY, TORCH_DTYPES, Buffer, Nest, Stmt
 from hotloop.tools.ir.ordering import TOP, Ordering
-from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.reducers import REDUCERS
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hotloop.tools.ir.expr import Index
 from hotloop.tools.ir.index import bounds
-from hotloop.tools.ir.program import Nest, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
 
 Box = tuple[tuple[float, float], ...]  # the least and the greatest position in each dimension
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from hotloop.tools.ir.call import ATTENTION_BACKWARD, Call
 from hotloop.tools.ir.expr import UNCOUNTED, Op, walk
 from hotloop.tools.ir.index import is_digit, is_index
-from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Loop, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.scatters import depends_on_order
 from hotloop.tools.ir.tree import Block, tree
 

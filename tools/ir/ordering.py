@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hotloop.tools.ir.expr import BITS, FROM_BITS, ZERO, Expr, Op, Var, all_of, op, where
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.ranges import INTEGERS
 
 TOP = "top"

@@ -1,7 +1,7 @@
 """A sum that only picks one term, which is how a nest takes a short run of neighbouring elements apart."""
 
 from hotloop.tools.ir.expr import Const, Expr, Op, Var, op, where
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 
 
 def pick(value: Expr, axis: str, place: int, floating: bool) -> Expr:

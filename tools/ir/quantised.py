@@ -6,7 +6,8 @@ from functools import reduce
 
 from hotloop.tools.ir.expr import TO_16_BITS, Const, Expr, Load, Op, walk, where
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import FLOAT8S, Nest, Program
+from hotloop.tools.ir.nest import FLOAT8S, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.ranges import INTEGERS, WRAPS, Ranges, holds
 
 

@@ -10,7 +10,7 @@ nothing.
 from collections.abc import Sequence
 
 from hotloop.tools.ir.expr import Const, Expr, Op, op, rewrite, walk, where
-from hotloop.tools.ir.program import Illegal, Nest, Stmt
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
 
 RECUR = "recur"  # in place of a reducer
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Op, Var, rewrite, substitute, walk
 from hotloop.tools.ir.index import digits, flatten, is_digit, is_index, largest, simplify
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 ROW, KEY = Var("#row"), Var("#key")
 

@@ -2,7 +2,8 @@
 
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, op, walk
 from hotloop.tools.ir.index import CheckedPositions, bounds, is_index, linear, offset
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import decided
 
 

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 
 from hotloop.tools.ir.expr import ZERO, Expr, Op, Var, all_of, op, substitute
 from hotloop.tools.ir.index import is_index, linear, simplify
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.nest import Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 
 def needed(program: Program, nest: Nest, stmts: Iterable[Stmt], outer: Collection[str], loop: str = "") -> Expr:

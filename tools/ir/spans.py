@@ -6,7 +6,8 @@ from functools import reduce
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Size, Var, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
-from hotloop.tools.ir.program import Loop, Nest, Program
+from hotloop.tools.ir.nest import Loop, Nest
+from hotloop.tools.ir.program import Program
 
 _HUGE = 1 << 40
 _FAR = 1 << 30  # past any position, and within 32 bits

@@ -10,20 +10,9 @@ from dataclasses import astuple, replace
 
 from hotloop.tools.ir.call import Call, Code, Operand
 from hotloop.tools.ir.expr import INFIX, Const, Expr, Load, Op, Size, Var, lift, op, rewrite
+from hotloop.tools.ir.nest import ANY, LOOP_KINDS, TORCH_DTYPES, Buffer, Derived, Illegal, Loop, Nest, Persistence, Stmt
 from hotloop.tools.ir.ordering import TOP
-from hotloop.tools.ir.program import (
-    ANY,
-    LOOP_KINDS,
-    TORCH_DTYPES,
-    Buffer,
-    Derived,
-    Illegal,
-    Loop,
-    Nest,
-    Persistence,
-    Program,
-    Stmt,
-)
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.tree import Block, check, tree

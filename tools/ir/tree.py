@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hotloop.tools.ir import recurrence
 from hotloop.tools.ir.expr import Load, Var, variables
 from hotloop.tools.ir.index import is_index, linear, value_at
-from hotloop.tools.ir.program import SCATTERS, Derived, Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.nest import SCATTERS, Derived, Illegal, Loop, Nest, Stmt
 
 
 @dataclass(frozen=True)

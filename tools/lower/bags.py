@@ -4,7 +4,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import Const, Expr, Index, Load, op, where
 from hotloop.tools.ir.index import is_index, largest, simplify
-from hotloop.tools.ir.program import FLOATS, Nest
+from hotloop.tools.ir.nest import FLOATS, Nest
 from hotloop.tools.ir.scatters import in_run
 from hotloop.tools.lower.builder import Builder, ForLibrary, Unsupported, Value, rule
 from hotloop.tools.lower.views import checked

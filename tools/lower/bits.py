@@ -3,7 +3,7 @@
 from functools import partial, reduce
 
 from hotloop.tools.ir.expr import BITS, FROM_BITS, Const, Expr, Index, Op, op, where
-from hotloop.tools.ir.program import FLOATS, Buffer
+from hotloop.tools.ir.nest import FLOATS, Buffer
 from hotloop.tools.ir.ranges import INTEGERS
 from hotloop.tools.lower.builder import RULES, Builder, Unsupported, Value, narrowed, rule
 from hotloop.tools.lower.pointwise import Operand, elementwise, held, logical

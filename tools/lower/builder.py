@@ -16,7 +16,8 @@ from torch.fx import Node
 
 from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Number, Op, Var, all_of, op, where
 from hotloop.tools.ir.index import inside, largest
-from hotloop.tools.ir.program import FLOAT8S, FLOATS, TORCH_DTYPES, Buffer, Loop, Nest, Step, Stmt, fresh
+from hotloop.tools.ir.nest import FLOAT8S, FLOATS, TORCH_DTYPES, Buffer, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Step
 from hotloop.tools.ir.ranges import INTEGERS, Ranges, holds
 
 Shape = tuple[Any, ...]  # ints, and expressions for sizes that vary

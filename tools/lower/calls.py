@@ -17,7 +17,7 @@ from hotloop.tasks.capture.program import arithmetic
 from hotloop.tools.ir.call import ASSUMPTION, DEVICE, Call, Code, Operand, as_strided
 from hotloop.tools.ir.expr import Load, Op, Var
 from hotloop.tools.ir.index import is_index, linear, offset
-from hotloop.tools.ir.program import ANY, TORCH_DTYPES, Buffer, Nest
+from hotloop.tools.ir.nest import ANY, TORCH_DTYPES, Buffer, Nest
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.lower.builder import Builder, Value, stem_of, varies
 from hotloop.tools.lower.carried import Carried, for_torch

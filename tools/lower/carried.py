@@ -10,7 +10,7 @@ from typing import Any
 
 from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, op, where
-from hotloop.tools.ir.program import TORCH_DTYPES, Buffer
+from hotloop.tools.ir.nest import TORCH_DTYPES, Buffer
 from hotloop.tools.lower.builder import Builder, Rule, Unsupported, Value
 
 CARRIERS = {"c64": "f32", "f8_e8m0fnu": "u8", "u16": "i16", "u32": "i32"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Op, all_of, op, rewrite, variables, where
 from hotloop.tools.ir.index import digits, largest, simplify
-from hotloop.tools.ir.program import FLOATS, Nest
+from hotloop.tools.ir.nest import FLOATS, Nest
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, limits, put, rule
 from hotloop.tools.lower.reductions import safe_softmax, spatial
 

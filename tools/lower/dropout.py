@@ -12,7 +12,7 @@ from torch import Tensor
 from hotloop.tasks import attention, masks
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Load, op, where
 from hotloop.tools.ir.index import flatten, largest
-from hotloop.tools.ir.program import Buffer, Stmt
+from hotloop.tools.ir.nest import Buffer, Stmt
 from hotloop.tools.lower.builder import Builder, Value, limits, rule
 from hotloop.tools.lower.layouts import hint
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from hotloop.tools.ir.call import Call, Operand
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, op, product, where
 from hotloop.tools.ir.index import digits, flatten, largest
-from hotloop.tools.ir.program import FLOATS, Buffer
+from hotloop.tools.ir.nest import FLOATS, Buffer
 from hotloop.tools.lower.builder import Builder, ForLibrary, Shape, Unsupported, Value, rule, varies
 from hotloop.tools.lower.writes import Write
 

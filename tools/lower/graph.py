@@ -20,8 +20,9 @@ from hotloop.tasks.capture.tracing import OTHER_PATH
 from hotloop.tools.ir.call import CONVOLUTION, CONVOLUTION_BACKWARD, COTANGENTS, Call, Code
 from hotloop.tools.ir.expr import Expr, Index, Op, Size, lift, op, where
 from hotloop.tools.ir.index import flatten, magnitude, value_at
+from hotloop.tools.ir.nest import ANY, Buffer, Nest
 from hotloop.tools.ir.passes import saved
-from hotloop.tools.ir.program import ANY, Buffer, Nest, Program, Step
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.lower import bags, bits, complex_numbers, gradients, ordering, quantised, window_gradients  # noqa: F401 (their rules register themselves)
 from hotloop.tools.lower.builder import (
     COMPUTED,

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from hotloop.tasks.capture.tracing import OTHER_PATH
 from hotloop.tools.ir.expr import Load, product
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.lower.builder import Builder, Value, stem_of
 from hotloop.tools.lower.carried import stored
 from hotloop.tools.lower.scatters import SCATTERING

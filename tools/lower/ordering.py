@@ -4,6 +4,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Number, op, where
 from hotloop.tools.ir.index import largest
+from hotloop.tools.ir.nest import FLOATS, Buffer, Nest, Stmt
 from hotloop.tools.ir.ordering import (
     LONGEST_ROW,
     POSITION_BITS,
@@ -14,7 +15,6 @@ from hotloop.tools.ir.ordering import (
     orderings,
     position_dtype,
 )
-from hotloop.tools.ir.program import FLOATS, Buffer, Nest, Stmt
 from hotloop.tools.lower.builder import (
     Builder,
     Element,

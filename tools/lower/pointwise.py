@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hotloop.tools.ir.expr import Const, Expr, Index, Number, op, where
-from hotloop.tools.ir.program import FLOATS, TORCH_DTYPES
+from hotloop.tools.ir.nest import FLOATS, TORCH_DTYPES
 from hotloop.tools.lower.builder import (
     COMPUTED,
     DTYPES,

@@ -9,7 +9,7 @@ import torch
 
 from hotloop.tools.ir.call import Call, Code
 from hotloop.tools.ir.expr import Const, Expr, Op, lift, op, where
-from hotloop.tools.ir.program import FLOATS, Buffer
+from hotloop.tools.ir.nest import FLOATS, Buffer
 from hotloop.tools.lower.builder import RULES, Builder, Unsupported, Value, rule, varies
 from hotloop.tools.lower.pointwise import Operand, clamp, elementwise, held
 

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from hotloop.tools.ir.expr import Expr, Index, Op, op
 from hotloop.tools.ir.index import largest
-from hotloop.tools.ir.program import FLOAT8S
+from hotloop.tools.ir.nest import FLOAT8S
 from hotloop.tools.lower.builder import Builder, ForLibrary, Unsupported, Value, rule, varies
 from hotloop.tools.lower.contractions import LIBRARY, as_operand, contract
 

@@ -17,7 +17,8 @@ from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.elements import axes_at
 from hotloop.tools.ir.expr import Const, Expr, Load, Var, rewrite, substitute
 from hotloop.tools.ir.index import inside, simplify
-from hotloop.tools.ir.program import Buffer, Nest, Program, Step, Stmt
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.lower.builder import COMPUTED, Builder, Unsupported, Value, rule
 
 PREVIOUS, RECUR = "hotloop.previous.default", "hotloop.recur.default"

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Var, op, product, where
 from hotloop.tools.ir.index import flatten, largest
-from hotloop.tools.ir.program import FLOATS, Buffer, Stmt
+from hotloop.tools.ir.nest import FLOATS, Buffer, Stmt
 from hotloop.tools.lower.builder import RULES, Builder, Element, Unsupported, Value, limits, rule
 from hotloop.tools.lower.powers import power
 from hotloop.tools.lower.views import reshape

@@ -9,7 +9,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Index, Load, Number, all_of, op, product, where
 from hotloop.tools.ir.index import largest
-from hotloop.tools.ir.program import FLOATS, Buffer
+from hotloop.tools.ir.nest import FLOATS, Buffer
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.lower.builder import Builder, Shape, Unsupported, Value, constant, put, rule, varies
 from hotloop.tools.lower.gather_gradients import summed_rows

@@ -8,7 +8,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Number, all_of, lift, op, product, where
 from hotloop.tools.ir.index import digits, flatten, inside, value_at
-from hotloop.tools.ir.program import Buffer
+from hotloop.tools.ir.nest import Buffer
 from hotloop.tools.lower.builder import (
     Builder,
     ForLibrary,

@@ -8,7 +8,7 @@ from typing import Any
 
 from hotloop.tools.ir.expr import Expr, Index, all_of, op, product, where
 from hotloop.tools.ir.index import digits, flatten, inside
-from hotloop.tools.ir.program import FLOATS, Buffer, Stmt
+from hotloop.tools.ir.nest import FLOATS, Buffer, Stmt
 from hotloop.tools.lower.builder import RULES, Builder, ForLibrary, Shape, Unsupported, Value, rule, varies
 from hotloop.tools.lower.contractions import as_operand, contract, direct
 from hotloop.tools.lower.reductions import Sizes, average_over, spatial

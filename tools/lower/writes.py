@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Expr, Index, Load
-from hotloop.tools.ir.program import Illegal, Nest, Stmt
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
 from hotloop.tools.ir.scatters import colliding
 from hotloop.tools.ir.tree import check
 from hotloop.tools.lower.builder import Builder, Shape, Value, limits

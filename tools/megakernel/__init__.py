@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from hotloop.tools.codegen import triton
 from hotloop.tools.codegen.module import Kernel, Module
 from hotloop.tools.ir.canonical import canonical
-from hotloop.tools.ir.program import APART, Program, fresh
+from hotloop.tools.ir.nest import APART, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.megakernel.body import Body, title
 from hotloop.tools.megakernel.kernel import Megakernel
 from hotloop.tools.megakernel.launch import shared_launch

@@ -9,7 +9,8 @@ from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.canonical import renamed, tensors_of
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Program, fresh
+from hotloop.tools.ir.nest import fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.megakernel.device import HELPERS
 from hotloop.tools.megakernel.plan import TaskStage
 from hotloop.tools.target import NVIDIA

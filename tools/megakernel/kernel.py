@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hotloop.tools.codegen.host import Merged, parameters
 from hotloop.tools.codegen.module import INDENT, Kernel, KernelLaunch
 from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
-from hotloop.tools.ir.program import MOST_TENSORS, TORCH_DTYPES, Illegal, fresh
+from hotloop.tools.ir.nest import MOST_TENSORS, TORCH_DTYPES, Illegal, fresh
 from hotloop.tools.megakernel import device
 from hotloop.tools.megakernel.plan import FAILED, TICKETS, Groups, TaskPlan, TaskStage
 from hotloop.tools.target import NVIDIA

@@ -9,7 +9,8 @@ from hotloop.tools.codegen.triton.kernel import ASSERTING, JIT
 from hotloop.tools.ir.expr import ZERO
 from hotloop.tools.ir.index import inside, value_at
 from hotloop.tools.ir.levels import levels, only_element
-from hotloop.tools.ir.program import MOST_TENSORS, Illegal, Nest, Program
+from hotloop.tools.ir.nest import MOST_TENSORS, Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.megakernel import device
 from hotloop.tools.megakernel.kernel import call, indented, pointer_by_turn
 from hotloop.tools.megakernel.plan import TaskStage

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.tools.ir.program import APART, Illegal, Nest, Persistence, Program
+from hotloop.tools.ir.nest import APART, Illegal, Nest, Persistence
+from hotloop.tools.ir.program import Program
 from hotloop.tools.megakernel.regions import Clashes, clashes, overlaps, shared_tensors
 
 MOST_TASKS = 1 << 17

@@ -8,7 +8,8 @@ import numpy as np
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Derived, Loop, Nest, Program
+from hotloop.tools.ir.nest import Derived, Loop, Nest
+from hotloop.tools.ir.program import Program
 
 _MOST_PAIRS = 1 << 24  # of tiles; larger nests are taken to depend on each other wholly
 

@@ -8,7 +8,8 @@ from typing import ClassVar
 from hotloop.tools.ir.contraction import contraction
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, variables, where
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, require_untiled
 

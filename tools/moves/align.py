@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Var, substitute, walk
 from hotloop.tools.ir.index import Linear, inside, is_digit, is_index, linear, simplify
+from hotloop.tools.ir.nest import Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.ordering import orderings
-from hotloop.tools.ir.program import Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.moves.loops import exchange
 

@@ -11,7 +11,8 @@ from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.expr import NARROWING, ZERO, Expr, Index, Load, Op, Var, op, substitute, variables, walk, where
 from hotloop.tools.ir.index import digits, flatten, inside, is_digit, is_index, linear, offset, simplify
 from hotloop.tools.ir.interpret import interpret
-from hotloop.tools.ir.program import ANY, Buffer, Illegal, Loop, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.nest import ANY, Buffer, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.moves.base import Move, covers, is_whole, require_fixed_sizes, require_untiled
 from hotloop.tools.moves.fusion import Inline
 

@@ -12,7 +12,8 @@ from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.elements import axes_at
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Var, substitute
 from hotloop.tools.ir.index import inside, is_index, simplify
-from hotloop.tools.ir.program import ANY, Buffer, Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.nest import ANY, Buffer, Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.attention import (
     Argument,
     Heads,

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 from pydantic import TypeAdapter, ValidationError
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Load, Var, variables
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.program import Program
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from functools import partial
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, rewrite, where
 from hotloop.tools.ir.index import Extents, bounds, is_index, simplify
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move
 

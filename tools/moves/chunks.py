@@ -10,7 +10,8 @@ from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.donation import is_kept
 from hotloop.tools.ir.expr import Expr, Load, Var, op, rewrite
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, covers, require_fixed_sizes, require_untiled
 from hotloop.tools.moves.contraction import unit_for

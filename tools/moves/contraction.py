@@ -15,7 +15,8 @@ from hotloop.tools.ir.contraction import (
     is_product,
 )
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, op, where
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check, check_grid
 from hotloop.tools.moves.base import Move, require_untiled
 

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Var, rewrite, walk
 from hotloop.tools.ir.index import is_digit, value_at
-from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import reindex
 from hotloop.tools.moves.base import Move, require_untiled

@@ -7,7 +7,8 @@ from hotloop.tools.ir.call import INT_MM, SCALED_MM, SPLIT_AXES, Call, Code
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, op, substitute
 from hotloop.tools.ir.index import digits, flatten, inside, is_index, linear, offset, simplify
-from hotloop.tools.ir.program import FLOAT8S, TORCH_DTYPES, Buffer, Illegal, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.nest import FLOAT8S, TORCH_DTYPES, Buffer, Illegal, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.quantised import without_scales
 from hotloop.tools.moves.base import Move, covers, elementwise, require_fixed_sizes
 from hotloop.tools.moves.quantised import group_sizes, in_groups

@@ -8,7 +8,8 @@ from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.index import inside
 from hotloop.tools.ir.levels import box, meet
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.base import Move, covers, is_assignment, require_fixed_sizes, require_untiled
 
 

@@ -7,8 +7,9 @@ from functools import partial
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Expr, Load, Var, all_of, op, rewrite, substitute, unchecked, where
 from hotloop.tools.ir.index import inside, is_index, simplify
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from hotloop.tools.ir.call import GROUPED_MM, Call, Code, as_strided
 from hotloop.tools.ir.expr import Expr, Index, Load, Var, all_of, op, rewrite, substitute, variables, where
 from hotloop.tools.ir.index import inside, is_index, linear, offset, simplify
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.rows import KEY, ROW, ByRow, Selection, by_row, selection
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, covers, require_untiled

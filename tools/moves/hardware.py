@@ -7,7 +7,8 @@ from hotloop.tools.ir.boxes import box, stacked
 from hotloop.tools.ir.call import COTANGENTS, SLICE, SPLIT_AXES, Call
 from hotloop.tools.ir.contraction import split_epilogue
 from hotloop.tools.ir.expr import Op, walk
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.base import Move
 
 APPROXIMATED = ("exp", "sigmoid", "tanh", "erf")

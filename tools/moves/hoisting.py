@@ -8,7 +8,8 @@ from functools import reduce
 from hotloop.tools.ir.contraction import dtype_of, is_product
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import is_index, linear, simplify
-from hotloop.tools.ir.program import FLOAT8S, Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import FLOAT8S, Buffer, Illegal, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, require_untiled

@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from hotloop.tools.ir.expr import Const, Expr, Var, all_of, op, substitute, variables, where
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.reducers import REDUCERS, State
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import reindex

@@ -8,7 +8,8 @@ from typing import ClassVar
 from hotloop.tools.ir.call import CONVOLUTION, CONVOLUTION_BACKWARD, SPLIT_AXES, Call
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import HELD, INTERLEAVED, Buffer, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.nest import HELD, INTERLEAVED, Buffer, Illegal, Nest, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.base import Move, elementwise
 
 

@@ -13,7 +13,8 @@ from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.donation import AS_MATRIX, donates, is_kept
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, conjuncts, product
 from hotloop.tools.ir.index import Linear, inside, is_index, linear, simplify
-from hotloop.tools.ir.program import FLOAT8S, FLOATS, Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import FLOAT8S, FLOATS, Buffer, Illegal, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.moves.base import Move, covers, elementwise, is_whole, require_fixed_sizes, require_untiled
 

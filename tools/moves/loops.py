@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Var
-from hotloop.tools.ir.program import Derived, Illegal, Loop, Nest, Program, fresh
+from hotloop.tools.ir.nest import Derived, Illegal, Loop, Nest, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check, check_grid
 from hotloop.tools.moves.base import Move
 

@@ -24,8 +24,9 @@ from hotloop.tools.ir.expr import (
     where,
 )
 from hotloop.tools.ir.index import Extents, inside, is_index, linear, simplify
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.algebra import OPPOSITE
 from hotloop.tools.moves.base import Move, require_untiled

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, op, rewrite, substitute, walk, where
+from hotloop.tools.ir.nest import DOUBLES, Buffer, Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.ordering import TOP, Ordering, keyed, orderings, position_dtype
-from hotloop.tools.ir.program import DOUBLES, Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, covers, require_untiled
 

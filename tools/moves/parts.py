@@ -9,8 +9,9 @@ from typing import ClassVar, TypeGuard
 from hotloop.tools.ir.elements import maker
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, Var, op, rewrite, substitute, walk, where
 from hotloop.tools.ir.index import bounds, inside, is_index, linear, simplify, value_at
+from hotloop.tools.ir.nest import Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import in_backward, start_of_backward
-from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, is_assignment, is_whole, require_untiled
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.levels import levels
-from hotloop.tools.ir.program import APART, MOST_TENSORS, Illegal, Nest, Persistence, Program
+from hotloop.tools.ir.nest import APART, MOST_TENSORS, Illegal, Nest, Persistence
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.base import Move, require_fixed_sizes
 from hotloop.tools.target import NVIDIA
 

@@ -6,7 +6,8 @@ from typing import ClassVar
 from hotloop.tools.ir import frozen
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import Expr, Load, rewrite
-from hotloop.tools.ir.program import Illegal, Program, fresh
+from hotloop.tools.ir.nest import Illegal, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.base import Move
 
 

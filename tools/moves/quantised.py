@@ -7,7 +7,8 @@ from functools import cache
 from hotloop.tools.ir.contraction import Contraction, contraction, is_product
 from hotloop.tools.ir.expr import Const, Expr, Op, Var, rewrite, substitute, with_children
 from hotloop.tools.ir.index import Extents, is_digit, is_index, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.quantised import cuts_of, ranges_in, without_scales
 from hotloop.tools.ir.ranges import WRAPS, Ranges, holds
 from hotloop.tools.ir.tree import check

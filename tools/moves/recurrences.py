@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from hotloop.tools.ir import recurrence
 from hotloop.tools.ir.expr import Expr, Load, Var, all_of, op, rewrite, substitute, where
 from hotloop.tools.ir.index import bounds, inside
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, covers, require_fixed_sizes, require_untiled
 

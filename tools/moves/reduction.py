@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Var, op, rewrite, substitute, variables
 from hotloop.tools.ir.index import simplify
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.ordering import TOP
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move
 

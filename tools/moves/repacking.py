@@ -8,7 +8,8 @@ from typing import ClassVar
 from hotloop.tools.ir.contraction import contraction
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, op, rewrite, substitute, walk
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.quantised import cuts_of, is_whole, level_loads, ranges_in
 from hotloop.tools.moves.base import Move, elementwise, require_untiled
 from hotloop.tools.moves.masks import is_bool

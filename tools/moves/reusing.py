@@ -8,8 +8,9 @@ from typing import ClassVar
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, rewrite, substitute
 from hotloop.tools.ir.index import inside, is_index, simplify
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import boundary, in_backward
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, covers, is_whole, require_untiled
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from hotloop.tools.ir.expr import ZERO, Expr, Index, Load, Var, op, unchecked, variables, where
-from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 
 MOST_PLACES = 1 << 24  # counts are floats, which a GPU sums faster than 64-bit integers

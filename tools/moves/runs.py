@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, lift, op, substitute, unchecked, variables, where
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.scatters import in_run
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, elementwise, is_whole, require_untiled

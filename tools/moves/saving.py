@@ -7,8 +7,9 @@ from typing import ClassVar
 
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import NARROWING, ZERO, Const, Expr, Index, Load, Op, op, rewrite, walk, where
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import boundary, gradients, is_saved, start_of_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves.base import Move, elementwise
 from hotloop.tools.moves.fusion import made_again
 

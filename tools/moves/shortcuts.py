@@ -7,7 +7,8 @@ from functools import reduce
 from hotloop.tools.ir.canonical import renamed
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, all_of, rewrite, substitute, variables, where
 from hotloop.tools.ir.index import bounds, inside, linear, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Nest, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import (

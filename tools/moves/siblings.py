@@ -6,8 +6,9 @@ from itertools import permutations
 
 from hotloop.tools.ir.expr import Expr, Load, Var, substitute, walk
 from hotloop.tools.ir.index import is_digit, is_index, simplify
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, Step, Stmt
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import align, paired

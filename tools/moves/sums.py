@@ -10,7 +10,8 @@ from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.elements import Factors, axes_at, maker, reduced, unrounded
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, all_of, op, rewrite, substitute, where
 from hotloop.tools.ir.index import inside, is_index, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, require_untiled
 

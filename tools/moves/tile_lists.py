@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import ZERO, Const, Expr, Load, Op, Var, all_of, conjuncts, op, substitute, variables, where
 from hotloop.tools.ir.index import is_index, linear
-from hotloop.tools.ir.program import Buffer, Derived, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.nest import Buffer, Derived, Illegal, Loop, Nest, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move
 from hotloop.tools.moves.loops import exchange

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import BITS, Const, Expr, Load, Op, Var, rewrite, walk
 from hotloop.tools.ir.index import is_digit, is_index, linear, simplify
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, Stmt, fresh
 from hotloop.tools.ir.picks import pick
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.align import reindex
 from hotloop.tools.moves.base import Move, require_untiled

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.expr import Load, Var, substitute
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.steps import ASSERTION
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move, is_whole, require_fixed_sizes

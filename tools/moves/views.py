@@ -7,7 +7,8 @@ from hotloop.tools.ir.call import SPLIT_AXES, Call, as_strided
 from hotloop.tools.ir.donation import is_kept, is_new_memory
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.index import inside, offset
-from hotloop.tools.ir.program import Illegal, Program
+from hotloop.tools.ir.nest import Illegal
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.text import size_operand
 from hotloop.tools.moves.base import Move, is_whole
 

@@ -8,8 +8,9 @@ from typing import ClassVar
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.elements import maker, reduced
 from hotloop.tools.ir.expr import TO_16_BITS, Const, Expr, Load, Op, all_of, op, where
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import boundary, is_saved, start_of_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.tree import check
 from hotloop.tools.moves.base import Move
 from hotloop.tools.moves.masks import Masks

@@ -6,8 +6,9 @@ Autograd emits a norm's gradients in its own order, and rebuilds a split tensor'
 from collections.abc import Callable, Hashable, Iterator
 
 from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.ir.passes import in_backward, start_of_backward
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Advance, Cut, Inline, Join, Redirect, Reuse
 from hotloop.tools.moves.base import is_whole
 from hotloop.tools.schedules.bands import accesses

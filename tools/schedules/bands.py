@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import HELD, Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.nest import HELD, Buffer, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import (
     Hold,
     Interchange,

@@ -12,8 +12,9 @@ from itertools import combinations
 from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.elements import spread, written_out
 from hotloop.tools.ir.expr import Const, Load, variables, walk
+from hotloop.tools.ir.nest import Illegal, Nest, fresh
 from hotloop.tools.ir.passes import in_backward, is_saved, start_of_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import (
     Attention,
     CastOperand,

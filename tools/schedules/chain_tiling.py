@@ -6,8 +6,9 @@ from functools import partial
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, is_product, weighted
 from hotloop.tools.ir.expr import Var
+from hotloop.tools.ir.nest import Illegal, Nest
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.spans import Spans
 from hotloop.tools.moves import (
     ListTiles,

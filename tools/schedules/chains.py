@@ -7,8 +7,9 @@ from contextlib import suppress
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of
 from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
 from hotloop.tools.ir.passes import in_backward, start_of_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import (
     Chain,
     Copy,

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.expr import variables
+from hotloop.tools.ir.nest import Nest, Stmt
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.schedules import streaming
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
 from hotloop.tools.schedules.streaming import Streaming

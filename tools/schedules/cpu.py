@@ -12,8 +12,9 @@ from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Op, rewrite, walk
 from hotloop.tools.ir.index import inside, is_digit, simplify
 from hotloop.tools.ir.measures import LINE
+from hotloop.tools.ir.nest import Nest, Stmt, fresh
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program, Stmt, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.ir.scatters import colliding_in
 from hotloop.tools.moves import Interchange, Library, Map, Merge, Split, SplitReduction, TrainAttention

@@ -8,7 +8,8 @@ from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.elements import spread
 from hotloop.tools.ir.expr import Load, Op, Var, substitute, variables, walk
-from hotloop.tools.ir.program import FLOAT8S, Illegal, Nest, Program
+from hotloop.tools.ir.nest import FLOAT8S, Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Chain, Guard, Inline, Peel, PredicateFills, Regroup, ScaleSums, ShareMaximum, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules import chain_tiling, chains, fusing

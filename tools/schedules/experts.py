@@ -6,7 +6,8 @@ from functools import cache
 
 from hotloop.tools.ir.contraction import contraction, dtype_of
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.rows import Selection, by_row, selection
 from hotloop.tools.moves import Group, Inline, Narrow, Separate
 from hotloop.tools.moves.grouping import is_private

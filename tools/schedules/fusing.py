@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Fuse, FuseSibling, Inline, Online, ShareLoads, Splice
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.moves.siblings import sibling_of

@@ -8,9 +8,10 @@ from typing import Any
 from hotloop.tools.codegen.triton.kernel import TritonWriter
 from hotloop.tools.ir.boxes import stackable
 from hotloop.tools.ir.contraction import Contraction
+from hotloop.tools.ir.nest import Illegal, Nest, fresh
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, Step, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.recurrence import recurs
 from hotloop.tools.moves import (
     Accumulate,

@@ -6,8 +6,9 @@ from itertools import cycle, islice
 
 from hotloop.tools.ir.contraction import Contraction, dtype_of
 from hotloop.tools.ir.expr import Op, walk
+from hotloop.tools.ir.nest import FLOAT8S, Nest
 from hotloop.tools.ir.passes import in_backward, start_of_backward
-from hotloop.tools.ir.program import FLOAT8S, Nest, Program
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.recurrence import recurs
 from hotloop.tools.schedules import (
     chain_gradients,

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.expr import Load, Var, substitute
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.schedules.bands import Band, Tiling
 from hotloop.tools.schedules.chain_tiling import Chaining, Shape, dot_format, require_one_pass
 from hotloop.tools.schedules.script import Knobs, Space

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.moves import Approximate, GridStride, Move, SplitEpilogue, Stack, Tma
 from hotloop.tools.moves.hardware import boxed
 from hotloop.tools.schedules.script import Script

@@ -1,7 +1,8 @@
 """Keeps temporaries channels-last once data is in that layout, so that nothing is transposed."""
 
 from hotloop.tools.ir.call import CONVOLUTION, SPLIT_AXES, Call
-from hotloop.tools.ir.program import Buffer, Nest, Program, Stmt
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Inline, Layout, SplitBias
 from hotloop.tools.moves.library import is_convolution
 from hotloop.tools.schedules.script import Script

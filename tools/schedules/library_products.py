@@ -2,7 +2,8 @@
 
 from hotloop.tools.ir.expr import Load
 from hotloop.tools.ir.index import is_index, linear
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Accumulate, Alias, Copy, Layout, Library
 from hotloop.tools.moves.library import terms_of
 from hotloop.tools.schedules.backward import without_repeats

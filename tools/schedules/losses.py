@@ -2,8 +2,9 @@
 
 import math
 
+from hotloop.tools.ir.nest import Nest, fresh
 from hotloop.tools.ir.passes import gradients, in_backward, saved
-from hotloop.tools.ir.program import Nest, Program, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Chunk, Inline, Precompute, Rematerialize
 from hotloop.tools.schedules.fusing import drop_copies
 from hotloop.tools.schedules.script import Knobs, Script

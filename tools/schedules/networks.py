@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
-from hotloop.tools.ir.program import Nest, Program, Step
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.moves import Embed, Together
 from hotloop.tools.moves.library import is_convolution
 from hotloop.tools.schedules import images

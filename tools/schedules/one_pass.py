@@ -1,6 +1,7 @@
 """Sums that softmaxes weigh, such as an entropy or a KL divergence, in one pass over rows too long to keep on chip."""
 
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Fuse, Hoist, Inline
 from hotloop.tools.schedules.fusing import Accept, make_online
 from hotloop.tools.schedules.saving import choose_saved

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.nest import HELD, Nest, Stmt
 from hotloop.tools.ir.ordering import LONGEST_ROW, SURELY_OURS, TOP, Ordering, orderings
-from hotloop.tools.ir.program import HELD, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import CompareAsDoubles, Fuse, Inline, SplitOrder
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses, tile, trailing

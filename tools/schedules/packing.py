@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from hotloop.tools.ir.expr import Op, walk
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.ir.picks import picked_axes
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Unzip
 from hotloop.tools.moves.fusion import producer_of
 from hotloop.tools.schedules.fusing import Accept, drop_copies, fuse_forward

@@ -12,8 +12,9 @@ from itertools import groupby
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.index import bounds
+from hotloop.tools.ir.nest import MOST_TENSORS, Nest
 from hotloop.tools.ir.ordering import orderings
-from hotloop.tools.ir.program import MOST_TENSORS, Nest, Program, Step
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.megakernel.plan import MOST_TASKS
 from hotloop.tools.moves import Absorb, Inline, InPlace, Persist, Splice, Together
 from hotloop.tools.moves.fusion import producer_of

@@ -1,7 +1,7 @@
 """Chooses what to make from frozen weights beforehand, and what to leave for the kernels to fuse."""
 
 from hotloop.tools.ir import frozen
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.moves import Prepare
 from hotloop.tools.schedules.script import Script
 

@@ -6,7 +6,8 @@ from functools import cache, lru_cache
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, substitute, walk
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Nest, Program, Step
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.quantised import cuts_of, format_in_8_bits, holds_levels, level_loads, without_scales
 from hotloop.tools.moves import (
     Alias,

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, is_product
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.quantised import level_loads
 from hotloop.tools.schedules.bands import Axes, Band, Tiling
 from hotloop.tools.target import Target

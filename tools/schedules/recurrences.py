@@ -8,9 +8,10 @@ from itertools import cycle, zip_longest
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir import recurrence
 from hotloop.tools.ir.elements import maker, spread
+from hotloop.tools.ir.nest import Nest, Stmt
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Delay, Inline
 from hotloop.tools.schedules.bands import Band, Tiling, accesses, is_final, revisited, trailing
 from hotloop.tools.schedules.script import Knobs, Script, Strategy

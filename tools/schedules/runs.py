@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.nest import Nest, Stmt
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.scatters import reads_runs
 from hotloop.tools.schedules.bands import Band, Tiling, accesses, trailing
 from hotloop.tools.target import Target

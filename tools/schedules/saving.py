@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import networkx
 
+from hotloop.tools.ir.nest import Nest, fresh
 from hotloop.tools.ir.passes import is_saved, saved, start_of_backward
-from hotloop.tools.ir.program import Nest, Program, Step, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.moves import Inline, Rematerialize
 from hotloop.tools.moves.base import is_whole
 from hotloop.tools.schedules.script import Knobs, Script, Strategy

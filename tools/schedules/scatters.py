@@ -4,10 +4,11 @@ import itertools
 from dataclasses import replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.nest import Nest, fresh
 from hotloop.tools.ir.ordering import orderings
 from hotloop.tools.ir.passes import in_backward
 from hotloop.tools.ir.picks import picked_axes
-from hotloop.tools.ir.program import Nest, Program, Step, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.scatters import colliding_in
 from hotloop.tools.moves import Inline, SumRuns, Together
 from hotloop.tools.moves.base import covers

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Move
 
 Knobs = Mapping[str, int | str]

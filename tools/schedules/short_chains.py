@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.ir.contraction import Contraction, contraction, dtype_of, is_product
 from hotloop.tools.ir.expr import Load
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Regroup
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses
 from hotloop.tools.schedules.script import Knobs, Script

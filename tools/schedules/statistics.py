@@ -3,7 +3,7 @@
 import math
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling
 from hotloop.tools.target import Target
 

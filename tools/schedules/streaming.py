@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.kernel import power_of_two
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.ir.picks import picked_axes
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.program import Program
 from hotloop.tools.schedules import statistics
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
 from hotloop.tools.schedules.windows import is_jammed, slides

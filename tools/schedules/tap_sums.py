@@ -10,8 +10,9 @@ from dataclasses import replace
 from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import is_product
 from hotloop.tools.ir.expr import Load
+from hotloop.tools.ir.nest import Nest, fresh
 from hotloop.tools.ir.passes import is_saved, start_of_backward
-from hotloop.tools.ir.program import Nest, Program, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Inline, Layout, Map, Narrow, Rematerialize, Split, WriteOut
 from hotloop.tools.moves.base import is_whole
 from hotloop.tools.schedules.bands import Access, Axes, Band, Tiling, accesses, tile

@@ -7,8 +7,9 @@ from hotloop.tools.codegen.triton.kernel import power_of_two
 from hotloop.tools.ir.contraction import Contraction, contraction, dotted, dtype_of, is_pair, is_product
 from hotloop.tools.ir.expr import Expr, Load
 from hotloop.tools.ir.index import is_index
+from hotloop.tools.ir.nest import Illegal, Nest, Stmt
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Illegal, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Pack
 from hotloop.tools.schedules.bands import Axes, Band, Tiling, accesses, classes, is_final, revisited, trailing
 from hotloop.tools.target import Target

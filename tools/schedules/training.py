@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hotloop.tools.ir.contraction import is_plain_sum
+from hotloop.tools.ir.nest import Nest, Stmt
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Alias, Round
 from hotloop.tools.schedules import losses
 from hotloop.tools.schedules.script import Knobs, Script, Strategy

@@ -10,7 +10,8 @@ from contextlib import suppress
 import networkx
 
 from hotloop.tools.ir.expr import Load, rewrite
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Inline, Together, Update
 from hotloop.tools.moves.base import is_whole
 from hotloop.tools.moves.update import new_contents

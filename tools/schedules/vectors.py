@@ -4,8 +4,9 @@ It takes the megakernel's tiles, which hold a few whole rows, in separate kernel
 """
 
 from hotloop.tools.ir.contraction import contraction, is_product
+from hotloop.tools.ir.nest import Nest
 from hotloop.tools.ir.ordering import orderings
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.program import Program
 from hotloop.tools.schedules import decoding
 from hotloop.tools.schedules.bands import accesses
 from hotloop.tools.schedules.script import Knobs, Space, Strategy

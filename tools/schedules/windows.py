@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from hotloop.tools.ir.contraction import contraction, is_product
 from hotloop.tools.ir.expr import Load, Var
 from hotloop.tools.ir.index import is_index, linear
+from hotloop.tools.ir.nest import Nest, Stmt
 from hotloop.tools.ir.passes import in_backward
-from hotloop.tools.ir.program import Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.moves import Copy, Jam, Layout
 from hotloop.tools.schedules.bands import Access, Axes, accesses, is_final, revisited
 from hotloop.tools.schedules.script import Script

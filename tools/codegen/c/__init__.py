@@ -11,7 +11,8 @@ from hotloop.tools.codegen.c.kernel import CWriter
 from hotloop.tools.codegen.c.reuse import hoist_from_steps, in_place, keep_costly, stage_scans
 from hotloop.tools.codegen.module import INDENT, CompileUnit, KernelLaunch, Module
 from hotloop.tools.ir import checks
-from hotloop.tools.ir.program import Illegal, Nest, Program
+from hotloop.tools.ir.nest import Illegal, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.target import Target
 
 _SOURCE = "_C_SOURCE"

@@ -27,7 +27,7 @@ from hotloop.tools.ir.expr import (
     with_children,
 )
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import FLOAT8S, Buffer, fresh
+from hotloop.tools.ir.nest import FLOAT8S, Buffer, fresh
 
 C_TYPES = {
     **{"f64": "double", "f32": "float", "f16": "uint16_t", "bf16": "uint16_t", "bool": "uint8_t"},

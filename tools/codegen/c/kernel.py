@@ -15,8 +15,9 @@ from hotloop.tools.ir import checks, recurrence, skipping
 from hotloop.tools.ir.canonical import tensors_of
 from hotloop.tools.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, conjuncts, op, substitute, where
 from hotloop.tools.ir.index import bounds, is_index, simplify
+from hotloop.tools.ir.nest import Loop, Nest, Stmt
 from hotloop.tools.ir.ordering import TOP, Ordering
-from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.scatters import colliding_in
 

@@ -11,8 +11,9 @@ from hotloop.tools.codegen.c.ordering import outside_own_loops, own_loops
 from hotloop.tools.ir import recurrence, tree
 from hotloop.tools.ir.expr import TRUE, ZERO, Const, Expr, Load, Var, all_of, walk, where, with_children
 from hotloop.tools.ir.index import bounds, inside, is_index, offset
+from hotloop.tools.ir.nest import Buffer, Loop, Nest, Stmt
 from hotloop.tools.ir.ordering import TOP, Ordering, orderings
-from hotloop.tools.ir.program import Buffer, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.reducers import REDUCERS
 
 VECTOR_KINDS = ("lane", "dot")

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from hotloop.tools.ir.nest import Loop, Nest, Stmt
 from hotloop.tools.ir.ordering import Ordering, orderings
-from hotloop.tools.ir.program import Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 
 
 def own_loops(order: Ordering) -> tuple[list[Loop], list[Loop]]:

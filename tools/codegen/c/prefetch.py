@@ -11,7 +11,8 @@ from hotloop.tools.codegen.c.expressions import COSTLY
 from hotloop.tools.codegen.c.layout import Layout, LoopBlock
 from hotloop.tools.ir.expr import ZERO, Expr, Op, substitute, walk
 from hotloop.tools.ir.index import is_index, offset, value_at
-from hotloop.tools.ir.program import Nest, Program
+from hotloop.tools.ir.nest import Nest
+from hotloop.tools.ir.program import Program
 
 _AHEAD_BYTES = 2048
 _STREAM_BYTES = 512 << 10  # a smaller tensor stays in the L2 cache

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from hotloop.tools.ir.expr import TRUE, Expr, Load, Op, Var, rewrite, substitute, walk
 from hotloop.tools.ir.index import Linear, bounds, is_index, linear, simplify
-from hotloop.tools.ir.program import Loop
+from hotloop.tools.ir.nest import Loop
 
 MAX_COPIES = 32  # of one statement, by cutting
 

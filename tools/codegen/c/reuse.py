@@ -10,8 +10,9 @@ from hotloop.tools.ir import frozen
 from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.donation import heir_of
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, rewrite, walk
+from hotloop.tools.ir.nest import Buffer, Nest, Stmt, fresh
 from hotloop.tools.ir.passes import is_saved
-from hotloop.tools.ir.program import Buffer, Nest, Program, Step, Stmt, fresh
+from hotloop.tools.ir.program import Program, Step
 from hotloop.tools.ir.recurrence import RECUR, reads_state
 
 MAX_ROW = 1 << 16  # elements; a longer row would push its own inputs out of the L2 cache

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from hotloop.tools.ir.expr import BITS, COMPARISONS, Const, Expr, Op, op, with_children
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 
 LOG2_E = math.log2(math.e)
 # erf(x) is tanh(x * (a + b x^2 + c x^4)) to within 7.4e-5. The polynomial turns back soon after x^2 = 25.

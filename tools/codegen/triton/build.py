@@ -15,7 +15,7 @@ import torch
 
 from hotloop.tools.codegen.host import load
 from hotloop.tools.codegen.module import CompileUnit
-from hotloop.tools.ir.program import TORCH_DTYPES, Illegal
+from hotloop.tools.ir.nest import TORCH_DTYPES, Illegal
 from hotloop.tools.target import Target
 
 _COMPILER_THREADS = 4

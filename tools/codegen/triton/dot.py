@@ -7,7 +7,7 @@ from dataclasses import replace
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.contraction import Contraction, dotted, is_pair
 from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, op, rewrite, where
-from hotloop.tools.ir.program import FLOAT8S, Illegal, Loop, Nest, Stmt
+from hotloop.tools.ir.nest import FLOAT8S, Illegal, Loop, Nest, Stmt
 
 _SMALLEST = 16  # of each dimension of a dot
 _DTYPES = {"f16": "float16", "bf16": "bfloat16"}

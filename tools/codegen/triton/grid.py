@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hotloop.tools.ir.expr import Const, Expr, Load, Op, Var, conjuncts, op
 from hotloop.tools.ir.index import largest, simplify
-from hotloop.tools.ir.program import Nest
+from hotloop.tools.ir.nest import Nest
 
 
 def programs(nest: Nest, needed: Sequence[Expr]) -> int | Expr:

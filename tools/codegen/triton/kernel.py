@@ -25,8 +25,9 @@ from hotloop.tools.ir import checks, skipping
 from hotloop.tools.ir.contraction import QUANTISED, split_epilogue
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Var, all_of, conjuncts, lift, op, where
 from hotloop.tools.ir.index import digits, linear, magnitude
+from hotloop.tools.ir.nest import Illegal, Loop, Nest, Stmt
 from hotloop.tools.ir.ordering import TOP, Ordering
-from hotloop.tools.ir.program import Illegal, Loop, Nest, Program, Stmt
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.recurrence import RECUR
 from hotloop.tools.ir.reducers import REDUCERS, State
 from hotloop.tools.ir.text import ATOM, show_expr

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hotloop.tools.codegen.triton.words import Words
 from hotloop.tools.ir.expr import NARROWING, Const, Expr, Load, Op, op, rewrite, walk
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import FLOAT8S
+from hotloop.tools.ir.nest import FLOAT8S
 from hotloop.tools.ir.quantised import Field, field_of, integer_of
 
 FIELD = "field_"  # and a dtype: the float whose bits are (words >> shift) & mask ^ flip

@@ -10,7 +10,7 @@ from hotloop.tools.codegen.triton.tiles import Scope, Tiles, TileValue
 from hotloop.tools.codegen.triton.unpacking import UnpackingTiles
 from hotloop.tools.ir.expr import ZERO, Expr, Load, Var, op, where
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Derived, Loop, Stmt
+from hotloop.tools.ir.nest import Derived, Loop, Stmt
 from hotloop.tools.ir.spans import Span, Spans
 from hotloop.tools.ir.tree import Block
 

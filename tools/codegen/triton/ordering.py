@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from hotloop.tools.codegen.triton.tiles import Frame, Tiles, TileValue
 from hotloop.tools.ir.expr import Expr
+from hotloop.tools.ir.nest import DOUBLES, HELD, Illegal, Loop, Nest
 from hotloop.tools.ir.ordering import Ordering, orderings
-from hotloop.tools.ir.program import DOUBLES, HELD, Illegal, Loop, Nest, Program
+from hotloop.tools.ir.program import Program
 
 _SHORT_BITS = 8  # in a longer row most steps are shuffles, where sums only take more registers
 _VECTOR_BITS = 2  # a thread loads at least four neighbours

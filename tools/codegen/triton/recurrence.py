@@ -9,7 +9,7 @@ from hotloop.tools.codegen.module import INDENT
 from hotloop.tools.codegen.triton.tiles import Frame, Scope, Tiles, TileValue
 from hotloop.tools.ir import recurrence
 from hotloop.tools.ir.expr import Expr, Var, op, where
-from hotloop.tools.ir.program import Illegal, Stmt
+from hotloop.tools.ir.nest import Illegal, Stmt
 
 # For each dtype, a value as an integer, and the way back.
 _AS_INTEGERS = {

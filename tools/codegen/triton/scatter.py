@@ -5,7 +5,7 @@ from dataclasses import replace
 from hotloop.tools.codegen.triton.tiles import Tiles, TileValue
 from hotloop.tools.ir.expr import Const, Expr, Load, Var, all_of, op, substitute, where
 from hotloop.tools.ir.index import simplify
-from hotloop.tools.ir.program import Illegal, Loop, Stmt
+from hotloop.tools.ir.nest import Illegal, Loop, Stmt
 from hotloop.tools.ir.reducers import REDUCERS
 from hotloop.tools.ir.scatters import colliding
 

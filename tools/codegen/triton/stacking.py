@@ -7,7 +7,7 @@ from hotloop.tools.codegen.triton.tiles import Tiles, TileValue
 from hotloop.tools.ir.boxes import stacked
 from hotloop.tools.ir.contraction import Contraction, contraction
 from hotloop.tools.ir.expr import Expr, Load
-from hotloop.tools.ir.program import Illegal, Loop, Stmt
+from hotloop.tools.ir.nest import Illegal, Loop, Stmt
 
 # A descriptor's first stride is the distance between the weights, so neither is copied. It cannot be negative.
 ON_THE_HOST = '''

@@ -14,7 +14,8 @@ from hotloop.tools.codegen.triton.zipped import Zipped, with_lanes, zipped_lanes
 from hotloop.tools.ir.boxes import Side, box
 from hotloop.tools.ir.expr import INFIX, TRUE, Const, Expr, Load, Op, Size, Var, all_of, op, rewrite, walk
 from hotloop.tools.ir.index import Linear, at_bounds, inside, is_digit, is_index, linear, magnitude, simplify, value_at
-from hotloop.tools.ir.program import FLOAT8S, HELD, INTERLEAVED, Illegal, Nest, Program, fresh
+from hotloop.tools.ir.nest import FLOAT8S, HELD, INTERLEAVED, Illegal, Nest, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.scatters import reads_runs
 from hotloop.tools.ir.text import ATOM, infix
 

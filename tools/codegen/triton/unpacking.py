@@ -12,7 +12,8 @@ from hotloop.tools.ir.call import Call
 from hotloop.tools.ir.contraction import Contraction
 from hotloop.tools.ir.expr import TRUE, Const, Expr, Load, Op, Var, op, rewrite, substitute, walk
 from hotloop.tools.ir.index import is_digit, is_index, simplify
-from hotloop.tools.ir.program import Buffer, Illegal, Loop, Nest, Program, fresh
+from hotloop.tools.ir.nest import Buffer, Illegal, Loop, Nest, fresh
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.quantised import format_in_8_bits, integer_of
 from hotloop.tools.ir.text import ATOM
 

@@ -22,7 +22,8 @@ from hotloop.tools.ir.expr import (
     where,
 )
 from hotloop.tools.ir.index import is_index
-from hotloop.tools.ir.program import FLOAT8S, Buffer, Nest, Program
+from hotloop.tools.ir.nest import FLOAT8S, Buffer, Nest
+from hotloop.tools.ir.program import Program
 from hotloop.tools.ir.ranges import Ranges, holds
 
 TRITON_DTYPES = {

@@ -7,8 +7,8 @@ from functools import partial
 
 from hotloop.tools.ir.expr import Expr, Load, Op, Var, op, substitute
 from hotloop.tools.ir.index import bounds, is_index, linear, simplify
+from hotloop.tools.ir.nest import Buffer, Loop, Nest
 from hotloop.tools.ir.picks import picked_axes
-from hotloop.tools.ir.program import Buffer, Loop, Nest
 
 
 @dataclass(frozen=True)
